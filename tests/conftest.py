@@ -1,0 +1,31 @@
+"""Fixtures and markers shared by the whole suite."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+REPO = Path(__file__).resolve().parent.parent
+SAMPLES = Path(os.environ.get("ZEROTRAIN_SAMPLES", REPO.parent / "shared" / "data"))
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """`samples("kitti")` is the folder of those real samples. The test skips where they are absent."""
+
+    def folder(name):
+        if not (SAMPLES / name).exists():
+            pytest.skip(f"the real {name} samples may not be shipped, and are not in {SAMPLES}")
+        return SAMPLES / name
+
+    return folder
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -1,0 +1,30 @@
+"""Short names for the `type` key. They are strings, so nothing is imported until a config asks for it."""
+
+BUILTINS = {
+    # Models
+    "3dssd": "zerotrain.recipes.ssd3d:SSD3D",
+    "e2ec": "zerotrain.recipes.e2ec:E2EC",
+    "gpt": "zerotrain.recipes.gpt:GPT",
+    "huggingface": "zerotrain.adapters.huggingface:HuggingFaceModel",
+    "lsk3dnet": "zerotrain.recipes.lsk3dnet:LSK3DNet",
+    "motion_transformer": "zerotrain.recipes.motion:MotionTransformer",
+    "pointpillars": "zerotrain.recipes.pointpillars:PointPillars",
+    # Data sets
+    "coco_contours": "zerotrain.recipes.e2ec:CocoContours",
+    "kitti": "zerotrain.perception.datasets.kitti:Kitti",
+    "nuscenes_lidarseg": "zerotrain.recipes.lsk3dnet:NuScenesLidarseg",
+    "semantickitti": "zerotrain.recipes.lsk3dnet:SemanticKitti",
+    "synthetic_contours": "zerotrain.recipes.e2ec:SyntheticContours",
+    "synthetic_kitti": "zerotrain.perception.datasets.kitti:SyntheticKitti",
+    "synthetic_lidarseg": "zerotrain.recipes.lsk3dnet:SyntheticLidarseg",
+    "synthetic_motion": "zerotrain.recipes.motion:SyntheticMotion",
+    "synthetic_tokens": "zerotrain.recipes.gpt:SyntheticTokens",
+    "text": "zerotrain.recipes.gpt:TextFile",
+    "waymo_motion": "zerotrain.recipes.motion:WaymoMotion",
+    # Metrics
+    "coco_mask_ap": "zerotrain.perception.metrics.coco:MaskAP",
+    "kitti_ap": "zerotrain.perception.metrics.kitti:KittiAP",
+    "motion_metrics": "zerotrain.perception.metrics.motion:MotionMetrics",
+    "perplexity": "zerotrain.recipes.gpt:Perplexity",
+    "segmentation_iou": "zerotrain.perception.metrics.segmentation:SegmentationIoU",
+}

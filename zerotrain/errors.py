@@ -1,0 +1,22 @@
+"""Errors that the command line prints as one message, without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class InputError(Exception):
+    """Something the user gave (a config, a flag, a file) cannot be used. The message says what, and the way out."""
+
+
+class TrainingError(Exception):
+    """Training cannot go on. Every rank raises it at the same step, with the same message."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or say which extra of zerotrain brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {module}, which cannot be imported ({error}). Run: pip install 'zerotrain[{extra}]'"
+        ) from None

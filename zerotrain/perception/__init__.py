@@ -1,0 +1,1 @@
+"""What the perception recipes share: operators, readers and metrics."""

@@ -1,0 +1,1 @@
+"""Geometry and sparse operators that need no compiled package."""

@@ -1,0 +1,1 @@
+"""Whole models with their data pipelines. They use only what any user could."""
