@@ -1,0 +1,65 @@
+"""Lidar scans stored as bare float32 rows that start with x, y, z and intensity."""
+
+import functools
+import logging
+from pathlib import Path
+
+import numpy as np
+
+from zerotrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_INTENSITY = 3
+# A turn or two of the sensor, so that coordinates of both signs are among them.
+_HEAD_ROWS = 4096
+
+
+def read_scan(path: Path, columns: int) -> np.ndarray:
+    """The scan as a float32 array of shape (points, columns)."""
+    return _read(path, columns, max_rows=None)
+
+
+def check_scan(path: Path, columns: int) -> None:
+    """Raise what `read_scan` would, from the file's size and first rows alone."""
+    _read(path, columns, max_rows=_HEAD_ROWS)
+
+
+def finite_rows(points: np.ndarray, path: Path) -> np.ndarray:
+    """A mask of the points that hold no NaN or infinity. The count of the others is logged, once per file."""
+    finite = np.isfinite(points)
+    if finite.all():
+        return np.ones(len(points), dtype=bool)
+    keep = finite.all(axis=1)
+    _report_dropped(path, int((~keep).sum()), len(keep))
+    return keep
+
+
+@functools.cache
+def _report_dropped(path: Path, dropped: int, total: int) -> None:
+    logger.warning("%s: dropped %d of %d points that hold NaN or infinity", path, dropped, total)
+
+
+def _read(path: Path, columns: int, max_rows: int | None) -> np.ndarray:
+    row_bytes = 4 * columns
+    layout = f"Expected {columns} float32 values ({row_bytes} bytes) per point, starting with x, y, z and intensity."
+    try:
+        size = path.stat().st_size
+        values = np.fromfile(path, dtype="<f4", count=-1 if max_rows is None else max_rows * columns)
+    except OSError as error:
+        raise InputError(f"Cannot read the scan {path}: {error.strerror}. {layout} Check the data root.") from None
+    if size == 0:
+        raise InputError(f"The scan {path} is empty. {layout} Download it again.")
+    if size % row_bytes:
+        raise InputError(
+            f"The scan {path} is cut short or has another number of columns: its {size} bytes are not a whole "
+            f"number of points. {layout} Download it again, or convert it."
+        )
+    points = values.reshape(-1, columns)
+    # The file has no header. Read at the wrong width, coordinates slide into the intensity column, and show by sign.
+    if np.mean(points[:, _INTENSITY] < 0) > 0.02:
+        raise InputError(
+            f"The scan {path} does not seem to have {columns} columns of float32: read that way, many of its "
+            f"intensities are negative. {layout} Convert it, or use the reader of its own data set."
+        )
+    return points
