@@ -1,0 +1,71 @@
+"""Lidar scans with a label per point: what SemanticKITTI and nuScenes-lidarseg have in common."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.scans import finite_rows, read_scan
+
+IGNORED = 0
+
+
+class ScanFiles(NamedTuple):
+    """Where one labelled scan is. Its id can serve as a file name."""
+
+    id: str
+    scan: Path
+    labels: Path
+
+
+@dataclass(frozen=True)
+class LabelFormat:
+    """How a data set stores scans and labels, and how its raw ids map to classes. Class numbers start at 1."""
+
+    name: str
+    columns: int
+    dtype: str
+    classes: Mapping[str, Sequence[int]]
+    ignored: Sequence[int]
+
+    def read(self, files: ScanFiles) -> tuple[np.ndarray, np.ndarray]:
+        """The finite points as float32 (N, 4): x, y, z, intensity; and their classes as int64 (N,)."""
+        points = read_scan(files.scan, self.columns)
+        labels = self._to_classes(self._raw_ids(files, len(points)), files.labels)
+        keep = finite_rows(points, files.scan)
+        return points[keep, :4], labels[keep]
+
+    def _raw_ids(self, files: ScanFiles, points: int) -> np.ndarray:
+        dtype = np.dtype(self.dtype)
+        layout = f"A {self.name} label file holds one {dtype.name} for each point of its scan, and nothing else."
+        try:
+            content = files.labels.read_bytes()
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {files.labels}: {error.strerror}. {layout} The labels are a download of their own: "
+                "unpack it into the same folder as the scans."
+            ) from None
+        if len(content) != points * dtype.itemsize:
+            raise InputError(
+                f"{files.labels} has {len(content):,} bytes, but the {points:,} points of {files.scan} need "
+                f"{points * dtype.itemsize:,}. {layout} A point is {self.columns} float32 values. One of the two files "
+                "is cut, or has another layout: unpack both again."
+            )
+        # Any higher bits number the instances.
+        return np.frombuffer(content, dtype).astype(np.int64) & 0xFFFF
+
+    def _to_classes(self, raw: np.ndarray, path: Path) -> np.ndarray:
+        table = np.full(2**16, -1)
+        for number, ids in enumerate([self.ignored, *self.classes.values()]):
+            table[list(ids)] = number
+        labels = table[raw]
+        if (labels < 0).any():
+            raise InputError(
+                f"{path} holds unknown label ids, such as {np.unique(raw[labels < 0])[:5].tolist()}. {self.name} "
+                f"labels are {np.dtype(self.dtype).name} with the ids {np.flatnonzero(table >= 0).tolist()}. "
+                "Use the label files as downloaded, without remapping."
+            )
+        return labels

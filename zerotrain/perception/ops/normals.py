@@ -1,0 +1,47 @@
+"""Surface normals of a spinning lidar's scan, from its range image."""
+
+import numpy as np
+
+# Holes of up to this many pixels are bridged. A 32-beam lidar fills only every third row of a 64-row image.
+LONGEST_HOLE = 4
+
+
+def surface_normals(
+    xyz: np.ndarray, rows: int = 64, columns: int = 900, top: float = 3.0, bottom: float = -25.0
+) -> np.ndarray:
+    """A unit normal for each of the finite points `xyz` (N, 3), facing the sensor at the origin.
+
+    The image covers the elevations from `top` to `bottom` degrees, and points beyond go to its edge rows. The points
+    of a pixel share the normal of the nearest one. It is zero where a row or a column offers no neighbour.
+    """
+    xyz = xyz.astype(np.float64)
+    elevation = np.degrees(np.arctan2(xyz[:, 2], np.hypot(xyz[:, 0], xyz[:, 1])))
+    row = np.clip((top - elevation) / (top - bottom) * rows, 0, rows - 1).astype(np.int64)
+    column = ((np.arctan2(xyz[:, 1], xyz[:, 0]) / (2 * np.pi) + 0.5) * columns).astype(np.int64) % columns
+    pixel = row * columns + column
+
+    by_range = np.argsort(np.linalg.norm(xyz, axis=1), kind="stable")
+    filled, nearest = np.unique(pixel[by_range], return_index=True)
+    # Blank rows below the image keep its top and bottom apart when it is rolled. Its sides do meet.
+    image = np.full((rows + LONGEST_HOLE + 1, columns, 3), np.nan)
+    image.reshape(-1, 3)[filled] = xyz[by_range[nearest]]
+
+    normals = np.cross(_tangents(image, axis=0), _tangents(image, axis=1))
+    normals *= np.where((normals * image).sum(-1, keepdims=True) > 0, -1, 1)
+    length = np.linalg.norm(normals, axis=-1, keepdims=True)
+    unit = np.divide(normals, length, out=np.zeros_like(normals), where=length > 0)
+    return unit.reshape(-1, 3)[pixel].astype(np.float32)
+
+
+def _tangents(image: np.ndarray, axis: int) -> np.ndarray:
+    """The step to the nearer of a pixel's two neighbours along `axis`, as the farther may lie across an edge."""
+    before, after = (_next_filled(image, axis, direction) - image for direction in (1, -1))
+    gap_before, gap_after = (np.nan_to_num(np.square(step).sum(-1), nan=np.inf) for step in (before, after))
+    return np.where((gap_before < gap_after)[..., None], before, after)
+
+
+def _next_filled(image: np.ndarray, axis: int, direction: int) -> np.ndarray:
+    found = np.roll(image, direction, axis)
+    for _ in range(LONGEST_HOLE):
+        found = np.where(np.isnan(found), np.roll(found, direction, axis), found)
+    return found

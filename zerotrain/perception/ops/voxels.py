@@ -1,0 +1,55 @@
+"""Grouping rows by integer grid cell, in time and memory that do not depend on the size of the grid."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+def cell_keys(cells: Tensor, margin: int = 0) -> tuple[Tensor, list[int]]:
+    """One int64 per row of `cells` (N, D) that sorts as the rows do, and the key's stride along each axis.
+
+    Every axis but the first gets `margin` spare cells, so a step of up to that many never lands in another line.
+    """
+    cells = cells.long()
+    if len(cells) == 0:
+        return cells.new_zeros(0), [1] * cells.shape[1]
+    cells = cells - cells.amin(0)
+    sizes = [largest + 1 + margin for largest in cells.amax(0).tolist()]
+    if math.prod(sizes) >= 2**62:
+        raise ValueError(f"Cells that span {sizes} do not fit one 64-bit key. Crop the points, or use larger voxels.")
+    strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    return (cells * cells.new_tensor(strides)).sum(1), strides
+
+
+@dataclass(frozen=True)
+class Voxels:
+    """The occupied cells of a grid, and which of them each row (a point, or a finer voxel) lies in."""
+
+    cells: Tensor  # (V, D), distinct and sorted
+    owner: Tensor  # (N,), an index into cells
+    counts: Tensor  # (V,)
+
+    def mean(self, rows: Tensor) -> Tensor:
+        """Average `rows` (N, C) over each voxel."""
+        wide = _summable(rows)
+        sums = wide.new_zeros(len(self.cells), rows.shape[1]).index_add(0, self.owner, wide)
+        return (sums / self.counts[:, None]).to(rows.dtype)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """Give each row its voxel's line of `values` (V, C)."""
+        return _summable(values).index_select(0, self.owner).to(values.dtype)
+
+
+def _summable(values: Tensor) -> Tensor:
+    """A voxel may hold thousands of points: too many to add up in half precision, as values or as gradients."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def voxelize(cells: Tensor) -> Voxels:
+    """Group the equal rows of `cells` (N, D), such as (scan, x, y, z). Negative cells are fine."""
+    keys, owner, counts = cell_keys(cells)[0].unique(return_inverse=True, return_counts=True)
+    occupied = cells.new_empty(len(keys), cells.shape[1])
+    occupied[owner] = cells
+    return Voxels(occupied, owner, counts)

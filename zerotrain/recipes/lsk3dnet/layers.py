@@ -1,0 +1,80 @@
+"""The point embedding and the stages of LSK3DNet."""
+
+import torch
+from torch import Tensor, nn
+
+from zerotrain.perception.ops.submanifold import Neighbours, SubmanifoldConv3d
+from zerotrain.recipes.lsk3dnet.geometry import POINT_FEATURES, Level
+
+SLOPE = 0.1
+
+
+class RowNorm(nn.Module):
+    """BatchNorm that also trains on a single row, as an almost empty scan gives at a coarse scale."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm1d(channels)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.norm(rows.repeat(2, 1))[:1] if len(rows) == 1 else self.norm(rows)
+
+
+def point_embedding(width: int) -> nn.Sequential:
+    return nn.Sequential(
+        RowNorm(POINT_FEATURES),
+        *(nn.Linear(POINT_FEATURES, width), RowNorm(width), nn.ReLU()),
+        *(nn.Linear(width, width), RowNorm(width), nn.ReLU()),
+        nn.Linear(width, width),
+    )
+
+
+class ResidualBlock(nn.Module):
+    """Two large kernels beside a 1x1x1 shortcut."""
+
+    def __init__(self, width: int, kernel_size: int) -> None:
+        super().__init__()
+        self.conv1, self.norm1 = SubmanifoldConv3d(width, width, kernel_size), RowNorm(width)
+        self.conv2, self.norm2 = SubmanifoldConv3d(width, width, kernel_size), RowNorm(width)
+        self.shortcut = nn.Sequential(nn.Linear(width, width, bias=False), RowNorm(width))
+
+    def forward(self, features: Tensor, neighbours: Neighbours) -> Tensor:
+        hidden = nn.functional.leaky_relu(self.norm1(self.conv1(features, neighbours)), SLOPE)
+        return nn.functional.leaky_relu(self.norm2(self.conv2(hidden, neighbours)) + self.shortcut(features), SLOPE)
+
+
+class PointBranch(nn.Module):
+    """Joins each voxel's own features with those of the coarser cell around it."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        half = width // 2
+        self.own = nn.Sequential(nn.Linear(width, width), nn.LeakyReLU(SLOPE))
+        self.around = nn.Sequential(
+            *(nn.Linear(width, half), nn.LeakyReLU(SLOPE), RowNorm(half)),
+            *(nn.Linear(half, half), nn.LeakyReLU(SLOPE), RowNorm(half)),
+            *(nn.Linear(half, width), nn.LeakyReLU(SLOPE)),
+        )
+        self.join = nn.Sequential(nn.Linear(2 * width, width), nn.LeakyReLU(SLOPE), nn.Linear(width, width))
+
+    def forward(self, features: Tensor, level: Level) -> Tensor:
+        around = level.context.spread(self.around(level.context.mean(features)))
+        # The authors join after spreading to the points. Joining first gives the same values from fewer rows.
+        return level.pool(self.join(torch.cat([self.own(features), around], 1)))
+
+
+class Stage(nn.Module):
+    """Two residual blocks and a point branch."""
+
+    def __init__(self, width: int, kernel_size: int) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(ResidualBlock(width, kernel_size) for _ in range(2))
+        self.branch = PointBranch(width)
+
+    def forward(self, features: Tensor, level: Level) -> tuple[Tensor, Tensor]:
+        """The next stage's input, and this stage's part of the classifier's. Both are on `level.pooled`."""
+        convolved = features
+        for block in self.blocks:
+            convolved = block(convolved, level.neighbours)
+        branch = self.branch(features + convolved, level)
+        return branch + level.pool(convolved), branch

@@ -1,0 +1,19 @@
+"""The Lovasz-softmax loss (Berman et al., 2018)."""
+
+import torch
+from torch import Tensor
+
+
+def lovasz_softmax(probabilities: Tensor, labels: Tensor) -> Tensor:
+    """A convex stand-in for 1 - IoU, averaged over the classes among `labels` (N,). `probabilities` is (N, classes)."""
+    present = labels.unique()
+    truth = labels == present[:, None]
+    scores = probabilities.T.index_select(0, present)
+    errors, order = torch.where(truth, 1 - scores, scores).sort(dim=1, descending=True, stable=True)
+    truth = truth.gather(1, order)
+    # What is left of the intersection and the union once the k worst points count as wrong.
+    total = truth.sum(1, keepdim=True)
+    intersection, union = total - truth.cumsum(1), total + (~truth).cumsum(1)
+    # Each point's step in 1 - IoU, in closed form: subtracting neighbouring IoUs would cancel most digits.
+    steps = torch.where(truth, 1, intersection.to(errors.dtype) / (union - 1).clamp(min=1)) / union
+    return (errors * steps).sum() / max(len(present), 1)

@@ -1,0 +1,102 @@
+"""The network, its loss and its predictions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.point_labels import IGNORED
+from zerotrain.recipes.lsk3dnet.geometry import Pyramid
+from zerotrain.recipes.lsk3dnet.layers import Stage, point_embedding
+from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax
+
+Batch = Mapping[str, Any]
+
+
+class LSK3DNet(nn.Module):
+    """Labels every point of a lidar scan. The defaults are the published nuScenes model.
+
+    `num_labels` counts label 0, which is ignored and never predicted. `grid` cuts `point_range` into the finest
+    voxels, and each of `scales` adds a stage that pools to that many times their size.
+    """
+
+    def __init__(
+        self,
+        num_labels: int = 17,
+        point_range: Sequence[float] = (-50, -50, -4, 50, 50, 3),
+        grid: Sequence[int] = (1000, 1000, 70),
+        scales: Sequence[int] = (2, 4, 8, 16, 16),
+        width: int = 128,
+        kernel_size: int = 9,
+        classifier_width: int = 128,
+        label_smoothing: float = 0.2,
+        label_weights: Sequence[float] | None = None,
+        lovasz_weight: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if min(num_labels, width, classifier_width) < 2:
+            raise InputError("model.num_labels, model.width and model.classifier_width must each be at least 2.")
+        if not 0 <= label_smoothing <= 1:
+            raise InputError(f"model.label_smoothing must lie between 0 and 1, not {label_smoothing}.")
+        if label_weights is not None and (len(label_weights) != num_labels or min(label_weights) <= 0):
+            raise InputError(f"model.label_weights must be None, or {num_labels} positive numbers, label 0's first.")
+        self.num_labels, self.label_weights = num_labels, label_weights
+        self.label_smoothing, self.lovasz_weight = label_smoothing, lovasz_weight
+        self.pyramid = Pyramid(point_range, grid, scales, kernel_size)
+        self.embed = point_embedding(width)
+        self.stages = nn.ModuleList(Stage(width, kernel_size) for _ in scales)
+        self.classifier = nn.Sequential(
+            nn.Linear(len(scales) * width, classifier_width), nn.ReLU(), nn.Linear(classifier_width, num_labels)
+        )
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        """Both losses are taken per scan and weighted by its labelled points, so ranks may split a batch freely."""
+        labels = batch["labels"]
+        if (labels >= self.num_labels).any():
+            raise InputError(
+                f"The data holds label {int(labels.max())}, but model.num_labels is {self.num_labels}. "
+                "Set it to the number of classes plus one, for label 0."
+            )
+        logits = self._logits(batch)
+        with torch.autocast(logits.device.type, enabled=False):
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            scans = zip(logits.split(batch["sizes"]), labels.split(batch["sizes"]), strict=True)
+            totals = torch.stack([self._summed_over_scan(*scan) for scan in scans]).sum(0)
+            cross_entropy, lovasz, accuracy = totals / (labels != IGNORED).sum().clamp(min=1)
+            return {"loss_ce": cross_entropy, "loss_lovasz": self.lovasz_weight * lovasz, "accuracy": accuracy.detach()}
+
+    def loss_weight(self, batch: Batch) -> int:
+        return int((batch["labels"] != IGNORED).sum())
+
+    def predict(self, batch: Batch) -> list[Tensor]:
+        """For each scan, a label per point."""
+        return list(_best_class(self._logits(batch)).split(batch["sizes"]))
+
+    def _logits(self, batch: Batch) -> Tensor:
+        points = batch["points"]
+        with torch.autocast(points.device.type, enabled=False):
+            inputs, levels = self.pyramid.build(points, batch["normals"], batch["sizes"])
+        features = levels[0].voxels.mean(self.embed(inputs))
+        branches = []
+        for stage, level in zip(self.stages, levels, strict=True):
+            features, branch = stage(features, level)
+            branches.append(level.pooled.spread(branch))
+        return self.classifier(torch.cat(branches, 1))
+
+    def _summed_over_scan(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Cross-entropy, Lovasz loss and accuracy in percent, each times the scan's labelled points."""
+        labelled = (labels != IGNORED).nonzero()[:, 0]
+        logits, labels = logits.index_select(0, labelled), labels[labelled]
+        if len(labels) == 0:
+            # Zeros that depend on the logits, so that this rank joins the backward pass.
+            return logits.sum().expand(3)
+        weights = None if self.label_weights is None else logits.new_tensor(self.label_weights)
+        cross_entropy = nn.functional.cross_entropy(logits, labels, weights, label_smoothing=self.label_smoothing)
+        accuracy = 100 * (_best_class(logits) == labels).to(logits.dtype).mean()
+        return torch.stack([cross_entropy, lovasz_softmax(logits.softmax(1), labels), accuracy]) * len(labels)
+
+
+def _best_class(logits: Tensor) -> Tensor:
+    return logits[:, 1:].argmax(1) + 1
