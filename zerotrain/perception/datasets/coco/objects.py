@@ -1,0 +1,101 @@
+"""One COCO annotation: its mask for scoring, and its outlines for training."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from zerotrain.errors import require
+
+MIN_MASK_POINTS = 3
+MIN_OUTLINE_POINTS = 4
+# pycocotools walks a polygon's edges pixel by pixel, so a wild coordinate would exhaust the memory.
+MAX_COORDINATE = 1e5
+
+
+@dataclass(frozen=True, slots=True)
+class CocoObject:
+    """`mask` is a run-length encoding or polygons. `outlines` are the parts fit to train on. Polygons are (N, 2)."""
+
+    category_id: int
+    crowd: bool
+    area: float | None
+    mask: dict[str, Any] | list[np.ndarray]
+    outlines: list[np.ndarray]
+
+    def to_annotation(self) -> dict[str, Any]:
+        """The object in COCO's own terms."""
+        mask = self.mask if isinstance(self.mask, dict) else [polygon.ravel().tolist() for polygon in self.mask]
+        return {"category_id": self.category_id, "iscrowd": int(self.crowd), "area": self.area, "segmentation": mask}
+
+
+def signed_area(polygon: np.ndarray) -> float:
+    """A polygon's area, positive if it turns from +x towards +y."""
+    x, y = (polygon - polygon[:1]).T
+    return float(x[:-1] @ y[1:] - y[:-1] @ x[1:]) / 2
+
+
+def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: Counter[str]) -> CocoObject | None:
+    """None if the annotation has no mask. Counts what cannot train in `left_out`; raises ValueError if malformed."""
+    segmentation, crowd, area = (annotation.get(key) for key in ("segmentation", "iscrowd", "area"))
+    if crowd not in (None, 0, 1):
+        raise ValueError(f"iscrowd must be 0 or 1, not {crowd!r}")
+    if not segmentation or segmentation == [[]]:
+        left_out["empty segmentations"] += 1
+        return None
+
+    mask: dict[str, Any] | list[np.ndarray]
+    if isinstance(segmentation, dict):
+        pixels = _decode(segmentation, height, width)
+        if not pixels.any():
+            left_out["empty segmentations"] += 1
+            return None
+        mask, parts = {"size": [height, width], "counts": segmentation["counts"]}, _trace(pixels)
+    else:
+        parts = [_polygon(numbers) for numbers in segmentation]
+        mask = [part for part in parts if len(part) >= MIN_MASK_POINTS]
+
+    outlines = []
+    if crowd:
+        left_out["crowds"] += 1
+    else:
+        for part in parts:
+            if len(part) < MIN_OUTLINE_POINTS:
+                left_out[f"polygons of under {MIN_OUTLINE_POINTS} points"] += 1
+            elif signed_area(part) == 0:
+                left_out["polygons with no area"] += 1
+            else:
+                outlines.append(part)
+    if not mask:
+        return None
+    return CocoObject(annotation["category_id"], bool(crowd), None if area is None else float(area), mask, outlines)
+
+
+def _polygon(numbers: Any) -> np.ndarray:
+    values = np.array(numbers, dtype=np.float64)
+    if values.ndim != 1 or len(values) % 2 or not (np.abs(values) < MAX_COORDINATE).all():
+        raise ValueError("a segmentation must be a list of polygons, each a list of pixels x1, y1, x2, y2, ...")
+    return values.reshape(-1, 2)
+
+
+def _decode(rle: dict[str, Any], height: int, width: int) -> np.ndarray:
+    masks = require("pycocotools.mask", "coco")
+    size, counts = rle["size"], rle["counts"]
+    if size != [height, width]:
+        raise ValueError(f"its RLE has size {size}, but the image's [height, width] is {[height, width]}")
+    # pycocotools leaves the rest of a mask uninitialised when the runs end early.
+    if isinstance(counts, str):
+        pixels = masks.decode(rle)
+        if masks.encode(pixels)["counts"].decode() == counts:
+            return pixels
+    elif sum(counts) == height * width and min(counts) >= 0:
+        return masks.decode(masks.frPyObjects(rle, height, width))
+    raise ValueError(f"its RLE counts do not cover the image's {height} x {width} pixels")
+
+
+def _trace(pixels: np.ndarray) -> list[np.ndarray]:
+    """The outer border of each part of a mask, through the centres of its pixels."""
+    cv2 = require("cv2", "coco")
+    borders, _ = cv2.findContours(np.ascontiguousarray(pixels), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    return [border[:, 0] + 0.5 for border in borders]

@@ -1,0 +1,130 @@
+"""DLA-34. Its modules carry the names that the published ImageNet weights and timm's use."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from zerotrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# The classifier, and two shortcuts whose results the published network discards.
+UNUSED_WEIGHTS = ("fc.", "level3.project.", "level4.project.")
+EXPECTED_WEIGHTS = (
+    "model.backbone_weights takes DLA-34's ImageNet weights as .safetensors or .pth, with keys such as "
+    "base_layer.0.weight (timm's dla34.in1k, or dla34-ba72cf86.pth), and needs the default model.widths."
+)
+
+
+def conv_bn(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False), nn.BatchNorm2d(outputs)]
+
+
+class Block(nn.Module):
+    """The basic residual block."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv_bn(inputs, outputs, 3, stride)
+        self.conv2, self.bn2 = conv_bn(outputs, outputs, 3)
+
+    def forward(self, x: Tensor, shortcut: Tensor) -> Tensor:
+        x = self.bn1(self.conv1(x)).relu()
+        return (self.bn2(self.conv2(x)) + shortcut).relu()
+
+
+class Root(nn.Module):
+    """Aggregates several maps with a 1x1 convolution."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv, self.bn = conv_bn(inputs, outputs, 1)
+
+    def forward(self, *maps: Tensor) -> Tensor:
+        return self.bn(self.conv(torch.cat(maps, dim=1))).relu()
+
+
+class Tree(nn.Module):
+    """Two blocks and their root, which also takes `joined` channels from outside and, if asked, the pooled input."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, joined: int = 0, join_input: bool = False) -> None:
+        super().__init__()
+        self.join_input = join_input
+        self.pool = nn.MaxPool2d(stride) if stride > 1 else nn.Identity()
+        self.project = nn.Sequential(*conv_bn(inputs, outputs, 1)) if stride > 1 else nn.Identity()
+        self.tree1 = Block(inputs, outputs, stride)
+        self.tree2 = Block(outputs, outputs, 1)
+        self.root = Root(2 * outputs + joined + inputs * join_input, outputs)
+
+    def forward(self, x: Tensor, *joined: Tensor) -> Tensor:
+        pooled = self.pool(x)
+        first = self.tree1(x, self.project(pooled))
+        second = self.tree2(first, first)
+        return self.root(second, first, *joined, *([pooled] if self.join_input else []))
+
+
+class DeepTree(nn.Module):
+    """A tree of depth 2, at half its input's resolution."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.pool = nn.MaxPool2d(2)
+        self.tree1 = Tree(inputs, outputs, stride=2)
+        self.tree2 = Tree(outputs, outputs, stride=1, joined=inputs + outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first = self.tree1(x)
+        return self.tree2(first, self.pool(x), first)
+
+
+class DLA34(nn.Module):
+    """Gives the maps at strides 4, 8, 16 and 32, whose channels are the last four of the six `widths`."""
+
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.base_layer = nn.Sequential(*conv_bn(3, widths[0], 7), nn.ReLU())
+        self.level0 = nn.Sequential(*conv_bn(widths[0], widths[0], 3), nn.ReLU())
+        self.level1 = nn.Sequential(*conv_bn(widths[0], widths[1], 3, stride=2), nn.ReLU())
+        self.level2 = Tree(widths[1], widths[2], stride=2)
+        self.level3 = DeepTree(widths[2], widths[3])
+        self.level4 = DeepTree(widths[3], widths[4])
+        self.level5 = Tree(widths[4], widths[5], stride=2, join_input=True)
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        maps = [self.level2(self.level1(self.level0(self.base_layer(image))))]
+        for level in (self.level3, self.level4, self.level5):
+            maps.append(level(maps[-1]))
+        return maps
+
+
+def load_imagenet_weights(backbone: DLA34, path: Path) -> None:
+    """Fill the whole backbone from a file, or refuse the file."""
+    weights = {name: value for name, value in _read_weights(path).items() if not name.startswith(UNUSED_WEIGHTS)}
+    try:
+        missing, unexpected = backbone.load_state_dict(weights, strict=False)
+    except RuntimeError as error:
+        first_mismatch = str(error).splitlines()[1].strip()
+        raise InputError(f"{path} does not fit the backbone: {first_mismatch} {EXPECTED_WEIGHTS}") from None
+    if missing:
+        raise InputError(f"{path} lacks {len(missing)} tensors, such as {missing[0]}. {EXPECTED_WEIGHTS}")
+    if unexpected:
+        raise InputError(f"{path} holds {unexpected[0]}, which DLA-34 does not have. {EXPECTED_WEIGHTS}")
+    logger.info("The backbone starts from %s.", path)
+
+
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. {EXPECTED_WEIGHTS}")
+    try:
+        saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    except OSError as error:
+        raise InputError(f"{path} is damaged or cannot be read: {error}. {EXPECTED_WEIGHTS}") from None
+    except Exception:  # What torch raises for a cut file depends on where the cut falls.
+        raise InputError(f"{path} is damaged, or holds more than plain tensors. {EXPECTED_WEIGHTS}") from None
+    if not isinstance(saved, dict):
+        raise InputError(f"{path} holds a {type(saved).__name__}, not named tensors. {EXPECTED_WEIGHTS}")
+    return {str(name).removeprefix("module."): value for name, value in saved.get("state_dict", saved).items()}

@@ -1,0 +1,162 @@
+"""The E2EC network: its training losses and its detections."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from zerotrain.errors import InputError
+from zerotrain.recipes.e2ec.backbone import DLA34, load_imagenet_weights
+from zerotrain.recipes.e2ec.contours import STRIDE, VERTICES
+from zerotrain.recipes.e2ec.heads import GlobalDeformation, Refiner, dense_head, sample_features
+from zerotrain.recipes.e2ec.losses import contour_loss, dynamic_matching_loss, focal_loss, heat_targets
+from zerotrain.recipes.e2ec.neck import Neck
+
+BGR_MEAN = (0.408, 0.447, 0.470)
+BGR_STD = (0.289, 0.274, 0.278)
+HEAT_BIAS = -2.19
+INITIAL_GAIN = 10
+VERTEX_CHOICES = (16, 32, 64, 128)
+
+
+class E2EC(nn.Module):
+    """Finds object centres, predicts a contour at each, deforms it once as a whole, and refines it three times.
+
+    The defaults are the published COCO model. With `dml`, the last refiner has no loss before `dml_start_epoch` and
+    the dynamic matching loss from then on. Without it, that refiner trains like the other two.
+    """
+
+    def __init__(
+        self,
+        classes: int = 80,
+        widths: Sequence[int] = (16, 32, 64, 128, 256, 512),
+        head_width: int = 256,
+        refiner_width: int = 128,
+        vertices: int = VERTICES,
+        deformable: bool = True,
+        dml: bool = True,
+        dml_start_epoch: int = 10,
+        backbone_weights: str | None = None,
+        max_detections: int = 100,
+        min_score: float = 0.05,
+        nms_iou: float = 0.7,
+    ) -> None:
+        super().__init__()
+        if len(widths) != 6:
+            raise InputError(f"model.widths needs one width for each of DLA-34's 6 levels, not {list(widths)}.")
+        if vertices not in VERTEX_CHOICES:
+            raise InputError(f"model.vertices must be one of {VERTEX_CHOICES}, not {vertices}.")
+        self.classes, self.vertices = classes, vertices
+        self.dml, self.dml_start_epoch, self.epoch = dml, dml_start_epoch, 0
+        self.max_detections, self.min_score, self.nms_iou = max_detections, min_score, nms_iou
+
+        channels = widths[2]
+        self.backbone = DLA34(widths)
+        self.neck = Neck(widths[2:], deformable)
+        self.heat_head = dense_head(channels, head_width, classes, bias=HEAT_BIAS)
+        self.contour_head = dense_head(channels, head_width, 2 * vertices, bias=0.0)
+        self.deformation = GlobalDeformation(channels, head_width, vertices)
+        self.refiners = nn.ModuleList(Refiner(channels, refiner_width) for _ in range(3))
+        if backbone_weights is not None:
+            load_imagenet_weights(self.backbone, Path(backbone_weights).expanduser())
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def loss_weight(self, batch: dict[str, Any]) -> int:
+        """The objects in the batch. An empty image counts as one, since its heat map still has a loss."""
+        return sum(max(count, 1) for count in batch["counts"])
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        features = self._features(batch)
+        logits = self.heat_head(features).float()
+        images = _image_of_each_object(batch["counts"], logits.device)
+        initial, coarse, first, second, third = self._contours(features, batch["cells"], batch["counts"])
+
+        with torch.autocast(logits.device.type, enabled=False):
+            heat = heat_targets(logits.shape, images, batch["labels"], batch["cells"], batch["radii"])
+            targets = batch["contours"][:, :: VERTICES // self.vertices]
+            if not self.dml:
+                last = contour_loss(third, targets)
+            elif self.epoch >= self.dml_start_epoch:
+                last = dynamic_matching_loss(second, third, batch["contours"], batch["keys"], images)
+            else:
+                # The graph stays the same in every epoch, as engines that trace it expect.
+                last = 0 * contour_loss(third, targets)
+            sums = {
+                "loss_heat": focal_loss(logits, heat),
+                "loss_initial": 0.1 * contour_loss(initial, targets),
+                "loss_coarse": 0.1 * contour_loss(coarse, targets),
+                "loss_refine": (contour_loss(first, targets) + contour_loss(second, targets)) / 3,
+                "loss_final": last / 3,
+            }
+        weight = self.loss_weight(batch)
+        return {name: value / weight for name, value in sums.items()}
+
+    def predict(self, batch: dict[str, Any]) -> list[dict[str, Tensor]]:
+        """Each image's `labels`, `scores` and `contours`, best first, in the pixels of the original image."""
+        features = self._features(batch)
+        scores, labels, cells = find_peaks(self.heat_head(features).float().sigmoid(), self.max_detections)
+        found = scores > self.min_score
+        counts = found.sum(dim=1).tolist()
+        contours = self._contours(features, cells[found], counts)[-1].split(counts)
+
+        detections = []
+        for image, count in enumerate(counts):
+            placed = batch["origin"][image] + contours[image] * batch["pixel_size"][image]
+            placed = placed.clamp(min=0).minimum(batch["size"][image])
+            kept = suppress(placed, labels[image, :count], self.nms_iou)
+            detections.append({"labels": labels[image, kept], "scores": scores[image, kept], "contours": placed[kept]})
+        return detections
+
+    def _features(self, batch: dict[str, Any]) -> Tensor:
+        categories = batch["classes"]
+        if categories != self.classes:
+            raise InputError(
+                f"The data set has {categories} categories, but model.classes is {self.classes}. "
+                f"Set model.classes={categories}."
+            )
+        image = batch["image"].flip(1)
+        mean, std = image.new_tensor([BGR_MEAN, BGR_STD])[..., None, None]
+        return self.neck(self.backbone((image - mean) / std))
+
+    def _contours(self, features: Tensor, cells: Tensor, counts: Sequence[int]) -> list[Tensor]:
+        """The initial, coarse and three refined contours of the objects centred on `cells` (x, y)."""
+        images = _image_of_each_object(counts, cells.device)
+        offsets = self.contour_head(features)[images, :, cells[:, 1], cells[:, 0]].float().unflatten(1, (-1, 2))
+        centres = STRIDE * cells.float()
+        initial = centres[:, None] + INITIAL_GAIN * STRIDE * offsets
+        stages = [initial, self.deformation(features, centres, initial, counts)]
+        contours = stages[-1].detach()
+        for refiner in self.refiners:
+            contours = refiner(sample_features(features, contours, counts), contours)
+            stages.append(contours)
+        return stages
+
+
+def _image_of_each_object(counts: Sequence[int], device: torch.device) -> Tensor:
+    return torch.repeat_interleave(torch.tensor(counts)).to(device)
+
+
+def find_peaks(heat: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Scores, labels and cells (x, y) of each image's `most` highest 3x3 maxima, best first."""
+    peaks = (heat * (heat == F.max_pool2d(heat, 3, stride=1, padding=1))).flatten(1)
+    scores, positions = peaks.topk(min(most, peaks.shape[1]))
+    labels, rows, columns = torch.unravel_index(positions, heat.shape[1:])
+    return scores, labels, torch.stack([columns, rows], dim=-1)
+
+
+def suppress(contours: Tensor, labels: Tensor, max_iou: float) -> list[int]:
+    """Per-class NMS on the boxes of contours that are sorted best first. Gives the indices that stay."""
+    low, high = contours.amin(dim=1), contours.amax(dim=1)
+    areas = (high - low).prod(dim=1)
+    shared = (high[:, None].minimum(high) - low[:, None].maximum(low)).clamp(min=0).prod(dim=2)
+    clashes = ((shared > max_iou * (areas[:, None] + areas - shared)) & (labels[:, None] == labels)).tolist()
+    kept: list[int] = []
+    for index, row in enumerate(clashes):
+        if not any(row[better] for better in kept):
+            kept.append(index)
+    return kept
