@@ -1,0 +1,3 @@
+from tests.perception.datasets.waymo.conftest import cache
+
+__all__ = ["cache"]

@@ -1,0 +1,59 @@
+"""One split of the download, as a sequence of scenes."""
+
+import logging
+import re
+from pathlib import Path
+
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.waymo.decode import decode_example, decode_scenario
+from zerotrain.perception.datasets.waymo.messages import MalformedRecordError
+from zerotrain.perception.datasets.waymo.scene import Scene
+from zerotrain.perception.datasets.waymo.tfrecord import RecordIndex, read_record
+
+logger = logging.getLogger(__name__)
+
+DECODERS = {"scenario": decode_scenario, "tf_example": decode_example}
+# Leaves out hidden files and a downloader's unfinished ones, such as NAME_.gstmp.
+SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+-of-(?P<total>\d+))?")
+
+
+class WaymoScenes:
+    """The scenes in ROOT/RECORDS/SPLIT, in the order of the shards' names. Each is read when it is asked for."""
+
+    def __init__(self, root: str | Path, split: str = "training", records: str = "scenario") -> None:
+        if records not in DECODERS:
+            raise InputError(f"records={records!r} is no kind of Waymo record. Use one of: {', '.join(DECODERS)}.")
+        self.records = records
+        self.index = RecordIndex(_find_shards(Path(root).expanduser().absolute(), split, records))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, index: int) -> Scene:
+        path, offset = self.index[index]
+        try:
+            return DECODERS[self.records](read_record(path, offset))
+        except MalformedRecordError as error:
+            other = next(kind for kind in DECODERS if kind != self.records)
+            raise InputError(
+                f"{path}: the record at offset {offset} is not a Waymo Open Motion {self.records} record: {error}. "
+                f'If the shard holds {other} records, set records="{other}"; if not, move it out of the folder.'
+            ) from None
+
+
+def _find_shards(root: Path, split: str, records: str) -> list[Path]:
+    for folder in (root / records / split, root / "uncompressed" / records / split, root / split):
+        names = sorted(path.name for path in folder.glob("*"))
+        shards = [match for name in names if (match := SHARD_NAME.fullmatch(name))]
+        if shards:
+            total = int(shards[0]["total"] or 0)
+            if len(shards) < total:
+                logger.warning("%s holds %d of the split's %d shards.", folder, len(shards), total)
+            return [folder / match.string for match in shards]
+    present = sorted(str(path.relative_to(root)) for kind in DECODERS for path in root.glob(f"{kind}/*/"))
+    raise InputError(
+        f"{root} holds no Waymo Open Motion shards for the split {split!r}. Expected uncompressed files like "
+        f"{records}/{split}/{split}.tfrecord-00000-of-01000 under it. "
+        + (f"It has {', '.join(present)}: check `split` and `records`. " if present else "")
+        + "Download the data from https://waymo.com/open, and name its folder with --data-root."
+    )

@@ -1,0 +1,68 @@
+"""Pictures of forecasts over the map: a file for each scene, a panel for each agent."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+
+from zerotrain.perception.datasets.waymo import ObjectType
+from zerotrain.perception.metrics.motion.forecast import Forecast
+
+MODE_COLOURS = ("tab:blue", "tab:orange", "tab:purple", "tab:cyan", "tab:pink", "tab:brown")
+TYPE_NAMES = {kind.value: kind.name.lower() for kind in ObjectType}
+PANEL_INCHES = 5
+PANELS_IN_A_ROW = 4
+MARGIN_METRES = 12
+
+
+def draw_scenes(scenes: Sequence[Sequence[Forecast]], batch: Mapping[str, Any], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, forecasts in zip(batch["scene_id"], scenes, strict=True):
+        if forecasts:
+            # The id comes from a data file, and must not lead out of the folder.
+            scene_figure(name, forecasts, batch).savefig(folder / (re.sub(r"[^\w-]", "_", name) + ".png"))
+
+
+def scene_figure(name: str, forecasts: Sequence[Forecast], batch: Mapping[str, Any]) -> Figure:
+    columns = min(len(forecasts), PANELS_IN_A_ROW)
+    rows = math.ceil(len(forecasts) / columns)
+    figure = Figure(figsize=(PANEL_INCHES * columns, PANEL_INCHES * rows + 0.5), layout="constrained")
+    figure.suptitle(f"{name}, in metres", parse_math=False)
+    for number, forecast in enumerate(forecasts, start=1):
+        axes = figure.add_subplot(rows, columns, number)
+        _draw_surroundings(axes, batch, forecast.row)
+        _draw_forecast(axes, forecast)
+    return figure
+
+
+def _draw_surroundings(axes: Axes, batch: Mapping[str, Any], row: int) -> None:
+    """The lanes and agents that the model was shown."""
+    lanes = batch["lanes"][row][batch["lane_valid"][row]].cpu().numpy()
+    colours = ["lightcoral" if stop else "lightgreen" if go else "lightgrey" for _, stop, go in lanes[:, 0, 2:]]
+    axes.add_collection(LineCollection(list(lanes[..., :2]), colors=colours, linewidths=1, zorder=0))
+    agents = batch["position"][row][batch["agent_valid"][row]].cpu().numpy()
+    axes.plot(*agents[1:].T, "s", color="grey", markersize=4, zorder=1)
+    axes.plot(0, 0, ">", color="black", markersize=8, zorder=4)
+
+
+def _draw_forecast(axes: Axes, forecast: Forecast) -> None:
+    for mode in np.argsort(-forecast.scores):
+        path, label = forecast.trajectories[mode], f"{forecast.scores[mode]:.0%}"
+        axes.plot(*path.T, color=MODE_COLOURS[mode], marker="o", markevery=[-1], label=label, zorder=2)
+    truth = forecast.future[forecast.future_valid]
+    if len(truth):
+        axes.plot(*truth.T, "k--*", linewidth=1, markersize=10, markevery=[-1], label="truth", zorder=3)
+
+    shown = np.concatenate([np.zeros((1, 2)), truth, *forecast.trajectories])
+    shown = shown[np.isfinite(shown).all(axis=1)]
+    x, y = (shown.min(axis=0) + shown.max(axis=0)) / 2
+    reach = np.ptp(shown, axis=0).max() / 2 + MARGIN_METRES
+    axes.set(xlim=(x - reach, x + reach), ylim=(y - reach, y + reach), aspect="equal")
+    axes.set_title(TYPE_NAMES.get(forecast.object_type, "other"))
+    axes.legend(loc="upper left", fontsize="small")

@@ -1,0 +1,53 @@
+"""The recipe's data sets. A sample is a scene, with a view for each agent to predict."""
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.waymo import WaymoScenes
+from zerotrain.recipes.motion.junctions import junction_scene
+from zerotrain.recipes.motion.views import Sample, collate, make_sample
+
+
+class WaymoMotion(Dataset[Sample]):
+    """Waymo Open Motion as downloaded. A view holds the nearest `max_agents` agents and `max_lanes` pieces of lane."""
+
+    collate = staticmethod(collate)
+
+    def __init__(
+        self, root: str, split: str = "training", records: str = "scenario", max_agents: int = 32, max_lanes: int = 256
+    ) -> None:
+        _check_at_least(1, max_agents=max_agents, max_lanes=max_lanes)
+        self.max_agents, self.max_lanes = max_agents, max_lanes
+        self.scenes = WaymoScenes(root, split, records)
+
+    def __len__(self) -> int:
+        return len(self.scenes)
+
+    def __getitem__(self, index: int) -> Sample:
+        return make_sample(self.scenes[index], self.max_agents, self.max_lanes)
+
+
+class SyntheticMotion(Dataset[Sample]):
+    """Generated junctions. Sets with different seeds share no scene."""
+
+    collate = staticmethod(collate)
+
+    def __init__(self, scenes: int = 10_000, seed: int = 0) -> None:
+        _check_at_least(1, scenes=scenes)
+        _check_at_least(0, seed=seed)
+        self.scenes, self.seed = scenes, seed
+
+    def __len__(self) -> int:
+        return self.scenes
+
+    def __getitem__(self, index: int) -> Sample:
+        number = range(self.scenes)[index]
+        scene = junction_scene(f"junction-{self.seed}-{number:05d}", np.random.default_rng([self.seed, number]))
+        return make_sample(scene, max_agents=3, max_lanes=18)
+
+
+def _check_at_least(least: int, **arguments: int) -> None:
+    for name, value in arguments.items():
+        if value < least:
+            raise InputError(f"The data set's {name} is {value}. Use {least} or more.")

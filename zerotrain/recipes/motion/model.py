@@ -1,0 +1,82 @@
+"""An mmTransformer-style forecaster (Liu et al., "Multimodal Motion Prediction with Stacked Transformers", 2021)."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.waymo import FUTURE_STEPS
+from zerotrain.recipes.motion.layers import feed_forward, mlp
+from zerotrain.recipes.motion.loss import forecast_losses
+from zerotrain.recipes.motion.stages import (
+    POSITION_WIDTH,
+    UNIT_METRES,
+    HistoryStage,
+    MapStage,
+    SocialStage,
+    join_to_modes,
+)
+
+
+class MotionTransformer(nn.Module):
+    """Predicts `modes` scored paths for the first agent of each view. `depth` is the layers in each of five stacks."""
+
+    def __init__(
+        self,
+        future_steps: int = FUTURE_STEPS,
+        modes: int = 6,
+        width: int = 128,
+        heads: int = 2,
+        depth: int = 2,
+        classification_weight: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if not 1 <= future_steps <= FUTURE_STEPS:
+            raise InputError(f"model.future_steps is {future_steps}. Use 1 to {FUTURE_STEPS}, the steps in a scene.")
+        for name, value in {"modes": modes, "width": width, "heads": heads, "depth": depth}.items():
+            if value < 1:
+                raise InputError(f"model.{name} is {value}. Use 1 or more.")
+        if width % heads:
+            raise InputError(f"model.width is {width}, which {heads} heads cannot share. Use a multiple of {heads}.")
+        if classification_weight < 0:
+            raise InputError(f"model.classification_weight is {classification_weight}. Use 0 or more.")
+        self.future_steps = future_steps
+        self.classification_weight = classification_weight
+        self.position = mlp(2, POSITION_WIDTH, POSITION_WIDTH)
+        self.history = HistoryStage(width, heads, depth, modes)
+        self.map = MapStage(width, heads, depth)
+        self.social = SocialStage(width, heads, depth, modes)
+        self.path_head = nn.Sequential(*mlp(2 * width, 2 * width, width), nn.Linear(width, 2 * future_steps))
+        self.score_head = nn.Sequential(*feed_forward(2 * width), nn.Linear(2 * width, width), nn.Linear(width, 1))
+
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.xavier_uniform_(module.weight)
+        # As large as what the layers add to them. At length 1, all six modes come out nearly the same.
+        nn.init.orthogonal_(self.history.queries.weight, gain=width**0.5)
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        trajectories, logits = self._forecast(batch)
+        future, valid = (batch[key][:, : self.future_steps] for key in ("future", "future_valid"))
+        with torch.autocast(logits.device.type, enabled=False):
+            return forecast_losses(trajectories, logits, future, valid, self.classification_weight)
+
+    def loss_weight(self, batch: Mapping[str, Any]) -> int:
+        """The number of targets with some known future."""
+        return int(batch["future_valid"][:, : self.future_steps].any(dim=1).sum())
+
+    def predict(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """`trajectories` (views, modes, steps, 2) in each target's frame, and `scores` (views, modes) that sum to 1."""
+        trajectories, logits = self._forecast(batch)
+        return {"trajectories": trajectories, "scores": logits.softmax(dim=-1)}
+
+    def _forecast(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        position = self.position(batch["position"] / UNIT_METRES)
+        proposals = self.history(batch["history"], position)
+        proposals = self.map(proposals, batch["lanes"], batch["lane_valid"])
+        social = self.social(proposals, position, batch["agent_valid"])
+        features = join_to_modes(social[:, 0], proposals[:, 0])
+        displacements = self.path_head(features).float().unflatten(-1, (-1, 2))
+        return displacements.cumsum(dim=2), self.score_head(features).float().squeeze(-1)
