@@ -19,7 +19,7 @@ schedule = dict(type="multistep", unit="epochs", milestones=[80, 120], gamma=0.5
 engine = dict(
     sync_bn=True,
     keep_fp32=["refiners.?.entry"],  # these layers read pixel coordinates
-    units=["backbone.level?", "neck.*s.?", "*_head", "deformation", "refiners.?"],
+    units=["backbone.base_layer", "backbone.level?", "neck.*s.?", "*_head", "deformation", "refiners.?"],
 )
 train = dict(epochs=140, clip_value=40.0)
 # One image at a time, so that none is padded to another's size.

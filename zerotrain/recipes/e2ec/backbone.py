@@ -119,12 +119,15 @@ def load_imagenet_weights(backbone: DLA34, path: Path) -> None:
 def _read_weights(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise InputError(f"{path} is not a file. {EXPECTED_WEIGHTS}")
+    saved: object
     try:
         saved = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except OSError as error:
         raise InputError(f"{path} is damaged or cannot be read: {error}. {EXPECTED_WEIGHTS}") from None
     except Exception:  # What torch raises for a cut file depends on where the cut falls.
         raise InputError(f"{path} is damaged, or holds more than plain tensors. {EXPECTED_WEIGHTS}") from None
+    if isinstance(saved, dict):
+        saved = saved.get("state_dict", saved)
     if not isinstance(saved, dict):
         raise InputError(f"{path} holds a {type(saved).__name__}, not named tensors. {EXPECTED_WEIGHTS}")
-    return {str(name).removeprefix("module."): value for name, value in saved.get("state_dict", saved).items()}
+    return {str(name).removeprefix("module."): value for name, value in saved.items()}

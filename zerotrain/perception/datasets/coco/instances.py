@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco.objects import CocoObject, parse_object
+from zerotrain.perception.datasets.coco.objects import CocoObject, pack_polygons, parse_object
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,8 @@ def read_instances(
     categories = {}
     for position, entry in enumerate(content["categories"]):
         with _blame(file, "categories", position):
-            categories[_integer(entry, "id")] = str(entry.get("name", entry["id"]))
+            category = _integer(entry, "id")
+            categories[category] = str(entry.get("name") or category)
     listed = _parse_images(file, content["images"])
     if unknown := [image_id for image_id in image_ids or () if image_id not in listed]:
         raise InputError(f"{file} lists no image with the id {unknown[0]!r}. Correct the data set's image_ids.")
@@ -78,7 +79,7 @@ def read_instances(
 
 def _read_json(file: Path) -> dict[str, list[Any]]:
     try:
-        content = json.loads(file.read_bytes())
+        content = json.loads(file.read_bytes(), object_hook=pack_polygons)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}. {LAYOUT}") from None
     except ValueError as error:

@@ -1,6 +1,7 @@
 """One COCO annotation: its mask for scoring, and its outlines for training."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +37,21 @@ def signed_area(polygon: np.ndarray) -> float:
     return float(x[:-1] @ y[1:] - y[:-1] @ x[1:]) / 2
 
 
+def pack_polygons(entry: dict[str, Any]) -> dict[str, Any]:
+    """A JSON hook that makes arrays of polygons as they are read. As Python floats, COCO's would take gigabytes."""
+    if isinstance(entry.get("segmentation"), list):
+        with suppress(TypeError, ValueError):  # `parse_object` reports these, and can say where.
+            arrays = [np.array(numbers, dtype=np.float64) for numbers in entry["segmentation"]]
+            entry["segmentation"] = [array for array in arrays if array.size]
+    return entry
+
+
 def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: Counter[str]) -> CocoObject | None:
     """None if the annotation has no mask. Counts what cannot train in `left_out`; raises ValueError if malformed."""
     segmentation, crowd, area = (annotation.get(key) for key in ("segmentation", "iscrowd", "area"))
     if crowd not in (None, 0, 1):
         raise ValueError(f"iscrowd must be 0 or 1, not {crowd!r}")
-    if not segmentation or segmentation == [[]]:
+    if not segmentation:
         left_out["empty segmentations"] += 1
         return None
 
@@ -69,11 +79,13 @@ def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: 
                 outlines.append(part)
     if not mask:
         return None
-    return CocoObject(annotation["category_id"], bool(crowd), None if area is None else float(area), mask, outlines)
+    return CocoObject(
+        int(annotation["category_id"]), bool(crowd), None if area is None else float(area), mask, outlines
+    )
 
 
 def _polygon(numbers: Any) -> np.ndarray:
-    values = np.array(numbers, dtype=np.float64)
+    values = np.asarray(numbers, dtype=np.float64)
     if values.ndim != 1 or len(values) % 2 or not (np.abs(values) < MAX_COORDINATE).all():
         raise ValueError("a segmentation must be a list of polygons, each a list of pixels x1, y1, x2, y2, ...")
     return values.reshape(-1, 2)

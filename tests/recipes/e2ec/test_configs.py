@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+from zerotrain.config.building import build
+from zerotrain.config.files import find_config, read_config
+from zerotrain.config.patterns import outermost, select
+from zerotrain.config.resolving import check_config
+
+
+def load(name):
+    return check_config(read_config(find_config(f"e2ec/{name}")))
+
+
+def test_fine_tuning_keeps_the_loss_and_the_decay_of_the_first_phase():
+    first, second = load("coco"), load("coco_finetune")
+    assert (first.optimizer.type, second.optimizer.type) == ("adam", "sgd")
+    assert (first.model["dml_start_epoch"], second.model["dml_start_epoch"]) == (10, 0)
+    assert (first.train.epochs + second.schedule.milestones[0], first.train.epochs + second.train.epochs) == (150, 160)
+    assert (second.optimizer.decay, second.train.clip_value, second.engine.sync_bn) == (5e-4, 40, True)
+
+
+@pytest.mark.parametrize("name", ["coco_small", "overfit"])
+def test_patterns_name_the_intended_modules(name):
+    config = load(name)
+    with torch.device("meta"):
+        modules = dict(build(config.model, "model").named_modules())
+    assert select(modules, config.engine.keep_fp32, "keep_fp32") == [f"refiners.{i}.entry" for i in range(3)]
+    units = outermost(select(modules, config.engine.units, "units"))
+    in_units = sum(len(list(modules[unit].parameters())) for unit in units)
+    assert in_units == len(list(modules[""].parameters()))
