@@ -4,4 +4,4 @@ _base_ = ["semantickitti.py"]
 
 model = dict(grid=[400, 400, 24], scales=[2, 4, 8], width=16, classifier_width=32)
 data = dict(batch_size=2, workers=0)
-optimizer = dict(lr=5e-3)
+optimizer = dict(lr=2e-2, betas=[0.9, 0.99], groups=[dict(match=["*.conv?.weight"], lr_scale=0.2)])

@@ -11,12 +11,12 @@ model = dict(
     classifier_width=32,
 )
 data = dict(
-    train=dict(_delete_=True, type="synthetic_lidarseg", size=200, seed=0, augmentations=["flip", "scale"]),
+    train=dict(_delete_=True, type="synthetic_lidarseg", size=160, seed=0, augmentations=["flip", "scale"]),
     val=dict(_delete_=True, type="synthetic_lidarseg", size=16, seed=1),
     batch_size=4,
     workers=0,
 )
-optimizer = dict(lr=1e-2)
+optimizer = dict(lr=2e-2, betas=[0.9, 0.99], groups=[dict(match=["*.conv?.weight"], lr_scale=0.2)])
 train = dict(epochs=2)
 sparsity = dict(every_steps=20, until=0.6)
 evaluation = dict(metric=dict(classes=["road", "sidewalk", "building", "car", "pole", "hedge"]))

@@ -4,6 +4,8 @@ import numpy as np
 
 # Holes of up to this many pixels are bridged. A 32-beam lidar fills only every third row of a 64-row image.
 LONGEST_HOLE = 4
+# Tangents that are nearer to parallel than this span no plane.
+SMALLEST_SINE = 1e-3
 
 
 def surface_normals(
@@ -12,7 +14,7 @@ def surface_normals(
     """A unit normal for each of the finite points `xyz` (N, 3), facing the sensor at the origin.
 
     The image covers the elevations from `top` to `bottom` degrees, and points beyond go to its edge rows. The points
-    of a pixel share the normal of the nearest one. It is zero where a row or a column offers no neighbour.
+    of a pixel share the normal of the nearest one. It is zero where the neighbours span no plane.
     """
     xyz = xyz.astype(np.float64)
     elevation = np.degrees(np.arctan2(xyz[:, 2], np.hypot(xyz[:, 0], xyz[:, 1])))
@@ -26,10 +28,12 @@ def surface_normals(
     image = np.full((rows + LONGEST_HOLE + 1, columns, 3), np.nan)
     image.reshape(-1, 3)[filled] = xyz[by_range[nearest]]
 
-    normals = np.cross(_tangents(image, axis=0), _tangents(image, axis=1))
+    down, across = _tangents(image, axis=0), _tangents(image, axis=1)
+    normals = np.cross(down, across)
     normals *= np.where((normals * image).sum(-1, keepdims=True) > 0, -1, 1)
     length = np.linalg.norm(normals, axis=-1, keepdims=True)
-    unit = np.divide(normals, length, out=np.zeros_like(normals), where=length > 0)
+    longest = np.linalg.norm(down, axis=-1, keepdims=True) * np.linalg.norm(across, axis=-1, keepdims=True)
+    unit = np.divide(normals, length, out=np.zeros_like(normals), where=length > SMALLEST_SINE * longest)
     return unit.reshape(-1, 3)[pixel].astype(np.float32)
 
 

@@ -67,7 +67,7 @@ def _rays() -> np.ndarray:
 def _street(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The centres, sizes and labels of the boxes that make up a street along x."""
     kerbs = {side: rng.uniform(3.5, 6.5) for side in (-1, 1)}
-    boxes = [(0, 0, GROUND - 0.5, 100, 100, 1, ROAD)]
+    boxes: list[tuple[float, ...]] = [(0, 0, GROUND - 0.5, 100, 100, 1, ROAD)]
     boxes += [(0, side * (kerb + 25), GROUND, 100, 50, 0.3, SIDEWALK) for side, kerb in kerbs.items()]
     for label, (count, size, from_kerb) in OBJECTS.items():
         for side in rng.choice([-1, 1], count):
