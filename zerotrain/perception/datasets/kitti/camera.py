@@ -1,0 +1,94 @@
+"""The left colour camera: calibration, and boxes between its frame and the lidar's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.kitti.labels import Objects
+from zerotrain.perception.datasets.kitti.text import read_lines
+from zerotrain.perception.ops.boxes import box_corners
+
+USUAL_IMAGE_SIZE = (1242, 375)
+_MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
+_LAYOUT = "KITTI's calibration: the lines 'P2:' and 'Tr_velo_to_cam:' with 12 numbers each, and 'R0_rect:' with 9"
+_NEAREST_DEPTH = 0.1
+
+
+@dataclass
+class Camera:
+    from_lidar: np.ndarray
+    """(4, 4): lidar coordinates to rectified camera coordinates."""
+    projection: np.ndarray
+    """(3, 4): rectified camera coordinates to pixels."""
+    image_size: tuple[int, int]
+
+    def sees(self, points: np.ndarray) -> np.ndarray:
+        """A mask of the lidar points that fall in the image."""
+        u, v, depth = _transform(points[:, :3], self.projection @ self.from_lidar).T
+        width, height = self.image_size
+        return (depth > 0) & (u >= 0) & (u < width * depth) & (v >= 0) & (v < height * depth)
+
+    def lidar_boxes(self, objects: Objects) -> np.ndarray:
+        """The objects as boxes (N, 7) in the lidar's frame."""
+        centres = _transform(objects.bottoms, np.linalg.inv(self.from_lidar))
+        centres[:, 2] += objects.sizes[:, 2] / 2
+        return np.column_stack([centres, objects.sizes, _wrap(objects.yaws)]).astype(np.float32)
+
+    def objects(self, boxes: np.ndarray, names: np.ndarray, scores: np.ndarray) -> Objects:
+        """The inverse of `lidar_boxes`. Boxes that are wholly out of the image are left out."""
+        boxes = boxes.astype(np.float64)
+        bottoms = _transform(boxes[:, :3] - np.outer(boxes[:, 5] / 2, [0, 0, 1]), self.from_lidar)
+        rotations = _wrap(-boxes[:, 6] - np.pi / 2)
+        alphas = _wrap(rotations - np.arctan2(bottoms[:, 0], bottoms[:, 2]))
+
+        corners = _transform(box_corners(torch.from_numpy(boxes)).numpy(), self.projection @ self.from_lidar)
+        pixels = corners[..., :2] / np.maximum(corners[..., 2:], _NEAREST_DEPTH)
+        whole = np.concatenate([pixels.min(axis=1), pixels.max(axis=1)], axis=1)
+        shown = whole.clip(0, np.tile(self.image_size, 2) - 1)
+        truncation = 1 - image_areas(shown) / np.maximum(image_areas(whole), 1e-9)
+
+        columns = [truncation, np.zeros(len(boxes)), alphas, shown, boxes[:, 5:2:-1], bottoms, rotations, scores]
+        return Objects.of(names, np.column_stack(columns))[(image_areas(shown) > 0) & (bottoms[:, 2] > 0)]
+
+
+def image_areas(image_boxes: np.ndarray) -> np.ndarray:
+    """The areas of rows of (left, top, right, bottom)."""
+    return (image_boxes[:, 2:] - image_boxes[:, :2]).prod(axis=1)
+
+
+def read_camera(path: Path, image_size: tuple[int, int]) -> Camera:
+    """Read a calibration file."""
+    matrices = {}
+    for line in read_lines(path, _LAYOUT):
+        name = line.fields[0].removesuffix(":")
+        if name in _MATRICES:
+            rows, columns = _MATRICES[name]
+            matrices[name] = np.eye(4)
+            matrices[name][:rows, :columns] = np.reshape(line.numbers(1, [rows * columns]), (rows, columns))
+    for name in _MATRICES:
+        if name not in matrices:
+            raise InputError(f"{path} has no line for {name}. Expected {_LAYOUT}.")
+        if np.linalg.det(matrices[name]) == 0:
+            raise InputError(f"{path}: {name} cannot be inverted. Expected {_LAYOUT}.")
+    return Camera(matrices["R0_rect"] @ matrices["Tr_velo_to_cam"], matrices["P2"][:3], image_size)
+
+
+def read_road(path: Path, camera: Camera) -> np.ndarray:
+    """Read a file of planes/, as (a, b, c) such that the road is at z = a x + b y + c in the lidar's frame."""
+    layout = "a header, then a last line with the 4 coefficients of the road's plane"
+    lines = read_lines(path, layout)
+    plane = np.array(lines[-1].numbers(0, [4])) @ camera.from_lidar if lines else np.zeros(4)
+    if plane[2] == 0:
+        raise InputError(f"{path} holds no road plane. Expected {layout}. Mend the file or remove it.")
+    return -plane[[0, 1, 3]] / plane[2]
+
+
+def _transform(points: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    return points @ matrix[:3, :3].T + matrix[:3, 3]
+
+
+def _wrap(angles: np.ndarray) -> np.ndarray:
+    return np.arctan2(np.sin(angles), np.cos(angles))

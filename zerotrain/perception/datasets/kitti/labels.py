@@ -1,0 +1,90 @@
+"""KITTI's label and result files, which describe objects as the left colour camera sees them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from zerotrain.perception.datasets.kitti.text import read_lines
+
+DONT_CARE = "DontCare"
+TYPES = ("Car", "Pedestrian", "Cyclist", "Van", "Truck", "Person_sitting", "Tram", "Misc", DONT_CARE)
+# The official evaluator compares types without regard to case.
+_SPELLING = {name.lower(): name for name in TYPES}
+_FIELDS = "type, truncation, occlusion, alpha, 2D box (4), height, width, length, x, y, z, rotation"
+
+
+@dataclass
+class Objects:
+    """One row per line of the file."""
+
+    names: np.ndarray
+    values: np.ndarray
+    """(N, 15): the numbers in the file's order. The last is the score, which is 0 for a label."""
+
+    @classmethod
+    def of(cls, names: Sequence[str] | np.ndarray, values: Sequence[Sequence[float]] | np.ndarray) -> "Objects":
+        return cls(np.array(names, dtype=str), np.array(values, dtype=np.float64).reshape(-1, 15))
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, rows: np.ndarray) -> "Objects":
+        return Objects(self.names[rows], self.values[rows])
+
+    @property
+    def truncation(self) -> np.ndarray:
+        return self.values[:, 0]
+
+    @property
+    def occlusion(self) -> np.ndarray:
+        return self.values[:, 1]
+
+    @property
+    def image_boxes(self) -> np.ndarray:
+        """Left, top, right and bottom, in pixels."""
+        return self.values[:, 3:7]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Length, width and height: the reverse of the file's order."""
+        return self.values[:, 9:6:-1]
+
+    @property
+    def bottoms(self) -> np.ndarray:
+        """The centre of the bottom face, with x right, y down and z ahead."""
+        return self.values[:, 10:13]
+
+    @property
+    def yaws(self) -> np.ndarray:
+        """The heading about the upward axis, from straight ahead."""
+        return -self.values[:, 13] - np.pi / 2
+
+    @property
+    def scores(self) -> np.ndarray:
+        return self.values[:, 14]
+
+
+def read_objects(path: Path, scored: bool = False) -> Objects:
+    """Read a label file, or with `scored` a result file, in which the score may not be left out."""
+    layout = f"{'16' if scored else '15'} fields per object, between spaces: {_FIELDS}{', score' if scored else ''}"
+    names, rows = [], []
+    for line in read_lines(path, layout):
+        values = line.numbers(start=1, counts=[15] if scored else [14, 15])
+        if line.fields[0].lower() not in _SPELLING:
+            raise line.error(f"the type {line.fields[0]!r} is not one of {', '.join(TYPES)}")
+        names.append(_SPELLING[line.fields[0].lower()])
+        if not scored and names[-1] != DONT_CARE and min(values[7:10]) <= 0:
+            raise line.error("a height, width or length is not positive")
+        rows.append(values if scored else [*values[:14], 0.0])
+    return Objects.of(names, rows)
+
+
+def write_results(objects: Objects, path: Path) -> None:
+    """Write a result file. Truncation and occlusion are -1, as the benchmark asks."""
+    lines = (
+        f"{name} -1 -1 {' '.join(f'{value:.4f}' for value in row[2:14])} {row[14]:.8g}\n"
+        for name, row in zip(objects.names, objects.values, strict=True)
+    )
+    path.write_text("".join(lines), encoding="utf-8")
