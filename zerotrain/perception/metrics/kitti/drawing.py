@@ -1,0 +1,46 @@
+"""A scan and its boxes, seen from above."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from zerotrain.perception.ops.boxes import box_corners
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_TRUTH_COLOUR, _PREDICTED_COLOUR = "#56b4e9", "#d55e00"
+_WIDTH_INCHES = 11
+
+
+def draw_from_above(points: Tensor, truth: Tensor, predicted: Tensor, captions: Sequence[str]) -> "Figure":
+    """Ahead is to the right. A line from each box's centre shows its heading."""
+    # Imported here, so that ranks that only train do not pay for it.
+    from matplotlib.collections import LineCollection
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    axes.scatter(*points[:, :2].cpu().numpy().T, s=1.5, color="0.45", linewidths=0)
+    axes.add_collection(LineCollection(_outlines(truth), colors=_TRUTH_COLOUR, linewidths=2.5, label="truth"))
+    axes.add_collection(LineCollection(_outlines(predicted), colors=_PREDICTED_COLOUR, linewidths=1, label="predicted"))
+    for outline, caption in zip(_outlines(predicted), captions, strict=True):
+        axes.text(
+            outline[0, 0], outline[:, 1].max(), caption, color=_PREDICTED_COLOUR, size=7, ha="center", va="bottom"
+        )
+    axes.autoscale_view()
+    axes.set(xlabel="ahead (m)", ylabel="left (m)")
+    figure.set_size_inches(_WIDTH_INCHES, 1.2 + _WIDTH_INCHES * np.clip(axes.get_data_ratio(), 0.3, 1))
+    axes.set_aspect("equal", adjustable="datalim")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    return figure
+
+
+def _outlines(boxes: Tensor) -> list[np.ndarray]:
+    outlines = []
+    for corners in box_corners(boxes)[:, :4, :2].cpu().numpy():
+        nose = (corners[0] + corners[3]) / 2
+        outlines.append(np.vstack([corners.mean(axis=0), nose, corners, nose]))
+    return outlines
