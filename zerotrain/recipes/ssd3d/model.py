@@ -1,0 +1,61 @@
+"""The detector as the trainer sees it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerotrain.errors import InputError
+from zerotrain.perception.ops.box_overlap import nms
+from zerotrain.perception.ops.boxes import Detections, aligned_hulls
+from zerotrain.recipes.ssd3d.backbone import WIDTHS, Backbone
+from zerotrain.recipes.ssd3d.head import Candidates, Head
+from zerotrain.recipes.ssd3d.losses import detection_losses
+
+
+class SSD3D(nn.Module):
+    """Takes batches of `Kitti` or `SyntheticKitti` whose clouds have one size.
+
+    `samples` is the number of points that each farthest-point sampling picks, at levels 1, 2 and 3. Levels 2 and 3
+    sample twice, by features and by distance. A count is lowered to the points there are, and no weight depends on it.
+    """
+
+    def __init__(
+        self,
+        num_classes: int = 1,
+        samples: Sequence[int] = (4096, 512, 256),
+        score_threshold: float = 0.0,
+        nms_threshold: float = 0.1,
+        max_boxes: int = 100,
+    ) -> None:
+        super().__init__()
+        if len(samples) != 3 or min(samples) < 2:
+            raise InputError(f"model.samples={samples!r} must be three counts of 2 or more, such as [4096, 512, 256].")
+        self.num_classes = num_classes
+        self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
+        self.backbone = Backbone(samples)
+        self.head = Head(WIDTHS[-1], num_classes)
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        found = self._candidates(batch)
+        with torch.autocast(found.seeds.device.type, enabled=False):
+            return detection_losses(found, batch["boxes"], batch["labels"])
+
+    def predict(self, batch: Mapping[str, Any]) -> list[Detections]:
+        found = self._candidates(batch)
+        with torch.autocast(found.seeds.device.type, enabled=False):
+            scores, labels = found.class_logits.sigmoid().max(dim=-1)
+            return list(map(self._select, found.boxes(found.bin_logits.argmax(dim=-1)), scores, labels))
+
+    def _candidates(self, batch: Mapping[str, Any]) -> Candidates:
+        if len({len(cloud) for cloud in batch["points"]}) > 1:
+            raise InputError("3DSSD needs clouds of one size. Set num_points in data.train and data.val.")
+        if "classes" in batch and len(classes := batch["classes"][0]) != self.num_classes:
+            raise InputError(f"model.num_classes={self.num_classes}, but the data has {classes}. Make them agree.")
+        return self.head(*self.backbone(torch.stack(list(batch["points"])).float()))
+
+    def _select(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Detections:
+        kept = nms(aligned_hulls(boxes), scores, self.nms_threshold, self.max_boxes)
+        kept = kept[scores[kept] >= self.score_threshold]
+        return Detections(boxes[kept], scores[kept], labels[kept])
