@@ -1,0 +1,27 @@
+import math
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from zerotrain.perception.ops.pillars import grid_shape, make_pillars
+
+
+@given(st.integers(0, 2**16), st.integers(0, 150), st.integers(1, 4), st.integers(1, 30))
+def test_pillars_agree_with_a_pass_over_the_points(seed, size, slots, limit):
+    points = torch.randint(-10, 20, (size, 4), generator=torch.Generator().manual_seed(seed)) / 8
+    expected = {}
+    for point in points.tolist():
+        if 0 <= point[0] < 2 and -1 <= point[1] < 2 and -1 <= point[2] < 2:
+            expected.setdefault((math.floor(point[0] * 2), math.floor(point[1] * 2 + 2)), []).append(point)
+    cells = list(expected)[:limit]
+
+    pillars = make_pillars(points, (0, -1, -1, 2, 2, 2), 0.5, slots, limit)
+
+    assert list(map(tuple, pillars.cells.tolist())) == cells
+    assert pillars.counts.tolist() == [min(len(expected[cell]), slots) for cell in cells]
+    assert pillars.points.tolist() == [(expected[cell] + [[0] * 4] * slots)[:slots] for cell in cells]
+
+
+def test_the_published_grid():
+    assert grid_shape((0, -39.68, -3, 69.12, 39.68, 1), 0.16) == (432, 496)
