@@ -29,7 +29,7 @@ def detection_losses(found: Candidates, boxes: Sequence[Tensor], labels: Sequenc
     corners, true_corners = (
         box_corners(each.flatten(0, 1)).unflatten(0, bins.shape) for each in (found.boxes(bins), truth)
     )
-    seed_inside, seed_truth, _ = _assign(found.seeds, [_grown(each) for each in boxes], labels)
+    seed_inside, seed_truth, _ = _assign(found.seeds, boxes, labels, _SEED_MARGIN)
     return {
         "centreness_loss": _mean(class_errors, positive | ~inside) / num_classes,
         # As published, this target is not detached, so it also pulls on the shift.
@@ -49,21 +49,20 @@ def centreness(points: Tensor, boxes: Tensor) -> Tensor:
     return ((halves - distances).clamp(min=0) / (halves + distances)).prod(dim=-1) ** (1 / 3)
 
 
-def _assign(points: Tensor, boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+def _assign(
+    points: Tensor, boxes: Sequence[Tensor], labels: Sequence[Tensor], margin: float = 0.0
+) -> tuple[Tensor, Tensor, Tensor]:
     """For points (B, N, 3): whether each is in a box, and the first such box and its label, or else stand-ins."""
     rows = []
     for cloud, its_boxes, its_labels in zip(points, boxes, labels, strict=True):
+        # As published, a grown box is lowered too, so all the height that it gains is below it.
+        inside = points_in_boxes(cloud + cloud.new_tensor([0, 0, margin]), its_boxes, margin)
         # A last box that holds every point saves a special case for clouds that have none.
-        first = F.pad(points_in_boxes(cloud, its_boxes).byte(), (0, 1), value=1).argmax(dim=1)
+        first = F.pad(inside.byte(), (0, 1), value=1).argmax(dim=1)
         padded = F.pad(its_boxes, (0, 0, 0, 1), value=1.0)
         rows.append((first < len(its_boxes), padded[first], F.pad(its_labels, (0, 1))[first]))
     inside, truth, classes = map(torch.stack, zip(*rows, strict=True))
     return inside, truth, classes
-
-
-def _grown(boxes: Tensor) -> Tensor:
-    # As published, the grown box is lowered too, so all the height that it gains is below it.
-    return boxes + _SEED_MARGIN * boxes.new_tensor([0, 0, -1, 2, 2, 2, 0])
 
 
 def _smooth_l1(predicted: Tensor, target: Tensor) -> Tensor:
