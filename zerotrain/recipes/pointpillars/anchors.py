@@ -1,0 +1,93 @@
+"""Anchors, their matching to boxes, and boxes as offsets from them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from zerotrain.perception.ops.boxes import wrap_angle
+
+
+@dataclass(frozen=True)
+class AnchorKind:
+    size: tuple[float, float, float]
+    bottom: float
+    positive_iou: float
+    negative_iou: float
+
+
+KINDS = {
+    "Car": AnchorKind((3.9, 1.6, 1.56), -1.78, 0.6, 0.45),
+    "Pedestrian": AnchorKind((0.8, 0.6, 1.73), -0.6, 0.5, 0.35),
+    "Cyclist": AnchorKind((1.76, 0.6, 1.73), -0.6, 0.5, 0.35),
+}
+YAWS = (0.0, 1.57)
+BACKGROUND, IGNORED = -1, -2
+_DIRECTION_OFFSET = 0.78539
+
+
+def make_anchors(
+    kinds: Sequence[AnchorKind], point_range: Sequence[float], cells: tuple[int, int], device: torch.device
+) -> Tensor:
+    """Boxes of shape (cells along y, cells along x, kinds, yaws, 7), on a grid that includes the range's ends."""
+    rest = [[(kind.bottom + kind.size[2] / 2, *kind.size, yaw) for yaw in YAWS] for kind in kinds]
+    anchors = torch.empty(cells[1], cells[0], len(kinds), len(YAWS), 7, dtype=torch.float32, device=device)
+    anchors[..., 0] = torch.linspace(point_range[0], point_range[3], cells[0], device=device)[:, None, None]
+    anchors[..., 1] = torch.linspace(point_range[1], point_range[4], cells[1], device=device)[:, None, None, None]
+    anchors[..., 2:] = anchors.new_tensor(rest)
+    return anchors
+
+
+def match(anchors: Tensor, kinds: Sequence[AnchorKind], boxes: Tensor, labels: Tensor) -> Tensor:
+    """For each of `make_anchors`' anchors, flattened: the index of its box, or BACKGROUND, or IGNORED."""
+    matches = torch.full(anchors.shape[:-1], BACKGROUND, device=anchors.device)
+    for label, kind in enumerate(kinds):
+        members = (labels == label).nonzero()[:, 0]
+        if len(members) == 0:
+            continue
+        iou = _snapped_iou(anchors[:, :, label].flatten(0, 2), boxes[members])
+        best, nearest = iou.max(dim=1)
+        forced = ((iou == iou.amax(dim=0)) & (iou > 0)).any(dim=1)
+        unmatched = torch.where(best < kind.negative_iou, BACKGROUND, IGNORED)
+        matched = torch.where(forced | (best >= kind.positive_iou), members[nearest], unmatched)
+        matches[:, :, label] = matched.view_as(matches[:, :, label])
+    return matches.flatten()
+
+
+def encode(boxes: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:
+    """The boxes' offsets (N, 7) from their anchors, and which half-turn (N,) each one heads in."""
+    shifts = (boxes[:, :3] - anchors[:, :3]) / _units(anchors)
+    deltas = torch.cat([shifts, (boxes[:, 3:6] / anchors[:, 3:6]).log(), boxes[:, 6:] - anchors[:, 6:]], dim=1)
+    return deltas, (wrap_angle(boxes[:, 6] - _DIRECTION_OFFSET, start=0.0) >= math.pi).long()
+
+
+def decode(deltas: Tensor, directions: Tensor, anchors: Tensor) -> Tensor:
+    """The inverse of `encode`. The offset's yaw need only be right up to a half-turn."""
+    folded = wrap_angle(deltas[:, 6] + anchors[:, 6], start=_DIRECTION_OFFSET, period=math.pi)
+    yaws = wrap_angle(folded + math.pi * directions)
+    centres = anchors[:, :3] + deltas[:, :3] * _units(anchors)
+    return torch.cat([centres, anchors[:, 3:6] * deltas[:, 3:6].exp(), yaws[:, None]], dim=1)
+
+
+def _units(anchors: Tensor) -> Tensor:
+    diagonals = anchors[:, 3:5].norm(dim=1)
+    return torch.stack([diagonals, diagonals, anchors[:, 5]], dim=1)
+
+
+def _snapped_iou(anchors: Tensor, boxes: Tensor) -> Tensor:
+    """Bird's-eye IoU (anchors, boxes), with each turned to its nearest axis."""
+    (anchor_low, anchor_high), (low, high) = _snapped(anchors), _snapped(boxes)
+    along_x, along_y = (
+        (torch.minimum(anchor_high[:, i, None], high[:, i]) - torch.maximum(anchor_low[:, i, None], low[:, i])).relu_()
+        for i in range(2)
+    )
+    shared = along_x * along_y
+    return shared / ((anchors[:, 3] * anchors[:, 4])[:, None] + boxes[:, 3] * boxes[:, 4] - shared)
+
+
+def _snapped(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    lengthwise = wrap_angle(boxes[:, 6:], start=-math.pi / 2, period=math.pi).abs() < math.pi / 4
+    halves = torch.where(lengthwise, boxes[:, 3:5], boxes[:, 3:5].flip(1)) / 2
+    return boxes[:, :2] - halves, boxes[:, :2] + halves

@@ -1,0 +1,41 @@
+"""The three losses of one frame."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from zerotrain.recipes.pointpillars.anchors import IGNORED, encode
+from zerotrain.recipes.pointpillars.network import AnchorOutputs
+
+_FOCAL_ALPHA, _FOCAL_GAMMA = 0.25, 2
+_BOX_WEIGHT, _DIRECTION_WEIGHT = 2.0, 0.2
+
+
+def frame_losses(
+    outputs: AnchorOutputs, anchors: Tensor, matches: Tensor, boxes: Tensor, labels: Tensor
+) -> dict[str, Tensor]:
+    """Sums over the frame's anchors, divided by its positives."""
+    positive = (matches >= 0).nonzero()[:, 0]
+    targets = torch.zeros_like(outputs.class_logits)
+    targets[positive, labels[matches[positive]]] = 1
+    class_loss = (_focal(outputs.class_logits, targets).sum(dim=1) * (matches != IGNORED)).sum()
+
+    true_deltas, directions = encode(boxes[matches[positive]], anchors[positive])
+    errors = outputs.deltas[positive] - true_deltas
+    errors = torch.cat([errors[:, :6], errors[:, 6:].sin()], dim=1)
+    box_loss = F.smooth_l1_loss(errors, torch.zeros_like(errors), beta=1 / 9, reduction="sum")
+    direction_loss = F.cross_entropy(outputs.direction_logits[positive], directions, reduction="sum")
+
+    count = max(len(positive), 1)
+    return {
+        "class_loss": class_loss / count,
+        "box_loss": _BOX_WEIGHT * box_loss / count,
+        "direction_loss": _DIRECTION_WEIGHT * direction_loss / count,
+        "positives": anchors.new_tensor(len(positive)),
+    }
+
+
+def _focal(logits: Tensor, targets: Tensor) -> Tensor:
+    balance = torch.where(targets > 0, _FOCAL_ALPHA, 1 - _FOCAL_ALPHA)
+    errors = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
+    return balance * (logits.sigmoid() - targets) ** _FOCAL_GAMMA * errors

@@ -1,0 +1,122 @@
+"""The detector as the trainer sees it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from zerotrain.errors import InputError
+from zerotrain.perception.ops.box_overlap import nms
+from zerotrain.perception.ops.boxes import Detections
+from zerotrain.perception.ops.pillars import Pillars, grid_shape, make_pillars
+from zerotrain.recipes.pointpillars.anchors import KINDS, YAWS, decode, make_anchors, match
+from zerotrain.recipes.pointpillars.losses import frame_losses
+from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs, Backbone, Head, PillarEncoder
+
+_BOXES_BEFORE_NMS = 4096
+
+
+class PointPillars(nn.Module):
+    """Takes batches of `Kitti` or `SyntheticKitti` with the same `classes`. No weight depends on the grid.
+
+    `encoder` sees raw coordinates, so list it in `engine.keep_fp32`.
+    """
+
+    def __init__(
+        self,
+        classes: Sequence[str] = ("Car", "Pedestrian", "Cyclist"),
+        point_range: Sequence[float] = (0, -39.68, -3, 69.12, 39.68, 1),
+        pillar_size: float = 0.16,
+        points_per_pillar: int = 32,
+        train_pillars: int = 16000,
+        test_pillars: int = 40000,
+        norm_momentum: float = 0.01,
+        score_threshold: float = 0.1,
+        nms_threshold: float = 0.01,
+        max_boxes: int = 500,
+    ) -> None:
+        super().__init__()
+        if not classes or not set(classes) <= set(KINDS):
+            raise InputError(f"model.classes={classes!r} must be a list of some of: {', '.join(KINDS)}.")
+        self.classes, self.kinds = list(classes), [KINDS[name] for name in classes]
+        self.point_range, self.pillar_size, self.grid = (
+            point_range,
+            pillar_size,
+            _checked_grid(point_range, pillar_size),
+        )
+        self.points_per_pillar, self.train_pillars, self.test_pillars = points_per_pillar, train_pillars, test_pillars
+        self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
+        self.encoder = PillarEncoder(norm_momentum)
+        self.backbone = Backbone(norm_momentum)
+        self.head = Head(len(classes), anchors_per_cell=len(classes) * len(YAWS))
+
+    def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        frames, anchors = self._outputs(batch)
+        with torch.autocast(anchors.device.type, enabled=False):
+            losses = [
+                frame_losses(outputs, anchors.view(-1, 7), match(anchors, self.kinds, boxes, labels), boxes, labels)
+                for outputs, boxes, labels in zip(frames, batch["boxes"], batch["labels"], strict=True)
+            ]
+            return {name: torch.stack([frame[name] for frame in losses]).mean() for name in losses[0]}
+
+    def predict(self, batch: Mapping[str, Any]) -> list[Detections]:
+        frames, anchors = self._outputs(batch)
+        with torch.autocast(anchors.device.type, enabled=False):
+            return [self._select(outputs, anchors.view(-1, 7)) for outputs in frames]
+
+    def _outputs(self, batch: Mapping[str, Any]) -> tuple[list[AnchorOutputs], Tensor]:
+        """Each frame's outputs, and the anchors."""
+        if "classes" in batch and list(theirs := batch["classes"][0]) != self.classes:
+            raise InputError(f"model.classes={self.classes}, but the data has {theirs}. Make them the same.")
+        image = self._image(batch["points"])
+        frames = self.head(self.backbone(image))
+        # Made anew, not kept in a buffer, since engines round buffers along with half weights.
+        return frames, make_anchors(self.kinds, self.point_range, (self.grid[0] // 2, self.grid[1] // 2), image.device)
+
+    def _image(self, clouds: Sequence[Tensor]) -> Tensor:
+        limit = self.train_pillars if self.training else self.test_pillars
+        frames = [
+            make_pillars(cloud.float(), self.point_range, self.pillar_size, self.points_per_pillar, limit)
+            for cloud in clouds
+        ]
+        described = torch.cat([self._describe(pillars) for pillars in frames])
+        # With no pillar at all, a blank one that goes nowhere keeps BatchNorm and the graph the same on every rank.
+        encoded = self.encoder(described if len(described) else F.pad(described, (0, 0, 0, 0, 0, 2)))[: len(described)]
+        width, height = self.grid
+        cells = [(frame * height + each.cells[:, 1]) * width + each.cells[:, 0] for frame, each in enumerate(frames)]
+        image = encoded.new_zeros(len(clouds) * height * width, encoded.shape[1])
+        image[torch.cat(cells)] = encoded
+        return image.view(len(clouds), height, width, -1).permute(0, 3, 1, 2)
+
+    def _describe(self, pillars: Pillars) -> Tensor:
+        """Each point's four values, then its offsets from its pillar's mean and from its pillar's centre."""
+        xyz = pillars.points[..., :3]
+        means = xyz.sum(dim=1) / pillars.counts[:, None]
+        centres = (pillars.cells + 0.5) * self.pillar_size + xyz.new_tensor(self.point_range[:2])
+        centres = F.pad(centres, (0, 1), value=(self.point_range[2] + self.point_range[5]) / 2)
+        used = torch.arange(xyz.shape[1], device=xyz.device) < pillars.counts[:, None]
+        return torch.cat([pillars.points, xyz - means[:, None], xyz - centres[:, None]], dim=-1) * used[..., None]
+
+    def _select(self, outputs: AnchorOutputs, anchors: Tensor) -> Detections:
+        scores, labels = outputs.class_logits.sigmoid().max(dim=1)
+        best = scores.topk(min(_BOXES_BEFORE_NMS, len(scores))).indices
+        best = best[scores[best] >= self.score_threshold]
+        boxes = decode(outputs.deltas[best], outputs.direction_logits[best].argmax(dim=1), anchors[best])
+        kept = nms(boxes, scores[best], self.nms_threshold, self.max_boxes)
+        return Detections(boxes[kept], scores[best[kept]], labels[best[kept]])
+
+
+def _checked_grid(point_range: Sequence[float], pillar_size: float) -> tuple[int, int]:
+    if len(point_range) != 6 or pillar_size <= 0:
+        raise InputError(
+            "model.point_range needs the least x, y and z, then the greatest; pillar_size must be above 0."
+        )
+    grid = grid_shape(point_range, pillar_size)
+    if any(cells <= 0 or cells % DEEPEST_STRIDE for cells in grid):
+        raise InputError(
+            f"model.point_range and pillar_size give a grid of {grid[0]} x {grid[1]}, but the backbone needs multiples "
+            f"of {DEEPEST_STRIDE}. Make the range's length and width multiples of {DEEPEST_STRIDE * pillar_size:g} m."
+        )
+    return grid
