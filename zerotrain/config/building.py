@@ -1,0 +1,73 @@
+"""Turns a `type` and its arguments into an object."""
+
+import functools
+import importlib
+import inspect
+import sys
+import typing
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from zerotrain.config.builtins import BUILTINS
+from zerotrain.config.checking import check_value, suggestion
+from zerotrain.errors import InputError
+
+
+def add_import_paths(folders: Iterable[str]) -> None:
+    """Let `module:callable` find modules in the working folder and in `folders`."""
+    for folder in (str(Path.cwd()), *folders):
+        if folder not in sys.path:
+            sys.path.append(folder)
+
+
+def locate(name: str, key: str) -> Callable[..., Any]:
+    """The callable that a `type` names."""
+    module_name, colon, attribute = BUILTINS.get(name, name).partition(":")
+    if not colon or not module_name:
+        raise InputError(f'{key}.type="{name}" is not a built-in, nor "module:callable". {suggestion(name, BUILTINS)}')
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f'{key}.type="{name}": {error}. Modules are looked up among the installed packages, '
+            "in the working folder and beside the config."
+        ) from None
+    try:
+        return functools.reduce(getattr, attribute.split("."), typing.cast(Any, module))
+    except AttributeError:
+        public = [item for item in vars(module) if not item.startswith("_")]
+        raise InputError(f'{key}.type="{name}": there is no {attribute}. {suggestion(attribute, public)}') from None
+
+
+def build(spec: Any, key: str) -> Any:
+    """The object that `spec` describes. `key` is its place in the config."""
+    if not isinstance(spec, dict):
+        return spec
+    factory = locate(spec["type"], key)
+    arguments = {name: value for name, value in spec.items() if name != "type"}
+    _check_arguments(factory, arguments, key, builtin=spec["type"] in BUILTINS)
+    try:
+        return factory(**arguments)
+    except FileNotFoundError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _check_arguments(factory: Callable[..., Any], arguments: dict[str, Any], key: str, builtin: bool) -> None:
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:
+        return
+    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name, value in arguments.items():
+        if name not in named and not takes_any:
+            raise InputError(f"Unknown key {key}.{name}. {suggestion(name, named)}")
+        # Users' own annotations are often loose, so only built-ins are held to theirs.
+        hint = named[name].annotation if builtin and name in named else None
+        hint = {"int": int, "float": float, "bool": bool}.get(hint, hint) if isinstance(hint, str) else hint
+        if hint in (int, float, bool):
+            arguments[name] = check_value(hint, value, f"{key}.{name}")
+    for name, parameter in named.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise InputError(f"The config needs {key}.{name}.")

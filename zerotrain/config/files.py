@@ -1,0 +1,63 @@
+"""Finds a config file and reads it, with its bases, into a plain dict."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+from zerotrain.config.building import add_import_paths
+from zerotrain.config.checking import suggestion
+from zerotrain.config.schema import Config
+from zerotrain.errors import InputError
+
+DEFAULT_CONFIG = "3dssd/synthetic"
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the configs inside the package; a checkout has them beside it.
+_SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
+
+
+def find_config(name: str | Path) -> Path:
+    """The file that `name` means: a path, or a shipped config such as "3dssd/kitti"."""
+    for path in (Path(name), _SHIPPED / f"{name}.py", _SHIPPED / name, _SHIPPED.parent / name):
+        if path.is_file():
+            return path.resolve()
+    shipped = [f"{path.parent.name}/{path.stem}" for path in _SHIPPED.glob("[!_]*/*.py")]
+    raise InputError(f"The config {name} is neither a file nor a shipped config. {suggestion(str(name), shipped)}")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The keys of a .py, .yaml or .json config, less the names that only help to write it."""
+    import mmengine
+
+    if path.suffix not in {".py", ".yaml", ".yml", ".json"}:
+        raise InputError(f"{path}: a config is a .py, .yaml or .json file.")
+    add_import_paths([str(path.parent)])
+    try:
+        # Lazy imports would turn a value such as math.pi into a string.
+        loaded = mmengine.Config.fromfile(str(path), lazy_import=False)
+    except Exception as error:
+        raise InputError(f"Cannot read the config {path}: {type(error).__name__}: {error}") from None
+    values = _plain(loaded._cfg_dict)
+    return {key: value for key, value in values.items() if not _is_helper(key, value, path, loaded.text)}
+
+
+def _is_helper(key: str, value: Any, path: Path, text: str) -> bool:
+    """Whether a top-level name is an import, a private name, or a variable that the file goes on to use."""
+    if key in {item.name for item in dataclasses.fields(Config)}:
+        return False
+    if str(key).startswith("_") or inspect.ismodule(value) or callable(value):
+        return True
+    code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", text)
+    uses = rf"\b{re.escape(str(key))}\b(?!\s*=[^=])"
+    return path.suffix == ".py" and re.search(uses, code) is not None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_plain(item) for item in value)
+    # YAML 1.1 reads 1e-4 as text.
+    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value

@@ -1,0 +1,25 @@
+"""Name patterns, as used for modules and parameters."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from zerotrain.config.checking import suggestion
+from zerotrain.errors import InputError
+
+
+def select(names: Iterable[str], patterns: Sequence[str], key: str) -> list[str]:
+    """The names that any pattern matches, in their order. A pattern that matches nothing is an error."""
+    names = list(names)
+    chosen: set[str] = set()
+    for pattern in patterns:
+        matches = {name for name in names if fnmatchcase(name, pattern)}
+        if not matches:
+            raise InputError(f'{key}: "{pattern}" matches nothing in the model. {suggestion(pattern, names)}')
+        chosen |= matches
+    return [name for name in names if name in chosen]
+
+
+def outermost(names: Sequence[str]) -> list[str]:
+    """Drop the dotted names that lie inside another."""
+    known = set(names)
+    return [name for name in names if not any(name[:i] in known for i, char in enumerate(name) if char == ".")]

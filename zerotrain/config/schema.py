@@ -1,0 +1,215 @@
+"""Every config key, with its type and default. docs/configuration.md is tested against this file."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from zerotrain.config.checking import AtLeast, Below, Over, Spec
+from zerotrain.config.sizes import parse_size
+from zerotrain.errors import InputError
+
+Count = Annotated[int, AtLeast(1)]
+Natural = Annotated[int, AtLeast(0)]
+Positive = Annotated[float, Over(0)]
+NonNegative = Annotated[float, AtLeast(0)]
+Fraction = Annotated[float, AtLeast(0), Below(1)]
+Backend = Literal["deepspeed", "colossalai", "torch"]
+
+# Keys of which a config gives one. An override of either replaces the other.
+RIVALS = [("data.batch_size", "data.batch_size_per_rank"), ("train.steps", "train.epochs")]
+
+
+@dataclass(frozen=True)
+class AugmentationsOff:
+    names: list[str]
+    last_epochs: Count
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: Spec
+    val: Spec | None = None
+    batch_size: Count | None = None
+    batch_size_per_rank: Count | None = None
+    shuffle: bool = True
+    workers: Natural = 0
+    augmentations_off: AugmentationsOff | None = None
+
+    def __post_init__(self) -> None:
+        if (self.batch_size is None) == (self.batch_size_per_rank is None):
+            raise InputError("Set exactly one of data.batch_size and data.batch_size_per_rank.")
+
+    def global_batch(self, ranks: int) -> int:
+        """Samples per optimizer step over all ranks."""
+        size = self.batch_size or (self.batch_size_per_rank or 1) * ranks
+        if size % ranks:
+            raise InputError(
+                f"data.batch_size={size} does not divide among {ranks} ranks. "
+                f"Use a multiple of {ranks}, such as {size + -size % ranks}, or set data.batch_size_per_rank."
+            )
+        return size
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    match: list[str]
+    lr_scale: NonNegative = 1.0
+    weight_decay: NonNegative | None = None
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    type: Literal["adam", "adamw", "sgd"] = "adamw"
+    lr: NonNegative = 1e-3
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    weight_decay: NonNegative | None = None
+    amsgrad: bool | Literal["auto"] = False
+    momentum: Fraction = 0.0
+    nesterov: bool = False
+    groups: list[ParameterGroup] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.type != "sgd" and (self.momentum or self.nesterov):
+            raise InputError(f"optimizer.momentum and nesterov belong to sgd. For {self.type}, set optimizer.betas.")
+        if self.type == "sgd" and self.amsgrad is True:
+            raise InputError("optimizer.amsgrad belongs to adam and adamw, not sgd.")
+        if self.nesterov and not self.momentum:
+            raise InputError("optimizer.nesterov needs optimizer.momentum above 0.")
+
+    @property
+    def decay(self) -> float:
+        """The weight decay, which defaults as in torch."""
+        if self.weight_decay is None:
+            return 0.01 if self.type == "adamw" else 0.0
+        return self.weight_decay
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    type: Literal["constant", "step", "multistep", "cosine", "onecycle"] = "constant"
+    unit: Literal["steps", "epochs"] = "steps"
+    warmup: NonNegative = 0
+    warmup_start: NonNegative | None = None
+    step_size: Count | None = None
+    milestones: list[Count] = field(default_factory=list)
+    gamma: Positive = 0.1
+    min_lr: NonNegative = 0.0
+    pct_start: Annotated[float, Over(0), Below(1)] = 0.3
+    div_factor: Positive = 25.0
+    final_div_factor: Positive = 1e4
+    cycle_momentum: bool = True
+    base_momentum: Fraction = 0.85
+    max_momentum: Fraction = 0.95
+
+    def __post_init__(self) -> None:
+        for kind, key in [("step", "step_size"), ("multistep", "milestones")]:
+            if self.type == kind and not getattr(self, key):
+                raise InputError(f'schedule.type="{kind}" needs schedule.{key}.')
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    backend: Backend | None = None
+    zero: Literal[0, 1, 2, 3] = 2
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    half_weights: bool = False
+    loss_scale: Annotated[float, AtLeast(1)] = 4096.0
+    loss_scale_window: Count = 1000
+    keep_fp32: list[str] = field(default_factory=list)
+    offload: Literal["none", "optimizer", "all"] = "none"
+    accumulate: Count = 1
+    sync_bn: bool = False
+    recompute: list[str] = field(default_factory=list)
+    units: list[str] | None = None
+    bucket_size: int | str = "12MiB"
+    overlap: bool = True
+    memory: int | str | None = None
+    allocator: Literal["lean", "fast"] = "lean"
+    timeout: Positive = 1800.0
+    options: dict[Backend, dict[str, Any]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        parse_size(self.bucket_size, "engine.bucket_size")
+        if self.memory is not None:
+            parse_size(self.memory, "engine.memory")
+        if self.half_weights and self.precision == "fp32":
+            raise InputError('engine.half_weights needs engine.precision "bf16" or "fp16".')
+
+    @property
+    def bucket_bytes(self) -> int:
+        return parse_size(self.bucket_size, "engine.bucket_size")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: Count | None = None
+    epochs: Count | None = None
+    seed: Annotated[int, AtLeast(0), Below(2**32)] = 0
+    clip_norm: Positive | None = None
+    clip_value: Positive | None = None
+    on_nonfinite: Literal["stop", "skip"] = "stop"
+    max_skips: Count = 25
+    log_every: Count = 10
+    tensorboard: bool = True
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise InputError("Set exactly one of train.steps and train.epochs.")
+        if self.clip_norm and self.clip_value:
+            raise InputError("Set at most one of train.clip_norm and train.clip_value.")
+
+
+@dataclass(frozen=True)
+class EvaluationConfig:
+    metric: Spec | None = None
+    every_steps: Count | None = None
+    every_epochs: Count | None = None
+    batch_size: Count | None = None
+
+
+@dataclass(frozen=True)
+class BestMetric:
+    key: str
+    mode: Literal["max", "min"] = "max"
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: Count | None = None
+    every_epochs: Count | None = None
+    every_seconds: Positive | None = None
+    keep: Count = 3
+    best: BestMetric | None = None
+
+
+@dataclass(frozen=True)
+class SparsityConfig:
+    match: list[str]
+    density: Annotated[float, Over(0), Below(1)]
+    distribution: Literal["erk", "uniform"] = "erk"
+    group_splits: list[list[Natural]] = field(default_factory=list)
+    every_steps: Count = 100
+    prune_rate: Fraction = 0.3
+    final_prune_rate: Fraction = 0.005
+    until: NonNegative = 1.0
+
+
+@dataclass(frozen=True)
+class Config:
+    model: Spec
+    data: DataConfig
+    train: TrainConfig
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+    evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    sparsity: SparsityConfig | None = None
+    hooks: list[Spec] = field(default_factory=list)
+    import_paths: list[str] = field(default_factory=list)
+    work_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        asked = self.evaluation.every_steps or self.evaluation.every_epochs or self.checkpoint.best
+        if asked and self.data.val is None:
+            raise InputError("evaluation.every_steps, evaluation.every_epochs and checkpoint.best need data.val.")
