@@ -1,0 +1,1 @@
+"""The sample stream, the loader that follows it, and moving batches."""

@@ -1,0 +1,119 @@
+"""Keeps the terminal for zerotrain and the user's own prints, and sends the engines' chatter to a log file."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TextIO
+
+from tqdm import tqdm
+
+log = logging.getLogger("zerotrain")
+
+# The real standard output and error, while file descriptors 1 and 2 lead to the log.
+_terminal: tuple[TextIO, TextIO] | None = None
+_early_log: IO[bytes] | None = None
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        text = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        log_only(text)
+        if os.environ.get("RANK", "0") == "0":
+            tqdm.write(text, file=sys.stdout)
+            sys.stdout.flush()
+
+
+def show_messages() -> None:
+    """Print what zerotrain's loggers say, once, on rank 0."""
+    if not log.handlers:
+        log.addHandler(_Handler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
+
+
+def errors() -> TextIO:
+    """The terminal's error stream."""
+    return _terminal[1] if _terminal else sys.stderr
+
+
+def capture(stdout_is_reserved: bool = False) -> None:
+    """Divert native output, warnings and the engines' loggers. With `stdout_is_reserved`, prints go to stderr."""
+    global _terminal, _early_log
+    if _terminal:
+        return
+    _flush()
+    out, err = (os.fdopen(os.dup(fd), "w", buffering=1) for fd in (1, 2))
+    _terminal = (out, err)
+    _early_log = tempfile.TemporaryFile()  # noqa: SIM115
+    _point_at(_early_log.fileno())
+    sys.stdout = err if stdout_is_reserved else out
+
+
+def log_to(path: Path) -> None:
+    """Append what was diverted so far, and all that follows, to `path`."""
+    if _early_log is None or _early_log.closed:
+        return
+    _flush()
+    path.parent.mkdir(exist_ok=True)
+    with _early_log, path.open("ab") as file:
+        _early_log.seek(0)
+        shutil.copyfileobj(_early_log, file)
+        file.flush()
+        _point_at(file.fileno())
+
+
+@contextlib.contextmanager
+def chatter() -> Iterator[None]:
+    """Send prints to the log as well. Loggers made in here keep writing there."""
+    with contextlib.redirect_stdout(sys.__stdout__ if _terminal else sys.stdout):
+        yield
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """Drop all output for a while."""
+    _flush()
+    saved = os.dup(1), os.dup(2)
+    with Path(os.devnull).open("w") as nowhere:
+        _point_at(nowhere.fileno())
+    try:
+        with contextlib.redirect_stdout(sys.__stdout__):
+            yield
+    finally:
+        _flush()
+        for fd, copy in zip((1, 2), saved, strict=True):
+            os.dup2(copy, fd)
+            os.close(copy)
+
+
+def print_result(text: str) -> None:
+    """Print on the real standard output, even if that is reserved."""
+    print(text, file=_terminal[0] if _terminal else sys.stdout, flush=True)
+
+
+def log_only(text: str) -> None:
+    if _terminal:
+        # A full disk is reported by whatever cannot do without it.
+        with contextlib.suppress(OSError):
+            os.write(1, text.encode(errors="replace") + b"\n")
+
+
+def announce(text: str) -> None:
+    """Tell the terminal from this rank, whichever it is, even inside `chatter`."""
+    print(text, file=errors(), flush=True)
+
+
+def _point_at(fd: int) -> None:
+    os.dup2(fd, 1)
+    os.dup2(fd, 2)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__):
+        if stream:
+            stream.flush()

@@ -1,0 +1,114 @@
+"""Ends every rank when one fails, and shows the first error once."""
+
+import contextlib
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from zerotrain.errors import InputError, TrainingError
+from zerotrain.runtime import console, ranks
+
+_POLL_SECONDS = 0.5
+_LINGER_SECONDS = 5.0
+_LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(timeout|remote)", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+@contextlib.contextmanager
+def fail_together() -> Iterator[None]:
+    """Run the body on a joined rank. If it raises on any rank, all exit with a non-zero status."""
+    store = _shared_store()
+    finished = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(store, finished), daemon=True)
+    if ranks.size() > 1:
+        watcher.start()
+    try:
+        yield
+        ranks.barrier()
+    except BaseException as error:
+        finished.set()
+        _fail(store, error)
+    finished.set()
+    if watcher.is_alive():
+        watcher.join()
+
+
+def _shared_store() -> Any:
+    store = dist.distributed_c10d._get_default_store()
+    # A connection of its own stays free while the main thread waits on the store.
+    return dist.PrefixStore("zerotrain", store.clone() if hasattr(store, "clone") else store)
+
+
+def _watch(store: Any, finished: threading.Event) -> None:
+    """A rank that waits in a collective cannot notice a peer's error, so this thread does."""
+    while not finished.wait(_POLL_SECONDS):
+        try:
+            if store.check(["shown"]) and not finished.is_set():
+                _leave(store, 1)
+        except RuntimeError:
+            return
+
+
+def _fail(store: Any, error: BaseException) -> NoReturn:
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+        # The peer's own error says more, so let it come first.
+        time.sleep(2 * _POLL_SECONDS)
+    try:
+        first = store.add("failures", 1) == 1
+    except RuntimeError:
+        first = True
+    if console.errors() is not sys.stderr:
+        with contextlib.suppress(OSError):
+            traceback.print_exception(error)
+    if first:
+        console.announce(_describe(error))
+    with contextlib.suppress(RuntimeError):
+        if first:
+            store.set("shown", "yes")
+        _wait_until(lambda: store.check(["shown"]))
+    _leave(store, 2 if isinstance(error, InputError) else 1)
+
+
+def _describe(error: BaseException) -> str:
+    where = f"rank {ranks.rank()}"
+    if isinstance(error, TrainingError) or (isinstance(error, InputError) and ranks.size() == 1):
+        return f"error: {error}"
+    if isinstance(error, InputError):
+        return f"error ({where}): {error}"
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted."
+    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+        return f"error: {where} lost contact with another rank, or waited past engine.timeout: {error}"
+    text = f"error: {where} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+    if is_out_of_memory(error):
+        text += "\nOut of memory. `zerotrain plan CONFIG --memory SIZE` says what fits, and --memory SIZE applies it."
+    return text
+
+
+def _leave(store: Any, status: int) -> NoReturn:
+    with contextlib.suppress(RuntimeError):
+        store.add("left", 1)
+        # Rank 0 may host the store, which the others need to learn that the error was shown.
+        if ranks.rank() == 0:
+            _wait_until(lambda: store.add("left", 0) >= ranks.size())
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    # An ordinary exit would wait for collectives that can no longer finish.
+    os._exit(status)
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + _LINGER_SECONDS
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)

@@ -1,0 +1,43 @@
+"""How this process gets memory from the system, and how much it holds."""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+
+def prefer_huge_pages() -> None:
+    """Make torch ask for huge pages, so that fresh tensors fault in faster. It reads this at its first allocation."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def tune_allocator(mode: str) -> None:
+    """Mode "lean" gives freed tensors back to the system at once; "fast" keeps their pages for the next ones.
+
+    glibc's default does some of each, and then hides what sharding saves. A user's own MALLOC_ settings win.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "mallopt") or {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
+        return
+    if mode == "lean":
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
+    else:
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def resident_bytes() -> int:
+    return _status_bytes("VmRSS")
+
+
+def peak_resident_bytes() -> int:
+    return _status_bytes("VmHWM")
+
+
+def _status_bytes(field: str) -> int:
+    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(match[1]) * 1024 if match else 0

@@ -1,0 +1,113 @@
+"""Starts local ranks, and tells which launcher started this process."""
+
+import ctypes
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from typing import Any
+
+import psutil
+
+from zerotrain.errors import InputError
+from zerotrain.runtime import console
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+_GRACE_SECONDS = 10.0
+_PR_SET_PDEATHSIG = 1
+
+
+def under_launcher() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launcher_commands() -> list[str]:
+    """The programs among this process's ancestors, nearest first."""
+    names = []
+    for parent in psutil.Process().parents():
+        try:
+            words = parent.cmdline()[:3]
+        except psutil.Error:
+            continue
+        names += [word.rpartition("/")[2] for word in words]
+    return names
+
+
+def share_cores(ranks_here: int) -> None:
+    """Give each local rank its part of the cores, unless the user chose. Call it before importing torch."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks_here)))
+
+
+def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()) -> int:
+    """Run `target` in `count` fresh local ranks and return the job's exit status.
+
+    Without a GPU the modules in `preload` are imported once and the ranks are forked, which saves each of them
+    ten seconds. The caller must therefore not have computed with torch: OpenMP's threads do not survive a fork.
+    """
+    share_cores(count)
+    import torch
+
+    devices = torch.cuda.device_count()
+    if 0 < devices < count:
+        raise InputError(f"--nproc {count} needs {count} GPUs, and this machine shows {devices}.")
+    if not devices:
+        with console.muted():
+            for module in preload:
+                importlib.import_module(module)
+    context: Any = multiprocessing.get_context("spawn" if devices else "fork")
+    with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
+        processes = [context.Process(target=_rank_main, args=(target, i, count, folder)) for i in range(count)]
+        sys.stdout.flush()
+        for process in processes:
+            process.start()
+        previous = {number: signal.signal(number, _forward_to(processes)) for number in STOP_SIGNALS}
+        try:
+            return _supervise(processes)
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+
+def _rank_main(target: Callable[[], Any], rank: int, count: int, folder: str) -> None:
+    from zerotrain.runtime.ranks import INIT_METHOD_VARIABLE
+
+    # Ranks must not outlive a launcher that was killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
+    os.environ[INIT_METHOD_VARIABLE] = f"file://{folder}/store"
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    target()
+
+
+def _forward_to(processes: Sequence[Any]) -> Callable[[int, Any], None]:
+    def forward(number: int, _frame: Any) -> None:
+        for process in processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    return forward
+
+
+def _supervise(processes: Sequence[Any]) -> int:
+    # Loader workers inherit a rank's sentinel and may outlive it, so the wait needs its timeout.
+    while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
+        wait([p.sentinel for p in processes if p.is_alive()], timeout=0.2)
+    failed = [(rank, p.exitcode) for rank, p in enumerate(processes) if p.exitcode]
+    killed = [(rank, signal.Signals(-code)) for rank, code in failed if code < 0]
+    for rank, number in killed[:1]:
+        cause = " If memory ran out, `zerotrain plan` says what fits." if number == signal.SIGKILL else ""
+        console.announce(f"error: rank {rank} was ended by {number.name}.{cause}")
+    deadline = time.monotonic() + (0 if killed else _GRACE_SECONDS)
+    for process in processes:
+        while process.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        process.kill()
+        process.join()
+    if killed:
+        return 128 + killed[0][1]
+    return max((p.exitcode for p in processes if p.exitcode > 0), default=0)

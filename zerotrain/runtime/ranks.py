@@ -1,0 +1,137 @@
+"""The process group, and small exchanges between ranks that run on the host."""
+
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+INIT_METHOD_VARIABLE = "ZEROTRAIN_INIT_METHOD"
+
+# Decisions travel on a gloo group of their own, so they neither wait for the GPU nor queue behind gradients.
+_control: Any = None
+
+
+def join(timeout_seconds: float) -> None:
+    """Join the job that a launcher started, or make a job of one rank. A second call does nothing."""
+    global _control
+    if _control is not None and dist.is_initialized():
+        return
+    timeout = timedelta(seconds=timeout_seconds)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not launched and not dist.is_initialized():
+        # The engines read these variables even when the group exists.
+        os.environ.update(RANK="0", WORLD_SIZE="1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("LOCAL_RANK", "0")
+    if backend == "nccl":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    if dist.is_initialized():
+        pass
+    elif launched:
+        place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+        method = os.environ.get(INIT_METHOD_VARIABLE, "env://")
+        store, _, _ = next(dist.rendezvous(method, timeout=max(timeout, timedelta(minutes=5)), **place))
+        # torchrun keeps its store across restarts, and with it the dead ranks' addresses.
+        store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group(backend, store=store, timeout=timeout, **place)  # type: ignore[arg-type]
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    _control = dist.new_group(backend="gloo", timeout=timeout)
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def synchronize() -> None:
+    """Wait for the device, so that a clock reads what it has done."""
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def barrier() -> None:
+    if size() > 1:
+        dist.barrier(group=_control)
+
+
+def total(tensor: torch.Tensor) -> torch.Tensor:
+    """Sum `tensor` over all ranks, in place."""
+    if size() > 1:
+        dist.all_reduce(tensor, group=_control if tensor.is_cpu else None)
+    return tensor
+
+
+def sums(*values: float) -> list[float]:
+    """Each value summed over all ranks."""
+    return total(torch.tensor(values, dtype=torch.float64)).tolist()
+
+
+def stack(tensor: torch.Tensor) -> torch.Tensor:
+    """Every rank's `tensor`, along a new first axis."""
+    if size() == 1:
+        return tensor.unsqueeze(0)
+    joined = tensor.new_empty((size(), *tensor.shape))
+    dist.all_gather(list(joined.unbind()), tensor, group=_control if tensor.is_cpu else None)
+    return joined
+
+
+def copy_from_first(tensor: torch.Tensor) -> None:
+    """Overwrite `tensor` with rank 0's."""
+    if size() > 1 and tensor.numel():
+        dense = tensor.detach().contiguous()
+        dist.broadcast(dense.view(-1).view(torch.uint8), src=0, group=_control if tensor.is_cpu else None)
+        if dense.data_ptr() != tensor.data_ptr() and rank() > 0:
+            tensor.detach().copy_(dense)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's `value`, on every rank."""
+    values = [value] * size()
+    if size() > 1:
+        dist.all_gather_object(values, value, group=_control)
+    return values
+
+
+def gather_on_first(value: T) -> list[T]:
+    """Every rank's `value` on rank 0, and an empty list elsewhere."""
+    values = [value] * size() if rank() == 0 else None
+    if size() > 1:
+        dist.gather_object(value, values, dst=0, group=_control)
+    return values or []
+
+
+def from_first(value: T) -> T:
+    """Rank 0's `value`, on every rank."""
+    values = [value]
+    if size() > 1:
+        dist.broadcast_object_list(values, src=0, group=_control)
+    return values[0]
+
+
+def even_share(count: int) -> tuple[int, int]:
+    """This rank's range when `count` things are cut into equal runs, the last ones shorter."""
+    run = -(-count // size())
+    return min(rank() * run, count), min((rank() + 1) * run, count)
+
+
+def join_shares(share: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    """Fill the flat host tensor `whole` from each rank's `even_share` of it."""
+    start, stop = even_share(len(whole))
+    whole[start:stop] = share
+    if size() > 1 and len(whole):
+        for source, run in enumerate(whole.split(-(-len(whole) // size()))):
+            dist.broadcast(run, src=source, group=_control)
+    return whole

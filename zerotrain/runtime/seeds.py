@@ -1,0 +1,51 @@
+"""Random state as a function of the run's seed and a position, so none has to be carried between steps."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+def derive(*parts: int | str) -> int:
+    """A 32-bit seed that depends on all of `parts`."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
+
+
+def seed_host(seed: int) -> None:
+    """Seed the global generators of Python, numpy and torch on the CPU."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int) -> None:
+    seed_host(seed)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed(seed)
+
+
+def seed_forward(seed: int, step: int, rank: int, micro_batch: int) -> None:
+    """Seed one forward pass, and with it the dropout masks."""
+    seed_all(derive("forward", seed, step, rank, micro_batch))
+
+
+@contextlib.contextmanager
+def host_state_kept() -> Iterator[None]:
+    """Put the three host generators back afterwards."""
+    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(tensors)
+
+
+@contextlib.contextmanager
+def state_kept() -> Iterator[None]:
+    """Put back the host's generators and this rank's GPU's."""
+    with host_state_kept(), torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
+        yield
