@@ -1,0 +1,1 @@
+"""One contract over DeepSpeed, ColossalAI and torch. An engine is imported only when it is chosen."""

@@ -1,0 +1,14 @@
+"""ColossalAI: its DDP, LowLevelZero and Gemini. Pinned to one version, as the adapters use some private names."""
+
+import torch
+
+from zerotrain.engines.colossalai.cpu import adapt_to_cpu
+from zerotrain.engines.colossalai.gemini import Gemini
+from zerotrain.engines.colossalai.plugins import DDP, LowLevelZero
+from zerotrain.engines.contract import Adapter, Setup
+
+
+def wrap(setup: Setup) -> Adapter:
+    if not torch.cuda.is_available():
+        adapt_to_cpu()
+    return {0: DDP, 3: Gemini}.get(setup.engine.zero, LowLevelZero)(setup)

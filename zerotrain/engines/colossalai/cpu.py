@@ -1,0 +1,50 @@
+"""Runs ColossalAI where there is no GPU, through its own extension point for accelerators."""
+
+import contextlib
+from typing import Any
+
+from colossalai.accelerator import CpuAccelerator, set_accelerator
+
+
+class _HostAsDevice(str):
+    """torch reads it as "cpu". Gemini reads its `type`, and so keeps "device" and "offloaded" shards apart."""
+
+    type = "cuda"
+
+
+class _NoStream:
+    def synchronize(self) -> None:
+        """Work on the host is done when its call returns."""
+
+    def wait_stream(self, _other: Any) -> None:
+        """See `synchronize`."""
+
+
+class _HostAccelerator(CpuAccelerator):
+    """ZeRO asserts that the accelerator is called "cuda", and calls stream methods that ColossalAI's CPU one lacks."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._name = "cuda"
+
+    def get_current_device(self) -> _HostAsDevice:
+        return _HostAsDevice("cpu")
+
+    def device_count(self) -> int:
+        return 1
+
+    def synchronize(self, device: Any = None) -> None:
+        """Work on the host is done when its call returns."""
+
+    def Stream(self, *_args: Any, **_kwargs: Any) -> _NoStream:
+        return _NoStream()
+
+    def current_stream(self, device: Any = None) -> _NoStream:
+        return _NoStream()
+
+    def stream(self, _stream: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+def adapt_to_cpu() -> None:
+    set_accelerator(_HostAccelerator())

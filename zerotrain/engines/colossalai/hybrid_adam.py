@@ -1,0 +1,99 @@
+"""HybridAdam, on ColossalAI's own compiled kernels."""
+
+import platform
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import colossalai
+import torch
+from colossalai.kernel.extensions import CpuAdamArmExtension, CpuAdamX86Extension, FusedOptimizerCudaExtension
+from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
+from colossalai.nn.optimizer import HybridAdam
+
+from zerotrain.engines import kernels, optimizers, support
+from zerotrain.engines.contract import Setup
+from zerotrain.errors import InputError
+
+# The x86 kernel includes these CUDA headers, yet uses only the type __half from them.
+_STAND_IN_HEADERS = {
+    "cublas_v2.h": "",
+    "cuda.h": "",
+    "cuda_runtime_api.h": "",
+    "cuda_fp16.h": "#pragma once\n#include <c10/util/Half.h>\nusing __half = c10::Half;\n",
+}
+
+
+def build_optimizer(setup: Setup) -> torch.optim.Optimizer:
+    config = setup.optimizer
+    if not optimizers.wants_engine_adam(config):
+        return setup.torch_optimizer()
+    reason = _provide(CPUAdamLoader, "cpu_adam", _build_cpu_kernel)
+    if not reason and torch.cuda.is_available():
+        reason = _provide(FusedOptimizerLoader, "fused_optim", _build_cuda_kernel)
+    if reason and not support.takes_torch_optimizers(setup.engine):
+        raise InputError(
+            f"engine.zero=3 on colossalai needs HybridAdam's kernel, but {reason}. "
+            'Install g++, or use backend="deepspeed", or zero=2.'
+        )
+    if reason:
+        return setup.without_kernel("HybridAdam", reason)
+    # It defaults to decoupled decay.
+    return HybridAdam(setup.groups(), **optimizers.adam_arguments(config), adamw_mode=config.type == "adamw")
+
+
+def before_update(optimizer: torch.optim.Optimizer) -> None:
+    if isinstance(optimizer, HybridAdam):
+        optimizers.forget_beta_powers(optimizer)
+
+
+def _provide(loader: Any, name: str, build: Any) -> str | None:
+    """Register the kernel with one of ColossalAI's loaders, or return why that cannot be."""
+    folder = kernels.kernel_folder("colossalai", colossalai.__version__)
+    kernel = kernels.load_kernel(folder, name, lambda: build(name, folder))
+    if isinstance(kernel, str):
+        return kernel
+
+    class Built:
+        priority = 1
+
+        def is_available(self) -> bool:
+            return True
+
+        def assert_compatible(self) -> None:
+            """It has been loaded already."""
+
+        def load(self) -> Any:
+            return kernel
+
+    loader.REGISTRY = [Built]
+    return None
+
+
+def _build_cpu_kernel(name: str, folder: Path) -> ModuleType:
+    from torch.utils.cpp_extension import load
+
+    headers = folder / "include"
+    headers.mkdir(exist_ok=True)
+    for header, text in _STAND_IN_HEADERS.items():
+        (headers / header).write_text(text)
+    extension = CpuAdamX86Extension() if platform.machine() == "x86_64" else CpuAdamArmExtension()
+    return load(
+        name,
+        extension.sources_files(),
+        extra_include_paths=[str(headers), extension.csrc_abs_path("")],
+        extra_cflags=["-O3", "-fopenmp", "-march=native"],
+    )
+
+
+def _build_cuda_kernel(name: str, _folder: Path) -> ModuleType:
+    from torch.utils.cpp_extension import load
+
+    extension = FusedOptimizerCudaExtension()
+    return load(
+        name,
+        extension.sources_files(),
+        extra_include_paths=extension.include_dirs(),
+        extra_cflags=["-O3", *extension.version_dependent_macros],
+        extra_cuda_cflags=["-O3", *extension.version_dependent_macros],
+    )

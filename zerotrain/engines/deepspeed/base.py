@@ -1,0 +1,87 @@
+"""What DeepSpeed's stages share: starting it, its Adam kernels, and driving its engine."""
+
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
+
+from zerotrain.engines import kernels, optimizers
+from zerotrain.engines.contract import Adapter, Setup
+from zerotrain.engines.deepspeed.settings import deepspeed_config
+from zerotrain.errors import InputError
+
+
+def connect(setup: Setup) -> dict[str, Any]:
+    """Let DeepSpeed use the job's process group, and return its checked config."""
+    if not torch.cuda.is_available():
+        # Its shared-memory collective is no faster than gloo, and leaves 66 MiB per rank in /dev/shm.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # It refuses fp16 weights unless oneDNN has fp16 kernels, but torch has portable ones.
+        get_accelerator().is_fp16_supported = lambda: True
+    deepspeed.init_distributed()
+    config = deepspeed_config(setup)
+    try:
+        deepspeed.DeepSpeedConfig(config)
+    except (ValueError, AssertionError) as error:
+        raise InputError(f"DeepSpeed refuses engine.options.deepspeed: {error}") from None
+    return config
+
+
+def _build_optimizer(setup: Setup) -> torch.optim.Optimizer:
+    config = setup.optimizer
+    if not optimizers.wants_engine_adam(config):
+        return setup.torch_optimizer()
+    offloaded = setup.engine.offload != "none"
+    cls, builder = (DeepSpeedCPUAdam, CPUAdamBuilder()) if offloaded else (FusedAdam, FusedAdamBuilder())
+    kernel = kernels.load_kernel(kernels.kernel_folder("deepspeed", deepspeed.__version__), builder.name, builder.load)
+    if isinstance(kernel, str):
+        return setup.without_kernel(cls.__name__, kernel)
+    builder._loaded_ops[builder.name] = kernel
+    # Both default to decoupled decay, whatever they are called.
+    decoupled = {"adamw_mode" if offloaded else "adam_w_mode": config.type == "adamw"}
+    return cls(setup.groups(), **optimizers.adam_arguments(config), **decoupled)
+
+
+class DeepSpeedAdapter(Adapter):
+    def start(self, setup: Setup, config: dict[str, Any]) -> None:
+        self.description = f"DeepSpeed {deepspeed.__version__}, stage {setup.engine.zero}"
+        self.parameters = setup.root.all_parameters()
+        self.optimizer = _build_optimizer(setup)
+        self.engine, self.zero, _, _ = deepspeed.initialize(model=setup.root, optimizer=self.optimizer, config=config)
+        on_host = setup.engine.offload != "none" or not torch.cuda.is_available()
+        self.has_cpu_kernel = on_host and isinstance(self.optimizer, FusedAdam | DeepSpeedCPUAdam)
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        self.engine.set_gradient_accumulation_boundary(last)
+        return self.engine(token)
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        self.engine.backward(loss, scale_wrt_gas=False)
+
+    def update(self) -> None:
+        if self.has_cpu_kernel:
+            optimizers.forget_beta_powers(self.optimizer)
+        self.engine.step()
+
+    def close(self) -> None:
+        self.engine.destroy()
+
+
+class ZeroAdapter(DeepSpeedAdapter):
+    """DeepSpeed clears its gradient buffers only in a step, so a discard is a step that is told of an overflow."""
+
+    def take_over_checks(self, norm_method: str, norm: Any) -> None:
+        """The shared step has the norm already. DeepSpeed would compute it again, from an fp64 copy."""
+        self.discarding = False
+        setattr(self.zero, norm_method, lambda: norm(torch.tensor(torch.inf if self.discarding else 0.0)))
+        self.zero.check_overflow = lambda *_args, **_kwargs: None
+        self.zero.unscale_and_clip_grads = lambda *_args: None
+        self.zero.check_grad_overflow = True
+
+    def discard(self) -> None:
+        self.discarding = True
+        self.engine.step()
+        self.discarding = False

@@ -1,0 +1,65 @@
+"""DeepSpeed's own config, made from zerotrain's."""
+
+from typing import Any
+
+import torch
+
+from zerotrain.engines.contract import Setup
+from zerotrain.errors import InputError
+
+# zerotrain decides these, so that they mean the same on every engine.
+_RESERVED = {
+    "bf16",
+    "fp16",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "optimizer",
+    "scheduler",
+    "torch_autocast",
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+}
+
+
+def deepspeed_config(setup: Setup) -> dict[str, Any]:
+    engine, bucket, options = setup.engine, setup.bucket_elements, setup.options
+    zero: dict[str, Any] = {
+        "stage": engine.zero,
+        # The defaults are 500M elements, which is more than many whole models.
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": bucket,
+        "overlap_comm": setup.overlap,
+    }
+    if engine.zero == 3:
+        zero |= {
+            "sub_group_size": bucket,
+            "stage3_prefetch_bucket_size": bucket if setup.overlap else 0,
+            "stage3_max_live_parameters": 4 * bucket,
+            "stage3_max_reuse_distance": 0,
+            # A unit's small parameters travel with its large ones.
+            "stage3_param_persistence_threshold": 0,
+            # This would replace F.linear for the whole process. saved_weights.py does its job, for all layers.
+            "memory_efficient_linear": False,
+        }
+    on_host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    if engine.offload != "none":
+        zero["offload_optimizer"] = on_host
+    if engine.offload == "all":
+        zero["offload_param"] = on_host
+    zero_options = options.pop("zero_optimization", {})
+    for key in sorted(_RESERVED & set(options) | {"stage", "offload_optimizer", "offload_param"} & set(zero_options)):
+        raise InputError(f"engine.options.deepspeed may not set {key}. zerotrain's own config has a key for it.")
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": engine.accumulate,
+        # DeepSpeed clips at 1.0 unless told otherwise.
+        "gradient_clipping": 0.0,
+        "zero_optimization": zero | zero_options,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        # This timer waits for the device at every step.
+        "timers": {"throughput": {"enabled": False}},
+    }
+    if engine.half_weights:
+        config[engine.precision] = {"enabled": True} | ({"loss_scale": 1.0} if engine.precision == "fp16" else {})
+    return config | options

@@ -1,0 +1,15 @@
+"""DeepSpeed without sharding."""
+
+import functools
+
+from zerotrain.engines.contract import Setup
+from zerotrain.engines.deepspeed.base import DeepSpeedAdapter, connect
+from zerotrain.engines.replicated import Replicated
+
+
+class Stage0(Replicated, DeepSpeedAdapter):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.start(setup, connect(setup))
+        # No config key reaches this bucket, which would copy all gradients at once.
+        self.engine.allreduce_gradients = functools.partial(self.engine.allreduce_gradients, setup.bucket_elements)

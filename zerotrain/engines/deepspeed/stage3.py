@@ -1,0 +1,70 @@
+"""DeepSpeed's stage 3: each parameter is cut into an equal run per rank."""
+
+from typing import Any
+
+import deepspeed
+import torch
+from torch import nn
+
+from zerotrain.engines.contract import Piece, Setup, even_piece, flat
+from zerotrain.engines.deepspeed.base import ZeroAdapter, connect
+from zerotrain.engines.model.precision import weight_dtype
+from zerotrain.runtime import ranks
+
+
+class Stage3(ZeroAdapter):
+    def __init__(self, setup: Setup) -> None:
+        config = connect(setup)
+        _partition_gate_by_gate(setup, config)
+        self.start(setup, config)
+        self.take_over_checks("_get_norm_groups", lambda norm: [norm])
+        # DeepSpeed has no masters for frozen parameters. These keep the exact values for checkpoints.
+        self.frozen = {
+            name: flat(p.ds_tensor).to("cpu", torch.float32) if setup.engine.half_weights else flat(p.ds_tensor)
+            for name, p in self.parameters.items()
+            if not p.requires_grad
+        }
+
+    def pieces(self) -> dict[str, Piece]:
+        pieces = {}
+        for name, parameter in self.parameters.items():
+            if name in self.frozen:
+                pieces[name] = even_piece(self.frozen[name], parameter.ds_numel, ranks.rank(), None)
+            else:
+                holder, run = self._place(parameter)
+                pieces[name] = even_piece(flat(holder)[run], parameter.ds_numel, ranks.rank(), holder, run.start)
+        return pieces
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        partitions = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        if self.zero.offload_optimizer:
+            ranks.synchronize()
+        gradients = {}
+        for name, parameter in self.parameters.items():
+            if name not in self.frozen:
+                holder, run = self._place(parameter)
+                padded = flat(holder.grad)[run] if self.zero.offload_optimizer else partitions[parameter.ds_id]
+                gradients[name] = even_piece(padded, parameter.ds_numel, ranks.rank(), None).weight
+        return gradients
+
+    def refresh(self) -> None:
+        self.zero._partition_all_parameters()
+        for group in range(len(self.zero.fp16_groups)):
+            self.zero._reassign_or_swap_out_partitioned_parameters(group)
+        for name, master in self.frozen.items():
+            flat(self.parameters[name].ds_tensor).copy_(master)
+
+    def _place(self, parameter: Any) -> tuple[torch.Tensor, slice]:
+        group, offset, length = self.zero.grad_position[self.zero.get_param_id(parameter)]
+        return self.zero.fp32_partitioned_groups_flat[group], slice(offset, offset + length)
+
+
+def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> None:
+    """Only one gate's parameters are whole at a time."""
+    dtype = weight_dtype(setup.engine)
+    partitioner = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+    for gate in setup.root.all_gates():
+        setup.restore(gate)
+        for parameter in gate.own().values():
+            parameter.data = parameter.data.to(dtype)
+        partitioner._convert_to_zero_parameters(gate.own().values())

@@ -1,0 +1,196 @@
+"""The step that every engine shares: forward, backward, and a checked update."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.config.schema import EngineConfig
+from zerotrain.data.batches import to_device
+from zerotrain.engines.contract import Adapter
+from zerotrain.engines.loss_scale import LossScale
+from zerotrain.engines.losses import Losses, parse_losses
+from zerotrain.engines.model.buffers import Buffers
+from zerotrain.engines.model.passes import WholePasses
+from zerotrain.engines.model.precision import autocast
+from zerotrain.engines.state import WEIGHT, Shard, State
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks
+
+# fp32 sums lose digits over longer runs than this.
+_NORM_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """The same on every rank. `overflow` is a skip that only the fp16 loss scale caused."""
+
+    applied: bool
+    loss: float
+    grad_norm: float
+    overflow: bool = False
+    nonfinite_parameters: list[str] = field(default_factory=list)
+
+
+class Engine:
+    """A model under an engine. All ranks call the same methods in the same order."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: EngineConfig,
+        adapter: Adapter,
+        passes: WholePasses,
+        buffers: Buffers,
+        state: State,
+        notes: list[str],
+    ) -> None:
+        self.model, self.config, self.state, self.notes = model, config, state, notes
+        self.loss_scale = LossScale.from_config(config)
+        self.updates = 0
+        self._adapter, self._passes, self._buffers = adapter, passes, buffers
+        self._replicated = {name for name, piece in adapter.pieces().items() if piece.replicated}
+        self._losses: list[torch.Tensor] = []
+        self._pending: torch.Tensor | None = None
+        self._factor = 1.0
+        adapter.optimizer.register_step_pre_hook(self._scale_gradients)
+
+    def forward(self, batch: Any, share: float | None = None) -> Losses:
+        """Run one of the step's `accumulate` micro-batches. `share` is its part of the loss over all ranks."""
+        if self._pending is not None or len(self._losses) == self.config.accumulate:
+            raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
+        if not self._losses:
+            self._buffers.remember()
+        device = ranks.device()
+        weight = 1 / self.config.accumulate if share is None else share * ranks.size()
+        found: list[Losses] = []
+
+        def loss_of() -> torch.Tensor:
+            with autocast(self.config.precision):
+                output = self.model(to_device(batch, device))
+            losses = parse_losses(output, device)
+            found.append(losses.detached())
+            # A mean over nothing may well be NaN.
+            return losses.total * (weight * self.loss_scale.value) if weight else torch.zeros((), device=device)
+
+        last = len(self._losses) + 1 == self.config.accumulate
+        self._pending = self._passes.train(lambda token: self._adapter.forward(token, last), loss_of)
+        self._losses.append(found[0].total * (weight / ranks.size()) if weight else torch.zeros((), device=device))
+        return found[0]
+
+    def backward(self) -> None:
+        """Add the gradients of the last `forward`."""
+        if self._pending is None:
+            raise InputError("Call forward before backward.")
+        loss, self._pending = self._pending, None
+        self._adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
+
+    def step(
+        self,
+        lr: float,
+        *,
+        momentum: float | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> StepResult:
+        """Update the weights, unless a loss or a gradient on any rank is not finite."""
+        if self._pending is not None or len(self._losses) != self.config.accumulate:
+            raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
+        losses, self._losses = self._losses, []
+        scale = self.loss_scale.value
+        gradients = self._adapter.gradients()
+        for name, alive in self.state.masks.items():
+            if name in gradients:
+                gradients[name].masked_fill_(~alive, 0)
+        squares, loss = ranks.sums(self._sum_of_squares(gradients), float(torch.stack(losses).sum()))
+        norm = math.sqrt(squares) / scale
+        if not math.isfinite(norm + loss):
+            return self._skip(gradients, loss, norm)
+        if clip_value:
+            for gradient in gradients.values():
+                limit = min(clip_value * scale, torch.finfo(gradient.dtype).max)
+                gradient.clamp_(-limit, limit)
+        del gradients
+        self._set_rates(lr, momentum)
+        if self.updates == 0:
+            self.state.create_moments(0)
+        self._factor = min(1.0, clip_norm / (norm + 1e-6) if clip_norm else 1.0) / scale
+        self._adapter.update()
+        self._buffers.average()
+        self.loss_scale.after_update()
+        self.updates += 1
+        return StepResult(applied=True, loss=loss, grad_norm=norm)
+
+    def infer(self, work: Callable[[], Any]) -> Any:
+        """Call `work`, which uses the model, in eval mode with no gradients. Ranks may do different work."""
+
+        def body() -> Any:
+            with autocast(self.config.precision):
+                return work()
+
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        try:
+            return self._passes.infer(lambda token: self._adapter.forward(token, True), body)
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    def read_gradients(self) -> dict[str, torch.Tensor]:
+        """Whole host copies of the unscaled gradients, between the last `backward` and `step`."""
+        gradients, whole = self._adapter.gradients(), {}
+        for name, shard in self.state.shards().items():
+            if self.state.entries[name].trainable:
+                part = gradients.get(name, torch.empty(0)).float() / self.loss_scale.value
+                whole[name] = self.state.gather(name, Shard(shard.start, {WEIGHT: part}, shard.replicated))
+        return whole
+
+    def equalise_buffers(self) -> None:
+        self._buffers.equalise()
+
+    def describe(self) -> dict[str, Any]:
+        """What really runs."""
+        optimizer = type(self._adapter.optimizer)
+        return {
+            "engine": self._adapter.description,
+            "optimizer": f"{optimizer.__module__}.{optimizer.__qualname__}",
+            "units": [gate.name for gate in self._passes.root.all_gates()[1:]],
+            "notes": self.notes,
+        }
+
+    def close(self) -> None:
+        self._adapter.close()
+
+    def _sum_of_squares(self, gradients: dict[str, torch.Tensor]) -> float:
+        """Over the gradients that this rank answers for."""
+        chunks: list[torch.Tensor] = []
+        for name, gradient in gradients.items():
+            owned = gradient[slice(*ranks.even_share(len(gradient)))] if name in self._replicated else gradient
+            chunks += owned.split(_NORM_CHUNK)
+        if not chunks:
+            return 0.0
+        return float(torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum())
+
+    def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float) -> StepResult:
+        overflow = self.loss_scale.dynamic and math.isfinite(loss)
+        here = [name for name, gradient in gradients.items() if not gradient.isfinite().all()]
+        anywhere = {name for names in ranks.gather(here) for name in names}
+        self._adapter.discard()
+        self._buffers.undo()
+        if overflow:
+            self.loss_scale.after_overflow()
+        return StepResult(False, loss, norm, overflow, [name for name in self.state.entries if name in anywhere])
+
+    def _set_rates(self, lr: float, momentum: float | None) -> None:
+        for group in self._adapter.param_groups:
+            group["lr"] = lr * group["lr_scale"]
+            if momentum is not None:
+                group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
+
+    def _scale_gradients(self, _optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._factor != 1.0:
+            self._adapter.scale_gradients(self._factor, kwargs)
+        return args, kwargs

@@ -1,0 +1,28 @@
+"""Dynamic loss scaling for fp16. The engines' own scalers differ, so they are off and this one serves all."""
+
+from dataclasses import dataclass
+
+from zerotrain.config.schema import EngineConfig
+
+_LARGEST = 2.0**24
+
+
+@dataclass
+class LossScale:
+    dynamic: bool
+    window: int
+    value: float
+    clean_steps: int = 0
+
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> "LossScale":
+        dynamic = config.precision == "fp16"
+        return cls(dynamic, config.loss_scale_window, float(config.loss_scale) if dynamic else 1.0)
+
+    def after_overflow(self) -> None:
+        self.value, self.clean_steps = max(self.value / 2, 1.0), 0
+
+    def after_update(self) -> None:
+        self.clean_steps += self.dynamic
+        if self.clean_steps >= self.window:
+            self.value, self.clean_steps = min(self.value * 2, max(self.value, _LARGEST)), 0

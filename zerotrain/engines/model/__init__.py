@@ -1,0 +1,1 @@
+"""What zerotrain does to the user's model, the same under every engine."""

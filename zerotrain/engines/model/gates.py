@@ -1,0 +1,127 @@
+"""The modules that engines are given in place of the user's model.
+
+A gate holds a group of the model's parameters. It takes a scalar token, runs a body, and returns a scalar. The
+model's own inputs and outputs pass it by, so an engine cannot cast them, nor lose track of a tensor inside a
+dataclass. Autograd runs nodes from the newest to the oldest, so the hooks that an engine puts on the two tokens
+bracket the body in the backward pass as well.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.errors import InputError
+
+REENTRANT_ADVICE = (
+    "The model calls torch.utils.checkpoint with use_reentrant=True, which hides gradients from the engines. "
+    "Pass use_reentrant=False, or name the module in engine.recompute."
+)
+_FIRST_PRIORITY = 2**62
+
+
+def in_backward() -> bool:
+    """Whether this forward call is a replay, made by the backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _ignore(_gate: "Gate") -> None:
+    return None
+
+
+class Gate(nn.Module):
+    def __init__(self, name: str, parameters: dict[str, nn.Parameter]) -> None:
+        super().__init__()
+        self.name = name
+        self.shapes = {key: parameter.shape for key, parameter in parameters.items()}
+        for key, parameter in parameters.items():
+            self.register_parameter("/" + key.replace(".", "/"), parameter)
+        self.units = nn.ModuleList()
+        self.body: Callable[[torch.Tensor], torch.Tensor] | None = None
+        # The tensors that the model may compute with, while the engine has them whole.
+        self.visible: dict[str, torch.Tensor] | None = None
+        # For an engine that has no module hooks of its own.
+        self.on_open: Callable[[Gate], None] = _ignore
+        self.on_close: Callable[[Gate], None] = _ignore
+
+    def forward(self, token: torch.Tensor) -> torch.Tensor:
+        assert self.body is not None
+        body, self.body = self.body, None
+        return body(token)
+
+    def own(self) -> dict[str, Any]:
+        """This gate's parameters under the model's names, in whatever form the engine now keeps them."""
+        return dict(zip(self.shapes, self._parameters.values(), strict=True))
+
+    def all_gates(self) -> list["Gate"]:
+        return [self, *self.units]  # type: ignore[list-item]
+
+    def all_parameters(self) -> dict[str, Any]:
+        return {name: parameter for gate in self.all_gates() for name, parameter in gate.own().items()}
+
+
+class Open(torch.autograd.Function):
+    """Lends a gate's parameters to the model. Its backward hands the engine a gradient for each, zero if unused."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, token: torch.Tensor, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.gate, ctx.shapes = gate, [parameter.shape for parameter in parameters]
+        aliases = [_alias(p, shape) for p, shape in zip(parameters, gate.shapes.values(), strict=True)]
+        ctx.mark_non_differentiable(*(a for a, p in zip(aliases, parameters, strict=True) if not p.requires_grad))
+        ctx.set_materialize_grads(False)
+        ctx.parameters = parameters
+        return token.clone(), *aliases
+
+    @staticmethod
+    def backward(ctx: Any, token: torch.Tensor, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        ctx.gate.visible = None
+        ctx.gate.on_close(ctx.gate)
+        filled = [
+            None if not p.requires_grad else p.new_zeros(shape) if gradient is None else gradient.reshape(shape)
+            for gradient, p, shape in zip(gradients, ctx.parameters, ctx.shapes, strict=True)
+        ]
+        return None, token, *filled
+
+
+class Close(torch.autograd.Function):
+    """Returns `value`, and makes the backward pass reach `tokens` too. Its backward reopens `gate`, if there is one."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate | None, value: torch.Tensor, *tokens: torch.Tensor) -> torch.Tensor:
+        ctx.gate, ctx.tokens = gate, len(tokens)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        if gate := ctx.gate:
+            gate.on_open(gate)
+            gate.visible = _ReplayWeights(gate)
+        return None, gradient, *[torch.zeros_like(gradient)] * ctx.tokens
+
+
+class _ReplayWeights(dict[str, torch.Tensor]):
+    """A gate's weights for recomputed modules. A replay only rebuilds saved tensors, so they get no gradient."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.parameters, self.shapes = gate.own(), gate.shapes
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        weight = _alias(self.parameters[name], self.shapes[name])
+        if self.parameters[name].requires_grad:
+            weight.requires_grad_().register_hook(_refuse_gradient)
+        return weight
+
+
+def _refuse_gradient(_gradient: torch.Tensor) -> None:
+    raise InputError(REENTRANT_ADVICE)
+
+
+def _alias(parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    # FSDP2 takes no scalar parameter, so it holds one as a vector.
+    return parameter.detach() if parameter.shape == shape else parameter.detach().view(shape)
+
+
+def fix_priority(accumulator: Any, index: int) -> None:
+    """Order gradients that become ready together. Autograd breaks such ties by what else it has queued."""
+    accumulator._set_sequence_nr(_FIRST_PRIORITY + index)

@@ -1,0 +1,70 @@
+"""Makes every rank deliver every gradient, in one order, to engines that keep whole parameters.
+
+These engines fill their buckets as gradients arrive, and assume that all ranks fill them alike.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from zerotrain.engines.model.gates import REENTRANT_ADVICE, fix_priority
+from zerotrain.engines.model.sync_bn import SYNC_NODE
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks
+
+
+class _Last(torch.autograd.Function):
+    """Depends on `parameters`, so their gradients wait for it. Those marked unused get zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, unused: list[bool], token: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.unused = [p if flag else None for p, flag in zip(parameters, unused, strict=True)]
+        return token.clone()
+
+    @staticmethod
+    def backward(ctx: Any, token: torch.Tensor) -> tuple[Any, ...]:
+        return None, token, *(None if p is None else torch.zeros_like(p) for p in ctx.unused)
+
+
+def settle_order(parameters: Sequence[torch.Tensor], roots: Sequence[torch.Tensor], token: torch.Tensor) -> Any:
+    """Return a token for the loss to depend on.
+
+    If the graphs under `roots` yield gradients in the same order on all ranks, those flow as usual, which keeps
+    the engine's overlap and its memory savings. If not, they all wait for the end of this backward pass.
+    """
+    index = {id(parameter): i for i, parameter in enumerate(parameters)}
+    arrivals, collectives = _trace(roots, index)
+    events = sorted([(time, i) for i, time in arrivals.items()] + [(time, -1) for time in collectives])
+    signatures = ranks.stack(torch.tensor([hash(tuple(i for _, i in events))]))
+    same_everywhere = bool((signatures == signatures[0]).all())
+    held = [i for i in range(len(parameters)) if i not in arrivals or not same_everywhere]
+    last = _Last.apply([i not in arrivals for i in held], token, *(parameters[i] for i in held))
+    last.grad_fn._set_sequence_nr(0)
+    for i, (accumulator, _) in zip(held, last.grad_fn.next_functions[1:], strict=True):
+        fix_priority(accumulator, i)
+    return last
+
+
+def _trace(roots: Sequence[torch.Tensor], index: dict[int, int]) -> tuple[dict[int, int], list[int]]:
+    """The sequence number of each parameter's oldest use, at which its gradient is complete, and of each SyncBN."""
+    arrivals: dict[int, int] = {}
+    collectives = []
+    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        kind = type(node).__name__
+        if kind == "CheckpointFunctionBackward":
+            raise InputError(REENTRANT_ADVICE)
+        if kind == SYNC_NODE:
+            collectives.append(node._sequence_nr())
+        for child, _ in node.next_functions:
+            if type(child).__name__ == "AccumulateGrad":
+                if (i := index.get(id(child.variable))) is not None:
+                    fix_priority(child, i)
+                    arrivals[i] = min(node._sequence_nr(), arrivals.get(i, 2**64))
+            elif child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return arrivals, collectives

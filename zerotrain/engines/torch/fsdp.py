@@ -1,0 +1,74 @@
+"""Stages 2 and 3 on torch. At stage 2 the weights stay gathered from the forward to the backward pass."""
+
+import math
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+
+from zerotrain.engines.contract import Adapter, Piece, Setup, flat
+from zerotrain.engines.model.precision import weight_dtype
+from zerotrain.runtime import ranks
+
+try:
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+except ImportError:
+    # torch 2.5, which ColossalAI's own pins give.
+    from torch.distributed._composable.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+
+class FSDP2(Adapter):
+    description = "torch FSDP2"
+
+    def __init__(self, setup: Setup) -> None:
+        config, self.root = setup.engine, setup.root
+        arguments: dict[str, Any] = {
+            "mesh": init_device_mesh(ranks.device().type, (ranks.size(),)),
+            "mp_policy": MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
+        }
+        if config.offload == "all":
+            arguments["offload_policy"] = CPUOffloadPolicy(pin_memory=torch.cuda.is_available())
+        self.gates: list[Any] = self.root.all_gates()
+        for gate in (*self.gates[1:], self.root):
+            setup.restore(gate)
+            originals = list(gate.own().values())
+            for parameter in originals:
+                parameter.data = torch.atleast_1d(parameter.data)
+            reshard = config.zero == 3 and gate is not self.root
+            setup.call_with_options(fully_shard, gate, reshard_after_forward=reshard, **arguments)
+            # FSDP2 made parameters of its own. A stale reference to an original must fail, and not train nothing.
+            for parameter in originals:
+                parameter.data = parameter.data.new_empty(0)
+        self.parameters = self.root.all_parameters()
+        self.optimizer = setup.torch_optimizer()
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        output = self.root(token)
+        if not torch.is_grad_enabled():
+            self.refresh()
+        return output
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        loss.backward()
+
+    def pieces(self) -> dict[str, Piece]:
+        pieces = {}
+        for name, parameter in self.parameters.items():
+            first_row, _ = ranks.even_share(parameter.shape[0])
+            holder = parameter if parameter.requires_grad else None
+            pieces[name] = Piece(first_row * math.prod(parameter.shape[1:]), flat(parameter), holder)
+        return pieces
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: flat(p.grad) for name, p in self.parameters.items() if p.requires_grad}
+
+    def update(self) -> None:
+        self.optimizer.step()
+        self.discard()
+
+    def discard(self) -> None:
+        self.optimizer.zero_grad()
+
+    def refresh(self) -> None:
+        for gate in self.gates:
+            gate.reshard()

@@ -1,0 +1,103 @@
+"""Builds the user's model and hands it to an engine."""
+
+import contextlib
+import dataclasses
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.config.schema import EngineConfig, OptimizerConfig
+from zerotrain.engines import optimizers, support
+from zerotrain.engines.contract import Setup
+from zerotrain.engines.engine import Engine
+from zerotrain.engines.model.buffers import Buffers
+from zerotrain.engines.model.first_weights import FirstWeights
+from zerotrain.engines.model.gates import Gate
+from zerotrain.engines.model.lockstep import Lockstep
+from zerotrain.engines.model.passes import GatheredPasses, WholePasses
+from zerotrain.engines.model.precision import keep_fp32
+from zerotrain.engines.model.recompute import callable_modules, recompute
+from zerotrain.engines.model.sync_bn import synchronise_norms
+from zerotrain.engines.model.units import choose_units
+from zerotrain.engines.state import WEIGHT, State, describe_model
+from zerotrain.errors import InputError
+from zerotrain.runtime import console, ranks
+
+
+def open_engine(build: Callable[[], Any], config: EngineConfig, optimizer: OptimizerConfig) -> Engine:
+    """Call `build` for the model, and wrap it. The process must have joined its job."""
+    support.check(config, optimizer)
+    first_weights = FirstWeights()
+    with first_weights if support.gathers_weights(config) and ranks.size() > 1 else contextlib.nullcontext():
+        model = build()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must give a torch.nn.Module, not {type(model).__name__}.")
+    entries = describe_model(model.train())
+    held = _place_tensors(model, config, first_weights)
+    every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
+    groups = optimizers.group_names(optimizer, [name for name, p in held.items() if p.requires_grad], every_name)
+    if not groups:
+        raise InputError("The model has no trainable parameter.")
+    passes, buffers = _adapt_model(model, held, config)
+    exact: dict[str, torch.Tensor] = {}
+
+    def restore(gate: Gate) -> None:
+        for name, parameter in gate.own().items():
+            first_weights.restore(parameter)
+            if config.half_weights:
+                start, stop = ranks.even_share(parameter.numel())
+                exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True)
+
+    notes = []
+    if optimizer.amsgrad == "auto":
+        usable = optimizer.type != "sgd" and support.takes_torch_optimizers(config)
+        notes += [] if usable else [f"AMSGrad is off: {config.backend} cannot do it at zero={config.zero}."]
+        optimizer = dataclasses.replace(optimizer, amsgrad=usable)
+    setup = Setup(passes.root, config, optimizer, groups, restore, notes)
+    with console.chatter():
+        adapter = importlib.import_module(support.adapter_module(config.backend)).wrap(setup)
+    state = State(model, entries, adapter, set(held), optimizers.moment_names(optimizer))
+    _write_exact_masters(state, exact)
+    return Engine(model, config, adapter, passes, buffers, state, setup.notes)
+
+
+def _place_tensors(model: nn.Module, config: EngineConfig, first_weights: FirstWeights) -> dict[str, nn.Parameter]:
+    """Return the parameters that the engine takes. Put everything else on the device, equal on all ranks."""
+    held = {}
+    for name, parameter in model.named_parameters():
+        wanted = parameter.requires_grad or support.shards_frozen_weights(config)
+        if wanted and parameter.is_floating_point() and parameter.numel():
+            held[name] = parameter
+        else:
+            first_weights.restore(parameter)
+            parameter.data = parameter.data.to(ranks.device())
+    for buffer in model.buffers():
+        ranks.copy_from_first(buffer)
+        buffer.data = buffer.data.to(ranks.device())
+    return held
+
+
+def _adapt_model(model: nn.Module, held: dict[str, nn.Parameter], config: EngineConfig) -> tuple[WholePasses, Buffers]:
+    """Each step wraps the `forward` that the one before left, so the gates end up outermost."""
+    lockstep = Lockstep()
+    buffers = Buffers(model, synchronise_norms(model, lockstep, everywhere=config.sync_bn))
+    keep_fp32(model, config)
+    recomputed = callable_modules(model, config.recompute, "engine.recompute")
+    recompute(model, recomputed)
+    units = choose_units(model, config, recomputed)
+    if support.gathers_weights(config):
+        return GatheredPasses(model, held, units, lockstep), buffers
+    return WholePasses(held, lockstep), buffers
+
+
+def _write_exact_masters(state: State, shares: dict[str, torch.Tensor]) -> None:
+    """The engines make their master weights from the half ones, already rounded."""
+    if shares:
+        shards = state.shards()
+        for name in list(shares):
+            whole = ranks.join_shares(shares.pop(name), torch.empty(state.entries[name].numel))
+            shards[name].tensors[WEIGHT].copy_(whole[shards[name].start : shards[name].stop])
+        state.refresh()
