@@ -1,0 +1,46 @@
+"""Writes a checkpoint's weights as one plain file. It needs no engine, no model and no process group."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from zerotrain.checkpoint.sources import CheckpointSource, masks_file
+from zerotrain.checkpoint.tensor_file import Pending, write_tensors
+from zerotrain.engines.state import MASK, WEIGHT
+from zerotrain.errors import InputError
+
+
+def export_weights(source: CheckpointSource, out: Path) -> None:
+    """The model's whole state_dict, floats in fp32 and tied names included. Masks, if any, go beside it."""
+    if out.suffix not in (".safetensors", ".pth", ".pt"):
+        raise InputError(f"{out}: weights are exported as .safetensors or .pth.")
+    masks = {name: _pending(source, name, MASK) for name in source.manifest.entries if source.has(name, MASK)}
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        _write(out, {name: _pending(source, name, WEIGHT) for name in source.shapes})
+        if masks:
+            _write(masks_file(out), masks)
+        else:
+            masks_file(out).unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:
+        raise InputError(f"Cannot write {out}: {error}") from None
+
+
+def _pending(source: CheckpointSource, name: str, kind: str) -> Pending:
+    stored = source.dtype(name, kind)
+    dtype = torch.float32 if stored in (torch.float16, torch.bfloat16) else stored
+    whole = functools.partial(source.whole, name, kind)
+    return Pending(dtype, source.shapes[name], lambda: whole().to(dtype))
+
+
+def _write(path: Path, tensors: dict[str, Pending]) -> None:
+    partial = path.with_name(path.name + ".partial")
+    try:
+        if path.suffix == ".safetensors":
+            write_tensors(partial, tensors)
+        else:
+            torch.save({name: pending.produce() for name, pending in tensors.items()}, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

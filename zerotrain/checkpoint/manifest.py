@@ -1,0 +1,76 @@
+"""manifest.json: what a checkpoint holds, and how to tell that it is whole."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from zerotrain.checkpoint.tensor_file import file_checksum, sync_to_disk
+from zerotrain.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class DamagedError(InputError):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    zerotrain_version: str
+    # Name -> shape, dtype, aliases, and the kinds of tensor stored for it.
+    entries: dict[str, dict[str, Any]]
+    # File name -> bytes, checksum, and for each key the range of the flattened tensor that it holds.
+    files: dict[str, dict[str, Any]]
+    updates: int
+    loss_scale: dict[str, Any] | None
+    progress: dict[str, Any]
+    random: dict[str, Any]
+    hooks: dict[str, Any]
+    config: dict[str, Any]
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    content = json.loads(json.dumps(dataclasses.asdict(manifest)))
+    (folder / MANIFEST).write_text(json.dumps({**content, "checksum": _checksum(content)}) + "\n")
+    sync_to_disk(folder / MANIFEST)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        content = json.loads(path.read_bytes())
+        version, recorded = int(content["format_version"]), content.pop("checksum", None)
+    except FileNotFoundError:
+        raise DamagedError(f"{path} is missing") from None
+    except (ValueError, KeyError, TypeError):
+        raise DamagedError(f"{path} is cut or garbled") from None
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has checkpoint format {version}, and this zerotrain reads up to {FORMAT_VERSION}. "
+            f"Upgrade to zerotrain {content.get('zerotrain_version', '')} or later."
+        )
+    if recorded != _checksum(content):
+        raise DamagedError(f"{path} fails its checksum")
+    return Manifest(**content)
+
+
+def check_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    for name in names:
+        path, expected = folder / name, manifest.files[name]
+        if not path.is_file():
+            raise DamagedError(f"{path} is missing")
+        if path.stat().st_size != expected["bytes"]:
+            raise DamagedError(f"{path} has {path.stat().st_size} bytes, not {expected['bytes']}")
+        if file_checksum(path) != expected["checksum"]:
+            raise DamagedError(f"{path} fails its checksum")
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())

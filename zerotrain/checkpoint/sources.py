@@ -1,0 +1,129 @@
+"""Reads runs of tensors by name from a checkpoint, a safetensors file or a .pth file."""
+
+import math
+import pickle
+import zipfile
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from zerotrain.checkpoint.manifest import Manifest
+from zerotrain.engines.state import MASK, WEIGHT
+from zerotrain.errors import InputError
+
+_WRAPPERS = ("state_dict", "model_state", "net", "checkpoint", "model")
+
+
+def masks_file(weights: Path) -> Path:
+    """Masks go beside exported weights, so that those still load with strict=True."""
+    return weights.with_suffix(".masks.safetensors")
+
+
+def _open(path: Path) -> Any:
+    try:
+        # Mapped pages would count as this process's memory.
+        return safe_open(path, "pt", backend="pread")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+class Source(ABC):
+    path: Path
+    shapes: dict[str, tuple[int, ...]]
+
+    @abstractmethod
+    def has(self, name: str, kind: str) -> bool: ...
+
+    @abstractmethod
+    def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
+        """A run of the flattened tensor."""
+
+
+class CheckpointSource(Source):
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.path, self.manifest = folder, manifest
+        self.first_names = {other: name for name, e in manifest.entries.items() for other in (name, *e["aliases"])}
+        self.shapes = {other: tuple(manifest.entries[name]["shape"]) for other, name in self.first_names.items()}
+        self._files: dict[str, Any] = {}
+        self._pieces: dict[str, list[tuple[str, int, int]]] = {}
+        for file, record in manifest.files.items():
+            for key, (start, stop) in record["pieces"].items():
+                self._pieces.setdefault(key, []).append((file, start, stop))
+
+    def has(self, name: str, kind: str) -> bool:
+        return name in self.shapes and kind in self._entry(name)["kinds"]
+
+    def dtype(self, name: str, kind: str) -> torch.dtype:
+        return torch.bool if kind == MASK else getattr(torch, self._entry(name)["dtype"])
+
+    def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
+        key = f"{kind}/{self.first_names[name]}"
+        run = torch.empty(stop - start, dtype=self.dtype(name, kind))
+        for file, first, last in self._pieces.get(key, ()):
+            low, high = max(start, first), min(stop, last)
+            if low < high:
+                if file not in self._files:
+                    self._files[file] = _open(self.path / file)
+                run[low - start : high - start] = self._files[file].get_slice(key)[low - first : high - first]
+        return run
+
+    def whole(self, name: str, kind: str) -> torch.Tensor:
+        return self.read(name, kind, 0, math.prod(self.shapes[name])).view(self.shapes[name])
+
+    def _entry(self, name: str) -> dict[str, Any]:
+        return self.manifest.entries[self.first_names[name]]
+
+
+class FileSource(Source):
+    """Plain weights, and the masks beside them if there are any."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if path.suffix == ".safetensors":
+            file = _open(path)
+            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+            self._get = file.get_tensor
+        else:
+            tensors = _load_pth(path)
+            shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
+            self._get = tensors.__getitem__
+        self.shapes = shapes
+        self._prefix = ""
+        self._masks = _open(masks_file(path)) if masks_file(path).exists() else None
+
+    def drop_prefix(self, prefix: str) -> None:
+        if all(name.startswith(prefix) for name in self.shapes):
+            self._prefix += prefix
+            self.shapes = {name.removeprefix(prefix): shape for name, shape in self.shapes.items()}
+
+    def has(self, name: str, kind: str) -> bool:
+        if kind == MASK:
+            return self._masks is not None and name in self._masks.keys()  # noqa: SIM118
+        return kind == WEIGHT and name in self.shapes
+
+    def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
+        tensor = self._masks.get_tensor(name) if self._masks and kind == MASK else self._get(self._prefix + name)
+        return tensor.detach().reshape(-1)[start:stop]
+
+
+def _load_pth(path: Path) -> dict[str, torch.Tensor]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        culprit = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")
+        raise InputError(
+            f"{path} cannot be loaded without running code from it, or is not a torch file. {culprit[:160]}\n"
+            "If you trust it, load it in Python and save its state_dict alone."
+        ) from None
+    except Exception as error:
+        raise InputError(f"{path} is not a whole torch file: {type(error).__name__}: {error}") from None
+    while isinstance(content, Mapping) and (keys := [k for k in _WRAPPERS if isinstance(content.get(k), Mapping)]):
+        content = content[keys[0]]
+    items = content.items() if isinstance(content, Mapping) else ()
+    if tensors := {str(name): value for name, value in items if isinstance(value, torch.Tensor)}:
+        return tensors
+    raise InputError(f"{path} holds no state_dict, neither bare nor under one of: {', '.join(_WRAPPERS)}.")
