@@ -1,0 +1,49 @@
+"""Evaluate a weights file, a checkpoint or a run folder on the config's data.val."""
+
+import argparse
+import contextlib
+import functools
+from pathlib import Path
+
+from zerotrain.cli import options
+from zerotrain.cli.tables import format_scores
+from zerotrain.config.resolving import check_config, override
+from zerotrain.config.schema import Config
+from zerotrain.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config_arguments(parser, ["backend", "zero", "precision", "offload", "batch-size"])
+    parser.add_argument("weights", type=Path, metavar="WEIGHTS")
+    parser.add_argument("--results", type=Path, metavar="DIR", help="write result files in the benchmark's own format")
+    parser.add_argument("--draw", type=Path, metavar="DIR", help="draw the predictions")
+    options.add_rank_arguments(parser)
+    options.add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from zerotrain.cli.ranked import run_on_ranks
+
+    values = options.config_values(arguments)
+    config = check_config(values)
+    if config.data.val is None:
+        raise InputError(f"{arguments.config} has no data.val to evaluate on.")
+    if config.engine.backend is None and config.engine.offload == "none":
+        # There is no optimizer to run, and torch starts fastest.
+        config = check_config(override(values, {"engine.backend": "torch"}))
+    work = functools.partial(_evaluate, arguments.weights, arguments.results, arguments.draw, arguments.json)
+    return run_on_ranks(work, options.with_backend(config), arguments.nproc, stdout_is_reserved=arguments.json)
+
+
+def _evaluate(weights: Path, results: Path | None, drawings: Path | None, as_json: bool, config: Config) -> None:
+    from zerotrain.checkpoint.load import load_weights, open_weights
+    from zerotrain.runtime import console, ranks
+    from zerotrain.training.evaluation import Evaluator
+    from zerotrain.training.job import build_engine
+
+    source, evaluator = open_weights(weights), Evaluator(config)
+    with contextlib.closing(build_engine(config)) as engine:
+        load_weights(engine.state, source, strict=True)
+        scores = evaluator.run(engine, results, drawings)
+    if ranks.rank() == 0:
+        console.print_result(format_scores(scores, as_json))

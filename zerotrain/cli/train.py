@@ -1,0 +1,38 @@
+"""Train a model. With no CONFIG, 3DSSD trains on generated lidar scenes."""
+
+import argparse
+import functools
+from pathlib import Path
+
+from zerotrain.cli import options
+from zerotrain.config.schema import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags = ["backend", "zero", "precision", "offload", "memory", "steps", "epochs", "batch-size", "work-dir"]
+    options.add_config_arguments(parser, flags, optional=True)
+    options.add_rank_arguments(parser)
+    parser.add_argument(
+        "--resume",
+        nargs="?",
+        type=Path,
+        const=True,
+        default=False,
+        metavar="PATH",
+        help="go on from the newest sound checkpoint of the run folder, or of PATH",
+    )
+    parser.add_argument("--finetune", type=Path, metavar="PATH", help="start from these weights")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from zerotrain.cli.ranked import run_on_ranks
+
+    config = options.load_config(arguments)
+    work = functools.partial(_train, options.run_name(arguments), arguments.resume, arguments.finetune)
+    return run_on_ranks(work, config, arguments.nproc)
+
+
+def _train(name: str, resume: bool | Path, finetune: Path | None, config: Config) -> None:
+    from zerotrain.training.start import train
+
+    train(config, name, resume, finetune)

@@ -1,0 +1,141 @@
+"""A config made real: data, engine and schedule, and the one step that training, `verify` and `bench` all drive."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from zerotrain.config.building import add_import_paths, build
+from zerotrain.config.schema import Config
+from zerotrain.data.loader import Fetcher, MicroBatch, check_dataset, load
+from zerotrain.data.stream import SampleStream
+from zerotrain.engines import support
+from zerotrain.engines.engine import Engine, StepResult
+from zerotrain.engines.losses import Losses
+from zerotrain.engines.wrapping import open_engine
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks, seeds
+from zerotrain.training.schedules import Schedule
+
+
+@dataclass
+class Progress:
+    """How far a run has come. Steps include skipped ones, and `position` counts samples."""
+
+    step: int = 0
+    position: int = 0
+    skips_in_a_row: int = 0
+    evaluated_at: int | None = None
+    best_step: int | None = None
+    best_value: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One step. `result` is the same on all ranks; `losses` and `shares` are this rank's, by micro-batch."""
+
+    result: StepResult
+    lr: float
+    losses: list[Losses]
+    shares: list[float]
+
+
+def build_seeded(config: Config, spec: Any, key: str) -> Any:
+    """Build a model or a data set as one plain process with the run's seed would."""
+    add_import_paths(config.import_paths)
+    seeds.seed_all(config.train.seed)
+    return build(spec, key)
+
+
+def build_dataset(config: Config, split: str) -> Any:
+    dataset = build_seeded(config, getattr(config.data, split), f"data.{split}")
+    check_dataset(dataset, f"data.{split}")
+    return dataset
+
+
+def build_engine(config: Config) -> Engine:
+    return open_engine(lambda: build_seeded(config, config.model, "model"), config.engine, config.optimizer)
+
+
+def loss_weight(model: Any, micro_batch: MicroBatch) -> float:
+    """How many things this micro-batch's loss is a mean over."""
+    if not hasattr(model, "loss_weight"):
+        return len(micro_batch.samples)
+    weight = float(model.loss_weight(micro_batch.batch))
+    if not 0 <= weight < math.inf:
+        raise InputError(f"The model's loss_weight is {weight} for samples {micro_batch.samples}. It must be a count.")
+    return weight
+
+
+class Job:
+    def __init__(self, config: Config, progress: Progress | None = None) -> None:
+        self.config, self.progress = config, progress or Progress()
+        support.check(config.engine, config.optimizer)
+        batch_size = config.data.global_batch(ranks.size())
+        self.dataset = build_dataset(config, "train")
+        if len(lengths := set(ranks.gather(len(self.dataset)))) > 1:
+            raise InputError(f"data.train differs between ranks, which count {sorted(lengths)} samples.")
+        self.stream = SampleStream(
+            len(self.dataset),
+            batch_size,
+            config.train.seed,
+            config.data.shuffle,
+            ranks.size(),
+            config.engine.accumulate,
+        )
+        step, position = self.progress.step, self.progress.position
+        self.total_steps = config.train.steps or step + self.stream.steps_for(config.train.epochs or 0, position)
+        self.schedule = Schedule(
+            config.schedule, config.optimizer.lr, self.total_steps, Fraction(len(self.dataset), batch_size)
+        )
+        self.fetcher = self._fetcher()
+        self.engine = build_engine(config)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch in which the next step begins, from 0."""
+        return self.progress.position // self.stream.length
+
+    @contextlib.contextmanager
+    def batches(self) -> Iterator[Iterator[list[MicroBatch]]]:
+        """This rank's micro-batches for each remaining step."""
+        steps = self.total_steps - self.progress.step
+        requests = self.stream.follow(self.progress.position, steps, ranks.rank())
+        with load(self.fetcher, requests, self.config.data.workers) as loaded:
+            yield (list(itertools.islice(loaded, self.stream.accumulate)) for _ in range(steps))
+
+    def step(self, micro_batches: Sequence[MicroBatch], after: Callable[[str], None] = lambda _phase: None) -> Outcome:
+        """One optimizer step. `after` is told as each "forward", "backward" and "optimizer" phase ends."""
+        engine, train, progress = self.engine, self.config.train, self.progress
+        if hasattr(engine.model, "set_epoch"):
+            engine.model.set_epoch(self.epoch)  # type: ignore[operator]
+        shares, losses = self._loss_shares(micro_batches), []
+        for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
+            seeds.seed_forward(train.seed, progress.step, ranks.rank(), i)
+            losses.append(engine.forward(micro_batch.batch, share))
+            after("forward")
+            engine.backward()
+            after("backward")
+        lr, momentum = self.schedule.lr(engine.updates), self.schedule.momentum(engine.updates)
+        result = engine.step(lr, momentum=momentum, clip_norm=train.clip_norm, clip_value=train.clip_value)
+        after("optimizer")
+        progress.step += 1
+        progress.position += self.stream.batch_size
+        progress.skips_in_a_row = 0 if result.applied else progress.skips_in_a_row + 1
+        return Outcome(result, lr, losses, shares)
+
+    def _loss_shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
+        weights = [loss_weight(self.engine.model, micro_batch) for micro_batch in micro_batches]
+        total = ranks.sums(sum(weights))[0] if hasattr(self.engine.model, "loss_weight") else self.stream.batch_size
+        return [weight / total if total else 0.0 for weight in weights]
+
+    def _fetcher(self) -> Fetcher:
+        train, off = self.config.train, self.config.data.augmentations_off
+        if off is None:
+            return Fetcher(self.dataset, train.seed)
+        end = self.progress.position + (self.total_steps - self.progress.step) * self.stream.batch_size
+        epochs = train.epochs or -(-end // self.stream.length)
+        return Fetcher(self.dataset, train.seed, off.names, epochs - off.last_epochs)

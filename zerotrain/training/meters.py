@@ -1,0 +1,71 @@
+"""Turns each rank's view of the last few steps into one record per step."""
+
+import contextlib
+import statistics
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from zerotrain.runtime import host_memory, ranks
+from zerotrain.training.job import Outcome
+
+Record = dict[str, Any]
+
+
+class Meters:
+    """Entries stay on the device until `collect`, so a step never waits for them."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Record, Outcome, dict[str, float]]] = []
+
+    def add(self, shared: Record, outcome: Outcome, data_seconds: float, compute_seconds: float) -> None:
+        """`shared` is what all ranks already agree on."""
+        seconds = {"data_seconds": data_seconds, "compute_seconds": compute_seconds}
+        self._pending.append((shared, outcome, {"step_seconds": data_seconds + compute_seconds, **seconds}))
+
+    def collect(self) -> list[Record]:
+        """The records since the last call, on rank 0. All ranks must call this."""
+        pending, self._pending = self._pending, []
+        if not pending:
+            return []
+        steps = [(_weighted_entries(outcome), seconds) for _, outcome, seconds in pending]
+        everyones = ranks.gather_on_first((steps, _machine_use()))
+        if not everyones:
+            return []
+        uses = [use for _, use in everyones]
+        use = {key: (max if "peak" in key else statistics.fmean)([u[key] for u in uses]) for key in uses[0]}
+        return [
+            _merge(shared, [of_rank[i] for of_rank, _ in everyones], use) for i, (shared, _, _) in enumerate(pending)
+        ]
+
+
+def _weighted_entries(outcome: Outcome) -> list[tuple[str, float, float]]:
+    pairs = zip(outcome.losses, outcome.shares, strict=True)
+    return [(name, float(value), share) for losses, share in pairs if share for name, value in losses.entries.items()]
+
+
+def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record:
+    record = {**shared, **{key: statistics.fmean(seconds[key] for _, seconds in of_ranks) for key in of_ranks[0][1]}}
+    record |= use
+    sums: dict[str, float] = defaultdict(float)
+    shares: dict[str, float] = defaultdict(float)
+    for entries, _ in of_ranks:
+        for name, value, share in entries:
+            sums[name] += value * share
+            shares[name] += share
+    for name, total in sums.items():
+        # Loss entries add up to the loss, even if only some ranks had them. Others are means where they exist.
+        if name != "loss":
+            record[f"model_{name}" if name in record else name] = total if "loss" in name else total / shares[name]
+    return record
+
+
+def _machine_use() -> dict[str, float]:
+    use = {"peak_host_mib": host_memory.peak_resident_bytes() / 2**20}
+    if torch.cuda.is_available():
+        use["peak_gpu_mib"] = torch.cuda.max_memory_allocated() / 2**20
+        # This needs NVIDIA's optional management library.
+        with contextlib.suppress(ImportError, RuntimeError):
+            use["gpu_percent"] = torch.cuda.utilization()
+    return use

@@ -1,0 +1,29 @@
+"""Says where a NaN or an infinity came from."""
+
+import math
+from collections.abc import Sequence
+
+from zerotrain.data.loader import MicroBatch
+from zerotrain.runtime import ranks
+from zerotrain.training.job import Outcome
+
+
+def explain(step: int, outcome: Outcome, micro_batches: Sequence[MicroBatch]) -> str:
+    """The same words on every rank. All ranks must call this."""
+    in_loss, taken = [], []
+    for micro_batch, losses, share in zip(micro_batches, outcome.losses, outcome.shares, strict=True):
+        taken += micro_batch.samples
+        if share and not math.isfinite(losses.total):
+            entries = {name: value for name, value in losses.entries.items() if "loss" in name} or {
+                "loss": losses.total
+            }
+            bad = ", ".join(f"{name}={float(value)}" for name, value in entries.items() if not math.isfinite(value))
+            in_loss.append(f"rank {ranks.rank()}, samples {micro_batch.samples}: {bad}")
+    everyones = ranks.gather((in_loss, f"rank {ranks.rank()}, samples {taken}"))
+    lines = [line for found, _ in everyones for line in found]
+    if not lines:
+        lines = ["every loss entry is finite; the step took", *(samples for _, samples in everyones[:16])]
+    if names := outcome.result.nonfinite_parameters:
+        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+        lines.append(f"gradients of {', '.join(names[:8])}{more}")
+    return f"Non-finite values at step {step}:\n  " + "\n  ".join(lines)

@@ -1,0 +1,100 @@
+"""Chooses the run folder, and holds it against other runs."""
+
+import fcntl
+import json
+import os
+import re
+import socket
+import time
+import uuid
+from pathlib import Path
+from typing import IO, Any
+
+from zerotrain.checkpoint.store import CHECKPOINTS, saved_steps
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks
+
+METRICS = "metrics.jsonl"
+WEIGHTS = "model.safetensors"
+_LOCK = ".lock"
+# A network file system may take this long to show a new file to another host.
+_SHARING_SECONDS = 10.0
+
+
+def holds_a_run(folder: Path) -> bool:
+    """A start that failed before its first step does not count."""
+    has_steps = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size > 0
+    return has_steps or bool(saved_steps(folder)) or (folder / WEIGHTS).exists()
+
+
+def run_of(path: Path) -> Path:
+    """The run folder that `path` is, or whose checkpoint it is."""
+    return path.parent.parent if path.parent.name == CHECKPOINTS else path
+
+
+def default_folder(name: str, resuming: bool) -> Path:
+    """runs/NAME, then runs/NAME-2 and so on: the latest when resuming, and otherwise the next."""
+    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in Path("runs").glob("*"))
+    used = [int(match[1] or 1) for match in matches if match and holds_a_run(Path("runs") / match[0])]
+    number = max(used, default=0) + (0 if resuming and used else 1)
+    return Path("runs") / (name if number == 1 else f"{name}-{number}")
+
+
+class RunFolder:
+    """All ranks make one together. Rank 0 holds the lock until `close`, or until it dies."""
+
+    def __init__(self, path: Path, may_hold_a_run: bool) -> None:
+        self.path = ranks.from_first(path.absolute())
+        self._lock: IO[str] | None = None
+        if problem := ranks.from_first(self._claim(may_hold_a_run) if ranks.rank() == 0 else None):
+            self.close()
+            raise InputError(problem)
+        if ranks.size() > 1:
+            self._check_shared()
+
+    def write_json(self, name: str, content: Any) -> None:
+        if ranks.rank() == 0:
+            partial = self.path / f"{name}.partial"
+            partial.write_text(json.dumps(content, indent=2) + "\n")
+            partial.replace(self.path / name)
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def _claim(self, may_hold_a_run: bool) -> str | None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock = (self.path / _LOCK).open("a")
+        except OSError as error:
+            return f"Cannot write to the run folder {self.path}: {error.strerror}. Choose another with --work-dir."
+        try:
+            # Unlike flock, this lock works over NFS and does not pass to the loader's workers.
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            return f"Another run is using {self.path}. Wait for it, or choose another --work-dir."
+        if holds_a_run(self.path) and not may_hold_a_run:
+            return f"{self.path} already holds a run. Continue it with --resume, or choose another --work-dir."
+        return None
+
+    def _check_shared(self) -> None:
+        probe = self.path / ranks.from_first(f".probe-{uuid.uuid4().hex}")
+        if ranks.rank() == 0:
+            probe.touch()
+        ranks.barrier()
+        deadline = time.monotonic() + _SHARING_SECONDS
+        while not _is_listed(probe) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        blind = ranks.gather(None if _is_listed(probe) else f"rank {ranks.rank()} on {socket.gethostname()}")
+        if ranks.rank() == 0:
+            probe.unlink()
+        if any(blind):
+            raise InputError(
+                f"The run folder {self.path} is not shared: {next(filter(None, blind))} cannot see what rank 0 writes. "
+                "All ranks write checkpoints, so use a --work-dir on a file system that every host mounts."
+            )
+
+
+def _is_listed(path: Path) -> bool:
+    # Listing the folder gets past NFS's memory of a failed lookup.
+    return path.parent.is_dir() and path.name in os.listdir(path.parent)  # noqa: PTH208

@@ -1,0 +1,63 @@
+"""What really runs, for run.json and for the block printed at the start."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zerotrain.runtime import ranks
+from zerotrain.training.job import Job
+from zerotrain.training.provenance import versions
+
+
+def describe_run(job: Job) -> dict[str, Any]:
+    engine, entries = job.config.engine, job.engine.state.entries
+    parameters = [entries[name] for name, _ in job.engine.model.named_parameters()]
+    return {
+        "backend": engine.backend,
+        "zero": engine.zero,
+        "precision": engine.precision,
+        "half_weights": engine.half_weights,
+        "offload": engine.offload,
+        "world_size": ranks.size(),
+        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
+        "communication": torch.distributed.get_backend(),
+        **job.engine.describe(),
+        "parameters": sum(entry.numel for entry in parameters),
+        "trainable_parameters": sum(entry.numel for entry in parameters if entry.trainable),
+        "batch_size": job.stream.batch_size,
+        "steps": job.total_steps,
+        "resumed_from_step": job.progress.step,
+        "versions": versions(str(engine.backend)),
+    }
+
+
+def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
+    engine, stream = job.config.engine, job.stream
+    extras = {
+        "half weights": engine.half_weights,
+        f"offload {engine.offload}": engine.offload != "none",
+        "synchronised BatchNorm": engine.sync_bn,
+        f"recompute {' '.join(engine.recompute)}": engine.recompute,
+    }
+    frozen = run["parameters"] - run["trainable_parameters"]
+    rows = {
+        "model": f"{type(job.engine.model).__name__}, {run['parameters']:,} parameters"
+        + (f", {frozen:,} frozen" if frozen else ""),
+        "engine": f"{engine.backend}, ZeRO {engine.zero} ({run['engine']})",
+        "optimizer": f"{run['optimizer']}, lr {job.config.optimizer.lr:g}, {job.config.schedule.type} schedule",
+        "precision": ", ".join([engine.precision, *(text for text, on in extras.items() if on)]),
+        "ranks": f"{ranks.size()} on {run['device']}, {run['communication']}, {torch.get_num_threads()} threads each",
+        "data": f"{stream.length:,} samples; batch {stream.batch_size}, "
+        f"{stream.batch_size // ranks.size()} per rank in {stream.accumulate} micro-batches",
+        "length": f"{job.total_steps:,} steps, {job.total_steps * stream.batch_size / stream.length:,.1f} epochs"
+        + (f"; resumed from step {job.progress.step}" if job.progress.step else ""),
+        "folder": shown(folder),
+    }
+    lines = [f"  {name:<10}{text}" for name, text in [*rows.items(), *(("note", note) for note in run["notes"])]]
+    text = "\n".join([f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}", *lines])
+    return text.replace(" in 1 micro-batches", "").replace(" 1 threads", " 1 thread")
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
