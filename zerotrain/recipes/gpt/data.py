@@ -1,0 +1,62 @@
+"""Token sequences: generated, or the bytes of any file."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from zerotrain.errors import InputError
+
+
+class SyntheticTokens(Dataset[torch.Tensor]):
+    """Each token is followed by one of `choices` others, so the loss can fall to log(choices)."""
+
+    def __init__(
+        self, samples: int = 100_000, length: int = 128, vocabulary: int = 256, choices: int = 4, seed: int = 0
+    ) -> None:
+        self.samples, self.length, self.seed = samples, length, seed
+        # The language is the same for every seed, so that a set with another seed can validate.
+        self.successors = np.random.default_rng(0).integers(vocabulary, size=(vocabulary, choices)).tolist()
+
+    def __len__(self) -> int:
+        return self.samples
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        random = np.random.default_rng([self.seed, index])
+        tokens = [int(random.integers(len(self.successors)))]
+        for choice in random.integers(len(self.successors[0]), size=self.length).tolist():
+            tokens.append(self.successors[tokens[-1]][choice])
+        return torch.tensor(tokens)
+
+
+class TextFile(Dataset[torch.Tensor]):
+    """Windows over the bytes of `root`: a file, or a folder with one .txt file. The last tenth is the "val" split."""
+
+    def __init__(self, root: str, length: int = 128, split: str = "train") -> None:
+        if split not in ("train", "val"):
+            raise InputError(f'split must be "train" or "val", not {split!r}.')
+        self.path, self.length = text_file(root), length
+        size = self.path.stat().st_size
+        cut = size - size // 10
+        self.start, stop = (0, cut) if split == "train" else (cut, size)
+        self.windows = max(stop - self.start - 1, 0) // length
+        if self.windows == 0:
+            raise InputError(f"{self.path} has {size} bytes, too few for one {split} sample of length {length}.")
+
+    def __len__(self) -> int:
+        return self.windows
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        window = np.fromfile(self.path, np.uint8, self.length + 1, offset=self.start + index * self.length)
+        return torch.from_numpy(window.astype(np.int64))
+
+
+def text_file(root: str) -> Path:
+    path = Path(root)
+    files = sorted(path.glob("*.txt")) if path.is_dir() else [path]
+    if len(files) != 1 or not files[0].is_file():
+        raise InputError(
+            f"{path} must be a text file, or a folder with exactly one .txt file. Set it with --data-root."
+        )
+    return files[0]

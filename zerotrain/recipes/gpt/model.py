@@ -1,0 +1,91 @@
+"""GPT-2's architecture: pre-norm blocks, learned positions, and an output layer tied to the embedding."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from zerotrain.errors import InputError
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.heads, self.dropout = heads, dropout
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        dropout = self.dropout if self.training else 0.0
+        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(width, 4 * width)
+        self.out = nn.Linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.out(F.gelu(self.up(x)))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.attention = Attention(width, heads, dropout)
+        self.feed_forward_norm = nn.LayerNorm(width)
+        self.feed_forward = FeedForward(width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x + self.dropout(self.attention(self.attention_norm(x)))
+        return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
+
+
+class GPT(nn.Module):
+    """A batch is token ids of shape (samples, length + 1): each token is the target of the one before."""
+
+    def __init__(
+        self,
+        layers: int = 4,
+        width: int = 128,
+        heads: int = 4,
+        context: int = 128,
+        vocabulary: int = 256,
+        dropout: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if width % heads:
+            raise InputError(f"model.width={width} must be a multiple of model.heads={heads}.")
+        self.context, self.vocabulary = context, vocabulary
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(context, width)
+        self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False, device="meta")
+        self.head.weight = self.tokens.weight
+        for name, parameter in self.named_parameters():
+            if parameter.dim() == 2:
+                # What feeds the residual stream shrinks with depth, so that the stream's variance does not grow.
+                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * layers if name.endswith("out.weight") else 1))
+            elif name.endswith("bias"):
+                nn.init.zeros_(parameter)
+
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        return self.predict(batch).mean()
+
+    def predict(self, batch: torch.Tensor) -> torch.Tensor:
+        """The negative log-likelihood of each token, shaped (samples, length)."""
+        inputs, targets = batch[:, :-1], batch[:, 1:]
+        if inputs.shape[1] > self.context:
+            raise InputError(f"Samples of length {inputs.shape[1]} do not fit model.context={self.context}.")
+        x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1], device=batch.device))
+        for block in self.blocks:
+            x = block(x)
+        logits = self.head(self.norm(x)).float()
+        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape)
