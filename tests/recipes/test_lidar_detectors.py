@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.conftest import REPO
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.kitti import SyntheticKitti
+from zerotrain.perception.datasets.kitti import Kitti, SyntheticKitti
 from zerotrain.recipes.pointpillars import PointPillars
 from zerotrain.recipes.ssd3d import SSD3D
 
@@ -20,6 +20,10 @@ RANGE = (4, -5.12, -3, 14.24, 5.12, 1)
 SMALL = {
     "3dssd": functools.partial(SSD3D, samples=(64, 8, 4)),
     "pointpillars": functools.partial(PointPillars, ["Car"], RANGE, 0.32, score_threshold=0.0),
+}
+FULL = {
+    "3dssd": (SSD3D, dict(num_points=16384)),
+    "pointpillars": (PointPillars, dict(classes=["Car", "Pedestrian", "Cyclist"])),
 }
 RECOMPUTE = {"3dssd": ["*.branches.?"], "pointpillars": ["encoder", "backbone.stages.?", "backbone.ups.?"]}
 
@@ -84,8 +88,13 @@ def test_other_classes_in_the_data_are_refused(recipe):
         SMALL[recipe]()({**make_batch(), "classes": [["Car", "Cyclist"]] * 2})
 
 
-def test_the_documented_recompute_patterns_at_least_halve_what_is_kept(recipe):
-    model, batch = SMALL[recipe](), make_batch()
+@pytest.mark.parametrize("size", ["small", pytest.param("full", marks=pytest.mark.slow)])
+def test_the_documented_recompute_patterns_at_least_halve_what_is_kept(recipe, size, samples):
+    if size == "small":
+        model, batch = SMALL[recipe](), make_batch()
+    else:
+        model, arguments = FULL[recipe]
+        model, batch = model(), Kitti.collate([Kitti(samples("kitti"), frames=["000142"], **arguments)[0]])
     weights = {parameter.data_ptr() for parameter in model.parameters()}
 
     def kept_bytes_and_gradients():
@@ -104,6 +113,7 @@ def test_the_documented_recompute_patterns_at_least_halve_what_is_kept(recipe):
         if any(fnmatch.fnmatch(name, pattern) for pattern in RECOMPUTE[recipe]):
             module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
     after, gradients = kept_bytes_and_gradients()
+    print(f"{recipe} keeps {before / 2**20:.0f} MiB for backward, and {after / 2**20:.0f} MiB with recompute")
     assert after < before / 2
     torch.testing.assert_close(gradients, expected)
 

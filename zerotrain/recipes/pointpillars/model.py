@@ -81,9 +81,7 @@ class PointPillars(nn.Module):
             make_pillars(cloud.float(), self.point_range, self.pillar_size, self.points_per_pillar, limit)
             for cloud in clouds
         ]
-        described = torch.cat([self._describe(pillars) for pillars in frames])
-        # With no pillar at all, a blank one that goes nowhere keeps BatchNorm and the graph the same on every rank.
-        encoded = self.encoder(described if len(described) else F.pad(described, (0, 0, 0, 0, 0, 2)))[: len(described)]
+        encoded = self.encoder(torch.cat([self._describe(pillars) for pillars in frames]))
         width, height = self.grid
         cells = [(frame * height + each.cells[:, 1]) * width + each.cells[:, 0] for frame, each in enumerate(frames)]
         image = encoded.new_zeros(len(clouds) * height * width, encoded.shape[1])

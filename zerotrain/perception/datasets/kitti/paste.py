@@ -76,7 +76,7 @@ class Paste:
             drawn = np.append(drawn, rng.choice(choices, np.clip(wanted, 0, len(choices)), replace=False))
 
         boxes, clouds = bank.boxes[drawn], []
-        blocked = bev_iou(boxes, scene.boxes).any(axis=1)
+        blocked = bev_iou(boxes, scene.boxes).sum(axis=1) > 0
         overlaps = bev_iou(boxes, boxes) > 0
         for row, index in enumerate(drawn):
             if blocked[row]:

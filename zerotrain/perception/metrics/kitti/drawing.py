@@ -23,7 +23,8 @@ def draw_from_above(points: Tensor, truth: Tensor, predicted: Tensor, captions: 
 
     figure = Figure(layout="constrained")
     axes = figure.subplots()
-    axes.scatter(*points[:, :2].cpu().numpy().T, s=1.5, color="0.45", linewidths=0)
+    ahead, left = points[:, :2].cpu().numpy().T
+    axes.scatter(ahead, left, s=1.5, color="0.45", linewidths=0)
     axes.add_collection(LineCollection(_outlines(truth), colors=_TRUTH_COLOUR, linewidths=2.5, label="truth"))
     axes.add_collection(LineCollection(_outlines(predicted), colors=_PREDICTED_COLOUR, linewidths=1, label="predicted"))
     for outline, caption in zip(_outlines(predicted), captions, strict=True):
