@@ -29,4 +29,4 @@ def test_it_reaches_90_percent_accuracy_on_its_real_training_scans(samples, tmp_
 @pytest.mark.slow
 def test_it_learns_to_label_unseen_generated_streets(tmp_path):
     zerotrain("train", "configs/lsk3dnet/synthetic.py", "--work-dir", tmp_path / "run")
-    assert last_scores(tmp_path / "run")["mIoU"] >= 60
+    assert last_scores(tmp_path / "run")["mIoU"] >= 80
