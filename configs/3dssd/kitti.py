@@ -18,6 +18,7 @@ data = dict(
     ),
     val=dict(type="kitti", root="data/kitti", split="val", num_points=16384),
     batch_size=16,
+    workers=2,
 )
 optimizer = dict(type="adamw", lr=2e-3, weight_decay=0.0)
 # Published as 80 epochs of a set that is repeated twice, with drops at 45 and 60.

@@ -21,6 +21,7 @@ data = dict(
     ),
     val=dict(**_view, split="val"),
     batch_size_per_rank=4,
+    workers=2,
 )
 optimizer = dict(type="adamw", lr=3e-3, betas=[0.9, 0.99], weight_decay=0.01)
 schedule = dict(

@@ -37,7 +37,7 @@ class Kitti(DetectionDataset):
         self,
         root: str,
         split: str = "train",
-        frames: Sequence[str] | None = None,
+        frames: Sequence[str | int] | None = None,
         classes: Sequence[str] = ("Car",),
         point_range: Sequence[float] = (0, -40, -5, 70, 40, 3),
         num_points: int | None = None,
