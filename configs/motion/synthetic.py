@@ -1,4 +1,4 @@
-"""A small forecaster on generated junctions. It needs no data, and learns in about a minute on CPU."""
+"""A small forecaster on generated junctions. It needs no data, and learns in a minute or two on CPU."""
 
 _base_ = ["waymo.py"]
 

@@ -53,11 +53,11 @@ def _draw_surroundings(axes: Axes, batch: Mapping[str, Any], row: int) -> None:
 
 def _draw_forecast(axes: Axes, forecast: Forecast) -> None:
     for mode in np.argsort(-forecast.scores):
-        path, label = forecast.trajectories[mode], f"{forecast.scores[mode]:.0%}"
-        axes.plot(*path.T, color=MODE_COLOURS[mode], marker="o", markevery=[-1], label=label, zorder=2)
+        path, score = forecast.trajectories[mode], forecast.scores[mode]
+        axes.plot(*path.T, color=MODE_COLOURS[mode], marker="o", markevery=[-1], label=f"{score:.0%}", zorder=2 + score)
     truth = forecast.future[forecast.future_valid]
     if len(truth):
-        axes.plot(*truth.T, "k--*", linewidth=1, markersize=10, markevery=[-1], label="truth", zorder=3)
+        axes.plot(*truth.T, "k--*", linewidth=1, markersize=10, markevery=[-1], label="truth", zorder=4)
 
     shown = np.concatenate([np.zeros((1, 2)), truth, *forecast.trajectories])
     shown = shown[np.isfinite(shown).all(axis=1)]
