@@ -1,0 +1,123 @@
+"""Times steps and reads peak memory, on ranks that have joined their job."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from zerotrain.config.schema import Config
+from zerotrain.errors import TrainingError
+from zerotrain.runtime import host_memory, ranks
+from zerotrain.training.job import Job
+
+PHASES = ("data", "forward", "backward", "optimizer")
+
+# Takes one step's data and a function to call as each phase ends. Returns the loss, or None if the step was skipped.
+Step = Callable[[Any, Callable[[str], None]], Any]
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much to measure. `trace` names a profiler trace of one more step, which is not timed."""
+
+    steps: int = 10
+    warmup: int = 3
+    threads: int | None = None
+    trace: Path | None = None
+
+    @property
+    def total_steps(self) -> int:
+        return self.warmup + self.steps + bool(self.trace)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Times are means over the ranks, by step. Bytes are those of the rank that needs most."""
+
+    parameters: int
+    seconds: list[dict[str, float]]
+    host_bytes: int
+    host_bytes_above_idle: int
+    device_bytes: int | None
+    last_loss: float
+
+    @property
+    def step_seconds(self) -> list[float]:
+        return [sum(phases.values()) for phases in self.seconds]
+
+
+class Stopwatch:
+    """Make it before the model, since it notes what the idle process holds."""
+
+    def __init__(self, effort: Effort) -> None:
+        if effort.threads:
+            torch.set_num_threads(effort.threads)
+        self.effort = effort
+        self._idle_private = host_memory.resident_bytes() - _library_bytes()
+
+    def measure(self, step: Step, batches: Iterator[Any], parameters: int) -> Measurement:
+        timed = [_timed_step(step, batches) for _ in range(self.effort.warmup + self.effort.steps)]
+        # A skipped step has no update, so it would flatter the time.
+        kept = [(phases, loss) for phases, loss in timed[self.effort.warmup :] if loss is not None]
+        if not kept:
+            raise TrainingError("Every timed step was skipped, as its loss or gradients were not finite.")
+        seconds = torch.tensor([[phases[name] for name in PHASES] for phases, _ in kept], dtype=torch.float64)
+        means = [dict(zip(PHASES, row, strict=True)) for row in ranks.stack(seconds).mean(0).tolist()]
+        peak = host_memory.peak_resident_bytes()
+        on_device = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+        peaks = torch.tensor([peak, peak - self._idle_private - _library_bytes(), on_device])
+        host, above_idle, device = ranks.stack(peaks).amax(0).tolist()
+        if self.effort.trace:
+            _trace_step(step, batches, self.effort.trace)
+        loss = ranks.sums(float(kept[-1][1]))[0] / ranks.size()
+        return Measurement(parameters, means, host, above_idle, device or None, loss)
+
+
+def measure_job(effort: Effort, config: Config) -> Measurement:
+    """Drive the trainer's own step."""
+    stopwatch = Stopwatch(effort)
+    job = Job(with_steps(config, effort.total_steps))
+
+    def step(micro_batches: Any, after: Callable[[str], None]) -> float | None:
+        result = job.step(micro_batches, after).result
+        return result.loss if result.applied else None
+
+    weights = dict(job.engine.model.named_parameters())
+    parameters = sum(entry.numel for name, entry in job.engine.state.entries.items() if name in weights)
+    with contextlib.closing(job.engine), job.batches() as batches:
+        return stopwatch.measure(step, batches, parameters)
+
+
+def with_steps(config: Config, steps: int) -> Config:
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, steps=steps, epochs=None))
+
+
+def _library_bytes() -> int:
+    """Code that was paged in. It grows as a process runs, whatever the model, and the ranks share it."""
+    return psutil.Process().memory_info().shared
+
+
+def _timed_step(step: Step, batches: Iterator[Any]) -> tuple[dict[str, float], Any]:
+    phases, marks = dict.fromkeys(PHASES, 0.0), [time.perf_counter()]
+
+    def after(phase: str) -> None:
+        ranks.synchronize()
+        marks.append(time.perf_counter())
+        phases[phase] += marks[-1] - marks[-2]
+
+    data = next(batches)
+    after("data")
+    return phases, step(data, after)
+
+
+def _trace_step(step: Step, batches: Iterator[Any], path: Path) -> None:
+    with torch.profiler.profile(record_shapes=True) as profile:
+        _timed_step(step, batches)
+    if ranks.rank() == 0:
+        profile.export_chrome_trace(str(path))

@@ -1,0 +1,139 @@
+"""Measure memory and throughput over backends, stages and other settings, each in fresh processes."""
+
+import argparse
+import functools
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from zerotrain.cli import options
+from zerotrain.cli.tables import format_json, format_table
+from zerotrain.config.resolving import check_config
+from zerotrain.config.schema import Config
+from zerotrain.engines import support
+from zerotrain.errors import InputError
+
+_CHOICES: dict[str, Sequence[Any]] = {
+    "backend": support.BACKENDS,
+    "zero": support.STAGES,
+    "precision": ("fp32", "bf16", "fp16"),
+    "offload": ("none", "optimizer", "all"),
+}
+_SETTINGS = (*_CHOICES, "recompute", "batch_size", "ranks")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config_arguments(parser)
+    grid = parser.add_argument_group("the grid", "Comma-separated lists. What is left out comes from the config.")
+    for key, choices in _CHOICES.items():
+        grid.add_argument(f"--{key}", type=options.list_of(choices), metavar=",".join(map(str, choices)))
+    grid.add_argument("--batch-size", type=_counts, default=[None], metavar="N,...", help="over all ranks")
+    grid.add_argument("--nproc", type=_counts, default=[1], metavar="N,...", help="numbers of local ranks")
+    grid.add_argument("--recompute", metavar="PATTERN,...", help="run each cell with and without recomputing these")
+    parser.add_argument("--steps", type=options.count, default=10, metavar="N", help="timed steps per run (10)")
+    parser.add_argument("--warmup", type=options.count, default=3, metavar="N", help="steps dropped before them (3)")
+    parser.add_argument("--repeats", type=options.count, default=3, metavar="N", help="runs per cell (3)")
+    parser.add_argument("--profile", action="store_true", help="write a torch profiler trace of one step per cell")
+    parser.add_argument("--out", "--work-dir", type=Path, metavar="DIR", help="the folder for the results")
+    options.add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from zerotrain.cli.ranked import run_on_new_ranks
+    from zerotrain.runtime import console, host_memory, launching
+
+    if launching.under_launcher():
+        raise InputError("bench starts its own ranks. Run it without a launcher, and give --nproc.")
+    values = options.config_values(arguments)
+    axes = _axes(arguments, options.with_backend(check_config(values)))
+    folder = _make_folder(arguments)
+    threads = os.environ.get("OMP_NUM_THREADS", "")
+    # Both must come before torch is imported.
+    host_memory.prefer_huge_pages()
+    launching.share_cores(max(arguments.nproc))
+
+    from zerotrain.bench import measure, rows, sweep
+
+    cells = sweep.make_cells(values, axes)
+    effort = measure.Effort(arguments.steps, arguments.warmup, int(threads) if threads.isdigit() else None)
+    launch = functools.partial(run_on_new_ranks, stdout_is_reserved=True)
+    sweep.sweep(cells, launch, effort, arguments.repeats, folder.absolute(), arguments.profile)
+    results = [rows.make_row(cell) for cell in cells]
+    table, document = _write(results, arguments, folder)
+    console.print_result(document if arguments.json else table)
+    print(f"The results are in {folder}.", file=sys.stderr)
+    statuses = {row["status"] for row in results}
+    return int("failed" in statuses or rows.OK not in statuses)
+
+
+def _counts(text: str) -> list[int]:
+    return [options.count(word) for word in text.split(",")]
+
+
+def _axes(arguments: argparse.Namespace, config: Config) -> dict[str, Sequence[Any]]:
+    axes = {key: getattr(arguments, key) or [getattr(config.engine, key)] for key in _CHOICES}
+    axes["recompute"] = [[], arguments.recompute.split(",")] if arguments.recompute else [config.engine.recompute]
+    return axes | {"batch_size": arguments.batch_size, "ranks": arguments.nproc}
+
+
+def _make_folder(arguments: argparse.Namespace) -> Path:
+    folder = arguments.out or Path("runs", f"bench_{options.run_name(arguments)}_{time.strftime('%Y%m%d_%H%M%S')}")
+    try:
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder with --out.") from None
+    return folder
+
+
+def _write(results: list[dict[str, Any]], arguments: argparse.Namespace, folder: Path) -> tuple[str, str]:
+    """Write the result files, and return the table and the JSON."""
+    from zerotrain.bench import plot, rows
+    from zerotrain.bench.machine import describe_machine
+
+    machine = describe_machine()
+    effort = {key: getattr(arguments, key) for key in ("steps", "warmup", "repeats")}
+    document = format_json({"config": arguments.config, "machine": machine, **effort, "rows": results})
+    named = ["backend", "zero", *rows.varying(results, _SETTINGS[2:])]
+    fixed = ", ".join(f"{key} {rows.shown(results[0][key])}" for key in _SETTINGS if key not in named)
+    table = f"{arguments.config} on {machine}\n{fixed}\n\n{_table(results, named)}"
+    (folder / "bench.json").write_text(document + "\n")
+    (folder / "bench.txt").write_text(table + "\n")
+    rows.write_csv(results, folder / "bench.csv")
+    (folder / "bench.png").unlink(missing_ok=True)
+    if ran := [row for row in results if row["status"] == rows.OK]:
+        title = f"{options.run_name(arguments)}, {ran[0]['parameters'] / 1e6:,.3g}M parameters"
+        ranks = "" if "ranks" in named else f", ranks: {ran[0]['ranks']}"
+        plot.draw(ran, f"{title}{ranks}\n{machine}", folder / "bench.png")
+    return table, document
+
+
+def _table(results: list[dict[str, Any]], settings: list[str]) -> str:
+    from zerotrain.bench.measure import PHASES
+    from zerotrain.bench.rows import shown
+
+    # Heading -> the row's key, its unit, and its format.
+    columns = {
+        "samples/s": ("samples_per_second", 1, ".4g"),
+        "step": ("step_seconds_median", 1e-3, ".1f"),
+        "p90": ("step_seconds_p90", 1e-3, ".1f"),
+        "spread": ("step_seconds_spread", 1, ".0%"),
+        **{phase: (f"{phase}_seconds", 1e-3, ".1f") for phase in PHASES},
+        "device": ("peak_device_bytes", 2**20, ".0f"),
+        "host": ("peak_host_bytes", 2**20, ".0f"),
+        "above idle": ("peak_host_bytes_above_idle", 2**20, ".0f"),
+        "formula": ("formula_bytes", 2**20, ".0f"),
+    }
+    lines = []
+    reasons: dict[str, int] = {}
+    for row in results:
+        figures = ["-" if row[key] is None else format(row[key] / unit, form) for key, unit, form in columns.values()]
+        status = row["status"]
+        if row["reason"]:
+            status += f" [{reasons.setdefault(row['reason'], len(reasons) + 1)}]"
+        lines.append([*(shown(row[key]) for key in settings), status, *figures])
+    notes = [f"[{number}] {reason}" for reason, number in reasons.items()]
+    legend = "Times are in ms. Memory is the peak of one rank, in MiB; the formula counts only model state."
+    return "\n".join([format_table([*settings, "status", *columns], lines), "", legend, *notes])
