@@ -38,7 +38,7 @@ class Fetcher(Dataset[Any]):
 
     def fetch(self, draws: list[Draw]) -> MicroBatch:
         samples = []
-        with seeds.host_state_kept():
+        with seeds.state_kept(gpu=False):
             for draw in draws:
                 if self.off:
                     # The epoch comes with each request, so long-lived workers need no message.

@@ -52,7 +52,14 @@ class Setup:
     def groups(self) -> optimizers.Groups:
         """The optimizer's groups, over the parameters as the engine now holds them."""
         parameters = self.root.all_parameters()
-        return [{**group, "params": [parameters[name] for name in group["params"]]} for group in self.named_groups]
+        return [
+            {
+                **group,
+                "params": [parameters[name] for name in group["params"]],
+                "lr": self.optimizer.lr * group["lr_scale"],
+            }
+            for group in self.named_groups
+        ]
 
     def torch_optimizer(self) -> torch.optim.Optimizer:
         cls, arguments = optimizers.torch_optimizer(self.optimizer)

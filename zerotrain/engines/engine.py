@@ -90,13 +90,13 @@ class Engine:
 
     def step(
         self,
-        lr: float,
+        lr: float | None = None,
         *,
         momentum: float | None = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
     ) -> StepResult:
-        """Update the weights, unless a loss or a gradient on any rank is not finite."""
+        """Update the weights, unless a loss or a gradient on any rank is not finite. Rates stay until changed."""
         if self._pending is not None or len(self._losses) != self.config.accumulate:
             raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
         losses, self._losses = self._losses, []
@@ -138,6 +138,12 @@ class Engine:
         finally:
             for module, mode in modes:
                 module.training = mode
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        """The model's whole state_dict, as host copies with fp32 weights, on every rank."""
+        self.equalise_buffers()
+        tensors = self.state.read()
+        return {other: tensors[name] for name, entry in self.state.entries.items() for other in (name, *entry.aliases)}
 
     def read_gradients(self) -> dict[str, torch.Tensor]:
         """Whole host copies of the unscaled gradients, between the last `backward` and `step`."""
@@ -184,9 +190,10 @@ class Engine:
             self.loss_scale.after_overflow()
         return StepResult(False, loss, norm, overflow, [name for name in self.state.entries if name in anywhere])
 
-    def _set_rates(self, lr: float, momentum: float | None) -> None:
+    def _set_rates(self, lr: float | None, momentum: float | None) -> None:
         for group in self._adapter.param_groups:
-            group["lr"] = lr * group["lr_scale"]
+            if lr is not None:
+                group["lr"] = lr * group["lr_scale"]
             if momentum is not None:
                 group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
 

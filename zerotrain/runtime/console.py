@@ -36,6 +36,12 @@ def show_messages() -> None:
         log.propagate = False
 
 
+def silence() -> None:
+    """For a helper process, which would only repeat what the ranks have said."""
+    log.setLevel(logging.ERROR)
+    sys.stdout = sys.stderr
+
+
 def errors() -> TextIO:
     """The terminal's error stream."""
     return _terminal[1] if _terminal else sys.stderr

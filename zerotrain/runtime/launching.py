@@ -27,9 +27,9 @@ def under_launcher() -> bool:
 
 
 def launcher_commands() -> list[str]:
-    """The programs among this process's ancestors, nearest first."""
+    """The programs among this process's ancestors, nearest first, if a launcher started it."""
     names = []
-    for parent in psutil.Process().parents():
+    for parent in psutil.Process().parents() if under_launcher() else ():
         try:
             words = parent.cmdline()[:3]
         except psutil.Error:

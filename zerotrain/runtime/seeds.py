@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -32,20 +32,26 @@ def seed_forward(seed: int, step: int, rank: int, micro_batch: int) -> None:
     seed_all(derive("forward", seed, step, rank, micro_batch))
 
 
+def remember(gpu: bool = True) -> Callable[[], None]:
+    """Returns a function that puts the global generators back as they are now."""
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    device = torch.cuda.get_rng_state() if gpu and torch.cuda.is_available() else None
+
+    def restore() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        if device is not None:
+            torch.cuda.set_rng_state(device)
+
+    return restore
+
+
 @contextlib.contextmanager
-def host_state_kept() -> Iterator[None]:
-    """Put the three host generators back afterwards."""
-    python, numpy, tensors = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def state_kept(gpu: bool = True) -> Iterator[None]:
+    """Put the global generators back afterwards. A forked loader worker must not touch the GPU's."""
+    restore = remember(gpu)
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(tensors)
-
-
-@contextlib.contextmanager
-def state_kept() -> Iterator[None]:
-    """Put back the host's generators and this rank's GPU's."""
-    with host_state_kept(), torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
-        yield
+        restore()

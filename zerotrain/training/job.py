@@ -60,6 +60,15 @@ def build_engine(config: Config) -> Engine:
     return open_engine(lambda: build_seeded(config, config.model, "model"), config.engine, config.optimizer)
 
 
+def training_fetcher(config: Config, dataset: Any, end: int) -> Fetcher:
+    """`end` is the position at which a run that is measured in steps ends."""
+    off = config.data.augmentations_off
+    if off is None:
+        return Fetcher(dataset, config.train.seed)
+    epochs = config.train.epochs or -(-end // len(dataset))
+    return Fetcher(dataset, config.train.seed, off.names, epochs - off.last_epochs)
+
+
 def loss_weight(model: Any, micro_batch: MicroBatch) -> float:
     """How many things this micro-batch's loss is a mean over."""
     if not hasattr(model, "loss_weight"):
@@ -91,7 +100,7 @@ class Job:
         self.schedule = Schedule(
             config.schedule, config.optimizer.lr, self.total_steps, Fraction(len(self.dataset), batch_size)
         )
-        self.fetcher = self._fetcher()
+        self.fetcher = training_fetcher(config, self.dataset, position + (self.total_steps - step) * batch_size)
         self.engine = build_engine(config)
 
     @property
@@ -131,11 +140,3 @@ class Job:
         weights = [loss_weight(self.engine.model, micro_batch) for micro_batch in micro_batches]
         total = ranks.sums(sum(weights))[0] if hasattr(self.engine.model, "loss_weight") else self.stream.batch_size
         return [weight / total if total else 0.0 for weight in weights]
-
-    def _fetcher(self) -> Fetcher:
-        train, off = self.config.train, self.config.data.augmentations_off
-        if off is None:
-            return Fetcher(self.dataset, train.seed)
-        end = self.progress.position + (self.total_steps - self.progress.step) * self.stream.batch_size
-        epochs = train.epochs or -(-end // self.stream.length)
-        return Fetcher(self.dataset, train.seed, off.names, epochs - off.last_epochs)

@@ -3,16 +3,25 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
+from zerotrain.config.building import build
 from zerotrain.config.schema import ScheduleConfig
 
 
-@dataclass(frozen=True)
+@dataclass
 class Schedule:
+    """A custom one is also given the last three fields, and has `lr(updates)` and maybe `momentum(updates)`."""
+
     config: ScheduleConfig
     peak: float
     total_steps: int
     steps_per_epoch: Fraction
+
+    def __post_init__(self) -> None:
+        spec = self.config.custom if self.config.type == "custom" else None
+        run = {"peak": self.peak, "total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
+        self._custom: Any = build(spec | run if isinstance(spec, dict) else spec, "schedule.custom")
 
     def lr(self, updates: int) -> float:
         config = self.config
@@ -28,6 +37,8 @@ class Schedule:
         elif config.type == "onecycle":
             first = self.peak / config.div_factor
             rate = self._cycle(updates, first, self.peak, first / config.final_div_factor)
+        elif config.type == "custom":
+            rate = float(self._custom.lr(updates))
         else:
             rate = self.peak
         if updates >= warmup:
@@ -38,6 +49,8 @@ class Schedule:
     def momentum(self, updates: int) -> float | None:
         """Adam's first beta, or SGD's momentum. None leaves the optimizer's own."""
         config = self.config
+        if hasattr(self._custom, "momentum"):
+            return self._custom.momentum(updates)
         if config.type != "onecycle" or not config.cycle_momentum:
             return None
         return self._cycle(updates, config.max_momentum, config.base_momentum, config.max_momentum)

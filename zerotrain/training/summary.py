@@ -47,16 +47,19 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         "engine": f"{engine.backend}, ZeRO {engine.zero} ({run['engine']})",
         "optimizer": f"{run['optimizer']}, lr {job.config.optimizer.lr:g}, {job.config.schedule.type} schedule",
         "precision": ", ".join([engine.precision, *(text for text, on in extras.items() if on)]),
-        "ranks": f"{ranks.size()} on {run['device']}, {run['communication']}, {torch.get_num_threads()} threads each",
-        "data": f"{stream.length:,} samples; batch {stream.batch_size}, "
-        f"{stream.batch_size // ranks.size()} per rank in {stream.accumulate} micro-batches",
-        "length": f"{job.total_steps:,} steps, {job.total_steps * stream.batch_size / stream.length:,.1f} epochs"
+        "ranks": f"{ranks.size()} on {run['device']}, {run['communication']}, {_many(torch.get_num_threads(), 'thread')} each",
+        "data": f"{_many(stream.length, 'sample')}; batch {stream.batch_size}, {stream.batch_size // ranks.size()} per rank"
+        + (f" in {stream.accumulate} micro-batches" if stream.accumulate > 1 else ""),
+        "length": f"{_many(job.total_steps, 'step')}, {job.total_steps * stream.batch_size / stream.length:.3g} epochs"
         + (f"; resumed from step {job.progress.step}" if job.progress.step else ""),
         "folder": shown(folder),
     }
     lines = [f"  {name:<10}{text}" for name, text in [*rows.items(), *(("note", note) for note in run["notes"])]]
-    text = "\n".join([f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}", *lines])
-    return text.replace(" in 1 micro-batches", "").replace(" 1 threads", " 1 thread")
+    return "\n".join([f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}", *lines])
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def shown(path: Path) -> str:

@@ -10,8 +10,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.export import export_weights
 from zerotrain.checkpoint.manifest import read_manifest
@@ -105,7 +103,7 @@ class Trainer:
             now - self._saved_at >= (checkpoint.every_seconds or math.inf),
             self.run.stop_requested,
         ]
-        stop_signal, log_now, save_now, finish = ranks.stack(torch.tensor(votes)).amax(0).tolist()
+        stop_signal, log_now, save_now, finish = ranks.largest(*map(int, votes))
         self.run.stop_requested = bool(finish)
         if finish or self.progress.step == self.job.total_steps:
             return True

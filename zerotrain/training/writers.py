@@ -16,6 +16,8 @@ from zerotrain.training.meters import Record
 
 log = logging.getLogger(__name__)
 
+_SCORES_SHOWN = 8
+
 
 class Writer(Protocol):
     def write(self, records: list[Record]) -> None: ...
@@ -83,8 +85,7 @@ class ProgressDisplay:
     def write(self, records: list[Record]) -> None:
         for record in records:
             if record["split"] == "val":
-                scores = (f"{key} {value:.4g}" for key, value in record.items() if key not in ("split", "step"))
-                log.info(f"step {record['step']} val: " + ", ".join(scores))
+                log.info(_scores_line(record))
             else:
                 self._show_step(record)
 
@@ -114,6 +115,13 @@ class ProgressDisplay:
     def _summary(self, records: list[Record]) -> str:
         rate = self.batch_size / _mean(records, "step_seconds")
         return f"loss {_mean(records, 'loss'):.4f}, lr {records[-1]['lr']:.2e}, {rate:.1f} samples/s"
+
+
+def _scores_line(record: Record) -> str:
+    """The most general scores: those with the fewest slashes in their names."""
+    keys = sorted((key for key in record if key not in ("split", "step")), key=lambda key: key.count("/"))
+    more = f" and {len(keys) - _SCORES_SHOWN} more in metrics.jsonl" if len(keys) > _SCORES_SHOWN else ""
+    return f"step {record['step']} val: " + ", ".join(f"{key} {record[key]:.4g}" for key in keys[:_SCORES_SHOWN]) + more
 
 
 def _mean(records: list[Record], key: str) -> float:

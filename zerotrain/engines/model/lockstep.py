@@ -31,7 +31,7 @@ class Lockstep:
     def meet(self, call: int) -> None:
         """Return once it is the turn of `call`. END waits until no rank wants another call in this scope."""
         while self.stand_ins and ranks.size() > 1:
-            chosen = int(ranks.stack(torch.tensor([call])).min())
+            chosen = -ranks.largest(-call)[0]
             if chosen == call:
                 return
             self.stand_ins[chosen]()

@@ -2,11 +2,9 @@
 
 import contextlib
 import functools
-import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -44,23 +42,22 @@ def _recomputed(name: str, norms: list[_NormBase], forward: Callable[..., Any], 
 
     # The module may edit a dict that it is given, and the replay must start from the dict as it was.
     as_given = map_tensors((args, kwargs), note)
-    generators = random.getstate(), np.random.get_state()
+    rewind_generators = seeds.remember()
     first_call = [(args, kwargs)]
 
-    def run(*_tensors: torch.Tensor) -> Any:
+    def run() -> Any:
         if first_call:
             first_args, first_kwargs = first_call.pop()
             return forward(*first_args, **first_kwargs)
         if any(tensor._version != version for tensor, version in versions):
             raise InputError(f"engine.recompute: an input of {name} is changed in place, so it cannot be replayed.")
         again_args, again_kwargs = map_tensors(as_given, lambda tensor: tensor)
-        with _statistics_set_aside(norms), seeds.host_state_kept():
-            random.setstate(generators[0])
-            np.random.set_state(generators[1])
+        with _statistics_set_aside(norms), seeds.state_kept():
+            rewind_generators()
             return forward(*again_args, **again_kwargs)
 
-    # The tensors tell torch which devices' generators to restore. `.data` leaves the check above to name the module.
-    return checkpoint(run, *(tensor.data for tensor, _ in versions), use_reentrant=False)
+    # torch would rewind its own generators only.
+    return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
 
 
 @contextlib.contextmanager
