@@ -1,6 +1,43 @@
-"""zerotrain: one config, any engine, the same result."""
+"""zerotrain: one config, any engine, the same result. Only the names here are public."""
 
-from zerotrain.errors import InputError
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from zerotrain.errors import InputError, TrainingError
 from zerotrain.version import __version__
 
-__all__ = ["InputError", "__version__"]
+if TYPE_CHECKING:
+    from zerotrain.api import train, wrap
+    from zerotrain.engines.engine import Engine, StepResult
+    from zerotrain.training.hooks import Hook, Run
+    from zerotrain.training.start import TrainResult
+
+__all__ = [
+    "Engine",
+    "Hook",
+    "InputError",
+    "Run",
+    "StepResult",
+    "TrainResult",
+    "TrainingError",
+    "__version__",
+    "train",
+    "wrap",
+]
+
+# These need torch, so they are imported at first use.
+_MODULES = {
+    "Engine": "engines.engine",
+    "Hook": "training.hooks",
+    "Run": "training.hooks",
+    "StepResult": "engines.engine",
+    "TrainResult": "training.start",
+    "train": "api",
+    "wrap": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'zerotrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

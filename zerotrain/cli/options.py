@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.files import DEFAULT_CONFIG, find_config, read_config
+from zerotrain.adapters.mmengine.translation import translate
+from zerotrain.config.files import DEFAULT_CONFIG, find_config, is_runner_config, read_config
 from zerotrain.config.resolving import check_config, override, parse_overrides, with_engine
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
@@ -72,7 +73,10 @@ def config_values(arguments: argparse.Namespace) -> dict[str, Any]:
     flags = {name[4:]: value for name, value in vars(arguments).items() if name[:4] == "set:" and value is not None}
     if "train.steps" in flags and "train.epochs" in flags:
         raise InputError("Give --steps or --epochs, not both.")
-    values = override(override(values, parse_overrides(arguments.cfg_options)), flags)
+    options = parse_overrides(arguments.cfg_options)
+    values = (
+        translate(values, options, flags) if is_runner_config(values) else override(override(values, options), flags)
+    )
     if arguments.data_root:
         values = override(values, _data_roots(values, Path(arguments.data_root).expanduser().absolute()))
     if isinstance(folders := values.get("import_paths", []), list | tuple) and str(path.parent) not in folders:
@@ -88,8 +92,7 @@ def with_backend(config: Config) -> Config:
     """The flag, else the config, else the launcher in use."""
     from zerotrain.runtime import launching
 
-    launchers = launching.launcher_commands() if launching.under_launcher() else []
-    return with_engine(config, backend=config.engine.backend or support.default_backend(launchers))
+    return with_engine(config, backend=config.engine.backend or support.default_backend(launching.launcher_commands()))
 
 
 def run_name(arguments: argparse.Namespace) -> str:

@@ -1,0 +1,1 @@
+"""Shows that an engine trains a model as plain torch does."""

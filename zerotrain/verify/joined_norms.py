@@ -1,0 +1,82 @@
+"""The plain loop's stand-in for sync_bn: one process, and torch's own BatchNorm on the ranks' joined inputs.
+
+Each rank's forward pass runs in a thread. Only one runs at a time, and it hands over at each BatchNorm layer.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from zerotrain.runtime import seeds
+
+
+class JoinedNorms:
+    def __init__(self, layers: Sequence[_BatchNorm]) -> None:
+        self._turn = threading.Condition()
+        self._running = 0
+        self._layers = list(layers)
+        # By thread: the layer that it waits at with its input, and then its output.
+        self._waiting: dict[int, tuple[int, torch.Tensor]] = {}
+        self._outputs: dict[int, torch.Tensor | Exception] = {}
+        for i, layer in enumerate(self._layers):
+            layer.forward = functools.partial(self._forward, i, layer.forward)  # type: ignore[method-assign]
+
+    def run(self, passes: Sequence[Callable[[], Any]]) -> list[Any]:
+        if not self._layers:
+            return [one() for one in passes]
+        self._running = len(passes)
+        with ThreadPoolExecutor(
+            len(passes), initializer=torch.set_num_threads, initargs=[torch.get_num_threads()]
+        ) as pool:
+            return list(pool.map(self._run_one, passes))
+
+    def _run_one(self, one: Callable[[], Any]) -> Any:
+        with self._turn:
+            try:
+                return one()
+            finally:
+                self._running -= 1
+                self._join_if_all_wait()
+
+    def _forward(self, index: int, plain: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        if not self._layers[index].training:
+            return plain(x)
+        me, restore_generators = threading.get_ident(), seeds.remember()
+        self._waiting[me] = index, x
+        self._join_if_all_wait()
+        self._turn.wait_for(lambda: me in self._outputs)
+        restore_generators()
+        output = self._outputs.pop(me)
+        if isinstance(output, Exception):
+            raise output
+        return output
+
+    def _join_if_all_wait(self) -> None:
+        if not self._waiting or len(self._waiting) < self._running:
+            return
+        index = min(layer for layer, _ in self._waiting.values())
+        inputs = {thread: self._waiting.pop(thread)[1] for thread, (i, _) in list(self._waiting.items()) if i == index}
+        try:
+            self._outputs |= zip(inputs, _normalise(self._layers[index], list(inputs.values())), strict=True)
+        except Exception as error:
+            self._outputs |= dict.fromkeys(inputs, error)
+        self._turn.notify_all()
+
+
+def _normalise(layer: _BatchNorm, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    rows = [x.transpose(0, 1).flatten(1) for x in inputs]
+    with torch.enable_grad():
+        joined = nn.functional.batch_norm(
+            torch.cat(rows, 1)[None], None, None, layer.weight, layer.bias, True, 0, layer.eps
+        )
+        parts = joined[0].split([row.shape[1] for row in rows], 1)
+        return [
+            part.reshape(x.transpose(0, 1).shape).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+            for part, x in zip(parts, inputs, strict=True)
+        ]
