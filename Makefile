@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup train test test-slow lint lock
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: requirements/install.sh requirements/lock.txt pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	sh requirements/install.sh $(BIN)/python
+	touch $@
+
+# make train ARGS="configs/gpt/synthetic.py --zero 3 --nproc 2"
+train: setup
+	$(BIN)/python launch/train.py $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slow: setup
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# After changing the dependencies in pyproject.toml. Versions that still fit are kept.
+lock: setup
+	$(BIN)/uv pip compile pyproject.toml --all-extras --no-header --no-annotate --quiet \
+		--no-emit-package torch --no-emit-package triton --constraint requirements/torch.txt \
+		--output-file requirements/lock.txt
+	sed -i -E '/^(nvidia|cuda)-/d' requirements/lock.txt
