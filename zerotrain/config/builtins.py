@@ -7,11 +7,14 @@ BUILTINS = {
     "gpt": "zerotrain.recipes.gpt:GPT",
     "huggingface": "zerotrain.adapters.huggingface:HuggingFaceModel",
     "lsk3dnet": "zerotrain.recipes.lsk3dnet:LSK3DNet",
+    "mmengine": "zerotrain.adapters.mmengine.model:MMEngineModel",
     "motion_transformer": "zerotrain.recipes.motion:MotionTransformer",
     "pointpillars": "zerotrain.recipes.pointpillars:PointPillars",
     # Data sets
     "coco_contours": "zerotrain.recipes.e2ec:CocoContours",
+    "huggingface_text": "zerotrain.adapters.huggingface:TokenisedText",
     "kitti": "zerotrain.perception.datasets.kitti:Kitti",
+    "mmengine_dataset": "zerotrain.adapters.mmengine.dataset:MMEngineDataset",
     "nuscenes_lidarseg": "zerotrain.recipes.lsk3dnet:NuScenesLidarseg",
     "semantickitti": "zerotrain.recipes.lsk3dnet:SemanticKitti",
     "synthetic_contours": "zerotrain.recipes.e2ec:SyntheticContours",
@@ -24,7 +27,14 @@ BUILTINS = {
     # Metrics
     "coco_mask_ap": "zerotrain.perception.metrics.coco:MaskAP",
     "kitti_ap": "zerotrain.perception.metrics.kitti:KittiAP",
+    "mmengine_metric": "zerotrain.adapters.mmengine.metric:MMEngineMetric",
     "motion_metrics": "zerotrain.perception.metrics.motion:MotionMetrics",
     "perplexity": "zerotrain.recipes.gpt:Perplexity",
     "segmentation_iou": "zerotrain.perception.metrics.segmentation:SegmentationIoU",
+    # Schedules and hooks
+    "huggingface_folder": "zerotrain.adapters.huggingface:PretrainedFolder",
+    "mmengine_schedule": "zerotrain.adapters.mmengine.schedule:MMEngineSchedule",
 }
+
+# Model types whose module names vary -> the pattern of their blocks. In transformers, blocks are the numbered modules.
+BLOCKS = {"huggingface": "*.[0-9]*"}

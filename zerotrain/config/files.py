@@ -15,6 +15,7 @@ DEFAULT_CONFIG = "3dssd/synthetic"
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+_READ_BASE = re.compile(rb"^with read_base\(\)", re.MULTILINE)
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
@@ -35,12 +36,21 @@ def read_config(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: a config is a .py, .yaml or .json file.")
     add_import_paths([str(path.parent)])
     try:
-        # Lazy imports would turn a value such as math.pi into a string.
-        loaded = mmengine.Config.fromfile(str(path), lazy_import=False)
+        # Lazy imports would turn a value such as math.pi into a string, but read_base works only with them.
+        lazy = path.suffix == ".py" and _READ_BASE.search(path.read_bytes()) is not None
+        loaded = mmengine.Config.fromfile(str(path), lazy_import=lazy, import_custom_modules=False)
     except Exception as error:
         raise InputError(f"Cannot read the config {path}: {type(error).__name__}: {error}") from None
-    values = _plain(loaded._cfg_dict)
+    values = _plain(loaded.to_dict() if lazy else loaded._cfg_dict)
+    if is_runner_config(values):
+        return values
     return {key: value for key, value in values.items() if not _is_helper(key, value, path, loaded.text)}
+
+
+def is_runner_config(values: dict[str, Any]) -> bool:
+    """Whether this was written for mmengine's Runner, or for mmcv's before it."""
+    data = values.get("data")
+    return "samples_per_gpu" in data if isinstance(data, dict) else "train_dataloader" in values
 
 
 def _is_helper(key: str, value: Any, path: Path, text: str) -> bool:

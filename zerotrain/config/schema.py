@@ -1,8 +1,9 @@
 """Every config key, with its type and default. docs/configuration.md is tested against this file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
+from zerotrain.config.builtins import BLOCKS
 from zerotrain.config.checking import AtLeast, Below, Over, Spec
 from zerotrain.config.sizes import parse_size
 from zerotrain.errors import InputError
@@ -86,7 +87,7 @@ class OptimizerConfig:
 
 @dataclass(frozen=True)
 class ScheduleConfig:
-    type: Literal["constant", "step", "multistep", "cosine", "onecycle"] = "constant"
+    type: Literal["constant", "step", "multistep", "cosine", "onecycle", "custom"] = "constant"
     unit: Literal["steps", "epochs"] = "steps"
     warmup: NonNegative = 0
     warmup_start: NonNegative | None = None
@@ -100,9 +101,10 @@ class ScheduleConfig:
     cycle_momentum: bool = True
     base_momentum: Fraction = 0.85
     max_momentum: Fraction = 0.95
+    custom: Spec | None = None
 
     def __post_init__(self) -> None:
-        for kind, key in [("step", "step_size"), ("multistep", "milestones")]:
+        for kind, key in [("step", "step_size"), ("multistep", "milestones"), ("custom", "custom")]:
             if self.type == kind and not getattr(self, key):
                 raise InputError(f'schedule.type="{kind}" needs schedule.{key}.')
 
@@ -213,3 +215,7 @@ class Config:
         asked = self.evaluation.every_steps or self.evaluation.every_epochs or self.checkpoint.best
         if asked and self.data.val is None:
             raise InputError("evaluation.every_steps, evaluation.every_epochs and checkpoint.best need data.val.")
+        if blocks := isinstance(self.model, dict) and BLOCKS.get(self.model["type"]):
+            units = [blocks] if self.engine.units is None else self.engine.units
+            recompute = [blocks if name in ("blocks", "blocks.*") else name for name in self.engine.recompute]
+            object.__setattr__(self, "engine", replace(self.engine, units=units, recompute=recompute))

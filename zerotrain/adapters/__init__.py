@@ -1,0 +1,1 @@
+"""Models, data and configs that were written for other frameworks."""

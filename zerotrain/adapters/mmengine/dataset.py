@@ -1,0 +1,74 @@
+"""An mmengine data set, with its loader's collate function."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from mmengine.dataset import pseudo_collate
+from mmengine.model import stack_batch
+from mmengine.registry import DATASETS, FUNCTIONS
+
+from zerotrain.adapters.mmengine.library import building, moved
+from zerotrain.adapters.mmengine.portable import unpack
+from zerotrain.errors import InputError
+
+
+class MMEngineDataset:
+    """`data_root` is the folder as `config` has it, and `root` is where the files are."""
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        collate_fn: dict[str, Any] | None = None,
+        root: str | None = None,
+        data_root: str | None = None,
+        with_metainfo: bool = False,
+        scope: str = "mmengine",
+        imports: Any = None,
+    ) -> None:
+        with building("dataset", scope, imports):
+            self.dataset = DATASETS.build(unpack(moved(config, data_root, root)))
+            if hasattr(self.dataset, "full_init"):
+                self.dataset.full_init()
+            self._collate = _collate_function(unpack(collate_fn)) if collate_fn else _collate_by_protocol
+        # A metric is built apart from its data set, so this reaches it with the batch.
+        self._metainfo = getattr(self.dataset, "metainfo", None) if with_metainfo else None
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def collate(self, samples: list[Any]) -> dict[str, Any]:
+        return {"data": self._collate(samples), "metainfo": self._metainfo}
+
+
+def _collate_function(config: Any) -> Any:
+    if callable(config):
+        return config
+    kind = config.pop("type")
+    function = FUNCTIONS.get(kind) if isinstance(kind, str) else kind
+    if function is None:
+        raise InputError(f"collate_fn: {kind} is not in mmengine's registry of functions.")
+    return functools.partial(function, **config)
+
+
+def _collate_by_protocol(samples: list[Any]) -> Any:
+    if isinstance(samples[0], Mapping) and "img_metas" in samples[0]:
+        return {key: _collate_legacy([sample[key] for sample in samples]) for key in samples[0]}
+    return pseudo_collate(samples)
+
+
+def _collate_legacy(values: list[Any]) -> Any:
+    """Points, boxes and `img_metas` stay lists with an item per sample. A DataContainer may ask to be stacked."""
+    first = values[0]
+    if isinstance(first, list) and first and hasattr(first[0], "cpu_only"):
+        return [_collate_legacy(list(augmentation)) for augmentation in zip(*values, strict=True)]
+    if not hasattr(first, "cpu_only"):
+        return values
+    contents = [value.data for value in values]
+    if not first.stack:
+        return contents
+    return stack_batch(contents, pad_value=first.padding_value) if first.pad_dims else torch.stack(contents)

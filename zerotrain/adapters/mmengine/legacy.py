@@ -1,0 +1,108 @@
+"""Rewrites a config from before mmengine (samples_per_gpu, lr_config, runner) in the Runner's terms."""
+
+from typing import Any
+
+from zerotrain.adapters.mmengine.section import Section
+from zerotrain.errors import InputError
+
+Values = dict[str, Any]
+
+
+def upgrade(values: Values, dropped: list[str]) -> Values:
+    old = Section(values, "", dropped)
+    new: Values = {"model": {key: old.take(key) for key in ("train_cfg", "test_cfg") if key in old.left}}
+    new["model"] |= old.section("model").left
+    loop = old.section("runner")
+    by_epoch = "max_iters" not in loop.left
+    length = loop.count("max_epochs", old.take("total_epochs")) if by_epoch else loop.count("max_iters")
+    loop.close(type="EpochBasedRunner" if by_epoch else "IterBasedRunner")
+    new["train_cfg"] = {"max_epochs" if by_epoch else "max_iters": length}
+    _data(old, new)
+    _optimizer(old, new)
+    new["param_scheduler"] = _rates(old.section("lr_config"), length, by_epoch)
+    new["param_scheduler"] += _momenta(old.section("momentum_config"), length, by_epoch)
+    logs = old.section("log_config")
+    new["default_hooks"] = {
+        "logger": {"type": "LoggerHook", "interval": logs.take("interval", 10)},
+        "checkpoint": {"type": "CheckpointHook", "by_epoch": by_epoch, **old.section("checkpoint_config").left},
+    }
+    logs.close()
+    new["randomness"] = {"seed": old.take("seed")}
+    if old.take("resume_from"):
+        old.drop("resume_from", "pass --resume, which continues zerotrain's own checkpoints")
+    if len(old.take("workflow", [])) > 1:
+        old.drop("workflow", "only training and evaluation run")
+    return old.left | new
+
+
+def _data(old: Section, new: Values) -> None:
+    data, evaluation = old.section("data"), old.section("evaluation")
+    loader = {"batch_size": data.count("samples_per_gpu"), "num_workers": data.take("workers_per_gpu", 0)}
+    new["train_dataloader"] = {"dataset": data.need("train"), "sampler": {"shuffle": data.take("shuffle")}, **loader}
+    if val := data.section("val").left:
+        new["val_dataloader"] = {"batch_size": val.pop("samples_per_gpu", 1), "dataset": val}
+        new["train_cfg"]["val_interval"] = evaluation.take("interval", 1)
+        for key in ("save_best", "rule", "start", "by_epoch"):
+            if evaluation.take(key) is not None:
+                evaluation.drop(key, "has no effect")
+        new["val_evaluator"] = {"dataset": val, **evaluation.left}
+    data.close(persistent_workers=...)
+
+
+def _optimizer(old: Section, new: Values) -> None:
+    optimizer, hook = old.section("optimizer"), old.section("optimizer_config")
+    wrapper = new["optim_wrapper"] = {key: optimizer.take(key) for key in ("constructor", "paramwise_cfg")}
+    wrapper |= {"optimizer": optimizer.left, "clip_grad": hook.take("grad_clip")}
+    wrapper["accumulative_counts"] = hook.take("cumulative_iters")
+    hook.close(type="GradientCumulativeOptimizerHook" if wrapper["accumulative_counts"] else "OptimizerHook")
+    if (half := old.take("fp16")) is not None:
+        wrapper |= {"type": "AmpOptimWrapper", **half}
+
+
+def _rates(config: Section, length: int, run_by_epoch: bool) -> list[Values]:
+    policy = config.take("policy", "fixed").lower()
+    unit = {"by_epoch": config.take("by_epoch", True) and run_by_epoch}
+    if policy == "step":
+        step, gamma = config.need("step"), config.take("gamma", 0.1)
+        steps = (
+            {"type": "StepLR", "step_size": step}
+            if isinstance(step, int)
+            else {"type": "MultiStepLR", "milestones": step}
+        )
+        schedulers = [{**steps, "gamma": gamma, **unit}]
+    elif policy == "cosineannealing":
+        floor = {"eta_min": config.take("min_lr"), "eta_min_ratio": config.take("min_lr_ratio")}
+        schedulers = [{"type": "CosineAnnealingLR", **floor, **unit}]
+    elif policy == "cyclic":
+        schedulers = _cycle(config, "CosineAnnealingLR", (10, 1e-4), length, run_by_epoch)
+    elif policy == "fixed":
+        schedulers = []
+    else:
+        raise InputError(f"lr_config.policy={policy!r}: use fixed, step, CosineAnnealing or cyclic.")
+    if config.left.get("warmup") == "linear" and not config.left.get("warmup_by_epoch"):
+        config.take("warmup")
+        ramp = {"start_factor": config.take("warmup_ratio", 0.1), "end": config.count("warmup_iters") + 1}
+        schedulers.insert(0, {"type": "LinearLR", "by_epoch": False, **ramp})
+    config.close(warmup_by_epoch=False)
+    return schedulers
+
+
+def _momenta(config: Section, length: int, by_epoch: bool) -> list[Values]:
+    cyclic = config.left.get("policy") == "cyclic" and config.take("policy")
+    schedulers = _cycle(config, "CosineAnnealingMomentum", (0.85 / 0.95, 1), length, by_epoch) if cyclic else []
+    config.close()
+    return schedulers
+
+
+def _cycle(config: Section, kind: str, ratios: tuple[float, float], length: int, by_epoch: bool) -> list[Values]:
+    """One cycle is two cosines, as in OpenMMLab's own later configs."""
+    turning, last = config.take("target_ratio", ratios)
+    turn = config.take("step_ratio_up", 0.4) * length
+    if config.left.get("cyclic_times") == 1:
+        config.take("cyclic_times")
+    unit = {"by_epoch": by_epoch, "convert_to_iter_based": by_epoch}
+    turn = turn if by_epoch else int(turn)
+    return [
+        {"type": kind, "begin": 0, "end": turn, "eta_min_ratio": turning, **unit},
+        {"type": kind, "begin": turn, "end": length, "eta_min_ratio": last, **unit},
+    ]

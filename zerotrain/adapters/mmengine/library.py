@@ -1,0 +1,62 @@
+"""Sets up mmengine's registries as a Runner would, and turns their complaints into zerotrain's errors."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from mmengine.logging import MMLogger
+from mmengine.registry import init_default_scope
+from mmengine.utils import import_modules_from_strings
+
+from zerotrain.adapters.mmengine.portable import unpack
+from zerotrain.errors import InputError
+from zerotrain.runtime import console
+
+
+@contextlib.contextmanager
+def building(key: str, scope: str, imports: Any) -> Iterator[None]:
+    """A context in which to build the config's `key`. mmengine's logger writes to the rank's log from here on."""
+    try:
+        with console.chatter():
+            MMLogger.get_current_instance()
+            if imports:
+                _import(**unpack(imports))
+            init_default_scope(scope)
+            yield
+    except ImportError as error:
+        raise InputError(f"{key}: {error}. Install it, or put it in the working folder or beside the config.") from None
+    except KeyError as error:
+        if "registry" not in str(error):
+            raise
+        raise InputError(
+            f"{key}: {error.args[0].partition('registry')[0]}registry. Check its spelling, "
+            f'that the package of default_scope="{scope}" is installed, and custom_imports.'
+        ) from None
+
+
+def _import(imports: str | list[str], allow_failed_imports: bool = False) -> None:
+    try:
+        import_modules_from_strings(imports if isinstance(imports, str) else list(imports), allow_failed_imports)
+    except ImportError as error:
+        raise ImportError(f"custom_imports: {error.__context__ or error}") from None
+
+
+def moved(config: Any, data_root: str | None, root: str | None) -> Any:
+    """`config` with the paths under `data_root`, as it was written, put under `root`."""
+    if root == data_root or root is None:
+        return config
+    if data_root is None:
+        raise InputError("--data-root replaces a data set's data_root, and this one has none. Use --cfg-options.")
+    if isinstance(config, dict):
+        # A bare word such as "data" may be a key or a split, so it counts only as a data_root.
+        return {
+            key: root if (key, item) == ("data_root", data_root) else moved(item, data_root, root)
+            for key, item in config.items()
+        }
+    if isinstance(config, list):
+        return [moved(item, data_root, root) for item in config]
+    prefix = data_root.rstrip(os.sep) + os.sep
+    if isinstance(config, str) and config.startswith(prefix):
+        return root.rstrip(os.sep) + os.sep + config.removeprefix(prefix).lstrip(os.sep)
+    return config

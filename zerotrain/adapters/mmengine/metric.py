@@ -1,0 +1,82 @@
+"""An mmengine evaluator as a zerotrain metric."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mmengine.evaluator import BaseMetric, Evaluator
+from mmengine.registry import DATASETS, EVALUATOR
+
+from zerotrain.adapters.mmengine.library import building, moved
+from zerotrain.adapters.mmengine.portable import unpack
+from zerotrain.runtime import console
+
+log = logging.getLogger(__name__)
+
+
+class MMEngineMetric:
+    """`config` is a `val_evaluator`. For the older protocol it is `dict(dataset=..., ...)`, and the data set scores."""
+
+    def __init__(
+        self,
+        config: Any,
+        root: str | None = None,
+        data_root: str | None = None,
+        scope: str = "mmengine",
+        imports: Any = None,
+    ) -> None:
+        with building("val_evaluator", scope, imports):
+            self.evaluator = _evaluator(unpack(moved(config, data_root, root)))
+        for part in (self.evaluator, *self.evaluator.metrics):
+            if type(part).evaluate not in (Evaluator.evaluate, BaseMetric.evaluate):
+                log.warning(f"{type(part).__name__}.evaluate is not honoured: scores come from compute_metrics.")
+
+    def process(self, predictions: Sequence[Any], batch: dict[str, Any]) -> list[Any]:
+        """A metric may keep any number of results for a batch, so they all travel with its first sample."""
+        if batch["metainfo"] is not None:
+            self.evaluator.dataset_meta = batch["metainfo"]
+        self.evaluator.process(data_samples=predictions, data_batch=batch["data"])
+        kept = [list(metric.results) for metric in self.evaluator.metrics]
+        for metric in self.evaluator.metrics:
+            metric.results.clear()
+        return [kept, *[None] * (len(predictions) - 1)]
+
+    def compute(self, records: list[Any]) -> dict[str, float]:
+        scores = {}
+        for i, metric in enumerate(self.evaluator.metrics):
+            with console.chatter():
+                found = metric.compute_metrics([result for kept in records if kept for result in kept[i]])
+            for name, value in found.items():
+                scores |= _numbers(f"{metric.prefix}/{name}" if metric.prefix else name, value)
+        return scores
+
+
+class _ScoredByDataset(BaseMetric):
+    def __init__(self, dataset: dict[str, Any], **arguments: Any) -> None:
+        super().__init__(prefix="")
+        self.dataset, self.arguments = DATASETS.build(dataset), arguments
+
+    def process(self, _batch: Any, predictions: Sequence[Any]) -> None:
+        self.results += predictions
+
+    def compute_metrics(self, results: list[Any]) -> dict[str, Any]:
+        return self.dataset.evaluate(results, **self.arguments)
+
+
+def _evaluator(config: Any) -> Any:
+    if isinstance(config, Mapping) and "metrics" in config:
+        return EVALUATOR.build({"type": "Evaluator", **config})
+    if isinstance(config, Mapping) and "type" not in config and "dataset" in config:
+        return Evaluator(_ScoredByDataset(**config))
+    return Evaluator(config)
+
+
+def _numbers(name: str, value: Any) -> dict[str, float]:
+    """A list of scores, such as one per class, becomes name/0, name/1 and so on."""
+    try:
+        numbers = np.asarray(value, dtype=float).ravel().tolist()
+    except (TypeError, ValueError):
+        log.warning(f"The score {name} is not a number, and is left out.")
+        return {}
+    return {name: numbers[0]} if len(numbers) == 1 else {f"{name}/{i}": number for i, number in enumerate(numbers)}

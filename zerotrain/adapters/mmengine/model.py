@@ -1,0 +1,91 @@
+"""An mmengine model, or one in mmdetection3d's older protocol, as a zerotrain model."""
+
+import contextlib
+import inspect
+import logging
+from typing import Any, NoReturn
+
+import torch
+from mmengine.logging import MessageHub
+from mmengine.model import BaseDataPreprocessor, BaseModel
+from mmengine.registry import MODELS
+
+from zerotrain.adapters.mmengine import weights
+from zerotrain.adapters.mmengine.library import building
+from zerotrain.adapters.mmengine.portable import unpack
+from zerotrain.adapters.shell import Shell
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks
+
+log = logging.getLogger(__name__)
+
+
+class _LossCatcher:
+    """Takes the OptimWrapper's place in `train_step`, and leaves backward and update to the engine."""
+
+    def __init__(self) -> None:
+        self.losses: list[torch.Tensor] = []
+
+    def optim_context(self, _model: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def update_params(self, loss: torch.Tensor) -> None:
+        self.losses.append(loss)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise InputError(f"The model's train_step uses optim_wrapper.{name}. zerotrain offers only update_params.")
+
+
+class MMEngineModel(Shell):
+    """Builds `config` from mmengine's registries, and initialises it as a Runner does."""
+
+    def __init__(
+        self, config: dict[str, Any], load_from: str | None = None, scope: str = "mmengine", imports: Any = None
+    ) -> None:
+        weights.read_local_files_safely()
+        with building("model", scope, imports):
+            model = MODELS.build(unpack(config))
+            if hasattr(model, "init_weights"):
+                model.init_weights()
+        if load_from:
+            weights.load_into(model, load_from)
+        super().__init__(model)
+        self._is_legacy = hasattr(model, "forward_train") and "mode" not in inspect.signature(model.forward).parameters
+        name = type(model).__name__
+        if not self._is_legacy and not hasattr(model, "train_step"):
+            raise InputError(f"model: {name} has neither mmengine's train_step nor the older forward_train.")
+        if not self._is_legacy and type(model).train_step is not BaseModel.train_step:
+            log.warning(f"{name}.train_step runs whole before the update, even what follows its update_params.")
+        for module in model.modules():
+            if isinstance(module, BaseDataPreprocessor):
+                # The engine moves the tensors, and never calls the `to` that would set this.
+                module._device = ranks.device()
+
+    def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
+        model = self.original
+        if self._is_legacy:
+            losses = model.forward_train(**batch["data"])
+            return _entries(*model._parse_losses(losses)) if hasattr(model, "_parse_losses") else losses
+        catcher = _LossCatcher()
+        logged = model.train_step(batch["data"], optim_wrapper=catcher)
+        if len(catcher.losses) != 1:
+            raise InputError(f"The model's train_step must call update_params once, not {len(catcher.losses)} times.")
+        return _entries(catcher.losses[0], logged or {})
+
+    def predict(self, batch: dict[str, Any]) -> Any:
+        model, data = self.original, batch["data"]
+        if not self._is_legacy:
+            return model.val_step(data)
+        # An older test pipeline puts each value in a list, with one item per augmentation.
+        augmented = isinstance(data.get("img_metas", [None])[0], list)
+        return model.forward_test(**data) if augmented else model.simple_test(**data)
+
+    def set_epoch(self, epoch: int) -> None:
+        MessageHub.get_current_instance().update_info("epoch", epoch)
+
+
+def _entries(total: torch.Tensor, logged: dict[str, Any]) -> dict[str, Any]:
+    """The model has summed its losses in its own way, and zerotrain sums them again. "loss" makes up the difference."""
+    entries = {name: value.detach() if torch.is_tensor(value) else value for name, value in logged.items()}
+    entries.pop("loss", None)
+    return entries | {"loss": total - sum(value for name, value in entries.items() if "loss" in name)}

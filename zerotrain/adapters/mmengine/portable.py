@@ -1,0 +1,39 @@
+"""Carries mmengine configs through config.json. JSON has no tuples, number keys or classes, and models need them."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any
+
+from zerotrain.config.resolving import to_json
+
+
+def pack(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) for key in value):
+            return {key: pack(item) for key, item in value.items()}
+        return {"_items_": [[pack(key), pack(item)] for key, item in value.items()]}
+    if isinstance(value, tuple):
+        return {"_tuple_": [pack(item) for item in value]}
+    if isinstance(value, list | range):
+        return [pack(item) for item in value]
+    if hasattr(value, "__qualname__"):
+        return {"_import_": f"{value.__module__}:{value.__qualname__}"}
+    return to_json(value)
+
+
+def unpack(value: Any) -> Any:
+    """Dicts come back as ConfigDicts, since models read `train_cfg.assigner` and the like."""
+    from mmengine import ConfigDict
+
+    match value:
+        case {"_tuple_": items}:
+            return tuple(unpack(items))
+        case {"_items_": items}:
+            return ConfigDict(dict(unpack(items)))
+        case {"_import_": name}:
+            return pkgutil.resolve_name(name)
+        case dict():
+            return ConfigDict({key: unpack(item) for key, item in value.items()})
+        case list():
+            return [unpack(item) for item in value]
+    return value

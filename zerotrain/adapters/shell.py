@@ -1,0 +1,28 @@
+"""Gives another framework's model zerotrain's `forward(batch)`, and leaves every tensor's name as it is."""
+
+from typing import Any, Self
+
+from torch import nn
+
+
+class Shell(nn.Module):
+    """Shares the model's children, parameters and buffers. As a child, the model would put a prefix on each name."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        self.__dict__.update({name: model.__dict__[name] for name in shared}, _model=model)
+
+    @property
+    def original(self) -> Any:
+        """The model itself, ready to be called."""
+        model = self.__dict__["_model"]
+        # The engines set these two directly, on the modules that they can see.
+        model.__dict__.update(_parameters=self._parameters, training=self.training)
+        return model
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        # Its own `train` may keep frozen parts in eval mode.
+        self.original.train(mode)
+        return self
