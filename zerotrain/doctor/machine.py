@@ -1,0 +1,155 @@
+"""Devices, versions, launchers, compiler and kernels. No engine is imported, so a broken one cannot stop this."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import psutil
+import torch
+
+from zerotrain.cache import cache_dir
+from zerotrain.doctor.finding import Finding
+from zerotrain.engines import kernels, support
+from zerotrain.version import __version__
+
+INSTALL_COMPILER = "Install a C++ compiler (apt-get install g++), or name one in CXX."
+
+_GIB = 2**30
+_LAUNCHERS = {"deepspeed": "deepspeed", "colossalai": "colossalai", "torch": "torchrun"}
+_EXTRAS = {
+    "coco": ("cv2", "pycocotools"),
+    "waymo": ("google.protobuf", "google_crc32c"),
+    "huggingface": ("transformers",),
+    "triton": ("triton",),
+}
+_OLDEST_TORCH = "2.5.1"
+
+
+def check_machine(backends: Sequence[str]) -> Iterator[Finding]:
+    yield Finding("zerotrain", "ok", f"{__version__}, Python {platform.python_version()} ({sys.executable})")
+    yield from _devices()
+    yield from map(_engine, backends)
+    installed = [backend for backend in backends if support.is_installed(backend)]
+    yield from map(_launcher, installed)
+    yield _compiler()
+    cache = _cache()
+    yield cache
+    if cache.status == "ok":
+        yield from (_kernels(backend) for backend in installed if backend != "torch")
+    yield from map(_extra, _EXTRAS)
+
+
+def _devices() -> Iterator[Finding]:
+    memory = psutil.virtual_memory()
+    free = f"{memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB free"
+    yield Finding("cpu", "ok", f"{len(os.sched_getaffinity(0))} cores ({platform.machine()}), {free}")
+    for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        gpu = torch.cuda.get_device_properties(i)
+        yield Finding(f"gpu {i}", "ok", f"{gpu.name}, {gpu.total_memory / _GIB:.1f} GiB, CUDA {torch.version.cuda}")
+    if torch.cuda.is_available():
+        return
+    if not Path("/dev/nvidiactl").exists():
+        yield Finding("gpu", "absent", "none, so ranks run on the CPU")
+    elif torch.version.cuda is None:
+        fix = "Install a CUDA build: pip install --force-reinstall torch"
+        yield Finding("gpu", "warning", "there is an NVIDIA driver, but this torch is built for the CPU", fix)
+    else:
+        fix = f"Check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda} or newer."
+        yield Finding("gpu", "warning", "there is an NVIDIA driver, but torch sees no GPU", fix)
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _engine(backend: str) -> Finding:
+    install = support.INSTALL[backend]
+    if not support.is_installed(backend):
+        return Finding(backend, "absent", "not installed", install)
+    version = _version(backend)
+    if backend == "torch" and torch.__version__ < _OLDEST_TORCH:
+        return Finding(backend, "failed", f"{version} is too old", f"pip install 'torch>={_OLDEST_TORCH}'")
+    if (pin := _pin(backend)) and version.partition("+")[0] != pin:
+        return Finding(backend, "warning", f"{version}, and zerotrain is written for {pin}", install)
+    return Finding(backend, "ok", version)
+
+
+def _pin(backend: str) -> str | None:
+    """The one version that the adapter is for, from the install command or else from zerotrain's extras."""
+    required = [] if _version("zerotrain") == "unknown" else importlib.metadata.requires("zerotrain") or []
+    found = re.search(rf"\b{backend}==([\d.]+)", " ".join([support.INSTALL[backend], *required]))
+    return found[1] if found else None
+
+
+def _launcher(backend: str) -> Finding:
+    name, scripts = _LAUNCHERS[backend], Path(sys.executable).parent
+    check, found = f"launcher {name}", shutil.which(name)
+    if (scripts / name).exists() and not (found and Path(found).samefile(scripts / name)):
+        detail = f"PATH leads to another environment's, {found}" if found else "not on PATH"
+        return Finding(check, "warning", detail, f'export PATH={shlex.quote(str(scripts))}:"$PATH"')
+    if found is None:
+        return Finding(check, "warning", "not found", f"{support.INSTALL[backend]}, or start ranks with --nproc N")
+    return Finding(check, "ok", found)
+
+
+def _compiler() -> Finding:
+    slower = "so the engines' Adam kernels cannot be built"
+    if (path := kernels.compiler()) is None:
+        return Finding("compiler", "warning", f"{os.environ.get('CXX', 'c++')} not found, {slower}", INSTALL_COMPILER)
+    # Python's headers are a package of their own on many systems, and every kernel includes them.
+    words = [path, "-std=c++17", "-fopenmp", "-fsyntax-only", "-I", sysconfig.get_path("include"), "-x", "c++", "-"]
+    source = "#include <Python.h>\n#include <omp.h>\n"
+    done = subprocess.run(words, input=source, capture_output=True, text=True, check=False)
+    if "Python.h" in done.stderr:
+        fix = "apt-get install python{}.{}-dev".format(*sys.version_info)
+        return Finding("compiler", "warning", f"{path} finds no Python.h, {slower}", fix)
+    if done.returncode:
+        return Finding("compiler", "warning", f"{path} cannot compile C++17 with OpenMP, {slower}", INSTALL_COMPILER)
+    if torch.cuda.is_available():
+        from torch.utils.cpp_extension import CUDA_HOME
+
+        if not (CUDA_HOME and Path(CUDA_HOME, "bin", "nvcc").exists()):
+            fix = f"Install the CUDA {torch.version.cuda} toolkit, and set CUDA_HOME to it."
+            return Finding("compiler", "warning", f"{path}, but no nvcc, {slower} for the GPU", fix)
+    return Finding("compiler", "ok", path)
+
+
+def _cache() -> Finding:
+    try:
+        folder = cache_dir("kernels")
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        return Finding("cache", "failed", str(error), "Set ZEROTRAIN_CACHE to a folder that you can write to.")
+    return Finding("cache", "ok", f"{folder.parent}, {shutil.disk_usage(folder).free / _GIB:.0f} GiB free")
+
+
+def _kernels(backend: str) -> Finding:
+    stamps = kernels.kernel_folder(backend, _version(backend)).glob("*.built")
+    built = sorted(stamp.stem for stamp in stamps if Path(stamp.read_text()).is_file())
+    if built:
+        return Finding(f"kernels {backend}", "ok", f"built: {', '.join(built)}")
+    return Finding(f"kernels {backend}", "absent", "none built yet; the first run builds what it needs")
+
+
+def _extra(name: str) -> Finding:
+    missing = [module for module in _EXTRAS[name] if not _can_find(module)]
+    if missing:
+        return Finding(f"extra {name}", "absent", f"no {', '.join(missing)}", f"pip install 'zerotrain[{name}]'")
+    return Finding(f"extra {name}", "ok", "installed")
+
+
+def _can_find(module: str) -> bool:
+    package = module.rpartition(".")[0]
+    return (not package or _can_find(package)) and support.is_installed(module)
