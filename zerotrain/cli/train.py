@@ -3,8 +3,10 @@
 import argparse
 import functools
 from pathlib import Path
+from typing import Any
 
 from zerotrain.cli import options
+from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
 
 
@@ -27,12 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from zerotrain.cli.ranked import run_on_ranks
 
-    config = options.load_config(arguments)
-    work = functools.partial(_train, options.run_name(arguments), arguments.resume, arguments.finetune)
-    return run_on_ranks(work, config, arguments.nproc)
+    values = options.config_values(arguments)
+    work = functools.partial(_train, values, options.run_name(arguments), arguments.resume, arguments.finetune)
+    return run_on_ranks(work, options.with_backend(check_config(values)), arguments.nproc)
 
 
-def _train(name: str, resume: bool | Path, finetune: Path | None, config: Config) -> None:
+def _train(values: dict[str, Any], name: str, resume: bool | Path, finetune: Path | None, config: Config) -> None:
+    from zerotrain.memory.budget import apply_budget
     from zerotrain.training.start import train
 
-    train(config, name, resume, finetune)
+    values = apply_budget(override(values, {"engine.backend": config.engine.backend}), name, resume)
+    train(check_config(values), name, resume, finetune)

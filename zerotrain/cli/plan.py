@@ -1,0 +1,131 @@
+"""Say what each choice takes per rank, and recommend the fastest that fits a budget."""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+from typing import TYPE_CHECKING, Any
+
+from zerotrain.cli import options
+from zerotrain.cli.tables import format_json, format_table
+from zerotrain.config.resolving import check_config, with_engine
+from zerotrain.config.schema import Config
+from zerotrain.config.sizes import format_size
+from zerotrain.errors import InputError
+
+if TYPE_CHECKING:
+    from zerotrain.memory.planner import Choice, Plan
+
+_PARTS = ("weights", "gradients", "optimizer", "offloaded", "buffers", "activations", "process", "peak")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_config_arguments(parser, ["backend", "zero", "precision", "offload", "memory", "batch-size"], True)
+    parser.add_argument(
+        "--nproc", type=options.count, default=1, metavar="N", help="the ranks to plan for, on all hosts"
+    )
+    parser.add_argument("--device", choices=("cpu", "cuda"), help="what the ranks will run on (default: as here)")
+    options.add_json_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from zerotrain.cli.ranked import run_on_new_ranks, run_on_ranks
+    from zerotrain.runtime import launching
+
+    if launching.under_launcher():
+        raise InputError("plan needs one process only. Run it without a launcher, and give --nproc.")
+    values = options.config_values(arguments)
+    config = options.with_backend(check_config(values))
+    work = functools.partial(_plan, values, config, arguments.nproc, arguments.device, arguments.json)
+    # The probe's one rank starts as the run's ranks will, since a forked process has less of its libraries resident.
+    start = run_on_ranks if arguments.nproc == 1 else run_on_new_ranks
+    return start(work, with_engine(config, zero=0, offload="none", half_weights=False), 1, stdout_is_reserved=True)
+
+
+def _plan(values: dict[str, Any], config: Config, ranks: int, device: str | None, as_json: bool, _own: Config) -> None:
+    import torch
+
+    from zerotrain.memory.planner import given_keys, make_plan
+    from zerotrain.memory.probe import warm_up
+    from zerotrain.runtime import console
+
+    warm_up(config)
+    plan = make_plan(config, given_keys(values), ranks, device == "cuda" if device else torch.cuda.is_available())
+    console.print_result(format_json(_document(plan)) if as_json else _text(plan))
+
+
+def _shown(plan: "Plan") -> list["Choice"]:
+    """For each stage and offload: the plainest choice, and the best that fits or else the leanest."""
+
+    def kind(choice: "Choice") -> tuple[int, int]:
+        return choice.engine.zero, ("none", "optimizer", "all").index(choice.engine.offload)
+
+    shown = []
+    for _, group in itertools.groupby(sorted(plan.choices, key=kind), kind):
+        choices = list(group)
+        plainest = min(choices, key=lambda choice: (choice.engine.accumulate, choice.cost))
+        leanest = min(choices, key=lambda choice: choice.memory.peak)
+        best = next(filter(plan.fits, choices), leanest) if plan.budget else leanest
+        shown += [plainest] if best is plainest else [plainest, best]
+    return shown
+
+
+def _row(plan: "Plan", choice: "Choice") -> dict[str, Any]:
+    memory = dataclasses.asdict(choice.memory)
+    parts = memory.pop("state") | {"model_state": choice.memory.state.total} | memory
+    return {
+        **choice.settings,
+        "micro_batch": choice.micro_batch,
+        **{f"{part}_bytes": size for part, size in parts.items()},
+        "fits": plan.fits(choice),
+        "changes_result": choice.change,
+        "refusal": choice.refusal,
+    }
+
+
+def _document(plan: "Plan") -> dict[str, Any]:
+    return {
+        "parameters": plan.probe.trainable + plan.probe.frozen,
+        "backend": plan.leanest.engine.backend,
+        "device": "cuda" if plan.on_gpu else "cpu",
+        "ranks": plan.ranks,
+        "budget_bytes": plan.budget,
+        "least_budget_bytes": plan.least_budget,
+        "probe": "real" if plan.probe.is_real else "fake",
+        "recommended": plan.recommended and _row(plan, plan.recommended),
+        "notes": _notes(plan),
+        "choices": [_row(plan, choice) for choice in _shown(plan)],
+    }
+
+
+def _notes(plan: "Plan") -> list[str]:
+    choice = plan.recommended
+    notes = [plan.sharding_note(), choice.change if choice else plan.shortfall()]
+    return [note for note in notes if note]
+
+
+def _text(plan: "Plan") -> str:
+    document, shown = _document(plan), _shown(plan)
+    unit, scale, digits = ("GiB", 2**30, 2) if shown[0].memory.peak >= 20 * 2**30 else ("MiB", 2**20, 0)
+    parts = [part for part in _PARTS if part != "offloaded" or plan.on_gpu]
+    lines = []
+    reasons: dict[str, int] = {}
+    for choice, row in zip(shown, document["choices"], strict=True):
+        verdict = "recommended" if choice is plan.recommended else "yes" if row["fits"] else "no"
+        if reason := choice.refusal or choice.change:
+            verdict += f" [{reasons.setdefault(reason, len(reasons) + 1)}]"
+        names = row["recompute"]
+        recompute = f"{len(names)} modules" if len(names) > 2 and "*" not in names[0] else " ".join(names) or "-"
+        sizes = [f"{row[f'{part}_bytes'] / scale:,.{digits}f}" for part in parts]
+        lines.append([row["zero"], row["offload"], row["micro_batch"], *sizes, verdict, recompute])
+    budget = f"a budget of {format_size(plan.budget)}" if plan.budget else "no budget"
+    return "\n".join(
+        [
+            f"{document['parameters']:,} parameters on {document['backend']}, ranks: {plan.ranks} on "
+            f"{document['device']}, {budget}. Sizes are {unit} per rank.\n",
+            format_table(["zero", "offload", "micro-batch", *parts, "fits", "recompute"], lines) + "\n",
+            *(f"[{number}] {reason}" for reason, number in reasons.items()),
+            *(note for note in document["notes"] if note not in reasons),
+            *([f"Recommended: engine = dict({plan.recommended.describe()})"] if plan.recommended else []),
+        ]
+    )

@@ -1,0 +1,73 @@
+"""Applies `engine.memory` to a training run."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zerotrain.config.resolving import check_config, override
+from zerotrain.config.sizes import format_size
+from zerotrain.errors import InputError
+from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan
+from zerotrain.memory.probe import warm_up
+from zerotrain.runtime import host_memory, ranks
+from zerotrain.training.run_folder import default_folder, run_of
+
+log = logging.getLogger(__name__)
+
+
+def apply_budget(values: Mapping[str, Any], name: str, resume: bool | Path = False) -> dict[str, Any]:
+    """Unchecked config values with the plan's choices filled in, or as they are if they set no `engine.memory`.
+
+    All ranks call this once they have joined and agreed on `engine.backend`. `name` and `resume` are the run's.
+    """
+    config = check_config(values)
+    if config.engine.memory is None:
+        return dict(values)
+    on_gpu, settings = torch.cuda.is_available(), dict[str, Any]()
+    if not on_gpu:
+        if values["engine"].get("allocator", "lean") != "lean":
+            raise InputError('On a CPU, engine.memory needs engine.allocator="lean": no other gives memory back.')
+        host_memory.tune_allocator("lean")
+        settings["allocator"] = "lean"
+    warm_up(config)
+    outcome: dict[str, Any] | str = {}
+    if ranks.rank() == 0:
+        plan = make_plan(config, given_keys(values), ranks.size(), on_gpu)
+        choice = _as_before(plan, _resumed_folder(config.work_dir, name, resume)) or plan.recommended
+        outcome = _announce(plan, choice) if choice else plan.shortfall()
+    if isinstance(outcome := ranks.from_first(outcome), str):
+        raise InputError(outcome)
+    return override(values, {f"engine.{key}": value for key, value in (settings | outcome).items()})
+
+
+def _announce(plan: Plan, choice: Choice) -> dict[str, Any]:
+    log.info(
+        f"Plan for {format_size(plan.budget or 0)} per rank: {choice.describe()}. "
+        f"The predicted peak is {format_size(choice.memory.peak)}."
+    )
+    if choice.change:
+        log.warning(f"{choice.change} That changes the result, and no other choice fits the budget.")
+    return choice.settings
+
+
+def _resumed_folder(work_dir: str | None, name: str, resume: bool | Path) -> Path | None:
+    if isinstance(resume, Path):
+        return run_of(resume)
+    return Path(work_dir or default_folder(name, resuming=True)) if resume else None
+
+
+def _as_before(plan: Plan, folder: Path | None) -> Choice | None:
+    """A resumed run keeps its choices for the same budget. A few MiB either way could otherwise tip them."""
+    try:
+        engine = json.loads((folder / "config.json").read_text())["engine"] if folder else {}
+    except (OSError, ValueError, KeyError):
+        return None
+    for choice in plan.allowed:
+        is_same = all(engine.get(key) == getattr(choice.engine, key) for key in (*KEYS, "memory"))
+        if is_same and choice.memory.peak <= (plan.budget or 0):
+            return choice
+    return None

@@ -1,0 +1,165 @@
+"""Lists the choices that a config leaves open, and picks the fastest that fits."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args, get_type_hints
+
+from zerotrain.config.schema import Config, EngineConfig
+from zerotrain.config.sizes import format_size, parse_size
+from zerotrain.engines import support
+from zerotrain.errors import InputError
+from zerotrain.memory.estimate import Estimate, Estimator
+from zerotrain.memory.probe import Layout, Probe, probe
+
+KEYS = ("zero", "offload", "recompute", "accumulate")
+# A choice fits if its estimate times this does.
+MARGIN = 1.05
+# Sharding that lowers the peak by less than this share is said not to help.
+_HELPS = 0.1
+# What it takes to move a byte to another rank and to the host, against writing it. They only serve to rank choices.
+_NETWORK_COST, _OFFLOAD_COST = 10, 100
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`cost` ranks step times. `change` says how the result would differ, and `refusal` why this cannot be picked."""
+
+    engine: EngineConfig
+    micro_batch: int
+    memory: Estimate
+    cost: float
+    change: str | None
+    refusal: str | None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {key: getattr(self.engine, key) for key in KEYS}
+
+    def describe(self) -> str:
+        return ", ".join(f"{key}={value!r}" for key, value in self.settings.items())
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`choices` are in order of preference, and `given` are the keys that the user has set."""
+
+    choices: list[Choice]
+    budget: int | None
+    ranks: int
+    on_gpu: bool
+    given: list[str]
+    probe: Probe
+
+    @property
+    def allowed(self) -> list[Choice]:
+        return [choice for choice in self.choices if choice.refusal is None]
+
+    def fits(self, choice: Choice) -> bool:
+        # With nothing left to pick this may be a planned run's config.json, which has had its margin already.
+        margin = MARGIN if len(self.given) < len(KEYS) else 1.0
+        return self.budget is None or choice.memory.peak * margin <= self.budget
+
+    @property
+    def recommended(self) -> Choice | None:
+        return next(filter(self.fits, self.allowed), None)
+
+    @property
+    def leanest(self) -> Choice:
+        return min(self.allowed, key=lambda choice: choice.memory.peak)
+
+    @property
+    def least_budget(self) -> int:
+        """In whole MiB, with room for the small differences between two starts."""
+        return math.ceil(self.leanest.memory.peak * MARGIN / 2**20 + 8) * 2**20
+
+    def shortfall(self) -> str:
+        keys = ", ".join(f"engine.{key}" for key in self.given)
+        return (
+            f"Nothing fits {format_size(self.budget or 0)} per rank. The least budget that would is "
+            f"{self.least_budget // 2**20}MiB, with {self.leanest.describe()}."
+            + (f" What you have set stays as it is: {keys}." if keys else "")
+        )
+
+    def sharding_note(self) -> str | None:
+        """Why ZeRO will not help, if it will not."""
+        if self.ranks == 1:
+            return "ZeRO will not help: one rank has nobody to share its model state with."
+        plain = min(self.choices, key=lambda choice: (choice.engine.zero, choice.engine.accumulate, choice.cost))
+        alike = [c for c in self.choices if dataclasses.replace(c.engine, zero=0) == plain.engine]
+        if min(choice.memory.peak for choice in alike) < (1 - _HELPS) * plain.memory.peak:
+            return None
+        state, activations = plain.memory.state.total, plain.memory.activations
+        advice = " Recomputation and smaller micro-batches do." if activations > state else ""
+        return (
+            f"ZeRO will not help: it shards {format_size(state)} of model state, in a peak of "
+            f"{format_size(plain.memory.peak)} with {format_size(activations)} of activations.{advice}"
+        )
+
+
+def given_keys(values: Mapping[str, Any]) -> list[str]:
+    """Those of the planner's keys that unchecked config values set."""
+    return [key for key in KEYS if key in (values.get("engine") or {})]
+
+
+def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) -> Plan:
+    """Plan for `ranks` ranks, on GPUs or not, whatever this machine has. The config must name its backend."""
+    engine, samples = config.engine, config.data.global_batch(ranks) // ranks
+    if engine.accumulate > samples:
+        raise InputError(f"engine.accumulate={engine.accumulate} is more than the {samples} samples of each rank.")
+    found = probe(config, -(-samples // engine.accumulate), choose_recompute="recompute" not in given)
+    estimator = Estimator(config, found, ranks, on_gpu)
+    # On a CPU the host is the device, so offload only adds copies.
+    offloads = get_args(get_type_hints(EngineConfig)["offload"]) if on_gpu else ["none"]
+    splits = sorted({-(-samples // size) for size in range(1, samples + 1)})
+    choices = []
+    for zero, offload, layout, accumulate in itertools.product(
+        support.STAGES,
+        [engine.offload] if "offload" in given else offloads,
+        found.layouts,
+        [engine.accumulate] if "accumulate" in given else splits,
+    ):
+        option = dataclasses.replace(
+            engine, zero=zero, offload=offload, recompute=layout.recompute.patterns, accumulate=accumulate
+        )
+        refusal = support.refusal(option, config.optimizer)
+        if refusal and offload != "none" and "offload" not in given:
+            continue
+        if "zero" in given and zero != engine.zero:
+            refusal = refusal or f"engine.zero is set to {engine.zero}."
+        micro_batch = -(-samples // accumulate)
+        memory, cost = estimator.estimate(option, layout, micro_batch), _cost(option, layout, found, samples, ranks)
+        choices.append(Choice(option, micro_batch, memory, cost, _change(config, option, found, given), refusal))
+    # If the result must change, the largest micro-batch changes it least.
+    choices.sort(key=lambda choice: (choice.engine.accumulate if choice.change else 0, choice.cost))
+    budget = None if engine.memory is None else parse_size(engine.memory, "engine.memory")
+    plan = Plan(choices, budget, ranks, on_gpu, list(given), found)
+    if not plan.allowed:
+        raise InputError(support.refusal(engine, config.optimizer))
+    return plan
+
+
+def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, ranks: int) -> float:
+    """A rough step time, in bytes written: the passes, and what moves between ranks and to the host."""
+    weights = found.trainable * (2 if engine.half_weights else 4)
+    forward = found.trace.work / found.trace.samples * samples + weights * engine.accumulate
+    # Gradients are reduced once, or per micro-batch if sharded. Weights are gathered once, or in every pass.
+    reductions = engine.accumulate if engine.zero >= 2 else 1
+    gathers = (engine.zero - 1) * engine.accumulate if support.gathers_weights(engine) else 1
+    # In practice an all-reduce beats the two halves that it consists of.
+    transfers = (reductions + gathers + 0.5 * engine.zero) * (ranks - 1) / ranks
+    to_host = {"none": 0, "optimizer": 1 + reductions, "all": 1 + reductions + gathers}[engine.offload] / ranks
+    return forward * (3 + layout.recompute.extra_work) + weights * (_NETWORK_COST * transfers + _OFFLOAD_COST * to_host)
+
+
+def _change(config: Config, engine: EngineConfig, found: Probe, given: Collection[str]) -> str | None:
+    if engine.accumulate > 1 and "accumulate" not in given:
+        if found.has_batch_norm:
+            return f"Each rank's batch is split in {engine.accumulate}, so BatchNorm sees fewer samples at a time."
+        if found.trace.is_random:
+            return f"Each rank's batch is split in {engine.accumulate}, which draws other dropout masks."
+    if config.optimizer.amsgrad == "auto" and "zero" not in given and not support.takes_torch_optimizers(engine):
+        return f"AMSGrad is off at zero={engine.zero} on {engine.backend}."
+    return None

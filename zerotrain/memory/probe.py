@@ -1,0 +1,208 @@
+"""Learns what the planner needs to know of a model. It runs in a child, so it leaves no mark on the run."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import gc
+import importlib
+import multiprocessing
+import traceback
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from zerotrain.config.schema import Config, EngineConfig
+from zerotrain.data.batches import map_tensors, to_device
+from zerotrain.data.loader import Fetcher
+from zerotrain.data.stream import Draw
+from zerotrain.engines.losses import parse_losses
+from zerotrain.engines.model.precision import autocast, keep_fp32, weight_dtype
+from zerotrain.engines.model.units import choose_units, group_parameters
+from zerotrain.engines.wrapping import open_engine
+from zerotrain.errors import InputError
+from zerotrain.memory import recomputing, stand_ins
+from zerotrain.memory.recomputing import Recomputation
+from zerotrain.memory.timeline import Trace
+from zerotrain.memory.tracing import trace_pass
+from zerotrain.runtime import console, ranks, seeds
+from zerotrain.training.evaluation import Evaluator
+from zerotrain.training.job import build_dataset, build_seeded
+
+_SAMPLES_SEEN = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way to recompute, and the parameters that stage 3 then has outside all units and in its largest."""
+
+    recompute: Recomputation
+    root: int
+    largest_unit: int
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`process_bytes` is the resident size of a rank that holds its libraries and data sets, and no model."""
+
+    trace: Trace
+    layouts: list[Layout]
+    trainable: int
+    frozen: int
+    largest_parameter: int
+    buffer_bytes: int
+    has_batch_norm: bool
+    is_real: bool
+    sample_bytes: int = 0
+    process_bytes: int = 0
+
+
+class _Tiny(nn.Linear):
+    def forward(self, batch: torch.Tensor) -> torch.Tensor:
+        return super().forward(batch).square().mean()
+
+
+def warm_up(config: Config) -> None:
+    """Take a step on a tiny model, on all ranks. The engines load some 200 MiB of libraries only when first used."""
+    settings = EngineConfig(backend=config.engine.backend, zero=config.engine.zero, precision=config.engine.precision)
+    optimizer = dataclasses.replace(config.optimizer, groups=[])
+    with seeds.state_kept(), contextlib.closing(open_engine(lambda: _Tiny(256, 256), settings, optimizer)) as engine:
+        engine.forward(torch.ones(256, 256))
+        engine.backward()
+        engine.step()
+
+
+def probe(config: Config, samples: int, choose_recompute: bool) -> Probe:
+    """Trace the model on fake tensors, or on one real sample if its shapes depend on values.
+
+    Call `warm_up` first. `samples` is the largest micro-batch. Without `choose_recompute`, the only layout is the
+    config's own.
+    """
+    if config.train.tensorboard:
+        importlib.import_module("torch.utils.tensorboard")
+    # The run will hold both, so they stay alive until the process is measured.
+    holdings = build_dataset(config, "train"), Evaluator(config) if config.data.val is not None else None
+    fetcher = Fetcher(holdings[0], config.train.seed)
+    draws = [Draw(0, int(i)) for i in np.unique(np.linspace(0, len(holdings[0]) - 1, _SAMPLES_SEEN).astype(int))]
+    sample_bytes, largest = max((_batch_bytes(fetcher.fetch([draw]).batch), draw) for draw in draws)
+    # BatchNorm may refuse a single sample.
+    for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
+        batch = fetcher.fetch([largest] * count).batch
+        found = _in_child(functools.partial(_probe, config, batch, count, samples, is_real, choose_recompute))
+        if not isinstance(found, Exception):
+            break
+    else:
+        raise found
+    result, theirs = found
+    mine = _resident_by_file()
+    process = sum(max(mine.get(path, 0), theirs.get(path, 0)) for path in mine | theirs)
+    if isinstance(config.model, nn.Module):
+        process -= sum(p.nbytes for p in config.model.parameters() if p.is_cpu)
+    return dataclasses.replace(result, sample_bytes=sample_bytes, process_bytes=process)
+
+
+def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:
+    engine, device = config.engine, ranks.device()
+    build = functools.partial(build_seeded, config, config.model, "model")
+    batch, mode = to_device(batch, device), FakeTensorMode(allow_non_fake_inputs=True)
+    if is_real:
+        model = stand_ins.build_computable(build, weight_dtype(engine), device)
+    else:
+        model, batch = stand_ins.build_hollow(build), map_tensors(batch, mode.from_tensor)
+        with mode:
+            stand_ins.replace_tensors(
+                model,
+                lambda parameter, dtype: torch.empty(parameter.shape, dtype=dtype, device=device),
+                lambda buffer: torch.empty_like(buffer, device=device),
+                weight_dtype(engine),
+            )
+    keep_fp32(model.train(), engine)
+    if hasattr(model, "set_epoch"):
+        model.set_epoch(0)  # type: ignore[operator]
+
+    def loss_of() -> torch.Tensor:
+        with autocast(engine.precision):
+            output = model(batch)
+        return parse_losses(output, device).total
+
+    with contextlib.nullcontext() if is_real else mode:
+        trace = trace_pass(model, loss_of, count, engine.sync_bn)
+    own = [recomputing.resolve(model, trace, engine.recompute)]
+    options = recomputing.ladder(model, trace, samples) if choose_recompute else own
+    return _describe(model, trace, [_layout(model, engine, option) for option in options], is_real)
+
+
+def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bool) -> Probe:
+    called = {call.name for call in trace.calls}
+    return Probe(
+        trace,
+        layouts,
+        trainable=_count(p for p in model.parameters() if p.requires_grad),
+        frozen=_count(p for p in model.parameters() if not p.requires_grad),
+        largest_parameter=max((parameter.numel() for parameter in model.parameters()), default=0),
+        buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
+        has_batch_norm=any(isinstance(m, _BatchNorm) and m.training and n in called for n, m in model.named_modules()),
+        is_real=is_real,
+    )
+
+
+def _layout(model: nn.Module, engine: EngineConfig, option: Recomputation) -> Layout:
+    groups = group_parameters(model, choose_units(model, engine, option.modules))
+    sizes = {unit: _count(map(model.get_parameter, names)) for unit, names in groups.items()}
+    return Layout(option, sizes.pop(""), max(sizes.values(), default=0))
+
+
+def _count(parameters: Iterable[torch.Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _batch_bytes(batch: Any) -> int:
+    sizes: list[int] = []
+    map_tensors(batch, lambda tensor: sizes.append(tensor.numel() * tensor.element_size()))
+    return sum(sizes)
+
+
+def _resident_by_file() -> dict[str, int]:
+    """A child shows only those pages of a library that it has used itself, so the two are compared file by file."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return {mapping.path: mapping.rss for mapping in psutil.Process().memory_maps()}
+
+
+def _in_child(work: Callable[[], Any]) -> Any:
+    """What `work` returns in another process and what that process then holds, or else the error to raise."""
+    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_child_main, args=(work, sender), daemon=True)
+    child.start()
+    sender.close()
+    try:
+        return receiver.recv()
+    except EOFError:
+        child.join()
+        return InputError(f"The memory probe ended with status {child.exitcode}. One sample may not fit this machine.")
+    finally:
+        receiver.close()
+        child.kill()
+        child.join()
+
+
+def _child_main(work: Callable[[], Any], sender: Any) -> None:
+    # As in a loader's worker: OpenMP's threads do not survive a fork.
+    torch.set_num_threads(1)
+    try:
+        with console.muted():
+            console.silence()
+            result: Any = work(), _resident_by_file()
+    except InputError as error:
+        result = error
+    except Exception:
+        result = RuntimeError(f"The model failed in the memory probe:\n{traceback.format_exc()}")
+    sender.send(result)

@@ -1,0 +1,127 @@
+"""When each tensor of a pass lives, and what that adds up to with other batch sizes or with recomputation."""
+
+import bisect
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+
+@dataclass
+class Block:
+    """One allocation. `died` is when the program let go of it, whatever autograd has saved."""
+
+    size: int
+    born: float
+    died: float = math.inf
+    written: float = -1
+    per_sample: bool = True
+
+
+@dataclass
+class Save:
+    """Autograd's hold on a block, or on None for a tensor that is older than the pass."""
+
+    block: int | None
+    time: float
+    used: float = math.inf
+    released: float = math.inf
+
+
+@dataclass
+class Call:
+    """One call of a module. `work` is that of `Trace.work`."""
+
+    name: str
+    start: float
+    inputs: list[int]
+    end: float = math.inf
+    work: float = 0.0
+    changes_state: bool = False
+
+
+@dataclass
+class Trace:
+    """A forward and a backward pass over `samples` samples. Times count events."""
+
+    samples: int
+    blocks: list[Block] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    # When each parameter's gradient is complete, and its number of elements.
+    gradients: list[tuple[float, int]] = field(default_factory=list)
+    backward_from: float = math.inf
+    # The forward pass's time, as the bytes that could be written in it.
+    work: float = 0.0
+    is_random: bool = False
+
+    def saves_in(self, call: Call) -> list[Save]:
+        first, last = (bisect.bisect(self.saves, time, key=lambda save: save.time) for time in (call.start, call.end))
+        return self.saves[first:last]
+
+    def blocks_in(self, call: Call) -> range:
+        return range(
+            *(bisect.bisect(self.blocks, time, key=lambda block: block.born) for time in (call.start, call.end))
+        )
+
+    def without_saves(self) -> "Trace":
+        """The pass as it runs with no gradients."""
+        return replace(self, saves=[])
+
+    def can_replay(self, call: Call) -> bool:
+        return not call.changes_state and all(self.blocks[i].written < call.start for i in call.inputs)
+
+
+class Timeline:
+    """The lifetimes of a trace's blocks, had the modules in `recomputed` been recomputed.
+
+    Without `keeps_casts`, half copies of the weights are made again when needed, as at stage 3.
+    """
+
+    def __init__(self, trace: Trace, recomputed: Collection[str] = (), keeps_casts: bool = True) -> None:
+        ends, replays = [block.died for block in trace.blocks], []
+        dropped: set[int] = set()
+        for call in trace.calls:
+            if call.name in recomputed and (saves := trace.saves_in(call)):
+                dropped.update(map(id, saves))
+                replays += _replay(trace, call, saves)
+                for i in call.inputs:
+                    ends[i] = max(ends[i], *(save.released for save in saves))
+        for save in trace.saves:
+            if save.block is not None and id(save) not in dropped:
+                if keeps_casts or trace.blocks[save.block].per_sample:
+                    ends[save.block] = max(ends[save.block], save.released)
+        spans = [(block, block.born, end) for block, end in zip(trace.blocks, ends, strict=True)] + replays
+        self._sizes = np.array([block.size for block, _, _ in spans], dtype=float)
+        self._per_sample = np.array([block.per_sample for block, _, _ in spans], dtype=bool)
+        self._samples = trace.samples
+        self.times, places = np.unique([[start, end] for _, start, end in spans], return_inverse=True)
+        self._starts, self._ends = places.reshape(-1, 2).T
+        self.in_backward = self.times >= trace.backward_from
+        arrivals, elements = np.array([(-1, 0), *trace.gradients], dtype=float).T
+        # The share of the gradients that is complete at each time.
+        self.arrived = np.cumsum(elements)[np.searchsorted(arrivals, self.times) - 1] / max(elements.sum(), 1)
+
+    def live_bytes(self, samples: int, sizes_from: float = 0, sizes_below: float = math.inf) -> np.ndarray:
+        """At each of `times`, the bytes in live blocks of the given sizes, in a pass over `samples` samples."""
+        sizes = np.where(self._per_sample, self._sizes * samples / self._samples, self._sizes)
+        sizes = sizes * ((sizes >= sizes_from) & (sizes < sizes_below))
+        count = len(self.times)
+        return np.cumsum(np.bincount(self._starts, sizes, count) - np.bincount(self._ends, sizes, count))
+
+
+def _replay(trace: Trace, call: Call, saves: list[Save]) -> list[tuple[Block, float, float]]:
+    """The call's blocks come again just before its first saved tensor is needed, up to the last that is saved."""
+    needed = min(save.used for save in saves)
+    if needed == math.inf:
+        return []
+    held: dict[int | None, float] = {}
+    for save in saves:
+        held[save.block] = max(held.get(save.block, 0), save.released)
+
+    def again(time: float) -> float:
+        return needed - (call.end - min(time, call.end)) / (call.end - call.start) / 4
+
+    blocks = [(i, trace.blocks[i]) for i in trace.blocks_in(call)]
+    return [(b, again(b.born), held.get(i, again(b.died))) for i, b in blocks if b.born < saves[-1].time]

@@ -1,0 +1,189 @@
+"""Records one training pass, on real or fake tensors, without keeping what autograd would save."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from zerotrain.data.batches import map_tensors
+from zerotrain.memory.timeline import Block, Call, Save, Trace
+
+aten = torch.ops.aten
+
+# How much arithmetic takes as long as writing one byte. It only serves to rank choices.
+_FLOPS_PER_BYTE = 30
+# What a weight's gradient may pass through on its way to the parameter.
+_HANDOVERS = (aten.add, aten._to_copy, aten.clone, aten.copy_)
+_CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
+
+
+def trace_pass(model: nn.Module, loss_of: Callable[[], torch.Tensor], samples: int, sync_bn: bool = False) -> Trace:
+    """Run `loss_of` and its backward pass. The model keeps the hooks, so it is of no use afterwards."""
+    recorder = _Recorder(model, samples, sync_bn)
+    with recorder:
+        with torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
+            loss = loss_of()
+        recorder.trace.backward_from = recorder.tick()
+        if loss.requires_grad:
+            loss.backward()
+    return recorder.trace
+
+
+class _Packed:
+    """A saved tensor. The backward pass gets zeros in its place, unless its values may decide a shape."""
+
+    def __init__(self, tensor: torch.Tensor, save: Save) -> None:
+        self.save, self._kept = save, None
+        if save.block is None:
+            self._kept = tensor.detach()
+        elif tensor.dtype == torch.bool or (not tensor.is_floating_point() and tensor.nbytes < 2**20):
+            # A copy, so that the original's life stays its own.
+            self._kept = tensor.detach().clone()
+        else:
+            self._layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+    def tensor(self) -> torch.Tensor:
+        if self._kept is not None:
+            return self._kept
+        shape, stride, dtype, device = self._layout
+        extent = 1 + sum((length - 1) * step for length, step in zip(shape, stride, strict=True) if length)
+        return torch.zeros(extent, dtype=dtype, device=device).as_strided(shape, stride)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, model: nn.Module, samples: int, sync_bn: bool) -> None:
+        super().__init__()
+        self.trace, self.tick, self._sync_bn = Trace(samples), itertools.count().__next__, sync_bn
+        self._paused = False
+        self._live: dict[int, int] = {}
+        self._weights = {_key(parameter) for parameter in model.parameters()}
+        self._state = self._weights | {_key(buffer) for buffer in model.buffers()}
+        self._sources: dict[int, list[int]] = {}
+        self._open: list[tuple[Call, nn.Module, list[Any]]] = []
+        for name, module in model.named_modules():
+            module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True)
+            module.register_forward_hook(self._leave, always_call=True)
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(self._take_gradient)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if not self._paused and (outputs := _dense(result)):
+            self._record(func, args, kwargs or {}, result, outputs)
+        return result
+
+    def pack(self, tensor: torch.Tensor) -> _Packed:
+        save = Save(self._live.get(_key(tensor)) if _dense(tensor) else None, self.tick())
+        self.trace.saves.append(save)
+        packed = self._unrecorded(lambda: _Packed(tensor, save))
+        weakref.finalize(packed, lambda: setattr(save, "released", self.tick()))
+        return packed
+
+    def unpack(self, packed: _Packed) -> torch.Tensor:
+        packed.save.used = min(packed.save.used, self.tick())
+        return self._unrecorded(packed.tensor)
+
+    def _unrecorded(self, work: Callable[[], Any]) -> Any:
+        self._paused = True
+        try:
+            return work()
+        finally:
+            self._paused = False
+
+    def _record(self, func: Any, args: Any, kwargs: Any, result: Any, outputs: list[torch.Tensor]) -> None:
+        trace, now, op, inputs = self.trace, self.tick(), func.overloadpacket, _dense((args, kwargs))
+        known = {_key(tensor) for tensor in inputs}
+        in_forward = now < trace.backward_from
+        per_sample = not (in_forward and inputs and all(map(self._is_from_weights, known)))
+        fresh = {_key(t): t for t in outputs if _key(t) not in known and _key(t) not in self._live}
+        # Unwatched, autograd sums two gradients in place. So the sum counts from when its terms are gone.
+        born = now + 2.5 if not in_forward and op is aten.add else now
+        for key, tensor in fresh.items():
+            self._live[key] = len(trace.blocks)
+            trace.blocks.append(Block(tensor.untyped_storage().nbytes(), born, per_sample=per_sample))
+            weakref.finalize(tensor.untyped_storage(), self._free, key)
+        if scratch := self._scratch(op, inputs, outputs):
+            trace.blocks.append(Block(scratch, now, now + 0.5))
+        written = [_key(t) for t in outputs if _key(t) in known] if func._schema.is_mutable else []
+        self._note_writes(written, now)
+        if in_forward:
+            flops = flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
+            trace.work += flops / _FLOPS_PER_BYTE + (sum(t.nbytes for t in outputs) if fresh or written else 0)
+            trace.is_random |= _draws_random_numbers(func, args, kwargs)
+        elif op in _HANDOVERS and (block := self._live.get(_key(outputs[0]))) is not None:
+            alike = [_key(t) for t in inputs if t.numel() == outputs[0].numel()]
+            self._sources[block] = [self._live[key] for key in alike if key in self._live]
+
+    def _scratch(self, op: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+        """What a kernel allocates for itself, where no dispatch shows it."""
+        if op in _CONVOLUTIONS and inputs[0].is_cpu:
+            # oneDNN works on copies in a layout of its own.
+            return inputs[0].nbytes + (outputs[0].nbytes if op is aten.convolution else inputs[1].nbytes)
+        return 4 * inputs[0].numel() if self._sync_bn and "batch_norm_backward" in str(op) else 0
+
+    def _is_from_weights(self, key: int) -> bool:
+        return key in self._weights or (key in self._live and not self.trace.blocks[self._live[key]].per_sample)
+
+    def _note_writes(self, keys: list[int], now: int) -> None:
+        for key in keys:
+            if key in self._live:
+                self.trace.blocks[self._live[key]].written = now
+            elif self._open and not (key in self._state and isinstance(self._open[-1][1], _NormBase)):
+                self._note_change_of_state()
+
+    def _note_change_of_state(self) -> None:
+        for call, _, _ in self._open:
+            call.changes_state = True
+
+    def _free(self, key: int) -> None:
+        block = self.trace.blocks[self._live.pop(key)]
+        block.died = max(self.tick(), block.born)
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        tensors: list[torch.Tensor] = []
+        map_tensors((args, kwargs), lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
+        inputs = [self._live[key] for key in map(_key, _dense(tensors)) if key in self._live]
+        tensors.clear()
+        call = Call(name, self.tick(), inputs, work=-self.trace.work)
+        self._open.append((call, module, list(module._buffers.values())))
+
+    def _leave(self, _module: nn.Module, _args: Any, _output: Any) -> None:
+        call, module, buffers = self._open[-1]
+        if list(map(id, buffers)) != list(map(id, module._buffers.values())):
+            self._note_change_of_state()
+        self._open.pop()
+        call.end, call.work = self.tick(), call.work + self.trace.work
+        if call.end < self.trace.backward_from:
+            self.trace.calls.append(call)
+
+    def _take_gradient(self, parameter: torch.Tensor) -> None:
+        self.trace.gradients.append((self.tick(), parameter.numel()))
+        pending = [self._live[key] for key in map(_key, _dense(parameter.grad)) if key in self._live]
+        while pending:
+            block = pending.pop()
+            self.trace.blocks[block].per_sample = False
+            pending += self._sources.pop(block, [])
+        parameter.grad = None
+
+
+def _draws_random_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    takes_rate = any(argument.name == "dropout_p" for argument in func._schema.arguments)
+    return bool(given.get("dropout_p")) if takes_rate else torch.Tag.nondeterministic_seeded in func.tags
+
+
+def _dense(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided]
+
+
+def _key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
