@@ -28,9 +28,7 @@ def build_optimizer(setup: Setup) -> torch.optim.Optimizer:
     config = setup.optimizer
     if not optimizers.wants_engine_adam(config):
         return setup.torch_optimizer()
-    reason = _provide(CPUAdamLoader, "cpu_adam", _build_cpu_kernel)
-    if not reason and torch.cuda.is_available():
-        reason = _provide(FusedOptimizerLoader, "fused_optim", _build_cuda_kernel)
+    reason = provide_kernels()
     if reason and not support.takes_torch_optimizers(setup.engine):
         raise InputError(
             f"engine.zero=3 on colossalai needs HybridAdam's kernel, but {reason}. "
@@ -40,6 +38,14 @@ def build_optimizer(setup: Setup) -> torch.optim.Optimizer:
         return setup.without_kernel("HybridAdam", reason)
     # It defaults to decoupled decay.
     return HybridAdam(setup.groups(), **optimizers.adam_arguments(config), adamw_mode=config.type == "adamw")
+
+
+def provide_kernels() -> str | None:
+    """Give HybridAdam its kernels, or return why that cannot be."""
+    reason = _provide(CPUAdamLoader, "cpu_adam", _build_cpu_kernel)
+    if not reason and torch.cuda.is_available():
+        reason = _provide(FusedOptimizerLoader, "fused_optim", _build_cuda_kernel)
+    return reason
 
 
 def before_update(optimizer: torch.optim.Optimizer) -> None:
