@@ -12,6 +12,7 @@ from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.engines import support
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.wrapping import open_engine
+from zerotrain.memory.budget import apply_budget
 from zerotrain.runtime import console, host_memory, launching, ranks
 from zerotrain.training import start
 from zerotrain.training.start import TrainResult
@@ -30,8 +31,8 @@ def train(
     """
     values = override(config, {"work_dir": str(work_dir)} if work_dir else {})
     backend = _join(check_config(values).engine)
-    checked = check_config(override(values, {"engine.backend": backend}))
     resume = resume if isinstance(resume, bool) else Path(resume)
+    checked = check_config(apply_budget(override(values, {"engine.backend": backend}), "python", resume))
     return start.train(checked, "python", resume, Path(finetune) if finetune else None)
 
 

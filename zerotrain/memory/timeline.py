@@ -89,9 +89,10 @@ class Timeline:
                 for i in call.inputs:
                     ends[i] = max(ends[i], *(save.released for save in saves))
         for save in trace.saves:
-            if save.block is not None and id(save) not in dropped:
-                if keeps_casts or trace.blocks[save.block].per_sample:
-                    ends[save.block] = max(ends[save.block], save.released)
+            if save.block is None or id(save) in dropped:
+                continue
+            if keeps_casts or trace.blocks[save.block].per_sample:
+                ends[save.block] = max(ends[save.block], save.released)
         spans = [(block, block.born, end) for block, end in zip(trace.blocks, ends, strict=True)] + replays
         self._sizes = np.array([block.size for block, _, _ in spans], dtype=float)
         self._per_sample = np.array([block.per_sample for block, _, _ in spans], dtype=bool)

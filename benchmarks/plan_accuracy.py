@@ -1,0 +1,90 @@
+"""The planner's predicted peak beside the measured one, over whole runs: build, two steps, save and export.
+
+python benchmarks/plan_accuracy.py [PATTERN ...]    # all cases, or those whose names match
+
+Each case starts its ranks as `zerotrain train` does, plans, and then trains. The measured peak is the kernel's
+high-water mark of resident size, the highest of any rank. An idle rank has loaded its engine and holds no model.
+"""
+
+import argparse
+import functools
+import json
+import multiprocessing
+import tempfile
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from zerotrain.cli.ranked import run_on_ranks
+from zerotrain.config.files import find_config, read_config
+from zerotrain.config.resolving import check_config, override
+from zerotrain.config.schema import Config
+from zerotrain.runtime import host_memory
+
+FULL_3DSSD = {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "data.batch_size_per_rank": 2}
+BATCH_16 = {"data.batch_size_per_rank": 16}
+HALF = {"engine.precision": "bf16", "engine.half_weights": True}
+# Name -> config, ranks, backend, stage, other keys.
+CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
+    "GPT 25M, batch 16": ("gpt/25m", 1, "torch", 0, BATCH_16),
+    "GPT 25M, batch 16, recomputed": ("gpt/25m", 1, "deepspeed", 2, BATCH_16 | {"engine.recompute": ["blocks.*"]}),
+    "GPT 25M, two micro-batches": ("gpt/25m", 2, "colossalai", 3, {"engine.accumulate": 2}),
+    "GPT 100M, stage 2": ("gpt/100m", 2, "deepspeed", 2, {}),
+    "GPT 100M, stage 3": ("gpt/100m", 2, "deepspeed", 3, {}),
+    "GPT 100M, FSDP2": ("gpt/100m", 2, "torch", 3, {}),
+    "GPT 100M, half weights": ("gpt/100m", 2, "colossalai", 2, HALF),
+    "3DSSD, batch 2": ("3dssd/synthetic", 1, "deepspeed", 2, FULL_3DSSD),
+    "3DSSD, batch 2, recomputed": ("3dssd/synthetic", 1, "torch", 0, FULL_3DSSD | {"engine.recompute": ["*.branches"]}),
+    "PointPillars, batch 8": ("pointpillars/synthetic", 1, "torch", 0, {"data.batch_size": 8}),
+    "Motion, batch 64": ("motion/synthetic", 1, "torch", 0, {"data.batch_size": 64}),
+}
+
+
+def plan_and_train(result: Path, config: Config) -> None:
+    from zerotrain.memory.planner import KEYS, make_plan
+    from zerotrain.memory.probe import warm_up
+    from zerotrain.runtime import console, ranks
+    from zerotrain.training.start import train
+
+    console.silence()
+    warm_up(config)
+    idle = host_memory.resident_bytes()
+    predicted = make_plan(config, KEYS, ranks.size(), on_gpu=False).leanest.memory.peak if ranks.rank() == 0 else 0
+    train(config, "accuracy")
+    measured = max(ranks.gather(host_memory.peak_resident_bytes()))
+    if ranks.rank() == 0:
+        result.write_text(json.dumps([size / 2**20 for size in (idle, predicted, measured)]))
+
+
+def run_case(name: str) -> str:
+    source, ranks, backend, zero, keys = CASES[name]
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        run = {"train.steps": 2, "data.val": None, "evaluation": {}, "checkpoint": {}, "work_dir": f"{folder}/run"}
+        engine = {"engine.backend": backend, "engine.zero": zero, "engine.allocator": "lean"}
+        config = check_config(override(read_config(find_config(source)), run | engine | keys))
+        work = functools.partial(plan_and_train, result)
+        process = multiprocessing.get_context("fork").Process(target=run_on_ranks, args=(work, config, ranks))
+        process.start()
+        process.join()
+        if not result.exists():
+            raise SystemExit(f"{name} failed.")
+        idle, predicted, measured = json.loads(result.read_text())
+    pairs = [(predicted, measured), (predicted - idle, measured - idle)]
+    figures = " | ".join(f"{ours:,.0f} | {true:,.0f} | {ours / true - 1:+.1%}" for ours, true in pairs)
+    return f"| {name} | {backend} {zero} | {ranks} | {figures} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
+    patterns = parser.parse_args().patterns
+    print("| Case | Engine | Ranks | Predicted, MiB | Measured | Error | Predicted above idle | Measured | Error |")
+    print("|---" * 9 + "|", flush=True)
+    for name in CASES:
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            print(run_case(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+import dataclasses
+
+import pytest
+import torch
+import torch._dynamo  # Each probe would otherwise import it anew, as no `warm_up` runs here.
+
+from tests.memory.models import Stack, values
+from zerotrain.config.resolving import check_config
+from zerotrain.errors import InputError
+from zerotrain.memory.planner import MARGIN, given_keys, make_plan
+
+
+def plan_for(settings, ranks=2, on_gpu=False):
+    return make_plan(check_config(settings), given_keys(settings), ranks, on_gpu)
+
+
+def picks(plan):
+    """What is recommended as the budget falls through every choice's peak."""
+    budgets = sorted({int(choice.memory.peak * MARGIN) + 1 for choice in plan.allowed}, reverse=True)
+    return [dataclasses.replace(plan, budget=budget).recommended for budget in budgets]
+
+
+def test_with_room_to_spare_nothing_is_recomputed_or_split():
+    plan = plan_for(values(engine=dict(memory="1TiB")))
+    assert plan.recommended.settings == dict(zero=0, offload="none", recompute=[], accumulate=1)
+    assert not plan.probe.is_real
+
+
+@pytest.mark.parametrize(("inner", "word"), [("norm", "BatchNorm"), ("dropout", "dropout")])
+def test_the_result_changes_only_when_nothing_else_fits(inner, word):
+    plan = plan_for(values(rows=4096, inner=inner))
+    least_unsplit = min(choice.memory.peak for choice in plan.allowed if choice.micro_batch == 4)
+    split = [choice for choice in picks(plan) if choice.engine.accumulate > 1]
+    assert split and all(word in choice.change and choice.memory.peak < least_unsplit for choice in split)
+    assert any(choice.engine.recompute and not choice.change for choice in picks(plan))
+
+
+def test_a_harmless_split_comes_before_recomputation():
+    first_saving = next(choice for choice in picks(plan_for(values(rows=4096))) if choice.memory.activations < 130e6)
+    assert (first_saving.engine.accumulate, first_saving.engine.recompute, first_saving.change) == (2, [], None)
+
+
+def test_what_the_user_set_stays():
+    plan = plan_for(values(engine=dict(zero=1, recompute=[], memory="1MiB")))
+    assert {(choice.engine.zero, *choice.engine.recompute) for choice in plan.allowed} == {(1,)}
+    assert plan.recommended is None
+    assert "engine.zero, engine.recompute" in plan.shortfall()
+    assert dataclasses.replace(plan, budget=plan.least_budget).recommended
+
+
+def test_modules_with_side_effects_are_not_recomputed():
+    plan = plan_for(values(inner="counter"))
+    recomputed = {name for layout in plan.probe.layouts for name in layout.recompute.modules}
+    assert recomputed.isdisjoint({f"blocks.{i}{part}" for i in range(4) for part in ("", ".1")})
+
+
+def test_a_real_probe_agrees_with_a_fake_one():
+    fake, real = (plan_for(values(rows=4096, picks_rows=picks_rows)) for picks_rows in (False, True))
+    assert real.probe.is_real and real.probe.trace.samples == 1
+    assert real.recommended.memory.activations == pytest.approx(fake.recommended.memory.activations, rel=0.03)
+    assert "ZeRO will not help" in real.sharding_note()
+
+
+def test_a_real_probe_does_not_allocate_a_large_model():
+    settings = values(rows=1, layers=24, width=512, picks_rows=True)
+    settings["data"]["train"]["width"] = 512
+    small, large = plan_for(values(picks_rows=True)), plan_for(settings, ranks=8)
+    assert large.probe.is_real and large.probe.trainable > 100e6
+    assert large.probe.process_bytes < small.probe.process_bytes + 50e6
+    assert large.sharding_note() is None
+
+
+def test_offload_is_the_last_resort_on_a_gpu_and_none_on_a_cpu():
+    settings = values(rows=1, batch=1, layers=8, width=4096, engine=dict(backend="deepspeed"))
+    settings["data"]["train"]["width"] = 4096
+    order = [(choice.engine.zero, choice.engine.offload) for choice in picks(plan_for(settings, 8, on_gpu=True))]
+    assert order[0] == (0, "none") and order[-1] == (3, "all")
+    assert {choice.engine.offload for choice in plan_for(settings, 8).choices} == {"none"}
+
+
+def test_a_built_model_is_left_as_it_was():
+    model = Stack(inner="norm", picks_rows=True)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    plan_for(values() | dict(model=model))
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (values(engine=dict(recompute=["nothing"])), "matches nothing"),
+        (values(engine=dict(accumulate=5)), "more than the 4 samples"),
+        (values(engine=dict(offload="optimizer")), 'offload="all"'),
+        (values(depth=3), "Unknown key model.depth"),
+    ],
+)
+def test_bad_input_is_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        plan_for(settings)

@@ -1,0 +1,58 @@
+"""A trace of one batch size, against the allocator's own record of a real pass with another."""
+
+import itertools
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from tests.memory.models import Stack
+from zerotrain.engines.model.recompute import callable_modules, recompute
+from zerotrain.memory.timeline import Timeline
+from zerotrain.memory.tracing import trace_pass
+from zerotrain.recipes.gpt import GPT
+
+MODELS = {
+    "gpt": (lambda: GPT(layers=3, width=64), lambda samples: torch.randint(256, (samples, 65))),
+    "norm": (lambda: Stack(inner="norm"), lambda samples: torch.randn(samples, 64, 32)),
+    "dropout": (lambda: Stack(inner="dropout"), lambda samples: torch.randn(samples, 64, 32)),
+}
+
+
+def allocated_peak(work):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        work()
+    events = [event for event in record.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+@pytest.mark.parametrize("patterns", [[], ["blocks.*"], ["blocks.0", "blocks.1"]], ids=["none", "all", "some"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_timeline_predicts_a_real_pass(name, patterns):
+    build, batch_of = MODELS[name]
+    traced, model, one, batch = build(), build(), batch_of(1), batch_of(12)
+    modules = callable_modules(model, patterns, "recompute")
+    predicted = Timeline(trace_pass(traced, lambda: traced(one), 1), modules).live_bytes(12).max()
+    recompute(model, modules)
+    model(batch).backward()
+    assert predicted == pytest.approx(allocated_peak(lambda: model(batch).backward()), rel=0.04)
+
+
+def test_tracing_keeps_no_activations():
+    model, batch = Stack(layers=16), torch.randn(1, 512, 32)
+    plain = allocated_peak(lambda: model(batch).backward())
+    assert allocated_peak(lambda: trace_pass(model, lambda: model(batch), 1)) < plain / 4
+
+
+def test_weight_gradients_and_half_copies_do_not_grow_with_the_batch():
+    model, batch = Stack(layers=2, width=128), torch.randn(1, 1, 128)
+    timeline = Timeline(trace_pass(model, torch.autocast("cpu", torch.bfloat16)(lambda: model(batch)), 1))
+    assert timeline.live_bytes(4).max() < 1.1 * timeline.live_bytes(1).max()
+
+
+def test_a_module_that_edits_its_input_or_its_state_cannot_be_replayed():
+    model = Stack(layers=2, inner="counter")
+    model.blocks[1][1], model.blocks[1][2] = torch.nn.BatchNorm1d(256), torch.nn.ReLU(inplace=True)
+    trace = trace_pass(model, lambda: model(torch.randn(1, 8, 32)), 1)
+    refused = {call.name for call in trace.calls if not trace.can_replay(call)}
+    assert refused == {"", "blocks.0", "blocks.0.1", "blocks.1.2"}
