@@ -40,11 +40,21 @@ class MMEngineModel(Shell):
     """Builds `config` from mmengine's registries, and initialises it as a Runner does."""
 
     def __init__(
-        self, config: dict[str, Any], load_from: str | None = None, scope: str = "mmengine", imports: Any = None
+        self,
+        config: dict[str, Any],
+        load_from: str | None = None,
+        by_epoch: bool = True,
+        scope: str = "mmengine",
+        imports: Any = None,
     ) -> None:
-        weights.read_local_files_safely()
         with building("model", scope, imports):
+            if load_from or "pretrained" in repr(config).lower():
+                # init_cfg reads its files through it too.
+                weights.safe_loader()
             model = MODELS.build(unpack(config))
+            if not by_epoch:
+                # By now an IterBasedTrainLoop has opened its loader, which draws a seed. The first weights follow it.
+                torch.empty((), dtype=torch.int64).random_()
             if hasattr(model, "init_weights"):
                 model.init_weights()
         if load_from:

@@ -74,7 +74,7 @@ def _translate(runner: Section) -> Values:
     values["model"] = {"type": "mmengine", "config": pack(model), "load_from": runner.take("load_from"), **library}
     values["work_dir"] = runner.take("work_dir")
     loop = runner.section("train_cfg")
-    by_epoch = _counts_epochs(loop)
+    by_epoch = values["model"]["by_epoch"] = _counts_epochs(loop)
     counts = translate_optimization(runner, values, library, by_epoch)
     _train_loader(runner.section("train_dataloader"), values, library, counts)
     _train_loop(loop, values, by_epoch, counts, validates=_validation(runner, values, library))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.runner.checkpoint import CheckpointLoader
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
@@ -56,14 +55,17 @@ def _read_local(filename: str, map_location: Any = None) -> Any:
         raise InputError(f"{path} is not a whole weights file: {error}") from None
 
 
-def read_local_files_safely() -> None:
-    """For `init_cfg=dict(type="Pretrained")` too."""
+def safe_loader() -> Any:
+    """mmengine's checkpoint loader, which from now on reads local files safely. Its import brings in both engines."""
+    from mmengine.runner.checkpoint import CheckpointLoader
+
     CheckpointLoader.register_scheme("", _read_local, force=True)
+    return CheckpointLoader
 
 
 def load_into(model: nn.Module, source: str) -> None:
     """Take what matches, as the Runner does, and say what did not."""
-    content = CheckpointLoader.load_checkpoint(source, map_location="cpu")
+    content = safe_loader().load_checkpoint(source, map_location="cpu")
     content = content.get("state_dict", content) if isinstance(content, dict) else {}
     saved = {str(name).removeprefix("module."): t for name, t in content.items() if isinstance(t, torch.Tensor)}
     own = {name: tensor.shape for name, tensor in model.state_dict(keep_vars=True).items()}

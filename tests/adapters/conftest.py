@@ -1,0 +1,59 @@
+"""The launches that the adapters' tests share."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import launch
+from tests.adapters import tiny_transformers
+from tests.adapters.runner import train_all
+from zerotrain.engines import support
+
+MM = Path(__file__).parent / "mm_project"
+ENGINES = [(backend, zero) for backend in support.BACKENDS for zero in support.STAGES if support.is_installed(backend)]
+QUIET = ["--cfg-options", "train.tensorboard=False"]
+
+
+@pytest.fixture(scope="session")
+def by_runner(tmp_path_factory):
+    """A folder of the runs of mmengine's own Runner."""
+    folder = tmp_path_factory.mktemp("runner")
+    loaded = {"load_from": str(folder / "by_epoch" / "epoch_2.pth"), "randomness.seed": 3}
+    runs = [("by_epoch", "by_epoch", {}), ("by_iter", "by_iter", {}), ("by_epoch", "loaded", loaded)]
+    lines = [[str(MM / f"{config}.py"), str(folder / name), overrides] for config, name, overrides in runs]
+    launch.run(sys.executable, "-m", "tests.adapters.oracle", json.dumps(lines))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def one_rank(tmp_path_factory, by_runner):
+    folder = tmp_path_factory.mktemp("one_rank")
+    common = ["--backend", "torch", "--zero", "0", *QUIET]
+    jobs = {name: [MM / f"{name}.py", *common] for name in ("by_epoch", "by_iter", "old_style")}
+    jobs["loaded"] = [*jobs["by_epoch"], f"load_from={by_runner / 'by_epoch' / 'epoch_2.pth'}", "randomness.seed=3"]
+    train_all(folder, 1, jobs)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    pytest.importorskip("transformers")
+    return tiny_transformers.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def two_ranks(tmp_path_factory, tiny, one_rank):
+    folder, jobs = tmp_path_factory.mktemp("two_ranks"), {}
+    for backend, zero in ENGINES:
+        engine = ["--backend", backend, "--zero", zero, *QUIET]
+        jobs[f"mm_{backend}_{zero}"] = [MM / "by_epoch.py", "--batch-size", 8, *engine, "checkpoint.every_epochs=None"]
+        if zero == 3:
+            jobs[f"old_{backend}"] = [MM / "old_style.py", "--batch-size", 4, *engine]
+            jobs[f"gpt2_{backend}"] = [tiny / "gpt2.json", *engine, "engine.recompute=[blocks]"]
+    jobs["resnet"] = [tiny / "resnet.json", "--backend", "torch", "--zero", 3, *QUIET]
+    jobs["again"] = [one_rank / "by_epoch" / "config.json"]
+    jobs["again"] += ["--batch-size", 8, "--cfg-options", "schedule.custom.batch_size=8"]
+    train_all(folder, 2, jobs)
+    return folder

@@ -1,0 +1,45 @@
+"""Trains many command lines on the same ranks, as each launch costs an engine's import."""
+
+import argparse
+import functools
+import importlib
+import json
+import sys
+
+from tests import launch
+from zerotrain.cli import options, train
+from zerotrain.cli.ranked import run_on_new_ranks
+from zerotrain.engines import support
+
+
+def train_all(folder, ranks, jobs):
+    """`jobs` maps a name to the words after `zerotrain train`. Each run's folder is `folder / name`."""
+    lines = [[*map(str, words), "--work-dir", str(folder / name)] for name, words in jobs.items()]
+    env = {"HF_HUB_OFFLINE": "1"}
+    return launch.run(sys.executable, "-m", "tests.adapters.runner", ranks, json.dumps(lines), cwd=folder, env=env)
+
+
+def parse(words):
+    parser = argparse.ArgumentParser()
+    train.add_arguments(parser)
+    return parser.parse_args([str(word) for word in words])
+
+
+def _train_each(configs, _launched):
+    from zerotrain.training import start
+
+    for config in configs:
+        start.train(config, "unused")
+
+
+if __name__ == "__main__":
+    lines = json.loads(sys.argv[2])
+    # mmengine imports each of these that it finds, at some seconds each.
+    unused = [name for name in ("colossalai", "deepspeed") if name not in sys.argv[2]]
+    sys.modules.update(dict.fromkeys(unused + ["transformers", "bitsandbytes"] * (sys.argv[1] == "1")))
+    # Imported here, it is imported once for all forks.
+    importlib.import_module("mmengine.model")
+    configs = [options.load_config(parse(words)) for words in lines]
+    for config in configs:
+        importlib.import_module(support.adapter_module(config.engine.backend))
+    sys.exit(run_on_new_ranks(functools.partial(_train_each, configs), configs[0], int(sys.argv[1])))

@@ -1,0 +1,71 @@
+"""mmengine configs give the weights and scores that the Runner gives."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.adapters.conftest import ENGINES, MM
+from tests.launch import records
+
+
+def assert_same_run(ours, theirs):
+    weights = load_file(ours / "model.safetensors")
+    torch.testing.assert_close(weights, load_file(theirs / "model.safetensors"), rtol=0, atol=1e-5)
+    expected = json.loads((theirs / "scores.json").read_text())
+    assert set(expected) == {"toy/margin", "toy/by_place", "toy/classes"}
+    assert {key: records(ours, "val")[-1][key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["by_epoch", "by_iter", "loaded"])
+def test_one_process_matches_the_runner(one_rank, by_runner, name):
+    assert_same_run(one_rank / name, by_runner / name)
+
+
+@pytest.mark.parametrize(("backend", "zero"), ENGINES)
+def test_two_ranks_match_the_runner(two_ranks, by_runner, backend, zero):
+    assert_same_run(two_ranks / f"mm_{backend}_{zero}", by_runner / "by_epoch")
+
+
+def test_the_saved_config_trains_again(two_ranks, by_runner):
+    assert_same_run(two_ranks / "again", by_runner / "by_epoch")
+
+
+def test_intervals_and_logged_entries(one_rank):
+    assert [record["step"] for record in records(one_rank / "by_epoch", "val")] == [6, 12]
+    assert [record["step"] for record in records(one_rank / "by_iter", "val")] == [4, 8]
+    assert len(list((one_rank / "by_epoch" / "checkpoints").glob("step_*"))) == 4
+    first = records(one_rank / "by_epoch")[0]
+    assert first["loss"] == pytest.approx(first["loss_cls"] + first["loss_size"]) and "accuracy" in first
+
+
+@pytest.fixture
+def by_old_loop(monkeypatch):
+    """What mmcv 1's runner and hooks do with old_style.py, written out."""
+    from mmengine import ConfigDict
+
+    monkeypatch.syspath_prepend(MM)
+    from toy_mm import OldDetector, Scans
+
+    torch.manual_seed(0)
+    model, scans, losses = OldDetector(ConfigDict(size_weight=0.25)), Scans(8), []
+    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.01)
+    for i in range(6):
+        optimizer.param_groups[0]["lr"] = 0.02 * (0.1 if i // 2 >= 2 else 1) * (1 - (1 - min(i / 3, 1)) * 0.75)
+        samples = [scans.raw(i % 2 * 4 + j) for j in range(4)]
+        loss, _ = model._parse_losses(model(**{key: [sample[key] for sample in samples] for key in samples[0]}))
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        losses.append(loss.item())
+    return model.state_dict(), losses, model.centres([scans.raw(i)["points"] for i in range(3)]).sum().item()
+
+
+def test_the_older_protocol_matches_its_own_loop(one_rank, two_ranks, by_old_loop):
+    weights, losses, score = by_old_loop
+    for run in [one_rank / "old_style", *(two_ranks / f"old_{backend}" for backend in dict(ENGINES))]:
+        torch.testing.assert_close(load_file(run / "model.safetensors"), dict(weights), rtol=0, atol=1e-5)
+        assert [record["loss"] for record in records(run)] == pytest.approx(losses, rel=1e-5)
+        assert records(run, "val")[-1]["total"] == pytest.approx(score, abs=1e-4)

@@ -1,0 +1,164 @@
+"""What a Runner's config becomes, and what is listed as not honoured."""
+
+import json
+import math
+import pickle
+from fractions import Fraction
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.adapters.conftest import MM
+from tests.adapters.runner import parse
+from zerotrain.adapters.mmengine.portable import pack, unpack
+from zerotrain.cli import options
+from zerotrain.config.building import build
+from zerotrain.errors import InputError
+from zerotrain.training.schedules import Schedule
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """The config for some lines added to a base. Finding groups takes a child process, so they are left out."""
+    monkeypatch.syspath_prepend(MM)
+
+    def config(lines="", *words, base="by_iter"):
+        (tmp_path / "their.py").write_text(f"_base_ = {str(MM / base) + '.py'!r}\n{lines}")
+        return options.load_config(parse([tmp_path / "their.py", *words]))
+
+    return config
+
+
+def test_all_that_is_not_honoured_is_named_and_nothing_else(load, capsys):
+    load("""
+custom_hooks = [dict(type="EMAHook")]
+default_hooks = dict(timer=dict(type="IterTimerHook"), checkpoint=dict(out_dir="elsewhere"))
+train_dataloader = dict(sampler=dict(type="RepeatAugSampler"), batch_sampler=dict(type="ByAspect"), pin_memory=True)
+train_cfg = dict(dynamic_intervals=[(8, 1)])
+optim_wrapper = dict(optimizer=dict(dampening=0.5), clip_grad=dict(_delete_=True, max_norm=1, norm_type=1))
+param_scheduler = [dict(type="LinearLR"), dict(type="ReduceOnPlateauLR")]
+env_cfg = dict(cudnn_benchmark=True, dist_cfg=dict(backend="nccl"))
+compile, resume, a_variable = True, False, 3
+""")
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert {line.strip().partition(": ")[0] for line in err.splitlines()[1:]} == {
+        "custom_hooks[0] (EMAHook)",
+        "default_hooks.checkpoint.out_dir='elsewhere'",
+        "train_dataloader.sampler.type=RepeatAugSampler",
+        "train_dataloader.batch_sampler={'type'",
+        "train_cfg.dynamic_intervals=[(8, 1)]",
+        "optim_wrapper.optimizer.dampening=0.5",
+        "optim_wrapper.clip_grad.norm_type=1",
+        "param_scheduler[1].type=ReduceOnPlateauLR",
+        "env_cfg.cudnn_benchmark=True",
+        "compile",
+        "test_dataloader",
+        "test_evaluator",
+    }
+
+
+def test_flags_and_options_reach_the_keys_of_both(load):
+    words = ["optim_wrapper.optimizer.lr=0.5", "model.widths=(4,2)", "engine.sync_bn=True", "train.seed=9"]
+    config = load("engine = dict(zero=1)", "--epochs", 3, "--cfg-options", *words)
+    assert (config.optimizer.lr, config.train.epochs, config.train.steps, config.train.seed) == (0.5, 3, None, 9)
+    assert (config.engine.zero, config.engine.sync_bn, config.engine.accumulate) == (1, True, 2)
+    assert unpack(config.model["config"]).widths == (4, 2)
+
+
+def test_mixed_precision_and_the_best_checkpoint(load):
+    config = load("""
+optim_wrapper = dict(type="AmpOptimWrapper", dtype="bfloat16")
+default_hooks = dict(checkpoint=dict(save_best="toy/margin", rule="less", max_keep_ckpts=2))
+""")
+    assert (config.engine.precision, config.checkpoint.keep, config.checkpoint.every_steps) == ("bf16", 2, 4)
+    assert (config.checkpoint.best.key, config.checkpoint.best.mode) == ("toy/margin", "min")
+
+
+def test_a_config_in_the_newer_python_style(tmp_path):
+    (tmp_path / "base_of_it.py").write_text((MM / "old_style.py").read_text())
+    lines = ["from mmengine.config import read_base", "from torch.optim import SGD", "with read_base():"]
+    lines += ["    from .base_of_it import *", "optimizer = dict(type=SGD, lr=0.25)"]
+    (tmp_path / "new.py").write_text("\n".join(lines))
+    config = options.load_config(parse([tmp_path / "new.py"]))
+    assert (config.optimizer.type, config.optimizer.lr, config.train.epochs) == ("sgd", 0.25, 3)
+
+
+def test_data_root_moves_every_path_under_the_written_one(load, tmp_path):
+    (tmp_path / "count.txt").write_text("5")
+    lines = 'train_dataloader = dict(dataset=dict(data_root="data/blobs/", ann_file="data/blobs/count.txt"))'
+    config = load(lines, "--data-root", tmp_path)
+    assert len(build(config.data.train, "data.train")) == 5
+    with pytest.raises(InputError, match="this one has none"):
+        build(config.data.val, "data.val")
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("optim_wrapper.optimizer.type=RMSprop", "RMSprop is not one"),
+        ("optim_wrapper.optimizer=None", "one optimizer"),
+        ("train_dataloder.batch_size=2", "Did you mean train_dataloader"),
+        ("train_dataloader.batch_size=two", "batch_size must be a whole number"),
+        ("train_cfg.max_iters=None", "needs train_cfg.max_iters"),
+        ("model.type=Clasifier", "Clasifier is not in .* custom_imports"),
+        ("custom_imports.imports=[toy_nn]", "No module named 'toy_nn'"),
+        ("load_from=missing.pth", "missing.pth does not exist"),
+    ],
+)
+def test_errors_name_the_key(load, option, message):
+    with pytest.raises(InputError, match=message):
+        build(load("", "--cfg-options", option).model, "model")
+
+
+class _Touches:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_load_from_reports_what_differs_and_runs_nothing_in_the_file(load, tmp_path, caplog, zipped):
+    saved = {"module.head.bias": torch.arange(3.0), "neck.bias": torch.ones(99), "extra": torch.ones(1)}
+    content = {"state_dict": saved, "meta": _Touches(tmp_path / "ran")}
+    torch.save(content, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
+    spec = load(f"load_from = {str(tmp_path / 'w.pth')!r}").model
+    assert build(spec, "model").state_dict()["head.bias"].tolist() == [0, 1, 2]
+    assert "neck.bias" in caplog.text and "only saved: extra" in caplog.text
+    (tmp_path / "w.pth").write_bytes(pickle.dumps(content["meta"], 2))
+    with pytest.raises(InputError, match="not a whole weights file"):
+        build(spec, "model")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_uneven_epoch_is_reported_and_the_rate_still_follows_the_epochs(load, caplog):
+    config = load('lr_config = dict(_delete_=True, policy="step", step=1, gamma=0.5)', base="old_style")
+    schedule = Schedule(config.schedule, 1.0, 8, Fraction(10, 4))
+    assert [schedule.lr(update) for update in range(8)] == [0.5 ** (4 * update // 10) for update in range(8)]
+    assert "drop_last is not honoured" in caplog.text
+
+
+def test_the_older_cyclic_policy_follows_its_two_cosines(load):
+    lines = 'lr_config = dict(_delete_=True, policy="cyclic", target_ratio=(10, 1e-4), cyclic_times=1)\n'
+    config = load(lines + 'momentum_config = dict(policy="cyclic", target_ratio=(0.5, 1))', base="old_style")
+    schedule = Schedule(config.schedule, 1.0, 3000, Fraction(1000))
+
+    def wave(first, last, fraction):
+        return pytest.approx(last + (first - last) * (1 + math.cos(math.pi * fraction)) / 2, abs=1e-3)
+
+    assert [schedule.lr(300), schedule.lr(2550)] == [wave(1, 10, 0.25), wave(10, 1e-4, 0.75)]
+    assert [schedule.momentum(300), schedule.momentum(2550)] == [wave(0.9, 0.45, 0.25), wave(0.45, 0.9, 0.75)]
+
+
+def nested(parts):
+    keys = st.sampled_from(["a", "type"]) | st.integers(0, 3)
+    return st.lists(parts, max_size=3) | st.tuples(parts, parts) | st.dictionaries(keys, parts, max_size=3)
+
+
+@given(st.recursive(st.sampled_from([None, 1, 0.5, "text", math.inf, Fraction]), nested))
+def test_values_survive_json(value):
+    assert unpack(json.loads(json.dumps(pack(value)))) == value
