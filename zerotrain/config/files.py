@@ -50,7 +50,8 @@ def read_config(path: Path) -> dict[str, Any]:
 def is_runner_config(values: dict[str, Any]) -> bool:
     """Whether this was written for mmengine's Runner, or for mmcv's before it."""
     data = values.get("data")
-    return "samples_per_gpu" in data if isinstance(data, dict) else "train_dataloader" in values
+    has_loader = any(f"{split}_dataloader" in values for split in ("train", "val", "test"))
+    return has_loader or (isinstance(data, dict) and "samples_per_gpu" in data)
 
 
 def _is_helper(key: str, value: Any, path: Path, text: str) -> bool:
@@ -60,7 +61,7 @@ def _is_helper(key: str, value: Any, path: Path, text: str) -> bool:
     if str(key).startswith("_") or inspect.ismodule(value) or callable(value):
         return True
     code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", text)
-    uses = rf"\b{re.escape(str(key))}\b(?!\s*=[^=])"
+    uses = rf"""(?<!["'])\b{re.escape(str(key))}\b(?!\s*=[^=])"""
     return path.suffix == ".py" and re.search(uses, code) is not None
 
 

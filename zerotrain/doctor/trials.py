@@ -29,6 +29,7 @@ _FIXES = {
     r"No space left|No space is left": "Make room in {scratch} and /dev/shm, or set TMPDIR to a folder that has some.",
     r"Permission denied|Read-only file|Not a directory": "Set ZEROTRAIN_CACHE and TMPDIR to writable folders.",
     r"SIGKILL|[Oo]ut of memory": "Free some memory: a rank needs about 1 GiB of it, and of its GPU's.",
+    r"FSDP requires CUDA": "This torch shards only on GPUs. Run pip install --upgrade torch, or train with --zero 1.",
     r"SIGILL": "A cached kernel was built for another CPU. Delete the kernels folder of zerotrain's cache.",
     r"CUDA_HOME|nvcc": "Install the CUDA toolkit of torch's version, and set CUDA_HOME to it.",
     r"NCCL": "Run again with NCCL_DEBUG=INFO. NCCL_P2P_DISABLE=1, or a container's --shm-size=1g, often cures it.",

@@ -44,7 +44,7 @@ def translate(file: Values, options: Mapping[str, Any], flags: Mapping[str, Any]
     theirs = {key: value for key, value in options.items() if _is_theirs(key, file)}
     ours = {key: value for key, value in options.items() if key not in theirs}
     runner, dropped = override(file, theirs), list[str]()
-    if "train_dataloader" not in runner:
+    if "train_dataloader" not in runner and "data" in runner:
         runner = legacy.upgrade(runner, dropped)
     values = override(override(_translate(Section(runner, "", dropped)), ours), flags)
     if (schedule := values["schedule"].get("custom", {})).get("base_batch_size"):
