@@ -31,7 +31,7 @@ def join(timeout_seconds: float) -> None:
     os.environ.setdefault("LOCAL_RANK", "0")
     if backend == "nccl":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    elif launched:
+    elif launched and os.sched_getscheduler(0) == os.SCHED_OTHER:
         # When ranks fill the cores, gloo's threads preempt the holder of a lock and then spin on it. Threads of
         # this scheduling class, which they inherit, do not preempt. Small collectives get about 3 times quicker.
         with contextlib.suppress(OSError):

@@ -18,7 +18,8 @@ def connect(setup: Setup) -> dict[str, Any]:
     """Let DeepSpeed use the job's process group, and return its checked config."""
     if not torch.cuda.is_available():
         # Its shared-memory collective is no faster than gloo, and leaves 66 MiB per rank in /dev/shm.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Replacing the table, and not editing it, also spares seconds of probing every op.
+        deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         # It refuses fp16 weights unless oneDNN has fp16 kernels, but torch has portable ones.
         get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed()
@@ -59,7 +60,8 @@ class DeepSpeedAdapter(Adapter):
         return self.engine(token)
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
-        self.engine.backward(loss, scale_wrt_gas=False)
+        # Given the very tensor that it returned, stage 0 divides by the number of micro-batches regardless.
+        self.engine.backward(loss.clone(), scale_wrt_gas=False)
 
     def update(self) -> None:
         if self.has_cpu_kernel:

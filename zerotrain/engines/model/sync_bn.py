@@ -68,7 +68,8 @@ class _Synchronised:
         self.history: list[tuple[torch.Tensor, _Statistics]] = []
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
-        if not self.layer.training or not (self.lockstep.running or in_backward()):
+        alone = ranks.size() == 1 and x.numel() > self.layer.num_features
+        if alone or not self.layer.training or not (self.lockstep.running or in_backward()):
             return self.plain(x)
         if in_backward():
             return self._normalise(self.lockstep.token.detach().requires_grad_(), self._remembered(x), x)[1]
