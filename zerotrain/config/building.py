@@ -44,30 +44,32 @@ def build(spec: Any, key: str) -> Any:
     """The object that `spec` describes. `key` is its place in the config."""
     if not isinstance(spec, dict):
         return spec
-    factory = locate(spec["type"], key)
-    arguments = {name: value for name, value in spec.items() if name != "type"}
-    _check_arguments(factory, arguments, key, builtin=spec["type"] in BUILTINS)
+    factory, arguments = check_spec(spec, key)
     try:
         return factory(**arguments)
     except FileNotFoundError as error:
         raise InputError(f"{key}: {error}") from None
 
 
-def _check_arguments(factory: Callable[..., Any], arguments: dict[str, Any], key: str, builtin: bool) -> None:
+def check_spec(spec: dict[str, Any], key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """What to call, and its arguments, checked against its signature."""
+    factory = locate(spec["type"], key)
+    arguments = {name: value for name, value in spec.items() if name != "type"}
+    # Users' own annotations are often loose, so only built-ins are held to theirs.
+    typed = spec["type"] in BUILTINS
     try:
-        parameters = inspect.signature(factory).parameters
+        parameters = inspect.signature(factory, eval_str=typed).parameters
     except ValueError:
-        return
+        return factory, arguments
     named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for name, value in arguments.items():
         if name not in named and not takes_any:
             raise InputError(f"Unknown key {key}.{name}. {suggestion(name, named)}")
-        # Users' own annotations are often loose, so only built-ins are held to theirs.
-        hint = named[name].annotation if builtin and name in named else None
-        hint = {"int": int, "float": float, "bool": bool}.get(hint, hint) if isinstance(hint, str) else hint
-        if hint in (int, float, bool):
-            arguments[name] = check_value(hint, value, f"{key}.{name}")
+        if typed and name in named and not isinstance(value, Path):
+            checked = check_value(named[name].annotation, value, f"{key}.{name}")
+            arguments[name] = checked if isinstance(checked, int) else value
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"The config needs {key}.{name}.")
+    return factory, arguments

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from zerotrain.errors import InputError
@@ -40,6 +40,7 @@ _RULES = {
     Below: _Rule("below", lambda value, bound: value < bound),
 }
 _NOUNS = {int: "a whole number", float: "a number", str: "text", bool: "True or False", type(None): "None"}
+_LISTS = (list, Sequence, Collection)
 _UNIONS = (typing.Union, types.UnionType)
 
 
@@ -87,13 +88,13 @@ def check_value(hint: Any, value: Any, key: str) -> Any:
     if origin is Literal:
         if any(value == choice and type(value) is type(choice) for choice in arguments):
             return value
-    elif origin is list:
-        if isinstance(value, list | tuple):
+    elif origin in _LISTS or (origin is tuple and arguments[-1] is ...):
+        if isinstance(value, list | tuple | range):
             return [check_value(arguments[0], item, f"{key}[{i}]") for i, item in enumerate(value)]
     elif origin is tuple:
         if isinstance(value, list | tuple) and len(value) == len(arguments):
             return tuple(check_value(arguments[i], item, f"{key}[{i}]") for i, item in enumerate(value))
-    elif origin is dict:
+    elif origin in (dict, Mapping):
         if isinstance(value, Mapping):
             return {
                 check_value(arguments[0], name, f"A key of {key}"): check_value(arguments[1], item, f"{key}.{name}")
@@ -148,6 +149,6 @@ def _describe(hint: Any) -> str:
         return " or ".join(repr(choice) for choice in arguments)
     if origin in _UNIONS:
         return " or ".join(_describe(member) for member in arguments)
-    if origin is tuple:
+    if origin is tuple and arguments[-1] is not ...:
         return f"a list of {len(arguments)} values"
-    return "a list" if origin is list else _NOUNS.get(hint, "a dict")
+    return "a list" if origin in (*_LISTS, tuple) else _NOUNS.get(hint, "a dict")

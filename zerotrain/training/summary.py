@@ -41,16 +41,19 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         f"recompute {' '.join(engine.recompute)}": engine.recompute,
     }
     frozen = run["parameters"] - run["trainable_parameters"]
+    threads = _many(torch.get_num_threads(), "thread")
+    epochs = job.total_steps * stream.batch_size / stream.length
+    per_rank = stream.batch_size // ranks.size()
     rows = {
         "model": f"{type(job.engine.model).__name__}, {run['parameters']:,} parameters"
         + (f", {frozen:,} frozen" if frozen else ""),
         "engine": f"{engine.backend}, ZeRO {engine.zero} ({run['engine']})",
         "optimizer": f"{run['optimizer']}, lr {job.config.optimizer.lr:g}, {job.config.schedule.type} schedule",
         "precision": ", ".join([engine.precision, *(text for text, on in extras.items() if on)]),
-        "ranks": f"{ranks.size()} on {run['device']}, {run['communication']}, {_many(torch.get_num_threads(), 'thread')} each",
-        "data": f"{_many(stream.length, 'sample')}; batch {stream.batch_size}, {stream.batch_size // ranks.size()} per rank"
+        "ranks": f"{ranks.size()} on {run['device']}, {run['communication']}, {threads} each",
+        "data": f"{_many(stream.length, 'sample')}; batch {stream.batch_size}, {per_rank} per rank"
         + (f" in {stream.accumulate} micro-batches" if stream.accumulate > 1 else ""),
-        "length": f"{_many(job.total_steps, 'step')}, {job.total_steps * stream.batch_size / stream.length:.3g} epochs"
+        "length": f"{_many(job.total_steps, 'step')}, {epochs:.3g} epochs"
         + (f"; resumed from step {job.progress.step}" if job.progress.step else ""),
         "folder": shown(folder),
     }
