@@ -50,19 +50,17 @@ class Estimator:
         large = timeline.live_bytes(micro_batch, sizes_from=heap_below)
         evaluation = held.resident + held.in_forward + self._evaluation_bytes(micro_batch)
         constant = frozen + probe.buffer_bytes
-        peak = max(_peak(held, timeline, large) + heap + batch, evaluation) + constant
-        offloaded = 0
-        if self._on_gpu and engine.offload != "none":
-            offloaded = state.total if engine.offload == "all" else state.optimizer
-        process = _CUDA_BYTES if self._on_gpu else probe.process_bytes
-        return Estimate(
-            state,
-            offloaded,
-            buffers=max(0, int(_peak(held, timeline, 0 * large) + constant - (state.total - offloaded))),
-            activations=int(large.max() + heap + batch),
-            process=process,
-            peak=int(process + max(peak, held.in_build + constant)),
-        )
+        peak = constant + max(_peak(held, timeline, large) + heap + batch, evaluation, held.in_build)
+        if self._on_gpu:
+            process, peak = _CUDA_BYTES, _CUDA_BYTES + peak
+            offloaded = {"none": 0, "optimizer": state.optimizer, "all": state.total}[engine.offload]
+        else:
+            # The export reads each tensor in pieces, and puts it together.
+            export = constant + held.resident + heap + 2 * 4 * probe.largest_parameter
+            process, offloaded = probe.process_bytes, 0
+            peak = max(process + peak, process + export, probe.parent_bytes)
+        buffers = max(0, _peak(held, timeline, 0 * large) + constant - (state.total - offloaded))
+        return Estimate(state, offloaded, int(buffers), int(large.max() + heap + batch), process, int(peak))
 
     def _state(self, engine: EngineConfig) -> ModelState:
         state = model_state_bytes(self._probe.trainable, self._ranks, engine, self._config.optimizer)

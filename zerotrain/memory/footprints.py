@@ -69,7 +69,7 @@ def footprint(engine: EngineConfig, optimizer: OptimizerConfig, sizes: Sizes, on
     if on_gpu or support.gathers_weights(engine):
         return held
     # The model is built in fp32 and then copied into the engine's own buffers.
-    return replace(held, in_build=4 * sizes.parameters + size.whole)
+    return replace(held, in_build=4 * sizes.parameters + size.whole + size.widened)
 
 
 def _ddp(size: _Bytes) -> Footprint:

@@ -50,7 +50,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Probe:
-    """`process_bytes` is the resident size of a rank that holds its libraries and data sets, and no model."""
+    """`process_bytes` is the resident size of a rank with its libraries and data sets, and no model.
+
+    `parent_bytes` is that of the process which forked the ranks, if one did.
+    """
 
     trace: Trace
     layouts: list[Layout]
@@ -62,6 +65,7 @@ class Probe:
     is_real: bool
     sample_bytes: int = 0
     process_bytes: int = 0
+    parent_bytes: int = 0
 
 
 class _Tiny(nn.Linear):
@@ -105,7 +109,8 @@ def probe(config: Config, samples: int, choose_recompute: bool) -> Probe:
     process = sum(max(mine.get(path, 0), theirs.get(path, 0)) for path in mine | theirs)
     if isinstance(config.model, nn.Module):
         process -= sum(p.nbytes for p in config.model.parameters() if p.is_cpu)
-    return dataclasses.replace(result, sample_bytes=sample_bytes, process_bytes=process)
+    parent = psutil.Process(starter.pid).memory_info().rss if (starter := multiprocessing.parent_process()) else 0
+    return dataclasses.replace(result, sample_bytes=sample_bytes, process_bytes=process, parent_bytes=parent)
 
 
 def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:

@@ -21,7 +21,7 @@ def build_hollow(build: Build) -> nn.Module:
     """The model with meta parameters and real buffers. One whose constructor reads its weights is built whole."""
     hollowed = WeakIdKeyDictionary()
 
-    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def hollow(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return parameter
         if parameter not in hollowed:
