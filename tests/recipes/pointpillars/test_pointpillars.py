@@ -93,6 +93,7 @@ def test_a_pillar_gets_its_ten_features_and_lands_in_its_cell():
     ]
     torch.testing.assert_close(described, torch.tensor([[*expected, [0] * 10]]))
     assert image.shape == (2, 64, 16, 24)
+    assert image.is_contiguous()
     assert image.any(dim=1).nonzero().tolist() == [[1, 1, 3]]
 
 

@@ -83,10 +83,10 @@ class PointPillars(nn.Module):
         ]
         encoded = self.encoder(torch.cat([self._describe(pillars) for pillars in frames]))
         width, height = self.grid
-        cells = [(frame * height + each.cells[:, 1]) * width + each.cells[:, 0] for frame, each in enumerate(frames)]
-        image = encoded.new_zeros(len(clouds) * height * width, encoded.shape[1])
-        image[torch.cat(cells)] = encoded
-        return image.view(len(clouds), height, width, -1).permute(0, 3, 1, 2)
+        frame, x, y = torch.cat([F.pad(each.cells, (1, 0), value=i) for i, each in enumerate(frames)]).unbind(dim=1)
+        image = encoded.new_zeros(len(clouds), encoded.shape[1], height, width)
+        image[frame, :, y, x] = encoded
+        return image
 
     def _describe(self, pillars: Pillars) -> Tensor:
         """Each point's four values, then its offsets from its pillar's mean and from its pillar's centre."""
