@@ -1,0 +1,136 @@
+"""Runs zerotrain and its peers in turn, each in fresh ranks, under the same environment."""
+
+import argparse
+import functools
+import multiprocessing
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+from unittest import mock
+
+from zerotrain.cli import options
+from zerotrain.cli.ranked import run_on_new_ranks
+from zerotrain.config.files import find_config, read_config
+from zerotrain.config.resolving import check_config, override, parse_overrides
+from zerotrain.config.schema import Config
+from zerotrain.engines import support
+from zerotrain.runtime import host_memory, launching
+
+T = TypeVar("T")
+
+
+class Side(NamedTuple):
+    """Who trains. `allocator` tells whether the process sets its allocator as zerotrain does."""
+
+    name: str
+    bare: bool
+    tuned: bool
+    allocator: bool
+
+
+ZEROTRAIN = Side("zerotrain", bare=False, tuned=True, allocator=True)
+DEFAULT = Side("default", bare=True, tuned=False, allocator=False)
+DEFAULT_WITH_ALLOCATOR = Side("default+allocator", bare=True, tuned=False, allocator=True)
+TUNED = Side("tuned", bare=True, tuned=True, allocator=True)
+TUNED_WITHOUT_ALLOCATOR = Side("tuned-allocator", bare=True, tuned=True, allocator=False)
+SIDES = {side.name: side for side in (ZEROTRAIN, TUNED, DEFAULT, DEFAULT_WITH_ALLOCATOR, TUNED_WITHOUT_ALLOCATOR)}
+
+
+class Arena:
+    """torch chooses huge pages once, at its first allocation. So there are two parents that ranks are forked from."""
+
+    def __init__(self) -> None:
+        self.log = Path(tempfile.gettempdir(), f"zerotrain-benchmark-{os.getpid()}.log")
+        self._parents: dict[bool, ProcessPoolExecutor] = {}
+
+    def __enter__(self) -> "Arena":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        for parent in self._parents.values():
+            parent.shutdown()
+        if kind is None:
+            self.log.unlink(missing_ok=True)
+
+    def run(self, side: Side, work: Callable[[Config], T], config: Config, nproc: int) -> T:
+        """What `work` returns on rank 0. Raises CellFailure."""
+        launching.share_cores(nproc)
+        if side.allocator not in self._parents:
+            self._parents[side.allocator] = _start_parent(huge_pages=side.allocator)
+        return self._parents[side.allocator].submit(_run, side, work, config, nproc, self.log).result()
+
+
+def _start_parent(huge_pages: bool) -> ProcessPoolExecutor:
+    parent = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with mock.patch.dict(os.environ):
+        if huge_pages:
+            host_memory.prefer_huge_pages()
+        parent.submit(int).result()
+    return parent
+
+
+def _run(side: Side, work: Callable[[Config], T], config: Config, nproc: int, log: Path) -> T:
+    from zerotrain.bench.fresh import run_fresh
+
+    launch: Any = functools.partial(_launch_bare, side) if side.bare else run_on_new_ranks
+    return run_fresh(launch, work, config, nproc, log)
+
+
+def _launch_bare(side: Side, work: Callable[[Config], object], config: Config, nproc: int) -> int:
+    from benchmarks.peers.loop import peer_module
+
+    support.check(config.engine, config.optimizer)
+    preload = [peer_module(config.engine.backend)]
+    return launching.run_ranks(functools.partial(_bare_rank, side, work, config), nproc, preload)
+
+
+def _bare_rank(side: Side, work: Callable[[Config], object], config: Config) -> None:
+    import torch
+
+    from zerotrain.runtime import console, failure, ranks
+
+    if side.allocator:
+        host_memory.tune_allocator(config.engine.allocator)
+    ranks.join(config.engine.timeout)
+    console.capture()
+    with failure.fail_together():
+        work(config)
+    torch.distributed.destroy_process_group()
+
+
+def make_config(name: str, overrides: Mapping[str, Any], backend: str, zero: int) -> Config:
+    values = read_config(find_config(name))
+    return check_config(override(values, {**overrides, "engine.backend": backend, "engine.zero": zero}))
+
+
+def parser_for(description: str | None, config: str, stages: Sequence[int], nproc: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--config", default=config, help=f"a GPT config ({config})")
+    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--backend", type=options.list_of(support.BACKENDS), default=support.BACKENDS)
+    parser.add_argument("--zero", type=options.list_of(support.STAGES), default=stages)
+    parser.add_argument("--nproc", type=options.count, default=nproc)
+    return parser
+
+
+def configs_of(arguments: argparse.Namespace) -> list[Config]:
+    """A config for each backend and stage that was asked for."""
+    overrides = parse_overrides(arguments.cfg_options)
+    return [make_config(arguments.config, overrides, b, zero) for b in arguments.backend for zero in arguments.zero]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """In Markdown, as the docs show it."""
+    for row in (header, ["---"] * len(header), *rows):
+        print_row(row)
+
+
+def print_row(row: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def mebibytes(count: float) -> str:
+    return f"{count / 2**20:,.0f}"

@@ -1,0 +1,100 @@
+"""Time and extra memory to save a checkpoint, beside each engine's own save, and extra memory to load one."""
+
+import functools
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.arena import TUNED, ZEROTRAIN, Arena, configs_of, mebibytes, parser_for, print_table
+from benchmarks.peers.loop import train_peer
+from zerotrain.bench.measure import Effort, with_steps
+from zerotrain.checkpoint.load import load_checkpoint
+from zerotrain.checkpoint.save import save_checkpoint
+from zerotrain.checkpoint.store import open_sound
+from zerotrain.cli import options
+from zerotrain.config.resolving import to_json
+from zerotrain.config.schema import Config
+from zerotrain.runtime import host_memory, ranks
+from zerotrain.training.job import Job
+
+
+class Cost(NamedTuple):
+    """`seconds_on_disk` goes on until the system has written all files through."""
+
+    seconds: float
+    seconds_on_disk: float
+    extra_bytes: int
+
+
+def cost_of(work: Callable[[], object]) -> Cost:
+    os.sync()
+    # This makes the system forget the peak so far.
+    Path("/proc/self/clear_refs").write_text("5")
+    ranks.barrier()
+    before, started = host_memory.resident_bytes(), time.perf_counter()
+    work()
+    ranks.barrier()
+    returned = time.perf_counter()
+    os.sync()
+    extra = max(ranks.gather(host_memory.peak_resident_bytes() - before))
+    return Cost(returned - started, time.perf_counter() - started, extra)
+
+
+def cost_of_saving(save: Callable[[Path], None], folder: Path, repeats: int) -> Cost:
+    """Median times and the most memory. The last save stays in `folder`."""
+    costs = []
+    for _ in range(repeats):
+        if ranks.rank() == 0:
+            shutil.rmtree(folder)
+            folder.mkdir()
+        costs.append(cost_of(functools.partial(save, folder)))
+    seconds, on_disk, extra = zip(*costs, strict=True)
+    return Cost(statistics.median(seconds), statistics.median(on_disk), max(extra))
+
+
+def own_save(folder: Path, repeats: int, config: Config) -> Cost:
+    peer, _ = train_peer(True, Effort(1, warmup=0), config)
+    return cost_of_saving(peer.save, folder, repeats)
+
+
+def save_and_load(folder: Path, repeats: int, config: Config) -> tuple[Cost, Cost]:
+    job = Job(with_steps(config, 1))
+    with job.batches() as batches:
+        job.step(next(batches))
+
+    def save(parent: Path) -> None:
+        save_checkpoint(parent / "step_00000001", job.engine, {"step": 1}, {}, to_json(config))
+
+    def load() -> None:
+        source = open_sound(folder / "step_00000001")
+        assert source is not None
+        load_checkpoint(job.engine, source)
+
+    return cost_of_saving(save, folder, repeats), cost_of(load)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = parser_for(__doc__, "gpt/100m", (2, 3), nproc=2)
+    parser.add_argument("--repeats", type=options.count, default=3)
+    arguments = parser.parse_args(argv)
+    table = []
+    with Arena() as arena, tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
+        for config in configs_of(arguments):
+            given = Path(folder), arguments.repeats
+            own = arena.run(TUNED, functools.partial(own_save, *given), config, arguments.nproc)
+            saving, loading = arena.run(ZEROTRAIN, functools.partial(save_and_load, *given), config, arguments.nproc)
+            times = [f"{value:.2f}" for value in (saving.seconds, own.seconds, own.seconds_on_disk)]
+            memory = [mebibytes(cost.extra_bytes) for cost in (saving, loading, own)]
+            ratio = f"{saving.seconds / own.seconds:.2f}"
+            table.append([config.engine.backend, config.engine.zero, *times, ratio, *memory])
+    seconds = ["Save, s", "Engine's own, s", "Own and sync, s", "Save / own"]
+    print_table(["Backend", "Stage", *seconds, "Save, MiB", "Load, MiB", "Own save, MiB"], table)
+
+
+if __name__ == "__main__":
+    main()

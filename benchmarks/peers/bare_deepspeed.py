@@ -1,0 +1,72 @@
+"""DeepSpeed, stages 0 to 3, with its FusedAdam."""
+
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.ops.op_builder import FusedAdamBuilder
+
+from benchmarks.peers.loop import Peer
+from zerotrain.config.schema import Config
+from zerotrain.engines import kernels
+from zerotrain.errors import InputError
+
+
+class DeepSpeed(Peer):
+    def wrap(self) -> None:
+        _borrow_kernel()
+        # As in zerotrain. It needs another kernel, and leaves 66 MiB per rank in /dev/shm.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed.init_distributed()
+        config = {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": self.clip_norm,
+            "optimizer": {"type": "AdamW", "params": self.adam},
+            "bf16": {"enabled": self.half},
+            "zero_optimization": {"stage": self.stage} | (self._tuning() if self.tuned else {}),
+        }
+        model = self.build_model()
+        if self.tuned and self.stage == 3:
+            # Around the constructor, this would hide the parameters' shapes from the GPT's own initialisation.
+            deepspeed.zero.Init(module=model, config_dict_or_path=config)
+        self.module, self.optimizer, _, _ = deepspeed.initialize(
+            model=model, model_parameters=self.groups(model), config=config
+        )
+
+    def _tuning(self) -> dict[str, Any]:
+        bucket = self.bucket_elements
+        settings = {
+            "reduce_bucket_size": bucket,
+            "allgather_bucket_size": bucket,
+            "overlap_comm": torch.cuda.is_available(),
+        }
+        at_stage_3 = {
+            "sub_group_size": bucket,
+            "stage3_prefetch_bucket_size": bucket,
+            "stage3_max_live_parameters": bucket,
+            "stage3_max_reuse_distance": 0,
+        }
+        return settings | (at_stage_3 if self.stage == 3 else {})
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.module.backward(loss)
+
+    def update(self) -> None:
+        self.module.step()
+
+    def save(self, folder: Path) -> None:
+        self.module.save_checkpoint(str(folder))
+
+
+def _borrow_kernel() -> None:
+    """DeepSpeed's own kernel, from zerotrain's cache, so that it is compiled only once."""
+    builder = FusedAdamBuilder()
+    kernel = kernels.load_kernel(kernels.kernel_folder("deepspeed", deepspeed.__version__), builder.name, builder.load)
+    if isinstance(kernel, str):
+        raise InputError(f"FusedAdam is not available, as {kernel}.")
+    builder._loaded_ops[builder.name] = kernel
+
+
+def make_peer(config: Config, tuned: bool) -> Peer:
+    return DeepSpeed(config, tuned)

@@ -1,0 +1,95 @@
+"""The loop that all bare engines share."""
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.bench.measure import Effort, Measurement, Stopwatch
+from zerotrain.config.schema import Config
+from zerotrain.data.loader import Fetcher, load
+from zerotrain.data.stream import SampleStream
+from zerotrain.engines.model.precision import autocast
+from zerotrain.engines.optimizers import group_names
+from zerotrain.runtime import ranks
+from zerotrain.training.job import build_dataset, build_seeded
+from zerotrain.training.schedules import Schedule
+
+
+class Peer(ABC):
+    """One engine around the GPT of `config`, with AdamW and clipping by norm."""
+
+    module: Any
+    optimizer: Any
+
+    def __init__(self, config: Config, tuned: bool) -> None:
+        self.config, self.tuned, self.stage = config, tuned, config.engine.zero
+        self.half, self.clip_norm = config.engine.half_weights, config.train.clip_norm or 0.0
+        self.bucket_elements = config.engine.bucket_bytes // (2 if self.half else 4)
+        self.adam = {"lr": config.optimizer.lr, "betas": config.optimizer.betas, "eps": config.optimizer.eps}
+        self.parameters = 0
+        self.wrap()
+
+    @abstractmethod
+    def wrap(self) -> None:
+        """Build the model, and set `module` and `optimizer`."""
+
+    @abstractmethod
+    def backward(self, loss: torch.Tensor) -> None: ...
+
+    @abstractmethod
+    def update(self) -> None:
+        """Clip, step and clear the gradients."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write weights and optimizer state in the engine's own way."""
+
+    def build_model(self) -> Any:
+        model = build_seeded(self.config, self.config.model, "model")
+        self.parameters = sum(p.numel() for p in model.parameters())
+        return model
+
+    def groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        named = dict(model.named_parameters())
+        groups = group_names(self.config.optimizer, named, {name: name for name in named})
+        return [{"params": [named[n] for n in g["params"]], "weight_decay": g["weight_decay"]} for g in groups]
+
+    def step(self, batch: torch.Tensor, lr: float, after: Callable[[str], None]) -> torch.Tensor:
+        with autocast("fp32" if self.half else self.config.engine.precision):
+            loss = self.module(batch.to(ranks.device(), non_blocking=True))
+        after("forward")
+        self.backward(loss)
+        after("backward")
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.update()
+        after("optimizer")
+        return loss.detach()
+
+
+def peer_module(backend: str | None) -> str:
+    return f"{__package__}.bare_{backend}"
+
+
+def train_peer(tuned: bool, effort: Effort, config: Config) -> tuple[Peer, Measurement]:
+    stopwatch = Stopwatch(effort)
+    dataset, batch_size = build_dataset(config, "train"), config.data.global_batch(ranks.size())
+    stream = SampleStream(len(dataset), batch_size, config.train.seed, config.data.shuffle, ranks.size(), 1)
+    schedule = Schedule(config.schedule, config.optimizer.lr, effort.total_steps, Fraction(len(dataset), batch_size))
+    peer = importlib.import_module(peer_module(config.engine.backend)).make_peer(config, tuned)
+    rates: Iterator[float] = map(schedule.lr, range(effort.total_steps))
+    requests = stream.follow(0, effort.total_steps, ranks.rank())
+    with load(Fetcher(dataset, config.train.seed), requests, config.data.workers) as batches:
+        return peer, stopwatch.measure(
+            lambda data, after: peer.step(data.batch, next(rates), after), batches, peer.parameters
+        )
+
+
+def measure_peer(tuned: bool, effort: Effort, config: Config) -> Measurement:
+    return train_peer(tuned, effort, config)[1]

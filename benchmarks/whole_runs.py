@@ -1,0 +1,47 @@
+"""Whole runs of `zerotrain train`, from building the model to writing its weights."""
+
+import dataclasses
+import functools
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.arena import Arena, Side
+from benchmarks.peers.loop import train_peer
+from zerotrain.bench.measure import Effort
+from zerotrain.config.schema import Config
+from zerotrain.runtime import host_memory, ranks
+from zerotrain.training.start import train
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def whole_run(arena: Arena, side: Side, config: Config, nproc: int) -> Cost:
+    """A bare loop only builds and trains. zerotrain also evaluates, saves a checkpoint and exports the weights."""
+    folder = tempfile.mkdtemp(prefix="zerotrain-")
+    work: Callable[[Config], object] = functools.partial(train, name="benchmark")
+    if side.bare:
+        work = functools.partial(train_peer, side.tuned, Effort(config.train.steps or 1, warmup=0))
+    try:
+        config = dataclasses.replace(config, work_dir=str(Path(folder, "run")))
+        return arena.run(side, functools.partial(_cost, work), config, nproc)
+    finally:
+        shutil.rmtree(folder)
+
+
+def above_idle(arena: Arena, side: Side, config: Config, nproc: int) -> int:
+    """The peak resident bytes of a rank, less those of the same run with a model of a few thousand parameters."""
+    idle = dataclasses.replace(config, model={**config.model, "layers": 1, "width": 16, "heads": 1})
+    return whole_run(arena, side, config, nproc).peak_bytes - whole_run(arena, side, idle, nproc).peak_bytes
+
+
+def _cost(work: Callable[[Config], object], config: Config) -> Cost:
+    started = time.perf_counter()
+    work(config)
+    return Cost(time.perf_counter() - started, max(ranks.gather(host_memory.peak_resident_bytes())))

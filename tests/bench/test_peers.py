@@ -1,0 +1,50 @@
+"""The bare loops do the same training as zerotrain, so their times can be compared with it."""
+
+import sys
+
+import pytest
+
+from benchmarks.arena import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
+from benchmarks.gpu import flops_per_token
+from benchmarks.speed import measure
+from tests.launch import run
+from zerotrain.bench.measure import Effort
+from zerotrain.engines.support import BACKENDS, STAGES
+
+# The rate is high, so that a missing update or a wrong decay shows in the fourth loss.
+TINY = {"model.layers": 2, "model.width": 32, "data.batch_size": 4, "schedule.warmup": 0, "optimizer.lr": 0.02}
+
+
+@pytest.fixture(scope="module")
+def arena():
+    with Arena() as arena:
+        yield arena
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", STAGES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_all_sides_reach_the_same_loss(arena, backend, zero):
+    config = make_config("gpt/synthetic", TINY, backend, zero)
+    ours, *bare = (measure(arena, side, Effort(4, 0), config, 2).last_loss for side in (ZEROTRAIN, TUNED, DEFAULT))
+    assert bare == pytest.approx([ours, ours], abs=1e-4)
+
+
+def test_flops_match_a_count_by_hand():
+    settings = {"model.layers": 1, "model.width": 8, "model.heads": 1, "model.context": 4, "data.train.length": 4}
+    embeddings, block, last_norm = 256 * 8 + 4 * 8, 12 * 8 * 8 + 13 * 8, 2 * 8
+    config = make_config("gpt/synthetic", settings, "torch", 0)
+    assert flops_per_token(config) == 6 * (embeddings + block + last_norm) + 12 * 8 * 4
+
+
+@pytest.mark.slow
+def test_the_gpu_command_rehearses():
+    out = run(sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--peak-tflops", 0.01).stdout
+    assert "tests: passed\npeers: passed\nlargest: passed" in out
+    assert out.count("% |") == 18 and ": trains, in" in out
+
+
+@pytest.mark.slow
+def test_the_gpu_command_keeps_its_budget():
+    out = run(sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--minutes", 0, ok=False).stdout
+    assert out.count("cut short by the time budget") == 3
