@@ -179,7 +179,8 @@ def _hooks(runner: Section, values: Values, counts: int) -> None:
 def _checkpoints(hook: Section, values: Values, counts: int) -> None:
     checkpoint = values["checkpoint"]
     interval, by_epoch, keep = hook.take("interval", -1), hook.take("by_epoch", True), hook.take("max_keep_ckpts", -1)
-    if interval > 0:
+    # A loop that counts iterations has one epoch, which ends with the run.
+    if interval > 0 and (values["model"]["by_epoch"] or not by_epoch):
         checkpoint |= _period(interval, by_epoch, counts)
     checkpoint["keep"] = keep if keep > 0 else 10**6
     if (best := hook.take("save_best")) and "val" in values["data"]:
