@@ -47,6 +47,13 @@ class Square(nn.Sequential):
         return super().forward(batch).mean()
 
 
+def reads_its_weights():
+    model = Stack()
+    if model.blocks[0][0].weight.is_meta:
+        raise ValueError("As transformers' from_pretrained does.")
+    return model
+
+
 class Rows(torch.utils.data.Dataset):
     def __init__(self, rows=256, width=32):
         self.shape = rows, width

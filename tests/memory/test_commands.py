@@ -76,3 +76,14 @@ def test_ranks_under_a_launcher_follow_one_plan(tmp_path):
     done, peak = measured(*launcher, "--master-port", free_port(), *train)
     assert done.stdout.count("Plan for") == 1 and peak <= 900 * 2**20
     assert engine_of(tmp_path / "run")["accumulate"] > 1
+
+
+@pytest.mark.slow
+def test_python_applies_a_budget_to_a_built_model(tmp_path):
+    script = (
+        "import sys, zerotrain; from tests.memory.models import Stack, values; "
+        "config = values(rows=16384, batch=4, engine=dict(memory='800MiB')) | dict(model=Stack()); "
+        "zerotrain.train(config, work_dir=sys.argv[1])"
+    )
+    done = run(sys.executable, "-c", PEAK, sys.executable, "-c", script, tmp_path / "run")
+    assert int(done.stderr.split()[-1]) <= 800 * 1024 and engine_of(tmp_path / "run")["accumulate"] > 1

@@ -78,6 +78,11 @@ def test_offload_is_the_last_resort_on_a_gpu_and_none_on_a_cpu():
     assert {choice.engine.offload for choice in plan_for(settings, 8).choices} == {"none"}
 
 
+def test_a_constructor_that_needs_real_weights_gets_them():
+    plan = plan_for(values() | dict(model=dict(type="tests.memory.models:reads_its_weights")))
+    assert plan.probe.trainable == sum(parameter.numel() for parameter in Stack().parameters())
+
+
 def test_a_built_model_is_left_as_it_was():
     model = Stack(inner="norm", picks_rows=True)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}

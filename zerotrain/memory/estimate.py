@@ -58,7 +58,7 @@ class Estimator:
             # The export reads each tensor in pieces, and puts it together.
             export = constant + held.resident + heap + 2 * 4 * probe.largest_parameter
             process, offloaded = probe.process_bytes, 0
-            peak = max(process + peak, process + export, probe.parent_bytes)
+            peak = max(process + peak, process + export, probe.floor_bytes)
         buffers = max(0, _peak(held, timeline, 0 * large) + constant - (state.total - offloaded))
         return Estimate(state, offloaded, int(buffers), int(large.max() + heap + batch), process, int(peak))
 

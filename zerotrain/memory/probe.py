@@ -32,7 +32,7 @@ from zerotrain.memory import recomputing, stand_ins
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
-from zerotrain.runtime import console, ranks, seeds
+from zerotrain.runtime import console, host_memory, ranks, seeds
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.job import build_dataset, build_seeded
 
@@ -52,7 +52,7 @@ class Layout:
 class Probe:
     """`process_bytes` is the resident size of a rank with its libraries and data sets, and no model.
 
-    `parent_bytes` is that of the process which forked the ranks, if one did.
+    `floor_bytes` is held whatever the plan: by the probe, the ranks' parent, or a rank given a built model.
     """
 
     trace: Trace
@@ -65,7 +65,7 @@ class Probe:
     is_real: bool
     sample_bytes: int = 0
     process_bytes: int = 0
-    parent_bytes: int = 0
+    floor_bytes: int = 0
 
 
 class _Tiny(nn.Linear):
@@ -104,13 +104,13 @@ def probe(config: Config, samples: int, choose_recompute: bool) -> Probe:
             break
     else:
         raise found
-    result, theirs = found
+    result, theirs, their_peak = found
     mine = _resident_by_file()
     process = sum(max(mine.get(path, 0), theirs.get(path, 0)) for path in mine | theirs)
-    if isinstance(config.model, nn.Module):
-        process -= sum(p.nbytes for p in config.model.parameters() if p.is_cpu)
     parent = psutil.Process(starter.pid).memory_info().rss if (starter := multiprocessing.parent_process()) else 0
-    return dataclasses.replace(result, sample_bytes=sample_bytes, process_bytes=process, parent_bytes=parent)
+    built = sum(p.nbytes for p in config.model.parameters() if p.is_cpu) if isinstance(config.model, nn.Module) else 0
+    floor = max(parent, process, their_peak)
+    return dataclasses.replace(result, sample_bytes=sample_bytes, process_bytes=process - built, floor_bytes=floor)
 
 
 def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:
@@ -182,7 +182,7 @@ def _resident_by_file() -> dict[str, int]:
 
 
 def _in_child(work: Callable[[], Any]) -> Any:
-    """What `work` returns in another process and what that process then holds, or else the error to raise."""
+    """What `work` returns in another process with what that then holds and its peak, or else the error to raise."""
     context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_child_main, args=(work, sender), daemon=True)
@@ -205,7 +205,7 @@ def _child_main(work: Callable[[], Any], sender: Any) -> None:
     try:
         with console.muted():
             console.silence()
-            result: Any = work(), _resident_by_file()
+            result: Any = work(), _resident_by_file(), host_memory.peak_resident_bytes()
     except InputError as error:
         result = error
     except Exception:

@@ -28,7 +28,8 @@ def build_hollow(build: Build) -> nn.Module:
             hollowed[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         return hollowed[parameter]
 
-    with contextlib.suppress(RuntimeError, TypeError), register_module_parameter_registration_hook(hollow):
+    # Libraries wrap the failure in errors of their own. One with another cause comes again below.
+    with contextlib.suppress(Exception), register_module_parameter_registration_hook(hollow):
         model = _checked(build())
         if not any(buffer.is_meta for buffer in model.buffers()):
             return model
