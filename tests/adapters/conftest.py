@@ -33,7 +33,7 @@ def one_rank(tmp_path_factory, by_runner):
     common = ["--backend", "torch", "--zero", "0", *QUIET]
     jobs = {name: [MM / f"{name}.py", *common] for name in ("by_epoch", "by_iter", "old_style")}
     jobs["loaded"] = [*jobs["by_epoch"], f"load_from={by_runner / 'by_epoch' / 'epoch_2.pth'}", "randomness.seed=3"]
-    train_all(folder, 1, jobs)
+    (folder / "terminal.txt").write_text(train_all(folder, 1, jobs).stdout)
     return folder
 
 

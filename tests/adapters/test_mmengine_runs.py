@@ -40,6 +40,11 @@ def test_intervals_and_logged_entries(one_rank):
     assert first["loss"] == pytest.approx(first["loss_cls"] + first["loss_size"]) and "accuracy" in first
 
 
+def test_mmengine_talks_to_the_log_and_not_the_terminal(one_rank):
+    assert "mmengine - INFO" not in (one_rank / "terminal.txt").read_text()
+    assert any("mmengine - INFO" in log.read_text() for log in one_rank.glob("*/logs/rank0.log"))
+
+
 @pytest.fixture
 def by_old_loop(monkeypatch):
     """What mmcv 1's runner and hooks do with old_style.py, written out."""

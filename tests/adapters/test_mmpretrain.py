@@ -60,7 +60,7 @@ def test_deit_trains_on_two_ranks_at_stage_3(tmp_path):
     words = [shipped("deit/deit-tiny_4xb256_in1k.py"), "--data-root", tmp_path, "--backend", "colossalai", "--zero", 3]
     words += ["--nproc", 2, "--batch-size", 4, "--steps", 2, "--work-dir", tmp_path / "run"]
     done = launch.zerotrain("train", *words, "--cfg-options", "data.workers=0")
-    print(done.stderr, done.stdout)
+    assert "visualizer" in done.stderr and "mmengine - INFO" not in done.stdout
     assert launch.records(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(1000), abs=0.5)
     assert "accuracy/top5" in launch.records(tmp_path / "run", "val")[-1]
     [undecayed] = json.loads((tmp_path / "run" / "config.json").read_text())["optimizer"]["groups"]

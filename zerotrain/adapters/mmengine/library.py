@@ -1,7 +1,9 @@
 """Sets up mmengine's registries as a Runner would, and turns their complaints into zerotrain's errors."""
 
 import contextlib
+import logging
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +21,9 @@ def building(key: str, scope: str, imports: Any) -> Iterator[None]:
     """A context in which to build the config's `key`. mmengine's logger writes to the rank's log from here on."""
     try:
         with console.chatter():
-            MMLogger.get_current_instance()
+            for handler in MMLogger.get_current_instance().handlers:
+                if type(handler) is logging.StreamHandler:
+                    handler.stream = sys.stdout
             if imports:
                 _import(**unpack(imports))
             init_default_scope(scope)
