@@ -55,6 +55,7 @@ EXACT = {
         spec("Clouds", sizes=LAST_RANK_EMPTY),
         engine=SYNC | dict(recompute=["rare", "shared"]),
     ),
+    "channels_last": case(spec("ChannelsLast")),
     "containers": case(spec("Containers")),
     "containers_recomputed": case(spec("Containers"), engine=dict(recompute=["a", "b", "c"])),
     "nonfinite": case(

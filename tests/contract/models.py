@@ -73,6 +73,20 @@ class Odd(nn.Module):
         return {"loss_square": error.square().mean(), "loss_parts": [error.mean(), 0.1 * error.tanh().mean()], "n": 1.0}
 
 
+class ChannelsLast(nn.Module):
+    """Its gradients come in other strides than its weights', from a convolution and from a transpose."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(WIDTH, 4, 3).to(memory_format=torch.channels_last)
+        self.mix = nn.Parameter(torch.randn(2, 4))
+
+    def forward(self, batch):
+        image = (batch["x"][:, :, None, None] * torch.linspace(-1, 1, 16).view(4, 4).to(batch["x"])).tanh()
+        features = self.conv(image.contiguous(memory_format=torch.channels_last)).mean((2, 3))
+        return ((features[:, :, None] * self.mix.t()).sum((1, 2)) - batch["y"]).square().mean()
+
+
 class Branching(nn.Module):
     """Which modules a sample meets depends on its place in the batch, and so on the rank."""
 

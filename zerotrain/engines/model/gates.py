@@ -78,7 +78,7 @@ class Open(torch.autograd.Function):
         ctx.gate.visible = None
         ctx.gate.on_close(ctx.gate)
         filled = [
-            None if not p.requires_grad else p.new_zeros(shape) if gradient is None else gradient.reshape(shape)
+            _filled(gradient, p, shape) if p.requires_grad else None
             for gradient, p, shape in zip(gradients, ctx.parameters, ctx.shapes, strict=True)
         ]
         return None, token, *filled
@@ -111,6 +111,11 @@ class _ReplayWeights(dict[str, torch.Tensor]):
         if self.parameters[name].requires_grad:
             weight.requires_grad_().register_hook(_refuse_gradient)
         return weight
+
+
+def _filled(gradient: torch.Tensor | None, parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    # Gemini crashes on a gradient whose strides are not its parameter's, as a channels-last one's are.
+    return parameter.new_zeros(shape) if gradient is None else gradient.reshape(shape).contiguous()
 
 
 def _refuse_gradient(_gradient: torch.Tensor) -> None:

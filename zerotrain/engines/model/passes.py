@@ -143,7 +143,8 @@ class GatheredPasses(WholePasses):
         if in_backward():
             raise InputError(
                 f"{gate.name} is recomputed in the backward pass from outside its own unit, when its weights are not "
-                "gathered. Name a module around both in engine.units, or set engine.units=[]."
+                "gathered. Name a module around both in engine.units, or set engine.units=[]. "
+                "torch.utils.checkpoint also needs use_reentrant=False."
             )
         if not self.lockstep.running:
             raise InputError(f"{gate.name} is sharded, so it runs only inside the engine's forward or predict.")
