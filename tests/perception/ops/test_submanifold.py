@@ -80,20 +80,6 @@ def test_backward_keeps_only_the_input_and_the_weight():
     assert saved == [features.data_ptr(), conv.weight.data_ptr()]
 
 
-def test_a_tensor_subclass_sees_one_op():
-    seen = []
-
-    class Watched(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            seen.append(func.__name__)
-            return super().__torch_function__(func, types, args, kwargs)
-
-    cells, features, weight = random_problem((1, 3, 3, 3), 0.5, 3)
-    submanifold_conv3d(features, weight.as_subclass(Watched), find_neighbours(cells, 3))
-    assert seen == ["submanifold_conv3d"]
-
-
 def test_misuse_is_refused():
     cells, features, weight = random_problem((1, 3, 3, 3), 0.5, 3)
     with pytest.raises(ValueError, match="odd"):

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.overrides import wrap_torch_function
 
 from zerotrain.perception.ops.voxels import cell_keys
 
@@ -129,8 +128,6 @@ class _Convolution(torch.autograd.Function):
         return rows_grad[:-1].to(dtype), kernel_grad.view(weight.shape).to(weight.dtype), None
 
 
-# An engine that gathers a sharded weight op by op, through a tensor subclass, must see this as one op.
-@wrap_torch_function(lambda features, weight, neighbours: (features, weight))
 def submanifold_conv3d(features: Tensor, weight: Tensor, neighbours: Neighbours) -> Tensor:
     """Convolve `features` (V, in) with `weight` (k, k, k, in, out), whose leading axes are x, y, z. Obeys autocast."""
     if len(features) != neighbours.voxels or weight.shape[:3] != (neighbours.kernel_size,) * 3:
