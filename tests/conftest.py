@@ -29,3 +29,12 @@ def samples():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The toy project in a folder whose name has a space."""
+    from tests.project import Project
+
+    (tmp_path / "my project").mkdir()
+    return Project(tmp_path / "my project")

@@ -31,7 +31,8 @@ def run_on_new_ranks(work: Work, config: Config, nproc: int, stdout_is_reserved:
     """Like `run_on_ranks`, but always in fresh processes, so it can be called again."""
     support.check(config.engine, config.optimizer)
     host_memory.prefer_huge_pages()
-    preload = ["zerotrain.training.start", support.adapter_module(config.engine.backend)]
+    # Any optimizer imports torch._dynamo when it is made.
+    preload = ["zerotrain.training.start", "torch._dynamo", support.adapter_module(config.engine.backend)]
     return launching.run_ranks(functools.partial(_rank_main, work, config, stdout_is_reserved), nproc, preload)
 
 

@@ -1,0 +1,8 @@
+model: {type: "separate_loss:detector", width: 32}
+data:
+  train: {type: "separate_loss:Blobs"}
+  batch_size: 32
+optimizer: {lr: 1e-2}
+train: {steps: 500, log_every: 50}
+hooks:
+  - {type: "separate_loss:StopWhenLow", limit: 0.02, patience: 5}

@@ -1,0 +1,79 @@
+"""The engines' own launchers, started as a user types them."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests import launch
+from tests.launch import REPO, free_port, records
+from tests.project import assert_same_weights
+from tests.quick import wait_for
+
+SCRIPT = REPO / "launch" / "train.py"
+
+
+def launcher(name, ranks):
+    return {
+        "deepspeed": ["deepspeed", "--master_port", free_port(), "--num_accelerators", ranks, SCRIPT],
+        "colossalai": ["colossalai", "run", "--master_port", free_port(), "--nproc_per_node", ranks, SCRIPT],
+        "torch": ["torchrun", "--master_port", free_port(), "--nproc_per_node", ranks, SCRIPT],
+    }[name]
+
+
+@pytest.mark.parametrize("backend", ["deepspeed", "colossalai", "torch"])
+def test_each_launcher_picks_its_engine_and_gives_the_same_weights(project, backend):
+    project.configure({"engine.backend": None, "engine.zero": 2})
+    project.train("--backend", "torch", "--zero", 0, into="alone")
+    shared_memory = set(Path("/dev/shm").iterdir())
+    done = launch.run(*launcher(backend, 2), "toy.json", "--work-dir", "run", cwd=project.folder)
+    assert (project.info()["backend"], project.info()["world_size"]) == (backend, 2)
+    assert done.stdout.count(f"{backend}, ZeRO 2") == 1 and "tensornvme" not in done.stdout
+    assert_same_weights(project.weights(), project.weights("alone"), 1e-5)
+    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+
+
+def test_bad_input_is_shown_once_under_a_launcher(project):
+    done = launch.run(*launcher("torch", 2), "toy.json", "--cfg-options", "train.step=1", cwd=project.folder, ok=False)
+    assert done.stderr.count("Unknown key train.step") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["deepspeed", "colossalai", "torch"])
+def test_an_exception_on_one_rank_is_shown_under_each_launcher(project, backend):
+    project.configure({"model.fault": "raise", "data.shuffle": False})
+    done = launch.run(*launcher(backend, 2), "toy.json", cwd=project.folder, ok=False)
+    assert "rank 1 failed" in done.stderr + done.stdout and "sample 21 is cursed" in done.stderr + done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("backend", ["deepspeed", "colossalai", "torch"])
+def test_a_signal_to_the_launchers_group_saves(project, backend, number):
+    project.configure({"train.steps": 10**6})
+    process = launch.start(*launcher(backend, 2), "toy.json", "--work-dir", "run", cwd=project.folder)
+    wait_for(lambda: (project.run / "metrics.jsonl").exists() and project.records())
+    os.killpg(process.pid, number)
+    launch.finish(process)
+    wait_for(lambda: "finished" in project.info(), seconds=30)
+    assert project.saved() == [project.records()[-1]["step"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("deepspeed launch/train.py --zero 2", ("deepspeed", 1, "FusedAdam")),
+        (
+            "colossalai run --nproc_per_node 8 launch/train.py configs/3dssd/colossalai_zero2.py --steps 10",
+            ("colossalai", 8, "HybridAdam"),
+        ),
+    ],
+)
+def test_the_readmes_launcher_commands(tmp_path, command, expected):
+    launch.run(*command.split(), "--work-dir", tmp_path)
+    info = json.loads((tmp_path / "run.json").read_text())
+    assert (info["backend"], info["world_size"], info["optimizer"].rpartition(".")[2]) == expected
+    assert len(records(tmp_path)) == info["steps"] and info["parameters"] == 2_513_858

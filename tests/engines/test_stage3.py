@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.engines.models import Large
+from tests.project import assert_same_weights, one_message
+from zerotrain.config.schema import EngineConfig
+from zerotrain.engines.model.first_weights import FirstWeights
+from zerotrain.engines.model.gates import Gate, Open
+from zerotrain.engines.model.saved_weights import saved_by_reference
+from zerotrain.engines.model.units import choose_units, group_parameters
+from zerotrain.engines.support import BACKENDS
+from zerotrain.recipes.gpt import GPT
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_model_built_in_pieces_has_the_plain_first_weights(project, backend):
+    project.configure(
+        {"model": dict(type="tests.engines.models:Large"), "optimizer.lr": 0.0, "engine.bucket_size": "12MiB"}
+    )
+    project.train("--backend", backend, "--zero", 3, "--nproc", 3, "--steps", 1)
+    torch.manual_seed(0)
+    assert_same_weights(project.weights(), Large().state_dict())
+
+
+def test_building_in_pieces_keeps_few_parameters_whole():
+    with FirstWeights():
+        layers = [nn.Linear(1024, 1024) for _ in range(30)]
+    assert sum(layer.weight.untyped_storage().nbytes() for layer in layers) <= 48 * 2**20
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_autograd_keeps_no_gathered_weight_and_no_half_copy(autocast):
+    """It must read the parameter again in the backward pass, so a change in between shows in the gradient."""
+    parameter, x = nn.Parameter(torch.ones(3, 2)), torch.ones(1, 2, requires_grad=True)
+    token, weight = Open.apply(Gate("unit", {"weight": parameter}), torch.zeros((), requires_grad=True), parameter)
+    with saved_by_reference(token.grad_fn), torch.autocast("cpu", enabled=autocast):
+        loss = nn.functional.linear(x, weight if autocast else weight[1:]).sum()
+    parameter.data = torch.arange(6.0).view(3, 2)
+    loss.backward()
+    assert x.grad.tolist() == [[0 + 2 + 4, autocast + 3 + 5]]
+
+
+def test_blocks_are_the_units_of_a_deep_transformer_and_tied_weights_stay_outside():
+    with torch.device("meta"):
+        model = GPT(layers=24, width=1024, heads=16, vocabulary=8000)
+    groups = group_parameters(model, choose_units(model, EngineConfig(), []))
+    assert list(groups)[1:] == [f"blocks.{i}" for i in range(24)] and "tokens.weight" in groups[""]
+
+
+@pytest.mark.parametrize(
+    ("habit", "settings", "words"),
+    [
+        ("reentrant", {"engine.zero": 0}, ["use_reentrant=False"]),
+        ("reentrant", {"engine.zero": 3}, ["use_reentrant=False"]),
+        ("borrows", {"engine.zero": 3}, ["head is recomputed", "engine.units=[]"]),
+        ("late_branch", {"engine.sync_bn": True}, ["ranks reached norm at different times"]),
+        ("in_place", {"engine.recompute": ["in_place"]}, ["an input of in_place is changed in place"]),
+        ("no_loss", {}, ['a dict with a "loss" key', "output"]),
+    ],
+)
+def test_what_would_be_wrong_is_stopped_with_the_way_out(project, habit, settings, words):
+    project.configure(
+        {"model": dict(type="tests.engines.models:Misfit", habit=habit), "data.shuffle": False} | settings
+    )
+    one_message(project.train("--nproc", 2, ok=False), *words)

@@ -1,0 +1,76 @@
+"""Runs zerotrain's command line in real processes that are forked with the engines already imported.
+
+That takes a fraction of a second, where a fresh interpreter takes up to fifteen.
+"""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from tests.launch import GPUS, environment
+from zerotrain.cli import main
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_ENGINES = [] if GPUS else ["zerotrain.engines.deepspeed", "zerotrain.engines.colossalai"]
+_CONTEXT.set_forkserver_preload(
+    [__name__, "zerotrain.training.start", "zerotrain.engines.torch", "torch.utils.tensorboard", *_ENGINES]
+)
+
+
+def _child(words, cwd, variables, output, prepare):
+    os.setpgid(0, 0)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(variables)
+    for descriptor, name in [(1, "out"), (2, "err")]:
+        os.dup2(os.open(Path(output) / name, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if prepare:
+        prepare()
+    sys.argv = ["zerotrain", *words]
+    sys.exit(main())
+
+
+class Command:
+    """`zerotrain WORDS`, started in a process group of its own. `prepare` runs in that process first."""
+
+    def __init__(self, *words, cwd, env=None, prepare=None):
+        self.words = [str(word) for word in words]
+        self._output = tempfile.TemporaryDirectory()
+        arguments = (self.words, cwd, environment(**env or {}), self._output.name, prepare)
+        self.process = _CONTEXT.Process(target=_child, args=arguments)
+        self.process.start()
+
+    def signal(self, number, whole_group=False):
+        (os.killpg if whole_group else os.kill)(self.process.pid, number)
+
+    def wait(self, timeout=400):
+        self.process.join(timeout)
+        if self.process.is_alive():
+            self.signal(signal.SIGKILL, whole_group=True)
+            raise TimeoutError(f"zerotrain {' '.join(self.words)} hangs")
+        with self._output as folder:
+            out, err = ((Path(folder) / name).read_text() for name in ("out", "err"))
+        return subprocess.CompletedProcess(self.words, self.process.exitcode, out, err)
+
+
+def quick(*words, ok=True, **settings):
+    """Run a command to its end. It must succeed, or with `ok=False` fail."""
+    done = Command(*words, **settings).wait()
+    assert (done.returncode == 0) == ok, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
