@@ -28,7 +28,7 @@ def record_start(folder: Path, source_folders: Iterable[str], objects: Iterable[
     """Write the command line, the git state and copies of the user's source files into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "command.txt").write_text(shlex.join(sys.argv) + "\n")
-    roots = [Path(name).resolve() for name in (*source_folders, Path.cwd())]
+    roots = [Path(name).resolve() for name in (*source_folders, ".")]
     _record_git(folder, roots[::-1])
     for name, path in _source_files(roots, objects).items():
         target = folder / "source" / (name.replace(".", "/") + ("/__init__.py" if path.stem == "__init__" else ".py"))

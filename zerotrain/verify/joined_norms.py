@@ -32,7 +32,7 @@ class JoinedNorms:
             return [one() for one in passes]
         self._running = len(passes)
         with ThreadPoolExecutor(
-            len(passes), initializer=torch.set_num_threads, initargs=[torch.get_num_threads()]
+            len(passes), initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
         ) as pool:
             return list(pool.map(self._run_one, passes))
 

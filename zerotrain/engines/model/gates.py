@@ -55,7 +55,7 @@ class Gate(nn.Module):
         return dict(zip(self.shapes, self._parameters.values(), strict=True))
 
     def all_gates(self) -> list["Gate"]:
-        return [self, *self.units]  # type: ignore[list-item]
+        return [self, *self.units]
 
     def all_parameters(self) -> dict[str, Any]:
         return {name: parameter for gate in self.all_gates() for name, parameter in gate.own().items()}

@@ -1,6 +1,7 @@
 """Stages 0 and 1 on torch."""
 
 import contextlib
+from typing import Any
 
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -40,7 +41,7 @@ class ZeroRedundancy(DDP):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         cls, arguments = optimizers.torch_optimizer(setup.optimizer)
-        self.sharded = ZeroRedundancyOptimizer(setup.groups(), cls, parameters_as_bucket_view=True, **arguments)
+        self.sharded: Any = ZeroRedundancyOptimizer(setup.groups(), cls, parameters_as_bucket_view=True, **arguments)
         self.optimizer = self.sharded.optim
         mine = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
         self.mine = {name: parameter for name, parameter in self.parameters.items() if id(parameter) in mine}
