@@ -24,7 +24,8 @@ def find_groups(spec: dict[str, Any], wrapper: dict[str, Any]) -> tuple[list[dic
             model = MODELS.build(unpack(spec["config"]))
     with building("optim_wrapper", spec["scope"], spec["imports"]):
         optimizer = build_optim_wrapper(model, unpack(wrapper)).optimizer
-    base, settings, others = optimizer.defaults, {}, set()
+    base, others = optimizer.defaults, set()
+    settings: dict[torch.Tensor, tuple[float, float]] = {}
     for group in optimizer.param_groups:
         scale = group["lr"] / base["lr"] if base["lr"] else 1.0
         settings |= dict.fromkeys(group["params"], (scale, group["weight_decay"]))

@@ -43,7 +43,7 @@ class MMEngineMetric:
         return [kept, *[None] * (len(predictions) - 1)]
 
     def compute(self, records: list[Any]) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, float] = {}
         for i, metric in enumerate(self.evaluator.metrics):
             with console.chatter():
                 found = metric.compute_metrics([result for kept in records if kept for result in kept[i]])
