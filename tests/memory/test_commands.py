@@ -43,9 +43,10 @@ def test_the_papers_model_is_planned_without_allocating_it(tmp_path):
     assert peak < 2**30
 
 
-def test_the_least_budget_is_kept(tmp_path):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_the_least_budget_is_kept(tmp_path, ranks):
     config = write(tmp_path, values(rows=16384, batch=2, layers=6, inner="norm", picks_rows=True))
-    train = ["zerotrain", "train", config, "--nproc", 2, "--work-dir", tmp_path / "run", "--memory"]
+    train = ["zerotrain", "train", config, "--nproc", ranks, "--work-dir", tmp_path / "run", "--memory"]
     refused, _ = measured(*train, "100MiB", ok=False)
     least = int(re.search(r"least budget that would is (\d+)MiB", refused.stderr)[1])
     done, peak = measured(*train, f"{least}MiB")

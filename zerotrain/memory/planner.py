@@ -16,7 +16,7 @@ from zerotrain.memory.probe import Layout, Probe, probe
 
 KEYS = ("zero", "offload", "recompute", "accumulate")
 # A choice fits if its estimate times this does.
-MARGIN = 1.05
+MARGIN = 1.07
 # Sharding that lowers the peak by less than this share is said not to help.
 _HELPS = 0.1
 # What it takes to move a byte to another rank and to the host, against writing it. They only serve to rank choices.
