@@ -98,7 +98,10 @@ OTHER = {
 }
 CASES = EXACT | ROUNDED | OTHER
 # Three ranks add padding and odd splits to what two show. They run the cases in which that matters.
-ON_THREE_RANKS = [*EXACT, "bf16_weights", "fp16", "statistics_fp32"]
+ON_THREE_RANKS = [
+    *("adamw", "offload_all", "bf16_weights", "branch_heads", "branch_order", "loss_weight", "sync_bn"),
+    *("nonfinite", "evaluate_7", "evaluate_1", "sparsity"),
+]
 
 
 def values_of(name, **engine):

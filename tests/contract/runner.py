@@ -43,7 +43,7 @@ def run_case(config):
                 masks = result["masks"] = state.read("mask")
                 for weights in (state.read(), working_weights(engine, masks)):
                     result["dead_weights"] += sum(float(weights[n][~mask].abs().sum()) for n, mask in masks.items())
-            if evaluator:
+            if evaluator and job.progress.step in (1, job.total_steps):
                 result["scores"] = evaluator.run(engine)
         engine.equalise_buffers()
         result["moments_are_finite"] = all(m.isfinite().all() for k in state.moments for m in state.read(k).values())

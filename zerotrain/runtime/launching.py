@@ -1,6 +1,7 @@
 """Starts local ranks, and tells which launcher started this process."""
 
 import ctypes
+import gc
 import importlib
 import multiprocessing
 import os
@@ -59,6 +60,8 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
         with console.muted():
             for module in preload:
                 importlib.import_module(module)
+        # Each collection would otherwise walk the libraries' objects, and so copy their pages into every rank.
+        gc.freeze()
     context: Any = multiprocessing.get_context("spawn" if devices else "fork")
     with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
         processes = [context.Process(target=_rank_main, args=(target, i, count, folder)) for i in range(count)]
