@@ -12,6 +12,7 @@ from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.engines import support
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.wrapping import open_engine
+from zerotrain.errors import InputError
 from zerotrain.memory.budget import apply_budget
 from zerotrain.runtime import console, host_memory, launching, ranks
 from zerotrain.training import start
@@ -46,7 +47,10 @@ def wrap(
 
     Given a function that builds the model, stage 3 never holds all of it on one rank.
     """
-    backend = _join(check_section(EngineConfig, engine or {}, "engine"))
+    settings = check_section(EngineConfig, engine or {}, "engine")
+    if settings.memory is not None:
+        raise InputError("engine.memory needs the data to plan with. Use zerotrain.train, or `zerotrain plan`.")
+    backend = _join(settings)
     return open_engine(
         (lambda: model) if isinstance(model, nn.Module) else model,
         check_section(EngineConfig, {**(engine or {}), "backend": backend}, "engine"),

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.torch_version import TorchVersion
 
 from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
@@ -24,14 +25,12 @@ from zerotrain.version import __version__
 INSTALL_COMPILER = "Install a C++ compiler (apt-get install g++), or name one in CXX."
 
 _GIB = 2**30
-_LAUNCHERS = {"deepspeed": "deepspeed", "colossalai": "colossalai", "torch": "torchrun"}
 _EXTRAS = {
     "coco": ("cv2", "pycocotools"),
     "waymo": ("google.protobuf", "google_crc32c"),
     "huggingface": ("transformers",),
     "triton": ("triton",),
 }
-_OLDEST_TORCH = "2.5.1"
 
 
 def check_machine(backends: Sequence[str]) -> Iterator[Finding]:
@@ -44,7 +43,7 @@ def check_machine(backends: Sequence[str]) -> Iterator[Finding]:
     cache = _cache()
     yield cache
     if cache.status == "ok":
-        yield from (_kernels(backend) for backend in installed if backend != "torch")
+        yield from (_kernels(backend) for backend in installed if backend in support.WITH_KERNELS)
     yield from map(_extra, _EXTRAS)
 
 
@@ -79,8 +78,8 @@ def _engine(backend: str) -> Finding:
     if not support.is_installed(backend):
         return Finding(backend, "absent", "not installed", install)
     version = _version(backend)
-    if backend == "torch" and torch.__version__ < _OLDEST_TORCH:
-        return Finding(backend, "failed", f"{version} is too old", f"pip install 'torch>={_OLDEST_TORCH}'")
+    if (oldest := support.OLDEST.get(backend)) and TorchVersion(version) < oldest:
+        return Finding(backend, "failed", f"{version} is too old", f"pip install '{backend}>={oldest}'")
     if (pin := _pin(backend)) and version.partition("+")[0] != pin:
         return Finding(backend, "warning", f"{version}, and zerotrain is written for {pin}", install)
     return Finding(backend, "ok", version)
@@ -94,7 +93,7 @@ def _pin(backend: str) -> str | None:
 
 
 def _launcher(backend: str) -> Finding:
-    name, scripts = _LAUNCHERS[backend], Path(sys.executable).parent
+    name, scripts = support.LAUNCHERS[backend], Path(sys.executable).parent
     check, found = f"launcher {name}", shutil.which(name)
     if (scripts / name).exists() and not (found and Path(found).samefile(scripts / name)):
         detail = f"PATH leads to another environment's, {found}" if found else "not on PATH"

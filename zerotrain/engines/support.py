@@ -8,6 +8,9 @@ from zerotrain.errors import InputError
 
 BACKENDS: tuple[Backend, ...] = ("deepspeed", "colossalai", "torch")
 STAGES = (0, 1, 2, 3)
+LAUNCHERS = {"deepspeed": "deepspeed", "colossalai": "colossalai", "torch": "torchrun"}
+WITH_KERNELS = ("deepspeed", "colossalai")
+OLDEST = {"torch": "2.5.1"}
 INSTALL = {
     "deepspeed": "pip install 'zerotrain[deepspeed]'",
     "colossalai": "pip install 'zerotrain[colossalai]' && pip install --no-deps colossalai==0.5.0",

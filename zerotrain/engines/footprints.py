@@ -7,9 +7,8 @@ them on other models.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from zerotrain.config.schema import EngineConfig, OptimizerConfig
+from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
-from zerotrain.memory.formula import model_state_bytes
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Footprint:
 class _Bytes:
     """`Sizes` in bytes of working weights, and the engine's settings."""
 
-    def __init__(self, engine: EngineConfig, optimizer: OptimizerConfig, sizes: Sizes, on_gpu: bool) -> None:
+    def __init__(self, engine: EngineConfig, optimizer_bytes: float, sizes: Sizes, on_gpu: bool) -> None:
         width = 2 if engine.half_weights else 4
         self.whole, self.largest = width * sizes.parameters, width * sizes.largest
         self.root, self.unit = width * sizes.root, width * sizes.unit
@@ -53,7 +52,7 @@ class _Bytes:
         self.widened = 2 * self.shard if engine.half_weights else 0
         # gloo gathers and scatters through a copy of the whole tensor.
         self.staged = not on_gpu
-        self.optimizer: float = model_state_bytes(sizes.parameters, sizes.ranks, engine, optimizer).optimizer
+        self.optimizer = optimizer_bytes
         if engine.offload != "none" and on_gpu:
             self.optimizer = self.widened = 0
             if engine.offload == "all":
@@ -63,8 +62,8 @@ class _Bytes:
             self.optimizer += 2 * self.shard
 
 
-def footprint(engine: EngineConfig, optimizer: OptimizerConfig, sizes: Sizes, on_gpu: bool) -> Footprint:
-    size = _Bytes(engine, optimizer, sizes, on_gpu)
+def footprint(engine: EngineConfig, optimizer_bytes: float, sizes: Sizes, on_gpu: bool) -> Footprint:
+    size = _Bytes(engine, optimizer_bytes, sizes, on_gpu)
     held = _MODELS[str(engine.backend)][engine.zero](size)
     if on_gpu or support.gathers_weights(engine):
         return held
