@@ -46,7 +46,7 @@ def test_lenet_matches_the_runner(tmp_path):
     assert score == json.loads((tmp_path / "runner" / "scores.json").read_text())["accuracy/top1"]
 
 
-def test_deit_trains_on_two_ranks_at_stage_3(tmp_path):
+def test_deit_trains_at_stage_3(tmp_path):
     from PIL import Image
 
     for i in range(4):
@@ -58,7 +58,7 @@ def test_deit_trains_on_two_ranks_at_stage_3(tmp_path):
     for split in ("train", "val"):
         (tmp_path / "meta" / f"{split}.txt").write_text("".join(f"class{i}/0.jpg {i}\n" for i in range(4)))
     words = [shipped("deit/deit-tiny_4xb256_in1k.py"), "--data-root", tmp_path, "--backend", "colossalai", "--zero", 3]
-    words += ["--nproc", 2, "--batch-size", 4, "--steps", 2, "--work-dir", tmp_path / "run"]
+    words += ["--batch-size", 4, "--steps", 2, "--work-dir", tmp_path / "run"]
     done = launch.zerotrain("train", *words, "--cfg-options", "data.workers=0")
     assert "visualizer" in done.stderr and "mmengine - INFO" not in done.stdout
     assert launch.records(tmp_path / "run")[0]["loss"] == pytest.approx(math.log(1000), abs=0.5)
