@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.project import assert_same_weights, one_message, toy
 from zerotrain.engines.support import BACKENDS, STAGES
@@ -23,7 +24,8 @@ def test_a_run_hops_through_every_engine_stage_and_rank_count(project):
         assert info["resumed_from_step"] == 2 * i
     assert_same_weights(project.weights(), project.weights("unbroken"), 1e-5)
     assert [record["step"] for record in project.records()] == list(range(1, 2 * len(hops) + 1))
-    assert 0.4 < float((project.weights()["middle.weight"] == 0).float().mean()) < 0.7
+    masks = load_file(project.run / "model.masks.safetensors")
+    assert sum(int(mask.sum()) for mask in masks.values()) == (45 + 81) / 2
 
 
 def test_a_resume_may_change_precision_and_offload(project):
