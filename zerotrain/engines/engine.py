@@ -104,7 +104,7 @@ class Engine:
         gradients = self._adapter.gradients()
         for name, alive in self.state.masks.items():
             if name in gradients:
-                gradients[name].masked_fill_(~alive, 0)
+                gradients[name].masked_fill_(~alive.to(gradients[name].device), 0)
         squares, loss = ranks.sums(self._sum_of_squares(gradients), float(torch.stack(losses).sum()))
         norm = math.sqrt(squares) / scale
         if not math.isfinite(norm + loss):
