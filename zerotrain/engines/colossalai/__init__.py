@@ -2,7 +2,7 @@
 
 import torch
 
-from zerotrain.engines.colossalai.cpu import adapt_to_cpu
+from zerotrain.engines.colossalai.cpu import adapt_to_cpu, use_host_collectives
 from zerotrain.engines.colossalai.gemini import Gemini
 from zerotrain.engines.colossalai.plugins import DDP, LowLevelZero
 from zerotrain.engines.contract import Adapter, Setup
@@ -11,4 +11,5 @@ from zerotrain.engines.contract import Adapter, Setup
 def wrap(setup: Setup) -> Adapter:
     if not torch.cuda.is_available():
         adapt_to_cpu()
+        use_host_collectives()
     return {0: DDP, 3: Gemini}.get(setup.engine.zero, LowLevelZero)(setup)

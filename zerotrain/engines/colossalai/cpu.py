@@ -3,7 +3,12 @@
 import contextlib
 from typing import Any
 
+import torch.distributed as dist
 from colossalai.accelerator import CpuAccelerator, set_accelerator
+from colossalai.zero.gemini.chunk import chunk
+from colossalai.zero.low_level import _utils, low_level_optim
+
+from zerotrain.engines import host_collectives
 
 
 class _HostAsDevice(str):
@@ -44,6 +49,21 @@ class _HostAccelerator(CpuAccelerator):
 
     def stream(self, _stream: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
+
+
+class _HostDistributed:
+    """torch.distributed, as ColossalAI's ZeRO modules see it."""
+
+    all_gather_into_tensor = staticmethod(host_collectives.all_gather)
+    reduce_scatter_tensor = staticmethod(host_collectives.reduce_scatter)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist, name)
+
+
+def use_host_collectives() -> None:
+    for module in (chunk, low_level_optim, _utils):
+        module.dist = _HostDistributed()
 
 
 def adapt_to_cpu() -> None:

@@ -8,7 +8,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 
-from zerotrain.engines import kernels, optimizers
+from zerotrain.engines import host_collectives, kernels, optimizers
 from zerotrain.engines.contract import Adapter, Setup
 from zerotrain.engines.deepspeed.settings import deepspeed_config
 from zerotrain.errors import InputError
@@ -23,6 +23,9 @@ def connect(setup: Setup) -> dict[str, Any]:
         # It refuses fp16 weights unless oneDNN has fp16 kernels, but torch has portable ones.
         get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed()
+    if not torch.cuda.is_available():
+        deepspeed.comm.comm.cdb.all_gather_function = host_collectives.all_gather
+        deepspeed.comm.comm.cdb.reduce_scatter_function = host_collectives.reduce_scatter
     config = deepspeed_config(setup)
     try:
         deepspeed.DeepSpeedConfig(config)

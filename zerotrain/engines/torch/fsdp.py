@@ -1,11 +1,13 @@
 """Stages 2 and 3 on torch. At stage 2 the weights stay gathered from the forward to the backward pass."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 
+from zerotrain.engines import host_collectives
 from zerotrain.engines.contract import Adapter, Piece, Setup, flat
 from zerotrain.engines.model.precision import weight_dtype
 from zerotrain.runtime import ranks
@@ -15,6 +17,19 @@ try:
 except ImportError:
     # torch 2.5, which ColossalAI's own pins give.
     from torch.distributed._composable.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+
+class _OnHost:
+    """One of the host's collectives, in the form that FSDP2 takes."""
+
+    def __init__(self, collective: Callable[..., Any]) -> None:
+        self.collective = collective
+
+    def allocate(self, size: Sequence[int], **kind: Any) -> torch.Tensor:
+        return torch.empty(size, **kind)
+
+    def __call__(self, **arguments: Any) -> None:
+        self.collective(**arguments)
 
 
 class FSDP2(Adapter):
@@ -36,6 +51,9 @@ class FSDP2(Adapter):
                 parameter.data = torch.atleast_1d(parameter.data)
             reshard = config.zero == 3 and gate is not self.root
             setup.call_with_options(fully_shard, gate, reshard_after_forward=reshard, **arguments)
+            if not torch.cuda.is_available() and hasattr(gate, "set_custom_all_gather"):
+                gate.set_custom_all_gather(_OnHost(host_collectives.all_gather))
+                gate.set_custom_reduce_scatter(_OnHost(host_collectives.reduce_scatter))
             # FSDP2 made parameters of its own. A stale reference to an original must fail, and not train nothing.
             for parameter in originals:
                 parameter.data = parameter.data.new_empty(0)
