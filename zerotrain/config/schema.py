@@ -126,7 +126,7 @@ class EngineConfig:
     bucket_size: int | str = "12MiB"
     overlap: bool = True
     memory: int | str | None = None
-    allocator: Literal["lean", "fast"] = "lean"
+    allocator: Literal["pool", "lean", "fast"] = "pool"
     timeout: Positive = 1800.0
     options: dict[Backend, dict[str, Any]] = field(default_factory=dict)
 

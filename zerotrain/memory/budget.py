@@ -29,7 +29,7 @@ def apply_budget(values: Mapping[str, Any], name: str, resume: bool | Path = Fal
         return dict(values)
     on_gpu, settings = torch.cuda.is_available(), dict[str, Any]()
     if not on_gpu:
-        if values["engine"].get("allocator", "lean") != "lean":
+        if config.engine.allocator == "fast":
             raise InputError('On a CPU, engine.memory needs engine.allocator="lean": no other gives memory back.')
         host_memory.tune_allocator("lean")
         settings["allocator"] = "lean"

@@ -17,12 +17,18 @@ def prefer_huge_pages() -> None:
 def tune_allocator(mode: str) -> None:
     """Mode "lean" gives freed tensors back to the system at once; "fast" keeps their pages for the next ones.
 
+    Mode "pool" is "lean", except that torch keeps freed pages as far as that does not raise the peak.
     glibc's default does some of each, and then hides what sharding saves. A user's own MALLOC_ settings win.
     """
+    import torch
+
+    from zerotrain.runtime import page_pool
+
+    page_pool.use(mode == "pool" and not torch.cuda.is_available())
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "mallopt") or {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
         return
-    if mode == "lean":
+    if mode != "fast":
         libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
     else:
