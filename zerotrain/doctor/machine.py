@@ -20,6 +20,7 @@ from torch.torch_version import TorchVersion
 from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
 from zerotrain.engines import kernels, support
+from zerotrain.errors import InputError
 from zerotrain.version import __version__
 
 INSTALL_COMPILER = "Install a C++ compiler (apt-get install g++), or name one in CXX."
@@ -129,7 +130,7 @@ def _cache() -> Finding:
     try:
         folder = cache_dir("kernels")
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
+    except (InputError, OSError) as error:
         return Finding("cache", "failed", str(error), "Set ZEROTRAIN_CACHE to a folder that you can write to.")
     return Finding("cache", "ok", f"{folder.parent}, {shutil.disk_usage(folder).free / _GIB:.0f} GiB free")
 

@@ -2,19 +2,17 @@
 
 import ctypes
 import functools
-import hashlib
-import logging
 import os
 import platform
+import shutil
 import subprocess
 from pathlib import Path
 
 import torch
-from filelock import FileLock
 
-from zerotrain.cache import cache_dir
-
-log = logging.getLogger(__name__)
+from zerotrain.cache import built_once
+from zerotrain.errors import InputError
+from zerotrain.runtime import console
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
 
@@ -27,21 +25,20 @@ def use(active: bool) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    identity = repr((torch.__version__, platform.machine(), platform.libc_ver(), _SOURCE.read_bytes()))
+    if shutil.which(compiler := os.environ.get("CXX", "c++")) is None:
+        return None
+    identity = torch.__version__, platform.machine(), platform.libc_ver(), _SOURCE.read_bytes()
     try:
-        path = cache_dir("kernels") / f"page_pool-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.so"
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                _build(path)
-        return ctypes.CDLL(str(path))
-    except (OSError, subprocess.CalledProcessError) as error:
-        log.debug(f'engine.allocator is "lean", as the page pool cannot be built: {error}')
+        return ctypes.CDLL(str(built_once("page_pool", identity, ".so", functools.partial(_build, compiler))))
+    except (InputError, OSError, subprocess.CalledProcessError) as error:
+        reason = "its build failed" if isinstance(error, subprocess.CalledProcessError) else error
+        console.announce(f'warning: no page pool ({reason}), so engine.allocator works as "lean", which is slower.')
         return None
 
 
-def _build(path: Path) -> None:
-    root, partial = Path(torch.__file__).parent, path.with_suffix(".partial")
+def _build(compiler: str, path: Path) -> None:
+    console.announce("Building the page pool. This happens once, and takes a few seconds.")
+    root = Path(torch.__file__).parent
     flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]
-    files = [f"-I{root / 'include'}", str(_SOURCE), f"-L{root / 'lib'}", "-lc10", "-o", str(partial)]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, *files], check=True, capture_output=True)
-    partial.rename(path)
+    files = [f"-I{root / 'include'}", str(_SOURCE), f"-L{root / 'lib'}", "-lc10", "-o", str(path)]
+    subprocess.run([compiler, *flags, *files], check=True, capture_output=True)

@@ -1,16 +1,14 @@
 """A text file as windows of tokens, for a causal language model."""
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 
 from zerotrain.adapters.huggingface.loading import load_pretrained
-from zerotrain.cache import cache_dir
+from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
 
 _TOKEN = np.dtype("<u4")
@@ -48,21 +46,18 @@ class TokenisedText:
 
 def _tokenised(files: list[Path], tokenizer: Any) -> Path:
     """The cached file of all their tokens, with the end-of-text token between files."""
-    versions = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
-    identity = repr((versions, tokenizer.name_or_path, sorted(tokenizer.get_vocab().items())))
-    path = cache_dir("tokens") / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.u32"
-    with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            partial = path.with_suffix(".partial")
-            with partial.open("wb") as out:
-                for i, file in enumerate(files):
-                    if i and tokenizer.eos_token_id is not None:
-                        out.write(np.array([tokenizer.eos_token_id], _TOKEN).tobytes())
-                    for piece in _pieces(file):
-                        tokens = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
-                        out.write(np.array(tokens, _TOKEN).tobytes())
-            partial.replace(path)
-    return path
+
+    def write(path: Path) -> None:
+        with path.open("wb") as out:
+            for i, file in enumerate(files):
+                if i and tokenizer.eos_token_id is not None:
+                    out.write(np.array([tokenizer.eos_token_id], _TOKEN).tobytes())
+                for piece in _pieces(file):
+                    tokens = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+                    out.write(np.array(tokens, _TOKEN).tobytes())
+
+    identity = stamps(files), tokenizer.name_or_path, sorted(tokenizer.get_vocab().items())
+    return built_once("tokens", identity, ".u32", write)
 
 
 def _pieces(file: Path) -> Iterator[str]:

@@ -1,15 +1,12 @@
 """nuScenes-lidarseg (Caesar et al., 2020) as downloaded, read from its JSON tables without the devkit."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
-from zerotrain.cache import cache_dir
+from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanFiles
 
@@ -95,15 +92,12 @@ def _cached_index(folder: Path) -> list[list[str]]:
             f"{folder} lacks the nuScenes tables {', '.join(absent)}. {UNPACK}, and give that with --data-root. "
             f"The data set's `version` key picks one of {list(VAL_SCENES)}."
         )
-    state = repr([(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths])
-    cached = cache_dir("nuscenes") / f"{hashlib.sha256(state.encode()).hexdigest()[:24]}.json"
-    with FileLock(cached.with_suffix(".lock")):
-        if not cached.exists():
-            log.info("Indexing the nuScenes tables in %s.", folder)
-            partial = cached.with_suffix(".partial")
-            partial.write_text(json.dumps(_join_tables(folder)))
-            partial.replace(cached)
-    return json.loads(cached.read_bytes())
+
+    def write(path: Path) -> None:
+        log.info("Indexing the nuScenes tables in %s.", folder)
+        path.write_text(json.dumps(_join_tables(folder)))
+
+    return json.loads(built_once("nuscenes", stamps(paths), ".json", write).read_bytes())
 
 
 def _join_tables(folder: Path) -> list[list[str]]:

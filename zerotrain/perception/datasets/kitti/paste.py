@@ -38,9 +38,7 @@ class ObjectBank:
             return cls(**arrays)
 
     def save(self, path: Path) -> None:
-        partial = path.with_suffix(".partial.npz")
-        np.savez(partial, **vars(self))
-        partial.replace(path)
+        np.savez(path, **vars(self))
 
 
 @dataclass

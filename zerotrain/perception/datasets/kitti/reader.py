@@ -1,16 +1,14 @@
 """KITTI's folders, read as downloaded. Nothing is written to them."""
 
-import hashlib
 import logging
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from PIL import Image
 
-from zerotrain.cache import cache_dir
+from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.camera import USUAL_IMAGE_SIZE, read_camera, read_road
 from zerotrain.perception.datasets.kitti.dataset import DetectionDataset
@@ -77,18 +75,17 @@ class Kitti(DetectionDataset):
 
     def object_bank(self) -> ObjectBank:
         """Built by the first rank that gets here, and again whenever one of the split's files changes."""
-        paths = [self._path(kind, frame.id) for frame in self.frames for kind in _SUFFIXES]
-        stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
-        key = hashlib.sha256(repr((_BANK_VERSION, self.folder.resolve(), stamps)).encode()).hexdigest()[:16]
-        path = cache_dir("kitti") / f"objects-{key}.npz"
-        with FileLock(path.with_suffix(".lock")):
-            try:
-                return ObjectBank.load(path)
-            except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
-                logger.info("Cutting the objects to paste from %d frames, once, into %s", len(self), path)
-            bank = super().object_bank()
-            bank.save(path)
-            return bank
+        identity = _BANK_VERSION, stamps(self._path(kind, frame.id) for frame in self.frames for kind in _SUFFIXES)
+        path = built_once("kitti", identity, ".npz", self._cut_objects)
+        try:
+            return ObjectBank.load(path)
+        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+            path.unlink(missing_ok=True)
+            return ObjectBank.load(built_once("kitti", identity, ".npz", self._cut_objects))
+
+    def _cut_objects(self, path: Path) -> None:
+        logger.info("Cutting the objects to paste from %d frames, once, into %s", len(self), path.parent)
+        super().object_bank().save(path)
 
     def _path(self, kind: str, frame_id: str) -> Path:
         return self.folder / kind / (frame_id + _SUFFIXES[kind])

@@ -1,7 +1,5 @@
 """Random access to uncompressed TFRecord files: u64 length, its checksum, the payload, its checksum."""
 
-import hashlib
-import json
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -9,10 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from filelock import FileLock
 from tqdm import tqdm
 
-from zerotrain.cache import cache_dir
+from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError, require
 
 HEADER = struct.Struct("<QI")
@@ -54,10 +51,7 @@ class RecordIndex:
 
     def __init__(self, files: Sequence[Path]) -> None:
         self.files = list(files)
-        self.path = cache_dir("tfrecord") / f"{_fingerprint(self.files)}.index"
-        with FileLock(self.path.with_suffix(".lock")):
-            if not self.path.exists():
-                self._build()
+        self.path = built_once("tfrecord", (len(self.files), stamps(self.files)), ".index", self._build)
         self.count = self.path.stat().st_size // INDEX_ENTRY.size
 
     def __len__(self) -> int:
@@ -70,24 +64,10 @@ class RecordIndex:
             number, offset = INDEX_ENTRY.unpack(file.read(INDEX_ENTRY.size))
         return self.files[number], offset
 
-    def _build(self) -> None:
-        unfinished = self.path.with_suffix(".part")
-        with unfinished.open("wb") as index, tqdm(self.files, desc="Indexing shards", unit="shard") as files:
+    def _build(self, index_path: Path) -> None:
+        with index_path.open("wb") as index, tqdm(self.files, desc="Indexing shards", unit="shard") as files:
             for number, path in enumerate(files):
                 index.writelines(INDEX_ENTRY.pack(number, offset) for offset in record_offsets(path))
-            index.flush()
-            os.fsync(index.fileno())
-        unfinished.replace(self.path)
-
-
-def _fingerprint(files: Sequence[Path]) -> str:
-    """Changes when a file is added, removed or written again."""
-    facts = []
-    for path in files:
-        with _opened(path) as file:
-            status = os.fstat(file.fileno())
-        facts.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
-    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]
 
 
 @contextmanager
