@@ -30,7 +30,8 @@ def apply_budget(values: Mapping[str, Any], name: str, resume: bool | Path = Fal
     on_gpu, settings = torch.cuda.is_available(), dict[str, Any]()
     if not on_gpu:
         if config.engine.allocator == "fast":
-            raise InputError('On a CPU, engine.memory needs engine.allocator="lean": no other gives memory back.')
+            raise InputError('On a CPU, engine.memory rules out engine.allocator="fast", which keeps all pages.')
+        # The estimates are of this allocator. With the pool, what numpy holds may come on top of a past peak.
         host_memory.tune_allocator("lean")
         settings["allocator"] = "lean"
     warm_up(config)

@@ -1,7 +1,6 @@
 """What DeepSpeed would import during its first step. Imported here, it is paid for once by ranks that are forked."""
 
 import importlib
-from unittest import mock
 
 from deepspeed.runtime import compiler
 
@@ -9,5 +8,8 @@ from deepspeed.runtime import compiler
 def import_ahead() -> None:
     importlib.import_module("torch._dynamo")
     # ZeRO imports Muon only to see that it is not in use. Its torch.compile would cost 3 s and 60 MiB.
-    with mock.patch.object(compiler, "compile", lambda: compiler.dummy_decorator):
+    original, compiler.compile = compiler.compile, lambda: compiler.dummy_decorator
+    try:
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        compiler.compile = original

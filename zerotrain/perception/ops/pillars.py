@@ -19,9 +19,8 @@ class Pillars:
 
 def grid_shape(point_range: Sequence[float], pillar_size: float) -> tuple[int, int]:
     """The number of cells along x and y."""
-    return round((point_range[3] - point_range[0]) / pillar_size), round(
-        (point_range[4] - point_range[1]) / pillar_size
-    )
+    along_x, along_y = (round((point_range[axis + 3] - point_range[axis]) / pillar_size) for axis in range(2))
+    return along_x, along_y
 
 
 def make_pillars(points: Tensor, point_range: Sequence[float], pillar_size: float, slots: int, limit: int) -> Pillars:

@@ -41,11 +41,8 @@ class PointPillars(nn.Module):
         if not classes or not set(classes) <= set(KINDS):
             raise InputError(f"model.classes={classes!r} must be a list of some of: {', '.join(KINDS)}.")
         self.classes, self.kinds = list(classes), [KINDS[name] for name in classes]
-        self.point_range, self.pillar_size, self.grid = (
-            point_range,
-            pillar_size,
-            _checked_grid(point_range, pillar_size),
-        )
+        self.point_range, self.pillar_size = point_range, pillar_size
+        self.grid = _checked_grid(point_range, pillar_size)
         self.points_per_pillar, self.train_pillars, self.test_pillars = points_per_pillar, train_pillars, test_pillars
         self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
         self.encoder = PillarEncoder(norm_momentum)

@@ -32,7 +32,7 @@ def average_precisions(frames: Sequence[tuple[Objects, Objects]], classes: Seque
     labels, detections = (_joined(side) for side in zip(*frames, strict=True))
     sizes = [(len(truth), len(found), len(truth) * len(found)) for truth, found in frames]
     starts = np.cumsum([(0, 0, 0), *sizes], axis=0)
-    views = {"2d": _image_iou, "bev": _ground_iou, "3d": _volume_iou}
+    views = {"3d": _volume_iou, "bev": _ground_iou, "2d": _image_iou}
     overlaps = {view: np.concatenate([iou(*frame).ravel() for frame in frames]) for view, iou in views.items()}
     covered = np.concatenate([_share_in_dont_care(*frame) for frame in frames])
 
