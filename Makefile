@@ -16,8 +16,9 @@ $(VENV)/.installed: requirements/install.sh requirements/lock.txt pyproject.toml
 train: setup
 	$(BIN)/python launch/train.py $(ARGS)
 
+# Most tests keep one core busy. A file stays in one process, since its tests share launches.
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(ARGS)

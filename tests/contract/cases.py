@@ -97,11 +97,18 @@ OTHER = {
     "own_checkpointing": case(spec("Noisy", own=True)),
 }
 CASES = EXACT | ROUNDED | OTHER
-# Three ranks add padding and odd splits to what two show. They run the cases in which that matters.
-ON_THREE_RANKS = [
-    *("adamw", "offload_all", "bf16_weights", "branch_heads", "branch_order", "loss_weight", "sync_bn"),
-    *("nonfinite", "evaluate_7", "evaluate_1", "sparsity"),
-]
+# The default suite leaves out variants of its cases. Three ranks add padding and odd splits to what two show.
+_VARIANTS = {
+    *("defaults", "amsgrad", "offload_all", "branch_skip", "sync_bn_recomputed", "containers_recomputed"),
+    *("evaluate_1", "evaluate_7", "sparsity_skipping", "fp16", "bf16_weights_offload", "bf16_weights_sparsity"),
+    *("fp16_weights_nonfinite", "statistics_fp32", "statistics_bf16", "statistics_fp16", "statistics_fp16_weights"),
+    *("coordinates_bf16", "overflow_fp16_weights", "own_checkpointing"),
+}
+_QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
+
+
+def is_slow(name, ranks):
+    return name not in _QUICK_ON_THREE if ranks == 3 else ranks == 2 and name in _VARIANTS
 
 
 def values_of(name, **engine):

@@ -4,29 +4,31 @@ import sys
 import pytest
 import torch
 
+from tests.contract.cases import CASES, is_slow
 from tests.launch import GPUS, WITH_GPUS, run
 
 
 @pytest.fixture(scope="session")
 def launched(tmp_path_factory):
-    """`launched(backend, ranks)` is every case's result, by stage and name, from a single launch.
+    """`launched(backend, ranks, zero, name)` is a case's result. One launch runs all quick cases, or all slow ones.
 
     `ranks` is a number of CPU ranks, or "gpu" for one or two GPUs.
     """
 
     @functools.cache
-    def launch(backend, ranks):
+    def launch(backend, ranks, slow):
         out = tmp_path_factory.mktemp("contract") / "results.pt"
         count, variables = (min(GPUS, 2), WITH_GPUS) if ranks == "gpu" else (ranks, {})
+        names = [name for name in CASES if is_slow(name, ranks) == slow]
         try:
-            run(sys.executable, "-m", "tests.contract.runner", backend, count, out, env=variables)
+            run(sys.executable, "-m", "tests.contract.runner", backend, count, out, *names, env=variables, timeout=850)
         except Exception as error:
             return error
         return torch.load(out)
 
-    def results(backend, ranks):
-        if isinstance(found := launch(backend, ranks), Exception):
+    def result(backend, ranks, zero, name):
+        if isinstance(found := launch(backend, ranks, is_slow(name, ranks)), Exception):
             raise found
-        return found
+        return found[zero, name]
 
-    return results
+    return result

@@ -82,7 +82,8 @@ class ChannelsLast(nn.Module):
         self.mix = nn.Parameter(torch.randn(2, 4))
 
     def forward(self, batch):
-        image = (batch["x"][:, :, None, None] * torch.linspace(-1, 1, 16).view(4, 4).to(batch["x"])).tanh()
+        # A ramp from -1 to 1 would leave the kernel's centre a gradient of rounding noise, which Adam blows up.
+        image = (batch["x"][:, :, None, None] * torch.linspace(-1, 2, 16).view(4, 4).to(batch["x"])).tanh()
         features = self.conv(image.contiguous(memory_format=torch.channels_last)).mean((2, 3))
         return ((features[:, :, None] * self.mix.t()).sum((1, 2)) - batch["y"]).square().mean()
 

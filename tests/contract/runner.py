@@ -1,4 +1,4 @@
-"""Runs many cases on real ranks in one launch: python -m tests.contract.runner BACKEND RANKS OUT [CASE...]"""
+"""Runs many cases on real ranks in one launch: python -m tests.contract.runner BACKEND RANKS OUT CASE..."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from tests.contract.cases import CASES, ON_THREE_RANKS, values_of
+from tests.contract.cases import values_of
 from zerotrain.cli.ranked import run_on_new_ranks
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
@@ -68,6 +68,5 @@ def run_cases(names, out, launched):
 
 if __name__ == "__main__":
     backend, count, out, *names = sys.argv[1:]
-    names = names or (ON_THREE_RANKS if count == "3" else list(CASES))
     config = check_config(values_of("adamw", backend=backend, timeout=120))
     sys.exit(run_on_new_ranks(functools.partial(run_cases, names, out), config, int(count)))

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.contract import models
-from tests.contract.cases import EXACT, HALF, ON_THREE_RANKS, ROUNDED, STEPS, values_of
+from tests.contract.cases import EXACT, HALF, ROUNDED, STEPS, is_slow, values_of
 from tests.contract.plain import plain_run
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
@@ -20,12 +20,12 @@ def runs_of(*names):
             for zero in support.STAGES:
                 for name in names:
                     config = check_config(values_of(name, backend=backend, zero=zero))
-                    if not support.refusal(config.engine, config.optimizer) and (ranks != 3 or name in ON_THREE_RANKS):
-                        marks = [pytest.mark.gpu] if ranks == "gpu" else []
+                    if not support.refusal(config.engine, config.optimizer):
+                        marks = [pytest.mark.gpu] if ranks == "gpu" else [pytest.mark.slow] * is_slow(name, ranks)
                         found.append(pytest.param(backend, ranks, zero, name, marks=marks))
     if not torch.cuda.is_available():
         # One skip per test says enough.
-        found = [found[0], *(item for item in found if not item.marks)]
+        found = [found[0], *(item for item in found if "gpu" not in item.values)]
     return pytest.mark.parametrize(("backend", "ranks", "zero", "name"), found)
 
 
@@ -39,7 +39,7 @@ def largest_difference(ours, theirs):
 
 @runs_of(*EXACT)
 def test_fp32_equals_the_plain_loop(launched, backend, ranks, zero, name):
-    ours, plain = launched(backend, ranks)[zero, name], plain_run(name)
+    ours, plain = launched(backend, ranks, zero, name), plain_run(name)
     assert largest_difference(ours["first"], plain["first"]) == 0
     assert [step["applied"] for step in ours["steps"]] == [step["applied"] for step in plain["steps"]]
     assert column(ours, "loss") == pytest.approx(column(plain, "loss"), rel=1e-4)
@@ -51,7 +51,7 @@ def test_fp32_equals_the_plain_loop(launched, backend, ranks, zero, name):
 
 @runs_of(*ROUNDED)
 def test_half_precision_stays_near_the_fp32_loop(launched, backend, ranks, zero, name):
-    ours, plain = launched(backend, ranks)[zero, name], plain_run(name)
+    ours, plain = launched(backend, ranks, zero, name), plain_run(name)
     tolerance = 0.03 if "bf16" in name else 0.005
     assert largest_difference(ours["first"], plain["first"]) == 0, "masters start from the exact fp32 weights"
     assert column(ours, "loss") == pytest.approx(column(plain, "loss"), rel=tolerance, abs=tolerance)
@@ -70,13 +70,13 @@ def test_each_engine_uses_its_own_optimizer(launched, backend, ranks, zero, name
         "colossalai": "HybridAdam",
         "torch": "AdamW",
     }
-    optimizer = launched(backend, ranks)[zero, name]["run"]["optimizer"]
+    optimizer = launched(backend, ranks, zero, name)["run"]["optimizer"]
     assert optimizer.startswith(backend) and optimizer.endswith("." + expected[backend])
 
 
 @runs_of("nonfinite", "fp16_weights_nonfinite")
 def test_nonfinite_steps_reach_neither_moments_nor_schedule(launched, backend, ranks, zero, name):
-    ours = launched(backend, ranks)[zero, name]
+    ours = launched(backend, ranks, zero, name)
     assert [step["applied"] for step in ours["steps"]] == [True, False, True, False, True]
     assert ours["moments_are_finite"]
     assert column(ours, "lr") == pytest.approx(column(plain_run(name), "lr"))
@@ -85,7 +85,7 @@ def test_nonfinite_steps_reach_neither_moments_nor_schedule(launched, backend, r
 
 @runs_of("overflow_fp16", "overflow_fp16_weights")
 def test_an_overflow_halves_the_scale_and_training_goes_on(launched, backend, ranks, zero, name):
-    steps = launched(backend, ranks)[zero, name]["steps"]
+    steps = launched(backend, ranks, zero, name)["steps"]
     assert not steps[0]["applied"] and steps[0]["scale"] == 2**18
     assert sum(step["applied"] for step in steps) >= 3
     assert steps[-1]["scale"] == 2 ** (19 - sum(not step["applied"] for step in steps))
@@ -93,14 +93,14 @@ def test_an_overflow_halves_the_scale_and_training_goes_on(launched, backend, ra
 
 @runs_of("evaluate_7", "evaluate_1")
 def test_evaluation_counts_each_sample_once(launched, backend, ranks, zero, name):
-    scores = launched(backend, ranks)[zero, name]["scores"]
+    scores = launched(backend, ranks, zero, name)["scores"]
     assert scores["score"] == pytest.approx(plain_run(name)["scores"]["score"], abs=1e-4)
     assert scores["inference_seconds_per_sample"] > 0
 
 
 @runs_of("statistics_fp32", *(f"statistics_{name}" for name in HALF))
 def test_batchnorm_statistics_are_fp32_and_equal_on_all_ranks(launched, backend, ranks, zero, name):
-    by_rank = launched(backend, ranks)[zero, name]["weights_by_rank"]
+    by_rank = launched(backend, ranks, zero, name)["weights_by_rank"]
     # Each rank updates twice per step, and the ranks' mean of these is very nearly a step towards the batch's mean.
     expected, x = torch.full((models.WIDTH,), 40.0), models.Samples(shift=70.0).x.view(STEPS, models.BATCH, -1)
     for batch in x:
@@ -113,28 +113,28 @@ def test_batchnorm_statistics_are_fp32_and_equal_on_all_ranks(launched, backend,
 
 @runs_of("coordinates_bf16", "coordinates_bf16_weights")
 def test_batches_and_kept_modules_stay_in_fp32(launched, backend, ranks, zero, name):
-    for entries in column(launched(backend, ranks)[zero, name], "entries"):
+    for entries in column(launched(backend, ranks, zero, name), "entries"):
         assert (entries["batch_bits"], entries["hidden_bits"]) == (32, 16)
         assert entries["embedding_error"] < 1e-4
 
 
 @runs_of("noisy_recomputed")
 def test_recompute_keeps_gradients_dropout_and_statistics(launched, backend, ranks, zero, name):
-    ours, kept = launched(backend, ranks)[zero, name], launched(backend, ranks)[zero, "noisy"]
+    ours, kept = launched(backend, ranks, zero, name), launched(backend, ranks, zero, "noisy")
     assert column(ours, "norm") == pytest.approx(column(kept, "norm"), rel=1e-6)
     assert largest_difference(ours["weights_by_rank"][0], kept["weights_by_rank"][0]) < 1e-7
 
 
 @runs_of("own_checkpointing")
 def test_a_model_may_do_its_own_checkpointing(launched, backend, ranks, zero, name):
-    ours, ddp = launched(backend, ranks)[zero, name], launched("torch", ranks)[0, name]
+    ours, ddp = launched(backend, ranks, zero, name), launched("torch", ranks, 0, name)
     assert all(map(math.isfinite, column(ours, "norm")))
     assert largest_difference(ours["weights_by_rank"][0], ddp["weights_by_rank"][0]) < 1e-5
 
 
 @runs_of("sparsity", "sparsity_skipping", "bf16_weights_sparsity")
 def test_masks_equal_the_plain_loops_and_dead_weights_are_zero(launched, backend, ranks, zero, name):
-    ours, plain = launched(backend, ranks)[zero, name], plain_run(name)
+    ours, plain = launched(backend, ranks, zero, name), plain_run(name)
     assert ours["masks"].keys() == plain["masks"].keys()
     assert all(torch.equal(mask, plain["masks"][key]) for key, mask in ours["masks"].items())
     assert ours["dead_weights"] == 0
