@@ -120,6 +120,9 @@ class Gemini(Adapter):
     def update(self) -> None:
         before_update(self.optimizer)
         self.wrapper.step()
+        # Without master weights Gemini leaves these as views of its shards, which the next pass replaces with copies.
+        for holder in self.holders.values():
+            holder.data = holder.new_empty(0)
 
     def discard(self) -> None:
         self.chunks.accumulating_grads = False
