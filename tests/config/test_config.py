@@ -86,6 +86,13 @@ def test_yaml_exponents_are_numbers_and_bases_merge(tmp_path):
     assert config.data.batch_size == 6
 
 
+@pytest.mark.parametrize(("name", "words"), [("a.yaml", "a.yaml is empty"), ("a.JSON", "in lower case")])
+def test_a_file_that_is_no_config_is_named(tmp_path, name, words):
+    (tmp_path / name).touch()
+    with pytest.raises(InputError, match=words):
+        read_config(tmp_path / name)
+
+
 def test_python_configs_may_import_and_use_variables_but_not_drop_a_setting(tmp_path):
     (tmp_path / "base.json").write_text(json.dumps(BASE))
     text = "import math\nfrom math import sqrt\n_base_ = 'base.json'\nangle = math.pi\nmodel = dict(turn=angle)\n"

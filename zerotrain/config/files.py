@@ -33,7 +33,9 @@ def read_config(path: Path) -> dict[str, Any]:
     import mmengine
 
     if path.suffix not in {".py", ".yaml", ".yml", ".json"}:
-        raise InputError(f"{path}: a config is a .py, .yaml or .json file.")
+        raise InputError(f"{path}: a config's name ends in .py, .yaml or .json, in lower case.")
+    if path.stat().st_size == 0:
+        raise InputError(f"The config {path} is empty. It needs model, data.train, a batch size and a length.")
     add_import_paths([str(path.parent)])
     try:
         # Lazy imports would turn a value such as math.pi into a string, but read_base works only with them.
