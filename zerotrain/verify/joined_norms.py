@@ -20,15 +20,15 @@ class JoinedNorms:
     def __init__(self, layers: Sequence[_BatchNorm]) -> None:
         self._turn = threading.Condition()
         self._running = 0
-        self._layers = list(layers)
+        self.layers = list(layers)
         # By thread: the layer that it waits at with its input, and then its output.
         self._waiting: dict[int, tuple[int, torch.Tensor]] = {}
         self._outputs: dict[int, torch.Tensor | Exception] = {}
-        for i, layer in enumerate(self._layers):
+        for i, layer in enumerate(self.layers):
             layer.forward = functools.partial(self._forward, i, layer.forward)  # type: ignore[method-assign]
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Any]:
-        if not self._layers:
+        if not self.layers:
             return [one() for one in passes]
         self._running = len(passes)
         with ThreadPoolExecutor(
@@ -45,7 +45,7 @@ class JoinedNorms:
                 self._join_if_all_wait()
 
     def _forward(self, index: int, plain: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-        if not self._layers[index].training:
+        if not self.layers[index].training:
             return plain(x)
         me, restore_generators = threading.get_ident(), seeds.remember()
         self._waiting[me] = index, x
@@ -63,7 +63,7 @@ class JoinedNorms:
         index = min(layer for layer, _ in self._waiting.values())
         inputs = {thread: self._waiting.pop(thread)[1] for thread, (i, _) in list(self._waiting.items()) if i == index}
         try:
-            self._outputs |= zip(inputs, _normalise(self._layers[index], list(inputs.values())), strict=True)
+            self._outputs |= zip(inputs, _normalise(self.layers[index], list(inputs.values())), strict=True)
         except Exception as error:
             self._outputs |= dict.fromkeys(inputs, error)
         self._turn.notify_all()
