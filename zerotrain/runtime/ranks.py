@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from zerotrain.runtime.attempts import attempt_store
+
 T = TypeVar("T")
 
 INIT_METHOD_VARIABLE = "ZEROTRAIN_INIT_METHOD"
@@ -45,9 +47,9 @@ def join(timeout_seconds: float) -> None:
 
 def _launchers_store(place: int, count: int, timeout: timedelta) -> dist.Store:
     method = os.environ.get(INIT_METHOD_VARIABLE, "env://")
-    store, _, _ = next(dist.rendezvous(method, place, count, timeout=max(timeout, timedelta(minutes=5))))
-    # torchrun keeps its store across restarts, and with it the dead ranks' addresses.
-    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    timeout = max(timeout, timedelta(minutes=5))
+    store, _, _ = next(dist.rendezvous(method, place, count, timeout=timeout))
+    return attempt_store(store, place, count, timeout.total_seconds())
 
 
 def rank() -> int:
