@@ -80,6 +80,18 @@ def test_a_stop_signal_saves_and_exits(project, number):
     assert project.saved() == [project.records()[-1]["step"]]
 
 
+def lose_the_reader():
+    reader, writer = os.pipe()
+    os.close(reader)
+    for descriptor in (1, 2):
+        os.dup2(writer, descriptor)
+
+
+def test_a_run_saves_though_nobody_reads_its_output(project):
+    project.train("--nproc", 2, prepare=lose_the_reader)
+    assert project.saved() == [4]
+
+
 def test_a_hook_on_one_rank_can_end_the_run(project):
     project.configure({"hooks": [toy("Act", at=2, action="stop")]})
     project.train("--nproc", 2)

@@ -1,6 +1,8 @@
 """Keeps the terminal for zerotrain and the user's own prints, and sends the engines' chatter to a log file."""
 
 import contextlib
+import errno
+import io
 import logging
 import os
 import shutil
@@ -8,7 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, Any, TextIO
 
 from tqdm import tqdm
 
@@ -17,6 +19,18 @@ log = logging.getLogger("zerotrain")
 # The real standard output and error, while file descriptors 1 and 2 lead to the log.
 _terminal: tuple[TextIO, TextIO] | None = None
 _early_log: IO[bytes] | None = None
+
+
+class _Screen(io.FileIO):
+    """Ctrl-C also ends a `tee`, and a signal may end the launcher that reads this. The run must still save."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):
+                raise
+            return len(data)
 
 
 class _Handler(logging.Handler):
@@ -53,7 +67,7 @@ def capture(stdout_is_reserved: bool = False) -> None:
     if _terminal:
         return
     _flush()
-    out, err = (os.fdopen(os.dup(fd), "w", buffering=1) for fd in (1, 2))
+    out, err = (io.TextIOWrapper(io.BufferedWriter(_Screen(os.dup(fd), "w")), line_buffering=True) for fd in (1, 2))
     _terminal = (out, err)
     _early_log = tempfile.TemporaryFile()  # noqa: SIM115
     _point_at(_early_log.fileno())
