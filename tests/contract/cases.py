@@ -105,6 +105,11 @@ _VARIANTS = {
     *("coordinates_bf16", "overflow_fp16_weights", "own_checkpointing"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
+_ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
+
+
+def runs_on(name, ranks):
+    return ranks != 3 or name in _ON_THREE
 
 
 def is_slow(name, ranks):

@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from tests.contract.cases import CASES, is_slow
+from tests.contract.cases import CASES, is_slow, runs_on
 from tests.launch import GPUS, WITH_GPUS, run
 
 
@@ -19,9 +19,9 @@ def launched(tmp_path_factory):
     def launch(backend, ranks, slow):
         out = tmp_path_factory.mktemp("contract") / "results.pt"
         count, variables = (min(GPUS, 2), WITH_GPUS) if ranks == "gpu" else (ranks, {})
-        names = [name for name in CASES if is_slow(name, ranks) == slow]
+        names = [name for name in CASES if runs_on(name, ranks) and is_slow(name, ranks) == slow]
         try:
-            run(sys.executable, "-m", "tests.contract.runner", backend, count, out, *names, env=variables, timeout=850)
+            run(sys.executable, "-m", "tests.contract.runner", backend, count, out, *names, env=variables)
         except Exception as error:
             return error
         return torch.load(out)

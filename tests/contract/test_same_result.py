@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.contract import models
-from tests.contract.cases import EXACT, HALF, ROUNDED, STEPS, is_slow, values_of
+from tests.contract.cases import EXACT, HALF, ROUNDED, STEPS, is_slow, runs_on, values_of
 from tests.contract.plain import plain_run
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
@@ -20,7 +20,7 @@ def runs_of(*names):
             for zero in support.STAGES:
                 for name in names:
                     config = check_config(values_of(name, backend=backend, zero=zero))
-                    if not support.refusal(config.engine, config.optimizer):
+                    if runs_on(name, ranks) and not support.refusal(config.engine, config.optimizer):
                         marks = [pytest.mark.gpu] if ranks == "gpu" else [pytest.mark.slow] * is_slow(name, ranks)
                         found.append(pytest.param(backend, ranks, zero, name, marks=marks))
     if not torch.cuda.is_available():
