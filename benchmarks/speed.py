@@ -39,8 +39,8 @@ def _details(row: Row) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__, "gpt/25m", (0, 1, 2, 3), nproc=2)
-    parser.add_argument("--sides", type=options.list_of(list(SIDES)), default=["zerotrain", "tuned", "default"])
-    for name, default in [("steps", 6), ("warmup", 2), ("repeats", 3)]:
+    parser.add_argument("--sides", type=options.list_of(list(SIDES)), default=["zerotrain", "tuned"])
+    for name, default in [("steps", 5), ("warmup", 2), ("repeats", 2)]:
         parser.add_argument(f"--{name}", type=options.count, default=default)
     arguments = parser.parse_args(argv)
     sides = list(dict.fromkeys([ZEROTRAIN, *(SIDES[name] for name in arguments.sides)]))

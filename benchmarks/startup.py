@@ -41,7 +41,7 @@ def main() -> None:
     table = []
     for backend in filter(support.is_installed, support.BACKENDS):
         # The first pair builds the kernels, and fills the file cache.
-        ours, bare = zip(*[both(backend) for _ in range(4)][1:], strict=True)
+        ours, bare = zip(*[both(backend) for _ in range(3)][1:], strict=True)
         shown = [f"{statistics.median(side):.1f} ({min(side):.1f} to {max(side):.1f})" for side in (ours, bare)]
         table.append([backend, *shown, f"{statistics.median(ours) - statistics.median(bare):+.1f}"])
     print_table(["Backend", "zerotrain", "Bare engine", "Difference"], table)
