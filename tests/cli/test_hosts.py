@@ -1,6 +1,7 @@
 """Two hosts, as two network namespaces on a private cable, each with its own torchrun."""
 
 import os
+import re
 import shutil
 import subprocess
 
@@ -65,7 +66,7 @@ def test_a_cut_cable_is_an_error_within_the_timeout(hosts, project):
         wait_for(lambda: (project.run / "metrics.jsonl").exists() and project.records())
         subprocess.run(["ip", "-n", hosts[1], "link", "set", "wire", "down"], check=True)
         logs = [project.run / "logs" / f"rank{rank}.log" for rank in (0, 1)]
-        wait_for(lambda: all("Timed out" in log.read_text() for log in logs), seconds=40)
+        wait_for(lambda: all(re.search("Timed out|timeout caused", log.read_text()) for log in logs), seconds=40)
     finally:
         subprocess.run(["ip", "-n", hosts[1], "link", "set", "wire", "up"], check=True)
         ended = [launch.finish(process, timeout=120) for process in processes]

@@ -17,7 +17,9 @@ from zerotrain.runtime import console, ranks
 
 _POLL_SECONDS = 0.5
 _LINGER_SECONDS = 5.0
-_LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|NCCL.*(timeout|remote)", re.IGNORECASE)
+_LOST_PEER = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|caused pair closure|NCCL.*(timeout|remote)", re.IGNORECASE
+)
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 
 

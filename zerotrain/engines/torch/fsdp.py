@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
+from torch.torch_version import TorchVersion
 
 from zerotrain.engines import host_collectives
 from zerotrain.engines.contract import Adapter, Piece, Setup, flat
 from zerotrain.engines.model.precision import weight_dtype
+from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 
 try:
@@ -37,6 +39,11 @@ class FSDP2(Adapter):
 
     def __init__(self, setup: Setup) -> None:
         config, self.root = setup.engine, setup.root
+        if TorchVersion(torch.__version__) < "2.6" and not torch.cuda.is_available():
+            raise InputError(
+                f"engine.zero={config.zero} on torch {torch.__version__}: FSDP requires CUDA. "
+                'Use zero=1, backend="deepspeed", or a newer torch.'
+            )
         arguments: dict[str, Any] = {
             "mesh": init_device_mesh(ranks.device().type, (ranks.size(),)),
             "mp_policy": MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
