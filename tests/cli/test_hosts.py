@@ -1,10 +1,10 @@
 """Two hosts, as two network namespaces on a private cable, each with its own torchrun."""
 
 import os
-import re
 import shutil
 import subprocess
 
+import psutil
 import pytest
 
 from tests import launch
@@ -47,6 +47,13 @@ def start_on(hosts, project, restarts=0, before_second=()):
     return processes
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def test_a_killed_rank_restarts_the_job_from_its_checkpoint(hosts, project):
     settings = {"engine.backend": "deepspeed", "engine.zero": 3, "train.steps": 10, "checkpoint.every_steps": 3}
     project.configure(settings)
@@ -64,13 +71,14 @@ def test_a_cut_cable_is_an_error_within_the_timeout(hosts, project):
     processes = start_on(hosts, project)
     try:
         wait_for(lambda: (project.run / "metrics.jsonl").exists() and project.records())
+        ranks = [rank for process in processes for rank in psutil.Process(process.pid).children()]
+        assert len(ranks) == 2
         subprocess.run(["ip", "-n", hosts[1], "link", "set", "wire", "down"], check=True)
-        logs = [project.run / "logs" / f"rank{rank}.log" for rank in (0, 1)]
-        wait_for(lambda: all(re.search("Timed out|timeout caused", log.read_text()) for log in logs), seconds=40)
+        wait_for(lambda: all(map(has_ended, ranks)), seconds=40)
     finally:
         subprocess.run(["ip", "-n", hosts[1], "link", "set", "wire", "up"], check=True)
         ended = [launch.finish(process, timeout=120) for process in processes]
-    assert all(done.returncode for done in ended) and any("lost contact" in done.stderr for done in ended)
+    assert all(done.returncode and "lost contact" in done.stderr for done in ended)
 
 
 def test_a_folder_that_the_hosts_do_not_share_is_refused(hosts, project):

@@ -63,6 +63,18 @@ def _watch(store: Any, finished: threading.Event) -> None:
 
 
 def _fail(store: Any, error: BaseException) -> NoReturn:
+    status, answered = 2 if isinstance(error, InputError) else 1, threading.Event()
+    if console.errors() is not sys.stderr:
+        with contextlib.suppress(OSError):
+            traceback.print_exception(error)
+
+    def leave_alone() -> None:
+        if not answered.is_set():
+            console.announce(_describe(error))
+        os._exit(status)
+
+    # A call to a store on a host that has gone silent waits for as long as TCP does.
+    threading.Timer(3 * _LINGER_SECONDS, leave_alone).start()
     if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
         # The peer's own error says more, so let it come first.
         time.sleep(2 * _POLL_SECONDS)
@@ -70,16 +82,14 @@ def _fail(store: Any, error: BaseException) -> NoReturn:
         first = store.add("failures", 1) == 1
     except RuntimeError:
         first = True
-    if console.errors() is not sys.stderr:
-        with contextlib.suppress(OSError):
-            traceback.print_exception(error)
+    answered.set()
     if first:
         console.announce(_describe(error))
     with contextlib.suppress(RuntimeError):
         if first:
             store.set("shown", "yes")
         _wait_until(lambda: store.check(["shown"]))
-    _leave(store, 2 if isinstance(error, InputError) else 1)
+    _leave(store, status)
 
 
 def _describe(error: BaseException) -> str:
