@@ -1,0 +1,62 @@
+"""The manual against the product."""
+
+import dataclasses
+import re
+import typing
+
+import pytest
+
+from tests.contract.cases import CASES, values_of
+from tests.launch import REPO
+from zerotrain.config.resolving import check_config
+from zerotrain.config.schema import Config
+from zerotrain.engines import support
+
+PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
+
+
+def table_rows(page):
+    lines = (REPO / "docs" / page).read_text().splitlines()
+    return [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line.startswith("| ")]
+
+
+def schema_keys(cls, prefix=""):
+    for field in dataclasses.fields(cls):
+        hint = typing.get_type_hints(cls)[field.name]
+        if section := next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), None):
+            yield from schema_keys(section, f"{prefix}{field.name}{'[]' * (typing.get_origin(hint) is list)}.")
+        else:
+            default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+            yield prefix + field.name, "required" if default is dataclasses.MISSING else repr(default)
+
+
+def test_the_reference_has_every_key_and_its_default():
+    documented = {key: default for key, default, _ in table_rows("configuration.md") if key != "Key"}
+    assert documented == dict(schema_keys(Config))
+
+
+def test_the_support_table_is_what_the_contract_suite_runs():
+    rows = [row for row in table_rows("engines.md") if len(row) == 5 and row[0] != "Feature"]
+    assert len(rows) > 10
+    for _, case, *cells in rows:
+        for backend, cell in zip(support.BACKENDS, cells, strict=True):
+            configs = [check_config(values_of(case, backend=backend, zero=zero)) for zero in support.STAGES]
+            runs = [
+                str(config.engine.zero) for config in configs if not support.refusal(config.engine, config.optimizer)
+            ]
+            assert cell == (" ".join(runs) or "none"), (case, backend)
+
+
+def test_the_traps_name_real_cases():
+    named = {case.strip(" `") for *_, cases in table_rows("traps.md")[1:] for case in cases.split(",")}
+    assert len(named) > 15 and named <= set(CASES)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
