@@ -50,7 +50,7 @@ class _Bytes:
         self.accumulates, self.zero = engine.accumulate > 1, engine.zero
         # Half gradients are copied to fp32 for the update.
         self.widened = 2 * self.shard if engine.half_weights else 0
-        # gloo gathers and scatters through a copy of the whole tensor.
+        # gloo gathers through a copy of the whole tensor.
         self.staged = not on_gpu
         self.optimizer = optimizer_bytes
         if engine.offload != "none" and on_gpu:
@@ -116,7 +116,7 @@ def _low_level_zero(size: _Bytes) -> Footprint:
 
 
 def _gemini(size: _Bytes) -> Footprint:
-    return _with_units(Footprint(2 * size.shard + size.optimizer, carried=size.shard * size.accumulates), size)
+    return _with_units(Footprint(2 * size.shard + size.optimizer), size)
 
 
 def _with_gradients(held: Footprint, gradients: float, size: _Bytes) -> Footprint:

@@ -51,7 +51,7 @@ class FSDP2(Adapter):
         if config.offload == "all":
             arguments["offload_policy"] = CPUOffloadPolicy(pin_memory=torch.cuda.is_available())
         self.gates: list[Any] = self.root.all_gates()
-        for gate in (*self.gates[1:], self.root):
+        for gate in self.gates[1:] + self.gates[:1]:
             setup.restore(gate)
             originals = list(gate.own().values())
             for parameter in originals:
