@@ -34,6 +34,12 @@ class _OnHost:
         self.collective(**arguments)
 
 
+def _use_host_collectives(sharded: Any) -> None:
+    if not torch.cuda.is_available() and hasattr(sharded, "set_custom_all_gather"):
+        sharded.set_custom_all_gather(_OnHost(host_collectives.all_gather))
+        sharded.set_custom_reduce_scatter(_OnHost(host_collectives.reduce_scatter))
+
+
 class FSDP2(Adapter):
     description = "torch FSDP2"
 
@@ -51,16 +57,14 @@ class FSDP2(Adapter):
         if config.offload == "all":
             arguments["offload_policy"] = CPUOffloadPolicy(pin_memory=torch.cuda.is_available())
         self.gates: list[Any] = self.root.all_gates()
-        for gate in self.gates[1:] + self.gates[:1]:
+        for gate in (*self.gates[1:], self.root):
             setup.restore(gate)
             originals = list(gate.own().values())
             for parameter in originals:
                 parameter.data = torch.atleast_1d(parameter.data)
             reshard = config.zero == 3 and gate is not self.root
             setup.call_with_options(fully_shard, gate, reshard_after_forward=reshard, **arguments)
-            if not torch.cuda.is_available() and hasattr(gate, "set_custom_all_gather"):
-                gate.set_custom_all_gather(_OnHost(host_collectives.all_gather))
-                gate.set_custom_reduce_scatter(_OnHost(host_collectives.reduce_scatter))
+            _use_host_collectives(gate)
             # FSDP2 made parameters of its own. A stale reference to an original must fail, and not train nothing.
             for parameter in originals:
                 parameter.data = parameter.data.new_empty(0)
