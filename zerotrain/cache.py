@@ -1,8 +1,9 @@
 """Where built kernels and data indexes are kept between runs."""
 
+import contextlib
 import hashlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -23,17 +24,34 @@ def cache_dir(name: str) -> Path:
 
 def stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
     """An identity that changes when one of the files is added, removed or written again."""
-    return [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.exists()]
+    found = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            status = path.stat()
+            found.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
+    return found
 
 
 def built_once(name: str, identity: object, suffix: str, build: Callable[[Path], object]) -> Path:
     """The cached file for `identity`. The first process to ask has `build` write it, and the others wait."""
+    with locked_entry(name, identity, suffix) as path:
+        if not path.exists():
+            write_whole(path, build)
+    return path
+
+
+@contextlib.contextmanager
+def locked_entry(name: str, identity: object, suffix: str) -> Iterator[Path]:
+    """Where the file for `identity` belongs, for one process at a time."""
     path = cache_dir(name) / (hashlib.sha256(repr(identity).encode()).hexdigest()[:24] + suffix)
     with FileLock(path.with_suffix(".lock")):
-        if not path.exists():
-            partial = path.with_suffix(".partial" + suffix)
-            build(partial)
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-    return path
+        yield path
+
+
+def write_whole(path: Path, write: Callable[[Path], object]) -> None:
+    """A kill leaves no part of the file under its name."""
+    partial = path.with_suffix(".partial" + path.suffix)
+    write(partial)
+    with partial.open("rb") as file:
+        os.fsync(file.fileno())
+    partial.replace(path)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tests.launch import run
-from zerotrain.engines.kernels import compiler
 from zerotrain.runtime import host_memory, page_pool
+from zerotrain.runtime.toolchain import compiler
 
 MIB = 2**20
 
@@ -54,6 +54,12 @@ def test_pages_are_reused_and_the_peak_does_not_rise():
     # Fresh memory takes at least 200 faults, even in huge pages.
     assert found["faults"] < 50
     assert found["left"] < 10 * MIB
+
+
+@pytest.mark.skipif(compiler() is None, reason="needs a C++ compiler")
+def test_a_built_pool_loads_without_a_compiler():
+    report()
+    assert report(CXX="no-such-compiler")["faults"] < 50
 
 
 def test_without_a_compiler_torch_keeps_its_own_allocator(tmp_path):

@@ -21,6 +21,7 @@ from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
 from zerotrain.engines import kernels, support
 from zerotrain.errors import InputError
+from zerotrain.runtime import toolchain
 from zerotrain.version import __version__
 
 INSTALL_COMPILER = "Install a C++ compiler (apt-get install g++), or name one in CXX."
@@ -106,7 +107,7 @@ def _launcher(backend: str) -> Finding:
 
 def _compiler() -> Finding:
     slower = "so the engines' Adam kernels cannot be built"
-    if (path := kernels.compiler()) is None:
+    if (path := toolchain.compiler()) is None:
         return Finding("compiler", "warning", f"{os.environ.get('CXX', 'c++')} not found, {slower}", INSTALL_COMPILER)
     # Python's headers are a package of their own on many systems, and every kernel includes them.
     words = [path, "-std=c++17", "-fopenmp", "-fsyntax-only", "-I", sysconfig.get_path("include"), "-x", "c++", "-"]

@@ -15,12 +15,9 @@ from filelock import FileLock
 
 from zerotrain.cache import cache_dir
 from zerotrain.runtime import console, ranks
+from zerotrain.runtime.toolchain import compiler
 
 _loaded: dict[Path, ModuleType] = {}
-
-
-def compiler() -> str | None:
-    return shutil.which(os.environ.get("CXX", "c++"))
 
 
 def kernel_folder(engine: str, version: str) -> Path:

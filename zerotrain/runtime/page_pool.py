@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-import os
 import platform
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,9 +10,13 @@ import torch
 
 from zerotrain.cache import built_once
 from zerotrain.errors import InputError
-from zerotrain.runtime import console
+from zerotrain.runtime import console, toolchain
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
+
+
+class _NoCompilerError(Exception):
+    """A pool that another host built into a shared cache still loads."""
 
 
 def use(active: bool) -> None:
@@ -25,18 +27,20 @@ def use(active: bool) -> None:
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    if shutil.which(compiler := os.environ.get("CXX", "c++")) is None:
-        return None
     identity = torch.__version__, platform.machine(), platform.libc_ver(), _SOURCE.read_bytes()
     try:
-        return ctypes.CDLL(str(built_once("page_pool", identity, ".so", functools.partial(_build, compiler))))
+        return ctypes.CDLL(str(built_once("page_pool", identity, ".so", _build)))
+    except _NoCompilerError:
+        return None
     except (InputError, OSError, subprocess.CalledProcessError) as error:
         reason = "its build failed" if isinstance(error, subprocess.CalledProcessError) else error
         console.announce(f'warning: no page pool ({reason}), so engine.allocator works as "lean", which is slower.')
         return None
 
 
-def _build(compiler: str, path: Path) -> None:
+def _build(path: Path) -> None:
+    if (compiler := toolchain.compiler()) is None:
+        raise _NoCompilerError
     console.announce("Building the page pool. This happens once, and takes a few seconds.")
     root = Path(torch.__file__).parent
     flags = ["-O2", "-std=c++20", "-shared", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}"]

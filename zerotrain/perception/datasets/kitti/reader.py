@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from zerotrain.cache import built_once, stamps
+from zerotrain.cache import locked_entry, stamps, write_whole
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.camera import USUAL_IMAGE_SIZE, read_camera, read_road
 from zerotrain.perception.datasets.kitti.dataset import DetectionDataset
@@ -76,16 +76,14 @@ class Kitti(DetectionDataset):
     def object_bank(self) -> ObjectBank:
         """Built by the first rank that gets here, and again whenever one of the split's files changes."""
         identity = _BANK_VERSION, stamps(self._path(kind, frame.id) for frame in self.frames for kind in _SUFFIXES)
-        path = built_once("kitti", identity, ".npz", self._cut_objects)
-        try:
-            return ObjectBank.load(path)
-        except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
-            path.unlink(missing_ok=True)
-            return ObjectBank.load(built_once("kitti", identity, ".npz", self._cut_objects))
-
-    def _cut_objects(self, path: Path) -> None:
-        logger.info("Cutting the objects to paste from %d frames, once, into %s", len(self), path.parent)
-        super().object_bank().save(path)
+        with locked_entry("kitti", identity, ".npz") as path:
+            try:
+                return ObjectBank.load(path)
+            except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
+                logger.info("Cutting the objects to paste from %d frames, once, into %s", len(self), path.parent)
+            bank = super().object_bank()
+            write_whole(path, bank.save)
+            return bank
 
     def _path(self, kind: str, frame_id: str) -> Path:
         return self.folder / kind / (frame_id + _SUFFIXES[kind])
