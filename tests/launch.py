@@ -19,7 +19,8 @@ WITH_GPUS = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ",".
 def environment(**extra):
     """A minimal one, as `colossalai run` prints all of it when a rank fails."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    fixed = dict(PATH=path, PYTHONPATH=str(REPO), OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    packages = os.pathsep.join(filter(None, [str(REPO), os.environ.get("PYTHONPATH")]))
+    fixed = dict(PATH=path, PYTHONPATH=packages, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
     fixed |= {"CUDA_VISIBLE_DEVICES": ""} if GPUS else {}
     return {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | fixed | extra
 

@@ -1,0 +1,39 @@
+"""NCCL, as a gloo group that refuses host tensors. operators.h gives its collectives their stream and their handle."""
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
+
+from tests.simulated_gpu import watching
+
+_COLLECTIVES = (
+    *("allreduce", "broadcast", "barrier", "gather", "reduce", "scatter", "send", "recv", "allgather"),
+    *("all_gather_single", "_allgather_base", "reduce_scatter", "reduce_scatter_single", "_reduce_scatter_base"),
+)
+_nccl_groups = set()
+
+
+def _new_group(size, rank, members, backend, *args, make=dist.distributed_c10d._new_process_group_helper, **kwargs):
+    group, store = make(size, rank, members, dist.Backend("gloo"), *args, **kwargs | {"device_id": None})
+    if backend == "nccl" and isinstance(group, dist.ProcessGroup):
+        _nccl_groups.add(group.group_name)
+        dist.distributed_c10d._world.pg_map[group] = dist.Backend("nccl"), store
+    return group, store
+
+
+def _checked(name, method):
+    def call(group, *args, **kwargs):
+        is_nccl = group.group_name in _nccl_groups
+        if is_nccl and any(isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in tree_leaves(args)):
+            raise RuntimeError(f"No backend type associated with device type cpu ({name} on NCCL)")
+        watching.note("device_collectives" if is_nccl else "host_collectives", name)
+        return method(group, *args, **kwargs)
+
+    return call
+
+
+def install():
+    dist.distributed_c10d._new_process_group_helper = _new_group
+    for name in _COLLECTIVES:
+        if method := getattr(dist.ProcessGroup, name, None):
+            setattr(dist.ProcessGroup, name, _checked(name, method))
