@@ -13,12 +13,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.peers.loop import Peer
 from zerotrain.config.schema import Config
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 
 
 class DDP(Peer):
     def wrap(self) -> None:
-        model = self.build_model().to(ranks.device())
+        model = self.build_model().to(devices.current())
         tuning: dict[str, Any] = {"gradient_as_bucket_view": True, "bucket_cap_mb": self.bucket_elements * 4 / 2**20}
         self.module = DistributedDataParallel(model, **(tuning if self.tuned else {}))
         adam: dict[str, Any] = self.adam | {"fused": self.tuned or None}
@@ -49,7 +49,7 @@ class FSDP2(DDP):
     def wrap(self) -> None:
         self.module = model = self.build_model()
         arguments: dict[str, Any] = {
-            "mesh": init_device_mesh(ranks.device().type, (ranks.size(),)),
+            "mesh": init_device_mesh(devices.current().type, (ranks.size(),)),
             "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16 if self.half else None),
         }
         for block in model.blocks:

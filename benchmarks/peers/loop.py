@@ -16,7 +16,7 @@ from zerotrain.data.loader import Fetcher, load
 from zerotrain.data.stream import SampleStream
 from zerotrain.engines.model.precision import autocast
 from zerotrain.engines.optimizers import group_names
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 from zerotrain.training.job import build_dataset, build_seeded
 from zerotrain.training.schedules import Schedule
 
@@ -62,7 +62,7 @@ class Peer(ABC):
 
     def step(self, batch: torch.Tensor, lr: float, after: Callable[[str], None]) -> torch.Tensor:
         with autocast("fp32" if self.half else self.config.engine.precision):
-            loss = self.module(batch.to(ranks.device(), non_blocking=True))
+            loss = self.module(batch.to(devices.current(), non_blocking=True))
         after("forward")
         self.backward(loss)
         after("backward")

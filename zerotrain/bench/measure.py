@@ -13,7 +13,7 @@ import torch
 
 from zerotrain.config.schema import Config
 from zerotrain.errors import TrainingError
-from zerotrain.runtime import host_memory, ranks
+from zerotrain.runtime import devices, host_memory, ranks
 from zerotrain.training.job import Job
 
 PHASES = ("data", "forward", "backward", "optimizer")
@@ -70,7 +70,7 @@ class Stopwatch:
         seconds = torch.tensor([[phases[name] for name in PHASES] for phases, _ in kept], dtype=torch.float64)
         means = [dict(zip(PHASES, row, strict=True)) for row in ranks.stack(seconds).mean(0).tolist()]
         peak = host_memory.peak_resident_bytes()
-        on_device = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
+        on_device = torch.cuda.max_memory_allocated() if devices.on_gpu() else 0
         peaks = torch.tensor([peak, peak - self._idle_private - _library_bytes(), on_device])
         host, above_idle, device = ranks.stack(peaks).amax(0).tolist()
         if self.effort.trace:
@@ -107,7 +107,7 @@ def _timed_step(step: Step, batches: Iterator[Any]) -> tuple[dict[str, float], A
     phases, marks = dict.fromkeys(PHASES, 0.0), [time.perf_counter()]
 
     def after(phase: str) -> None:
-        ranks.synchronize()
+        devices.synchronize()
         marks.append(time.perf_counter())
         phases[phase] += marks[-1] - marks[-2]
 

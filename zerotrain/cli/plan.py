@@ -43,14 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _plan(values: dict[str, Any], config: Config, ranks: int, device: str | None, as_json: bool, _own: Config) -> None:
-    import torch
-
     from zerotrain.memory.planner import given_keys, make_plan
     from zerotrain.memory.probe import warm_up
-    from zerotrain.runtime import console
+    from zerotrain.runtime import console, devices
 
     warm_up(config)
-    plan = make_plan(config, given_keys(values), ranks, device == "cuda" if device else torch.cuda.is_available())
+    plan = make_plan(config, given_keys(values), ranks, device == "cuda" if device else devices.on_gpu())
     console.print_result(format_json(_document(plan)) if as_json else _text(plan))
 
 

@@ -15,14 +15,14 @@ Work = Callable[[Config], object]
 
 
 def run_on_ranks(work: Work, config: Config, nproc: int | None, stdout_is_reserved: bool = False) -> int:
-    """Return the exit status. `work` must pickle, as ranks on GPUs are spawned."""
+    """Return the exit status."""
     if nproc and launching.under_launcher():
         raise InputError("--nproc starts ranks, and a launcher has already done so. Leave out one of the two.")
     if (nproc or 1) > 1:
         return run_on_new_ranks(work, config, nproc or 1, stdout_is_reserved)
     support.check(config.engine, config.optimizer)
     host_memory.prefer_huge_pages()
-    launching.share_cores(int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1))
+    launching.share_cores()
     _rank_main(work, config, stdout_is_reserved)
     return 0
 

@@ -33,11 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    import torch
     from tqdm import tqdm
 
-    config = with_engine(options.load_config(arguments), precision="fp32", half_weights=False, memory=None)
-    nproc = arguments.nproc or (1 if torch.cuda.device_count() == 1 else 2)
+    from zerotrain.runtime import devices
+
+    config = with_engine(options.load_config(arguments), precision="fp32", half_weights=False, tf32=False, memory=None)
+    nproc = arguments.nproc or (1 if devices.count() == 1 else 2)
     config.data.global_batch(nproc)
     backends = arguments.backend or [backend for backend in support.BACKENDS if support.is_installed(backend)]
     cases = [

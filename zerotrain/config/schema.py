@@ -115,6 +115,8 @@ class EngineConfig:
     zero: Literal[0, 1, 2, 3] = 2
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     half_weights: bool = False
+    tf32: bool | None = None
+    cudnn_benchmark: bool | None = None
     loss_scale: Annotated[float, AtLeast(1)] = 4096.0
     loss_scale_window: Count = 1000
     keep_fp32: list[str] = field(default_factory=list)

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from zerotrain.config.checking import suggestion
 from zerotrain.data.stream import Draw
 from zerotrain.errors import InputError
-from zerotrain.runtime import seeds
+from zerotrain.runtime import devices, seeds
 from zerotrain.runtime.launching import STOP_SIGNALS
 
 
@@ -70,7 +70,7 @@ def _micro_batches(fetcher: Fetcher, requests: Iterable[list[Draw]], workers: in
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers,
-        pin_memory=torch.cuda.is_available(),
+        pin_memory=devices.on_gpu(),
         worker_init_fn=_ignore_stop_signals,
         multiprocessing_context="fork" if workers else None,
         generator=torch.Generator(),

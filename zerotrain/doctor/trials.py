@@ -9,11 +9,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from zerotrain.doctor.finding import Finding
 from zerotrain.doctor.machine import INSTALL_COMPILER
 from zerotrain.engines import support
+from zerotrain.runtime import devices
 
 _CONFIG = {
     "model": {"type": "gpt", "layers": 2, "width": 16, "heads": 2, "context": 8},
@@ -22,6 +21,7 @@ _CONFIG = {
 }
 _KEPT_LINES = 3
 
+_RANK_VARIABLES = ("RANK", "WORLD_SIZE", "SLURM_PROCID")
 # What the output says -> the fix. The first match wins.
 _FIXES = {
     r"address for: |Unable to find interface": "Unset GLOO_SOCKET_IFNAME, or set it to a name from `ip link`.",
@@ -37,7 +37,7 @@ _FIXES = {
 
 
 def try_engine(backend: str, timeout: float) -> Iterator[Finding]:
-    if torch.cuda.device_count() == 1:
+    if devices.count() == 1:
         # Two ranks cannot share a GPU.
         yield _trial(f"1 rank on {backend}, GPU", backend, 1, timeout)
         yield _trial(f"2 ranks on {backend}, CPU", backend, 2, timeout, CUDA_VISIBLE_DEVICES="")
@@ -52,7 +52,7 @@ def _trial(check: str, backend: str, ranks: int, timeout: float, **environment: 
         words = [sys.executable, "-m", "zerotrain", "train", str(config), "--work-dir", str(run)]
         words += ["--backend", backend, "--nproc", str(ranks)]
         # Inside a launcher's job, the trial would take itself for one of its ranks.
-        inherited = {name: value for name, value in os.environ.items() if name not in ("RANK", "WORLD_SIZE")}
+        inherited = {key: value for key, value in os.environ.items() if key not in _RANK_VARIABLES}
         try:
             # Killing the command at the timeout ends its ranks too.
             done = subprocess.run(

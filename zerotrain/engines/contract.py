@@ -11,6 +11,7 @@ from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.engines import optimizers
 from zerotrain.engines.model.gates import Gate
 from zerotrain.errors import InputError
+from zerotrain.runtime import devices
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Setup:
     @property
     def overlap(self) -> bool:
         """Whether to overlap through device streams, which a CPU lacks."""
-        return self.engine.overlap and torch.cuda.is_available()
+        return self.engine.overlap and devices.on_gpu()
 
     def call_with_options(self, function: Callable[..., Any], *args: Any, **defaults: Any) -> Any:
         """Call one of the engine's constructors, with the user's pass-through settings over `defaults`."""

@@ -18,7 +18,7 @@ from zerotrain.engines.model.passes import WholePasses
 from zerotrain.engines.model.precision import autocast
 from zerotrain.engines.state import WEIGHT, Shard, State
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 
 # fp32 sums lose digits over longer runs than this.
 _NORM_CHUNK = 2**20
@@ -51,6 +51,7 @@ class Engine:
         self.model, self.config, self.state, self.notes = model, config, state, notes
         self.loss_scale = LossScale.from_config(config)
         self.updates = 0
+        self._arithmetic = devices.set_arithmetic(config.tf32, config.cudnn_benchmark)
         self._adapter, self._passes, self._buffers = adapter, passes, buffers
         self._replicated = {name for name, piece in adapter.pieces().items() if piece.replicated}
         self._losses: list[torch.Tensor] = []
@@ -64,7 +65,7 @@ class Engine:
             raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
         if not self._losses:
             self._buffers.remember()
-        device = ranks.device()
+        device = devices.current()
         weight = 1 / self.config.accumulate if share is None else share * ranks.size()
         found: list[Losses] = []
 
@@ -165,6 +166,7 @@ class Engine:
             "optimizer": f"{optimizer.__module__}.{optimizer.__qualname__}",
             "units": [gate.name for gate in self._passes.root.all_gates()[1:]],
             "notes": self.notes,
+            **self._arithmetic,
         }
 
     def close(self) -> None:

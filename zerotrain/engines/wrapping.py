@@ -24,7 +24,7 @@ from zerotrain.engines.model.sync_bn import synchronise_norms
 from zerotrain.engines.model.units import choose_units
 from zerotrain.engines.state import WEIGHT, State, describe_model
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, ranks
+from zerotrain.runtime import console, devices, ranks
 
 
 def open_engine(build: Callable[[], Any], config: EngineConfig, optimizer: OptimizerConfig) -> Engine:
@@ -73,10 +73,10 @@ def _place_tensors(model: nn.Module, config: EngineConfig, first_weights: FirstW
             held[name] = parameter
         else:
             first_weights.restore(parameter)
-            parameter.data = parameter.data.to(ranks.device())
+            parameter.data = parameter.data.to(devices.current())
     for buffer in model.buffers():
         ranks.copy_from_first(buffer)
-        buffer.data = buffer.data.to(ranks.device())
+        buffer.data = buffer.data.to(devices.current())
     return held
 
 

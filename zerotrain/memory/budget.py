@@ -6,14 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.sizes import format_size
 from zerotrain.errors import InputError
 from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan
 from zerotrain.memory.probe import warm_up
-from zerotrain.runtime import host_memory, ranks
+from zerotrain.runtime import devices, host_memory, ranks
 from zerotrain.training.run_folder import default_folder, run_of
 
 log = logging.getLogger(__name__)
@@ -27,7 +25,7 @@ def apply_budget(values: Mapping[str, Any], name: str, resume: bool | Path = Fal
     config = check_config(values)
     if config.engine.memory is None:
         return dict(values)
-    on_gpu, settings = torch.cuda.is_available(), dict[str, Any]()
+    on_gpu, settings = devices.on_gpu(), dict[str, Any]()
     if not on_gpu:
         if config.engine.allocator == "fast":
             raise InputError('On a CPU, engine.memory rules out engine.allocator="fast", which keeps all pages.')

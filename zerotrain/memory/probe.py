@@ -7,9 +7,12 @@ import functools
 import gc
 import importlib
 import multiprocessing
+import pickle
+import tempfile
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,7 +35,7 @@ from zerotrain.memory import recomputing, stand_ins
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
-from zerotrain.runtime import console, host_memory, ranks, seeds
+from zerotrain.runtime import children, console, devices, host_memory, seeds
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.job import build_dataset, build_seeded
 
@@ -96,10 +99,13 @@ def probe(config: Config, samples: int, choose_recompute: bool) -> Probe:
     fetcher = Fetcher(holdings[0], config.train.seed)
     draws = [Draw(0, int(i)) for i in np.unique(np.linspace(0, len(holdings[0]) - 1, _SAMPLES_SEEN).astype(int))]
     sample_bytes, largest = max((_batch_bytes(fetcher.fetch([draw]).batch), draw) for draw in draws)
+    # The child needs the model alone. A data set or a hook may be large, or may not pickle.
+    data = dataclasses.replace(config.data, train=None, val=None)
+    bare = Config(config.model, data, config.train, engine=config.engine, import_paths=config.import_paths)
     # BatchNorm may refuse a single sample.
     for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
         batch = fetcher.fetch([largest] * count).batch
-        found = _in_child(functools.partial(_probe, config, batch, count, samples, is_real, choose_recompute))
+        found = _in_child(functools.partial(_probe, bare, batch, count, samples, is_real, choose_recompute))
         if not isinstance(found, Exception):
             break
     else:
@@ -114,7 +120,7 @@ def probe(config: Config, samples: int, choose_recompute: bool) -> Probe:
 
 
 def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:
-    engine, device = config.engine, ranks.device()
+    engine, device = config.engine, devices.current()
     build = functools.partial(build_seeded, config, config.model, "model")
     batch, mode = to_device(batch, device), FakeTensorMode(allow_non_fake_inputs=True)
     if is_real:
@@ -183,23 +189,19 @@ def _resident_by_file() -> dict[str, int]:
 
 def _in_child(work: Callable[[], Any]) -> Any:
     """What `work` returns in another process with what that then holds and its peak, or else the error to raise."""
-    context: Any = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "fork")
-    receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_child_main, args=(work, sender), daemon=True)
-    child.start()
-    sender.close()
-    try:
-        return receiver.recv()
-    except EOFError:
-        child.join()
-        return InputError(f"The memory probe ended with status {child.exitcode}. One sample may not fit this machine.")
-    finally:
-        receiver.close()
-        child.kill()
-        child.join()
+    with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
+        answer = Path(folder, "answer")
+        child = children.start_child(functools.partial(_child_main, work, answer), Path(folder, "work"))
+        try:
+            child.join()
+        finally:
+            child.kill()
+        if child.exitcode == 0:
+            return pickle.loads(answer.read_bytes())
+    return InputError(f"The memory probe ended with status {child.exitcode}. One sample may not fit this machine.")
 
 
-def _child_main(work: Callable[[], Any], sender: Any) -> None:
+def _child_main(work: Callable[[], Any], answer: Path) -> None:
     # As in a loader's worker: OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
     try:
@@ -210,4 +212,4 @@ def _child_main(work: Callable[[], Any], sender: Any) -> None:
         result = error
     except Exception:
         result = RuntimeError(f"The model failed in the memory probe:\n{traceback.format_exc()}")
-    sender.send(result)
+    answer.write_bytes(pickle.dumps(result))

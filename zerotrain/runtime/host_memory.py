@@ -20,11 +20,9 @@ def tune_allocator(mode: str) -> None:
     Mode "pool" is "lean", except that torch keeps freed pages as far as that does not raise the peak.
     glibc's default does some of each, and then hides what sharding saves. A user's own MALLOC_ settings win.
     """
-    import torch
+    from zerotrain.runtime import devices, page_pool
 
-    from zerotrain.runtime import page_pool
-
-    page_pool.use(mode == "pool" and not torch.cuda.is_available())
+    page_pool.use(mode == "pool" and not devices.on_gpu())
     libc = ctypes.CDLL(None)
     if not hasattr(libc, "mallopt") or {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
         return

@@ -1,29 +1,28 @@
 """Starts local ranks, and tells which launcher started this process."""
 
-import ctypes
+import functools
 import gc
 import importlib
-import multiprocessing
 import os
 import signal
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import console
+from zerotrain.runtime import console, slurm
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _GRACE_SECONDS = 10.0
-_PR_SET_PDEATHSIG = 1
 
 
 def under_launcher() -> bool:
+    slurm.adopt_task()
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
@@ -39,9 +38,17 @@ def launcher_commands() -> list[str]:
     return names
 
 
-def share_cores(ranks_here: int) -> None:
-    """Give each local rank its part of the cores, unless the user chose. Call it before importing torch."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // ranks_here)))
+def share_cores(ranks_here: int | None = None) -> None:
+    """Give each local rank its part of the cores, unless the user chose. Call it before importing torch.
+
+    `ranks_here` is by default what the launcher says.
+    """
+    cores = len(os.sched_getaffinity(0))
+    if ranks_here is None and under_launcher() and slurm.is_task():
+        cores = slurm.cores_per_task(cores)
+    else:
+        cores //= ranks_here or int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores)))
 
 
 def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()) -> int:
@@ -51,23 +58,22 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
     ten seconds. The caller must therefore not have computed with torch: OpenMP's threads do not survive a fork.
     """
     share_cores(count)
-    import torch
+    from zerotrain.runtime import children, devices
 
-    devices = torch.cuda.device_count()
-    if 0 < devices < count:
-        raise InputError(f"--nproc {count} needs {count} GPUs, and this machine shows {devices}.")
-    if not devices:
+    if 0 < devices.count() < count:
+        raise InputError(f"--nproc {count} needs {count} GPUs, and this machine shows {devices.count()}.")
+    if not devices.on_gpu():
         with console.muted():
             for module in preload:
                 importlib.import_module(module)
         # Each collection would otherwise walk the libraries' objects, and so copy their pages into every rank.
         gc.freeze()
-    context: Any = multiprocessing.get_context("spawn" if devices else "fork")
     with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
-        processes = [context.Process(target=_rank_main, args=(target, i, count, folder)) for i in range(count)]
         sys.stdout.flush()
-        for process in processes:
-            process.start()
+        processes = [
+            children.start_child(functools.partial(_rank_main, target, i, count, folder), Path(folder, f"work{i}"))
+            for i in range(count)
+        ]
         previous = {number: signal.signal(number, _forward_to(processes)) for number in STOP_SIGNALS}
         try:
             return _supervise(processes)
@@ -79,8 +85,6 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
 def _rank_main(target: Callable[[], Any], rank: int, count: int, folder: str) -> None:
     from zerotrain.runtime.ranks import INIT_METHOD_VARIABLE
 
-    # Ranks must not outlive a launcher that was killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ[INIT_METHOD_VARIABLE] = f"file://{folder}/store"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -97,9 +101,8 @@ def _forward_to(processes: Sequence[Any]) -> Callable[[int, Any], None]:
 
 
 def _supervise(processes: Sequence[Any]) -> int:
-    # Loader workers inherit a rank's sentinel and may outlive it, so the wait needs its timeout.
     while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
-        wait([p.sentinel for p in processes if p.is_alive()], timeout=0.2)
+        time.sleep(0.02)
     failed = [(rank, p.exitcode) for rank, p in enumerate(processes) if p.exitcode]
     killed = [(rank, signal.Signals(-code)) for rank, code in failed if code < 0]
     for rank, number in killed[:1]:

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices, slurm
 from zerotrain.runtime.attempts import attempt_store
 
 T = TypeVar("T")
@@ -24,15 +26,18 @@ def join(timeout_seconds: float) -> None:
     if _control is not None and dist.is_initialized():
         return
     timeout = timedelta(seconds=timeout_seconds)
-    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    backend = "nccl" if devices.on_gpu() else "gloo"
+    slurm.adopt_task()
     launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not launched and not dist.is_initialized():
         # The engines read these variables even when the group exists.
         os.environ.update(RANK="0", WORLD_SIZE="1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("LOCAL_RANK", "0")
-    if backend == "nccl":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
+    if devices.on_gpu():
+        # A scheduler may show each rank its own GPU alone. The engines take this variable for the GPU's number.
+        os.environ["LOCAL_RANK"] = str(local_rank % devices.count())
+        torch.cuda.set_device(local_rank % devices.count())
     elif launched and os.sched_getscheduler(0) == os.SCHED_OTHER:
         # When ranks fill the cores, gloo's threads preempt the holder of a lock and then spin on it. Threads of
         # this scheduling class, which they inherit, do not preempt. Small collectives get about 3 times quicker.
@@ -43,6 +48,18 @@ def join(timeout_seconds: float) -> None:
         store = _launchers_store(place, count, timeout) if launched else dist.HashStore()
         dist.init_process_group(backend, store=store, rank=place, world_size=count, timeout=timeout)
     _control = dist.new_group(backend="gloo", timeout=timeout)
+    if devices.on_gpu() and largest(local_rank >= devices.count())[0]:
+        _refuse_shared_gpus()
+
+
+def _refuse_shared_gpus() -> None:
+    cards = gather(str(torch.cuda.get_device_properties(devices.current()).uuid))
+    for place, card in enumerate(cards):
+        if cards.index(card) != place:
+            raise InputError(
+                f"Ranks {cards.index(card)} and {place} have the same GPU, and each needs its own. "
+                'Start one rank per GPU, or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+            )
 
 
 def _launchers_store(place: int, count: int, timeout: timedelta) -> dist.Store:
@@ -58,16 +75,6 @@ def rank() -> int:
 
 def size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def device() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
-
-
-def synchronize() -> None:
-    """Wait for the device, so that a clock reads what it has done."""
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
 
 
 def barrier() -> None:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
+from zerotrain.runtime import devices
+
 
 def derive(*parts: int | str) -> int:
     """A 32-bit seed that depends on all of `parts`."""
@@ -23,7 +25,7 @@ def seed_host(seed: int) -> None:
 
 def seed_all(seed: int) -> None:
     seed_host(seed)
-    if torch.cuda.is_available():
+    if devices.on_gpu():
         torch.cuda.manual_seed(seed)
 
 
@@ -35,7 +37,7 @@ def seed_forward(seed: int, step: int, rank: int, micro_batch: int) -> None:
 def remember(gpu: bool = True) -> Callable[[], None]:
     """Returns a function that puts the global generators back as they are now."""
     python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    device = torch.cuda.get_rng_state() if gpu and torch.cuda.is_available() else None
+    device = torch.cuda.get_rng_state() if gpu and devices.on_gpu() else None
 
     def restore() -> None:
         random.setstate(python)

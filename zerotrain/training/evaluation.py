@@ -13,7 +13,7 @@ from zerotrain.data.stream import Draw
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import parse_losses
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks, seeds
+from zerotrain.runtime import devices, ranks, seeds
 from zerotrain.training.job import build_dataset, build_seeded, loss_weight
 
 
@@ -54,10 +54,10 @@ class Evaluator:
         with load(Fetcher(self.dataset, self.config.train.seed), mine, self.config.data.workers) as loaded:
             for micro_batch in loaded:
                 seeds.seed_all(seeds.derive("evaluation", self.config.train.seed, micro_batch.samples[0]))
-                batch = to_device(micro_batch.batch, ranks.device())
+                batch = to_device(micro_batch.batch, devices.current())
                 started = time.perf_counter()
                 output = engine.infer(functools.partial(self._predictor(engine.model), batch))
-                ranks.synchronize()
+                devices.synchronize()
                 seconds += time.perf_counter() - started
                 records += self._records(engine.model, output, batch, micro_batch)
                 if drawings:
@@ -73,7 +73,7 @@ class Evaluator:
     def _records(self, model: Any, output: Any, batch: Any, micro_batch: MicroBatch) -> list[tuple[int, Any]]:
         samples = micro_batch.samples
         if self.metric is None:
-            losses = parse_losses(output, ranks.device())
+            losses = parse_losses(output, devices.current())
             values = {name: float(value) for name, value in {**losses.entries, "loss": losses.total}.items()}
             return [(samples[0], (loss_weight(model, micro_batch), values))]
         records = list(self.metric.process(output, batch))

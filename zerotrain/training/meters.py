@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from zerotrain.runtime import host_memory, ranks
+from zerotrain.runtime import devices, host_memory, ranks
 from zerotrain.training.job import Outcome
 
 Record = dict[str, Any]
@@ -63,7 +63,7 @@ def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record
 
 def _machine_use() -> dict[str, float]:
     use = {"peak_host_mib": host_memory.peak_resident_bytes() / 2**20}
-    if torch.cuda.is_available():
+    if devices.on_gpu():
         use["peak_gpu_mib"] = torch.cuda.max_memory_allocated() / 2**20
         # This needs NVIDIA's optional management library.
         with contextlib.suppress(ImportError, RuntimeError):

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 from zerotrain.training.job import Job
 from zerotrain.training.provenance import versions
 
@@ -20,7 +20,7 @@ def describe_run(job: Job) -> dict[str, Any]:
         "half_weights": engine.half_weights,
         "offload": engine.offload,
         "world_size": ranks.size(),
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
+        "device": devices.name(),
         "communication": torch.distributed.get_backend(),
         **job.engine.describe(),
         "parameters": sum(entry.numel for entry in parameters),
@@ -38,6 +38,7 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         "half weights": engine.half_weights,
         f"offload {engine.offload}": engine.offload != "none",
         "synchronised BatchNorm": engine.sync_bn,
+        "TF32": run["tf32"] and devices.on_gpu(),
         f"recompute {' '.join(engine.recompute)}": engine.recompute,
     }
     frozen = run["parameters"] - run["trainable_parameters"]

@@ -13,7 +13,7 @@ from zerotrain.config.schema import Config
 from zerotrain.data.batches import to_device
 from zerotrain.data.loader import MicroBatch
 from zerotrain.data.stream import SampleStream
-from zerotrain.runtime import ranks, seeds
+from zerotrain.runtime import devices, seeds
 from zerotrain.training.job import build_dataset, build_seeded, training_fetcher
 from zerotrain.verify.joined_norms import JoinedNorms
 from zerotrain.verify.trace import Tensors
@@ -27,7 +27,8 @@ class PlainLoop:
             len(dataset), batch_size, config.train.seed, config.data.shuffle, rank_count, config.engine.accumulate
         )
         self.fetcher = training_fetcher(config, dataset, (config.train.steps or 0) * batch_size)
-        self.model = build_seeded(config, config.model, "model").float().train().to(ranks.device())
+        self.model = build_seeded(config, config.model, "model").float().train().to(devices.current())
+        devices.set_arithmetic(config.engine.tf32, config.engine.cudnn_benchmark)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = self._optimizer(amsgrad)
         joined = _BatchNorm if config.engine.sync_bn else nn.SyncBatchNorm
@@ -82,7 +83,7 @@ class PlainLoop:
 
     def _loss(self, micro_batch: MicroBatch, place: tuple[int, int, int]) -> Any:
         seeds.seed_forward(self.config.train.seed, *place)
-        output = self.model(to_device(micro_batch.batch, ranks.device()))
+        output = self.model(to_device(micro_batch.batch, devices.current()))
         entries = [v for key, v in output.items() if "loss" in key] if isinstance(output, Mapping) else [output]
         terms = [term for entry in entries for term in (entry if isinstance(entry, list | tuple) else [entry])]
         return sum(torch.as_tensor(term).float().mean() for term in terms)

@@ -15,7 +15,7 @@ from zerotrain.adapters.mmengine.library import building
 from zerotrain.adapters.mmengine.portable import unpack
 from zerotrain.adapters.shell import Shell
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class MMEngineModel(Shell):
         for module in model.modules():
             if isinstance(module, BaseDataPreprocessor):
                 # The engine moves the tensors, and never calls the `to` that would set this.
-                module._device = ranks.device()
+                module._device = devices.current()
 
     def forward(self, batch: dict[str, Any]) -> dict[str, Any]:
         model = self.original

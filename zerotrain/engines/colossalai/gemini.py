@@ -11,7 +11,7 @@ from zerotrain.engines.colossalai.hybrid_adam import before_update, build_optimi
 from zerotrain.engines.contract import Adapter, Piece, Setup
 from zerotrain.engines.model.gates import Gate
 from zerotrain.engines.model.precision import weight_dtype
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 
 
 class _GateChunks(GeminiDDP):
@@ -53,7 +53,7 @@ class Gemini(Adapter):
             enable_gradient_accumulation=config.accumulate > 1,
             offload_optim_frac=float(config.offload != "none"),
             offload_param_frac=float(config.offload == "all"),
-            pin_memory=config.offload != "none" and torch.cuda.is_available(),
+            pin_memory=config.offload != "none" and devices.on_gpu(),
             # In fp32 the working weights can be their own masters.
             master_weights=config.half_weights or config.offload != "none",
             enable_async_reduce=setup.overlap,

@@ -12,18 +12,19 @@ from zerotrain.engines import host_collectives, kernels, optimizers
 from zerotrain.engines.contract import Adapter, Setup
 from zerotrain.engines.deepspeed.settings import deepspeed_config
 from zerotrain.errors import InputError
+from zerotrain.runtime import devices
 
 
 def connect(setup: Setup) -> dict[str, Any]:
     """Let DeepSpeed use the job's process group, and return its checked config."""
-    if not torch.cuda.is_available():
+    if not devices.on_gpu():
         # Its shared-memory collective is no faster than gloo, and leaves 66 MiB per rank in /dev/shm.
         # Replacing the table, and not editing it, also spares seconds of probing every op.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         # It refuses fp16 weights unless oneDNN has fp16 kernels, but torch has portable ones.
         get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed()
-    if not torch.cuda.is_available():
+    if not devices.on_gpu():
         deepspeed.comm.comm.cdb.all_gather_function = host_collectives.all_gather
         deepspeed.comm.comm.cdb.reduce_scatter_function = host_collectives.reduce_scatter
     config = deepspeed_config(setup)
@@ -55,7 +56,7 @@ class DeepSpeedAdapter(Adapter):
         self.parameters = setup.root.all_parameters()
         self.optimizer = _build_optimizer(setup)
         self.engine, self.zero, _, _ = deepspeed.initialize(model=setup.root, optimizer=self.optimizer, config=config)
-        on_host = setup.engine.offload != "none" or not torch.cuda.is_available()
+        on_host = setup.engine.offload != "none" or not devices.on_gpu()
         self.has_cpu_kernel = on_host and isinstance(self.optimizer, FusedAdam | DeepSpeedCPUAdam)
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
-
 from zerotrain.engines.contract import Setup
 from zerotrain.errors import InputError
+from zerotrain.runtime import devices
 
 # zerotrain decides these, so that they mean the same on every engine.
 _RESERVED = {
@@ -41,7 +40,7 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
             # This would replace F.linear for the whole process. saved_weights.py does its job, for all layers.
             "memory_efficient_linear": False,
         }
-    on_host = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    on_host = {"device": "cpu", "pin_memory": devices.on_gpu()}
     if engine.offload != "none":
         zero["offload_optimizer"] = on_host
     if engine.offload == "all":

@@ -9,7 +9,7 @@ from torch import nn
 from zerotrain.engines.contract import Piece, Setup, even_piece, flat
 from zerotrain.engines.deepspeed.base import ZeroAdapter, connect
 from zerotrain.engines.model.precision import weight_dtype
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 
 
 class Stage3(ZeroAdapter):
@@ -38,7 +38,7 @@ class Stage3(ZeroAdapter):
     def gradients(self) -> dict[str, torch.Tensor]:
         partitions = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         if self.zero.offload_optimizer:
-            ranks.synchronize()
+            devices.synchronize()
         gradients = {}
         for name, parameter in self.parameters.items():
             if name not in self.frozen:

@@ -14,7 +14,7 @@ from zerotrain.engines.model.lockstep import END, Lockstep
 from zerotrain.engines.model.saved_weights import saved_by_reference
 from zerotrain.engines.model.units import group_parameters
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices
 
 Work = Callable[[], Any]
 
@@ -30,7 +30,7 @@ class WholePasses:
         """The loss, ready for the engine's backward. `enter` is the engine's way of calling the root gate."""
         with self._running(training=True):
             self.root.body = functools.partial(self._training_body, loss_of)
-            return enter(torch.zeros((), device=ranks.device(), requires_grad=True))
+            return enter(torch.zeros((), device=devices.current(), requires_grad=True))
 
     def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
         with self._running(training=False):
@@ -75,7 +75,7 @@ class GatheredPasses(WholePasses):
                 module.forward = functools.partial(self._unit_forward, gate, module.forward)
         self._homes = {name: gate for gate in self.root.all_gates() for name in gate.shapes}
         names = {id(parameter): name for name, parameter in parameters.items()}
-        nan = torch.full((), torch.nan, device=ranks.device())
+        nan = torch.full((), torch.nan, device=devices.current())
         blanks = {name: nn.Parameter(nan.expand(p.shape), p.requires_grad) for name, p in parameters.items()}
         for module in model.modules():
             module.__dict__["_parameters"] = _Parameters(module._parameters, names, blanks, self._look_up)
@@ -89,7 +89,7 @@ class GatheredPasses(WholePasses):
 
         with self._running(training=False):
             self.root.body = body
-            enter(torch.zeros((), device=ranks.device()))
+            enter(torch.zeros((), device=devices.current()))
         return results[0]
 
     def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from zerotrain.config.patterns import outermost, select
 from zerotrain.config.schema import EngineConfig
 from zerotrain.data.batches import map_tensors
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm)
@@ -27,7 +27,7 @@ def autocast(precision: str) -> contextlib.AbstractContextManager[Any]:
     if precision == "fp32":
         return contextlib.nullcontext()
     # The cache would keep a half copy of every weight until the pass ends.
-    return torch.autocast(ranks.device().type, DTYPES[precision], cache_enabled=False)
+    return torch.autocast(devices.current().type, DTYPES[precision], cache_enabled=False)
 
 
 def keep_fp32(model: nn.Module, config: EngineConfig) -> None:
@@ -50,7 +50,7 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 def _without_autocast(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # In place, because a module may answer by editing the dict that it was given.
     args, kwargs = map_tensors((args, kwargs), _widened, in_place=True)
-    with torch.autocast(ranks.device().type, enabled=False):
+    with torch.autocast(devices.current().type, enabled=False):
         return forward(*args, **kwargs)
 
 

@@ -9,7 +9,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from zerotrain.engines.model.gates import in_backward
 from zerotrain.engines.model.lockstep import Lockstep
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 
 
 class _Statistics(NamedTuple):
@@ -110,7 +110,7 @@ class _Synchronised:
     def _local_row(self, x: torch.Tensor | None) -> torch.Tensor:
         """Mean, variance and count of this rank's values, per channel."""
         if x is None or x.numel() == 0:
-            return torch.zeros(3, self.layer.num_features, dtype=torch.float64, device=ranks.device())
+            return torch.zeros(3, self.layer.num_features, dtype=torch.float64, device=devices.current())
         variance, mean = torch.var_mean(x.float(), _other_axes(x), correction=0)
         return torch.stack([mean.double(), variance.double(), torch.full_like(mean.double(), x.numel() / len(mean))])
 

@@ -12,7 +12,7 @@ from zerotrain.engines import host_collectives
 from zerotrain.engines.contract import Adapter, Piece, Setup, flat
 from zerotrain.engines.model.precision import weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 
 try:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -35,7 +35,7 @@ class _OnHost:
 
 
 def _use_host_collectives(sharded: Any) -> None:
-    if not torch.cuda.is_available() and hasattr(sharded, "set_custom_all_gather"):
+    if not devices.on_gpu() and hasattr(sharded, "set_custom_all_gather"):
         sharded.set_custom_all_gather(_OnHost(host_collectives.all_gather))
         sharded.set_custom_reduce_scatter(_OnHost(host_collectives.reduce_scatter))
 
@@ -45,17 +45,17 @@ class FSDP2(Adapter):
 
     def __init__(self, setup: Setup) -> None:
         config, self.root = setup.engine, setup.root
-        if TorchVersion(torch.__version__) < "2.6" and not torch.cuda.is_available():
+        if TorchVersion(torch.__version__) < "2.6" and not devices.on_gpu():
             raise InputError(
                 f"engine.zero={config.zero} on torch {torch.__version__}: FSDP requires CUDA. "
                 'Use zero=1, backend="deepspeed", or a newer torch.'
             )
         arguments: dict[str, Any] = {
-            "mesh": init_device_mesh(ranks.device().type, (ranks.size(),)),
+            "mesh": init_device_mesh(devices.current().type, (ranks.size(),)),
             "mp_policy": MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
         }
         if config.offload == "all":
-            arguments["offload_policy"] = CPUOffloadPolicy(pin_memory=torch.cuda.is_available())
+            arguments["offload_policy"] = CPUOffloadPolicy(pin_memory=devices.on_gpu())
         self.gates: list[Any] = self.root.all_gates()
         for gate in (*self.gates[1:], self.root):
             setup.restore(gate)

@@ -1,0 +1,52 @@
+"""Starts a function in a process of its own."""
+
+import ctypes
+import functools
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices
+
+_PR_SET_PDEATHSIG = 1
+_RUN = "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path, sys.argv = pickle.load(file); pickle.load(file)()"
+
+
+def start_child(work: Callable[[], Any], scratch: Path) -> BaseProcess:
+    """On a CPU the child is a fork. CUDA does not survive one, so on a GPU it is a new Python that reads `scratch`.
+
+    multiprocessing's own spawn would run the user's script again, and takes no lambda or class from a config.
+    """
+    if devices.on_gpu():
+        _write(work, scratch)
+        work = functools.partial(os.execv, sys.executable, [sys.executable, "-P", "-c", _RUN, str(scratch)])
+    child = multiprocessing.get_context("fork").Process(target=_main, args=(work,))
+    child.start()
+    return child
+
+
+def _write(work: Callable[[], Any], path: Path) -> None:
+    with path.open("wb") as file:
+        pickle.dump((sys.path, sys.argv), file)
+        try:
+            cloudpickle.dump(work, file)
+        except (TypeError, pickle.PicklingError) as error:
+            raise InputError(
+                f"On a GPU the config is sent to new processes, and something in it cannot be: {error}. "
+                'Name that object as dict(type="module:callable"), so that each process builds its own.'
+            ) from None
+
+
+def _main(work: Callable[[], Any]) -> None:
+    # A child must not outlive a parent that was killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    work()

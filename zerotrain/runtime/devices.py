@@ -1,0 +1,38 @@
+"""The one place that decides what a rank computes on: a GPU if torch sees one, and otherwise the CPU."""
+
+import torch
+
+
+def on_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def count() -> int:
+    """The GPUs that this process can use."""
+    return torch.cuda.device_count() if on_gpu() else 0
+
+
+def current() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if on_gpu() else torch.device("cpu")
+
+
+def name() -> str:
+    return torch.cuda.get_device_name() if on_gpu() else "cpu"
+
+
+def synchronize() -> None:
+    """Wait for the device, so that a clock reads what it has done."""
+    if on_gpu():
+        torch.cuda.synchronize()
+
+
+def set_arithmetic(tf32: bool | None, cudnn_benchmark: bool | None) -> dict[str, bool]:
+    """Set both switches, and return what holds. None is off, unless the program has turned that switch on in torch."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if tf32 is None:
+        # Once a program has used torch's newer name, reading the older one is an error.
+        tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = tf32
+    if cudnn_benchmark is not None:
+        cudnn.benchmark = cudnn_benchmark
+    return {"tf32": tf32, "cudnn_benchmark": bool(cudnn.benchmark)}

@@ -1,0 +1,45 @@
+"""Reads the job that `srun` started, so that each of its tasks is a rank."""
+
+import os
+import re
+
+_FIRST_PORT, _PORTS = 15000, 15000
+
+
+def adopt_task() -> None:
+    """Give a task the variables that torchrun would. Those that are set already stay."""
+    # A batch script has a task number and a job's count too, but only `srun` makes a step.
+    place, count = os.environ.get("SLURM_PROCID"), os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if place is None or count == "1" or not is_task(default=True):
+        return
+    step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ.get("SLURM_STEP_ID", 0))
+    variables = {"RANK": place, "WORLD_SIZE": count, "LOCAL_RANK": os.environ.get("SLURM_LOCALID", "0")}
+    variables["MASTER_PORT"] = str(_FIRST_PORT + step % _PORTS)
+    if hosts := os.environ.get("SLURM_STEP_NODELIST"):
+        variables["MASTER_ADDR"] = first_host(hosts)
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+
+
+def is_task(default: bool = False) -> bool:
+    """Whether the ranks are SLURM's tasks, and not what another launcher started inside one."""
+    pairs = [("RANK", "SLURM_PROCID"), ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")]
+    return all(os.environ[ours] == os.environ.get(theirs) if ours in os.environ else default for ours, theirs in pairs)
+
+
+def cores_per_task(allowed: int) -> int:
+    """Of the `allowed` cores. SLURM may have bound the task to its own, or left all tasks on all of the job's."""
+    counts = tasks_per_host(os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ["SLURM_STEP_NUM_TASKS"])
+    host = min(int(os.environ.get("SLURM_NODEID", 0)), len(counts) - 1)
+    even = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed)) // counts[host]
+    return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", even)))
+
+
+def first_host(hosts: str) -> str:
+    """For example, gpu03 of "gpu[03-05,9],login1"."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]
+
+
+def tasks_per_host(counts: str) -> list[int]:
+    """For example, [8, 8, 4] of "8(x2),4"."""
+    return [int(n) for n, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(repeats or 1))]
