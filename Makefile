@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup train test test-slow lint lock
+.PHONY: setup train test test-ci test-slow lint lock
 
 setup: $(VENV)/.installed
 
@@ -19,6 +19,9 @@ train: setup
 # Most tests keep one core busy. A file stays in one process, since its tests share launches.
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-ci: setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "slow and ci" $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(ARGS)

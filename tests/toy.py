@@ -32,6 +32,8 @@ class Net(nn.Module):
         hit = bool((batch["index"] == 21).any())
         if self.fault == "raise" and hit:
             raise ValueError("sample 21 is cursed")
+        if self.fault == "tf32" and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32):
+            raise ValueError("TF32 is on")
         if self.fault == "stall" and hit:
             time.sleep(600)
         extra = torch.tensor(torch.nan if self.fault == "always_nan" or (self.fault == "nan" and hit) else 0.0)

@@ -8,4 +8,6 @@ data = dict(
     workers=2,
 )
 optimizer = dict(lr=2e-4)
-engine = dict(zero=3, precision="bf16", half_weights=True, recompute=["blocks.*"], bucket_size="200MiB")
+engine = dict(
+    zero=3, precision="bf16", half_weights=True, recompute=["blocks.*"], bucket_size="200MiB", build_on_device=True
+)

@@ -62,6 +62,7 @@ def test_a_signal_to_the_launchers_group_saves(project, backend, number):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(
     ("command", "expected"),
     [

@@ -13,8 +13,8 @@ HALF = {
 }
 
 
-def spec(name, **arguments):
-    return dict(type=f"tests.contract.models:{name}", **arguments)
+def spec(name, module="models", **arguments):
+    return dict(type=f"tests.contract.{module}:{name}", **arguments)
 
 
 def case(model, data=None, val=None, optimizer=(), engine=(), train=(), **sections):
@@ -48,6 +48,13 @@ EXACT = {
     "offload_optimizer": case(spec("Odd"), optimizer=dict(groups=GROUPS), engine=dict(offload="optimizer")),
     "offload_all": case(spec("Odd"), engine=dict(offload="all"), train=BY_VALUE),
     **{f"branch_{mode}": case(spec("Branching", mode=mode)) for mode in BRANCHES},
+    "branch_in_replay": case(spec("Surprising", "paths"), spec("Samples", count=6 * BATCH), train=dict(steps=6)),
+    "sync_bn_in_replay": case(spec("LateNorm", "paths"), engine=SYNC),
+    # Among so many gradients some are all but zero, and Adam would blow up their rounding.
+    "experts": case(spec("Experts", "paths"), optimizer=dict(eps=1e-3), engine=dict(units=None), train=dict(steps=2)),
+    "host_loss": case(spec("HostLoss", "paths"), engine=dict(accumulate=1), train=dict(steps=3)),
+    "recurrent": case(spec("Recurrent", "paths")),
+    "expanded_batch": case(spec("Odd"), spec("ExpandedSamples", "paths")),
     "loss_weight": case(spec("Pointwise"), spec("Clouds", sizes=ONE_AND_99)),
     "sync_bn": case(spec("Pointwise", norms=True), spec("Clouds", sizes=LAST_RANK_EMPTY), engine=SYNC),
     "sync_bn_recomputed": case(
@@ -103,16 +110,24 @@ _VARIANTS = {
     *("evaluate_1", "evaluate_7", "sparsity_skipping", "fp16", "bf16_weights_offload", "bf16_weights_sparsity"),
     *("fp16_weights_nonfinite", "statistics_fp32", "statistics_bf16", "statistics_fp16", "statistics_fp16_weights"),
     *("coordinates_bf16", "overflow_fp16_weights", "own_checkpointing"),
+    *("experts", "host_loss", "recurrent", "expanded_batch"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
 _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
+_ON_THREE |= {"branch_in_replay"}
+# Numbers of simulated GPUs. One runs every case, and two those that depend on streams or on ranks keeping in step.
+SIMULATED = {"simulated_1": 1, "simulated_2": 2}
+_ON_TWO_GPUS = _ON_THREE | {"offload_optimizer", "bf16_weights_offload", "fp16_weights", "host_loss", "recurrent"}
+_ON_TWO_GPUS |= {"branch_repeat", "sync_bn_in_replay", "experts", "defaults"}
 
 
 def runs_on(name, ranks):
-    return ranks != 3 or name in _ON_THREE
+    return name in {3: _ON_THREE, "simulated_2": _ON_TWO_GPUS}.get(ranks, CASES)
 
 
 def is_slow(name, ranks):
+    if ranks in SIMULATED:
+        return True
     return name not in _QUICK_ON_THREE if ranks == 3 else ranks == 2 and name in _VARIANTS
 
 

@@ -4,6 +4,7 @@ import fnmatch
 import functools
 import itertools
 import math
+import pkgutil
 
 import torch
 
@@ -13,7 +14,7 @@ from zerotrain.runtime.seeds import derive
 
 
 def make(spec):
-    return getattr(models, spec["type"].partition(":")[2])(**{k: v for k, v in spec.items() if k != "type"})
+    return pkgutil.resolve_name(spec["type"])(**{k: v for k, v in spec.items() if k != "type"})
 
 
 def collate(dataset, indices):

@@ -6,22 +6,26 @@ import pytest
 import torch
 
 from tests.contract import models
-from tests.contract.cases import EXACT, HALF, ROUNDED, STEPS, is_slow, runs_on, values_of
+from tests.contract.cases import EXACT, HALF, ROUNDED, SIMULATED, STEPS, is_slow, runs_on, values_of
 from tests.contract.plain import plain_run
+from tests.simulated_gpu.support import needs_simulator
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
+
+_SLOW = [pytest.mark.slow, pytest.mark.ci]
 
 
 def runs_of(*names):
     """Parametrise a test over all that does not refuse these cases."""
     found = []
     for backend in support.BACKENDS:
-        for ranks in ("gpu", 2, 3):
+        for ranks in ("gpu", 2, 3, *SIMULATED):
             for zero in support.STAGES:
                 for name in names:
                     config = check_config(values_of(name, backend=backend, zero=zero))
                     if runs_on(name, ranks) and not support.refusal(config.engine, config.optimizer):
-                        marks = [pytest.mark.gpu] if ranks == "gpu" else [pytest.mark.slow] * is_slow(name, ranks)
+                        marks = [pytest.mark.gpu] if ranks == "gpu" else _SLOW * is_slow(name, ranks)
+                        marks += [needs_simulator] * (ranks in SIMULATED)
                         found.append(pytest.param(backend, ranks, zero, name, marks=marks))
     if not torch.cuda.is_available():
         # One skip per test says enough.

@@ -41,7 +41,8 @@ class Misfit(Net):
         if self.habit == "reentrant":
             x = checkpoint(self.middle, x, use_reentrant=True)
         if self.habit == "borrows":
-            x = checkpoint(lambda y: y @ self.head.weight.t() * y, x, use_reentrant=False)
+            # The replay begins at the first of these, which is before `head` was gathered.
+            x, _ = checkpoint(lambda y: (self.middle(y), self.head(y)), x, use_reentrant=False)
         if self.habit == "late_branch":
             x = self.norm(self.branch(x) if batch["index"][0] == 0 else x)
         if self.habit == "in_place":

@@ -48,6 +48,19 @@ def test_blocks_are_the_units_of_a_deep_transformer_and_tied_weights_stay_outsid
     assert list(groups)[1:] == [f"blocks.{i}" for i in range(24)] and "tokens.weight" in groups[""]
 
 
+@pytest.mark.parametrize("experts", [32, 64, 512])
+@pytest.mark.parametrize("recomputed", [[], ["3"]])
+def test_small_experts_are_packed_into_units(experts, recomputed):
+    with torch.device("meta"):
+        model = nn.Sequential(
+            *(nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(experts))) for _ in range(24))
+        )
+        model.insert(0, nn.ModuleList(nn.Linear(512, 512, bias=False) for _ in range(8 * experts)))
+    groups = group_parameters(model, choose_units(model, EngineConfig(), recomputed))
+    shares = {unit: len(names) / (32 * experts) for unit, names in groups.items()}
+    assert shares.pop("") < 0.1 and max(shares.values()) <= 1 / 16 and len(shares) < 100
+
+
 @pytest.mark.parametrize(
     ("habit", "settings", "words"),
     [

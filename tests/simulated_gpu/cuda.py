@@ -7,7 +7,7 @@ import types
 
 import torch
 
-from tests.simulated_gpu import GPUS, REPORTS, library, nccl, watching
+from tests.simulated_gpu import GPUS, REPORTS, library, nccl, recurrent, watching
 
 _device = library.load()
 _ZEROS = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached"
@@ -152,3 +152,4 @@ def install(_torch):
     # DDP times its passes with CUDA's own events.
     torch.distributed.Logger.set_runtime_stats_and_log = _constant(None)
     nccl.install()
+    recurrent.install()

@@ -24,9 +24,10 @@ def _new_group(size, rank, members, backend, *args, make=dist.distributed_c10d._
 def _checked(name, method):
     def call(group, *args, **kwargs):
         is_nccl = group.group_name in _nccl_groups
-        if is_nccl and any(isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in tree_leaves(args)):
+        tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        if is_nccl and any(tensor.is_cpu for tensor in tensors):
             raise RuntimeError(f"No backend type associated with device type cpu ({name} on NCCL)")
-        watching.note("device_collectives" if is_nccl else "host_collectives", name)
+        watching.note_collective("device" if is_nccl else "host", name, max((t.nbytes for t in tensors), default=0))
         return method(group, *args, **kwargs)
 
     return call

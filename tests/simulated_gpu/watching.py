@@ -18,12 +18,14 @@ _watching = []
 
 @dataclass
 class Seen:
-    """Each wait for the device and each collective, as "what at place", and the number of kernels."""
+    """Each wait for the device and each collective, as "what at place", the kernels, and the bytes sent."""
 
     waits: list = field(default_factory=list)
     host_collectives: list = field(default_factory=list)
     device_collectives: list = field(default_factory=list)
     launches: int = 0
+    host_bytes: int = 0
+    device_bytes: int = 0
 
 
 @contextlib.contextmanager
@@ -38,9 +40,10 @@ def watch():
         seen.launches = library.load().launches() - before
 
 
-def note(kind, what):
+def note_collective(route, name, size):
     for seen in _watching:
-        getattr(seen, kind).append(f"{what} at {_shown(_place())}")
+        vars(seen)[f"{route}_collectives"].append(f"{name} at {_shown(_place())}")
+        vars(seen)[f"{route}_bytes"] += size
 
 
 @functools.cache
@@ -79,4 +82,5 @@ def report_hazard(text, first, second, freed):
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 def report_wait(why):
-    note("waits", why.decode())
+    for seen in _watching:
+        seen.waits.append(f"{why.decode()} at {_shown(_place())}")

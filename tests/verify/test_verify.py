@@ -53,6 +53,7 @@ SMALL = ["--steps", 2, "--batch-size", 2]
 RECIPES = ["3dssd", "pointpillars", "lsk3dnet", "e2ec", "motion", "gpt"]
 
 
+@pytest.mark.ci
 @pytest.mark.parametrize("recipe", [pytest.param(r, marks=() if r == "gpt" else pytest.mark.slow) for r in RECIPES])
 def test_each_recipe_passes_on_all_three_backends(recipe):
     report = json.loads(quick("verify", f"{recipe}/synthetic", "--zero", "2,3", "--json", *SMALL, cwd=REPO).stdout)

@@ -42,7 +42,7 @@ def _evaluate(weights: Path, results: Path | None, drawings: Path | None, as_jso
     from zerotrain.training.job import build_engine
 
     source, evaluator = open_weights(weights), Evaluator(config)
-    with contextlib.closing(build_engine(config)) as engine:
+    with contextlib.closing(build_engine(config, blank=True)) as engine:
         load_weights(engine.state, source, strict=True)
         scores = evaluator.run(engine, results, drawings)
     if ranks.rank() == 0:

@@ -19,7 +19,12 @@ def select(names: Iterable[str], patterns: Sequence[str], key: str) -> list[str]
     return [name for name in names if name in chosen]
 
 
+def ancestors(name: str) -> list[str]:
+    """For example, "a" and "a.b" of "a.b.c"."""
+    return [name[:i] for i, char in enumerate(name) if char == "."]
+
+
 def outermost(names: Sequence[str]) -> list[str]:
     """Drop the dotted names that lie inside another."""
     known = set(names)
-    return [name for name in names if not any(name[:i] in known for i, char in enumerate(name) if char == ".")]
+    return [name for name in names if known.isdisjoint(ancestors(name))]

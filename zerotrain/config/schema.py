@@ -125,6 +125,7 @@ class EngineConfig:
     sync_bn: bool = False
     recompute: list[str] = field(default_factory=list)
     units: list[str] | None = None
+    build_on_device: bool = False
     bucket_size: int | str = "12MiB"
     overlap: bool = True
     memory: int | str | None = None

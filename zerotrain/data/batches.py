@@ -45,6 +45,20 @@ def _record_fields(value: Any) -> list[str]:
     return names if is_record else []
 
 
+def pinned(batch: Any) -> Any:
+    """The batch in page-locked memory, from which a GPU can fetch it while the host goes on."""
+
+    def pin(item: Any) -> Any:
+        if not isinstance(item, torch.Tensor):
+            return item.pin_memory() if hasattr(item, "pin_memory") else item
+        if not item.is_cpu or item.layout is not torch.strided:
+            return item
+        # Pinning keeps the strides, and those of an expanded tensor cannot be written through.
+        return (item.contiguous() if 0 in item.stride() else item).pin_memory()
+
+    return map_tensors(batch, pin, method="to")
+
+
 def to_device(batch: Any, device: torch.device | str) -> Any:
     """Move a batch, and never cast it."""
     device = torch.device(device)
@@ -53,9 +67,15 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
         if not isinstance(item, torch.Tensor):
             moved = item.to(device)
             return item if moved is None else moved
-        if device.type == "cuda" and item.is_cpu and not item.is_sparse:
-            # The loader pins lists and dicts; this catches what hides in other objects.
-            item = item.pin_memory()
-        return item.to(device, non_blocking=device.type == "cuda")
+        return item.to(device) if device.type == "cpu" else pinned(item).to(device, non_blocking=True)
 
     return map_tensors(batch, move, method="to")
+
+
+def to_host_at_once(value: Any) -> Any:
+    """`value` with its scalar tensors on the host, for one wait however many there are."""
+    scalars: list[torch.Tensor] = []
+    map_tensors(value, scalars.append)
+    remote = [scalar.double() for scalar in scalars if not scalar.is_cpu]
+    fetched = iter(torch.stack(remote).cpu() if remote else ())
+    return map_tensors(value, lambda scalar: scalar if scalar.is_cpu else next(fetched).to(scalar.dtype))

@@ -3,12 +3,14 @@
 import contextlib
 import signal
 from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from zerotrain.config.checking import suggestion
+from zerotrain.data.batches import pinned
 from zerotrain.data.stream import Draw
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
@@ -68,7 +70,7 @@ def _micro_batches(fetcher: Fetcher, requests: Iterable[list[Draw]], workers: in
         fetcher,
         sampler=requests,
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=_Loaded,
         num_workers=workers,
         pin_memory=devices.on_gpu(),
         worker_init_fn=_ignore_stop_signals,
@@ -77,18 +79,24 @@ def _micro_batches(fetcher: Fetcher, requests: Iterable[list[Draw]], workers: in
     )
     items = iter(loader)
     try:
-        for item in items:
-            if isinstance(item, InputError):
-                raise item
-            yield item
+        for loaded in items:
+            if isinstance(loaded.item, InputError):
+                raise loaded.item
+            yield loaded.item
     finally:
         # They ignore SIGTERM, so they must be told.
         if workers:
             items._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def _unchanged(item: Any) -> Any:
-    return item
+@dataclass
+class _Loaded:
+    """Keeps a batch from torch's own pinning, which turns tuples into lists and fails on expanded tensors."""
+
+    item: Any
+
+    def pin_memory(self) -> "_Loaded":
+        return _Loaded(pinned(self.item))
 
 
 def _ignore_stop_signals(_worker: int) -> None:

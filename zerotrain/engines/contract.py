@@ -11,7 +11,10 @@ from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.engines import optimizers
 from zerotrain.engines.model.gates import Gate
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices
+from zerotrain.runtime import devices, ranks
+
+# By parameter name, where this rank's piece starts and stops.
+Runs = dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,8 @@ class Setup:
     optimizer: OptimizerConfig
     named_groups: optimizers.Groups
     # Makes a gate's parameters whole. Call it once per gate, just before the engine takes them.
-    restore: Callable[[Gate], None]
+    # The runs are those of the masters that the engine will make from half weights, or None if they are not known yet.
+    restore: Callable[[Gate, Runs | None], None]
     # Departures from what was asked. They are shown at the start, and kept in run.json.
     notes: list[str] = field(default_factory=list)
 
@@ -142,6 +146,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def flat(tensor: torch.Tensor | None) -> torch.Tensor:
     assert tensor is not None
     return local(tensor).view(-1)
+
+
+def even_runs(gate: Gate) -> Runs:
+    return {name: ranks.even_share(shape.numel()) for name, shape in gate.shapes.items()}
 
 
 def even_piece(padded: torch.Tensor, numel: int, rank: int, holder: torch.Tensor | None, offset: int = 0) -> Piece:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from zerotrain.config.schema import EngineConfig
-from zerotrain.data.batches import to_device
+from zerotrain.data.batches import to_device, to_host_at_once
 from zerotrain.engines.contract import Adapter
 from zerotrain.engines.loss_scale import LossScale
 from zerotrain.engines.losses import Losses, parse_losses
@@ -54,7 +54,9 @@ class Engine:
         self._arithmetic = devices.set_arithmetic(config.tf32, config.cudnn_benchmark)
         self._adapter, self._passes, self._buffers = adapter, passes, buffers
         self._replicated = {name for name, piece in adapter.pieces().items() if piece.replicated}
-        self._losses: list[torch.Tensor] = []
+        # What `forward` returned during the last step, on the host, so that reading it needs no wait.
+        self.last_losses: list[Losses] = []
+        self._losses: list[tuple[Losses, float]] = []
         self._pending: torch.Tensor | None = None
         self._factor = 1.0
         adapter.optimizer.register_step_pre_hook(self._scale_gradients)
@@ -79,7 +81,7 @@ class Engine:
 
         last = len(self._losses) + 1 == self.config.accumulate
         self._pending = self._passes.train(lambda token: self._adapter.forward(token, last), loss_of)
-        self._losses.append(found[0].total * (weight / ranks.size()) if weight else torch.zeros((), device=device))
+        self._losses.append((found[0], weight / ranks.size()))
         return found[0]
 
     def backward(self) -> None:
@@ -87,7 +89,9 @@ class Engine:
         if self._pending is None:
             raise InputError("Call forward before backward.")
         loss, self._pending = self._pending, None
-        self._adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
+        # The gates rely on one queue of nodes. On a GPU, autograd would run the model's host work beside it.
+        with torch.autograd.set_multithreading_enabled(False):
+            self._adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
 
     def step(
         self,
@@ -100,13 +104,16 @@ class Engine:
         """Update the weights, unless a loss or a gradient on any rank is not finite. Rates stay until changed."""
         if self._pending is not None or len(self._losses) != self.config.accumulate:
             raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
-        losses, self._losses = self._losses, []
+        (losses, shares), self._losses = zip(*self._losses, strict=True), []
         scale = self.loss_scale.value
         gradients = self._adapter.gradients()
         for name, alive in self.state.masks.items():
             if name in gradients:
                 gradients[name].masked_fill_(~alive.to(gradients[name].device), 0)
-        squares, loss = ranks.sums(self._sum_of_squares(gradients), float(torch.stack(losses).sum()))
+        # The step's one wait for the device.
+        own_squares, self.last_losses = to_host_at_once((self._sum_of_squares(gradients), list(losses)))
+        own_loss = sum(float(part.total) * share for part, share in zip(self.last_losses, shares, strict=True) if share)
+        squares, loss = ranks.sums(float(own_squares), own_loss)
         norm = math.sqrt(squares) / scale
         if not math.isfinite(norm + loss):
             return self._skip(gradients, loss, norm)
@@ -172,19 +179,20 @@ class Engine:
     def close(self) -> None:
         self._adapter.close()
 
-    def _sum_of_squares(self, gradients: dict[str, torch.Tensor]) -> float:
+    def _sum_of_squares(self, gradients: dict[str, torch.Tensor]) -> torch.Tensor:
         """Over the gradients that this rank answers for."""
         chunks: list[torch.Tensor] = []
         for name, gradient in gradients.items():
             owned = gradient[slice(*ranks.even_share(len(gradient)))] if name in self._replicated else gradient
             chunks += owned.split(_NORM_CHUNK)
         if not chunks:
-            return 0.0
-        return float(torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum())
+            return torch.zeros(())
+        return torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
 
     def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float) -> StepResult:
         overflow = self.loss_scale.dynamic and math.isfinite(loss)
-        here = [name for name, gradient in gradients.items() if not gradient.isfinite().all()]
+        finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
+        here = [name for name in gradients if not finite[name]]
         anywhere = {name for names in ranks.gather(here) for name in names}
         self._adapter.discard()
         self._buffers.undo()

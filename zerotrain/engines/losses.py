@@ -41,4 +41,5 @@ def _mean(value: Any, name: str, device: torch.device) -> torch.Tensor:
         return sum((_mean(item, name, device) for item in value), torch.zeros((), device=device))
     if not isinstance(value, torch.Tensor | Real):
         raise InputError(f"The model's {name} must be a tensor or a list of tensors, not {type(value).__name__}.")
-    return torch.as_tensor(value, device=device).float().mean()
+    # A blocking copy would wait for the device.
+    return torch.as_tensor(value).float().mean().to(device, non_blocking=True)

@@ -1,15 +1,20 @@
 """What the stage 0 adapters share: every rank holds and updates every parameter."""
 
+import inspect
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from zerotrain.engines.contract import Adapter, Piece, Setup, flat
+
+# The ranks have the same weights already. torch 2.5 sends them again regardless.
+NO_SECOND_SEND = {"init_sync": False} if "init_sync" in inspect.signature(DistributedDataParallel).parameters else {}
 
 
 class Replicated(Adapter):
     def __init__(self, setup: Setup) -> None:
-        setup.restore(setup.root)
+        setup.restore(setup.root, {})
         self.parameters = setup.root.own()
 
     def pieces(self) -> dict[str, Piece]:

@@ -11,13 +11,14 @@ from torch import nn
 
 from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.engines import optimizers, support
-from zerotrain.engines.contract import Setup
+from zerotrain.engines.contract import Runs, Setup
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.model.buffers import Buffers
 from zerotrain.engines.model.first_weights import FirstWeights
 from zerotrain.engines.model.gates import Gate
+from zerotrain.engines.model.gathered import GatheredPasses
 from zerotrain.engines.model.lockstep import Lockstep
-from zerotrain.engines.model.passes import GatheredPasses, WholePasses
+from zerotrain.engines.model.passes import WholePasses
 from zerotrain.engines.model.precision import keep_fp32
 from zerotrain.engines.model.recompute import callable_modules, recompute
 from zerotrain.engines.model.sync_bn import synchronise_norms
@@ -27,29 +28,36 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import console, devices, ranks
 
 
-def open_engine(build: Callable[[], Any], config: EngineConfig, optimizer: OptimizerConfig) -> Engine:
-    """Call `build` for the model, and wrap it. The process must have joined its job."""
+def open_engine(
+    build: Callable[[], Any], config: EngineConfig, optimizer: OptimizerConfig, blank: bool = False
+) -> Engine:
+    """Call `build` for the model, and wrap it. The process must have joined its job.
+
+    With `blank`, the caller will load all of the state_dict, so the ranks send each other no first weights.
+    """
     support.check(config, optimizer)
     first_weights = FirstWeights()
-    with first_weights if support.gathers_weights(config) and ranks.size() > 1 else contextlib.nullcontext():
+    in_pieces = support.gathers_weights(config) and ranks.size() > 1
+    with devices.as_default(config.build_on_device), first_weights if in_pieces else contextlib.nullcontext():
         model = build()
     if not isinstance(model, nn.Module):
         raise InputError(f"model must give a torch.nn.Module, not {type(model).__name__}.")
     entries = describe_model(model.train())
-    held = _place_tensors(model, config, first_weights)
+    to_be_loaded = set(entries if blank else ())
+    held = _place_tensors(model, config, first_weights, to_be_loaded)
     every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
     groups = optimizers.group_names(optimizer, [name for name, p in held.items() if p.requires_grad], every_name)
     if not groups:
         raise InputError("The model has no trainable parameter.")
     passes, buffers = _adapt_model(model, held, config)
-    exact: dict[str, torch.Tensor] = {}
+    exact: dict[str, tuple[torch.Tensor, bool]] = {}
 
-    def restore(gate: Gate) -> None:
+    def restore(gate: Gate, runs: Runs | None) -> None:
         for name, parameter in gate.own().items():
-            first_weights.restore(parameter)
-            if config.half_weights:
-                start, stop = ranks.even_share(parameter.numel())
-                exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True)
+            first_weights.restore(parameter, name in to_be_loaded)
+            if config.half_weights and name not in to_be_loaded and (runs is None or name in runs):
+                start, stop = ranks.even_share(parameter.numel()) if runs is None else runs[name]
+                exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True), runs is not None
 
     notes = []
     if optimizer.amsgrad == "auto":
@@ -64,7 +72,9 @@ def open_engine(build: Callable[[], Any], config: EngineConfig, optimizer: Optim
     return Engine(model, config, adapter, passes, buffers, state, setup.notes)
 
 
-def _place_tensors(model: nn.Module, config: EngineConfig, first_weights: FirstWeights) -> dict[str, nn.Parameter]:
+def _place_tensors(
+    model: nn.Module, config: EngineConfig, first_weights: FirstWeights, to_be_loaded: set[str]
+) -> dict[str, nn.Parameter]:
     """Return the parameters that the engine takes. Put everything else on the device, equal on all ranks."""
     held = {}
     for name, parameter in model.named_parameters():
@@ -72,11 +82,11 @@ def _place_tensors(model: nn.Module, config: EngineConfig, first_weights: FirstW
         if wanted and parameter.is_floating_point() and parameter.numel():
             held[name] = parameter
         else:
-            first_weights.restore(parameter)
+            first_weights.restore(parameter, name in to_be_loaded)
             parameter.data = parameter.data.to(devices.current())
     for buffer in model.buffers():
-        ranks.copy_from_first(buffer)
         buffer.data = buffer.data.to(devices.current())
+        ranks.copy_from_first(buffer)
     return held
 
 
@@ -93,11 +103,16 @@ def _adapt_model(model: nn.Module, held: dict[str, nn.Parameter], config: Engine
     return WholePasses(held, lockstep), buffers
 
 
-def _write_exact_masters(state: State, shares: dict[str, torch.Tensor]) -> None:
-    """The engines make their master weights from the half ones, already rounded."""
-    if shares:
+def _write_exact_masters(state: State, exact: dict[str, tuple[torch.Tensor, bool]]) -> None:
+    """The engines make their master weights from the half ones, already rounded.
+
+    Each entry is this rank's own piece, or else its even share, from which the pieces must first be put together.
+    """
+    if exact:
         shards = state.shards()
-        for name in list(shares):
-            whole = ranks.join_shares(shares.pop(name), torch.empty(state.entries[name].numel))
-            shards[name].tensors[WEIGHT].copy_(whole[shards[name].start : shards[name].stop])
+        for name in list(exact):
+            (values, is_piece), shard = exact.pop(name), shards[name]
+            if not is_piece:
+                values = ranks.join_shares(values, torch.empty(state.entries[name].numel))[shard.start : shard.stop]
+            shard.tensors[WEIGHT].copy_(values)
         state.refresh()

@@ -1,5 +1,7 @@
 """The one place that decides what a rank computes on: a GPU if torch sees one, and otherwise the CPU."""
 
+import contextlib
+
 import torch
 
 
@@ -18,6 +20,11 @@ def current() -> torch.device:
 
 def name() -> str:
     return torch.cuda.get_device_name() if on_gpu() else "cpu"
+
+
+def as_default(wanted: bool) -> contextlib.AbstractContextManager[object]:
+    """If `wanted`, tensors that name no device are made on the GPU."""
+    return current() if wanted and on_gpu() else contextlib.nullcontext()
 
 
 def synchronize() -> None:

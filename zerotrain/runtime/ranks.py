@@ -114,10 +114,15 @@ def stack(tensor: torch.Tensor) -> torch.Tensor:
 def copy_from_first(tensor: torch.Tensor) -> None:
     """Overwrite `tensor` with rank 0's."""
     if size() > 1 and tensor.numel():
-        dense = tensor.detach().contiguous()
-        dist.broadcast(dense.view(-1).view(torch.uint8), src=0, group=_control if tensor.is_cpu else None)
-        if dense.data_ptr() != tensor.data_ptr() and rank() > 0:
-            tensor.detach().copy_(dense)
+        _broadcast(tensor.detach(), 0)
+
+
+def _broadcast(tensor: torch.Tensor, source: int) -> None:
+    """Between GPUs even a host tensor goes by way of the devices, whose links are much quicker than gloo."""
+    dense = tensor.to(devices.current()).contiguous()
+    dist.broadcast(dense.view(-1).view(torch.uint8), src=source, group=_control if dense.is_cpu else None)
+    if dense is not tensor and rank() != source:
+        tensor.copy_(dense)
 
 
 def gather(value: T) -> list[T]:
@@ -151,10 +156,10 @@ def even_share(count: int) -> tuple[int, int]:
 
 
 def join_shares(share: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    """Fill the flat host tensor `whole` from each rank's `even_share` of it."""
+    """Fill the flat tensor `whole` from each rank's `even_share` of it."""
     start, stop = even_share(len(whole))
     whole[start:stop] = share
     if size() > 1 and len(whole):
         for source, run in enumerate(whole.split(-(-len(whole) // size()))):
-            dist.broadcast(run, src=source, group=_control)
+            _broadcast(run, source)
     return whole

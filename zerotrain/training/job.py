@@ -56,8 +56,8 @@ def build_dataset(config: Config, split: str) -> Any:
     return dataset
 
 
-def build_engine(config: Config) -> Engine:
-    return open_engine(lambda: build_seeded(config, config.model, "model"), config.engine, config.optimizer)
+def build_engine(config: Config, blank: bool = False) -> Engine:
+    return open_engine(lambda: build_seeded(config, config.model, "model"), config.engine, config.optimizer, blank)
 
 
 def training_fetcher(config: Config, dataset: Any, end: int) -> Fetcher:
@@ -81,6 +81,7 @@ def loss_weight(model: Any, micro_batch: MicroBatch) -> float:
 
 class Job:
     def __init__(self, config: Config, progress: Progress | None = None) -> None:
+        """Given the `progress` of a checkpoint, the engine is left blank for that checkpoint's weights."""
         self.config, self.progress = config, progress or Progress()
         support.check(config.engine, config.optimizer)
         batch_size = config.data.global_batch(ranks.size())
@@ -101,7 +102,7 @@ class Job:
             config.schedule, config.optimizer.lr, self.total_steps, Fraction(len(self.dataset), batch_size)
         )
         self.fetcher = training_fetcher(config, self.dataset, position + (self.total_steps - step) * batch_size)
-        self.engine = build_engine(config)
+        self.engine = build_engine(config, blank=progress is not None)
 
     @property
     def epoch(self) -> int:
@@ -121,10 +122,10 @@ class Job:
         engine, train, progress = self.engine, self.config.train, self.progress
         if hasattr(engine.model, "set_epoch"):
             engine.model.set_epoch(self.epoch)  # type: ignore[operator]
-        shares, losses = self._loss_shares(micro_batches), []
+        shares = self._loss_shares(micro_batches)
         for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
             seeds.seed_forward(train.seed, progress.step, ranks.rank(), i)
-            losses.append(engine.forward(micro_batch.batch, share))
+            engine.forward(micro_batch.batch, share)
             after("forward")
             engine.backward()
             after("backward")
@@ -134,7 +135,7 @@ class Job:
         progress.step += 1
         progress.position += self.stream.batch_size
         progress.skips_in_a_row = 0 if result.applied else progress.skips_in_a_row + 1
-        return Outcome(result, lr, losses, shares)
+        return Outcome(result, lr, engine.last_losses, shares)
 
     def _loss_shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
         weights = [loss_weight(self.engine.model, micro_batch) for micro_batch in micro_batches]

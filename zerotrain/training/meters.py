@@ -14,8 +14,6 @@ Record = dict[str, Any]
 
 
 class Meters:
-    """Entries stay on the device until `collect`, so a step never waits for them."""
-
     def __init__(self) -> None:
         self._pending: list[tuple[Record, Outcome, dict[str, float]]] = []
 
@@ -65,7 +63,7 @@ def _machine_use() -> dict[str, float]:
     use = {"peak_host_mib": host_memory.peak_resident_bytes() / 2**20}
     if devices.on_gpu():
         use["peak_gpu_mib"] = torch.cuda.max_memory_allocated() / 2**20
-        # This needs NVIDIA's optional management library.
-        with contextlib.suppress(ImportError, RuntimeError):
+        # This needs NVIDIA's optional management library, which raises errors of its own, as on a MIG slice.
+        with contextlib.suppress(Exception):
             use["gpu_percent"] = torch.cuda.utilization()
     return use

@@ -27,7 +27,8 @@ class PlainLoop:
             len(dataset), batch_size, config.train.seed, config.data.shuffle, rank_count, config.engine.accumulate
         )
         self.fetcher = training_fetcher(config, dataset, (config.train.steps or 0) * batch_size)
-        self.model = build_seeded(config, config.model, "model").float().train().to(devices.current())
+        with devices.as_default(config.engine.build_on_device):
+            self.model = build_seeded(config, config.model, "model").float().train().to(devices.current())
         devices.set_arithmetic(config.engine.tf32, config.engine.cudnn_benchmark)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = self._optimizer(amsgrad)

@@ -1,5 +1,7 @@
 """Stage 3 on ColossalAI: Gemini, with one chunk per gate."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import colossalai
@@ -8,10 +10,19 @@ from colossalai.zero import GeminiDDP, GeminiOptimizer
 from torch import nn
 
 from zerotrain.engines.colossalai.hybrid_adam import before_update, build_optimizer
-from zerotrain.engines.contract import Adapter, Piece, Setup
+from zerotrain.engines.contract import Adapter, Piece, Runs, Setup
 from zerotrain.engines.model.gates import Gate
 from zerotrain.engines.model.precision import weight_dtype
 from zerotrain.runtime import devices, ranks
+
+
+def _chunk_runs(gate: Gate) -> Runs:
+    """A gate's parameters lie end to end in its chunk, of which each rank holds an even share."""
+    runs, (start, stop) = {}, ranks.even_share(gate.numel)
+    for name, shape in gate.shapes.items():
+        runs[name] = max(start, 0), max(stop, 0)
+        start, stop = start - shape.numel(), stop - shape.numel()
+    return runs
 
 
 class _GateChunks(GeminiDDP):
@@ -29,14 +40,20 @@ class _GateChunks(GeminiDDP):
 
     def _preprocess_param(self, parameter: nn.Parameter) -> None:
         if gate := self._first_of.pop(id(parameter), None):
-            self._setup.restore(gate)
+            self._setup.restore(gate, _chunk_runs(gate))
             # Chunks of one size would be part empty, and would mix neighbouring units.
-            size = sum(shape.numel() for shape in gate.shapes.values())
-            self.chunk_manager.dp_degree_chunk_size_dict[ranks.size()] = size + -size % ranks.size()
+            self.chunk_manager.dp_degree_chunk_size_dict[ranks.size()] = gate.numel + -gate.numel % ranks.size()
         super()._preprocess_param(parameter)
 
     def __del__(self) -> None:
         """The gradient hooks die with the parameters."""
+
+
+def _freeing_safely(method: Callable[..., Any], chunk: Any, **arguments: Any) -> Any:
+    """Gemini reads a chunk on its reduce stream and frees it, and another stream could reuse the memory meanwhile."""
+    if chunk.is_gathered:
+        chunk.cuda_global_chunk.record_stream(torch.cuda.current_stream())
+    return method(chunk, **arguments)
 
 
 class Gemini(Adapter):
@@ -57,9 +74,17 @@ class Gemini(Adapter):
             # In fp32 the working weights can be their own masters.
             master_weights=config.half_weights or config.offload != "none",
             enable_async_reduce=setup.overlap,
+            max_prefetch=int(setup.overlap),
         )
         self.chunks = self.module.chunk_manager
         self._wrap_optimizer()
+        self._upcoming: list[Gate] = []
+        if setup.overlap:
+            # Gemini would prefetch by the order of the first step, whatever the model does later.
+            self.module.gemini_manager.placement_policy.get_prefetch_chunks = self._chunks_to_prefetch
+        if devices.on_gpu():
+            for name in ("reduce_chunk", "release_chunk"):
+                setattr(self.chunks, name, functools.partial(_freeing_safely, getattr(self.chunks, name)))
         # Gemini would follow each operation through a tensor subclass, which turns in-place operations into copies
         # and misses custom autograd functions. The gates tell it when parameters are needed instead.
         for parameter in self.parameters.values():
@@ -77,7 +102,11 @@ class Gemini(Adapter):
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         self.holders = {names[order[i]]: holder for i, holder in self.wrapper.id_to_fake_params.items()}
 
+    def _chunks_to_prefetch(self, **_history: Any) -> list[Any]:
+        return self.chunks.get_chunks([parameter for gate in self._upcoming for parameter in gate.own().values()])
+
     def _gather(self, gate: Gate) -> None:
+        self._upcoming = gate.upcoming
         self.module.param_op_hook.pre_op(list(gate.own().values()))
 
     def _release(self, gate: Gate) -> None:

@@ -9,8 +9,8 @@ from colossalai.booster import Booster
 from colossalai.booster.plugin import LowLevelZeroPlugin, TorchDDPPlugin
 
 from zerotrain.engines.colossalai.hybrid_adam import before_update, build_optimizer
-from zerotrain.engines.contract import Adapter, Piece, Setup, even_piece, flat
-from zerotrain.engines.replicated import Replicated, ddp_arguments
+from zerotrain.engines.contract import Adapter, Piece, Setup, even_piece, even_runs, flat
+from zerotrain.engines.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.runtime import ranks
 
 
@@ -46,13 +46,15 @@ class Boosted(Adapter):
 class DDP(Replicated, Boosted):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.boost(setup, setup.call_with_options(TorchDDPPlugin, **ddp_arguments(setup)), "TorchDDPPlugin")
+        plugin = setup.call_with_options(TorchDDPPlugin, **ddp_arguments(setup))
+        plugin.ddp_kwargs |= NO_SECOND_SEND
+        self.boost(setup, plugin, "TorchDDPPlugin")
 
 
 class LowLevelZero(Boosted):
     def __init__(self, setup: Setup) -> None:
         config = setup.engine
-        setup.restore(setup.root)
+        setup.restore(setup.root, even_runs(setup.root))
         plugin = setup.call_with_options(
             LowLevelZeroPlugin,
             stage=config.zero,

@@ -1,6 +1,7 @@
 """What DeepSpeed's stages share: starting it, its Adam kernels, and driving its engine."""
 
 from typing import Any
+from unittest import mock
 
 import deepspeed
 import torch
@@ -55,7 +56,9 @@ class DeepSpeedAdapter(Adapter):
         self.description = f"DeepSpeed {deepspeed.__version__}, stage {setup.engine.zero}"
         self.parameters = setup.root.all_parameters()
         self.optimizer = _build_optimizer(setup)
-        self.engine, self.zero, _, _ = deepspeed.initialize(model=setup.root, optimizer=self.optimizer, config=config)
+        # The ranks have the same weights already.
+        with mock.patch.object(deepspeed.DeepSpeedEngine, "_broadcast_model", lambda _engine: None):
+            self.engine, self.zero, *_ = deepspeed.initialize(model=setup.root, optimizer=self.optimizer, config=config)
         on_host = setup.engine.offload != "none" or not devices.on_gpu()
         self.has_cpu_kernel = on_host and isinstance(self.optimizer, FusedAdam | DeepSpeedCPUAdam)
 

@@ -30,10 +30,13 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
         "overlap_comm": setup.overlap,
     }
     if engine.zero == 3:
+        root, *units = (gate.numel for gate in setup.root.all_gates())
+        ahead = max([bucket, *units])
         zero |= {
             "sub_group_size": bucket,
-            "stage3_prefetch_bucket_size": bucket if setup.overlap else 0,
-            "stage3_max_live_parameters": 4 * bucket,
+            # Room for the next unit, beside the root and the unit in use.
+            "stage3_prefetch_bucket_size": ahead if setup.overlap else 0,
+            "stage3_max_live_parameters": root + 2 * ahead,
             "stage3_max_reuse_distance": 0,
             # A unit's small parameters travel with its large ones.
             "stage3_param_persistence_threshold": 0,

@@ -9,7 +9,7 @@ from zerotrain.runtime import ranks
 
 class Stage12(ZeroAdapter):
     def __init__(self, setup: Setup) -> None:
-        setup.restore(setup.root)
+        setup.restore(setup.root, None)
         self.start(setup, connect(setup))
         self.take_over_checks("scaled_global_norm", lambda norm: norm)
         if not setup.engine.half_weights and setup.engine.offload == "none":

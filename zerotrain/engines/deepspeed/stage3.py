@@ -6,7 +6,7 @@ import deepspeed
 import torch
 from torch import nn
 
-from zerotrain.engines.contract import Piece, Setup, even_piece, flat
+from zerotrain.engines.contract import Piece, Setup, even_piece, even_runs, flat
 from zerotrain.engines.deepspeed.base import ZeroAdapter, connect
 from zerotrain.engines.model.precision import weight_dtype
 from zerotrain.runtime import devices, ranks
@@ -18,6 +18,7 @@ class Stage3(ZeroAdapter):
         _partition_gate_by_gate(setup, config)
         self.start(setup, config)
         self.take_over_checks("_get_norm_groups", lambda norm: [norm])
+        self.gather_stream = self.zero.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
         # DeepSpeed has no masters for frozen parameters. These keep the exact values for checkpoints.
         self.frozen = {
             name: flat(p.ds_tensor).to("cpu", torch.float32) if setup.engine.half_weights else flat(p.ds_tensor)
@@ -47,6 +48,13 @@ class Stage3(ZeroAdapter):
                 gradients[name] = even_piece(padded, parameter.ds_numel, ranks.rank(), None).weight
         return gradients
 
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        # DeepSpeed gathers on a stream of its own, which nothing but its timers would hold back until an update or a
+        # refresh has written the weights.
+        if self.gather_stream is not None:
+            self.gather_stream.wait_stream(torch.cuda.current_stream())
+        return super().forward(token, last)
+
     def refresh(self) -> None:
         self.zero._partition_all_parameters()
         for group in range(len(self.zero.fp16_groups)):
@@ -64,7 +72,9 @@ def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> None:
     dtype = weight_dtype(setup.engine)
     partitioner = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
     for gate in setup.root.all_gates():
-        setup.restore(gate)
+        setup.restore(gate, even_runs(gate))
         for parameter in gate.own().values():
-            parameter.data = parameter.data.to(dtype)
-        partitioner._convert_to_zero_parameters(gate.own().values())
+            parameter.data = parameter.data.to(partitioner.local_device, dtype)
+            # DeepSpeed's own conversion would first send rank 0's copy to the others again.
+            partitioner._convert_to_deepspeed_param(parameter)
+            parameter.partition()

@@ -17,11 +17,19 @@ from zerotrain.runtime import ranks
 _WHOLE_BYTES = 48 * 2**20
 _SMALLEST_BYTES = 2**18
 _METADATA = {
-    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_")),
+    *(
+        getattr(torch.Tensor, name)
+        for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_", "detach")
+    ),
     *(
         getattr(torch.Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta")
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta", "data")
     ),
+}
+# Methods of a tensor and functions of nn.init that do not read what their first argument held.
+_OVERWRITING = {
+    *(getattr(torch.Tensor, name) for name in ("normal_", "uniform_", "zero_", "fill_", "copy_")),
+    *(getattr(nn.init, name) for name in ("normal_", "uniform_", "constant_", "kaiming_uniform_")),
 }
 
 
@@ -36,9 +44,10 @@ class FirstWeights(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _METADATA:
             return func(*args, **(kwargs or {}))
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _in_host_memory(leaf)]
-        for tensor in tensors:
-            self._touch(tensor)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _in_memory(leaf)]
+        # The first is left to the last, in case another argument is the same memory.
+        for i, tensor in reversed(list(enumerate(tensors))):
+            self._touch(tensor, blank=i == 0 and func in _OVERWRITING)
         result = func(*args, **(kwargs or {}))
         while tensors and len(self._whole) > 1 and sum(s.nbytes() for s in self._whole.values()) > _WHOLE_BYTES:
             self._park(self._whole.pop(next(iter(self._whole))))
@@ -48,16 +57,17 @@ class FirstWeights(TorchFunctionMode):
         super().__exit__(*details)
         self._whole.clear()
 
-    def restore(self, parameter: nn.Parameter) -> None:
-        """Make `parameter` whole, contiguous, in fp32 and the same on all ranks."""
-        if not (_in_host_memory(parameter) and self._unpark(parameter.untyped_storage())):
+    def restore(self, parameter: nn.Parameter, blank: bool = False) -> None:
+        """Make `parameter` whole, contiguous and in fp32, and unless it may be `blank`, the same on all ranks."""
+        was_parked = _in_memory(parameter) and self._unpark(parameter, blank)
+        if not was_parked and not blank:
             ranks.copy_from_first(parameter)
         if parameter.is_floating_point():
             parameter.data = parameter.data.float().contiguous()
 
-    def _touch(self, tensor: torch.Tensor) -> None:
+    def _touch(self, tensor: torch.Tensor, blank: bool) -> None:
         storage = tensor.untyped_storage()
-        known = self._unpark(storage) or self._whole.pop(storage._cdata, None) is not None
+        known = self._unpark(tensor, blank) or self._whole.pop(storage._cdata, None) is not None
         if known or (isinstance(tensor, nn.Parameter) and storage.nbytes() >= _SMALLEST_BYTES):
             self._whole[storage._cdata] = storage
 
@@ -67,18 +77,23 @@ class FirstWeights(TorchFunctionMode):
             self._parked[storage._cdata] = (storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone())
             storage.resize_(0)
 
-    def _unpark(self, storage: torch.UntypedStorage) -> bool:
+    def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
+        """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
+        storage = tensor.untyped_storage()
         if storage._cdata not in self._parked:
             return False
         _, length, share = self._parked.pop(storage._cdata)
         storage.resize_(length)
-        ranks.join_shares(share, _as_bytes(storage))
+        if blank and tensor.is_contiguous() and tensor.nbytes == length:
+            _as_bytes(storage).zero_()
+        else:
+            ranks.join_shares(share, _as_bytes(storage))
         return True
 
 
-def _in_host_memory(value: Any) -> bool:
-    return type(value) in (torch.Tensor, nn.Parameter) and value.is_cpu and value.layout is torch.strided
+def _in_memory(value: Any) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter) and not value.is_meta and value.layout is torch.strided
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -35,12 +35,15 @@ class Gate(nn.Module):
         super().__init__()
         self.name = name
         self.shapes = {key: parameter.shape for key, parameter in parameters.items()}
+        self.numel = sum(shape.numel() for shape in self.shapes.values())
         for key, parameter in parameters.items():
             self.register_parameter("/" + key.replace(".", "/"), parameter)
         self.units = nn.ModuleList()
         self.body: Callable[[torch.Tensor], torch.Tensor] | None = None
         # The tensors that the model may compute with, while the engine has them whole.
         self.visible: dict[str, torch.Tensor] | None = None
+        # The gate that is certain to open next, if there is one. The engine may begin to gather it.
+        self.upcoming: list[Gate] = []
         # For an engine that has no module hooks of its own.
         self.on_open: Callable[[Gate], None] = _ignore
         self.on_close: Callable[[Gate], None] = _ignore
@@ -49,6 +52,21 @@ class Gate(nn.Module):
         assert self.body is not None
         body, self.body = self.body, None
         return body(token)
+
+    def enter(self, token: torch.Tensor) -> torch.Tensor:
+        """The first half of a call: the engine's hooks gather the parameters. They stay until `leave`."""
+        for key, hook in self._forward_pre_hooks.items():
+            if key in self._forward_pre_hooks_with_kwargs:
+                (token,), _ = hook(self, (token,), {}) or ((token,), {})
+            else:
+                (token,) = hook(self, (token,)) or (token,)
+        return token
+
+    def leave(self, token: torch.Tensor) -> torch.Tensor:
+        for hook in self._forward_hooks.values():
+            changed = hook(self, (token,), token)
+            token = token if changed is None else changed
+        return token
 
     def own(self) -> dict[str, Any]:
         """This gate's parameters under the model's names, in whatever form the engine now keeps them."""
@@ -89,12 +107,13 @@ class Close(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Gate | None, value: torch.Tensor, *tokens: torch.Tensor) -> torch.Tensor:
-        ctx.gate, ctx.tokens = gate, len(tokens)
+        ctx.gate, ctx.tokens, ctx.upcoming = gate, len(tokens), gate and gate.upcoming
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         if gate := ctx.gate:
+            gate.upcoming = ctx.upcoming
             gate.on_open(gate)
             gate.visible = _ReplayWeights(gate)
         return None, gradient, *[torch.zeros_like(gradient)] * ctx.tokens

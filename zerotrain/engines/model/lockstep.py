@@ -1,37 +1,110 @@
 """Keeps all ranks on one sequence of collective calls, though their data take different paths through the model."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from zerotrain.runtime import ranks
 
-END = 2**62
+# Calls are numbered, and the lowest that any rank wants goes first: units, then exchanges, then the end of the pass.
+_FIRST_EXCHANGE, END = 2**32, 2**62
+
+
+class _Turn(NamedTuple):
+    """What all ranks do next: close the open units after the first `keep`, and then make `call`."""
+
+    call: int
+    keep: int
+
+
+@dataclass
+class _Habit:
+    """What the last pass of one kind did, and whether the next will follow it without asking."""
+
+    path: list[_Turn] = field(default_factory=list)
+    trusted: bool = False
+
+
+def _no_units(*_: object) -> None:
+    raise NotImplementedError
 
 
 class Lockstep:
-    """Before a call that communicates, ranks say which they want. The others then make that call with no data.
+    """Before a call that communicates, ranks vote on which it will be. The others then make that call with no data.
 
     Each such call takes `token` and replaces it. The chain ends in the loss, so the backward pass repeats the
     sequence in reverse on every rank, even where a rank's loss does not depend on the call.
+
+    A path on which all ranks agreed is replayed: they open its units in turn, with no vote. A rank that needs
+    something else stands in until the next vote, at the latest at the end, and asks for it there. An exchange is
+    always voted on, since a rank that stood in for one could not add its data later.
     """
 
     def __init__(self) -> None:
-        self.stand_ins: list[Callable[[], None]] = []
         self.token = torch.zeros(())
-        self.running = False
-        self.training = False
+        self.running = self.training = False
         self.passes = 0
+        # The units that this rank cannot go on without. Others stay open only until another one is wanted.
+        self.needed: list[int] = []
+        # Given a unit, and the next one if that is certain.
+        self.open_unit: Callable[[int, int | None], None] = _no_units
+        self.close_unit: Callable[[int], None] = _no_units
+        self._stand_ins: dict[int, Callable[[], None]] = {}
+        self._habits = {True: _Habit(), False: _Habit()}
+        self._opened: list[int] = []
+        self._path: list[_Turn] = []
+        self._script: list[_Turn] = []
+        self._stood_in = False
 
     def register(self, stand_in: Callable[[], None]) -> int:
-        """Add a kind of call, and return its number. `stand_in` makes it on a rank that has no use for it."""
-        self.stand_ins.append(stand_in)
-        return len(self.stand_ins) - 1
+        """Add an exchange, and return its number. `stand_in` makes it on a rank that has no use for it."""
+        call = _FIRST_EXCHANGE + len(self._stand_ins)
+        self._stand_ins[call] = stand_in
+        return call
 
-    def meet(self, call: int) -> None:
-        """Return once it is the turn of `call`. END waits until no rank wants another call in this scope."""
-        while self.stand_ins and ranks.size() > 1:
-            chosen = -ranks.largest(-call)[0]
-            if chosen == call:
+    def begin(self, training: bool) -> None:
+        habit = self._habits[training]
+        self.running, self.training, self.passes = True, training, self.passes + 1
+        self.needed, self._opened, self._path, self._stood_in = [], [], [], False
+        self._script = habit.path if habit.trusted else []
+
+    def meet(self, call: int | None = None) -> None:
+        """Return once the needed units are open, and it is the turn of `call`."""
+        while (wanted := next((unit for unit in self.needed if unit not in self._opened), call)) is not None:
+            turn = self._scripted() or self._vote(wanted)
+            self._path.append(turn)
+            self._stood_in |= turn.call != wanted
+            while len(self._opened) > turn.keep:
+                self.close_unit(self._opened.pop())
+            if turn.call < _FIRST_EXCHANGE:
+                self._opened.append(turn.call)
+                self.open_unit(turn.call, upcoming.call if (upcoming := self._scripted()) else None)
+            elif turn.call == call:
                 return
-            self.stand_ins[chosen]()
+            else:
+                self._stand_ins[turn.call]()
+
+    def finish(self) -> None:
+        """Serve the other ranks until none wants another call, and close all units."""
+        if not self._stand_ins and self.open_unit is _no_units:
+            return
+        self.needed = []
+        self.meet(END)
+        before = self._habits[self.training].path
+        self._habits[self.training] = _Habit(self._path, not self._stood_in and before in ([], self._path))
+
+    def _scripted(self) -> _Turn | None:
+        position = len(self._path)
+        is_unit = position < len(self._script) and self._script[position].call < _FIRST_EXCHANGE
+        return self._script[position] if is_unit else None
+
+    def _vote(self, wanted: int) -> _Turn:
+        keep = max((i + 1 for i, unit in enumerate(self._opened) if unit in self.needed), default=0)
+        lowest, keep, stood_in = ranks.largest(-wanted, keep, int(self._stood_in))
+        turn = _Turn(-lowest, len(self._opened) if -lowest in self._stand_ins else keep)
+        self._stood_in, position = bool(stood_in), len(self._path)
+        if self._script[position : position + 1] != [turn]:
+            self._script = []
+        return turn

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.config.patterns import outermost, select
+from zerotrain.config.patterns import ancestors, outermost, select
 from zerotrain.data.batches import map_tensors
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
@@ -19,8 +19,8 @@ from zerotrain.runtime import seeds
 def callable_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[str]:
     """The outermost modules that `patterns` name. A container that cannot be called stands for its children."""
     modules = {name: module for name, module in model.named_modules() if name}
-    chosen = outermost(select(modules, patterns, key))
-    inside = [name for name in modules if any(name == top or name.startswith(top + ".") for top in chosen)]
+    chosen = set(select(modules, patterns, key))
+    inside = [name for name in modules if not chosen.isdisjoint([name, *ancestors(name)])]
     return outermost([name for name in inside if type(modules[name]).forward is not nn.Module.forward])
 
 

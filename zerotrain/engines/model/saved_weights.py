@@ -16,10 +16,21 @@ class _Recipe(NamedTuple):
     offset: int
 
 
+def checkpoint_region() -> object:
+    """What stands for the call of torch's `checkpoint` that is running, or None."""
+    hook = _active_hook()
+    return hook if getattr(hook, "__module__", None) == "torch.utils.checkpoint" else None
+
+
+def _active_hook() -> Any:
+    # torch 2.5 cannot tell.
+    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(True)
+    return hooks and hooks[0]
+
+
 def saved_by_reference(opening: Any) -> contextlib.AbstractContextManager[Any]:
     """While active, weights lent by the `Open` node `opening` are saved as references to their parameters."""
-    active_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
-    if opening is None or (active_hooks and active_hooks(True)):
+    if opening is None or _active_hook():
         # Hooks do not stack, and those of the model's own checkpointing save less still.
         return contextlib.nullcontext()
     parameters, gate_id = opening.parameters, id(opening)

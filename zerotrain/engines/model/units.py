@@ -4,35 +4,44 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
-from zerotrain.config.patterns import outermost
+from zerotrain.config.patterns import ancestors, outermost
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines.model.recompute import callable_modules
 
-# A unit is split while it holds over 1/16 of the model, and one under 1/500 is not worth a collective of its own.
+# The names of one module, or of several small neighbours.
+Unit = tuple[str, ...]
+
+# A module is split while it holds over 1/16 of the model, and one under 1/500 is not worth a collective of its own.
 _LARGEST_SHARE = 1 / 16
 _SMALLEST_SHARE = 1 / 500
+# Those small ones stay gathered. Where they add up to more than 1/20, neighbours are packed into units of 1/64.
+_LOOSE_SHARE = 1 / 20
+_PACKED_SHARE = 1 / 64
 
 
-def choose_units(model: nn.Module, config: EngineConfig, recomputed: Sequence[str]) -> list[str]:
-    """Names of the units. Parameters outside them stay gathered for the whole pass."""
+def choose_units(model: nn.Module, config: EngineConfig, recomputed: Sequence[str]) -> list[Unit]:
+    """Parameters outside the units stay gathered for the whole pass."""
     if config.units is not None:
-        units = callable_modules(model, config.units, "engine.units")
-    else:
-        total = _size(model)
-        largest = max(total * _LARGEST_SHARE, config.bucket_bytes / 4)
-        units = list(_by_size(model, "", total * _SMALLEST_SHARE, largest))
-    # A replay happens in the backward pass, where only the unit around it is gathered.
-    enclosing = [name for name in recomputed if any(unit.startswith(name + ".") for unit in units)]
-    return outermost([*units, *enclosing])
+        return [(name,) for name in _widened(callable_modules(model, config.units, "engine.units"), recomputed)]
+    total = _size(model)
+    sizes = dict(_by_size(model, "", max(total * _LARGEST_SHARE, config.bucket_bytes / 4)))
+    large = [name for name, size in sizes.items() if size >= total * _SMALLEST_SHARE]
+    if sum(sizes.values()) - sum(map(sizes.__getitem__, large)) <= total * _LOOSE_SHARE:
+        return [(name,) for name in _widened(large, recomputed)]
+    return _packed(model, _widened(list(sizes), recomputed), total * _PACKED_SHARE)
 
 
-def group_parameters(model: nn.Module, units: Sequence[str]) -> dict[str, list[str]]:
+def unit_name(unit: Unit) -> str:
+    return unit[0] if len(unit) == 1 else f"{unit[0]} to {unit[-1]}"
+
+
+def group_parameters(model: nn.Module, units: Sequence[Unit]) -> dict[str, list[str]]:
     """Parameter names by unit, with "" for the rest. A parameter that several units share goes to the rest."""
-    known = set(units)
+    unit_of = {module: unit_name(unit) for unit in units for module in unit}
     first_names: dict[int, str] = {}
     homes: dict[str, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        home = next((name[:i] for i, char in enumerate(name) if char == "." and name[:i] in known), "")
+        home = next((unit_of[module] for module in ancestors(name) if module in unit_of), "")
         first = first_names.setdefault(id(parameter), name)
         homes[first] = home if homes.get(first, home) == home else ""
     groups: dict[str, list[str]] = {"": []}
@@ -45,11 +54,30 @@ def _size(module: nn.Module, recurse: bool = True) -> int:
     return sum(parameter.numel() for parameter in module.parameters(recurse))
 
 
-def _by_size(module: nn.Module, prefix: str, smallest: float, largest: float) -> Iterator[str]:
+def _by_size(module: nn.Module, prefix: str, largest: float) -> Iterator[tuple[str, int]]:
     for name, child in module.named_children():
         size = _size(child)
         is_container = type(child).forward is nn.Module.forward
         if is_container or (size > largest and _size(child, recurse=False) < size / 2):
-            yield from _by_size(child, f"{prefix}{name}.", smallest, largest)
-        elif size >= smallest:
-            yield prefix + name
+            yield from _by_size(child, f"{prefix}{name}.", largest)
+        elif size:
+            yield prefix + name, size
+
+
+def _widened(names: Sequence[str], recomputed: Sequence[str]) -> list[str]:
+    """A recomputed module needs all its weights at once, so it takes the place of the modules inside it."""
+    known = set(recomputed)
+    return outermost(list(dict.fromkeys(next(filter(known.__contains__, ancestors(name)), name) for name in names)))
+
+
+def _packed(model: nn.Module, names: Sequence[str], limit: float) -> list[Unit]:
+    units: list[list[str]] = []
+    room = 0.0
+    for name in names:
+        size = _size(model.get_submodule(name))
+        if size > room:
+            units.append([])
+            room = limit
+        units[-1].append(name)
+        room -= size
+    return [tuple(unit) for unit in units]

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from zerotrain.engines import optimizers
 from zerotrain.engines.contract import Piece, Setup, flat
-from zerotrain.engines.replicated import Replicated, ddp_arguments
+from zerotrain.engines.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.runtime import devices
 
 
@@ -19,7 +19,7 @@ class DDP(Replicated):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.module = setup.call_with_options(
-            DistributedDataParallel, setup.root.to(devices.current()), **ddp_arguments(setup)
+            DistributedDataParallel, setup.root.to(devices.current()), **ddp_arguments(setup), **NO_SECOND_SEND
         )
         self.optimizer = setup.torch_optimizer()
 

@@ -40,6 +40,11 @@ def _use_host_collectives(sharded: Any) -> None:
         sharded.set_custom_reduce_scatter(_OnHost(host_collectives.reduce_scatter))
 
 
+def _prefetch(gate: Any, _inputs: Any) -> None:
+    """In the backward pass FSDP2 prefetches by itself."""
+    gate.set_modules_to_forward_prefetch(gate.upcoming)
+
+
 class FSDP2(Adapter):
     description = "torch FSDP2"
 
@@ -58,13 +63,15 @@ class FSDP2(Adapter):
             arguments["offload_policy"] = CPUOffloadPolicy(pin_memory=devices.on_gpu())
         self.gates: list[Any] = self.root.all_gates()
         for gate in (*self.gates[1:], self.root):
-            setup.restore(gate)
+            setup.restore(gate, {})
             originals = list(gate.own().values())
             for parameter in originals:
                 parameter.data = torch.atleast_1d(parameter.data)
             reshard = config.zero == 3 and gate is not self.root
             setup.call_with_options(fully_shard, gate, reshard_after_forward=reshard, **arguments)
             _use_host_collectives(gate)
+            if setup.overlap:
+                gate.register_forward_pre_hook(_prefetch, prepend=True)
             # FSDP2 made parameters of its own. A stale reference to an original must fail, and not train nothing.
             for parameter in originals:
                 parameter.data = parameter.data.new_empty(0)

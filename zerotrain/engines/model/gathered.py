@@ -1,0 +1,176 @@
+"""Runs the user's model on an engine that gathers parameters as they are needed: each unit has a gate of its own."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.engines.model.gates import Close, Gate, Open, fix_priority, in_backward
+from zerotrain.engines.model.lockstep import Lockstep
+from zerotrain.engines.model.passes import WholePasses, Work
+from zerotrain.engines.model.saved_weights import checkpoint_region, saved_by_reference
+from zerotrain.engines.model.units import Unit, group_parameters, unit_name
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices
+
+
+class GatheredPasses(WholePasses):
+    def __init__(
+        self, model: nn.Module, parameters: dict[str, nn.Parameter], units: Sequence[Unit], lockstep: Lockstep
+    ) -> None:
+        groups = {
+            unit: {name: parameters[name] for name in names if name in parameters}
+            for unit, names in group_parameters(model, units).items()
+        }
+        super().__init__(groups.pop(""), lockstep)
+        self._gates = [Gate(name, group) for name, group in groups.items() if group]
+        self.root.units.extend(self._gates)
+        numbers = {gate.name: i for i, gate in enumerate(self._gates)}
+        for unit in units:
+            for module in map(model.get_submodule, unit if unit_name(unit) in numbers else ()):
+                module.forward = functools.partial(self._unit_forward, numbers[unit_name(unit)], module.forward)
+        if self._gates:
+            lockstep.open_unit, lockstep.close_unit = self._open_unit, self._close_unit
+        self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
+        self._start_afresh()
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        nan = torch.full((), torch.nan, device=devices.current())
+        blanks = {name: nn.Parameter(nan.expand(p.shape), p.requires_grad) for name, p in parameters.items()}
+        for module in model.modules():
+            module.__dict__["_parameters"] = _Parameters(module._parameters, names, blanks, self._look_up)
+            if isinstance(module, nn.RNNBase):
+                # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
+                module.__dict__["flatten_parameters"] = lambda: None
+
+    def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
+        results = []
+
+        def body(token: torch.Tensor) -> torch.Tensor:
+            results.append(self._in_root(token, work))
+            return self.lockstep.token
+
+        with self._running(training=False):
+            self.root.body = body
+            enter(torch.zeros((), device=devices.current()))
+        return results[0]
+
+    def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
+        return Close.apply(self.root, self._in_root(token, loss_of), self.lockstep.token)
+
+    def _start_afresh(self) -> None:
+        self._closed: list[Gate] = []
+        self._openings: dict[int, Any] = {}
+        # The units whose modules are running, and those that the model's current checkpoint will replay.
+        self._entered: list[int] = []
+        self._replayed: list[int] = []
+        self._region: object = None
+
+    def _in_root(self, token: torch.Tensor, work: Work) -> Any:
+        self._lend(self.root, token)
+        try:
+            result = work()
+            self.lockstep.finish()
+            # A unit that no rank used still owes the engine its zero gradients.
+            for unit, gate in enumerate(self._gates if self.lockstep.training else ()):
+                if unit not in self._openings and any(p.requires_grad for p in gate.own().values()):
+                    self._open_unit(unit, None)
+                    self._close_unit(unit)
+            self.root.upcoming = self._closed[-1:]
+        finally:
+            self._start_afresh()
+        self._take_back(self.root)
+        return result
+
+    def _lend(self, gate: Gate, token: torch.Tensor) -> Any:
+        """Show the model the parameters of `gate`, which the engine has just gathered. Return the node that did."""
+        gate.on_open(gate)
+        self.lockstep.token, *weights = Open.apply(gate, token, *gate.own().values())
+        opening: Any = self.lockstep.token.grad_fn
+        for i, (accumulator, _) in enumerate(opening.next_functions[1:] if opening else ()):
+            if accumulator is not None:
+                fix_priority(accumulator, i)
+        gate.visible = dict(zip(gate.shapes, weights, strict=True))
+        return opening
+
+    def _take_back(self, gate: Gate) -> None:
+        gate.visible = None
+        gate.on_close(gate)
+
+    def _open_unit(self, unit: int, upcoming: int | None) -> None:
+        gate = self._gates[unit]
+        gate.upcoming = [] if upcoming is None else [self._gates[upcoming]]
+        # Gates are in the graph even under the model's no_grad, since a rank that stands in cannot know of it.
+        with torch.set_grad_enabled(self.lockstep.training):
+            self._openings[unit] = self._lend(gate, gate.enter(self.lockstep.token))
+
+    def _close_unit(self, unit: int) -> None:
+        gate = self._gates[unit]
+        self._take_back(gate)
+        gate.upcoming = self._closed[-1:]
+        with torch.set_grad_enabled(self.lockstep.training):
+            self.lockstep.token = gate.leave(Close.apply(gate, self.lockstep.token))
+        self._closed.append(gate)
+
+    def _inside(self, unit: int, work: Work) -> Any:
+        gate = self._gates[unit]
+        if in_backward() and gate.visible is None:
+            raise InputError(
+                f"{gate.name} is recomputed in the backward pass from outside its own unit, when its weights are not "
+                "gathered. Name a module around both in engine.units, or set engine.units=[]. "
+                "torch.utils.checkpoint also needs use_reentrant=False."
+            )
+        if in_backward():
+            return work()
+        if not self.lockstep.running:
+            raise InputError(f"{gate.name} is sharded, so it runs only inside the engine's forward or predict.")
+        if (region := checkpoint_region()) is not self._region:
+            self._region, self._replayed = region, []
+        if region and unit not in self._replayed:
+            self._replayed.append(unit)
+        self._need([*self._entered, unit])
+        try:
+            with saved_by_reference(self._openings[unit]):
+                return work()
+        finally:
+            self._need(self._entered[:-1])
+
+    def _need(self, entered: list[int]) -> None:
+        self._entered, self.lockstep.needed = entered, [*self._replayed, *entered]
+        self.lockstep.meet()
+
+    def _unit_forward(self, unit: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._inside(unit, lambda: forward(*args, **kwargs))
+
+    def _look_up(self, name: str) -> torch.Tensor | None:
+        """What the model gets for a parameter. One that is read outside its unit is gathered and copied."""
+        unit = self._homes.get(name)
+        gate: Any = self.root if unit is None else self._gates[unit]
+        if unit is None or unit in self._entered or (in_backward() and gate.visible is not None):
+            return None if gate.visible is None else gate.visible[name]
+        if self.lockstep.running or in_backward():
+            return self._inside(unit, lambda: gate.visible[name].clone())
+        return None
+
+
+class _Parameters(dict[str, Any]):
+    """A module's `_parameters` once the engine holds the real ones. Between passes it shows NaN of the right shape."""
+
+    def __init__(
+        self, original: dict[str, Any], names: dict[int, str], blanks: dict[str, Any], look_up: Callable[[str], Any]
+    ) -> None:
+        super().__init__(original)
+        self._names = {key: names[id(parameter)] for key, parameter in original.items() if id(parameter) in names}
+        self._look_up = look_up
+        self.update({key: blanks[name] for key, name in self._names.items()})
+
+    def __getitem__(self, key: str) -> Any:
+        weight = self._look_up(self._names[key]) if key in self._names else None
+        return super().__getitem__(key) if weight is None else weight
+
+    def items(self) -> Any:
+        return ((key, self[key]) for key in self)
+
+    def values(self) -> Any:
+        return (self[key] for key in self)
