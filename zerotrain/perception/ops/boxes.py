@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zerotrain.perception.ops.no_wait import constant
+
 # The bottom face, anticlockwise from the front left, then the top face.
 _CORNER_SIGNS = [[x, y, z] for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))]
 
@@ -33,7 +35,7 @@ def rotate_z(points: Tensor, angles: Tensor) -> Tensor:
 
 def box_corners(boxes: Tensor) -> Tensor:
     """The corners (M, 8, 3): the bottom face anticlockwise from the front left, then the top face."""
-    offsets = boxes.new_tensor(_CORNER_SIGNS) * boxes[:, None, 3:6] / 2
+    offsets = constant(_CORNER_SIGNS, boxes) * boxes[:, None, 3:6] / 2
     return boxes[:, None, :3] + rotate_z(offsets, boxes[:, None, 6])
 
 

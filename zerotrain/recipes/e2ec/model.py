@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zerotrain.errors import InputError
+from zerotrain.perception.ops.no_wait import constant, owners
 from zerotrain.recipes.e2ec.backbone import DLA34, load_imagenet_weights
 from zerotrain.recipes.e2ec.contours import STRIDE, VERTICES
 from zerotrain.recipes.e2ec.heads import GlobalDeformation, Refiner, dense_head, sample_features
@@ -73,7 +74,7 @@ class E2EC(nn.Module):
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         features = self._features(batch)
         logits = self.heat_head(features).float()
-        images = _image_of_each_object(batch["counts"], logits.device)
+        images = owners(batch["counts"], logits)
         initial, coarse, first, second, third = self._contours(features, batch["cells"], batch["counts"])
 
         with torch.autocast(logits.device.type, enabled=False):
@@ -120,12 +121,12 @@ class E2EC(nn.Module):
                 f"Set model.classes={categories}."
             )
         image = batch["image"].flip(1)
-        mean, std = image.new_tensor([BGR_MEAN, BGR_STD])[..., None, None]
+        mean, std = constant([BGR_MEAN, BGR_STD], image)[..., None, None]
         return self.neck(self.backbone((image - mean) / std))
 
     def _contours(self, features: Tensor, cells: Tensor, counts: Sequence[int]) -> list[Tensor]:
         """The initial, coarse and three refined contours of the objects centred on `cells` (x, y)."""
-        images = _image_of_each_object(counts, cells.device)
+        images = owners(counts, cells)
         offsets = self.contour_head(features)[images, :, cells[:, 1], cells[:, 0]].float().unflatten(1, (-1, 2))
         centres = STRIDE * cells.float()
         initial = centres[:, None] + INITIAL_GAIN * STRIDE * offsets
@@ -135,10 +136,6 @@ class E2EC(nn.Module):
             contours = refiner(sample_features(features, contours, counts), contours)
             stages.append(contours)
         return stages
-
-
-def _image_of_each_object(counts: Sequence[int], device: torch.device) -> Tensor:
-    return torch.repeat_interleave(torch.tensor(counts)).to(device)
 
 
 def find_peaks(heat: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zerotrain.perception.ops.boxes import wrap_angle
+from zerotrain.perception.ops.no_wait import constant
 from zerotrain.recipes.ssd3d.layers import Ball, Neighbourhoods, Pointwise
 
 BINS = 12
@@ -60,7 +61,7 @@ class Head(nn.Module):
         seeds = xyz[:, : xyz.shape[1] // 2]
         shape = seeds.shape[:2]
         shifts = self.shift(features[:, : shape[1]].flatten(0, 1)).float().unflatten(0, shape)
-        limit = shifts.new_tensor(_MAX_SHIFT)
+        limit = constant(_MAX_SHIFT, shifts)
         positions = seeds + shifts.clamp(-limit, limit)
         shared = self.shared(self.group(xyz, features, positions).flatten(0, 1))
         class_logits = self.classify(shared).float().unflatten(0, shape)

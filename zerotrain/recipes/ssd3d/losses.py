@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zerotrain.perception.ops.boxes import box_corners, points_in_boxes, to_box_frame
+from zerotrain.perception.ops.no_wait import constant
 from zerotrain.recipes.ssd3d.head import Candidates, encode_heading
 
 _MAX_DISTANCE = 10.0
@@ -53,10 +54,11 @@ def _assign(
     points: Tensor, boxes: Sequence[Tensor], labels: Sequence[Tensor], margin: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For points (B, N, 3): whether each is in a box, and the first such box and its label, or else stand-ins."""
+    # As published, a grown box is lowered too, so all the height that it gains is below it.
+    raised = points + constant([0, 0, margin], points)
     rows = []
-    for cloud, its_boxes, its_labels in zip(points, boxes, labels, strict=True):
-        # As published, a grown box is lowered too, so all the height that it gains is below it.
-        inside = points_in_boxes(cloud + cloud.new_tensor([0, 0, margin]), its_boxes, margin)
+    for cloud, its_boxes, its_labels in zip(raised, boxes, labels, strict=True):
+        inside = points_in_boxes(cloud, its_boxes, margin)
         # A last box that holds every point saves a special case for clouds that have none.
         first = F.pad(inside.byte(), (0, 1), value=1).argmax(dim=1)
         padded = F.pad(its_boxes, (0, 0, 0, 1), value=1.0)
