@@ -23,5 +23,16 @@ def test_pillars_agree_with_a_pass_over_the_points(seed, size, slots, limit):
     assert pillars.points.tolist() == [(expected[cell] + [[0] * 4] * slots)[:slots] for cell in cells]
 
 
+@given(st.integers(0, 2**16), st.lists(st.sampled_from([0, 1, 40]), min_size=1, max_size=4), st.integers(1, 12))
+def test_clouds_laid_end_to_end_keep_their_own_pillars_and_limit(seed, sizes, limit):
+    points = torch.randint(-4, 20, (sum(sizes), 4), generator=torch.Generator().manual_seed(seed)) / 8
+    settings = (0, -1, -1, 2, 2, 2), 0.5, 2, limit
+    pillars = make_pillars(points, *settings, sizes)
+    alone = [make_pillars(cloud, *settings) for cloud in points.split(sizes)]
+    assert pillars.clouds.tolist() == [index for index, each in enumerate(alone) for _ in each.cells]
+    for name in ("points", "counts", "cells"):
+        assert torch.equal(getattr(pillars, name), torch.cat([getattr(each, name) for each in alone]))
+
+
 def test_the_published_grid():
     assert grid_shape((0, -39.68, -3, 69.12, 39.68, 1), 0.16) == (432, 496)

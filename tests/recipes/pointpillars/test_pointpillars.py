@@ -69,7 +69,7 @@ def test_the_three_losses_on_a_worked_example():
     anchors = torch.tensor([[0.0, 0, 0, 4, 3, 2, 0]]).repeat(4, 1)
     box = torch.tensor([[5.0, 0, 0.1, 4, 3, 2, math.pi / 6]])
     outputs = AnchorOutputs(torch.zeros(4, 2), torch.zeros(4, 7), torch.tensor([[0.0, 1.0]] * 4))
-    losses = frame_losses(outputs, anchors, torch.tensor([0, 0, BACKGROUND, IGNORED]), box, torch.tensor([1]))
+    losses = frame_losses(outputs, anchors, torch.tensor([0, 0, BACKGROUND, IGNORED]), box, torch.tensor([1]), 2)
     assert {name: value.item() for name, value in losses.items()} == pytest.approx(
         {
             "class_loss": (2 * 0.25 + 4 * 0.75) * 0.5**2 * math.log(2) / 2,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from zerotrain.perception.ops.boxes import wrap_angle
+from zerotrain.perception.ops.no_wait import constant
 
 
 @dataclass(frozen=True)
@@ -36,22 +37,25 @@ def make_anchors(
     anchors = torch.empty(cells[1], cells[0], len(kinds), len(YAWS), 7, dtype=torch.float32, device=device)
     anchors[..., 0] = torch.linspace(point_range[0], point_range[3], cells[0], device=device)[:, None, None]
     anchors[..., 1] = torch.linspace(point_range[1], point_range[4], cells[1], device=device)[:, None, None, None]
-    anchors[..., 2:] = anchors.new_tensor(rest)
+    anchors[..., 2:] = constant(rest, anchors)
     return anchors
 
 
 def match(anchors: Tensor, kinds: Sequence[AnchorKind], boxes: Tensor, labels: Tensor) -> Tensor:
     """For each of `make_anchors`' anchors, flattened: the index of its box, or BACKGROUND, or IGNORED."""
     matches = torch.full(anchors.shape[:-1], BACKGROUND, device=anchors.device)
+    if len(boxes) == 0:
+        return matches.flatten()
+    # Picking out each kind's boxes would wait for the device, so the others are masked. So is a box of no kind.
+    iou = _snapped_iou(anchors, boxes, labels.clamp(0, len(kinds) - 1))
+    highest = iou.amax(dim=1, keepdim=True)
+    is_highest = iou == highest.where(highest > 0, -1)
     for label, kind in enumerate(kinds):
-        members = (labels == label).nonzero()[:, 0]
-        if len(members) == 0:
-            continue
-        iou = _snapped_iou(anchors[:, :, label].flatten(0, 2), boxes[members])
-        best, nearest = iou.max(dim=1)
-        forced = ((iou == iou.amax(dim=0)) & (iou > 0)).any(dim=1)
+        members = (labels == label)[:, None]
+        best, nearest = (iou * members).max(dim=0)
+        forced = (is_highest & members).any(dim=0)
         unmatched = torch.where(best < kind.negative_iou, BACKGROUND, IGNORED)
-        matched = torch.where(forced | (best >= kind.positive_iou), members[nearest], unmatched)
+        matched = torch.where(forced | (best >= kind.positive_iou), nearest, unmatched)
         matches[:, :, label] = matched.view_as(matches[:, :, label])
     return matches.flatten()
 
@@ -76,18 +80,22 @@ def _units(anchors: Tensor) -> Tensor:
     return torch.stack([diagonals, diagonals, anchors[:, 5]], dim=1)
 
 
-def _snapped_iou(anchors: Tensor, boxes: Tensor) -> Tensor:
-    """Bird's-eye IoU (anchors, boxes), with each turned to its nearest axis."""
-    (anchor_low, anchor_high), (low, high) = _snapped(anchors), _snapped(boxes)
-    along_x, along_y = (
-        (torch.minimum(anchor_high[:, i, None], high[:, i]) - torch.maximum(anchor_low[:, i, None], low[:, i])).relu_()
-        for i in range(2)
-    )
-    shared = along_x * along_y
-    return shared / ((anchors[:, 3] * anchors[:, 4])[:, None] + boxes[:, 3] * boxes[:, 4] - shared)
+def _snapped_iou(anchors: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
+    """Bird's-eye IoU (boxes, anchors of one kind) of each box with its own kind, all turned to their nearest axis."""
+    boxes = boxes[:, None, None]
+    # One row and one column of the grid hold every overlap along x and along y.
+    row, column = (line.transpose(0, 1)[labels] for line in (anchors[0], anchors[:, 0]))
+    shared = _overlap(row, boxes, 0)[:, None] * _overlap(column, boxes, 1)[:, :, None]
+    areas = row[..., 3] * row[..., 4] + boxes[..., 3] * boxes[..., 4]
+    return shared.div_(areas[:, None] - shared).flatten(1)
+
+
+def _overlap(first: Tensor, second: Tensor, axis: int) -> Tensor:
+    (first_low, first_high), (low, high) = _snapped(first), _snapped(second)
+    return (torch.minimum(first_high, high) - torch.maximum(first_low, low))[..., axis].relu()
 
 
 def _snapped(boxes: Tensor) -> tuple[Tensor, Tensor]:
-    lengthwise = wrap_angle(boxes[:, 6:], start=-math.pi / 2, period=math.pi).abs() < math.pi / 4
-    halves = torch.where(lengthwise, boxes[:, 3:5], boxes[:, 3:5].flip(1)) / 2
-    return boxes[:, :2] - halves, boxes[:, :2] + halves
+    lengthwise = wrap_angle(boxes[..., 6:], start=-math.pi / 2, period=math.pi).abs() < math.pi / 4
+    halves = torch.where(lengthwise, boxes[..., 3:5], boxes[..., 3:5].flip(-1)) / 2
+    return boxes[..., :2] - halves, boxes[..., :2] + halves

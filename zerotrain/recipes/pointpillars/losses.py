@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from zerotrain.perception.ops.no_wait import true_indices
 from zerotrain.recipes.pointpillars.anchors import IGNORED, encode
 from zerotrain.recipes.pointpillars.network import AnchorOutputs
 
@@ -12,12 +13,12 @@ _BOX_WEIGHT, _DIRECTION_WEIGHT = 2.0, 0.2
 
 
 def frame_losses(
-    outputs: AnchorOutputs, anchors: Tensor, matches: Tensor, boxes: Tensor, labels: Tensor
+    outputs: AnchorOutputs, anchors: Tensor, matches: Tensor, boxes: Tensor, labels: Tensor, positives: int
 ) -> dict[str, Tensor]:
-    """Sums over the frame's anchors, divided by its positives."""
-    positive = (matches >= 0).nonzero()[:, 0]
+    """Sums over the frame's anchors, divided by `positives`, which is how many of them have a box."""
+    positive = true_indices(matches >= 0, positives)
     targets = torch.zeros_like(outputs.class_logits)
-    targets[positive, labels[matches[positive]]] = 1
+    targets[positive, labels[matches[positive]]] = targets.new_ones(())  # a plain 1 would be copied from the host
     class_loss = (_focal(outputs.class_logits, targets).sum(dim=1) * (matches != IGNORED)).sum()
 
     true_deltas, directions = encode(boxes[matches[positive]], anchors[positive])
@@ -26,12 +27,12 @@ def frame_losses(
     box_loss = F.smooth_l1_loss(errors, torch.zeros_like(errors), beta=1 / 9, reduction="sum")
     direction_loss = F.cross_entropy(outputs.direction_logits[positive], directions, reduction="sum")
 
-    count = max(len(positive), 1)
+    count = max(positives, 1)
     return {
         "class_loss": class_loss / count,
         "box_loss": _BOX_WEIGHT * box_loss / count,
         "direction_loss": _DIRECTION_WEIGHT * direction_loss / count,
-        "positives": anchors.new_tensor(len(positive)),
+        "positives": anchors.new_full((), positives),
     }
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from zerotrain.errors import InputError
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
+from zerotrain.perception.ops.no_wait import constant
 from zerotrain.perception.ops.pillars import Pillars, grid_shape, make_pillars
 from zerotrain.recipes.pointpillars.anchors import KINDS, YAWS, decode, make_anchors, match
 from zerotrain.recipes.pointpillars.losses import frame_losses
@@ -50,46 +51,48 @@ class PointPillars(nn.Module):
         self.head = Head(len(classes), anchors_per_cell=len(classes) * len(YAWS))
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        frames, anchors = self._outputs(batch)
+        anchors, truth = self._anchors(batch), list(zip(batch["boxes"], batch["labels"], strict=True))
+        matches = torch.stack([match(anchors, self.kinds, *objects) for objects in truth])
+        # Read before the network is queued, so that the host has little to wait for.
+        positives = (matches >= 0).sum(dim=1).tolist()
+        frames = self._outputs(batch["points"])
         with torch.autocast(anchors.device.type, enabled=False):
             losses = [
-                frame_losses(outputs, anchors.view(-1, 7), match(anchors, self.kinds, boxes, labels), boxes, labels)
-                for outputs, boxes, labels in zip(frames, batch["boxes"], batch["labels"], strict=True)
+                frame_losses(outputs, anchors.view(-1, 7), matched, *objects, count)
+                for outputs, matched, objects, count in zip(frames, matches, truth, positives, strict=True)
             ]
             return {name: torch.stack([frame[name] for frame in losses]).mean() for name in losses[0]}
 
     def predict(self, batch: Mapping[str, Any]) -> list[Detections]:
-        frames, anchors = self._outputs(batch)
+        anchors, frames = self._anchors(batch), self._outputs(batch["points"])
         with torch.autocast(anchors.device.type, enabled=False):
             return [self._select(outputs, anchors.view(-1, 7)) for outputs in frames]
 
-    def _outputs(self, batch: Mapping[str, Any]) -> tuple[list[AnchorOutputs], Tensor]:
-        """Each frame's outputs, and the anchors."""
+    def _anchors(self, batch: Mapping[str, Any]) -> Tensor:
         if "classes" in batch and list(theirs := batch["classes"][0]) != self.classes:
             raise InputError(f"model.classes={self.classes}, but the data has {theirs}. Make them the same.")
-        image = self._image(batch["points"])
-        frames = self.head(self.backbone(image))
         # Made anew, not kept in a buffer, since engines round buffers along with half weights.
-        return frames, make_anchors(self.kinds, self.point_range, (self.grid[0] // 2, self.grid[1] // 2), image.device)
+        cells = self.grid[0] // 2, self.grid[1] // 2
+        return make_anchors(self.kinds, self.point_range, cells, batch["points"][0].device)
+
+    def _outputs(self, clouds: Sequence[Tensor]) -> list[AnchorOutputs]:
+        return self.head(self.backbone(self._image(clouds)))
 
     def _image(self, clouds: Sequence[Tensor]) -> Tensor:
         limit = self.train_pillars if self.training else self.test_pillars
-        frames = [
-            make_pillars(cloud.float(), self.point_range, self.pillar_size, self.points_per_pillar, limit)
-            for cloud in clouds
-        ]
-        encoded = self.encoder(torch.cat([self._describe(pillars) for pillars in frames]))
-        width, height = self.grid
-        frame, x, y = torch.cat([F.pad(each.cells, (1, 0), value=i) for i, each in enumerate(frames)]).unbind(dim=1)
+        points, sizes = torch.cat([cloud.float() for cloud in clouds]), [len(cloud) for cloud in clouds]
+        pillars = make_pillars(points, self.point_range, self.pillar_size, self.points_per_pillar, limit, sizes)
+        encoded = self.encoder(self._describe(pillars))
+        (width, height), (x, y) = self.grid, pillars.cells.unbind(dim=1)
         image = encoded.new_zeros(len(clouds), encoded.shape[1], height, width)
-        image[frame, :, y, x] = encoded
+        image[pillars.clouds, :, y, x] = encoded
         return image
 
     def _describe(self, pillars: Pillars) -> Tensor:
         """Each point's four values, then its offsets from its pillar's mean and from its pillar's centre."""
         xyz = pillars.points[..., :3]
         means = xyz.sum(dim=1) / pillars.counts[:, None]
-        centres = (pillars.cells + 0.5) * self.pillar_size + xyz.new_tensor(self.point_range[:2])
+        centres = (pillars.cells + 0.5) * self.pillar_size + constant(self.point_range[:2], xyz)
         centres = F.pad(centres, (0, 1), value=(self.point_range[2] + self.point_range[5]) / 2)
         used = torch.arange(xyz.shape[1], device=xyz.device) < pillars.counts[:, None]
         return torch.cat([pillars.points, xyz - means[:, None], xyz - centres[:, None]], dim=-1) * used[..., None]
