@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from zerotrain.perception.ops.readback import ReadsBack, Steps, together
 from zerotrain.perception.ops.voxels import cell_keys
 
 SHORTEST_TILE, LONGEST_TILE = 4, 256
@@ -42,45 +43,54 @@ class Neighbours:
             yield self.kernel_size**3 - 1 - offsets, earlier, later
 
 
-def find_neighbours(cells: Tensor, kernel_size: int) -> Neighbours:
+@ReadsBack
+def find_neighbours(cells: Tensor, kernel_size: int) -> Steps[Neighbours]:
     """Pair up `cells` (V, 4): distinct, sorted rows of (scan, x, y, z), as `voxelize` gives them."""
     if kernel_size < 1 or kernel_size % 2 == 0:
         raise ValueError(f"A submanifold kernel needs a centre, so its size must be odd, not {kernel_size}.")
-    keys, strides = cell_keys(cells, margin=kernel_size // 2)
-    if not (keys[1:] > keys[:-1]).all():
-        raise ValueError("The cells must be distinct and sorted. Pass voxelize(cells).cells.")
-    planes = [_pairs_in_plane(keys, strides, kernel_size, dx) for dx in range(kernel_size // 2 + 1)]
+    keys, strides = yield from cell_keys.steps(cells, margin=kernel_size // 2)
+    searches = [_pairs_in_plane(keys, strides, kernel_size, dx) for dx in range(kernel_size // 2 + 1)]
+    _, *planes = yield from together.steps([_check_order(keys), *searches])
     offsets, earlier, later = (torch.cat(parts) for parts in zip(*planes, strict=True))
-    return _pack(offsets, earlier, later, len(cells), kernel_size)
+    return (yield from _pack(offsets, earlier, later, len(cells), kernel_size))
 
 
-def _pairs_in_plane(keys: Tensor, strides: list[int], size: int, dx: int) -> tuple[Tensor, Tensor, Tensor]:
+def _check_order(keys: Tensor) -> Steps[None]:
+    (misplaced,) = yield (keys[1:] <= keys[:-1]).sum()[None]
+    if misplaced:
+        raise ValueError("The cells must be distinct and sorted. Pass voxelize(cells).cells.")
+
+
+def _pairs_in_plane(keys: Tensor, strides: list[int], size: int, dx: int) -> Steps[tuple[Tensor, Tensor, Tensor]]:
     """The pairs that are `dx` apart in x, sorted by offset.
 
     Neighbours along z are consecutive in key order, so two searches find a whole column of the kernel.
     """
     radius = size // 2
     dy = torch.arange(-radius if dx else 0, radius + 1, device=keys.device)
-    middles = keys + dx * strides[1] + dy[:, None] * strides[2]
-    first = torch.searchsorted(keys, torch.maximum(middles - radius, keys + 1)).flatten()
-    counts = torch.searchsorted(keys, middles + radius, right=True).flatten() - first
-    column = torch.repeat_interleave(counts)
-    later = torch.arange(len(column), device=keys.device) + (first - counts.cumsum(0) + counts)[column]
+    shifts = dx * strides[1] + dy[:, None] * strides[2]
+    # Every plane holds these two at once, so they are kept small.
+    first = torch.searchsorted(keys, keys + (shifts - radius).clamp(min=1), out_int32=True).flatten()
+    counts = torch.searchsorted(keys, keys + (shifts + radius), out_int32=True, right=True).flatten() - first
+    (pairs,) = yield counts.sum()[None]
+    column = torch.repeat_interleave(counts.long(), output_size=pairs)
+    later = torch.arange(pairs, device=keys.device) + (first - counts.cumsum(0) + counts)[column]
     line = column // max(len(keys), 1)
-    dz = keys[later] - middles.flatten()[column]
+    dz = keys[later] - (keys + shifts).flatten()[column]
     offsets, order = (((dx + radius) * size + dy[line] + radius) * size + dz + radius).int().sort(stable=True)
     return offsets, (column - line * len(keys)).int()[order], later.int()[order]
 
 
-def _pack(offsets: Tensor, earlier: Tensor, later: Tensor, voxels: int, size: int) -> Neighbours:
-    counts = torch.bincount(offsets, minlength=size**3)
+def _pack(offsets: Tensor, earlier: Tensor, later: Tensor, voxels: int, size: int) -> Steps[Neighbours]:
+    counts = torch.searchsorted(offsets, torch.arange(size**3 + 1, dtype=offsets.dtype, device=offsets.device)).diff()
     # An offset wastes half a tile on average, and this length keeps that near an eighth of the pairs.
     length = min(max(len(offsets) // (2 * size**3), SHORTEST_TILE), LONGEST_TILE)
     tiles = (counts + length - 1) // length
+    (total,) = yield tiles.sum()[None]
     spare = tiles * length - counts
     slots = torch.arange(len(offsets), device=offsets.device) + (spare.cumsum(0) - spare)[offsets]
-    tile_offsets = torch.repeat_interleave(tiles)
-    packed = earlier.new_full((2, len(tile_offsets) * length), voxels)
+    tile_offsets = torch.repeat_interleave(tiles, output_size=total)
+    packed = earlier.new_full((2, total * length), voxels)
     packed[0, slots], packed[1, slots] = earlier, later
     return Neighbours(voxels, size, tile_offsets, packed[0].view(-1, length), packed[1].view(-1, length))
 

@@ -6,8 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zerotrain.perception.ops.no_wait import constant
+from zerotrain.perception.ops.readback import ReadsBack, Steps
 
-def cell_keys(cells: Tensor, margin: int = 0) -> tuple[Tensor, list[int]]:
+
+@ReadsBack
+def cell_keys(cells: Tensor, margin: int = 0) -> Steps[tuple[Tensor, list[int]]]:
     """One int64 per row of `cells` (N, D) that sorts as the rows do, and the key's stride along each axis.
 
     Every axis but the first gets `margin` spare cells, so a step of up to that many never lands in another line.
@@ -16,11 +20,11 @@ def cell_keys(cells: Tensor, margin: int = 0) -> tuple[Tensor, list[int]]:
     if len(cells) == 0:
         return cells.new_zeros(0), [1] * cells.shape[1]
     cells = cells - cells.amin(0)
-    sizes = [largest + 1 + margin for largest in cells.amax(0).tolist()]
+    sizes = [largest + 1 + margin for largest in (yield cells.amax(0))]
     if math.prod(sizes) >= 2**62:
         raise ValueError(f"Cells that span {sizes} do not fit one 64-bit key. Crop the points, or use larger voxels.")
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
-    return (cells * cells.new_tensor(strides)).sum(1), strides
+    return (cells * constant(strides, cells)).sum(1), strides
 
 
 @dataclass(frozen=True)
@@ -47,9 +51,14 @@ def _summable(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-def voxelize(cells: Tensor) -> Voxels:
+@ReadsBack
+def voxelize(cells: Tensor) -> Steps[Voxels]:
     """Group the equal rows of `cells` (N, D), such as (scan, x, y, z). Negative cells are fine."""
-    keys, owner, counts = cell_keys(cells)[0].unique(return_inverse=True, return_counts=True)
-    occupied = cells.new_empty(len(keys), cells.shape[1])
+    keys, _ = yield from cell_keys.steps(cells)
+    keys, order = keys.sort()
+    is_new = keys.diff(prepend=keys[:1] - 1) > 0
+    owner = torch.empty_like(order).scatter_(0, order, is_new.cumsum(0) - 1)
+    (count,) = yield is_new.sum()[None]
+    occupied = cells.new_empty(count, cells.shape[1])
     occupied[owner] = cells
-    return Voxels(occupied, owner, counts)
+    return Voxels(occupied, owner, owner.new_zeros(count).index_add_(0, owner, torch.ones_like(owner)))

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from zerotrain.errors import InputError
+from zerotrain.perception.ops.no_wait import constant, owners
+from zerotrain.perception.ops.readback import together
 from zerotrain.perception.ops.submanifold import Neighbours, find_neighbours
 from zerotrain.perception.ops.voxels import Voxels, voxelize
 
@@ -55,24 +57,25 @@ class Pyramid:
     def build(self, points: Tensor, normals: Tensor, sizes: Sequence[int]) -> tuple[Tensor, list[Level]]:
         """Each point's input features in fp32, and a level per stage. `sizes` are the lengths of the scans."""
         xyz = points[:, :3].float()
-        scan = torch.repeat_interleave(torch.tensor(sizes, device=xyz.device))
-        origin, extent = xyz.new_tensor(self.origin), xyz.new_tensor(self.extent)
+        scan = owners(sizes, xyz)
+        origin, extent, grid = constant([self.origin, self.extent, self.grid], xyz)
         # The grid goes on outside the volume, where rotation takes its corners, but not as far as a stray point may.
         position = ((xyz - origin) / extent).clamp(-4, 5)
 
-        voxels = {}
+        jobs = {}
         for scale in {1, *self.scales}:
-            cells = (position * xyz.new_tensor([math.ceil(size / scale) for size in self.grid])).floor().long()
-            voxels[scale] = voxelize(torch.cat([scan[:, None], cells], 1))
+            cells = (position * constant([math.ceil(size / scale) for size in self.grid], xyz)).floor().long()
+            jobs[scale] = voxelize.steps(torch.cat([scan[:, None], cells], 1))
+        voxels = dict(zip(jobs, together(list(jobs.values())), strict=True))
 
         finest = voxels[1]
-        corners = origin + finest.cells[:, 1:] * extent / xyz.new_tensor(self.grid)
+        corners = origin + finest.cells[:, 1:] * extent / grid
         offsets = [xyz - finest.spread(anchors) for anchors in (finest.mean(xyz), corners)]
         features = torch.cat([points.float(), *offsets, normals.float()], 1)
 
-        levels = []
-        for scale, pooled in zip([1, *self.scales], self.scales, strict=False):
-            cells = voxels[scale].cells
-            context = voxelize(cells // cells.new_tensor([1, 2, 2, 2]))
-            levels.append(Level(voxels[scale], find_neighbours(cells, self.kernel_size), context, voxels[pooled]))
-        return features, levels
+        outputs = [voxels[scale] for scale in self.scales]
+        inputs, halving = [finest, *outputs[:-1]], constant([1, 2, 2, 2], scan)
+        searches = together.steps([find_neighbours.steps(each.cells, self.kernel_size) for each in inputs])
+        groupings = together.steps([voxelize.steps(each.cells // halving) for each in inputs])
+        neighbours, contexts = together([searches, groupings])
+        return features, list(map(Level, inputs, neighbours, contexts, outputs))

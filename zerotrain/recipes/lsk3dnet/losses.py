@@ -4,9 +4,12 @@ import torch
 from torch import Tensor
 
 
-def lovasz_softmax(probabilities: Tensor, labels: Tensor) -> Tensor:
-    """A convex stand-in for 1 - IoU, averaged over the classes among `labels` (N,). `probabilities` is (N, classes)."""
-    present = labels.unique()
+def lovasz_softmax(probabilities: Tensor, labels: Tensor, present: Tensor | None = None) -> Tensor:
+    """A convex stand-in for 1 - IoU, averaged over the classes among `labels` (N,). `probabilities` is (N, classes).
+
+    A caller that knows those classes saves a wait for the device by passing them as `present`.
+    """
+    present = labels.unique() if present is None else present
     truth = labels == present[:, None]
     scores = probabilities.T.index_select(0, present)
     errors, order = torch.where(truth, 1 - scores, scores).sort(dim=1, descending=True, stable=True)

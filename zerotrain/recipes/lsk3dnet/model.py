@@ -5,9 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.point_labels import IGNORED
+from zerotrain.perception.ops.no_wait import constant, true_indices
 from zerotrain.recipes.lsk3dnet.geometry import Pyramid
 from zerotrain.recipes.lsk3dnet.layers import Stage, point_embedding
 from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax
@@ -53,16 +55,19 @@ class LSK3DNet(nn.Module):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Both losses are taken per scan and weighted by its labelled points, so ranks may split a batch freely."""
-        labels = batch["labels"]
-        if (labels >= self.num_labels).any():
+        labels, sizes = batch["labels"], batch["sizes"]
+        known = torch.arange(self.num_labels, device=labels.device)[:, None]
+        tallies = torch.stack([(scan == known).sum(1) for scan in labels.split(sizes)]).tolist()
+        if sum(map(sum, tallies)) < len(labels):
+            stray = int(labels.max() if labels.min() >= 0 else labels.min())
             raise InputError(
-                f"The data holds label {int(labels.max())}, but model.num_labels is {self.num_labels}. "
+                f"The data holds label {stray}, but model.num_labels is {self.num_labels}. "
                 "Set it to the number of classes plus one, for label 0."
             )
         logits = self._logits(batch)
         with torch.autocast(logits.device.type, enabled=False):
             logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-            scans = zip(logits.split(batch["sizes"]), labels.split(batch["sizes"]), strict=True)
+            scans = zip(logits.split(sizes), labels.split(sizes), tallies, strict=True)
             totals = torch.stack([self._summed_over_scan(*scan) for scan in scans]).sum(0)
             cross_entropy, lovasz, accuracy = totals / (labels != IGNORED).sum().clamp(min=1)
             return {"loss_ce": cross_entropy, "loss_lovasz": self.lovasz_weight * lovasz, "accuracy": accuracy.detach()}
@@ -85,17 +90,24 @@ class LSK3DNet(nn.Module):
             branches.append(level.pooled.spread(branch))
         return self.classifier(torch.cat(branches, 1))
 
-    def _summed_over_scan(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Cross-entropy, Lovasz loss and accuracy in percent, each times the scan's labelled points."""
-        labelled = (labels != IGNORED).nonzero()[:, 0]
+    def _summed_over_scan(self, logits: Tensor, labels: Tensor, tally: Sequence[int]) -> Tensor:
+        """Cross-entropy, Lovasz loss and accuracy in percent, each times the scan's labelled points.
+
+        `tally` is how many points have each label.
+        """
+        count = len(labels) - tally[IGNORED]
+        labelled = true_indices(labels != IGNORED, count)
         logits, labels = logits.index_select(0, labelled), labels[labelled]
-        if len(labels) == 0:
+        if count == 0:
             # Zeros that depend on the logits, so that this rank joins the backward pass.
             return logits.sum().expand(3)
-        weights = None if self.label_weights is None else logits.new_tensor(self.label_weights)
-        cross_entropy = nn.functional.cross_entropy(logits, labels, weights, label_smoothing=self.label_smoothing)
+        weights = None if self.label_weights is None else constant(self.label_weights, logits)
+        # With weights and smoothing, torch's own mean waits for the device.
+        summed = F.cross_entropy(logits, labels, weights, reduction="sum", label_smoothing=self.label_smoothing)
+        cross_entropy = summed / (count if weights is None else weights[labels].sum())
+        present = constant([label for label, points in enumerate(tally) if points and label != IGNORED], labels)
         accuracy = 100 * (_best_class(logits) == labels).to(logits.dtype).mean()
-        return torch.stack([cross_entropy, lovasz_softmax(logits.softmax(1), labels), accuracy]) * len(labels)
+        return torch.stack([cross_entropy, lovasz_softmax(logits.softmax(1), labels, present), accuracy]) * count
 
 
 def _best_class(logits: Tensor) -> Tensor:
