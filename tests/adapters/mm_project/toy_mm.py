@@ -58,7 +58,7 @@ class Classifier(BaseModel):
         if mode == "predict":
             return self.predict(logits, data_samples)
         labels = torch.stack([sample.label for sample in data_samples])
-        weights = torch.tensor([self.class_weights[int(label)] for label in labels])
+        weights = torch.tensor([self.class_weights[int(label)] for label in labels], device=logits.device)
         return dict(
             loss_cls=F.cross_entropy(logits, labels, reduction="none") * weights * self.loss_weight,
             loss_size=[logits.square().mean() * self.train_cfg.penalty, logits.mean().square() * 0],
