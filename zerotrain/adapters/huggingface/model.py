@@ -73,7 +73,8 @@ def _arguments(batch: Any) -> Mapping[str, Any]:
 
 def _with_saved_weights(architecture: str, name: str, config: Any) -> Any:
     arguments = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    model, report = load_pretrained(architecture, name, config=config, **arguments)
+    # Otherwise the first eval() on a GPU fetches kernels from the hub, and swaps them in while the run goes on.
+    model, report = load_pretrained(architecture, name, config=config, use_kernels=False, **arguments)
     if fresh := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
         log.warning(
             f"{name} has no fitting weights for {len(fresh)} tensors, which start anew: {', '.join(fresh[:12])}"
