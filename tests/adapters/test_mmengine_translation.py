@@ -53,7 +53,6 @@ compile, resume, a_variable = True, False, 3
         "optim_wrapper.optimizer.dampening=0.5",
         "optim_wrapper.clip_grad.norm_type=1",
         "param_scheduler[1].type=ReduceOnPlateauLR",
-        "env_cfg.cudnn_benchmark=True",
         "compile",
         "test_dataloader",
         "test_evaluator",
@@ -66,6 +65,21 @@ def test_flags_and_options_reach_the_keys_of_both(load):
     assert (config.optimizer.lr, config.train.epochs, config.train.steps, config.train.seed) == (0.5, 3, None, 9)
     assert (config.engine.zero, config.engine.sync_bn, config.engine.accumulate) == (1, True, 2)
     assert unpack(config.model["config"]).widths == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("base", "lines", "expected"),
+    [
+        ("by_iter", "env_cfg = dict(cudnn_benchmark=True)", True),
+        ("by_iter", "env_cfg = dict(cudnn_benchmark=False)", False),
+        ("by_iter", "env_cfg = dict(cudnn_benchmark=True)\nrandomness = dict(deterministic=True)", False),
+        ("by_iter", "env_cfg = dict(cudnn_benchmark=True)\nengine = dict(cudnn_benchmark=False)", False),
+        ("old_style", "cudnn_benchmark = True", True),
+        ("old_style", "", False),
+    ],
+)
+def test_cudnn_benchmark_is_honoured_in_both_layouts(load, base, lines, expected):
+    assert bool(load(lines, base=base).engine.cudnn_benchmark) == expected
 
 
 def test_mixed_precision_and_the_best_checkpoint(load):

@@ -28,6 +28,7 @@ def upgrade(values: Values, dropped: list[str]) -> Values:
     }
     logs.close()
     new["randomness"] = {"seed": old.take("seed")}
+    new["env_cfg"] = {"cudnn_benchmark": old.take("cudnn_benchmark"), **old.section("env_cfg").left}
     if old.take("resume_from"):
         old.drop("resume_from", "pass --resume, which continues zerotrain's own checkpoints")
     if len(old.take("workflow", [])) > 1:

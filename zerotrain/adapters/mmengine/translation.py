@@ -195,8 +195,12 @@ def _checkpoints(hook: Section, values: Values, counts: int) -> None:
 def _environment(runner: Section, values: Values) -> None:
     randomness = runner.section("randomness")
     values["train"]["seed"] = randomness.take("seed", 0)
+    environment = runner.section("env_cfg")
+    # The Runner turns it off again for a deterministic run.
+    if environment.take("cudnn_benchmark") and not randomness.left.get("deterministic"):
+        values["engine"]["cudnn_benchmark"] = True
     randomness.close(deterministic=False, diff_rank_seed=False)
-    runner.section("env_cfg").close(cudnn_benchmark=False, dist_cfg=..., mp_cfg=...)
+    environment.close(dist_cfg=..., mp_cfg=...)
     if runner.take("sync_bn"):
         values["engine"]["sync_bn"] = True
     if modules := runner.take("activation_checkpointing"):
