@@ -23,5 +23,7 @@ data = dict(
 optimizer = dict(type="adamw", lr=2e-3, weight_decay=0.0)
 # Published as 80 epochs of a set that is repeated twice, with drops at 45 and 60.
 schedule = dict(type="multistep", unit="epochs", milestones=[90, 120], gamma=0.1)
+# mmdetection3d's pointwise layers are convolutions, for which torch allows TF32.
+engine = dict(tf32=True, cudnn_benchmark=False)
 train = dict(epochs=160, clip_norm=35)
 evaluation = dict(metric=dict(type="kitti_ap"), every_steps=2320)

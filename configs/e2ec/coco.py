@@ -18,6 +18,7 @@ optimizer = dict(type="adam", lr=1e-4, weight_decay=5e-4)
 schedule = dict(type="multistep", unit="epochs", milestones=[80, 120], gamma=0.5)
 engine = dict(
     sync_bn=True,
+    tf32=True,  # torch's own default for convolutions
     keep_fp32=["refiners.?.entry"],  # these layers read pixel coordinates
     units=["backbone.base_layer", "backbone.level?", "neck.*s.?", "*_head", "deformation", "refiners.?"],
 )

@@ -31,7 +31,8 @@ schedule = dict(
     base_momentum=0.85,
     max_momentum=0.95,
 )
-engine = dict(sync_bn=True, keep_fp32=["embed"])
+# The authors' sparse convolutions, from spconv 2.1, have no TF32.
+engine = dict(sync_bn=True, keep_fp32=["embed"], tf32=False, cudnn_benchmark=True)
 train = dict(epochs=60, clip_norm=0.25)
 sparsity = dict(
     match=["stages.*.conv?.weight"],

@@ -27,6 +27,7 @@ optimizer = dict(type="adamw", lr=3e-3, betas=[0.9, 0.99], weight_decay=0.01)
 schedule = dict(
     type="onecycle", pct_start=0.4, div_factor=10, final_div_factor=1e4, base_momentum=0.85, max_momentum=0.95
 )
-engine = dict(keep_fp32=["encoder"])
+# OpenPCDet leaves both switches to torch, which allows TF32 in convolutions.
+engine = dict(keep_fp32=["encoder"], tf32=True, cudnn_benchmark=False)
 train = dict(epochs=80, clip_norm=10)
 evaluation = dict(metric=dict(type="kitti_ap"), every_epochs=5)
