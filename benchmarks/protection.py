@@ -1,4 +1,4 @@
-"""What the protection for data-dependent graphs costs a model whose graph is fixed."""
+"""What the protection for data-dependent graphs costs a model whose graph is fixed, and that has no `sync_bn`."""
 
 import statistics
 import time
@@ -35,10 +35,12 @@ def seconds_per_step(config: Config) -> tuple[float, float, float]:
 
     with (
         mock.patch.object(passes, "settle_order", timed(passes.settle_order)),
-        mock.patch.object(lockstep.Lockstep, "meet", timed(lockstep.Lockstep.meet)),
+        mock.patch.object(lockstep.Lockstep, "_vote", timed(lockstep.Lockstep._vote)),
     ):
         step = statistics.mean(measure_job(_EFFORT, config).step_seconds)
-    by_rank = ranks.stack(torch.tensor(calls)).view(ranks.size(), _EFFORT.total_steps, -1)[:, _EFFORT.warmup :]
+    # Once a path is replayed, each micro-batch has one check.
+    timed_calls = calls[-_EFFORT.steps * config.engine.accumulate :]
+    by_rank = ranks.stack(torch.tensor(timed_calls)).view(ranks.size(), _EFFORT.steps, -1)
     return step, float(by_rank.mean(0).sum(1).mean()), float(by_rank.amin(0).sum(1).mean())
 
 

@@ -17,6 +17,7 @@ class Net(nn.Module):
         self.fault = fault
         self.first = nn.Linear(5, width, bias=not noisy)
         self.noise = nn.Sequential(nn.BatchNorm1d(width), nn.Dropout(0.2)) if noisy else nn.Identity()
+        self.noise = NoTF32() if fault == "tf32" else self.noise
         self.middle, self.again = nn.Linear(width, width), nn.Linear(width, width)
         self.again.weight = self.middle.weight
         self.frozen = nn.Linear(width, width).requires_grad_(False)
@@ -32,12 +33,17 @@ class Net(nn.Module):
         hit = bool((batch["index"] == 21).any())
         if self.fault == "raise" and hit:
             raise ValueError("sample 21 is cursed")
-        if self.fault == "tf32" and (torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32):
-            raise ValueError("TF32 is on")
         if self.fault == "stall" and hit:
             time.sleep(600)
         extra = torch.tensor(torch.nan if self.fault == "always_nan" or (self.fault == "nan" and hit) else 0.0)
         return {"loss_fit": error.square().mean(), "loss_extra": extra, "mean_index": batch["index"].float().mean()}
+
+
+class NoTF32(nn.Module):
+    def forward(self, x):
+        if torch.backends.cudnn.allow_tf32 or torch.backends.cuda.matmul.allow_tf32:
+            raise ValueError("TF32 is on")
+        return x
 
 
 class Points(torch.utils.data.Dataset):

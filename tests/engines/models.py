@@ -1,11 +1,14 @@
 """Models that stage 3 must build in pieces, release in time, or refuse."""
 
 import copy
+import cProfile
+import pstats
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.toy import Net
+from zerotrain.cli import train
 
 
 class Large(nn.Module):
@@ -27,6 +30,25 @@ class Large(nn.Module):
         for layer in self.layers:
             x = layer(x).tanh()
         return x.square().mean()
+
+
+class Chain(nn.Sequential):
+    def __init__(self, tensors):
+        super().__init__(*(nn.Linear(5, 5) for _ in range(tensors // 2)))
+
+    def forward(self, batch):
+        return super().forward(batch["x"]).square().mean()
+
+
+def count_calls(path):
+    """Make `zerotrain train` write how many calls it made."""
+
+    def counted(*arguments, work=train._train):
+        with cProfile.Profile() as profile:
+            work(*arguments)
+        path.write_text(str(pstats.Stats(profile).total_calls))
+
+    train._train = counted
 
 
 class Misfit(Net):

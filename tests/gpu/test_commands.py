@@ -56,6 +56,7 @@ def on_gpus(project, gpus, *words, **settings):
 
 
 def test_a_config_with_a_lambda_trains_on_new_ranks_with_its_switches(project):
+    project.configure({"model.fault": "tf32", "engine.keep_fp32": ["noise"]})
     project.train(into="cpu")
     (project.folder / "own.py").write_text(WITH_A_LAMBDA)
     assert "TF32" in on_gpus(project, 2, "train", "own.py", "--nproc", 2, "--work-dir", "run").stdout

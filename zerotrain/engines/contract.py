@@ -54,9 +54,9 @@ class Setup:
                 raise
             raise InputError(f"engine.options.{self.engine.backend} at zero={self.engine.zero}: {error}") from None
 
-    def groups(self) -> optimizers.Groups:
-        """The optimizer's groups, over the parameters as the engine now holds them."""
-        parameters = self.root.all_parameters()
+    def groups(self, parameters: dict[str, torch.Tensor] | None = None) -> optimizers.Groups:
+        """The optimizer's groups, by default over the parameters as the engine now holds them."""
+        parameters = parameters or self.root.all_parameters()
         return [
             {
                 **group,
@@ -66,9 +66,9 @@ class Setup:
             for group in self.named_groups
         ]
 
-    def torch_optimizer(self) -> torch.optim.Optimizer:
+    def torch_optimizer(self, parameters: dict[str, torch.Tensor] | None = None) -> torch.optim.Optimizer:
         cls, arguments = optimizers.torch_optimizer(self.optimizer)
-        return cls(self.groups(), **arguments)
+        return cls(self.groups(parameters), **arguments)
 
     def without_kernel(self, name: str, reason: str) -> torch.optim.Optimizer:
         self.notes.append(f"{name} is not available, as {reason}. Training uses torch's fused Adam.")

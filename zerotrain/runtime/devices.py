@@ -1,6 +1,7 @@
 """The one place that decides what a rank computes on: a GPU if torch sees one, and otherwise the CPU."""
 
 import contextlib
+from collections.abc import Iterator
 
 import torch
 
@@ -35,11 +36,27 @@ def synchronize() -> None:
 
 def set_arithmetic(tf32: bool | None, cudnn_benchmark: bool | None) -> dict[str, bool]:
     """Set both switches, and return what holds. None is off, unless the program has turned that switch on in torch."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    if tf32 is None:
-        # Once a program has used torch's newer name, reading the older one is an error.
-        tf32 = matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
-    matmul.allow_tf32 = cudnn.allow_tf32 = tf32
+    _allow_tf32(_allows_tf32() if tf32 is None else tf32)
     if cudnn_benchmark is not None:
-        cudnn.benchmark = cudnn_benchmark
-    return {"tf32": tf32, "cudnn_benchmark": bool(cudnn.benchmark)}
+        torch.backends.cudnn.benchmark = cudnn_benchmark
+    return {"tf32": _allows_tf32(), "cudnn_benchmark": bool(torch.backends.cudnn.benchmark)}
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    before = _allows_tf32()
+    _allow_tf32(False)
+    try:
+        yield
+    finally:
+        _allow_tf32(before)
+
+
+def _allows_tf32() -> bool:
+    matmul = torch.backends.cuda.matmul
+    # Once a program has used torch's newer name, reading the older one is an error.
+    return matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+
+
+def _allow_tf32(allowed: bool) -> None:
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed

@@ -41,6 +41,8 @@ def keep_fp32(model: nn.Module, config: EngineConfig) -> None:
         # Containers are never called, so each module inside must switch for itself.
         if config.precision != "fp32" and module in inside:
             module.forward = functools.partial(_without_autocast, module.forward)
+        if devices.on_gpu() and module in inside:
+            module.forward = devices.without_tf32()(module.forward)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

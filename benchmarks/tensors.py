@@ -1,0 +1,49 @@
+"""How a step and a whole run grow from 500 to 5,000 small tensors, and so with nothing but their number."""
+
+import statistics
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import nn
+
+from benchmarks.arena import ZEROTRAIN, Arena, make_config, parser_for, print_table
+from benchmarks.whole_runs import whole_run
+from zerotrain.bench.measure import Effort, measure_job
+
+_COUNTS = (500, 5000)
+_EFFORT = Effort(steps=5, warmup=3)
+
+
+class Chain(nn.Sequential):
+    def __init__(self, tensors: int) -> None:
+        super().__init__(*(nn.Linear(16, 16) for _ in range(tensors // 2)))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = tokens[:, :16].float().sin()
+        for layer in self:
+            x = x + 0.01 * layer(x).tanh()
+        return x.square().mean()
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parser_for(__doc__, "gpt/synthetic", (3,), nproc=2).parse_args(argv)
+    table = []
+    with Arena() as arena:
+        for backend in arguments.backend:
+            for zero in arguments.zero:
+                steps, runs = [], []
+                for count in _COUNTS:
+                    settings = {"model": dict(type="benchmarks.tensors:Chain", tensors=count), "train.steps": 3}
+                    config = make_config(
+                        arguments.config, settings | {"data.val": None, "evaluation": {}}, backend, zero
+                    )
+                    measured = arena.run(ZEROTRAIN, partial(measure_job, _EFFORT), config, arguments.nproc)
+                    steps.append(statistics.median(measured.step_seconds))
+                    runs.append(whole_run(arena, ZEROTRAIN, config, arguments.nproc).seconds)
+                table.append([backend, zero, *(f"{a:.2f} to {b:.2f} s, {b / a:.1f} times" for a, b in (steps, runs))])
+    print_table(["Backend", "Stage", "Step", "Whole run of 3 steps"], table)
+
+
+if __name__ == "__main__":
+    main()
