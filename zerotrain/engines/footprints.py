@@ -52,6 +52,7 @@ class _Bytes:
         self.widened = 2 * self.shard if engine.half_weights else 0
         # gloo gathers through a copy of the whole tensor.
         self.staged = not on_gpu
+        self.prefetched = self.unit if on_gpu and engine.overlap else 0
         self.optimizer = optimizer_bytes
         if engine.offload != "none" and on_gpu:
             self.optimizer = self.widened = 0
@@ -130,8 +131,8 @@ def _with_units(held: Footprint, size: _Bytes) -> Footprint:
     return replace(
         held,
         growing=held.growing + size.root,
-        in_forward=size.root + 3 * size.unit,
-        in_backward=size.root + 4 * size.unit,
+        in_forward=size.root + 3 * size.unit + size.prefetched,
+        in_backward=size.root + 4 * size.unit + size.prefetched,
         in_update=gradients + 4 * size.root,
     )
 
