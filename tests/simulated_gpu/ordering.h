@@ -140,13 +140,13 @@ class Ordering {
     for (auto& pending : block.accesses) early_frees_.push_back({block.home, place, ++serial_, pending});
   }
 
-  // What nothing has waited for by the end was safe only because the program stopped there.
+  // The default stream could take such memory for its very next tensor, so only the end of the program saved it.
   void finish() {
     std::vector<Hazard> found;
     {
       Hold hold(lock_);
       for (auto& freed : early_frees_)
-        if (!follows(freed.home, freed.pending)) found.push_back(early_free(freed, -1));
+        if (freed.home == 0 && !follows(0, freed.pending)) found.push_back(early_free(freed, -1));
     }
     report(found);
   }
