@@ -1,9 +1,11 @@
 """Training from Python. Run the script alone for one rank, or under torchrun or an engine's launcher for several."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from zerotrain.config.checking import check_section
@@ -14,7 +16,7 @@ from zerotrain.engines.engine import Engine
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.memory.budget import apply_budget
-from zerotrain.runtime import console, host_memory, launching, ranks
+from zerotrain.runtime import console, host_memory, launching, ranks, slurm
 from zerotrain.training import start
 from zerotrain.training.start import TrainResult
 
@@ -63,4 +65,8 @@ def _join(engine: EngineConfig) -> str:
     console.show_messages()
     host_memory.tune_allocator(engine.allocator)
     ranks.join(engine.timeout)
+    if slurm.is_task() and "OMP_NUM_THREADS" not in os.environ:
+        # torchrun would have limited the threads before the script imported torch.
+        launching.share_cores()
+        torch.set_num_threads(min(torch.get_num_threads(), int(os.environ["OMP_NUM_THREADS"])))
     return ranks.from_first(engine.backend or support.default_backend(launching.launcher_commands()))

@@ -1,4 +1,7 @@
-"""Starts a command as two tasks, with the variables that srun gives them: srun.py own_gpus|all_gpus COMMAND..."""
+"""Starts a command as two tasks, with the variables that srun gives them: srun.py GPUS COMMAND...
+
+If GPUS is "own_gpus", each task sees only its own, as with --gpus-per-task=1.
+"""
 
 import os
 import subprocess
@@ -14,4 +17,4 @@ if __name__ == "__main__":
         variables = STEP | dict(SLURM_PROCID=number, SLURM_LOCALID=number)
         variables |= dict(CUDA_VISIBLE_DEVICES=number) if sys.argv[1] == "own_gpus" else {}
         tasks.append(subprocess.Popen(sys.argv[2:], env=os.environ | variables))
-    sys.exit(max(task.wait() for task in tasks))
+    sys.exit(max(abs(task.wait()) for task in tasks))

@@ -1,9 +1,11 @@
 import os
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.launch import run
 from tests.project import assert_same_weights
 from tests.runtime.srun import STEP
 from tests.simulated_gpu.support import needs_simulator, simulated
@@ -20,6 +22,12 @@ def test_tasks_form_one_job_with_a_gpu_and_a_core_each(project, gpus):
     done = simulated(2, "-m", "tests.runtime.srun", gpus, *words, cwd=project.folder)
     assert "2 on simulated GPU, nccl, 1 thread each" in done.stdout
     assert_same_weights(project.weights(), project.weights("alone"), 1e-5)
+
+
+def test_a_script_of_ones_own_joins_the_job_too():
+    script = "import torch, zerotrain; zerotrain.wrap(torch.nn.Linear(2, 2), engine=dict(backend='torch', zero=0))"
+    script += "; assert (torch.distributed.get_world_size(), torch.get_num_threads()) == (2, 1)"
+    run(sys.executable, "-m", "tests.runtime.srun", "no_gpus", sys.executable, "-c", script)
 
 
 @pytest.mark.parametrize(
