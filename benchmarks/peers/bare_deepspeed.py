@@ -5,17 +5,18 @@ from typing import Any
 
 import deepspeed
 import torch
-from deepspeed.ops.op_builder import FusedAdamBuilder
 
 from benchmarks.peers.loop import Peer
 from zerotrain.config.schema import Config
-from zerotrain.engines import kernels
+from zerotrain.engines.deepspeed.adam import provide_kernel
 from zerotrain.errors import InputError
 
 
 class DeepSpeed(Peer):
     def wrap(self) -> None:
-        _borrow_kernel()
+        # DeepSpeed's own kernel, from zerotrain's cache, so that it is compiled only once.
+        if reason := provide_kernel(offloaded=False):
+            raise InputError(f"FusedAdam is not available, as {reason}.")
         # As in zerotrain. It needs another kernel, and leaves 66 MiB per rank in /dev/shm.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed()
@@ -57,15 +58,6 @@ class DeepSpeed(Peer):
 
     def save(self, folder: Path) -> None:
         self.module.save_checkpoint(str(folder))
-
-
-def _borrow_kernel() -> None:
-    """DeepSpeed's own kernel, from zerotrain's cache, so that it is compiled only once."""
-    builder = FusedAdamBuilder()
-    kernel = kernels.load_kernel(kernels.kernel_folder("deepspeed", deepspeed.__version__), builder.name, builder.load)
-    if isinstance(kernel, str):
-        raise InputError(f"FusedAdam is not available, as {kernel}.")
-    builder._loaded_ops[builder.name] = kernel
 
 
 def make_peer(config: Config, tuned: bool) -> Peer:

@@ -19,7 +19,7 @@ from torch.torch_version import TorchVersion
 
 from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
-from zerotrain.engines import kernels, support
+from zerotrain.engines import cuda_toolkit, kernels, support
 from zerotrain.errors import InputError
 from zerotrain.runtime import toolchain
 from zerotrain.version import __version__
@@ -118,12 +118,9 @@ def _compiler() -> Finding:
         return Finding("compiler", "warning", f"{path} finds no Python.h, {slower}", fix)
     if done.returncode:
         return Finding("compiler", "warning", f"{path} cannot compile C++17 with OpenMP, {slower}", INSTALL_COMPILER)
-    if torch.cuda.is_available():
-        from torch.utils.cpp_extension import CUDA_HOME
-
-        if not (CUDA_HOME and Path(CUDA_HOME, "bin", "nvcc").exists()):
-            fix = f"Install the CUDA {torch.version.cuda} toolkit, and set CUDA_HOME to it."
-            return Finding("compiler", "warning", f"{path}, but no nvcc, {slower} for the GPU", fix)
+    if torch.cuda.is_available() and (problem := cuda_toolkit.problem()):
+        fix = f"For the faster kernels, {cuda_toolkit.way_out()}."
+        return Finding("compiler", "warning", f"{path}, but {problem}, {slower} for the GPU", fix)
     return Finding("compiler", "ok", path)
 
 

@@ -6,7 +6,9 @@ import os
 import re
 import shutil
 import sys
+import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
@@ -14,10 +16,21 @@ import torch
 from filelock import FileLock
 
 from zerotrain.cache import cache_dir
+from zerotrain.engines import cuda_toolkit
 from zerotrain.runtime import console, ranks
 from zerotrain.runtime.toolchain import compiler
 
 _loaded: dict[Path, ModuleType] = {}
+
+
+@dataclass(frozen=True)
+class WithCuda:
+    """Marks a build that needs the CUDA toolkit."""
+
+    build: Callable[[], ModuleType]
+
+    def __call__(self) -> ModuleType:
+        return self.build()
 
 
 def kernel_folder(engine: str, version: str) -> Path:
@@ -29,9 +42,10 @@ def kernel_folder(engine: str, version: str) -> Path:
 
 
 def load_kernel(folder: Path, name: str, build: Callable[[], ModuleType]) -> ModuleType | str:
-    """The extension `name`, or why it is not available. All ranks must call this, and all get the same kind of answer.
+    """The extension `name`, or in one line why it is not available and what to do.
 
-    `build` compiles it with torch's extension loader, and runs only if no earlier build finished.
+    All ranks must call this, and all get the same kind of answer. `build` compiles it with torch's extension loader,
+    and runs only if no earlier build finished.
     """
     kernel = _loaded.get(folder / name) or _load_or_build(folder, name, build)
     if isinstance(kernel, ModuleType):
@@ -49,25 +63,30 @@ def _load_or_build(folder: Path, name: str, build: Callable[[], ModuleType]) -> 
         if library and library.is_file():
             return _import(library)
         if compiler() is None:
-            return "no C++ compiler was found"
+            return "no C++ compiler was found (install g++, or name one in CXX)"
+        if isinstance(build, WithCuda) and (problem := cuda_toolkit.problem()):
+            return f"{problem} ({cuda_toolkit.way_out()})"
         console.announce(f"Building the {name} kernel. This happens once, and takes about a minute.")
         shutil.rmtree(folder / name, ignore_errors=True)
         try:
-            kernel = _build_in(folder, build)
-        except (RuntimeError, OSError, ImportError) as error:
-            print(error, file=sys.stderr)
-            return f"its build failed ({str(error).splitlines()[0][:200]}; the log has the compiler's output)"
+            kernel = _build_in(folder, name, build)
+        except Exception:  # The engines' builders share no narrower class.
+            # A job that is refused ends before it has a log of its own.
+            (folder / f"{name}.log").write_text(traceback.format_exc())
+            return f"its build failed (the compiler's output is in {folder / name}.log)"
         stamp.write_text(str(kernel.__file__))
         return kernel
 
 
-def _build_in(folder: Path, build: Callable[[], ModuleType]) -> ModuleType:
+def _build_in(folder: Path, name: str, build: Callable[[], ModuleType]) -> ModuleType:
     import ninja
 
     before = dict(os.environ)
     # ninja is installed beside Python, which is not on PATH unless its environment is active.
     os.environ.update(TORCH_EXTENSIONS_DIR=str(folder), PATH=os.environ.get("PATH", "") + os.pathsep + ninja.BIN_DIR)
     try:
+        if isinstance(build, WithCuda):
+            os.environ.update(cuda_toolkit.search_paths(folder / f"{name}.links"))
         return build()
     finally:
         os.environ.clear()

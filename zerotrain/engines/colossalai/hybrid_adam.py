@@ -1,6 +1,7 @@
 """HybridAdam, on ColossalAI's own compiled kernels."""
 
 import platform
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,7 +33,7 @@ def build_optimizer(setup: Setup) -> torch.optim.Optimizer:
     if reason and not support.takes_torch_optimizers(setup.engine):
         raise InputError(
             f"engine.zero=3 on colossalai needs HybridAdam's kernel, but {reason}. "
-            'Install g++, or use backend="deepspeed", or zero=2.'
+            'To train without it, use backend="deepspeed", or zero=2.'
         )
     if reason:
         return setup.without_kernel("HybridAdam", reason)
@@ -42,10 +43,16 @@ def build_optimizer(setup: Setup) -> torch.optim.Optimizer:
 
 def provide_kernels() -> str | None:
     """Give HybridAdam its kernels, or return why that cannot be."""
-    reason = _provide(CPUAdamLoader, "cpu_adam", _build_cpu_kernel)
-    if not reason and torch.cuda.is_available():
-        reason = _provide(FusedOptimizerLoader, "fused_optim", _build_cuda_kernel)
-    return reason
+    # It needs both on a GPU. Without a toolkit the first fails at once, which spares the minute of the second.
+    return (provide_cuda_kernel() if torch.cuda.is_available() else None) or provide_cpu_kernel()
+
+
+def provide_cpu_kernel() -> str | None:
+    return _provide(CPUAdamLoader, "cpu_adam", _build_cpu_kernel)
+
+
+def provide_cuda_kernel() -> str | None:
+    return _provide(FusedOptimizerLoader, "fused_optim", kernels.WithCuda(_build_cuda_kernel))
 
 
 def before_update(optimizer: torch.optim.Optimizer) -> None:
@@ -53,10 +60,13 @@ def before_update(optimizer: torch.optim.Optimizer) -> None:
         optimizers.forget_beta_powers(optimizer)
 
 
-def _provide(loader: Any, name: str, build: Any) -> str | None:
+def _folder() -> Path:
+    return kernels.kernel_folder("colossalai", colossalai.__version__)
+
+
+def _provide(loader: Any, name: str, build: Callable[[], ModuleType]) -> str | None:
     """Register the kernel with one of ColossalAI's loaders, or return why that cannot be."""
-    folder = kernels.kernel_folder("colossalai", colossalai.__version__)
-    kernel = kernels.load_kernel(folder, name, lambda: build(name, folder))
+    kernel = kernels.load_kernel(_folder(), name, build)
     if isinstance(kernel, str):
         return kernel
 
@@ -76,28 +86,28 @@ def _provide(loader: Any, name: str, build: Any) -> str | None:
     return None
 
 
-def _build_cpu_kernel(name: str, folder: Path) -> ModuleType:
+def _build_cpu_kernel() -> ModuleType:
     from torch.utils.cpp_extension import load
 
-    headers = folder / "include"
+    headers = _folder() / "include"
     headers.mkdir(exist_ok=True)
     for header, text in _STAND_IN_HEADERS.items():
         (headers / header).write_text(text)
     extension = CpuAdamX86Extension() if platform.machine() == "x86_64" else CpuAdamArmExtension()
     return load(
-        name,
+        "cpu_adam",
         extension.sources_files(),
         extra_include_paths=[str(headers), extension.csrc_abs_path("")],
         extra_cflags=["-O3", "-fopenmp", "-march=native"],
     )
 
 
-def _build_cuda_kernel(name: str, _folder: Path) -> ModuleType:
+def _build_cuda_kernel() -> ModuleType:
     from torch.utils.cpp_extension import load
 
     extension = FusedOptimizerCudaExtension()
     return load(
-        name,
+        "fused_optim",
         extension.sources_files(),
         extra_include_paths=extension.include_dirs(),
         extra_cflags=["-O3", *extension.version_dependent_macros],

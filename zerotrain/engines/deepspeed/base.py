@@ -7,10 +7,10 @@ import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
-from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 
-from zerotrain.engines import host_collectives, kernels, optimizers
+from zerotrain.engines import host_collectives, optimizers
 from zerotrain.engines.contract import Adapter, Setup
+from zerotrain.engines.deepspeed.adam import provide_kernel
 from zerotrain.engines.deepspeed.settings import deepspeed_config
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
@@ -41,11 +41,9 @@ def _build_optimizer(setup: Setup) -> torch.optim.Optimizer:
     if not optimizers.wants_engine_adam(config):
         return setup.torch_optimizer()
     offloaded = setup.engine.offload != "none"
-    cls, builder = (DeepSpeedCPUAdam, CPUAdamBuilder()) if offloaded else (FusedAdam, FusedAdamBuilder())
-    kernel = kernels.load_kernel(kernels.kernel_folder("deepspeed", deepspeed.__version__), builder.name, builder.load)
-    if isinstance(kernel, str):
-        return setup.without_kernel(cls.__name__, kernel)
-    builder._loaded_ops[builder.name] = kernel
+    cls = DeepSpeedCPUAdam if offloaded else FusedAdam
+    if reason := provide_kernel(offloaded):
+        return setup.without_kernel(cls.__name__, reason)
     # Both default to decoupled decay, whatever they are called.
     decoupled = {"adamw_mode" if offloaded else "adam_w_mode": config.type == "adamw"}
     return cls(setup.groups(), **optimizers.adam_arguments(config), **decoupled)
