@@ -2,15 +2,14 @@
 
 import argparse
 import functools
-import multiprocessing
 import os
 import tempfile
+import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-from unittest import mock
 
+from benchmarks.worker import Worker
 from zerotrain.cli import options
 from zerotrain.cli.ranked import run_on_new_ranks
 from zerotrain.config.files import find_config, read_config
@@ -43,33 +42,30 @@ class Arena:
     """torch chooses huge pages once, at its first allocation. So there are two parents that ranks are forked from."""
 
     def __init__(self) -> None:
-        self.log = Path(tempfile.gettempdir(), f"zerotrain-benchmark-{os.getpid()}.log")
-        self._parents: dict[bool, ProcessPoolExecutor] = {}
+        self.log = Path(tempfile.gettempdir(), f"zerotrain-benchmark-{os.getpid()}-{time.time_ns()}.log")
+        self._parents = {True: Worker(host_memory.prefer_huge_pages), False: Worker()}
+        self._keep_log = False
 
     def __enter__(self) -> "Arena":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         for parent in self._parents.values():
-            parent.shutdown()
-        if kind is None:
+            parent.close()
+        if kind is None and not self._keep_log:
             self.log.unlink(missing_ok=True)
 
-    def run(self, side: Side, work: Callable[[Config], T], config: Config, nproc: int) -> T:
-        """What `work` returns on rank 0. Raises CellFailure."""
+    def run(
+        self, side: Side, work: Callable[[Config], T], config: Config, nproc: int, timeout: float | None = None
+    ) -> T:
+        """What `work` returns on rank 0. Raises CellFailure, or TimeoutError."""
         launching.share_cores(nproc)
-        if side.allocator not in self._parents:
-            self._parents[side.allocator] = _start_parent(huge_pages=side.allocator)
-        return self._parents[side.allocator].submit(_run, side, work, config, nproc, self.log).result()
-
-
-def _start_parent(huge_pages: bool) -> ProcessPoolExecutor:
-    parent = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    with mock.patch.dict(os.environ):
-        if huge_pages:
-            host_memory.prefer_huge_pages()
-        parent.submit(int).result()
-    return parent
+        try:
+            return self._parents[side.allocator].call(_run, side, work, config, nproc, self.log, timeout=timeout)
+        except Exception:
+            # A failure names the log, and the caller may go on to other runs.
+            self._keep_log = True
+            raise
 
 
 def _run(side: Side, work: Callable[[Config], T], config: Config, nproc: int, log: Path) -> T:
@@ -129,7 +125,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 
 
 def print_row(row: Sequence[object]) -> None:
-    print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    # One write, as threads may print rows.
+    print("| " + " | ".join(map(str, row)) + " |\n", end="", flush=True)
 
 
 def mebibytes(count: float) -> str:

@@ -12,9 +12,11 @@ from zerotrain.cli import options
 from zerotrain.config.schema import Config
 
 
-def measure(arena: Arena, side: Side, effort: Effort, config: Config, nproc: int) -> Measurement:
+def measure(
+    arena: Arena, side: Side, effort: Effort, config: Config, nproc: int, timeout: float | None = None
+) -> Measurement:
     work = functools.partial(measure_peer, side.tuned, effort) if side.bare else functools.partial(measure_job, effort)
-    return arena.run(side, work, config, nproc)
+    return arena.run(side, work, config, nproc, timeout)
 
 
 def race(arena: Arena, sides: Sequence[Side], effort: Effort, config: Config, nproc: int, repeats: int) -> list[Row]:

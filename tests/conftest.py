@@ -26,6 +26,29 @@ def samples():
     return folder
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse-gpu", action="store_true", help="run the CPU cases of the tests that have GPU cases")
+
+
+def pytest_configure(config):
+    # A GPU machine may lack a package that only some other test needs.
+    if config.option.markexpr == "gpu" or config.option.rehearse_gpu:
+        config.option.continue_on_collection_errors = True
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.option.rehearse_gpu:
+        on_gpu = {item for item in items if item.get_closest_marker("gpu")}
+        tests = {item.nodeid.partition("[")[0] for item in on_gpu}
+        items[:] = [item for item in items if item.nodeid.partition("[")[0] in tests and item not in on_gpu]
+    if config.option.markexpr == "gpu" or config.option.rehearse_gpu:
+        for item in items:
+            # An engine's cases share one launch, so `--dist loadgroup` must keep them in one process.
+            backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
+            item.add_marker(pytest.mark.xdist_group(backend or "rest"))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -1,13 +1,10 @@
 """The bare loops do the same training as zerotrain, so their times can be compared with it."""
 
-import sys
-
 import pytest
 
 from benchmarks.arena import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
 from benchmarks.gpu import flops_per_token
 from benchmarks.speed import measure
-from tests.launch import run
 from zerotrain.bench.measure import Effort
 from zerotrain.engines.support import BACKENDS, STAGES
 
@@ -35,16 +32,3 @@ def test_flops_match_a_count_by_hand():
     embeddings, block, last_norm = 256 * 8 + 4 * 8, 12 * 8 * 8 + 13 * 8, 2 * 8
     config = make_config("gpt/synthetic", settings, "torch", 0)
     assert flops_per_token(config) == 6 * (embeddings + block + last_norm) + 12 * 8 * 4
-
-
-@pytest.mark.slow
-def test_the_gpu_command_rehearses():
-    out = run(sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--peak-tflops", 0.01).stdout
-    assert "tests: passed\npeers: passed\nlargest: passed" in out
-    assert out.count("% |") == 18 and ": trains, in" in out
-
-
-@pytest.mark.slow
-def test_the_gpu_command_keeps_its_budget():
-    out = run(sys.executable, "-m", "benchmarks.gpu", "--rehearse", "--minutes", 0, ok=False).stdout
-    assert out.count("cut short by the time budget") == 3

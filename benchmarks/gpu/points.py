@@ -1,0 +1,87 @@
+"""3DSSD's step, and its Triton kernels against plain torch."""
+
+import argparse
+import functools
+import importlib
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import torch
+
+from benchmarks.arena import ZEROTRAIN, Arena, make_config, mebibytes
+from benchmarks.gpu.table import Table
+from benchmarks.speed import measure
+from benchmarks.worker import Worker
+from zerotrain.bench.measure import Effort
+from zerotrain.bench.rows import peak_bytes, summarise
+
+# The operation, and its clouds, channels, points and picks or centres. These are 3DSSD's largest calls.
+_CALLS = [
+    ("farthest_point_sample", 16, 3, 16384, 4096),
+    ("farthest_point_sample", 16, 67, 4096, 512),
+    ("ball_query", 16, 3, 16384, 4096),
+]
+_TINY_CALLS = [(name, 2, channels, 64, 8) for name, _, channels, _, _ in _CALLS]
+_REPEATS = 3
+
+
+def ssd3d(table: Table, arguments: argparse.Namespace) -> None:
+    """The published settings, on generated scenes."""
+    points, clouds, effort = (256, 2, Effort(1, 1)) if arguments.rehearse else (16384, 16, Effort(10, 3))
+    settings = {
+        "data.train": {"type": "synthetic_kitti", "num_points": points},
+        "data.batch_size_per_rank": clouds,
+        **({"model.samples": [64, 16, 8]} if arguments.rehearse else {"data.workers": 8}),
+    }
+
+    def figures(backend: str, seconds: float | None) -> list[str]:
+        config = make_config("3dssd/kitti", settings, backend, 2)
+        row = summarise([measure(arena, ZEROTRAIN, effort, config, arguments.nproc, seconds)])
+        step, data = row["step_seconds_median"], row["data_seconds"]
+        return [f"{step * 1e3:.1f}", f"{data * 1e3:.1f}", f"{clouds / step:.1f}", mebibytes(peak_bytes(row))]
+
+    table.start("Backend", "Stage", "Points", "Step, ms", "Of it data, ms", "Clouds/s per rank", "Peak MiB")
+    with Arena() as arena:
+        for backend in arguments.backend:
+            table.add([backend, 2, f"{clouds} x {points:,}"], functools.partial(figures, backend))
+
+
+def triton(table: Table, arguments: argparse.Namespace) -> None:
+    def figures(call: tuple[str, int, int, int, int], seconds: float | None) -> list[str]:
+        try:
+            ours, plain = worker.call(_race, *call, timeout=seconds)
+        except Exception:
+            # After a faulty kernel, CUDA refuses every call of that process.
+            worker.close()
+            raise
+        return [f"{ours * 1e3:.2f}", f"{plain * 1e3:.2f}", f"{plain / ours:.2f}"]
+
+    # Triton compiles for no CPU, so a rehearsal there takes the kernels that a CPU trains with.
+    kernel = "Triton" if torch.cuda.is_available() else "numba"
+    table.start("Operation", "Clouds", "Channels", "Points", "Picks", f"{kernel}, ms", "torch, ms", "Speed-up")
+    with closing(Worker()) as worker:
+        for call in _TINY_CALLS if arguments.rehearse else _CALLS:
+            table.add(call, functools.partial(figures, call))
+
+
+def _race(name: str, clouds: int, channels: int, size: int, picks: int) -> list[float]:
+    """The seconds of the kernel and of plain torch."""
+    device, module = ("cuda", "triton_kernels") if torch.cuda.is_available() else ("cpu", "compiled")
+    both = [importlib.import_module(f"zerotrain.perception.ops.point_search.{each}") for each in (module, "portable")]
+    # At 20 m a ball of 0.8 m holds a few of 16,384 points, so the query scans the whole cloud.
+    points = 20 * torch.rand(clouds, channels, size, generator=torch.Generator().manual_seed(0)).to(device)
+    rest = (points[..., :picks].contiguous(), 0.0, 0.8**2, 64) if name == "ball_query" else (picks,)
+    calls = [functools.partial(getattr(each, name), points, *rest) for each in both]
+    # This also warms both up.
+    if not torch.equal(*(call() for call in calls)):
+        raise AssertionError("the two pick different points")
+    return [statistics.median(_seconds(call) for _ in range(_REPEATS)) for call in calls]
+
+
+def _seconds(call: Callable[[], torch.Tensor]) -> float:
+    started = time.perf_counter()
+    # Reading one value waits for the device.
+    call().flatten()[0].item()
+    return time.perf_counter() - started
