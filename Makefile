@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup train test test-ci test-slow lint lock
+.PHONY: setup train test test-ci test-slow lint lock bundle
 
 setup: $(VENV)/.installed
 
@@ -38,3 +38,7 @@ lock: setup
 		--no-emit-package torch --no-emit-package triton --constraint requirements/torch.txt \
 		--output-file requirements/lock.txt
 	sed -i -E '/^(nvidia|cuda)-/d' requirements/lock.txt
+
+# The wheels for a GPU machine with no network, where `sh benchmarks/offline.sh` uses them.
+bundle:
+	$(PYTHON) requirements/bundle.py $(ARGS)
