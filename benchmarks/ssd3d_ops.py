@@ -17,13 +17,14 @@ from zerotrain.data.batches import to_device
 from zerotrain.perception.datasets.kitti import Kitti, SyntheticKitti
 from zerotrain.perception.ops.point_search import ball_query, farthest_point_sample
 from zerotrain.recipes.ssd3d import SSD3D, backbone, layers
+from zerotrain.runtime import devices
 
 POINTS = 16384
 
 
 def clock() -> float:
     """On one CPU thread this is processor time, which other jobs disturb less than wall time."""
-    if not torch.cuda.is_available():
+    if not devices.on_gpu():
         return time.process_time() if torch.get_num_threads() == 1 else time.perf_counter()
     torch.cuda.synchronize()
     return time.perf_counter()
@@ -46,7 +47,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="measured steps, after one to warm up")
     options = parser.parse_args()
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = devices.current()
     data = Kitti(options.data_root, num_points=POINTS) if options.data_root else SyntheticKitti(num_points=POINTS)
     batch = to_device(data.collate([data[index % len(data)] for index in range(options.batch_size)]), device)
     model = SSD3D().to(device)

@@ -15,6 +15,7 @@ from benchmarks.gpu import checks, gpt, points
 from benchmarks.gpu.table import Table
 from zerotrain.cli import options
 from zerotrain.engines import support
+from zerotrain.runtime import devices
 
 _PARTS = {
     "kernels": checks.kernels,
@@ -39,11 +40,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--rehearse", action="store_true", help="tiny models, to try the command without a GPU")
     parser.add_argument("--minutes", type=float, default=10.0, help="the time budget (10)")
     parser.add_argument("--backend", type=options.list_of(support.BACKENDS))
-    parser.add_argument("--nproc", type=options.count, default=max(torch.cuda.device_count(), 1))
+    parser.add_argument("--nproc", type=options.count, default=max(devices.count(), 1))
     parser.add_argument("--peak-tflops", type=float, help="of one GPU, for MFU; known for A100, H100 and H200")
     parser.add_argument("--only", type=options.list_of(list(_PARTS)), help="run these parts, with no time budget")
     arguments = parser.parse_args(argv)
-    if not arguments.rehearse and not torch.cuda.is_available():
+    if not arguments.rehearse and not devices.on_gpu():
         parser.error("this machine shows no GPU. --rehearse tries the command on the CPU.")
     arguments.backend = arguments.backend or list(filter(support.is_installed, support.BACKENDS))
     return arguments
@@ -57,7 +58,7 @@ def _timed_table(device: str, part: str, budget: float, end: float) -> Table:
 
 def main(argv: Sequence[str]) -> int:
     started, arguments = time.monotonic(), _parse(argv)
-    device, budget = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU", arguments.minutes * 60
+    device, budget = devices.name() if devices.on_gpu() else "CPU", arguments.minutes * 60
     known_peak = next((peak for name, peak in _PEAK_TFLOPS.items() if name in device), None)
     arguments.peak_tflops = arguments.peak_tflops or known_peak
     print(f"{arguments.nproc} x {device}, Python {platform.python_version()}, torch {torch.__version__}")

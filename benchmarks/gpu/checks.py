@@ -15,13 +15,12 @@ from pathlib import Path
 from typing import IO
 
 import psutil
-import torch
 
 from benchmarks.gpu.table import Table
 from benchmarks.worker import Worker, kill
 from zerotrain.bench.fresh import FAILED, CellFailure
 from zerotrain.engines import support
-from zerotrain.runtime import console
+from zerotrain.runtime import console, devices
 
 _REPO = Path(__file__).resolve().parents[2]
 _REPORT_SECONDS = 5
@@ -38,7 +37,7 @@ def kernels(table: Table, arguments: argparse.Namespace) -> None:
     """All at once and ahead of the rest, which would otherwise wait for each in turn."""
     table.start("Backend", "Kernel", "Seconds")
     wanted = [key for key in _KERNELS if key[0] in arguments.backend]
-    wanted = [key for key in wanted if torch.cuda.is_available() or "CUDA" not in key[1]]
+    wanted = [key for key in wanted if devices.on_gpu() or "CUDA" not in key[1]]
     with ThreadPoolExecutor(len(_KERNELS)) as threads:
         list(threads.map(lambda key: table.add(key, functools.partial(_time_build, key)), wanted))
 
@@ -57,7 +56,7 @@ def _provide(backend: str, module: str, function: str, *arguments: object) -> st
 
 
 def tests(table: Table, _arguments: argparse.Namespace) -> None:
-    chosen = ["-m", "gpu"] if torch.cuda.is_available() else ["--rehearse-gpu"]
+    chosen = ["-m", "gpu"] if devices.on_gpu() else ["--rehearse-gpu"]
     # One worker for each engine's cases, and one for the rest.
     workers = min(len(support.BACKENDS) + 1, len(os.sched_getaffinity(0)))
     words = ["pytest", "-q", "--tb=short", *chosen, "-n", str(workers), "--dist", "loadgroup"]

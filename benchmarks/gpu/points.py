@@ -16,6 +16,7 @@ from benchmarks.speed import measure
 from benchmarks.worker import Worker
 from zerotrain.bench.measure import Effort
 from zerotrain.bench.rows import peak_bytes, summarise
+from zerotrain.runtime import devices
 
 # The operation, and its clouds, channels, points and picks or centres. These are 3DSSD's largest calls.
 _CALLS = [
@@ -59,7 +60,7 @@ def triton(table: Table, arguments: argparse.Namespace) -> None:
         return [f"{ours * 1e3:.2f}", f"{plain * 1e3:.2f}", f"{plain / ours:.2f}"]
 
     # Triton compiles for no CPU, so a rehearsal there takes the kernels that a CPU trains with.
-    kernel = "Triton" if torch.cuda.is_available() else "numba"
+    kernel = "Triton" if devices.on_gpu() else "numba"
     table.start("Operation", "Clouds", "Channels", "Points", "Picks", f"{kernel}, ms", "torch, ms", "Speed-up")
     with closing(Worker()) as worker:
         for call in _TINY_CALLS if arguments.rehearse else _CALLS:
@@ -68,7 +69,7 @@ def triton(table: Table, arguments: argparse.Namespace) -> None:
 
 def _race(name: str, clouds: int, channels: int, size: int, picks: int) -> list[float]:
     """The seconds of the kernel and of plain torch."""
-    device, module = ("cuda", "triton_kernels") if torch.cuda.is_available() else ("cpu", "compiled")
+    device, module = ("cuda", "triton_kernels") if devices.on_gpu() else ("cpu", "compiled")
     both = [importlib.import_module(f"zerotrain.perception.ops.point_search.{each}") for each in (module, "portable")]
     # At 20 m a ball of 0.8 m holds a few of 16,384 points, so the query scans the whole cloud.
     points = 20 * torch.rand(clouds, channels, size, generator=torch.Generator().manual_seed(0)).to(device)

@@ -17,6 +17,7 @@ from zerotrain.config.schema import Config
 from zerotrain.engines.colossalai.cpu import adapt_to_cpu
 from zerotrain.engines.colossalai.hybrid_adam import provide_kernels
 from zerotrain.errors import InputError
+from zerotrain.runtime import devices
 
 
 class _GeminiInFP32(GeminiDDP):
@@ -31,7 +32,7 @@ class _GeminiInFP32(GeminiDDP):
 
 class ColossalAI(Peer):
     def wrap(self) -> None:
-        if not torch.cuda.is_available():
+        if not devices.on_gpu():
             adapt_to_cpu()
         if reason := provide_kernels():
             raise InputError(f"HybridAdam is not available, as {reason}.")
@@ -53,7 +54,7 @@ class ColossalAI(Peer):
             stage=self.stage,
             precision="bf16" if self.half else "fp32",
             max_norm=self.clip_norm,
-            overlap_communication=torch.cuda.is_available(),
+            overlap_communication=devices.on_gpu(),
             **(tuning if self.tuned else {}),
         )
 
@@ -63,7 +64,7 @@ class ColossalAI(Peer):
         return GeminiPlugin(
             precision="bf16",
             max_norm=self.clip_norm,
-            enable_async_reduce=torch.cuda.is_available(),
+            enable_async_reduce=devices.on_gpu(),
             **(tuning if self.tuned else {}),
         )
 

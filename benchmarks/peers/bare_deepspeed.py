@@ -10,6 +10,7 @@ from benchmarks.peers.loop import Peer
 from zerotrain.config.schema import Config
 from zerotrain.engines.deepspeed.adam import provide_kernel
 from zerotrain.errors import InputError
+from zerotrain.runtime import devices
 
 
 class DeepSpeed(Peer):
@@ -40,7 +41,7 @@ class DeepSpeed(Peer):
         settings = {
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
-            "overlap_comm": torch.cuda.is_available(),
+            "overlap_comm": devices.on_gpu(),
         }
         at_stage_3 = {
             "sub_group_size": bucket,

@@ -21,7 +21,7 @@ from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
 from zerotrain.engines import cuda_toolkit, kernels, support
 from zerotrain.errors import InputError
-from zerotrain.runtime import toolchain
+from zerotrain.runtime import devices, toolchain
 from zerotrain.version import __version__
 
 INSTALL_COMPILER = "Install a C++ compiler (apt-get install g++), or name one in CXX."
@@ -53,10 +53,10 @@ def _devices() -> Iterator[Finding]:
     memory = psutil.virtual_memory()
     free = f"{memory.available / _GIB:.1f} of {memory.total / _GIB:.1f} GiB free"
     yield Finding("cpu", "ok", f"{len(os.sched_getaffinity(0))} cores ({platform.machine()}), {free}")
-    for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+    for i in range(devices.count()):
         gpu = torch.cuda.get_device_properties(i)
         yield Finding(f"gpu {i}", "ok", f"{gpu.name}, {gpu.total_memory / _GIB:.1f} GiB, CUDA {torch.version.cuda}")
-    if torch.cuda.is_available():
+    if devices.on_gpu():
         return
     if not Path("/dev/nvidiactl").exists():
         yield Finding("gpu", "absent", "none, so ranks run on the CPU")
@@ -118,7 +118,7 @@ def _compiler() -> Finding:
         return Finding("compiler", "warning", f"{path} finds no Python.h, {slower}", fix)
     if done.returncode:
         return Finding("compiler", "warning", f"{path} cannot compile C++17 with OpenMP, {slower}", INSTALL_COMPILER)
-    if torch.cuda.is_available() and (problem := cuda_toolkit.problem()):
+    if devices.on_gpu() and (problem := cuda_toolkit.problem()):
         fix = f"For the faster kernels, {cuda_toolkit.way_out()}."
         return Finding("compiler", "warning", f"{path}, but {problem}, {slower} for the GPU", fix)
     return Finding("compiler", "ok", path)

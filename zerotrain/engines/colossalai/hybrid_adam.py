@@ -15,6 +15,7 @@ from colossalai.nn.optimizer import HybridAdam
 from zerotrain.engines import kernels, optimizers, support
 from zerotrain.engines.contract import Setup
 from zerotrain.errors import InputError
+from zerotrain.runtime import devices
 
 # The x86 kernel includes these CUDA headers, yet uses only the type __half from them.
 _STAND_IN_HEADERS = {
@@ -44,7 +45,7 @@ def build_optimizer(setup: Setup) -> torch.optim.Optimizer:
 def provide_kernels() -> str | None:
     """Give HybridAdam its kernels, or return why that cannot be."""
     # It needs both on a GPU. Without a toolkit the first fails at once, which spares the minute of the second.
-    return (provide_cuda_kernel() if torch.cuda.is_available() else None) or provide_cpu_kernel()
+    return (provide_cuda_kernel() if devices.on_gpu() else None) or provide_cpu_kernel()
 
 
 def provide_cpu_kernel() -> str | None:

@@ -1,18 +1,18 @@
 """DeepSpeed's Adam kernels, from zerotrain's cache."""
 
 import deepspeed
-import torch
 from deepspeed.git_version_info import installed_ops
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 
 from zerotrain.engines import kernels
+from zerotrain.runtime import devices
 
 
 def provide_kernel(offloaded: bool) -> str | None:
     """Give DeepSpeedCPUAdam its kernel if `offloaded`, and otherwise FusedAdam. Or return why that cannot be."""
     builder = CPUAdamBuilder() if offloaded else FusedAdamBuilder()
     # DeepSpeed may have been installed with its kernels built.
-    needs_toolkit = torch.cuda.is_available() and not offloaded and not installed_ops.get(builder.name)
+    needs_toolkit = devices.on_gpu() and not offloaded and not installed_ops.get(builder.name)
     build = kernels.WithCuda(builder.load) if needs_toolkit else builder.load
     kernel = kernels.load_kernel(kernels.kernel_folder("deepspeed", deepspeed.__version__), builder.name, build)
     if isinstance(kernel, str):
