@@ -27,7 +27,7 @@ def samples():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rehearse-gpu", action="store_true", help="run the CPU cases of the tests that have GPU cases")
+    parser.addoption("--rehearse-gpu", action="store_true", help="run small CPU cases of the tests that have GPU cases")
 
 
 def pytest_configure(config):
@@ -39,14 +39,13 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.option.rehearse_gpu:
-        on_gpu = {item for item in items if item.get_closest_marker("gpu")}
-        tests = {item.nodeid.partition("[")[0] for item in on_gpu}
-        items[:] = [item for item in items if item.nodeid.partition("[")[0] in tests and item not in on_gpu]
-    if config.option.markexpr == "gpu" or config.option.rehearse_gpu:
-        for item in items:
-            # An engine's cases share one launch, so `--dist loadgroup` must keep them in one process.
-            backend = getattr(item, "callspec", None) and item.callspec.params.get("backend")
-            item.add_marker(pytest.mark.xdist_group(backend or "rest"))
+        tests = {item.nodeid.partition("[")[0] for item in items if item.get_closest_marker("gpu")}
+        items[:] = [item for item in items if item.nodeid.partition("[")[0] in tests and _is_small_cpu_case(item)]
+
+
+def _is_small_cpu_case(item):
+    # The contract's launch on three ranks has a few cases, and that on two has dozens.
+    return not item.get_closest_marker("gpu") and item.callspec.params.get("ranks") != 2
 
 
 def pytest_runtest_setup(item):

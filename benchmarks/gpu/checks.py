@@ -3,7 +3,7 @@
 import argparse
 import functools
 import importlib
-import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import IO
 
 import psutil
 
@@ -55,25 +54,32 @@ def _provide(backend: str, module: str, function: str, *arguments: object) -> st
         return getattr(importlib.import_module(f"{support.adapter_module(backend)}.{module}"), function)(*arguments)
 
 
-def tests(table: Table, _arguments: argparse.Namespace) -> None:
+def tests(table: Table, arguments: argparse.Namespace) -> None:
+    """An engine's cases share one launch, so each engine gets one pytest. They run at once."""
+    groups = {backend: backend for backend in arguments.backend} | {
+        "the rest": f"not ({' or '.join(support.BACKENDS)})"
+    }
     chosen = ["-m", "gpu"] if devices.on_gpu() else ["--rehearse-gpu"]
-    # One worker for each engine's cases, and one for the rest.
-    workers = min(len(support.BACKENDS) + 1, len(os.sched_getaffinity(0)))
-    words = ["pytest", "-q", "--tb=short", *chosen, "-n", str(workers), "--dist", "loadgroup"]
+    table.start("Tests", "Summary")
+    with tempfile.TemporaryDirectory() as folder:
 
-    table.start("Command", "Seconds")
-    with tempfile.TemporaryFile("w+", errors="replace") as output:
-        table.add([" ".join(words)], functools.partial(_time_pytest, words, output))
-        output.seek(0)
-        print("\n" + output.read(), end="", flush=True)
+        def add(group: str) -> bool:
+            log = Path(folder, group)
+            log.touch()
+            return table.add([group], functools.partial(_pytest, [*chosen, "-k", groups[group]], log))
+
+        with ThreadPoolExecutor(len(groups)) as threads:
+            passed = list(threads.map(add, groups))
+        for group, ok in zip(groups, passed, strict=True):
+            if not ok and (output := Path(folder, group).read_text(errors="replace")):
+                print(f"\n### {group}\n\n{output}", end="", flush=True)
 
 
-def _time_pytest(words: list[str], output: IO[str], seconds: float | None) -> list[str]:
-    started = time.monotonic()
-    with subprocess.Popen([sys.executable, "-m", *words], cwd=_REPO, stdout=output, stderr=output) as process:
+def _pytest(flags: list[str], log: Path, seconds: float | None) -> list[str]:
+    words = [sys.executable, "-m", "pytest", "-q", "--tb=short", *flags]
+    with log.open("w") as output, subprocess.Popen(words, cwd=_REPO, stdout=output, stderr=output) as process:
         try:
-            if status := process.wait(seconds):
-                raise CellFailure(FAILED, f"exit status {status}")
+            status = process.wait(seconds)
         except subprocess.TimeoutExpired:
             descendants = psutil.Process(process.pid).children(recursive=True)
             # Interrupted, it still reports the tests that have ended.
@@ -83,4 +89,8 @@ def _time_pytest(words: list[str], output: IO[str], seconds: float | None) -> li
                 process.wait(_REPORT_SECONDS)
             process.kill()
             raise TimeoutError from None
-    return [f"{time.monotonic() - started:.0f}"]
+    summaries = re.findall(r"^\d+ \w+.* in [\d.]+s", log.read_text(errors="replace"), re.MULTILINE)
+    summary = summaries[-1] if summaries else f"exit status {status}"
+    if status:
+        raise CellFailure(FAILED, summary)
+    return [summary]

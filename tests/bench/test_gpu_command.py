@@ -70,7 +70,7 @@ def test_every_bundled_package_has_one_version():
 def test_the_command_rehearses():
     out = benchmark("--peak-tflops", 0.01, "--minutes", 30, timeout=900)
     assert "kernels: passed\ntests: passed\ntriton: passed\n3dssd: passed\npeers: passed\nlargest: passed" in out
-    assert out.count("% |") == 18 and re.search(r"\d{3} passed", out)
+    assert out.count("% |") == 18 and len(re.findall(r"\| \d+ passed", out)) == 4
 
 
 def test_the_command_keeps_its_budget():
