@@ -107,7 +107,7 @@ class State:
             if piece.holder is not None:
                 state = optimizer.state[piece.holder]
                 # Gemini's parameters are empty between steps.
-                like = piece.holder if piece.holder.numel() else piece.weight
+                like = piece.holder if piece.holder.numel() >= piece.weight.numel() else piece.weight
                 state.update({name: torch.zeros_like(like) for name in self.moments if name not in state})
                 if "exp_avg" in state:
                     state["step"] = optimizers.step_counter(optimizer, updates, piece.weight.device)
