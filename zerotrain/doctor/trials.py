@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zerotrain.doctor.finding import Finding
-from zerotrain.doctor.machine import INSTALL_COMPILER
 from zerotrain.engines import support
 from zerotrain.runtime import devices
 
@@ -66,7 +65,7 @@ def _trial(check: str, backend: str, ranks: int, timeout: float, **environment: 
         described = json.loads((run / "run.json").read_text())
     detail = f"{described['engine']}, {described['optimizer'].rpartition('.')[2]}, {described['communication']}"
     if notes := " ".join(described["notes"]):
-        return Finding(check, "warning", f"{detail}. {notes}", INSTALL_COMPILER)
+        return Finding(check, "warning", f"{detail}. {notes}")
     return Finding(check, "ok", detail)
 
 
