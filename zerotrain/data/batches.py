@@ -67,7 +67,7 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
         if not isinstance(item, torch.Tensor):
             moved = item.to(device)
             return item if moved is None else moved
-        return item.to(device) if device.type == "cpu" else pinned(item).to(device, non_blocking=True)
+        return pinned(item).to(device, non_blocking=True) if device.type == "cuda" else item.to(device)
 
     return map_tensors(batch, move, method="to")
 
