@@ -12,6 +12,7 @@ from benchmarks.whole_runs import whole_run
 from zerotrain.bench.measure import Effort, measure_job
 
 _COUNTS = (500, 5000)
+_SETTINGS = {"data.val": None, "evaluation": {}, "optimizer.groups": [], "train.steps": 3}
 _EFFORT = Effort(steps=5, warmup=3)
 
 
@@ -34,10 +35,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             for zero in arguments.zero:
                 steps, runs = [], []
                 for count in _COUNTS:
-                    settings = {"model": dict(type="benchmarks.tensors:Chain", tensors=count), "train.steps": 3}
-                    config = make_config(
-                        arguments.config, settings | {"data.val": None, "evaluation": {}}, backend, zero
-                    )
+                    model = dict(type="benchmarks.tensors:Chain", tensors=count)
+                    config = make_config(arguments.config, _SETTINGS | {"model": model}, backend, zero)
                     measured = arena.run(ZEROTRAIN, partial(measure_job, _EFFORT), config, arguments.nproc)
                     steps.append(statistics.median(measured.step_seconds))
                     runs.append(whole_run(arena, ZEROTRAIN, config, arguments.nproc).seconds)
