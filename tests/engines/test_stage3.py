@@ -23,10 +23,13 @@ def test_a_model_built_in_pieces_has_the_plain_first_weights(project, backend):
     assert_same_weights(project.weights(), Large().state_dict())
 
 
-def test_building_in_pieces_keeps_few_parameters_whole():
+@pytest.mark.parametrize("initialise", [nn.init.normal_, lambda weight: weight.data.zero_()])
+def test_building_in_pieces_keeps_few_parameters_whole(initialise):
     with FirstWeights():
-        layers = [nn.Linear(1024, 1024) for _ in range(30)]
-    assert sum(layer.weight.untyped_storage().nbytes() for layer in layers) <= 48 * 2**20
+        weights = [nn.Parameter(torch.empty(1024, 1024)) for _ in range(30)]
+        for weight in weights:
+            initialise(weight)
+    assert sum(weight.untyped_storage().nbytes() for weight in weights) <= 48 * 2**20
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -17,15 +17,14 @@ from zerotrain.runtime import ranks
 _WHOLE_BYTES = 48 * 2**20
 _SMALLEST_BYTES = 2**18
 _METADATA = {
-    *(
-        getattr(torch.Tensor, name)
-        for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_", "detach")
-    ),
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_")),
     *(
         getattr(torch.Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta", "data")
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta")
     ),
 }
+# These give another tensor of the same memory. What is then done with that one decides whether it must be whole.
+_ALIASING = {torch.Tensor.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
 # Methods of a tensor and functions of nn.init that do not read what their first argument held.
 _OVERWRITING = {
     *(getattr(torch.Tensor, name) for name in ("normal_", "uniform_", "zero_", "fill_", "copy_")),
@@ -42,7 +41,7 @@ class FirstWeights(TorchFunctionMode):
         self._parked: dict[int, tuple[torch.UntypedStorage, int, torch.Tensor]] = {}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA:
+        if func in _METADATA or (func in _ALIASING and self._is_parked(args[0])):
             return func(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _in_memory(leaf)]
         # The first is left to the last, in case another argument is the same memory.
@@ -64,6 +63,9 @@ class FirstWeights(TorchFunctionMode):
             ranks.copy_from_first(parameter)
         if parameter.is_floating_point():
             parameter.data = parameter.data.float().contiguous()
+
+    def _is_parked(self, tensor: torch.Tensor) -> bool:
+        return _in_memory(tensor) and tensor.untyped_storage()._cdata in self._parked
 
     def _touch(self, tensor: torch.Tensor, blank: bool) -> None:
         storage = tensor.untyped_storage()
