@@ -31,6 +31,8 @@ def launched(tmp_path_factory):
     def result(backend, ranks, zero, name):
         if isinstance(found := launch(backend, ranks, is_slow(name, ranks)), Exception):
             raise found
+        if isinstance(found[zero, name], str):
+            pytest.fail(found[zero, name], pytrace=False)
         return found[zero, name]
 
     return result

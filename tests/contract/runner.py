@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import traceback
 
 import torch
 
@@ -61,7 +62,10 @@ def run_cases(names, out, launched):
                     results[zero, name] = run_case(config)
                 except Exception as error:
                     error.add_note(f"in the case {name} at zero={zero}")
-                    raise
+                    # Other ranks would be left waiting. A single one can go on to the next case.
+                    if ranks.size() > 1:
+                        raise
+                    results[zero, name] = traceback.format_exc()
     if ranks.rank() == 0:
         torch.save(results, out)
 
