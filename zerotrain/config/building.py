@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import operator
 import sys
 import typing
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from typing import Any
 
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.checking import check_value, suggestion
+from zerotrain.config.references import hide
 from zerotrain.errors import InputError
 
 
@@ -48,7 +50,7 @@ def build(spec: Any, key: str) -> Any:
     try:
         return factory(**arguments)
     except FileNotFoundError as error:
-        raise InputError(f"{key}: {error}") from None
+        raise InputError(hide(f"{key}: {error}")) from None
 
 
 def check_spec(spec: dict[str, Any], key: str) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -68,8 +70,33 @@ def check_spec(spec: dict[str, Any], key: str) -> tuple[Callable[..., Any], dict
             raise InputError(f"Unknown key {key}.{name}. {suggestion(name, named)}")
         if typed and name in named and not isinstance(value, Path):
             checked = check_value(named[name].annotation, value, f"{key}.{name}")
-            arguments[name] = checked if isinstance(checked, int) else value
+            arguments[name] = checked if isinstance(checked, int) else _with_numbers(value, checked)
+        elif name in named:
+            arguments[name] = _numbers_if_asked(named[name].annotation, value, factory)
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in arguments:
             raise InputError(f"The config needs {key}.{name}.")
     return factory, arguments
+
+
+def _numbers_if_asked(annotation: Any, value: Any, factory: Callable[..., Any]) -> Any:
+    """Text such as "1e-3" or "007" as a number, where a user's annotation asks for one."""
+    if not isinstance(value, str | list | tuple):
+        return value
+    try:
+        if isinstance(annotation, str):
+            annotation = eval(annotation, vars(sys.modules[factory.__module__]))
+        return _with_numbers(value, check_value(annotation, value, ""))
+    except Exception:
+        # The annotation is loose or cannot be evaluated, so the value goes in as it was given.
+        return value
+
+
+def _with_numbers(value: Any, checked: Any) -> Any:
+    """`value`, with the numbers that the check read from its text."""
+    if type(value) in (list, tuple) and isinstance(checked, list | tuple):
+        items = list(map(_with_numbers, value, checked))
+        return value if all(map(operator.is_, items, value)) else type(value)(items)
+    if isinstance(value, dict) and isinstance(checked, dict) and value != checked:
+        return dict(zip(checked, map(_with_numbers, value.values(), checked.values()), strict=True))
+    return checked if isinstance(value, str) else value

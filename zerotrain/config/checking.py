@@ -7,6 +7,7 @@ import typing
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+from zerotrain.config.numbers import as_number, as_seconds
 from zerotrain.errors import InputError
 
 T = TypeVar("T")
@@ -102,6 +103,10 @@ def check_value(hint: Any, value: Any, key: str) -> Any:
             }
     elif hint not in _NOUNS or type(value) is hint or (hint is float and type(value) is int):
         return value
+    elif hint in (int, float) and isinstance(value, str):
+        number = as_seconds(value) if key.endswith(("timeout", "seconds")) else as_number(value)
+        if number is not None:
+            return check_value(hint, number, key)
     elif hint is float and isinstance(value, float):
         return float(value)
     elif hint is int and isinstance(value, float) and value.is_integer():
@@ -131,6 +136,8 @@ def _check_union(hint: Any, value: Any, key: str) -> Any:
         return None
     if len(members) == 1:
         return check_value(members[0], value, key)
+    if str in members and type(value) is str:
+        return value
     for member in members:
         try:
             return check_value(member, value, key)

@@ -1,22 +1,16 @@
 """Finds a config file and reads it, with its bases, into a plain dict."""
 
-import dataclasses
-import inspect
-import re
 from pathlib import Path
 from typing import Any
 
 from zerotrain.config.building import add_import_paths
 from zerotrain.config.checking import suggestion
-from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 
 DEFAULT_CONFIG = "3dssd/synthetic"
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-_READ_BASE = re.compile(rb"^with read_base\(\)", re.MULTILINE)
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
 
 
 def find_config(name: str | Path) -> Path:
@@ -30,23 +24,23 @@ def find_config(name: str | Path) -> Path:
 
 def read_config(path: Path) -> dict[str, Any]:
     """The keys of a .py, .yaml or .json config, less the names that only help to write it."""
-    import mmengine
+    # It imports mmengine, which --help does not need.
+    from zerotrain.config.reader import SECTIONS, Reader
 
-    if path.suffix not in {".py", ".yaml", ".yml", ".json"}:
-        raise InputError(f"{path}: a config's name ends in .py, .yaml or .json, in lower case.")
-    if path.stat().st_size == 0:
+    if path.stat().st_size == 0 and path.suffix.islower():
         raise InputError(f"The config {path} is empty. It needs model, data.train, a batch size and a length.")
     add_import_paths([str(path.parent)])
-    try:
-        # Lazy imports would turn a value such as math.pi into a string, but read_base works only with them.
-        lazy = path.suffix == ".py" and _READ_BASE.search(path.read_bytes()) is not None
-        loaded = mmengine.Config.fromfile(str(path), lazy_import=lazy, import_custom_modules=False)
-    except Exception as error:
-        raise InputError(f"Cannot read the config {path}: {type(error).__name__}: {error}") from None
-    values = _plain(loaded.to_dict() if lazy else loaded._cfg_dict)
+    reader = Reader()
+    values = reader.read(path)
     if is_runner_config(values):
         return values
-    return {key: value for key, value in values.items() if not _is_helper(key, value, path, loaded.text)}
+    if reader.repeats:
+        raise reader.repeats[0]
+    return {
+        key: value
+        for key, value in values.items()
+        if key in SECTIONS or not (key in reader.helpers or str(key).startswith("_") or callable(value))
+    }
 
 
 def is_runner_config(values: dict[str, Any]) -> bool:
@@ -54,23 +48,3 @@ def is_runner_config(values: dict[str, Any]) -> bool:
     data = values.get("data")
     has_loader = any(f"{split}_dataloader" in values for split in ("train", "val", "test"))
     return has_loader or (isinstance(data, dict) and "samples_per_gpu" in data)
-
-
-def _is_helper(key: str, value: Any, path: Path, text: str) -> bool:
-    """Whether a top-level name is an import, a private name, or a variable that the file goes on to use."""
-    if key in {item.name for item in dataclasses.fields(Config)}:
-        return False
-    if str(key).startswith("_") or inspect.ismodule(value) or callable(value):
-        return True
-    code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", text)
-    uses = rf"""(?<!["'])\b{re.escape(str(key))}\b(?!\s*=[^=])"""
-    return path.suffix == ".py" and re.search(uses, code) is not None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_plain(item) for item in value)
-    # YAML 1.1 reads 1e-4 as text.
-    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value

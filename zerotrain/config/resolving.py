@@ -5,37 +5,56 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from zerotrain.config import typed_keys
 from zerotrain.config.checking import check_section
+from zerotrain.config.environment import with_references
+from zerotrain.config.references import Marked, Place, hide, map_leaves, resolve
 from zerotrain.config.schema import RIVALS, Config
+from zerotrain.config.words import parse_word
 from zerotrain.errors import InputError
 
 
-def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
-    """Read `key=value` words as mmengine's --cfg-options does."""
-    from mmengine import DictAction
+@dataclasses.dataclass(frozen=True)
+class _ReferringConfig(Config):
+    """A config with values from the environment. For each place, it has the value as checked and its origin."""
 
+    origins: dict[Place, tuple[Any, Marked]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    def __repr__(self) -> str:
+        return f"Config({to_json(self)})"
+
+    def stored(self, leaf: Any, place: Place) -> Any:
+        value, origin = self.origins.get(place, (None, None))
+        return origin.reference if origin is not None and leaf == value else leaf
+
+
+def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
+    """Read the `key=value` words of --cfg-options."""
     overrides = {}
     for option in options:
         key, equals, text = option.partition("=")
         if not key or not equals:
             raise InputError(f"--cfg-options takes key=value words, not {option!r}.")
         try:
-            overrides[key] = DictAction._parse_iterable(text)
-        except AssertionError:
-            raise InputError(f"--cfg-options {option}: the brackets do not balance.") from None
+            overrides[key] = map_leaves(parse_word(with_references(text)), resolve, (key,))
+        except ValueError as error:
+            raise InputError(f"--cfg-options {option}: {error}.") from None
     return overrides
 
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `values` with dotted keys set. A number in a key picks a list's item."""
     result = dict(values)
+    given: dict[str, dict[str, Any]] = {}
     for key, value in overrides.items():
         for pair in RIVALS:
             if key in pair and value is not None:
                 for rival in pair:
                     result = _with(result, rival.split("."), None, rival)
-        result = _with(result, key.split("."), value, key)
-    return result
+        section, *rest = path = key.split(".")
+        result = _with(result, path, value, key)
+        given.setdefault(section, {})[rest[0] if rest else "_delete_"] = value if rest else True
+    return typed_keys.remember(result, typed_keys.inherit(typed_keys.recall(values), values, given))
 
 
 def _with(node: Any, path: list[str], value: Any, key: str) -> Any:
@@ -50,7 +69,41 @@ def _with(node: Any, path: list[str], value: Any, key: str) -> Any:
 
 
 def check_config(values: Mapping[str, Any]) -> Config:
-    return check_section(Config, values)
+    """The values, checked and with their references resolved. Only `to_json` tells which came from the environment."""
+    marks: dict[Place, Marked] = {}
+
+    def unmark(leaf: Any, place: Place) -> Any:
+        if not isinstance(leaf := resolve(leaf, place), Marked):
+            return leaf
+        marks[place] = leaf
+        return leaf.plain
+
+    if not isinstance(values, Mapping):
+        raise InputError(f"The config must be a dict, not {values!r}.")
+    plain = map_leaves(typed_keys.without_refused(values), unmark)
+    try:
+        config = check_section(Config, plain)
+    except InputError as error:
+        raise InputError(_without_values(str(error), marks)) from None
+    typed_keys.report_unused(values)
+    if not marks:
+        return config
+    origins = {}
+
+    def note(leaf: Any, place: Place) -> None:
+        if place in marks:
+            origins[place] = (leaf, marks[place])
+
+    map_leaves(to_json(config), note)
+    return _ReferringConfig(**vars(config), origins=origins)
+
+
+def _without_values(message: str, marks: Mapping[Place, Marked]) -> str:
+    """Knowing the key, this hides even a number, or text too short for `hide`."""
+    for place, origin in marks.items():
+        if message.startswith(".".join(place) + " "):
+            message = message.replace(f"not {origin.plain!r}.", f"not {origin.reference}.")
+    return hide(message)
 
 
 def with_engine(config: Config, **changes: Any) -> Config:
@@ -59,9 +112,15 @@ def with_engine(config: Config, **changes: Any) -> Config:
 
 
 def to_json(value: Any) -> Any:
-    """A config, or any part of it, as JSON values. An object built in Python is recorded by its class."""
+    """A config, or any part of it, as JSON values. An object built in Python is recorded by its class.
+
+    In a whole config, a value from the environment is recorded by its reference.
+    """
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, _ReferringConfig):
+        sections = {item.name: to_json(getattr(value, item.name)) for item in dataclasses.fields(Config)}
+        return map_leaves(sections, value.stored)
     if type(value).__module__ == Config.__module__:
         return {item.name: to_json(getattr(value, item.name)) for item in dataclasses.fields(value)}
     if isinstance(value, dict):

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
+from zerotrain.config.references import Marked, mark
 from zerotrain.config.resolving import to_json
 
 
@@ -16,6 +17,8 @@ def pack(value: Any) -> Any:
         return {"_tuple_": [pack(item) for item in value]}
     if isinstance(value, list | range):
         return [pack(item) for item in value]
+    if isinstance(value, Marked):
+        return mark(to_json(value.plain), value.reference, value.secrets)
     if hasattr(value, "__qualname__"):
         return {"_import_": f"{value.__module__}:{value.__qualname__}"}
     return to_json(value)

@@ -120,7 +120,7 @@ def _dataset(loader: Section, library: Values) -> Values:
 def _data_root(node: Any) -> str | None:
     """The first one in a data set, or in those that it wraps."""
     if isinstance(node, dict) and node.get("data_root"):
-        return str(node["data_root"])
+        return pack(node["data_root"])
     parts = node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ()
     return next(filter(None, map(_data_root, parts)), None)
 

@@ -1,0 +1,25 @@
+import json
+
+import pytest
+
+from tests.project import BASE
+from zerotrain.config import references, typed_keys
+from zerotrain.config.files import read_config
+
+
+@pytest.fixture(autouse=True)
+def as_a_new_process(monkeypatch):
+    monkeypatch.setattr(references, "_hidden", {})
+    typed_keys._warn.cache_clear()
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Write a config and read it. `base.json` lies beside it."""
+    (tmp_path / "base.json").write_text(json.dumps(BASE))
+
+    def write_and_read(name, text):
+        (tmp_path / name).write_bytes(text.encode())
+        return read_config(tmp_path / name)
+
+    return write_and_read

@@ -1,0 +1,103 @@
+"""Values that came from environment variables, and the references that stand for them in files and messages."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from zerotrain.config.numbers import as_number
+from zerotrain.errors import InputError
+
+Place = tuple[str, ...]
+
+_REFERENCE = re.compile(r"\{\{\$(\w+)(?::|\|(int|float|strip|part))\}\}")
+# A shorter value, such as "train", turns up in messages by chance.
+_SHORTEST_HIDDEN = 6
+_hidden: dict[str, str] = {}
+
+
+class Marked:
+    """A value on its way from a file to `check_config`. It passes for text or a number, and knows its origin."""
+
+    plain: Any
+    reference: str
+    secrets: dict[str, str]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Unpickling calls this too, which is how a rank that was not forked learns what to hide.
+        vars(self).update(state)
+        _hidden.update(self.secrets)
+
+
+class _Text(Marked, str):
+    def __repr__(self) -> str:
+        return repr(self.reference)
+
+
+class _Int(Marked, int): ...
+
+
+class _Float(Marked, float): ...
+
+
+def mark(plain: Any, reference: str, secrets: Mapping[str, str]) -> Any:
+    """`plain` is text, a path or a number. `secrets` maps the variables' texts in it to their references."""
+    marked = (_Int if isinstance(plain, int) else _Float if isinstance(plain, float) else _Text)(plain)
+    marked.__setstate__({"plain": plain, "reference": reference, "secrets": dict(secrets)})
+    return marked
+
+
+def reference_to(name: str, reading: str = "") -> str:
+    return f"{{{{${name}{f'|{reading}' if reading else ':'}}}}}"
+
+
+def hide(text: str, also: Mapping[str, str] | None = None) -> str:
+    """`text` with a reference in place of each variable's value that a config of this process holds."""
+    known = {**(also or {}), **_hidden}
+    secrets = {secret: reference for secret, reference in known.items() if len(secret) >= _SHORTEST_HIDDEN}
+    return replace_all(text, {repr(secret)[1:-1]: reference for secret, reference in secrets.items()} | secrets)
+
+
+def replace_all(text: str, replacements: Mapping[str, str]) -> str:
+    """In one pass and the longest first, since one value may lie within another, or within a reference."""
+    choices = [_REFERENCE.pattern, *map(re.escape, sorted(replacements, key=len, reverse=True))]
+    return re.sub("|".join(choices), lambda match: replacements.get(match[0], match[0]), text)
+
+
+def map_leaves(value: Any, change: Callable[[Any, Place], Any], place: Place = ()) -> Any:
+    """`value` with `change` applied inside its dicts and lists. One in which nothing changes is not copied."""
+    if not isinstance(value, dict) and type(value) not in (list, tuple):
+        return change(value, place)
+    before = dict(value.items() if isinstance(value, dict) else enumerate(value))
+    after = {key: map_leaves(item, change, (*place, str(key))) for key, item in before.items()}
+    if all(after[key] is item for key, item in before.items()):
+        return value
+    return after if isinstance(value, dict) else type(value)(after.values())
+
+
+def resolve(leaf: Any, place: Place) -> Any:
+    """`leaf` with the variables' present values in place of its references."""
+    if type(leaf) is not str or not (matches := list(_REFERENCE.finditer(leaf))):
+        return leaf
+    found = {match[0]: _look_up(match[1], match[2], ".".join(place)) for match in matches}
+    plain = found[leaf] if leaf in found else _REFERENCE.sub(lambda match: str(found[match[0]]), leaf)
+    return mark(plain, leaf, {value: reference for reference, value in found.items() if isinstance(value, str)})
+
+
+def not_set(key: str, name: str) -> InputError:
+    return InputError(f"{key} needs the environment variable {name}, which is unset or empty. Set it and start again.")
+
+
+def _look_up(name: str, reading: str | None, key: str) -> Any:
+    if reading == "part":
+        raise InputError(
+            f"{key} was cut out of the environment variable {name}, so it was not stored. "
+            "Use the run's original config, or write the value here."
+        )
+    if not (text := os.environ.get(name)):
+        raise not_set(key, name)
+    if reading not in ("int", "float"):
+        return text.strip() if reading else text
+    if (number := as_number(text)) is None or (reading == "int" and number % 1):
+        raise InputError(f"{key} needs a {'whole ' * (reading == 'int')}number in the environment variable {name}.")
+    return int(number) if reading == "int" else float(number)

@@ -1,0 +1,107 @@
+"""The keys of the optimizer and the schedule that only some of their types use."""
+
+import functools
+import os
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from zerotrain.config.schema import OptimizerConfig, ScheduleConfig
+from zerotrain.errors import InputError
+
+# Section -> its keys that were written for another type than its present one.
+Inherited = dict[str, set[str]]
+
+_ONECYCLE = ("pct_start", "div_factor", "final_div_factor", "cycle_momentum", "base_momentum", "max_momentum")
+_USED_BY: dict[str, dict[str, tuple[str, ...]]] = {
+    "optimizer": {
+        **dict.fromkeys(("betas", "eps", "amsgrad"), ("adam", "adamw")),
+        **dict.fromkeys(("momentum", "nesterov"), ("sgd",)),
+    },
+    "schedule": {
+        "step_size": ("step",),
+        "milestones": ("multistep",),
+        "gamma": ("step", "multistep"),
+        "min_lr": ("cosine",),
+        "custom": ("custom",),
+        **dict.fromkeys(_ONECYCLE, ("onecycle",)),
+    },
+}
+_DEFAULTS: dict[str, Any] = {"optimizer": OptimizerConfig(), "schedule": ScheduleConfig()}
+
+
+class _Switched(dict[str, Any]):
+    """A section whose type was changed. The old type's keys stay, since a later override may change it back."""
+
+    inherited: set[str]
+
+
+def inherit(inherited: Inherited, below: Mapping[str, Any], above: Mapping[str, Any]) -> Inherited:
+    """What is left over from another type once `above`, a child config or overrides, is laid on `below`."""
+    result = dict(inherited)
+    for name, users in _USED_BY.items():
+        old, new = below.get(name), above.get(name)
+        if not isinstance(new, Mapping):
+            continue
+        if not isinstance(old, Mapping) or new.get("_delete_"):
+            result.pop(name, None)
+            continue
+        old_type = old.get("type", _DEFAULTS[name].type)
+        is_left = new.get("type", old_type) != old_type or (name not in inherited and _is_stored(name, old))
+        if is_left or name in inherited:
+            result[name] = (users.keys() & old.keys() if is_left else inherited[name]) - new.keys()
+    return result
+
+
+def remember(values: Mapping[str, Any], inherited: Inherited) -> dict[str, Any]:
+    """A copy of `values` from which `recall` gives `inherited` back."""
+    result = dict(values)
+    for name, keys in inherited.items():
+        if isinstance(result.get(name), Mapping):
+            result[name] = section = _Switched(result[name])
+            section.inherited = keys
+    return result
+
+
+def recall(values: Mapping[str, Any]) -> Inherited:
+    return {name: section.inherited for name in _USED_BY if isinstance(section := values.get(name), _Switched)}
+
+
+def without_refused(values: Mapping[str, Any]) -> dict[str, Any]:
+    """`values` less the inherited keys that the optimizer's new type would refuse."""
+    if not (inherited := recall(values).get("optimizer")):
+        return dict(values)
+    section = values["optimizer"]
+    refused = inherited & ({"amsgrad"} if section.get("type") == "sgd" else {"momentum", "nesterov"})
+    if section.get("amsgrad") == "auto":
+        refused -= {"amsgrad"}
+    return {**values, "optimizer": {key: value for key, value in section.items() if key not in refused}}
+
+
+def report_unused(values: Mapping[str, Any]) -> None:
+    """Warn of keys that have no effect in checked values. Without a schedule's type, they are an error."""
+    for name, users in _USED_BY.items():
+        section, default = values.get(name, {}), _DEFAULTS[name]
+        kind = section.get("type", default.type)
+        excused: Collection[str] = recall(values).get(name, users if _is_stored(name, section) else ())
+        for key, kinds in users.items():
+            # A value such as None or [] is how a child config switches a key off.
+            is_off = key not in section or not (section[key] or getattr(default, key))
+            if is_off or kind in kinds or key in excused:
+                continue
+            choice = " or ".join(f'"{kind}"' for kind in kinds)
+            if name == "schedule" and "type" not in section:
+                raise InputError(f"schedule.{key} needs schedule.type={choice}. With no type, the rate is constant.")
+            _warn(f'{name}.{key} has no effect with {name}.type="{kind}". It belongs to {choice}.')
+
+
+def _is_stored(name: str, section: Mapping[str, Any]) -> bool:
+    """A run's config.json spells out the keys of every type."""
+    return section.keys() >= {"type", *_USED_BY[name]}
+
+
+@functools.cache
+def _warn(text: str) -> None:
+    """Once, though a config is checked several times. Standard output may be reserved for --json."""
+    if os.environ.get("RANK", "0") == "0":
+        print(f"warning: {text}", file=sys.stderr, flush=True)
