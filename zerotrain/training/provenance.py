@@ -1,22 +1,40 @@
-"""Keeps what it takes to tell later what ran. It never reads the environment's variables."""
+"""Keeps what it takes to tell later what ran. People share run folders, so secrets stay out."""
 
-import contextlib
 import importlib.metadata
 import inspect
+import itertools
+import os
 import platform
+import re
 import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from zerotrain.config.references import hide
 from zerotrain.version import __version__
 
+T = TypeVar("T")
+
 _PACKAGE = Path(__file__).resolve().parent.parent
+_FILE_LIMIT, _TOTAL_LIMIT = 2**20, 10 * 2**20
+_TOO_LARGE = "over the limit of 1 MiB for a file or 10 MiB in all"
+_PRIVATE = (
+    *(".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc", "*secret*", "*credential*", "local_settings.py"),
+    *("*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".aws"),
+    *(".netrc", ".npmrc", ".pypirc", ".pgpass", ".htpasswd", "kaggle.json", "token", "token.txt", "*.token"),
+)
+# The user's git settings must not run a program that decrypts a file, nor change the diff's form.
+_DIFF = (
+    *("diff", "HEAD", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--submodule=short"),
+    *("--src-prefix=a/", "--dst-prefix=b/"),
+)
+_GIT_ERRORS = (OSError, subprocess.SubprocessError)
 
 
 def versions(backend: str) -> dict[str, str]:
@@ -27,22 +45,99 @@ def versions(backend: str) -> dict[str, str]:
 def record_start(folder: Path, source_folders: Iterable[str], objects: Iterable[Any]) -> None:
     """Write the command line, the git state and copies of the user's source files into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "command.txt").write_text(shlex.join(sys.argv) + "\n")
+    _write(folder / "command.txt", os.fsencode(shlex.join(map(hide, sys.argv)) + "\n"))
     roots = [Path(name).resolve() for name in (*source_folders, ".")]
-    _record_git(folder, roots[::-1])
-    for name, path in _source_files(roots, objects).items():
-        target = folder / "source" / (name.replace(".", "/") + ("/__init__.py" if path.stem == "__init__" else ".py"))
-        target.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(path, target)
+    left_out = _record_git(folder, roots[::-1]) + _record_sources(folder, _source_files(roots, objects))
+    if left_out:
+        _write(folder / "left_out.txt", os.fsencode("".join(f"{line}\n" for line in left_out)))
 
 
-def _record_git(folder: Path, places: list[Path]) -> None:
+def _record_git(folder: Path, places: list[Path]) -> list[str]:
     for place in places:
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
-            for name, words in [("git_commit.txt", ["rev-parse", "HEAD"]), ("git.diff", ["diff", "HEAD"])]:
-                done = subprocess.run(["git", *words], cwd=place, capture_output=True, check=True, timeout=30)
-                (folder / name).write_bytes(done.stdout)
-            return
+        try:
+            commit, top = _git(place, "rev-parse", "HEAD", "--show-toplevel").splitlines()
+        except _GIT_ERRORS:
+            continue
+        _write(folder / "git_commit.txt", commit + b"\n")
+        try:
+            diff, left_out = _diff(Path(os.fsdecode(top)))
+        except _GIT_ERRORS as error:
+            return [f"git.diff: git failed with {type(error).__name__}"]
+        _write(folder / "git.diff", diff)
+        return [f"git.diff: {line}" for line in left_out]
+    return []
+
+
+def _diff(top: Path) -> tuple[bytes, list[str]]:
+    changed = _names(_git(top, *_DIFF, "--name-only", "-z"))
+    private = _private(top, changed)
+    excluded = [f":(exclude,literal){name}" for name in private]
+    # Git calls a file over the threshold binary, and so names it without reading it.
+    diff = _git(top, "-c", f"core.bigFileThreshold={_FILE_LIMIT}", *_DIFF, "--", ".", *excluded)
+    parts = [part for part in re.split(rb"(?m)^(?=diff --git )", diff) if part]
+    kept = _within_limit(dict(enumerate(map(len, parts))))
+    left_out = [f"{name}: {reason}" for name, reason in private.items()]
+    for i, part in enumerate(parts):
+        if i not in kept or b"\nBinary files " in part:
+            name = os.fsdecode(part.splitlines()[0]).rpartition(" b/")[2]
+            left_out.append(f"{name}: {_TOO_LARGE}{', or binary' * (i in kept)}")
+    return b"".join(parts[i] for i in sorted(kept)), left_out
+
+
+def _record_sources(folder: Path, files: dict[str, Path]) -> list[str]:
+    reasons: dict[Path, str] = {}
+    real = {name: path.resolve() for name, path in files.items()}
+    for parent in {path.parent for path in real.values()}:
+        names = [path.name for path in real.values() if path.parent == parent]
+        reasons |= {parent / name: reason for name, reason in _private(parent, names).items()}
+    kept = _within_limit({name: path.stat().st_size for name, path in real.items() if path not in reasons})
+    for name in kept:
+        target = (
+            folder / "source" / (name.replace(".", "/") + ("/__init__.py" if files[name].stem == "__init__" else ".py"))
+        )
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _write(target, real[name].read_bytes())
+    return [f"source: {name}: {reasons.get(path, _TOO_LARGE)}" for name, path in real.items() if name not in kept]
+
+
+def _private(folder: Path, names: list[str]) -> dict[str, str]:
+    """Those of the files under `folder` that must not be shared, each with the reason."""
+    reasons = {
+        name: "its name suggests secrets"
+        for name in names
+        if any(fnmatchcase(part.lower(), pattern) for part in Path(name).parts for pattern in _PRIVATE)
+    }
+    if not names or not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
+        return reasons
+    # With --no-index, a file counts as ignored even if it is tracked. Status 1 says that none is.
+    listed = b"".join(os.fsencode(f"./{name}\0") for name in names)
+    try:
+        ignored = _names(_git(folder, "check-ignore", "--no-index", "--stdin", "-z", stdin=listed, fine=(0, 1)))
+    except _GIT_ERRORS:
+        return dict.fromkeys(names, "git could not say whether it is ignored") | reasons
+    return {name.removeprefix("./"): "git ignores it" for name in ignored} | reasons
+
+
+def _within_limit(sizes: dict[T, int]) -> set[T]:
+    """The smallest come first, so that one large file does not push out many small ones."""
+    names = sorted((name for name in sizes if sizes[name] <= _FILE_LIMIT), key=sizes.__getitem__)
+    totals = itertools.accumulate(sizes[name] for name in names)
+    return {name for name, total in zip(names, totals, strict=True) if total <= _TOTAL_LIMIT}
+
+
+def _git(place: Path, *words: str, stdin: bytes = b"", fine: tuple[int, ...] = (0,)) -> bytes:
+    done = subprocess.run(["git", *words], cwd=place, input=stdin, capture_output=True, check=False, timeout=30)
+    if done.returncode not in fine:
+        done.check_returncode()
+    return done.stdout
+
+
+def _names(output: bytes) -> list[str]:
+    return [os.fsdecode(name) for name in output.split(b"\0") if name]
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.write_bytes(os.fsencode(hide(os.fsdecode(content))))
 
 
 def _source_files(roots: list[Path], objects: Iterable[Any]) -> dict[str, Path]:
