@@ -83,6 +83,7 @@ def test_quoted_text_survives_a_base_and_a_windows_editor(read, name, text):
         ("a.py", "train = {'steps': 1, 'steps': 2}", "steps is given twice"),
         ("a.yaml", "- 1", "it must hold keys"),
         ("a.yaml", "train: [1\nmodel: 2", "line 2"),
+        ("a.yaml", "train:\n\tsteps: 1", "line 2.*not tabs"),
         ("a.yaml", "_base_: a.yaml", "it is its own _base_"),
     ],
 )

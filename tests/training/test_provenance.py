@@ -73,6 +73,7 @@ def test_the_size_limits_keep_the_small_changes(tmp_path, record):
     assert "+small" in (start / "git.diff").read_text() and not (start / "source" / "weights.py").exists()
     left_out = (start / "left_out.txt").read_text().splitlines()
     assert len(left_out) == 4 and all("over the limit" in line for line in left_out)
+    git(tmp_path / "code", "apply", "--reverse", "--check", start / "git.diff")
 
 
 def test_nothing_is_copied_when_git_cannot_say_what_is_ignored(tmp_path, record, monkeypatch):

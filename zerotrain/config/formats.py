@@ -39,7 +39,8 @@ def parse(text: str, suffix: str) -> Any:
     except yaml.MarkedYAMLError as error:
         # Its own message quotes the line, which may hold a variable's value.
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise InputError(f"{where}{', '.join(filter(None, [error.context, error.problem]))}.") from None
+        hint = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
+        raise InputError(f"{where}{', '.join(filter(None, [error.context, error.problem]))}.{hint}") from None
 
 
 def quoted_parts(text: str, suffix: str) -> list[str]:

@@ -75,12 +75,13 @@ def _diff(top: Path) -> tuple[bytes, list[str]]:
     # Git calls a file over the threshold binary, and so names it without reading it.
     diff = _git(top, "-c", f"core.bigFileThreshold={_FILE_LIMIT}", *_DIFF, "--", ".", *excluded)
     parts = [part for part in re.split(rb"(?m)^(?=diff --git )", diff) if part]
-    kept = _within_limit(dict(enumerate(map(len, parts))))
+    # A binary file's stub would stop `git apply`.
+    texts = {i: len(part) for i, part in enumerate(parts) if b"\nBinary files " not in part}
+    kept = _within_limit(texts)
     left_out = [f"{name}: {reason}" for name, reason in private.items()]
-    for i, part in enumerate(parts):
-        if i not in kept or b"\nBinary files " in part:
-            name = os.fsdecode(part.splitlines()[0]).rpartition(" b/")[2]
-            left_out.append(f"{name}: {_TOO_LARGE}{', or binary' * (i in kept)}")
+    for i in sorted(set(range(len(parts))) - kept):
+        name = os.fsdecode(parts[i].splitlines()[0]).rpartition(" b/")[2]
+        left_out.append(f"{name}: {'' if i in texts else 'binary, or '}{_TOO_LARGE}")
     return b"".join(parts[i] for i in sorted(kept)), left_out
 
 
