@@ -40,7 +40,13 @@ def _write(path: Path, tensors: dict[str, Pending]) -> None:
         if path.suffix == ".safetensors":
             write_tensors(partial, tensors)
         else:
-            torch.save({name: pending.produce() for name, pending in tensors.items()}, partial)
+            whole = {name: pending.produce() for name, pending in tensors.items()}
+            try:
+                torch.save(whole, partial)
+            except KeyError as error:  # torch 2.5 has uint16, uint32 and uint64, but cannot save them.
+                raise InputError(
+                    f"torch {torch.__version__} cannot write {path}: {error.args[0]}. Export as .safetensors."
+                ) from None
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

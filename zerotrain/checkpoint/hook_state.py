@@ -1,35 +1,101 @@
-"""Hooks' state without pickle: JSON values in the manifest, and tensors in a file beside it."""
+"""Hooks' state without pickle: JSON values in the manifest, and tensors and arrays in a file beside it."""
 
+import io
+from collections import Counter, OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
+from zerotrain.checkpoint.tensor_file import check_storable, stored_shape
 from zerotrain.errors import InputError
 
 HOOK_FILE = "hooks.safetensors"
-_TENSOR = "__tensor__"
+# {_MARK: key} stands for a tensor, and {_MARK: [kind, content]} for anything else that JSON lacks. A second reserved
+# key would change the meaning of released checkpoints whose hooks happen to use it.
+_MARK = "__tensor__"
+_MAPPINGS: dict[str, type] = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 
 
 def split_tensors(state: Any, tensors: dict[str, torch.Tensor], where: str) -> Any:
-    """`state` as JSON values. Each tensor moves to `tensors` and leaves its key behind."""
-    if isinstance(state, torch.Tensor):
-        tensors[where] = state
-        return {_TENSOR: where}
-    if isinstance(state, Mapping) and all(isinstance(key, str) for key in state):
-        return {key: split_tensors(value, tensors, f"{where}/{key}") for key, value in state.items()}
-    if isinstance(state, list | tuple):
-        return [split_tensors(value, tensors, f"{where}/{i}") for i, value in enumerate(state)]
-    if state is None or isinstance(state, str | int | float):
-        return state
-    raise InputError(
-        f"{where}: a hook's state may hold numbers, text, tensors, lists and dicts with text keys, not {state!r}."
-    )
+    """`state` as JSON values. A host copy of each tensor and array goes to `tensors`, and leaves its key behind."""
+    return _split(state, tensors, where, ())
 
 
 def join_tensors(state: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    if isinstance(state, dict):
-        if _TENSOR in state:
-            return tensors[state[_TENSOR]]
-        return {key: join_tensors(value, tensors) for key, value in state.items()}
-    return [join_tensors(value, tensors) for value in state] if isinstance(state, list) else state
+    """The state that `split_tensors` was given. It shares no memory with `tensors`, which may map a file."""
+    if isinstance(state, list):
+        return [join_tensors(value, tensors) for value in state]
+    if not isinstance(state, dict):
+        return state
+    match state.get(_MARK):
+        case None:
+            return {key: join_tensors(value, tensors) for key, value in state.items()}
+        case ["array", key]:
+            return np.load(io.BytesIO(tensors[key].numpy().tobytes()), allow_pickle=False)
+        case ["scalar", [dtype, digits]]:
+            return np.frombuffer(bytes.fromhex(digits), dtype)[0]
+        case ["tuple", values]:
+            return tuple(join_tensors(values, tensors))
+        case [kind, pairs]:
+            return _MAPPINGS[kind](dict(join_tensors(pairs, tensors)))
+        case key:
+            return tensors[key].clone()
+
+
+def _split(state: Any, tensors: dict[str, torch.Tensor], where: str, outer: tuple[int, ...]) -> Any:
+    def inner(value: Any, place: object) -> Any:
+        return _split(value, tensors, f"{where}/{place}", (*outer, id(state)))
+
+    if id(state) in outer:
+        raise InputError(f"{where}: a hook's state cannot contain itself. Leave this entry out of state_dict().")
+    if isinstance(state, torch.Tensor):
+        return {_MARK: _put(_host_copy(state, where), tensors, where)}
+    if type(state) in (np.ndarray, np.memmap) and not state.dtype.hasobject:
+        # As a .npy file, since numpy has many dtypes that safetensors lacks.
+        file = io.BytesIO()
+        np.save(file, state, allow_pickle=False)
+        return {_MARK: ["array", _put(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), tensors, where)]}
+    # Before Python's own numbers: np.float64 is a float.
+    if isinstance(state, np.generic) and not isinstance(state, np.void):
+        scalar = np.asarray(state)
+        return {_MARK: ["scalar", [scalar.dtype.str, scalar.tobytes().hex()]]}
+    if isinstance(state, Mapping):
+        kind = type(state).__name__ if type(state) in _MAPPINGS.values() else "dict"
+        if kind == "dict" and all(type(key) is str and key != _MARK for key in state):
+            return {key: inner(value, key) for key, value in state.items()}
+        return {_MARK: [kind, [[inner(key, "(a key)"), inner(value, key)] for key, value in state.items()]]}
+    if isinstance(state, list | tuple):
+        values = [inner(value, i) for i, value in enumerate(state)]
+        return values if isinstance(state, list) else {_MARK: ["tuple", values]}
+    if state is None or isinstance(state, str | int | float):
+        return state
+    found = type(state).__name__ + (f" of dtype {state.dtype}" if isinstance(state, np.ndarray) else "")
+    raise InputError(
+        f"{where}: a hook's state may hold numbers, text, tensors, plain numpy arrays, lists, tuples and dicts, "
+        f"not this {found}. Convert it in state_dict(), and back in load_state_dict()."
+    )
+
+
+def _host_copy(tensor: torch.Tensor, where: str) -> torch.Tensor:
+    check_storable(where, tensor.dtype)
+    # A DTensor, say, has no memory of its own.
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or wrapper:
+        raise InputError(
+            f"{where}: a sparse, nested, distributed or meta tensor cannot be saved. "
+            "Give a plain tensor with values in state_dict(), such as to_dense() or full_tensor() returns."
+        )
+    stored_shape(where, tensor.dtype, tuple(tensor.shape))
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _put(tensor: torch.Tensor, tensors: dict[str, torch.Tensor], where: str) -> str:
+    # safetensors takes only valid UTF-8, which a file's name, used as a key, need not be.
+    key = where.encode(errors="replace").decode()
+    # state["a/b"] and state["a"]["b"] have the same place, as have state[1] and state["1"].
+    while key in tensors:
+        key += "'"
+    tensors[key] = tensor
+    return key

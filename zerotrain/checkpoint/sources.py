@@ -4,7 +4,7 @@ import math
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from zerotrain.checkpoint.manifest import Manifest
+from zerotrain.checkpoint.tensor_file import FLOAT4
 from zerotrain.engines.state import MASK, WEIGHT
 from zerotrain.errors import InputError
 
@@ -23,12 +24,33 @@ def masks_file(weights: Path) -> Path:
     return weights.with_suffix(".masks.safetensors")
 
 
-def _open(path: Path) -> Any:
-    try:
-        # Mapped pages would count as this process's memory.
-        return safe_open(path, "pt", backend="pread")
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{path} is not a whole safetensors file: {error}") from None
+class _TensorFile:
+    """A safetensors file. Its shapes are torch's, which count float4 numbers in pairs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            # Mapped pages would count as this process's memory.
+            self._file = safe_open(path, "pt", backend="pread")
+        except (SafetensorError, OSError) as error:
+            raise InputError(f"{path} is not a whole safetensors file: {error}") from None
+
+    def keys(self) -> list[str]:
+        return self._file.keys()
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        shape = self._file.get_slice(key).get_shape()
+        return (*shape[:-1], shape[-1] // 2) if self._is_float4(key) else tuple(shape)
+
+    def whole(self, key: str) -> torch.Tensor:
+        # safetensors 0.8 reads float4 only whole, and only from a mapped file.
+        return (safe_open(self.path, "pt") if self._is_float4(key) else self._file).get_tensor(key)
+
+    def rows(self, key: str, start: int, stop: int) -> torch.Tensor:
+        return (self.whole(key) if self._is_float4(key) else self._file.get_slice(key))[start:stop]
+
+    def _is_float4(self, key: str) -> bool:
+        return self._file.get_slice(key).get_dtype() == FLOAT4
 
 
 class Source(ABC):
@@ -48,7 +70,7 @@ class CheckpointSource(Source):
         self.path, self.manifest = folder, manifest
         self.first_names = {other: name for name, e in manifest.entries.items() for other in (name, *e["aliases"])}
         self.shapes = {other: tuple(manifest.entries[name]["shape"]) for other, name in self.first_names.items()}
-        self._files: dict[str, Any] = {}
+        self._files: dict[str, _TensorFile] = {}
         self._pieces: dict[str, list[tuple[str, int, int]]] = {}
         for file, record in manifest.files.items():
             for key, (start, stop) in record["pieces"].items():
@@ -58,7 +80,12 @@ class CheckpointSource(Source):
         return name in self.shapes and kind in self._entry(name)["kinds"]
 
     def dtype(self, name: str, kind: str) -> torch.dtype:
-        return torch.bool if kind == MASK else getattr(torch, self._entry(name)["dtype"])
+        stored = "bool" if kind == MASK else self._entry(name)["dtype"]
+        if not hasattr(torch, stored):
+            raise InputError(
+                f"{self.path} holds {name} as {stored}, which torch {torch.__version__} lacks. Upgrade it."
+            )
+        return getattr(torch, stored)
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
         key = f"{kind}/{self.first_names[name]}"
@@ -67,8 +94,8 @@ class CheckpointSource(Source):
             low, high = max(start, first), min(stop, last)
             if low < high:
                 if file not in self._files:
-                    self._files[file] = _open(self.path / file)
-                run[low - start : high - start] = self._files[file].get_slice(key)[low - first : high - first]
+                    self._files[file] = _TensorFile(self.path / file)
+                run[low - start : high - start] = self._files[file].rows(key, low - first, high - first)
         return run
 
     def whole(self, name: str, kind: str) -> torch.Tensor:
@@ -84,16 +111,16 @@ class FileSource(Source):
     def __init__(self, path: Path) -> None:
         self.path = path
         if path.suffix == ".safetensors":
-            file = _open(path)
-            shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
-            self._get = file.get_tensor
+            file = _TensorFile(path)
+            shapes = {key: file.shape(key) for key in file.keys()}  # noqa: SIM118
+            self._get: Callable[[str], torch.Tensor] = file.whole
         else:
             tensors = _load_pth(path)
             shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
             self._get = tensors.__getitem__
         self.shapes = shapes
         self._prefix = ""
-        self._masks = _open(masks_file(path)) if masks_file(path).exists() else None
+        self._masks = _TensorFile(masks_file(path)) if masks_file(path).exists() else None
 
     def drop_prefix(self, prefix: str) -> None:
         if all(name.startswith(prefix) for name in self.shapes):
@@ -106,7 +133,7 @@ class FileSource(Source):
         return kind == WEIGHT and name in self.shapes
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        tensor = self._masks.get_tensor(name) if self._masks and kind == MASK else self._get(self._prefix + name)
+        tensor = self._masks.whole(name) if self._masks and kind == MASK else self._get(self._prefix + name)
         return tensor.detach().reshape(-1)[start:stop]
 
 

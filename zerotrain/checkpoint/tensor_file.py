@@ -11,18 +11,31 @@ from typing import NamedTuple
 import torch
 import xxhash
 
+from zerotrain.errors import InputError
+
+FLOAT4 = "F4"
+# By name, since an older torch lacks some.
 _CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
+    "torch.float64": "F64",
+    "torch.float32": "F32",
+    "torch.float16": "F16",
+    "torch.bfloat16": "BF16",
+    "torch.float8_e4m3fn": "F8_E4M3",
+    "torch.float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "torch.float8_e5m2": "F8_E5M2",
+    "torch.float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "torch.float8_e8m0fnu": "F8_E8M0",
+    "torch.float4_e2m1fn_x2": FLOAT4,
+    "torch.complex64": "C64",
+    "torch.int64": "I64",
+    "torch.int32": "I32",
+    "torch.int16": "I16",
+    "torch.int8": "I8",
+    "torch.uint64": "U64",
+    "torch.uint32": "U32",
+    "torch.uint16": "U16",
+    "torch.uint8": "U8",
+    "torch.bool": "BOOL",
 }
 _BLOCK_BYTES = 2**22
 
@@ -39,6 +52,26 @@ class Pending(NamedTuple):
         return cls(tensor.dtype, tuple(tensor.shape), lambda: tensor)
 
 
+def check_storable(name: str, dtype: torch.dtype) -> None:
+    """Refuse the tensor `name` if safetensors has no such dtype."""
+    if str(dtype) not in _CODES:
+        instead = "torch.view_as_real(tensor)" if dtype.is_complex else "a plain integer or float tensor"
+        raise InputError(
+            f"{name} cannot be saved, because safetensors has no {dtype}. Keep it as {instead}. "
+            "A buffer that need not be saved can be registered with persistent=False."
+        )
+
+
+def stored_shape(name: str, dtype: torch.dtype, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape in the file. safetensors counts float4 numbers, where torch counts pairs of them."""
+    check_storable(name, dtype)
+    if _CODES[str(dtype)] != FLOAT4:
+        return shape
+    if not shape:
+        raise InputError(f"{name} cannot be saved, because safetensors has no scalar {dtype}. Give it the shape (1,).")
+    return (*shape[:-1], 2 * shape[-1])
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Pending]) -> str:
     """Write the file through to the disk, and return its checksum."""
     # Widest first, so that every tensor is aligned.
@@ -48,7 +81,8 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending]) -> str:
     for key in order:
         dtype, shape, _ = tensors[key]
         end = offset + math.prod(shape) * dtype.itemsize
-        header[key] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [offset, end]}
+        shape = stored_shape(key, dtype, shape)
+        header[key] = {"dtype": _CODES[str(dtype)], "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -62,10 +96,16 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending]) -> str:
         put(struct.pack("<Q", len(text)) + text)
         for key in order:
             if math.prod(tensors[key].shape):
-                put(tensors[key].produce().detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                put(_bytes_of(tensors[key].produce()))
         file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # One element counts as contiguous whatever its stride, and a view as bytes needs the stride 1.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def file_checksum(path: Path) -> str:

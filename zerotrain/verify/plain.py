@@ -28,7 +28,11 @@ class PlainLoop:
         )
         self.fetcher = training_fetcher(config, dataset, (config.train.steps or 0) * batch_size)
         with devices.as_default(config.engine.build_on_device):
-            self.model = build_seeded(config, config.model, "model").float().train().to(devices.current())
+            self.model = build_seeded(config, config.model, "model").train().to(devices.current())
+        for tensor in (*self.model.parameters(), *self.model.buffers()):
+            # A float8 or float4 table stays as it is under the engines, and torch cannot widen the latter.
+            if tensor.is_floating_point() and tensor.itemsize > 1:
+                tensor.data = tensor.data.float()
         devices.set_arithmetic(config.engine.tf32, config.engine.cudnn_benchmark)
         self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         self.optimizer = self._optimizer(amsgrad)
