@@ -14,7 +14,7 @@ from benchmarks.arena import TUNED, ZEROTRAIN, Arena, configs_of, mebibytes, par
 from benchmarks.peers.loop import train_peer
 from zerotrain.bench.measure import Effort, with_steps
 from zerotrain.checkpoint.load import load_checkpoint
-from zerotrain.checkpoint.save import save_checkpoint
+from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.store import open_sound
 from zerotrain.cli import options
 from zerotrain.config.resolving import to_json
@@ -68,7 +68,7 @@ def save_and_load(folder: Path, repeats: int, config: Config) -> tuple[Cost, Cos
         job.step(next(batches))
 
     def save(parent: Path) -> None:
-        save_checkpoint(parent / "step_00000001", job.engine, {"step": 1}, {}, to_json(config))
+        save_checkpoint(parent / "step_00000001", job.engine, Contents({"step": 1}, to_json(config), {}, {}))
 
     def load() -> None:
         source = open_sound(folder / "step_00000001")

@@ -39,8 +39,8 @@ class Project:
     def train(self, *flags, into="run", **settings):
         return self.zerotrain("train", "toy.json", "--work-dir", into, *flags, **settings)
 
-    def start(self, *flags, into="run"):
-        return Command("train", "toy.json", "--work-dir", into, *flags, cwd=self.folder)
+    def start(self, *flags, into="run", **settings):
+        return Command("train", "toy.json", "--work-dir", into, *flags, cwd=self.folder, **settings)
 
     def weights(self, run="run"):
         return load_file(self.folder / run / "model.safetensors")

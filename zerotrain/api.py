@@ -1,7 +1,8 @@
 """Training from Python. Run the script alone for one rank, or under torchrun or an engine's launcher for several."""
 
+import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from zerotrain.engines.engine import Engine
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.memory.budget import apply_budget
-from zerotrain.runtime import console, host_memory, launching, ranks, slurm
+from zerotrain.runtime import console, devices, host_memory, launching, ranks, seeds, slurm, watchdog
 from zerotrain.training import start
 from zerotrain.training.start import TrainResult
 
@@ -33,10 +34,12 @@ def train(
     The engine takes over the model's parameters, so read the trained ones from `work_dir / "model.safetensors"`.
     """
     values = override(config, {"work_dir": str(work_dir)} if work_dir else {})
-    backend = _join(check_config(values).engine)
-    resume = resume if isinstance(resume, bool) else Path(resume)
-    checked = check_config(apply_budget(override(values, {"engine.backend": backend}), "python", resume))
-    return start.train(checked, "python", resume, Path(finetune) if finetune else None)
+    settings, resume = check_config(values).engine, resume if isinstance(resume, bool) else Path(resume)
+    with _as_found(), watchdog.watching(settings.timeout, interactive=True):
+        backend = _join(settings)
+        with console.captured():
+            checked = check_config(apply_budget(override(values, {"engine.backend": backend}), "python", resume))
+            return start.train(checked, "python", resume, Path(finetune) if finetune else None)
 
 
 def wrap(
@@ -58,6 +61,21 @@ def wrap(
         check_section(EngineConfig, {**(engine or {}), "backend": backend}, "engine"),
         check_section(OptimizerConfig, optimizer or {}, "optimizer"),
     )
+
+
+@contextlib.contextmanager
+def _as_found() -> Iterator[None]:
+    """The process group stays, since the engines keep hold of it and the program may go on to use it."""
+    variables, threads, scheduler = dict(os.environ), torch.get_num_threads(), os.sched_getscheduler(0)
+    try:
+        with seeds.state_kept(gpu=False), devices.arithmetic_kept():
+            yield
+    finally:
+        os.environ.clear()
+        os.environ.update(variables)
+        torch.set_num_threads(threads)
+        if os.sched_getscheduler(0) != scheduler:
+            os.sched_setscheduler(0, scheduler, os.sched_param(0))
 
 
 def _join(engine: EngineConfig) -> str:

@@ -12,7 +12,8 @@ from torch import nn
 
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.config.schema import Config
-from zerotrain.data.loader import Fetcher, load
+from zerotrain.data.fetcher import Fetcher
+from zerotrain.data.loader import load
 from zerotrain.data.stream import SampleStream
 from zerotrain.engines.model.precision import autocast
 from zerotrain.engines.optimizers import group_names

@@ -53,7 +53,8 @@ def test_a_killed_rank_is_named(project):
 
 def test_a_silent_peer_is_an_error_after_the_timeout(project):
     project.configure({"model.fault": "stall", "data.shuffle": False, "engine.timeout": 5})
-    one_message(project.train("--nproc", 2, ok=False), "rank 0 lost contact", "engine.timeout")
+    done = project.train("--nproc", 2, ok=False)
+    one_message(done, "engine.timeout", "rank 1 is stuck while computing step 4", "time.sleep(600)", "rank 0 waits")
 
 
 def test_help_imports_nothing_heavy():

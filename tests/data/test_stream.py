@@ -7,7 +7,7 @@ from torch.utils.data import DistributedSampler
 from tests.contract.models import Features, Movable, Pair, Slotted
 from tests.toy import Points
 from zerotrain.data.batches import to_device
-from zerotrain.data.loader import Fetcher
+from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.stream import Draw, SampleStream
 from zerotrain.errors import InputError
 

@@ -11,7 +11,7 @@ import torch
 from zerotrain.checkpoint.tensor_file import check_storable, stored_shape
 from zerotrain.errors import InputError
 
-HOOK_FILE = "hooks.safetensors"
+HOOK_FILES = "hooks"
 # {_MARK: key} stands for a tensor, and {_MARK: [kind, content]} for anything else that JSON lacks. A second reserved
 # key would change the meaning of released checkpoints whose hooks happen to use it.
 _MARK = "__tensor__"

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 
-from zerotrain.checkpoint.hook_state import HOOK_FILE, join_tensors
+from zerotrain.checkpoint.hook_state import HOOK_FILES, join_tensors
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
 from zerotrain.checkpoint.store import open_sound
 from zerotrain.engines.engine import Engine
@@ -83,8 +82,8 @@ def load_checkpoint(engine: Engine, source: CheckpointSource) -> dict[str, Any]:
                 # Where AMSGrad was off, the running maximum starts from the moment itself.
                 saved = kind if source.has(name, kind) else kind.removeprefix("max_")
                 shard.tensors[kind].copy_(source.read(name, saved, shard.start, shard.stop))
-    tensors: dict[str, torch.Tensor] = load_file(source.path / HOOK_FILE) if HOOK_FILE in manifest.files else {}
-    return join_tensors(manifest.hooks, tensors)
+    name_of_file = next((name for name in manifest.files if name.startswith(HOOK_FILES)), None)
+    return join_tensors(manifest.hooks, load_file(source.path / name_of_file) if name_of_file else {})
 
 
 def _check_resumable(state: State, source: CheckpointSource) -> None:

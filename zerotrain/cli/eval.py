@@ -37,13 +37,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _evaluate(weights: Path, results: Path | None, drawings: Path | None, as_json: bool, config: Config) -> None:
     from zerotrain.checkpoint.load import load_weights, open_weights
-    from zerotrain.runtime import console, ranks
+    from zerotrain.runtime import console, guard, ranks, watchdog
     from zerotrain.training.evaluation import Evaluator
     from zerotrain.training.job import build_engine
 
     source, evaluator = open_weights(weights), Evaluator(config)
     with contextlib.closing(build_engine(config, blank=True)) as engine:
         load_weights(engine.state, source, strict=True)
-        scores = evaluator.run(engine, results, drawings)
+        with watchdog.watching(config.engine.timeout, ()), guard.plainly():
+            scores = evaluator.run(engine, results, drawings)
     if ranks.rank() == 0:
         console.print_result(format_scores(scores, as_json))

@@ -8,6 +8,7 @@ from typing import Any
 from zerotrain.cli import options
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
+from zerotrain.runtime import signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zerotrain.cli.ranked import run_on_ranks
+    with signals.exiting_cleanly():
+        from zerotrain.cli.ranked import run_on_ranks
 
-    values = options.config_values(arguments)
-    work = functools.partial(_train, values, options.run_name(arguments), arguments.resume, arguments.finetune)
-    return run_on_ranks(work, options.with_backend(check_config(values)), arguments.nproc)
+        values = options.config_values(arguments)
+        work = functools.partial(_train, values, options.run_name(arguments), arguments.resume, arguments.finetune)
+        config = options.with_backend(check_config(values))
+        return run_on_ranks(work, config, arguments.nproc, stop_on=signals.STOP_SIGNALS)
 
 
 def _train(values: dict[str, Any], name: str, resume: bool | Path, finetune: Path | None, config: Config) -> None:

@@ -1,12 +1,13 @@
 """Parses YAML and JSON so that a value means what was typed, and no key hides another."""
 
+import itertools
 import json
 import re
 from typing import Any
 
 import yaml
 
-from zerotrain.config.numbers import plain_number
+from zerotrain.config.numbers import plain_number, small_padded
 from zerotrain.errors import InputError
 
 _TAG = "tag:yaml.org,2002:"
@@ -29,6 +30,21 @@ class _Loader(_Base):
     def construct_document(self, node: yaml.Node) -> Any:
         _refuse_repeats(node, "", set())
         return super().construct_document(node)
+
+    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Any:
+        _tag_small_padded(node.value)
+        return super().construct_sequence(node, deep)
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        for item in (item for pair in node.value for item in pair):
+            _tag_small_padded([item])
+        return super().construct_mapping(node, deep)
+
+
+def _tag_small_padded(nodes: list[yaml.Node]) -> None:
+    plain = [node for node in nodes if isinstance(node, yaml.ScalarNode) and not node.style]
+    for node in itertools.compress(plain, small_padded([node.value for node in plain])):
+        node.tag = _TAG + "int"
 
 
 def parse(text: str, suffix: str) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 
 # 000010 is a frame and 2011_09_26 a date, so zeros in front and odd groups of digits make a word text.
 _WHOLE = r"(?:0|[1-9][0-9]*|[1-9][0-9]{0,2}(?:_[0-9]{3})+)"
@@ -24,6 +25,16 @@ def as_number(text: str) -> int | float | None:
 def plain_number(word: str) -> int | float | None:
     """The number that an unquoted word is, for a place where text would do as well."""
     return as_number(word) if _PLAINLY.fullmatch(word) else None
+
+
+def small_padded(words: Sequence[str]) -> list[bool]:
+    """Which of a list's words are numbers from 00 to 07. YAML reads those rightly, so configs rely on it.
+
+    Beside a larger one, such as 000010, they are all names.
+    """
+    padded = [word for word in words if re.fullmatch("0[0-9]+", word)]
+    numbers = set(padded) if max(map(int, padded), default=0) < 8 else set()
+    return [word in numbers for word in words]
 
 
 def as_seconds(text: str) -> int | float | None:

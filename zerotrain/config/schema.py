@@ -33,6 +33,7 @@ class DataConfig:
     batch_size_per_rank: Count | None = None
     shuffle: bool = True
     workers: Natural = 0
+    on_error: Literal["stop", "skip"] = "stop"
     augmentations_off: AugmentationsOff | None = None
 
     def __post_init__(self) -> None:
@@ -170,6 +171,7 @@ class EvaluationConfig:
     every_steps: Count | None = None
     every_epochs: Count | None = None
     batch_size: Count | None = None
+    trial: bool = True
 
 
 @dataclass(frozen=True)
@@ -182,9 +184,13 @@ class BestMetric:
 class CheckpointConfig:
     every_steps: Count | None = None
     every_epochs: Count | None = None
-    every_seconds: Positive | None = None
+    every_seconds: Positive | Literal["auto"] | None = "auto"
     keep: Count = 3
     best: BestMetric | None = None
+
+    def __post_init__(self) -> None:
+        if self.every_seconds == "auto":
+            object.__setattr__(self, "every_seconds", None if self.every_steps or self.every_epochs else 1800.0)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from zerotrain.config.numbers import plain_number
+from zerotrain.config.numbers import plain_number, small_padded
 
 _BRACKETS = {"[": "]", "(": ")"}
 # A quote opens a string only where an item starts, so that an apostrophe is a letter.
@@ -16,7 +16,7 @@ def parse_word(text: str) -> Any:
     # mmengine's manual puts lists in quotes, which reach us when no shell is in between.
     if _QUOTED.fullmatch(text) and _is_bracketed(text[1:-1]):
         text = text[1:-1]
-    return _value(text)
+    return _values([text])[0] if text.strip() else ""
 
 
 def _value(text: str) -> Any:
@@ -37,7 +37,8 @@ def _value(text: str) -> Any:
 
 
 def _values(items: list[str]) -> list[Any]:
-    return [_value(item) for item in (items if items[-1].strip() else items[:-1])]
+    words = [item.strip() for item in (items if items[-1].strip() else items[:-1])]
+    return [int(word) if small else _value(word) for word, small in zip(words, small_padded(words), strict=True)]
 
 
 def _is_bracketed(text: str) -> bool:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -70,6 +71,17 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
         return pinned(item).to(device, non_blocking=True) if device.type == "cuda" else item.to(device)
 
     return map_tensors(batch, move, method="to")
+
+
+def self_contained(value: Any) -> Any:
+    """`value` on the host, in memory of its own. A view would keep all of its base, or a worker's shared file."""
+
+    def copied(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.detach().clone()
+        return item.copy() if isinstance(item, np.ndarray) else item
+
+    return map_tensors(to_device(value, "cpu"), copied, method="__array__")
 
 
 def to_host_at_once(value: Any) -> Any:

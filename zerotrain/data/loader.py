@@ -1,92 +1,83 @@
 """Loads the micro-batches that a stream names, the same with any number of workers."""
 
 import contextlib
+import functools
+import itertools
+import os
 import signal
-from collections.abc import Generator, Iterable, Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
-from zerotrain.config.checking import suggestion
 from zerotrain.data.batches import pinned
+from zerotrain.data.fetcher import Fetcher, MicroBatch
 from zerotrain.data.stream import Draw
-from zerotrain.errors import InputError
-from zerotrain.runtime import devices, seeds
-from zerotrain.runtime.launching import STOP_SIGNALS
+from zerotrain.errors import InputError, TrainingError
+from zerotrain.runtime import children, devices, signals
+
+# How long a worker may take to end by itself.
+_LEAVING_SECONDS = 1.0
 
 
-class MicroBatch(NamedTuple):
-    batch: Any
-    samples: list[int]
+@contextlib.contextmanager
+def load(fetcher: Fetcher, requests: Iterable[list[Draw]], workers: int) -> Iterator[Iterator[MicroBatch]]:
+    """The micro-batches for `requests`, in order. Workers start with the first, and live as long as the context."""
+    with contextlib.ExitStack() as cleanup:
+        yield _micro_batches(fetcher, requests, workers, cleanup)
 
 
-def check_dataset(dataset: Any, key: str) -> None:
-    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-        raise InputError(f"{key} must be a map-style data set, with __len__ and __getitem__.")
-    if len(dataset) == 0:
-        raise InputError(f"{key} has no samples.")
-
-
-class Fetcher(Dataset[Any]):
-    """Reads and collates a list of draws. From epoch `off_from`, the augmentations in `off` are left out."""
-
-    def __init__(self, dataset: Any, seed: int, off: Iterable[str] = (), off_from: int = 0) -> None:
-        self.dataset, self.seed, self.off, self.off_from = dataset, seed, frozenset(off), off_from
-        known = list(getattr(dataset, "augmentations", ()))
-        for name in sorted(self.off.difference(known)):
-            raise InputError(f'data.augmentations_off: data.train has no "{name}". {suggestion(name, known)}')
-
-    def fetch(self, draws: list[Draw]) -> MicroBatch:
-        samples = []
-        with seeds.state_kept(gpu=False):
-            for draw in draws:
-                if self.off:
-                    # The epoch comes with each request, so long-lived workers need no message.
-                    self.dataset.augmentations_off = self.off if draw.epoch >= self.off_from else frozenset()
-                seeds.seed_host(seeds.derive("sample", self.seed, *draw))
-                samples.append(self.dataset[draw.sample])
-            batch = getattr(self.dataset, "collate", default_collate)(samples)
-        return MicroBatch(batch, [draw.sample for draw in draws])
-
-    def __getitem__(self, draws: Any) -> MicroBatch | InputError:
-        try:
-            return self.fetch(draws)
-        except InputError as error:
-            # Raised in a worker, it would come back wrapped in a traceback.
-            return error
-
-
-def load(
-    fetcher: Fetcher, requests: Iterable[list[Draw]], workers: int
-) -> contextlib.AbstractContextManager[Iterator[MicroBatch]]:
-    """The micro-batches for `requests`, in order. Workers read ahead, and live as long as the context."""
-    return contextlib.closing(_micro_batches(fetcher, requests, workers))
-
-
-def _micro_batches(fetcher: Fetcher, requests: Iterable[list[Draw]], workers: int) -> Generator[MicroBatch, None, None]:
+def _micro_batches(
+    fetcher: Fetcher, requests: Iterable[list[Draw]], workers: int, cleanup: contextlib.ExitStack
+) -> Iterator[MicroBatch]:
+    ahead, awaited = itertools.tee(requests)
     loader = DataLoader(
-        fetcher,
-        sampler=requests,
+        _Requests(fetcher),
+        sampler=ahead,
         batch_size=None,
         collate_fn=_Loaded,
         num_workers=workers,
         pin_memory=devices.on_gpu(),
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=functools.partial(_settle_worker, os.getpid()),
         multiprocessing_context="fork" if workers else None,
         generator=torch.Generator(),
     )
-    items = iter(loader)
-    try:
-        for loaded in items:
-            if isinstance(loaded.item, InputError):
-                raise loaded.item
-            yield loaded.item
-    finally:
-        # They ignore SIGTERM, so they must be told.
+    with signals.deferred():
+        items: Any = iter(loader)
         if workers:
-            items._shutdown_workers()  # type: ignore[attr-defined]
+            cleanup.callback(_end_workers, items)
+            # torch would raise a worker's death wherever this rank happens to be, even in a step or a save.
+            torch._C._remove_worker_pids(id(items))
+            items._worker_pids_set = False
+    for draws in awaited:
+        try:
+            item = next(items).item
+        except Exception:
+            for status in filter(None, (worker.exitcode for worker in getattr(items, "_workers", ()))):
+                cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+                raise TrainingError(
+                    f"A loader worker ended with {cause} before it had delivered "
+                    f"{fetcher.name([draw.sample for draw in draws])}. If memory ran out, lower data.workers."
+                ) from None
+            raise
+        if isinstance(item, InputError):
+            raise item
+        yield item
+
+
+class _Requests(Dataset[Any]):
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.fetcher = fetcher
+
+    def __getitem__(self, draws: Any) -> MicroBatch | InputError:
+        try:
+            return self.fetcher.fetch(draws)
+        except InputError as error:
+            # Raised in a worker, it would come back wrapped in a traceback.
+            return error
 
 
 @dataclass
@@ -99,7 +90,24 @@ class _Loaded:
         return _Loaded(pinned(self.item))
 
 
-def _ignore_stop_signals(_worker: int) -> None:
-    """A stop signal often goes to the whole process group, and the rank still needs data to finish its step."""
-    for number in STOP_SIGNALS:
+def _settle_worker(rank_pid: int, _worker: int) -> None:
+    children.die_with(rank_pid)
+    # A stop signal often goes to the whole process group, and a worker's death would turn that into an error.
+    for number in signals.STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+
+
+def _end_workers(items: Any) -> None:
+    """torch asks them to leave, and then sends SIGTERM, which they ignore."""
+
+    def kill() -> None:
+        for worker in items._workers:
+            worker.kill()
+
+    timer = threading.Timer(_LEAVING_SECONDS, kill)
+    timer.start()
+    try:
+        items._shutdown_workers()
+    finally:
+        timer.cancel()
+        kill()

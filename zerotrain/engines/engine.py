@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +34,7 @@ class StepResult:
     grad_norm: float
     overflow: bool = False
     nonfinite_parameters: list[str] = field(default_factory=list)
+    nonfinite_buffers: list[str] = field(default_factory=list)
 
 
 class Engine:
@@ -101,7 +103,7 @@ class Engine:
         clip_norm: float | None = None,
         clip_value: float | None = None,
     ) -> StepResult:
-        """Update the weights, unless a loss or a gradient on any rank is not finite. Rates stay until changed."""
+        """Update the weights, unless any rank's loss, gradient or buffer is not finite. Rates stay until changed."""
         if self._pending is not None or len(self._losses) != self.config.accumulate:
             raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
         (losses, shares), self._losses = zip(*self._losses, strict=True), []
@@ -111,12 +113,14 @@ class Engine:
             if name in gradients:
                 gradients[name].masked_fill_(~alive.to(gradients[name].device), 0)
         # The step's one wait for the device.
-        own_squares, self.last_losses = to_host_at_once((self._sum_of_squares(gradients), list(losses)))
+        own_squares, self.last_losses, flags = to_host_at_once(
+            (self._sum_of_squares(gradients), list(losses), self._buffers.inspect())
+        )
         own_loss = sum(float(part.total) * share for part, share in zip(self.last_losses, shares, strict=True) if share)
-        squares, loss = ranks.sums(float(own_squares), own_loss)
+        squares, loss, spoilt, changed = ranks.sums(float(own_squares), own_loss, *map(any, flags))
         norm = math.sqrt(squares) / scale
-        if not math.isfinite(norm + loss):
-            return self._skip(gradients, loss, norm)
+        if spoilt or not math.isfinite(norm + loss):
+            return self._skip(gradients, loss, norm, bool(spoilt))
         if clip_value:
             for gradient in gradients.values():
                 limit = min(clip_value * scale, torch.finfo(gradient.dtype).max)
@@ -127,7 +131,7 @@ class Engine:
             self.state.create_moments(0)
         self._factor = min(1.0, clip_norm / (norm + 1e-6) if clip_norm else 1.0) / scale
         self._adapter.update()
-        self._buffers.average()
+        self._buffers.share(bool(changed))
         self.loss_scale.after_update()
         self.updates += 1
         return StepResult(applied=True, loss=loss, grad_norm=norm)
@@ -149,8 +153,8 @@ class Engine:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The model's whole state_dict, as host copies with fp32 weights, on every rank."""
-        self.equalise_buffers()
-        tensors = self.state.read()
+        with self.buffers_set_aside():
+            tensors = self.state.read()
         return {other: tensors[name] for name, entry in self.state.entries.items() for other in (name, *entry.aliases)}
 
     def read_gradients(self) -> dict[str, torch.Tensor]:
@@ -164,6 +168,10 @@ class Engine:
 
     def equalise_buffers(self) -> None:
         self._buffers.equalise()
+
+    def buffers_set_aside(self) -> AbstractContextManager[None]:
+        """For saving and evaluating, which use rank 0's buffers and must leave no trace on any rank's."""
+        return self._buffers.set_aside()
 
     def describe(self) -> dict[str, Any]:
         """What really runs."""
@@ -189,16 +197,18 @@ class Engine:
             return torch.zeros(())
         return torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
 
-    def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float) -> StepResult:
-        overflow = self.loss_scale.dynamic and math.isfinite(loss)
+    def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float, spoilt: bool) -> StepResult:
+        overflow = self.loss_scale.dynamic and math.isfinite(loss) and not spoilt
         finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
-        here = [name for name in gradients if not finite[name]]
-        anywhere = {name for names in ranks.gather(here) for name in names}
+        here = [name for name in gradients if not finite[name]], self._buffers.spoilt_names() if spoilt else []
+        parameters, buffers = (set().union(*names) for names in zip(*ranks.gather(here), strict=True))
         self._adapter.discard()
         self._buffers.undo()
         if overflow:
             self.loss_scale.after_overflow()
-        return StepResult(False, loss, norm, overflow, [name for name in self.state.entries if name in anywhere])
+        return StepResult(
+            False, loss, norm, overflow, [n for n in self.state.entries if n in parameters], sorted(buffers)
+        )
 
     def _set_rates(self, lr: float | None, momentum: float | None) -> None:
         for group in self._adapter.param_groups:

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+import xxhash
 from torch import nn
 
 from zerotrain.engines import optimizers
@@ -99,6 +100,14 @@ class State:
     def read(self, kind: str = WEIGHT) -> dict[str, torch.Tensor]:
         """Whole host copies of every tensor of one kind, on every rank."""
         return {name: self.gather(name, shard, kind) for name, shard in self.shards().items() if kind in shard.tensors}
+
+    def fingerprint(self) -> bytes:
+        """It changes when a weight, a buffer or a mask of this rank does."""
+        digest = xxhash.xxh3_128()
+        for shard in self.shards().values():
+            for tensor in (shard.tensors[kind] for kind in (WEIGHT, MASK) if len(shard.tensors.get(kind, ()))):
+                digest.update(tensor.cpu().view(torch.uint8).numpy().data)
+        return digest.digest()
 
     def create_moments(self, updates: int) -> None:
         """Give the optimizer its state, which it would only create at its first step, and set its step count."""

@@ -24,7 +24,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.data.batches import map_tensors, to_device
-from zerotrain.data.loader import Fetcher
+from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.stream import Draw
 from zerotrain.engines.losses import parse_losses
 from zerotrain.engines.model.precision import autocast, keep_fp32, weight_dtype
@@ -158,7 +158,8 @@ def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bo
         trainable=_count(p for p in model.parameters() if p.requires_grad),
         frozen=_count(p for p in model.parameters() if not p.requires_grad),
         largest_parameter=max((parameter.numel() for parameter in model.parameters()), default=0),
-        buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
+        # A step keeps a copy, to go back to if it is skipped.
+        buffer_bytes=2 * sum(buffer.nbytes for buffer in model.buffers()),
         has_batch_norm=any(isinstance(m, _BatchNorm) and m.training and n in called for n, m in model.named_modules()),
         is_real=is_real,
     )

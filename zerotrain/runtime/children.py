@@ -29,7 +29,7 @@ def start_child(work: Callable[[], Any], scratch: Path) -> BaseProcess:
     if devices.on_gpu():
         _write(work, scratch)
         work = functools.partial(os.execv, sys.executable, [sys.executable, "-P", "-c", _RUN, str(scratch)])
-    child = multiprocessing.get_context("fork").Process(target=_main, args=(work,))
+    child = multiprocessing.get_context("fork").Process(target=_main, args=(work, os.getpid()))
     child.start()
     return child
 
@@ -46,7 +46,13 @@ def _write(work: Callable[[], Any], path: Path) -> None:
             ) from None
 
 
-def _main(work: Callable[[], Any]) -> None:
-    # A child must not outlive a parent that was killed.
+def die_with(parent: int) -> None:
+    """Have the system kill this process when its parent ends, even by SIGKILL."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _main(work: Callable[[], Any], parent: int) -> None:
+    die_with(parent)
     work()

@@ -14,6 +14,8 @@ from typing import IO, Any, TextIO
 
 from tqdm import tqdm
 
+from zerotrain.config.references import hide
+
 log = logging.getLogger("zerotrain")
 
 # The real standard output and error, while file descriptors 1 and 2 lead to the log.
@@ -35,7 +37,7 @@ class _Screen(io.FileIO):
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        text = ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        text = ("warning: " if record.levelno >= logging.WARNING else "") + hide(record.getMessage())
         log_only(text)
         if os.environ.get("RANK", "0") == "0":
             tqdm.write(text, file=sys.stdout)
@@ -56,6 +58,11 @@ def silence() -> None:
     sys.stdout = sys.stderr
 
 
+def terminal() -> TextIO:
+    """The real standard output."""
+    return _terminal[0] if _terminal else sys.stdout
+
+
 def errors() -> TextIO:
     """The terminal's error stream."""
     return _terminal[1] if _terminal else sys.stderr
@@ -72,6 +79,34 @@ def capture(stdout_is_reserved: bool = False) -> None:
     _early_log = tempfile.TemporaryFile()  # noqa: SIM115
     _point_at(_early_log.fileno())
     sys.stdout = err if stdout_is_reserved else out
+
+
+@contextlib.contextmanager
+def captured() -> Iterator[None]:
+    """`capture` inside a program that goes on afterwards. Its own prints and logging stay where they were."""
+    global _terminal
+    if _terminal:
+        yield
+        return
+    stdout = sys.stdout
+    capture()
+    assert _terminal and _early_log
+    screens = dict(zip((sys.__stdout__, sys.__stderr__), _terminal, strict=True))
+    # A notebook's streams do not lead to the descriptors.
+    sys.stdout = screens.get(stdout, stdout)
+    loggers = [logging.root, logging.getLogger("__main__")]
+    handlers: list[Any] = [h for logger in loggers for h in logger.handlers if type(h) is logging.StreamHandler]
+    streams = [handler.setStream(screens.get(handler.stream, handler.stream)) for handler in handlers]
+    try:
+        yield
+    finally:
+        _flush()
+        for handler, stream in zip(handlers, streams, strict=True):
+            handler.setStream(stream or handler.stream)
+        for fd, screen in zip((1, 2), _terminal, strict=True):
+            os.dup2(screen.fileno(), fd)
+        _early_log.close()
+        sys.stdout, _terminal = stdout, None
 
 
 def log_to(path: Path) -> None:
@@ -113,7 +148,7 @@ def muted() -> Iterator[None]:
 
 def print_result(text: str) -> None:
     """Print on the real standard output, even if that is reserved."""
-    print(text, file=_terminal[0] if _terminal else sys.stdout, flush=True)
+    print(text, file=terminal(), flush=True)
 
 
 def log_only(text: str) -> None:
@@ -125,7 +160,7 @@ def log_only(text: str) -> None:
 
 def announce(text: str) -> None:
     """Tell the terminal from this rank, whichever it is, even inside `chatter`."""
-    print(text, file=errors(), flush=True)
+    print(hide(text), file=errors(), flush=True)
 
 
 def _point_at(fd: int) -> None:
@@ -135,5 +170,7 @@ def _point_at(fd: int) -> None:
 
 def _flush() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__):
-        if stream:
-            stream.flush()
+        # What waits for a full disk is only a log.
+        with contextlib.suppress(OSError):
+            if stream:
+                stream.flush()

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -50,6 +51,17 @@ def without_tf32() -> Iterator[None]:
         yield
     finally:
         _allow_tf32(before)
+
+
+@contextlib.contextmanager
+def arithmetic_kept() -> Iterator[None]:
+    cudnn: Any = torch.backends.cudnn
+    convolutions = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
+    before = _allows_tf32(), convolutions, cudnn.benchmark
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
 
 
 def _allows_tf32() -> bool:

@@ -1,6 +1,7 @@
 """Ends every rank when one fails, and shows the first error once."""
 
 import contextlib
+import functools
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from zerotrain.config.references import hide
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import console, ranks
 
@@ -30,9 +32,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 @contextlib.contextmanager
 def fail_together() -> Iterator[None]:
     """Run the body on a joined rank. If it raises on any rank, all exit with a non-zero status."""
-    store = _shared_store()
     finished = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(store, finished), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(_store(), finished), daemon=True)
     if ranks.size() > 1:
         watcher.start()
     try:
@@ -40,16 +41,20 @@ def fail_together() -> Iterator[None]:
         ranks.barrier()
     except BaseException as error:
         finished.set()
-        _fail(store, error)
+        fail(error)
     finished.set()
     if watcher.is_alive():
         watcher.join()
 
 
-def _shared_store() -> Any:
-    store = dist.distributed_c10d._get_default_store()
-    # A connection of its own stays free while the main thread waits on the store.
-    return dist.PrefixStore("zerotrain", store.clone() if hasattr(store, "clone") else store)
+def shared_store(prefix: str = "failure") -> Any:
+    """A connection of its own, which stays free while the main thread waits on the store."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    return dist.PrefixStore(f"zerotrain/{prefix}", store.clone() if hasattr(store, "clone") else store)
+
+
+# Opening a connection to a store that is gone takes minutes, so the one for ending a job is opened once.
+_store = functools.cache(shared_store)
 
 
 def _watch(store: Any, finished: threading.Event) -> None:
@@ -57,63 +62,68 @@ def _watch(store: Any, finished: threading.Event) -> None:
     while not finished.wait(_POLL_SECONDS):
         try:
             if store.check(["shown"]) and not finished.is_set():
-                _leave(store, 1)
+                leave(1)
         except RuntimeError:
             return
 
 
-def _fail(store: Any, error: BaseException) -> NoReturn:
+def fail(error: BaseException) -> NoReturn:
+    """End this rank from any thread. Of all ranks that do so, the first shows its error."""
     status, answered = 2 if isinstance(error, InputError) else 1, threading.Event()
     if console.errors() is not sys.stderr:
         with contextlib.suppress(OSError):
-            traceback.print_exception(error)
+            sys.stderr.write(hide("".join(traceback.format_exception(error))))
 
-    def leave_alone() -> None:
+    def leave_alone() -> NoReturn:
         if not answered.is_set():
             console.announce(_describe(error))
         os._exit(status)
 
     # A call to a store on a host that has gone silent waits for as long as TCP does.
+    threading.Timer(_LINGER_SECONDS, lambda: answered.is_set() or leave_alone()).start()
     threading.Timer(3 * _LINGER_SECONDS, leave_alone).start()
     if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
         # The peer's own error says more, so let it come first.
         time.sleep(2 * _POLL_SECONDS)
-    try:
-        first = store.add("failures", 1) == 1
-    except RuntimeError:
-        first = True
-    answered.set()
-    if first:
-        console.announce(_describe(error))
     with contextlib.suppress(RuntimeError):
+        store = _store()
+        first = store.add("failures", 1) == 1
+        answered.set()
         if first:
+            console.announce(_describe(error))
             store.set("shown", "yes")
         _wait_until(lambda: store.check(["shown"]))
-    _leave(store, status)
+        leave(status)
+    leave_alone()
 
 
-def _describe(error: BaseException) -> str:
-    where = f"rank {ranks.rank()}"
+def explain(error: BaseException) -> str:
+    """What went wrong and on which rank. Only an error that zerotrain did not foresee needs a traceback."""
+    where, text = f"rank {ranks.rank()}", "\n".join([str(error), *getattr(error, "__notes__", ())]).rstrip()
     if isinstance(error, TrainingError) or (isinstance(error, InputError) and ranks.size() == 1):
-        return f"error: {error}"
+        return text
     if isinstance(error, InputError):
-        return f"error ({where}): {error}"
-    if isinstance(error, KeyboardInterrupt):
-        return "Interrupted."
+        return text if text.startswith("rank ") else f"{where}: {text}"
     if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
-        return f"error: {where} lost contact with another rank, or waited past engine.timeout: {error}"
-    text = f"error: {where} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
+        return f"{where} lost contact with another rank, or waited past engine.timeout: {text}"
+    text = f"{where} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
     if is_out_of_memory(error):
         text += "\nOut of memory. `zerotrain plan CONFIG --memory SIZE` says what fits, and --memory SIZE applies it."
     return text
 
 
-def _leave(store: Any, status: int) -> NoReturn:
+def _describe(error: BaseException) -> str:
+    if isinstance(error, KeyboardInterrupt):
+        return " ".join(["Interrupted.", *getattr(error, "__notes__", ())])
+    return f"error: {explain(error)}"
+
+
+def leave(status: int) -> NoReturn:
     with contextlib.suppress(RuntimeError):
-        store.add("left", 1)
-        # Rank 0 may host the store, which the others need to learn that the error was shown.
-        if ranks.rank() == 0:
-            _wait_until(lambda: store.add("left", 0) >= ranks.size())
+        if ranks.has_joined():
+            _store().add("left", 1)
+            # Rank 0 may host the store, which the others need to learn that the job is ending.
+            _wait_until(lambda: ranks.rank() > 0 or _store().add("left", 0) >= ranks.size())
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     # An ordinary exit would wait for collectives that can no longer finish.

@@ -1,5 +1,6 @@
 """Starts local ranks, and tells which launcher started this process."""
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -15,15 +16,27 @@ from typing import Any
 import psutil
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, slurm
+from zerotrain.runtime import console, signals, slurm
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _GRACE_SECONDS = 10.0
+_WORD_VARIABLE = "ZEROTRAIN_LAST_WORD"
 
 
 def under_launcher() -> bool:
     slurm.adopt_task()
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def launcher_pid() -> int | None:
+    """The parent, if it is torchrun or DeepSpeed's launcher. Any other may be a shell that is free to leave."""
+    return os.getppid() if {"TORCHELASTIC_RUN_ID", "CROSS_RANK"} & set(os.environ) else None
+
+
+def leave_word(text: str) -> None:
+    """What `run_ranks` should add if it has to report that a rank was killed."""
+    if path := os.environ.get(_WORD_VARIABLE):
+        with contextlib.suppress(OSError):
+            Path(path).write_text(f"\n{text}")
 
 
 def launcher_commands() -> list[str]:
@@ -74,12 +87,13 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
             children.start_child(functools.partial(_rank_main, target, i, count, folder), Path(folder, f"work{i}"))
             for i in range(count)
         ]
-        previous = {number: signal.signal(number, _forward_to(processes)) for number in STOP_SIGNALS}
-        try:
-            return _supervise(processes)
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        heard: set[int] = set()
+        with signals.handled(signals.STOP_SIGNALS, functools.partial(_forward, processes, heard)):
+            status = _supervise(processes, heard, Path(folder, "word"))
+    if status - 128 in heard:
+        # The ranks were too young to answer the signal, so this process does.
+        signal.raise_signal(status - 128)
+    return status
 
 
 def _rank_main(target: Callable[[], Any], rank: int, count: int, folder: str) -> None:
@@ -87,27 +101,28 @@ def _rank_main(target: Callable[[], Any], rank: int, count: int, folder: str) ->
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ[INIT_METHOD_VARIABLE] = f"file://{folder}/store"
+    os.environ[_WORD_VARIABLE] = f"{folder}/word"
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     target()
 
 
-def _forward_to(processes: Sequence[Any]) -> Callable[[int, Any], None]:
-    def forward(number: int, _frame: Any) -> None:
-        for process in processes:
-            if process.is_alive():
-                os.kill(process.pid, number)
-
-    return forward
+def _forward(processes: Sequence[Any], heard: set[int], number: int, _frame: Any) -> None:
+    heard.add(number)
+    for process in processes:
+        if process.is_alive():
+            os.kill(process.pid, number)
 
 
-def _supervise(processes: Sequence[Any]) -> int:
+def _supervise(processes: Sequence[Any], heard: set[int], word: Path) -> int:
     while any(p.is_alive() for p in processes) and not any(p.exitcode for p in processes):
         time.sleep(0.02)
     failed = [(rank, p.exitcode) for rank, p in enumerate(processes) if p.exitcode]
     killed = [(rank, signal.Signals(-code)) for rank, code in failed if code < 0]
-    for rank, number in killed[:1]:
+    for rank, number in [(rank, number) for rank, number in killed if number not in heard][:1]:
         cause = " If memory ran out, `zerotrain plan` says what fits." if number == signal.SIGKILL else ""
-        console.announce(f"error: rank {rank} was ended by {number.name}.{cause}")
+        console.announce(
+            f"error: rank {rank} was ended by {number.name}.{cause}{word.read_text() if word.exists() else ''}"
+        )
     deadline = time.monotonic() + (0 if killed else _GRACE_SECONDS)
     for process in processes:
         while process.is_alive() and time.monotonic() < deadline:

@@ -18,18 +18,20 @@ INIT_METHOD_VARIABLE = "ZEROTRAIN_INIT_METHOD"
 
 # Decisions travel on a gloo group of their own, so they neither wait for the GPU nor queue behind gradients.
 _control: Any = None
+# A rank whose hook has failed votes while the others may be in that hook's own collectives. The two must not meet.
+_votes: Any = None
+# The watchdog names the rank that holds a job up, so it must come before a collective's own timeout.
+_HEAD_START_SECONDS = 10
 
 
 def join(timeout_seconds: float) -> None:
-    """Join the job that a launcher started, or make a job of one rank. A second call does nothing."""
-    global _control
-    if _control is not None and dist.is_initialized():
-        return
-    timeout = timedelta(seconds=timeout_seconds)
+    """Join the job that a launcher started, or make a job of one rank. A second call only sets the variables."""
+    global _control, _votes
+    timeout = timedelta(seconds=timeout_seconds + _HEAD_START_SECONDS)
     backend = "nccl" if devices.on_gpu() else "gloo"
     slurm.adopt_task()
     launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if not launched and not dist.is_initialized():
+    if not launched and size() == 1:
         # The engines read these variables even when the group exists.
         os.environ.update(RANK="0", WORLD_SIZE="1")
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -43,13 +45,19 @@ def join(timeout_seconds: float) -> None:
         # this scheduling class, which they inherit, do not preempt. Small collectives get about 3 times quicker.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if has_joined():
+        return
     if not dist.is_initialized():
         place, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         store = _launchers_store(place, count, timeout) if launched else dist.HashStore()
         dist.init_process_group(backend, store=store, rank=place, world_size=count, timeout=timeout)
-    _control = dist.new_group(backend="gloo", timeout=timeout)
+    _control, _votes = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
     if devices.on_gpu() and largest(local_rank >= devices.count())[0]:
         _refuse_shared_gpus()
+
+
+def has_joined() -> bool:
+    return _votes is not None and dist.is_initialized()
 
 
 def _refuse_shared_gpus() -> None:
@@ -94,12 +102,16 @@ def sums(*values: float) -> list[float]:
     return total(torch.tensor(values, dtype=torch.float64)).tolist()
 
 
-def largest(*values: int) -> list[int]:
+def largest(*values: int, group: Any = None) -> list[int]:
     """Each value's maximum over all ranks."""
-    tensor = torch.tensor(values)
+    tensor = torch.tensor(values, dtype=torch.int64)
     if size() > 1:
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_control)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=group or _control)
     return tensor.tolist()
+
+
+def vote(*values: int) -> list[int]:
+    return largest(*values, group=_votes)
 
 
 def stack(tensor: torch.Tensor) -> torch.Tensor:

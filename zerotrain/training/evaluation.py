@@ -1,19 +1,24 @@
 """Scores the model on data.val, sharded over all ranks, with each sample counted once."""
 
+import copy
 import functools
+import itertools
 import time
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.schema import Config
-from zerotrain.data.batches import to_device
-from zerotrain.data.loader import Fetcher, MicroBatch, load
+from zerotrain.config.checking import suggestion
+from zerotrain.config.schema import BestMetric, Config
+from zerotrain.data.batches import self_contained, to_device
+from zerotrain.data.fetcher import Fetcher, MicroBatch
+from zerotrain.data.loader import load
 from zerotrain.data.stream import Draw
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import parse_losses
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, ranks, seeds
+from zerotrain.runtime import devices, guard, ranks, seeds
 from zerotrain.training.job import build_dataset, build_seeded, loss_weight
 
 
@@ -30,6 +35,7 @@ class Evaluator:
             self._require("compute", "Evaluation")
         per_rank = config.data.batch_size_per_rank or (config.data.batch_size or 1) // ranks.size()
         self.batch_size = config.evaluation.batch_size or max(1, per_rank // config.engine.accumulate)
+        self._seconds = 0.0
 
     def run(self, engine: Engine, results: Path | None = None, drawings: Path | None = None) -> dict[str, float]:
         """The scores, on every rank. The metric writes result files to `results` and draws into `drawings`."""
@@ -37,41 +43,62 @@ class Evaluator:
             if folder:
                 self._require(method, flag)
                 folder.mkdir(parents=True, exist_ok=True)
-        engine.equalise_buffers()
+        records, seconds = self.collect(engine, len(self.dataset), drawings)
+        scoring = functools.partial(self._score, records if ranks.rank() == 0 else None, seconds, results)
         with seeds.state_kept():
-            records, seconds = self._collect(engine, drawings)
-            everyones = [record for of_rank in ranks.gather_on_first(records) for record in of_rank]
-            in_order = [record for _, record in sorted(everyones, key=lambda pair: pair[0])]
-            scores = ranks.from_first(self._score(in_order, results) if ranks.rank() == 0 else {})
-        return {**scores, "inference_seconds_per_sample": ranks.sums(seconds)[0] / len(self.dataset)}
+            scores = guard.attempt("computing the scores", scoring, dispensable=True)
+        # A stop signal that comes after the scores must not throw them away.
+        guard.agree(may_stop=guard.agree(scores is None, may_stop=False)[0])
+        return ranks.from_first(scores or {})
 
-    def _collect(self, engine: Engine, drawings: Path | None) -> tuple[list[tuple[int, Any]], float]:
-        count, size = len(self.dataset), self.batch_size
+    def collect(self, engine: Engine, count: int, drawings: Path | None = None) -> tuple[list[Any], float]:
+        """The records of the first `count` samples, in order and on rank 0, and the model's seconds for them."""
+        size, fetcher = self.batch_size, Fetcher(self.dataset, self.config.train.seed, key="data.val")
         batches = [[Draw(0, i) for i in range(start, min(start + size, count))] for start in range(0, count, size)]
         mine = batches[ranks.rank() :: ranks.size()]
         records: list[tuple[int, Any]] = []
-        seconds = 0.0
-        with load(Fetcher(self.dataset, self.config.train.seed), mine, self.config.data.workers) as loaded:
-            for micro_batch in loaded:
-                seeds.seed_all(seeds.derive("evaluation", self.config.train.seed, micro_batch.samples[0]))
-                batch = to_device(micro_batch.batch, devices.current())
-                started = time.perf_counter()
-                output = engine.infer(functools.partial(self._predictor(engine.model), batch))
-                devices.synchronize()
-                seconds += time.perf_counter() - started
-                records += self._records(engine.model, output, batch, micro_batch)
-                if drawings:
-                    self.metric.draw(output, batch, drawings)  # type: ignore[union-attr]
-        if len(mine) * ranks.size() < len(batches):
-            # The others still need this rank's shards for their last batch.
-            engine.infer(lambda: None)
-        return records, seconds
+        self._seconds, workers = 0.0, min(self.config.data.workers, len(mine))
+        with engine.buffers_set_aside(), seeds.state_kept(), load(fetcher, mine, workers) as loaded:
+            # A rank with no batch left still lends the others its shards.
+            for _, draws in itertools.zip_longest(batches[:: ranks.size()], mine, fillvalue=list[Draw]()):
+                samples = fetcher.name([draw.sample for draw in draws])
+                micro_batch = guard.attempt(f"reading {samples}", next, loaded, None, dispensable=True)
+                predicting = functools.partial(self._predict, engine.model, micro_batch)
+                found = engine.infer(functools.partial(guard.attempt, f"predicting {samples}", predicting))
+                if found is not None:
+                    scoring = functools.partial(self._records, engine.model, found, micro_batch, drawings)
+                    records += guard.attempt(f"scoring {samples}", scoring, dispensable=True) or []
+                guard.agree()
+        everyones = [record for of_rank in ranks.gather_on_first(records) for record in of_rank]
+        return [record for _, record in sorted(everyones, key=lambda pair: pair[0])], ranks.sums(self._seconds)[0]
 
-    def _predictor(self, model: Any) -> Any:
-        return model if self.metric is None else getattr(model, "predict", model)
+    def compute(self, records: Sequence[Any]) -> Any:
+        return _weighted_means(records) if self.metric is None else self.metric.compute(records)
 
-    def _records(self, model: Any, output: Any, batch: Any, micro_batch: MicroBatch) -> list[tuple[int, Any]]:
-        samples = micro_batch.samples
+    def with_spare_metric(self) -> "Evaluator | None":
+        """A twin whose metric shares no state with this one's, if there can be one."""
+        twin = copy.copy(self)
+        try:
+            spec = copy.deepcopy(self.config.evaluation.metric)
+        except Exception:  # An object's own way of being copied may raise anything.
+            return None
+        with seeds.state_kept():
+            twin.metric = build_seeded(self.config, spec, "evaluation.metric")
+        return twin
+
+    def _predict(self, model: Any, micro_batch: MicroBatch | None) -> tuple[Any, Any] | None:
+        if micro_batch is None:
+            return None
+        seeds.seed_all(seeds.derive("evaluation", self.config.train.seed, micro_batch.samples[0]))
+        batch = to_device(micro_batch.batch, devices.current())
+        started = time.perf_counter()
+        output = (model if self.metric is None else getattr(model, "predict", model))(batch)
+        devices.synchronize()
+        self._seconds += time.perf_counter() - started
+        return output, batch
+
+    def _records(self, model: Any, found: tuple[Any, Any], micro_batch: Any, drawings: Path | None) -> list[Any]:
+        (output, batch), samples = found, micro_batch.samples
         if self.metric is None:
             losses = parse_losses(output, devices.current())
             values = {name: float(value) for name, value in {**losses.entries, "loss": losses.total}.items()}
@@ -79,21 +106,46 @@ class Evaluator:
         records = list(self.metric.process(output, batch))
         if len(records) != len(samples):
             raise InputError(f"evaluation.metric's process gave {len(records)} records for {len(samples)} samples.")
-        return list(zip(samples, to_device(records, "cpu"), strict=True))
+        records = self_contained(records)
+        if drawings:
+            self.metric.draw(output, batch, drawings)
+        return list(zip(samples, records, strict=True))
 
-    def _score(self, records: list[Any], results: Path | None) -> dict[str, float]:
-        if self.metric is None:
-            return _weighted_means(records)
+    def _score(self, records: list[Any] | None, seconds: float, results: Path | None) -> dict[str, float]:
+        if records is None:
+            return {}
         if results:
-            self.metric.write(records, results)
-        return {str(name): float(value) for name, value in self.metric.compute(records).items()}
+            self.metric.write(records, results)  # type: ignore[union-attr]
+        return as_scores(self.compute(records), seconds / len(self.dataset))
 
     def _require(self, method: str, user: str) -> None:
         if not hasattr(self.metric, method):
             raise InputError(f"{user} needs an evaluation.metric with a `{method}` method.")
 
 
-def _weighted_means(records: list[tuple[float, dict[str, float]]]) -> dict[str, float]:
+def as_scores(found: Any, seconds_per_sample: float) -> dict[str, float]:
+    """What a metric's `compute` returned, as numbers by name."""
+    if not hasattr(found, "items"):
+        raise InputError(f"evaluation.metric's compute must return a dict of numbers, not {type(found).__name__}.")
+    scores = {}
+    for name, value in found.items():
+        try:
+            scores[str(name)] = float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise InputError(
+                f'evaluation.metric\'s score "{name}" must be one number, not a {type(value).__name__}. '
+                f'Give each value a name of its own, such as "{name}/0".'
+            ) from None
+    return scores | {"inference_seconds_per_sample": seconds_per_sample}
+
+
+def best_score(scores: Mapping[str, float], best: BestMetric) -> float:
+    if best.key not in scores:
+        raise InputError(f'checkpoint.best.key: no score is called "{best.key}". {suggestion(best.key, scores)}')
+    return scores[best.key]
+
+
+def _weighted_means(records: Sequence[tuple[float, dict[str, float]]]) -> dict[str, float]:
     sums: dict[str, float] = defaultdict(float)
     weights: dict[str, float] = defaultdict(float)
     for weight, values in records:

@@ -10,7 +10,8 @@ from typing import Any
 
 from zerotrain.config.building import add_import_paths, build
 from zerotrain.config.schema import Config
-from zerotrain.data.loader import Fetcher, MicroBatch, check_dataset, load
+from zerotrain.data.fetcher import Fetcher, MicroBatch, check_dataset
+from zerotrain.data.loader import load
 from zerotrain.data.stream import SampleStream
 from zerotrain.engines import support
 from zerotrain.engines.engine import Engine, StepResult
@@ -31,6 +32,19 @@ class Progress:
     evaluated_at: int | None = None
     best_step: int | None = None
     best_value: float | None = None
+    # The size of data.train.
+    samples: int | None = None
+    # A hook has asked for the end, and the run has not got there yet.
+    ending: bool = False
+    # Replaced samples: in all, and in the last epoch that had one.
+    bad_samples: int = 0
+    bad_epoch: int = 0
+    bad_in_epoch: int = 0
+
+    def fit_to(self, samples: int) -> None:
+        """On a data set of another size, go on in the same epoch."""
+        epoch, offset = divmod(self.position, self.samples or samples)
+        self.position, self.samples = epoch * samples + min(offset, samples), samples
 
 
 @dataclass(frozen=True)
@@ -62,11 +76,11 @@ def build_engine(config: Config, blank: bool = False) -> Engine:
 
 def training_fetcher(config: Config, dataset: Any, end: int) -> Fetcher:
     """`end` is the position at which a run that is measured in steps ends."""
-    off = config.data.augmentations_off
+    off, skip = config.data.augmentations_off, config.data.on_error == "skip"
     if off is None:
-        return Fetcher(dataset, config.train.seed)
+        return Fetcher(dataset, config.train.seed, skip=skip)
     epochs = config.train.epochs or -(-end // len(dataset))
-    return Fetcher(dataset, config.train.seed, off.names, epochs - off.last_epochs)
+    return Fetcher(dataset, config.train.seed, off.names, epochs - off.last_epochs, skip=skip)
 
 
 def loss_weight(model: Any, micro_batch: MicroBatch) -> float:
@@ -96,6 +110,7 @@ class Job:
             ranks.size(),
             config.engine.accumulate,
         )
+        self.progress.fit_to(len(self.dataset))
         step, position = self.progress.step, self.progress.position
         self.total_steps = config.train.steps or step + self.stream.steps_for(config.train.epochs or 0, position)
         self.schedule = Schedule(
@@ -109,6 +124,10 @@ class Job:
         """The epoch in which the next step begins, from 0."""
         return self.progress.position // self.stream.length
 
+    def tell_epoch(self, epoch: int) -> None:
+        if hasattr(self.engine.model, "set_epoch"):
+            self.engine.model.set_epoch(epoch)  # type: ignore[operator]
+
     @contextlib.contextmanager
     def batches(self) -> Iterator[Iterator[list[MicroBatch]]]:
         """This rank's micro-batches for each remaining step."""
@@ -120,8 +139,7 @@ class Job:
     def step(self, micro_batches: Sequence[MicroBatch], after: Callable[[str], None] = lambda _phase: None) -> Outcome:
         """One optimizer step. `after` is told as each "forward", "backward" and "optimizer" phase ends."""
         engine, train, progress = self.engine, self.config.train, self.progress
-        if hasattr(engine.model, "set_epoch"):
-            engine.model.set_epoch(self.epoch)  # type: ignore[operator]
+        self.tell_epoch(self.epoch)
         shares = self._loss_shares(micro_batches)
         for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
             seeds.seed_forward(train.seed, progress.step, ranks.rank(), i)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from zerotrain.data.loader import MicroBatch
+from zerotrain.data.fetcher import MicroBatch
 from zerotrain.runtime import ranks
 from zerotrain.training.job import Outcome
 
@@ -23,7 +23,10 @@ def explain(step: int, outcome: Outcome, micro_batches: Sequence[MicroBatch]) ->
     lines = [line for found, _ in everyones for line in found]
     if not lines:
         lines = ["every loss entry is finite; the step took", *(samples for _, samples in everyones[:16])]
-    if names := outcome.result.nonfinite_parameters:
-        more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-        lines.append(f"gradients of {', '.join(names[:8])}{more}")
+    result = outcome.result
+    for kind, names in [("gradients of", result.nonfinite_parameters), ("the buffers", result.nonfinite_buffers)]:
+        if names:
+            lines.append(f"{kind} {', '.join(names[:8])}" + (f" and {len(names) - 8} more" if len(names) > 8 else ""))
+    if result.nonfinite_buffers and math.isfinite(result.loss):
+        lines.append("if a buffer is meant to hold NaN, register it with persistent=False")
     return f"Non-finite values at step {step}:\n  " + "\n  ".join(lines)

@@ -1,5 +1,7 @@
 """Chooses the run folder, and holds it against other runs."""
 
+import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -7,6 +9,7 @@ import re
 import socket
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,12 +43,23 @@ def default_folder(name: str, resuming: bool) -> Path:
     return Path("runs") / (name if number == 1 else f"{name}-{number}")
 
 
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def fate(path: Path, found: Path | None) -> str:
+    if found is None:
+        return f"The run folder {path} was removed, or its disk is gone."
+    return f"The run folder {path} was moved to {found}. Give that as --work-dir from now on."
+
+
 class RunFolder:
     """All ranks make one together. Rank 0 holds the lock until `close`, or until it dies."""
 
     def __init__(self, path: Path, may_hold_a_run: bool) -> None:
         self.path = ranks.from_first(path.absolute())
         self._lock: IO[str] | None = None
+        self._descriptor: int | None = None
         if problem := ranks.from_first(self._claim(may_hold_a_run) if ranks.rank() == 0 else None):
             self.close()
             raise InputError(problem)
@@ -54,18 +68,54 @@ class RunFolder:
 
     def write_json(self, name: str, content: Any) -> None:
         if ranks.rank() == 0:
-            partial = self.path / f"{name}.partial"
-            partial.write_text(json.dumps(content, indent=2) + "\n")
-            partial.replace(self.path / name)
+            with self.writing():
+                partial = self.path / f"{name}.partial"
+                partial.write_text(json.dumps(content, indent=2) + "\n")
+                partial.replace(self.path / name)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """Say in plain words if the folder is gone, full or read-only."""
+        try:
+            yield
+            self._check_in_place()
+        except OSError as error:
+            self._check_in_place()
+            way_out = "Make room" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Make it writable"
+            raise InputError(
+                f"Cannot write to the run folder {self.path}: {error.strerror or error}. "
+                f"{way_out}, or go on in another --work-dir with --resume {shown(self.path)}."
+            ) from None
+
+    def follow(self) -> Path | None:
+        """Where the folder is now, if it still exists. That becomes its path. All ranks call this."""
+        found = ranks.from_first(self._location() if ranks.rank() == 0 else None)
+        self.path = found or self.path
+        return found
 
     def close(self) -> None:
         if self._lock:
             self._lock.close()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+
+    def _check_in_place(self) -> None:
+        if ranks.rank() == 0 and (found := self._location()) != self.path:
+            raise InputError(fate(self.path, found))
+
+    def _location(self) -> Path | None:
+        assert self._descriptor is not None
+        for path in (self.path, Path(f"/proc/self/fd/{self._descriptor}").readlink()):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(path.stat(), os.fstat(self._descriptor)):
+                    return path
+        return None
 
     def _claim(self, may_hold_a_run: bool) -> str | None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = (self.path / _LOCK).open("a")
+            self._descriptor = os.open(self.path, os.O_RDONLY)
         except OSError as error:
             return f"Cannot write to the run folder {self.path}: {error.strerror}. Choose another with --work-dir."
         try:
@@ -80,7 +130,8 @@ class RunFolder:
     def _check_shared(self) -> None:
         probe = self.path / ranks.from_first(f".probe-{uuid.uuid4().hex}")
         if ranks.rank() == 0:
-            probe.touch()
+            with self.writing():
+                probe.touch()
         ranks.barrier()
         deadline = time.monotonic() + _SHARING_SECONDS
         while not _is_listed(probe) and time.monotonic() < deadline:

@@ -3,21 +3,23 @@
 import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from zerotrain.checkpoint import store
-from zerotrain.checkpoint.load import load_checkpoint, load_weights, open_weights
+from zerotrain.checkpoint.load import load_weights, open_weights
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, ranks
-from zerotrain.training import provenance, summary
+from zerotrain.runtime import console, ranks, watchdog
+from zerotrain.training import provenance, resuming, summary
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Hooks
 from zerotrain.training.job import Job, Progress, build_seeded
-from zerotrain.training.run_folder import WEIGHTS, RunFolder, default_folder, run_of
+from zerotrain.training.run_folder import WEIGHTS, RunFolder, default_folder, run_of, shown
 from zerotrain.training.sparsity import Sparsity
 from zerotrain.training.trainer import Trainer
 
@@ -45,16 +47,19 @@ def train(config: Config, name: str, resume: bool | Path = False, finetune: Path
         source = _find_checkpoint(folder.path, resume)
         weights = open_weights(finetune) if finetune and source is None else None
         evaluator = Evaluator(config) if config.data.val is not None else None
-        hooks = [build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)]
+        hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
         job = Job(config, Progress(**source.manifest.progress) if source else None)
         with contextlib.closing(job.engine):
             if config.sparsity:
-                hooks.insert(0, Sparsity(config.sparsity, job.engine.state, config.train.seed, bool(weights or source)))
-            trainer = Trainer(job, evaluator, Hooks(hooks), folder.path)
+                hooks.built_in = [
+                    Sparsity(config.sparsity, job.engine.state, config.train.seed, bool(weights or source))
+                ]
+            trainer = Trainer(job, evaluator, hooks, folder)
             if source:
-                _resume(trainer, source)
+                resuming.resume(trainer, source)
             elif weights:
                 load_weights(job.engine.state, weights, strict=False)
+            trainer.saver.stands(source.path if source else None)
             del source, weights
             return _run(trainer, folder)
 
@@ -78,33 +83,44 @@ def _find_checkpoint(folder: Path, resume: bool | Path) -> CheckpointSource | No
     return source
 
 
-def _resume(trainer: Trainer, source: CheckpointSource) -> None:
-    job = trainer.job
-    if job.progress.step > job.total_steps:
-        raise InputError(f"{source.path} is already past step {job.total_steps}. Raise --steps.")
-    trainer.hooks.load_state_dict(load_checkpoint(job.engine, source))
-    now, saved = to_json(job.config), source.manifest.config
-    changed = [key for key in ("model", "data", "optimizer", "schedule", "sparsity") if now[key] != saved.get(key)]
-    changed += ["train.seed"] if now["train"]["seed"] != source.manifest.random["seed"] else []
-    if changed:
-        log.warning(f"The config differs from the checkpoint's in: {', '.join(changed)}. The new values apply.")
-
-
 def _run(trainer: Trainer, folder: RunFolder) -> TrainResult:
-    job, progress = trainer.job, trainer.progress
-    console.log_to(folder.path / "logs" / f"rank{ranks.rank()}.log")
+    job, progress, watch = trainer.job, trainer.progress, watchdog.current()
     description = summary.describe_run(job)
-    folder.write_json("run.json", description)
-    folder.write_json("config.json", to_json(dataclasses.replace(job.config, work_dir=None)))
-    if ranks.rank() == 0:
-        store.clear_future(folder.path, progress.step)
-        objects = [job.engine.model, job.dataset]
-        provenance.record_start(folder.path / "starts" / f"step_{progress.step:08d}", job.config.import_paths, objects)
-    ranks.barrier()
-    log.info(summary.start_block(job, description, folder.path))
-    finished = trainer.train()
-    ending = {"finished": finished, "last_step": progress.step, "best_step": progress.best_step}
-    folder.write_json("run.json", description | ending)
+    watch.standing = trainer.saver.__str__
+    with _saying_what_stands(trainer):
+        _record_start(job, folder, description)
+        log.info(summary.start_block(job, description, folder.path))
+        finished = trainer.train()
+        ending = {"finished": finished, "last_step": progress.step, "best_step": progress.best_step}
+        folder.write_json("run.json", description | ending | {"bad_samples": progress.bad_samples})
+    if progress.bad_samples:
+        log.warning(f"Samples that could not be read were replaced {progress.bad_samples} times. The log names them.")
     if finished:
-        log.info(f"Finished at step {progress.step}. The weights are in {summary.shown(folder.path / WEIGHTS)}.")
+        log.info(f"Finished at step {progress.step}. The weights are in {shown(folder.path / WEIGHTS)}.")
     return TrainResult(folder.path, progress.step, finished, trainer.scores)
+
+
+def _record_start(job: Job, folder: RunFolder, description: dict[str, Any]) -> None:
+    step = job.progress.step
+    with folder.writing():
+        if ranks.rank() == 0:
+            store.clear_future(folder.path, step)
+        console.log_to(folder.path / "logs" / f"rank{ranks.rank()}.log")
+        folder.write_json("run.json", description)
+        folder.write_json("config.json", to_json(dataclasses.replace(job.config, work_dir=None)))
+        if ranks.rank() == 0:
+            objects = [job.engine.model, job.dataset]
+            provenance.record_start(folder.path / "starts" / f"step_{step:08d}", job.config.import_paths, objects)
+    ranks.barrier()
+
+
+@contextlib.contextmanager
+def _saying_what_stands(trainer: Trainer) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if trainer.progress.step:
+            error.add_note(str(trainer.saver))
+        raise
+    finally:
+        watchdog.current().rest()

@@ -8,6 +8,7 @@ import torch
 from zerotrain.runtime import devices, ranks
 from zerotrain.training.job import Job
 from zerotrain.training.provenance import versions
+from zerotrain.training.run_folder import shown
 
 
 def describe_run(job: Job) -> dict[str, Any]:
@@ -64,7 +65,3 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
 
 def _many(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -1,18 +1,22 @@
 """Where rank 0 puts the records: metrics.jsonl, TensorBoard, and the terminal."""
 
+import contextlib
 import json
 import logging
 import math
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Protocol
 
 from tqdm import tqdm
 
-from zerotrain.runtime import console
-from zerotrain.training.meters import Record
+from zerotrain.runtime import console, guard, ranks
+from zerotrain.training.job import Job
+from zerotrain.training.meters import Meters, Record
+from zerotrain.training.run_folder import METRICS, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +27,44 @@ class Writer(Protocol):
     def write(self, records: list[Record]) -> None: ...
 
     def close(self) -> None: ...
+
+
+class Reports:
+    """Hands the records to each writer. An error in one is held until the ranks next agree."""
+
+    def __init__(self, job: Job, folder: RunFolder) -> None:
+        self.job, self.folder, self.meters = job, folder, Meters()
+        self.written_at = time.monotonic()
+        self._writers: list[Writer] = []
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        job, step, train = self.job, self.job.progress.step, self.job.config.train
+        try:
+            if ranks.rank() == 0:
+                with self.folder.writing():
+                    self._writers.append(JsonLines(self.folder.path / METRICS, step, job.progress.evaluated_at))
+                    if train.tensorboard:
+                        self._writers.append(TensorBoard(self.folder.path / "tensorboard", step))
+                self._writers.append(ProgressDisplay(step, job.total_steps, job.stream.batch_size, train.log_every))
+            yield
+        finally:
+            for writer in self._writers:
+                with contextlib.suppress(OSError):
+                    writer.close()
+
+    def write(self, *more: Record, sync: bool = False) -> None:
+        """The steps since the last call, and then `more`. All ranks call this."""
+        records = [*self.meters.collect(), *more]
+        for writer in self._writers:
+            guard.attempt(f"writing to {type(writer).__name__}", self._write, writer, records, sync)
+        self.written_at = time.monotonic()
+
+    def _write(self, writer: Writer, records: list[Record], sync: bool) -> None:
+        with self.folder.writing():
+            writer.write(records)
+            if sync and isinstance(writer, JsonLines):
+                writer.sync()
 
 
 class JsonLines:

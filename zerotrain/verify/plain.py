@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import Config
 from zerotrain.data.batches import to_device
-from zerotrain.data.loader import MicroBatch
+from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.stream import SampleStream
 from zerotrain.runtime import devices, seeds
 from zerotrain.training.job import build_dataset, build_seeded, training_fetcher

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from zerotrain.config.schema import Config
-from zerotrain.data.loader import MicroBatch
+from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.state import MASK
 from zerotrain.errors import TrainingError
 from zerotrain.runtime import ranks

@@ -1,0 +1,104 @@
+"""Reads the samples of one micro-batch, and names or replaces those that cannot be read."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from torch.utils.data import default_collate
+
+from zerotrain.config.checking import suggestion
+from zerotrain.data.opened import opened_files
+from zerotrain.data.stream import Draw
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks, seeds
+
+# The replacements that are tried for one sample. If all fail, the data set as a whole is at fault.
+_REPLACEMENTS = 20
+
+
+class Replaced(NamedTuple):
+    epoch: int
+    report: str
+
+
+class MicroBatch(NamedTuple):
+    """`samples` are the ones in `batch`, so a replaced sample is not among them."""
+
+    batch: Any
+    samples: list[int]
+    replaced: tuple[Replaced, ...] = ()
+
+
+def check_dataset(dataset: Any, key: str) -> None:
+    if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
+        raise InputError(f"{key} must be a map-style data set, with __len__ and __getitem__.")
+    if len(dataset) == 0:
+        raise InputError(f"{key} has no samples.")
+
+
+class Fetcher:
+    """Reads and collates a list of draws. From epoch `off_from`, the augmentations in `off` are left out."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        seed: int,
+        off: Iterable[str] = (),
+        off_from: int = 0,
+        *,
+        key: str = "data.train",
+        skip: bool = False,
+    ) -> None:
+        self.dataset, self.seed, self.off, self.off_from = dataset, seed, frozenset(off), off_from
+        self.key, self.skip = key, skip
+        known = list(getattr(dataset, "augmentations", ()))
+        for name in sorted(self.off.difference(known)):
+            raise InputError(f'data.augmentations_off: data.train has no "{name}". {suggestion(name, known)}')
+
+    def fetch(self, draws: list[Draw]) -> MicroBatch:
+        replaced: list[Replaced] = []
+        with seeds.state_kept(gpu=False):
+            found = [self._read_or_replace(draw, replaced) for draw in draws]
+            indices = [index for index, _ in found]
+            try:
+                batch = getattr(self.dataset, "collate", default_collate)([sample for _, sample in found])
+            except Exception as error:
+                error.add_note(f"This came from collating {self.name(indices)}.")
+                raise
+        return MicroBatch(batch, indices, tuple(replaced))
+
+    def name(self, indices: list[int]) -> str:
+        samples = f"sample {indices[0]}" if len(indices) == 1 else f"samples {indices}"
+        return f"{samples} of {self.key} ({type(self.dataset).__name__}) on rank {ranks.rank()}"
+
+    def _read_or_replace(self, draw: Draw, replaced: list[Replaced]) -> tuple[int, Any]:
+        try:
+            return draw.sample, self._read(draw)
+        except Exception as error:
+            if not self.skip or isinstance(error, MemoryError) or len(self.dataset) == 1:
+                raise
+            for attempt in range(_REPLACEMENTS):
+                # The choice depends on the draw alone, so it is the same on any rank and after any resume.
+                shift = 1 + seeds.derive("replacement", self.seed, *draw, attempt) % (len(self.dataset) - 1)
+                other = (draw.sample + shift) % len(self.dataset)
+                try:
+                    sample = self._read(Draw(draw.epoch, other))
+                except Exception:
+                    continue
+                report = f"{type(error).__name__}: {error}\n{error.__notes__[-1]} Sample {other} takes its place."
+                replaced.append(Replaced(draw.epoch, report))
+                return other, sample
+            error.add_note(f"None of {_REPLACEMENTS} other samples could be read in its place.")
+            raise
+
+    def _read(self, draw: Draw) -> Any:
+        if self.off:
+            # The epoch comes with each request, so long-lived workers need no message.
+            self.dataset.augmentations_off = self.off if draw.epoch >= self.off_from else frozenset()
+        seeds.seed_host(seeds.derive("sample", self.seed, *draw))
+        with opened_files() as files:
+            try:
+                return self.dataset[draw.sample]
+            except Exception as error:
+                file = f", whose last opened file is {files[-1]}" if files else ""
+                error.add_note(f"This came from {self.name([draw.sample])}{file}.")
+                raise

@@ -1,0 +1,58 @@
+"""The signals that stop a run. This imports no torch, so a command can answer them from its first moment."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TextIO
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# How the watchdog breaks into the main thread.
+NUDGE = signal.SIGRTMIN + 1
+
+
+@contextlib.contextmanager
+def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Only the main thread can take signals, so on any other this does nothing."""
+    previous = {number: signal.signal(number, handler) for number in numbers if on_main_thread()}
+    try:
+        yield
+    finally:
+        for number, before in previous.items():
+            signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Hold all these signals back from this thread, and from the processes that it starts."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, NUDGE])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def say_nothing_lost(number: int, terminal: TextIO) -> None:
+    with contextlib.suppress(OSError):
+        if os.environ.get("RANK", "0") == "0":
+            name = signal.Signals(number).name
+            print(f"{name}: stopped. No step was under way, so nothing is lost.", file=terminal, flush=True)
+
+
+@contextlib.contextmanager
+def exiting_cleanly() -> Iterator[None]:
+    """For the time before there are ranks that could agree on anything."""
+    # Imports run with the standard output muted.
+    with os.fdopen(os.dup(1), "w") as terminal:
+
+        def leave(number: int, _frame: Any) -> None:
+            say_nothing_lost(number, terminal)
+            os._exit(0)
+
+        with handled(STOP_SIGNALS, leave):
+            yield

@@ -1,0 +1,63 @@
+"""What a rank's main thread and its watchdog know of each other."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+# After SIGTERM or an error, the least time that one piece of work may still take. Launchers kill after 30 s.
+_HURRY_SECONDS = 15.0
+
+
+class Interrupt(BaseException):
+    """Breaks off user code, past its own `except Exception`. Without an `error`, the work is just no longer needed."""
+
+    def __init__(self, error: Exception | None) -> None:
+        self.error = error
+
+
+@dataclass
+class Watch:
+    timeout: float = 0.0
+    thread: threading.Thread = field(default_factory=threading.current_thread)
+    starting: bool = True
+    stop_signal: int = 0
+    # An error on this rank that the others have yet to learn of, and whether any rank has one.
+    error: Exception | None = None
+    failing: bool = False
+    # While user code runs that may be broken off: whether a stop can do without its result.
+    dispensable: bool | None = None
+    standing: Callable[[], str] = str
+    doing: str = "starting"
+    # When that began. The clock stands still during start-up, which may build kernels and index data.
+    since: float | None = None
+    patient: bool = False
+    longest: float = 0.0
+    alarmed_at: float = 0.0
+    interrupt: Interrupt | None = None
+
+    def at(self, doing: str, patient: bool = False) -> None:
+        """Report progress. `patient` work gets all of the timeout even when the job is in a hurry."""
+        now = time.monotonic()
+        self.longest = max(self.longest, now - (self.since or now))
+        self.since, self.doing, self.patient = now, doing, patient
+
+    def rest(self) -> None:
+        """The run is over, and the clock stands still again."""
+        self.since, self.starting = None, False
+
+    def hear(self, number: int) -> None:
+        if not self.stop_signal or signal.SIGTERM == number != self.stop_signal:
+            self.alarmed_at, self.stop_signal = time.monotonic(), number
+
+    def overdue(self) -> tuple[float, str]:
+        """The seconds by which the present work has passed its limit, and that limit in words."""
+        now = time.monotonic()
+        limits = [(now - (self.since or now) - self.timeout, f"for {self.timeout:g} s (engine.timeout)")]
+        if self.since and not self.patient and (self.failing or self.stop_signal == signal.SIGTERM):
+            # Work that has always been slow is no stall.
+            seconds = max(_HURRY_SECONDS, 3 * self.longest)
+            cause = "an error" if self.failing else "SIGTERM"
+            limits.append((now - max(self.since, self.alarmed_at) - seconds, f"for {seconds:.0f} s after {cause}"))
+        return max(limits)

@@ -1,0 +1,31 @@
+"""Says where a rank stands when its job has stalled."""
+
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+
+from zerotrain.runtime.watch import Watch
+
+WAITING = "waits for the others"
+_CALLS_SHOWN = 4
+_PACKAGE = Path(__file__).parent.parent
+_LOOP = tuple(f"{_PACKAGE}/{part}/" for part in ("training", "data", "checkpoint"))
+_ENGINES = ("/deepspeed/", "/colossalai/", f"{_PACKAGE}/engines/", f"{_PACKAGE}/runtime/")
+_COLLECTIVES = (*_ENGINES, *(f"/torch/{part}/" for part in ("distributed", "autograd", "nn/parallel", "cuda")))
+
+
+def place(watch: Watch) -> str:
+    """What the watched thread is doing, with the last calls that it made outside the trainer and its libraries."""
+    stack = traceback.extract_stack(sys._current_frames()[watch.thread.ident or 0])
+    if any(part in stack[-1].filename for part in _COLLECTIVES):
+        return f"{WAITING} while {watch.doing}"
+    outermost = next((i for i, frame in enumerate(stack) if frame.filename.startswith(_LOOP)), 0)
+    own = [frame for frame in stack[outermost:] if _is_users(frame.filename)]
+    calls = "".join(traceback.format_list(own[-_CALLS_SHOWN:])).rstrip()
+    return f"is stuck while {watch.doing}" + (f":\n{calls}" if calls else "")
+
+
+def _is_users(file: str) -> bool:
+    standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) and "site-packages" not in file
+    return not standard and not any(part in file for part in (*_LOOP, *_ENGINES, "/torch/"))

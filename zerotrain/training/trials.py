@@ -1,0 +1,114 @@
+"""Tries before the first step what would otherwise fail days later. None of it changes the run's result."""
+
+import logging
+import math
+import shutil
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from zerotrain.checkpoint import store
+from zerotrain.checkpoint.tensor_file import stored_shape
+from zerotrain.config.sizes import format_size
+from zerotrain.errors import InputError
+from zerotrain.runtime import console, guard, ranks
+from zerotrain.training.evaluation import Evaluator, as_scores, best_score
+from zerotrain.training.hooks import Hooks
+from zerotrain.training.job import Job
+from zerotrain.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# A metric that fails on one batch gets this many times more samples, for as long as that fits in these seconds.
+_GROWTH, _SECONDS = 4, 30.0
+_BUGS = (NameError, ImportError)
+# What a sound metric may raise when an untrained model finds nothing.
+_UNTRAINED = (ArithmeticError, IndexError, ValueError, AssertionError)
+_WAY_OUT = "This was a trial before the first step. If a trained model would pass it, set evaluation.trial=False."
+
+
+def try_all(job: Job, evaluator: Evaluator | None, hooks: Hooks, folder: RunFolder) -> None:
+    guard.attempt("trying the save", _try_types, job)
+    if ranks.rank() == 0:
+        guard.attempt("trying the save", _try_room, job, folder)
+    hooks.state_dict(too_early=True)
+    guard.agree()
+    if evaluator and job.config.evaluation.trial and job.progress.step < job.total_steps:
+        _try_evaluation(job, evaluator)
+
+
+def _try_types(job: Job) -> None:
+    for name, entry in job.engine.state.entries.items():
+        stored_shape(name, entry.dtype, entry.shape)
+
+
+def _try_room(job: Job, folder: RunFolder) -> None:
+    """Refuse what cannot fit. Saves by the clock and for a new best may not come, so they only warn."""
+    state, checkpoint, left = job.engine.state, job.config.checkpoint, job.total_steps - job.progress.step
+    weights = sum(entry.numel * entry.dtype.itemsize for entry in state.entries.values())
+    size = weights + 4 * len(state.moments) * sum(entry.numel for entry in state.entries.values() if entry.trainable)
+    existing, disk = len(store.saved_steps(folder.path)), shutil.disk_usage(folder.path)
+
+    def needed(saves: int, kept: int) -> int:
+        # Each save is whole before the oldest goes, and the exported weights come last.
+        at_most, at_end = min(kept + 1, existing + saves), min(kept, existing + saves)
+        return max(max(at_most - existing, min(saves, 1)) * size, (at_end - existing) * size + weights)
+
+    epochs = (checkpoint.every_epochs or math.inf) * job.stream.length / job.stream.batch_size
+    certain = needed(math.ceil(left / min(checkpoint.every_steps or math.inf, epochs, left or 1)), checkpoint.keep)
+    possible = needed(left, checkpoint.keep + bool(checkpoint.best))
+    # Some mounted stores report no size at all.
+    if disk.total and disk.free < possible:
+        text = f"{format_size(disk.free)} is free for {folder.path}, and a checkpoint takes {format_size(size)}."
+        way_out = "Make room, lower checkpoint.keep, or choose another --work-dir."
+        if disk.free < certain:
+            raise InputError(f"No space left for this run: {text} It needs {format_size(certain)}. {way_out}")
+        log.warning(f"{text} This run may come to need {format_size(possible)}. {way_out}")
+
+
+def _try_evaluation(job: Job, evaluator: Evaluator) -> None:
+    total, started = len(evaluator.dataset), time.monotonic()
+    count, names = min(evaluator.batch_size, total), list[set[str]]()
+    while True:
+        began, trial = time.monotonic(), guard.attempt("trying the metric", evaluator.with_spare_metric)
+        if guard.agree(trial is None)[0] or trial is None:
+            log.warning("evaluation.metric cannot be copied, so it is not tried before the first step.")
+            return
+        records, _ = trial.collect(job.engine, count)
+        now = time.monotonic()
+        is_last = count == total or now - started + _GROWTH * (now - began) > _SECONDS
+        passed = ranks.rank() == 0 and guard.attempt(
+            "trying the metric", _judge, trial, records, names, count, is_last, dispensable=True
+        )
+        if guard.agree(bool(passed))[0]:
+            return
+        count = min(_GROWTH * count, total)
+
+
+def _judge(trial: Evaluator, records: Sequence[Any], names: list[set[str]], count: int, is_last: bool) -> bool:
+    """Whether the trial is over. `names` gathers the scores' names from each attempt."""
+    best, is_whole = trial.config.checkpoint.best, count == len(trial.dataset)
+    scores = None
+    try:
+        with console.chatter():
+            found = trial.compute(records)
+    except Exception as error:
+        problem, certain = error, isinstance(error, _BUGS) or (is_whole and not isinstance(error, _UNTRAINED))
+    else:
+        scores = as_scores(found, seconds_per_sample=0.0)
+    if scores is not None:
+        names.append(set(scores))
+        try:
+            return best is None or best_score(scores, best) is not None
+        except InputError as error:
+            # More samples bring more classes, and a metric may give no score at all for no detections.
+            problem, certain = error, bool(found) and (is_whole or (is_last and names[-2:] == [set(scores)] * 2))
+    if certain:
+        problem.add_note(_WAY_OUT)
+        raise problem
+    if is_last:
+        log.warning(
+            f"A trial evaluation of {count} samples failed, which may only mean that they are too few, or that the "
+            f"model is untrained. {type(problem).__name__}: {problem}"
+        )
+    return is_last
