@@ -2,13 +2,17 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import xxhash
 from filelock import FileLock
 
 from zerotrain.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 
 def cache_dir(name: str) -> Path:
@@ -40,6 +44,19 @@ def built_once(name: str, identity: object, suffix: str, build: Callable[[Path],
     return path
 
 
+def built_and_checked(name: str, identity: object, suffix: str, build: Callable[[Path], object]) -> Path:
+    """As `built_once`, but every call reads the file through, and one that has changed since is built again."""
+    with locked_entry(name, identity, suffix) as path:
+        recorded = path.with_suffix(".checksum")
+        if path.exists():
+            if recorded.exists() and recorded.read_bytes() == _checksum(path):
+                return path
+            logger.warning("The cached file %s fails its checksum, and is built again.", path)
+        write_whole(path, build)
+        recorded.write_bytes(_checksum(path))
+    return path
+
+
 @contextlib.contextmanager
 def locked_entry(name: str, identity: object, suffix: str) -> Iterator[Path]:
     """Where the file for `identity` belongs, for one process at a time."""
@@ -51,7 +68,15 @@ def locked_entry(name: str, identity: object, suffix: str) -> Iterator[Path]:
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
     """A kill leaves no part of the file under its name."""
     partial = path.with_suffix(".partial" + path.suffix)
-    write(partial)
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        write(partial)
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _checksum(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()  # type: ignore[arg-type]

@@ -43,7 +43,7 @@ def test_oddities_give_the_right_outlines_and_one_summary(tmp_path, caplog):
         [[10, 8, 50, 40]],
         [],
     ]
-    (summary,) = caplog.messages
+    _building, summary = caplog.messages
     assert summary.endswith(
         "5 images (1 of them background only) with 6 outlines. Left out of training: polygons of under 4 points (3), "
         "crowds (2), empty segmentations (2), polygons with no area (1), annotations of unlisted images (1)."

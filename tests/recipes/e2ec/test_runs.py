@@ -48,7 +48,9 @@ def replay(samples, tmp_path):
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_eval_gives_the_known_mask_ap_and_writes_each_result_once(replay, tmp_path, ranks):
     weights = replay.with_suffix(".safetensors")
-    scores = json.loads(zerotrain("eval", replay, weights, "--nproc", ranks, "--results", tmp_path, "--json").stdout)
+    # Scoring must not load the training annotations.
+    options = ["--results", tmp_path, "--json", "--cfg-options", "data.train.annotations=absent.json"]
+    scores = json.loads(zerotrain("eval", replay, weights, "--nproc", ranks, *options).stdout)
     assert (scores["AP"], scores["AP50"]) == KNOWN_AP
     replayed = Replay(json.loads(replay.read_text())["model"]["results"]).results
     written = Replay(tmp_path / "segm_results.json").results

@@ -1,3 +1,3 @@
-from tests.perception.datasets.waymo.conftest import cache
+from tests.perception.datasets.conftest import cache
 
 __all__ = ["cache"]

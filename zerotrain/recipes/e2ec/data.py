@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import Dataset
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco import CocoImage, read_instances, read_picture
+from zerotrain.perception.datasets.coco import CocoImage, map_instances, read_picture
 from zerotrain.recipes.e2ec.augment import AUGMENTATIONS, CANVAS_MULTIPLE, make_canvas
 from zerotrain.recipes.e2ec.contours import make_targets
 
@@ -87,10 +87,11 @@ class CocoContours(ContourDataset):
         folder = Path(root).expanduser()
         self.folder = folder / (f"{split}2017" if images is None else images)
         file = folder / (annotations or f"annotations/instances_{split}2017.json")
-        self.categories, self.images = read_instances(file, self.folder, image_ids)
+        self.categories, self.images = map_instances(file, self.folder, image_ids)
 
     def __len__(self) -> int:
         return len(self.images)
 
     def annotated_picture(self, index: int) -> tuple[Image.Image, CocoImage]:
-        return read_picture(self.folder, self.images[index]), self.images[index]
+        image = self.images[index]
+        return read_picture(self.folder, image), image

@@ -1,141 +1,53 @@
-"""Reads and checks a COCO instances file."""
+"""Opens a COCO instances file by way of the cache, so that it is parsed only once."""
 
-import json
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from zerotrain.cache import built_and_checked, cache_dir, stamps
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco.objects import CocoObject, pack_polygons, parse_object
+from zerotrain.perception.datasets.coco.objects import CocoImage
+from zerotrain.perception.datasets.coco.packed import PackedImages, write_packed
+from zerotrain.perception.datasets.coco.parsing import LAYOUT as LAYOUT
+from zerotrain.perception.datasets.coco.parsing import check_present, parse_instances, reading
 
 logger = logging.getLogger(__name__)
 
-LAYOUT = (
-    "The data root should hold annotations/instances_train2017.json, annotations/instances_val2017.json, train2017/ "
-    "and val2017/, as downloaded from cocodataset.org. Name it with --data-root; for another layout, also set the "
-    "data set's `annotations` and `images`."
-)
+# Raise it when parsing gives another result, or the packed file gets another layout.
+_CACHE_VERSION = 1
 
 
-@dataclass(frozen=True, slots=True)
-class CocoImage:
-    id: int
-    file_name: str
-    height: int
-    width: int
-    objects: list[CocoObject]
+def map_instances(
+    file: Path, folder: Path, image_ids: Sequence[int] | None = None
+) -> tuple[dict[int, str], Sequence[CocoImage]]:
+    """The category names by rising id, and the images (all, or those of `image_ids`), which must be in `folder`.
 
-    def to_json(self, categories: dict[int, str]) -> str:
-        """The image's ground truth, as `MaskAP` takes it. A label is a position in `categories`."""
-        return json.dumps(
-            {
-                "image": {"id": self.id, "height": self.height, "width": self.width},
-                "categories": list(categories.items()),
-                "annotations": [item.to_annotation() for item in self.objects],
-            }
-        )
+    The images stay in a file that all processes share, and each access gives a new copy of one. Logs one summary of
+    what cannot be trained on.
+    """
+
+    def build(path: Path) -> None:
+        logger.info("Reading %s, once, into %s", file, path.parent)
+        write_packed(path, *parse_instances(file, folder, image_ids))
+
+    with reading(file):
+        identity = _CACHE_VERSION, stamps([file]), None if image_ids is None else list(image_ids)
+    try:
+        images = PackedImages(built_and_checked("coco", identity, ".safetensors", build))
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep the annotations of {file} in {cache_dir('coco')}: {error.strerror or error}. "
+            "Make room, or set ZEROTRAIN_CACHE to a writable folder."
+        ) from None
+    categories, file_names, summary = images.overview()
+    check_present(file, folder, file_names)
+    logger.info("%s: %s", file, summary)
+    return categories, images
 
 
 def read_instances(
     file: Path, folder: Path, image_ids: Sequence[int] | None = None
 ) -> tuple[dict[int, str], list[CocoImage]]:
-    """The category names by rising id, and the images (all, or those of `image_ids`), which must be in `folder`.
-
-    Logs one summary of what cannot be trained on.
-    """
-    content = _read_json(file)
-    categories = {}
-    for position, entry in enumerate(content["categories"]):
-        with _blame(file, "categories", position):
-            category = _integer(entry, "id")
-            categories[category] = str(entry.get("name") or category)
-    listed = _parse_images(file, content["images"])
-    if unknown := [image_id for image_id in image_ids or () if image_id not in listed]:
-        raise InputError(f"{file} lists no image with the id {unknown[0]!r}. Correct the data set's image_ids.")
-    images = listed if image_ids is None else {image_id: listed[image_id] for image_id in image_ids}
-    _check_present(file, folder, images.values())
-
-    left_out: Counter[str] = Counter()
-    for position, entry in enumerate(content["annotations"]):
-        with _blame(file, "annotations", position):
-            image_id = _integer(entry, "image_id")
-            if _integer(entry, "category_id") not in categories:
-                raise ValueError(f"its category_id {entry['category_id']} is not among the categories")
-            if image_id not in listed:
-                left_out["annotations of unlisted images"] += 1
-            elif (image := images.get(image_id)) and (item := parse_object(entry, image.height, image.width, left_out)):
-                image.objects.append(item)
-
-    summary = _summary(list(images.values()), left_out)
-    if left_out and not any(image.objects for image in images.values()) and image_ids is None:
-        raise InputError(f"{file} has no usable mask: {summary} Use a file with instance segmentations.")
-    logger.info("%s: %s", file, summary)
-    return dict(sorted(categories.items())), list(images.values())
-
-
-def _read_json(file: Path) -> dict[str, list[Any]]:
-    try:
-        content = json.loads(file.read_bytes(), object_hook=pack_polygons)
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. {LAYOUT}") from None
-    except ValueError as error:
-        raise InputError(f"{file} is not whole, valid JSON ({error}). Download or export it again.") from None
-    # The files of COCO's test sets have no annotations.
-    content = {"annotations": [], **content} if isinstance(content, dict) else {}
-    for key in ("images", "categories", "annotations"):
-        if not isinstance(content.get(key), list) or (key != "annotations" and not content[key]):
-            raise InputError(f"{file} is not a COCO instances file: it has no list of {key}. {LAYOUT}")
-    return content
-
-
-@contextmanager
-def _blame(file: Path, section: str, position: int) -> Iterator[None]:
-    try:
-        yield
-    except (KeyError, TypeError, ValueError) as error:
-        reason = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"{file}, {section}[{position}]: {reason}. Correct or remove that entry.") from None
-
-
-def _integer(entry: dict[str, Any], key: str) -> int:
-    value = entry[key]
-    if not isinstance(value, int | float) or value % 1:
-        raise ValueError(f"its {key} must be a whole number, not {value!r}")
-    return int(value)
-
-
-def _parse_images(file: Path, entries: list[Any]) -> dict[int, CocoImage]:
-    images = {}
-    for position, entry in enumerate(entries):
-        with _blame(file, "images", position):
-            image_id, height, width = (_integer(entry, key) for key in ("id", "height", "width"))
-            if image_id in images:
-                raise ValueError(f"an earlier image has the same id, {image_id}")
-            if min(height, width) < 1:
-                raise ValueError(f"its size is {width} x {height}")
-            # Labelling tools on Windows write backslashes.
-            images[image_id] = CocoImage(image_id, str(entry["file_name"]).replace("\\", "/"), height, width, [])
-    return images
-
-
-def _check_present(file: Path, folder: Path, images: Iterable[CocoImage]) -> None:
-    if not folder.is_dir():
-        raise InputError(f"The image folder {folder} does not exist. {LAYOUT}")
-    if missing := [image.file_name for image in images if not (folder / image.file_name).is_file()]:
-        raise InputError(
-            f"{folder} lacks {len(missing)} of the images that {file} lists: {', '.join(missing[:3])}"
-            f"{', ...' * (len(missing) > 3)}. Unpack the download again, or take them off the list."
-        )
-
-
-def _summary(images: list[CocoImage], left_out: Counter[str]) -> str:
-    outlines = [sum(len(item.outlines) for item in image.objects) for image in images]
-    reasons = ", ".join(f"{reason} ({count})" for reason, count in left_out.most_common()) or "nothing"
-    return (
-        f"{len(images)} images ({outlines.count(0)} of them background only) with {sum(outlines)} outlines. "
-        f"Left out of training: {reasons}."
-    )
+    """As `map_instances`, but the images are a list in this process's own memory, which the caller may edit."""
+    categories, images = map_instances(file, folder, image_ids)
+    return categories, list(images)

@@ -1,5 +1,6 @@
-"""One COCO annotation: its mask for scoring, and its outlines for training."""
+"""A COCO image and its annotations: their masks for scoring, and their outlines for training."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -29,6 +30,25 @@ class CocoObject:
         """The object in COCO's own terms."""
         mask = self.mask if isinstance(self.mask, dict) else [polygon.ravel().tolist() for polygon in self.mask]
         return {"category_id": self.category_id, "iscrowd": int(self.crowd), "area": self.area, "segmentation": mask}
+
+
+@dataclass(frozen=True, slots=True)
+class CocoImage:
+    id: int
+    file_name: str
+    height: int
+    width: int
+    objects: list[CocoObject]
+
+    def to_json(self, categories: dict[int, str]) -> str:
+        """The image's ground truth, as `MaskAP` takes it. A label is a position in `categories`."""
+        return json.dumps(
+            {
+                "image": {"id": self.id, "height": self.height, "width": self.width},
+                "categories": list(categories.items()),
+                "annotations": [item.to_annotation() for item in self.objects],
+            }
+        )
 
 
 def signed_area(polygon: np.ndarray) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco.instances import CocoImage
+from zerotrain.perception.datasets.coco.objects import CocoImage
 
 
 def read_picture(folder: Path, image: CocoImage) -> Image.Image:

@@ -1,0 +1,115 @@
+"""Start-up time and memory of the COCO data set on a generated file of train2017's size."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from zerotrain.recipes.e2ec import CocoContours
+
+IMAGES, ANNOTATIONS, WORKERS = 118_287, 860_001, 4
+HEIGHT, WIDTH = 480, 640
+MIB = 2**20
+
+
+def segmentation(rng: np.random.Generator, crowd: bool) -> Any:
+    """A crowd is a band of columns, each with one run. One object in nine has two polygons, of 24 points on average."""
+    if crowd:
+        counts = [100, *[80, HEIGHT - 80] * 250]
+        return {"size": [HEIGHT, WIDTH], "counts": [*counts[:-1], HEIGHT * WIDTH - sum(counts[:-1])]}
+    sizes = rng.integers(4, 45, size=1 + (rng.random() < 1 / 9))
+    return [(rng.random((size, 2)) * (WIDTH, HEIGHT)).round(2).ravel().tolist() for size in sizes]
+
+
+def generate(root: Path) -> None:
+    """The pictures are empty files: the benchmark reads annotations only."""
+    rng = np.random.default_rng(0)
+    images = [{"id": i, "file_name": f"{i:012d}.jpg", "height": HEIGHT, "width": WIDTH} for i in range(IMAGES)]
+    for name in ("annotations", "train2017"):
+        (root / name).mkdir(parents=True)
+    for image in images:
+        (root / "train2017" / str(image["file_name"])).touch()
+    head = json.dumps({"images": images, "categories": [{"id": i, "name": f"class {i}"} for i in range(80)]})
+    with (root / "annotations/instances_train2017.json").open("w") as file:
+        file.write(head[:-1] + ', "annotations": [')
+        for number in range(ANNOTATIONS):
+            crowd = number % 86 == 0
+            entry = {"segmentation": segmentation(rng, crowd), "area": rng.random() * 1e4, "iscrowd": int(crowd)}
+            entry |= {"image_id": int(rng.integers(IMAGES)), "bbox": (rng.random(4) * HEIGHT).round(2).tolist()}
+            entry |= {"category_id": number % 80, "id": number}
+            file.write("," * bool(number) + json.dumps(entry, separators=(",", ":")))
+        file.write("]}")
+
+
+def work(data: CocoContours, share: np.ndarray, barrier: Any) -> None:
+    """What a sample does with its image's annotations."""
+    for index in share:
+        image = data.images[index]
+        image.to_json(data.categories)
+        for item in image.objects:
+            for outline in item.outlines:
+                outline.sum()
+    barrier.wait()
+    barrier.wait()
+
+
+def worker_memory(data: CocoContours, order: np.ndarray) -> tuple[int, int]:
+    """With the workers done but alive: the largest one's USS, and the PSS of all and their parent together."""
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(WORKERS + 1, timeout=600)
+    workers = [context.Process(target=work, args=(data, share, barrier)) for share in np.array_split(order, WORKERS)]
+    for worker in workers:
+        worker.start()
+    barrier.wait()
+    found = [psutil.Process(pid).memory_full_info() for pid in (None, *(worker.pid for worker in workers))]
+    barrier.wait()
+    for worker in workers:
+        worker.join()
+    return max(memory.uss for memory in found[1:]), sum(memory.pss for memory in found)
+
+
+def measure(root: Path) -> str:
+    idle, started = psutil.Process().memory_full_info(), time.perf_counter()
+    data = CocoContours(str(root))
+    seconds = time.perf_counter() - started
+    held, peak = psutil.Process().memory_info().rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    private, together = worker_memory(data, np.random.default_rng(0).permutation(len(data)))
+    sizes = (peak - idle.rss, held - idle.rss, private, together - idle.pss)
+    return " | ".join([f"{seconds:.2f} s", *(f"{size / MIB:.0f} MiB" for size in sizes)])
+
+
+def in_fresh_process(function: Callable[[Path], Any], root: Path) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, root).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-root", type=Path, help="COCO as downloaded, or a new folder to keep the generated data")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = parser.parse_args().data_root or Path(scratch, "data")
+        os.environ["ZEROTRAIN_CACHE"] = str(Path(scratch, "cache"))
+        if not root.exists():
+            in_fresh_process(generate, root)
+        print(
+            "| Start | Time | Peak | Held | One worker's own | Rank and workers together |\n|---|---|---|---|---|---|"
+        )
+        for start in ("First", "Second", "Third"):
+            print(f"| {start} | {in_fresh_process(measure, root)} |", flush=True)
+        source = (root / "annotations/instances_train2017.json").stat().st_size
+        cached = sum(path.stat().st_size for path in Path(scratch).glob("cache/coco/*"))
+        print(f"The annotation file has {source / MIB:.0f} MiB, and the cache {cached / MIB:.0f} MiB.")
+
+
+if __name__ == "__main__":
+    main()
