@@ -63,6 +63,11 @@ def work(data: CocoContours, share: np.ndarray, barrier: Any) -> None:
     barrier.wait()
 
 
+def data_pss(process: psutil.Process) -> int:
+    """Without the libraries, whose share depends on what else the machine runs."""
+    return sum(region.pss for region in process.memory_maps() if ".so" not in Path(region.path).suffixes)
+
+
 def worker_memory(data: CocoContours, order: np.ndarray) -> tuple[int, int]:
     """With the workers done but alive: the largest one's USS, and the PSS of all and their parent together."""
     context = multiprocessing.get_context("fork")
@@ -71,20 +76,22 @@ def worker_memory(data: CocoContours, order: np.ndarray) -> tuple[int, int]:
     for worker in workers:
         worker.start()
     barrier.wait()
-    found = [psutil.Process(pid).memory_full_info() for pid in (None, *(worker.pid for worker in workers))]
+    processes = [psutil.Process(worker.pid) for worker in workers]
+    private = max(process.memory_full_info().uss for process in processes)
+    together = sum(map(data_pss, [psutil.Process(), *processes]))
     barrier.wait()
     for worker in workers:
         worker.join()
-    return max(memory.uss for memory in found[1:]), sum(memory.pss for memory in found)
+    return private, together
 
 
 def measure(root: Path) -> str:
-    idle, started = psutil.Process().memory_full_info(), time.perf_counter()
+    idle, idle_pss, started = psutil.Process().memory_info().rss, data_pss(psutil.Process()), time.perf_counter()
     data = CocoContours(str(root))
     seconds = time.perf_counter() - started
     held, peak = psutil.Process().memory_info().rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     private, together = worker_memory(data, np.random.default_rng(0).permutation(len(data)))
-    sizes = (peak - idle.rss, held - idle.rss, private, together - idle.pss)
+    sizes = (peak - idle, held - idle, private, together - idle_pss)
     return " | ".join([f"{seconds:.2f} s", *(f"{size / MIB:.0f} MiB" for size in sizes)])
 
 

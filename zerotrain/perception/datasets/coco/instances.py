@@ -1,5 +1,6 @@
 """Opens a COCO instances file by way of the cache, so that it is parsed only once."""
 
+import ctypes
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,9 @@ def map_instances(
     def build(path: Path) -> None:
         logger.info("Reading %s, once, into %s", file, path.parent)
         write_packed(path, *parse_instances(file, folder, image_ids))
+        # glibc would keep the freed polygons' pages, half a gigabyte for train2017, until the run ends.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     with reading(file):
         identity = _CACHE_VERSION, stamps([file]), None if image_ids is None else list(image_ids)

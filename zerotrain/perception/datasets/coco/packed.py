@@ -18,7 +18,7 @@ def write_packed(path: Path, categories: dict[int, str], images: Sequence[CocoIm
         records += _pack(image)
         starts.append(len(records))
     overview = json.dumps([list(categories.items()), [image.file_name for image in images], summary]).encode()
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         "overview": np.frombuffer(overview, np.uint8),
         "records": np.frombuffer(records, np.uint8),
         "starts": np.array(starts, np.int64),
