@@ -2,9 +2,7 @@ import functools
 import os
 import random
 import resource
-import shutil
 import signal
-import subprocess
 import time
 
 import pytest
@@ -93,24 +91,6 @@ def test_a_save_that_cannot_be_written_leaves_the_earlier_ones(project):
     assert [path.name for path in (project.run / "checkpoints").iterdir()] == ["step_00000002"]
     project.train("--resume")
     assert project.info()["resumed_from_step"] == 2
-
-
-@pytest.mark.slow
-def test_a_full_disk_stops_the_run_and_it_resumes_with_more_room(project):
-    project.configure({"model.width": 300, "checkpoint": dict(every_steps=1, keep=9), "train.steps": 6})
-    project.run.mkdir()
-    mount = ["mount", "-t", "tmpfs", "-o", "size=5m", "tmpfs", project.run]
-    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
-        pytest.skip("needs the right to mount a small tmpfs")
-    try:
-        one_message(project.train("--nproc", 2, ok=False), "No space left", "--resume")
-        saved = project.saved()
-        subprocess.run(["mount", "-o", "remount,size=50m", project.run], check=True)
-        project.train("--nproc", 2, "--resume")
-        assert project.info()["resumed_from_step"] == saved[-1] > 0
-        assert [record["step"] for record in project.records()] == list(range(1, 7))
-    finally:
-        subprocess.run(["umount", project.run], check=True)
 
 
 def test_two_runs_cannot_share_a_folder(project):

@@ -171,3 +171,12 @@ def test_a_stored_config_is_quiet_whatever_it_holds(read, capsys):
     assert not capsys.readouterr().err
     checked(values, "schedule.min_lr=0.1")
     assert "schedule.min_lr has no effect" in capsys.readouterr().err
+
+
+def test_padded_numbers_that_yaml_always_read_rightly_stay_numbers():
+    text = "{fold: 03, sequences: [00, 07, 10], frames: [000007, 000010], quoted: ['03'], frame: 000010}"
+    expected = dict(fold=3, sequences=[0, 7, 10], frames=["000007", "000010"], quoted=["03"], frame="000010")
+    assert parse(text, ".yaml") == expected
+    assert [parse_word(word) for word in ("03", "[00,07,10]", "[000007,000010]", "['03']", "000010")] == [
+        *expected.values()
+    ]

@@ -69,7 +69,7 @@ class Hook:
         """Once the run has reached its end and written its weights."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Numbers, text, tensors, numpy arrays, lists and dicts, to be saved with each checkpoint."""
+        """Numbers, text, tensors, numpy arrays, lists, tuples and dicts, to be saved with each checkpoint."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
