@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -67,12 +68,14 @@ def wrap(
 def _as_found() -> Iterator[None]:
     """The process group stays, since the engines keep hold of it and the program may go on to use it."""
     variables, threads, scheduler = dict(os.environ), torch.get_num_threads(), os.sched_getscheduler(0)
+    paths = list(sys.path)
     try:
         with seeds.state_kept(gpu=False), devices.arithmetic_kept():
             yield
     finally:
         os.environ.clear()
         os.environ.update(variables)
+        sys.path[:] = paths
         torch.set_num_threads(threads)
         if os.sched_getscheduler(0) != scheduler:
             os.sched_setscheduler(0, scheduler, os.sched_param(0))

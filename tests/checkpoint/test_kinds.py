@@ -121,12 +121,11 @@ def test_any_state_comes_back_as_it_was(tmp_path_factory, state):
     assert facts(through_a_file(state, tmp_path_factory.mktemp("state") / "file")) == facts(state)
 
 
-def test_a_hook_may_go_on_writing_after_a_save_and_after_a_load():
-    live, tensors = [torch.ones(2, requires_grad=True), np.ones(2)], {}
-    values = split_tensors(live, tensors, "hooks")
-    for tensor, array in (live, join_tensors(values, tensors)):
-        tensor.detach().add_(1)
-        array += 1
+def test_a_hook_may_write_into_the_state_that_it_loaded():
+    tensors = {}
+    values = split_tensors([torch.ones(2), np.ones(2)], tensors, "hooks")
+    for value in join_tensors(values, tensors):
+        value += 1
     assert [value.tolist() for value in join_tensors(values, tensors)] == [[1, 1], [1, 1]]
 
 

@@ -1,12 +1,14 @@
 """Nothing hangs, and nothing is left behind."""
 
+import multiprocessing
 import os
 import signal
+import time
 
 import psutil
 import pytest
 
-from tests import launch
+from tests import launch, toy
 from tests.faults.faulty import fault
 from tests.faults.outcome import living
 from tests.project import one_message
@@ -97,3 +99,22 @@ def test_ranks_save_and_leave_when_their_launcher_is_killed(fragile, launcher):
     wait_for(lambda: not any(m.is_running() and m.status() != psutil.STATUS_ZOMBIE for m in family), seconds=10)
     launch.finish(process)
     assert fragile.saved() == [fragile.records()[-1]["step"]]
+
+
+class Pooled(toy.MeanError):
+    def compute(self, records):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            # Leaving the block sends SIGTERM to a process that is still busy.
+            pool.apply_async(time.sleep, [600])
+            time.sleep(0.3)
+        return super().compute(records)
+
+
+def test_a_signal_to_a_process_of_the_users_own_does_not_stop_the_run(fragile):
+    done = fragile.start("--cfg-options", f"evaluation.metric.type={__name__}:Pooled").wait(60)
+    assert done.returncode == 0 and fragile.info()["finished"]
+
+
+def test_a_rank_that_hangs_in_its_start_up_is_named(fragile):
+    done = fragile.start("--nproc", 2, *IMPATIENT, env=fault("build", "hang", rank=1)).wait(60)
+    one_message(done, "engine.timeout", "rank 1 is stuck while starting", "in __init__")

@@ -19,6 +19,7 @@ class Talker:
 def surroundings():
     return dict(
         variables=dict(os.environ),
+        paths=list(sys.path),
         streams=(sys.stdout, sys.stderr, os.fstat(1).st_ino, os.fstat(2).st_ino),
         handlers=[signal.getsignal(number) for number in range(1, signal.NSIG)],
         arithmetic=(torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32, torch.get_num_threads()),

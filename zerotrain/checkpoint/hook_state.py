@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerotrain.checkpoint.tensor_file import check_storable, stored_shape
+from zerotrain.checkpoint.tensor_file import stored_shape
 from zerotrain.errors import InputError
 
 HOOK_FILES = "hooks"
@@ -19,7 +19,7 @@ _MAPPINGS: dict[str, type] = {"Counter": Counter, "OrderedDict": OrderedDict, "d
 
 
 def split_tensors(state: Any, tensors: dict[str, torch.Tensor], where: str) -> Any:
-    """`state` as JSON values. A host copy of each tensor and array goes to `tensors`, and leaves its key behind."""
+    """`state` as JSON values. Each tensor and array goes to `tensors`, and leaves its key behind."""
     return _split(state, tensors, where, ())
 
 
@@ -51,7 +51,7 @@ def _split(state: Any, tensors: dict[str, torch.Tensor], where: str, outer: tupl
     if id(state) in outer:
         raise InputError(f"{where}: a hook's state cannot contain itself. Leave this entry out of state_dict().")
     if isinstance(state, torch.Tensor):
-        return {_MARK: _put(_host_copy(state, where), tensors, where)}
+        return {_MARK: _put(_checked(state, where), tensors, where)}
     if type(state) in (np.ndarray, np.memmap) and not state.dtype.hasobject:
         # As a .npy file, since numpy has many dtypes that safetensors lacks.
         file = io.BytesIO()
@@ -78,8 +78,7 @@ def _split(state: Any, tensors: dict[str, torch.Tensor], where: str, outer: tupl
     )
 
 
-def _host_copy(tensor: torch.Tensor, where: str) -> torch.Tensor:
-    check_storable(where, tensor.dtype)
+def _checked(tensor: torch.Tensor, where: str) -> torch.Tensor:
     # A DTensor, say, has no memory of its own.
     wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or wrapper:
@@ -88,7 +87,7 @@ def _host_copy(tensor: torch.Tensor, where: str) -> torch.Tensor:
             "Give a plain tensor with values in state_dict(), such as to_dense() or full_tensor() returns."
         )
     stored_shape(where, tensor.dtype, tuple(tensor.shape))
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return tensor.detach()
 
 
 def _put(tensor: torch.Tensor, tensors: dict[str, torch.Tensor], where: str) -> str:

@@ -40,6 +40,7 @@ def save_checkpoint(folder: Path, engine: Engine, contents: Contents, weights: b
     partial, files = folder.with_name(folder.name + PARTIAL_SUFFIX), dict[str, Any]()
     earlier = ranks.from_first(read_manifest(folder) if ranks.rank() == 0 and folder.exists() else None)
     suffix = f".{_revision(earlier) + 1}.safetensors" if earlier else ".safetensors"
+    weights = weights or not earlier
     with engine.buffers_set_aside() if weights else contextlib.nullcontext(), _together(partial):
         shards = engine.state.shards()
         for made in (partial.parent, partial):

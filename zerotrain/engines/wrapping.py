@@ -85,7 +85,9 @@ def _place_tensors(
             first_weights.restore(parameter, name in to_be_loaded)
             parameter.data = parameter.data.to(devices.current())
     for buffer in model.buffers():
-        buffer.data = buffer.data.to(devices.current())
+        # An expanded tensor cannot be written to.
+        expanded = buffer.layout is torch.strided and 0 in buffer.stride()
+        buffer.data = (buffer.data.contiguous() if expanded else buffer.data).to(devices.current())
         ranks.copy_from_first(buffer)
     return held
 

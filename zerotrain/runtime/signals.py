@@ -11,16 +11,34 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # How the watchdog breaks into the main thread.
 NUDGE = signal.SIGRTMIN + 1
 
+_replaced: list[dict[int, Any]] = []
+
 
 @contextlib.contextmanager
 def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Only the main thread can take signals, so on any other this does nothing."""
-    previous = {number: signal.signal(number, handler) for number in numbers if on_main_thread()}
+    _replaced.append(previous := {number: signal.signal(number, handler) for number in numbers if on_main_thread()})
     try:
         yield
     finally:
-        for number, before in previous.items():
-            signal.signal(number, signal.SIG_DFL if before is None else before)
+        _replaced[:] = [other for other in _replaced if other is not previous]
+        _put_back(previous)
+
+
+def _put_back(handlers: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _disown() -> None:
+    """A pool in a user's metric ends its processes with SIGTERM. They must end, and the run must not hear of it."""
+    if _replaced:
+        signal.set_wakeup_fd(-1)
+    while _replaced:
+        _put_back(_replaced.pop())
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 @contextlib.contextmanager

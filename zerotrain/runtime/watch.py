@@ -51,10 +51,10 @@ class Watch:
         if not self.stop_signal or signal.SIGTERM == number != self.stop_signal:
             self.alarmed_at, self.stop_signal = time.monotonic(), number
 
-    def overdue(self) -> tuple[float, str]:
+    def overdue(self, since: float) -> tuple[float, str]:
         """The seconds by which the present work has passed its limit, and that limit in words."""
         now = time.monotonic()
-        limits = [(now - (self.since or now) - self.timeout, f"for {self.timeout:g} s (engine.timeout)")]
+        limits = [(now - since - self.timeout, f"for {self.timeout:g} s (engine.timeout)")]
         if self.since and not self.patient and (self.failing or self.stop_signal == signal.SIGTERM):
             # Work that has always been slow is no stall.
             seconds = max(_HURRY_SECONDS, 3 * self.longest)

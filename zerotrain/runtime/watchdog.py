@@ -87,6 +87,7 @@ class _Dog(threading.Thread):
         self.watch, self.listener, self.stop_signals = watch, listener, stop_signals
         self.dismissed = False
         self._launcher, self._relay = launching.launcher_pid(), Relay(watch)
+        self._wait: tuple[object, float] = None, 0.0
 
     def run(self) -> None:
         self._relay.start()
@@ -116,7 +117,7 @@ class _Dog(threading.Thread):
         if watch.starting and watch.stop_signal and time.monotonic() - watch.alarmed_at > _SLACK_SECONDS:
             signals.say_nothing_lost(watch.stop_signal, console.terminal())
             failure.leave(0)
-        late, limit = watch.overdue()
+        late, limit = watch.overdue(watch.since or self._waiting_since())
         if late > _SLACK_SECONDS:
             error = watch.error or TrainingError(f"No progress {limit}: {self._relay.everyones_place()}")
             error.add_note(watch.standing())
@@ -125,6 +126,13 @@ class _Dog(threading.Thread):
             self._nudge(TrainingError(f"No progress {limit}: rank {ranks.rank()} {whereabouts.place(watch)}"))
         elif watch.dispensable and (watch.stop_signal or watch.failing):
             self._nudge(None)
+
+    def _waiting_since(self) -> float:
+        """A start-up may take any time, but not keep another rank waiting for longer than the timeout."""
+        call = whereabouts.collective(self.watch) if self.watch.starting and ranks.has_joined() else None
+        if call is None or call is not self._wait[0]:
+            self._wait = call, time.monotonic()
+        return self._wait[1]
 
     def _nudge(self, error: Exception | None) -> None:
         if self.watch.thread is threading.main_thread():

@@ -4,6 +4,7 @@ import sys
 import sysconfig
 import traceback
 from pathlib import Path
+from types import FrameType
 
 from zerotrain.runtime.watch import Watch
 
@@ -24,6 +25,12 @@ def place(watch: Watch) -> str:
     own = [frame for frame in stack[outermost:] if _is_users(frame.filename)]
     calls = "".join(traceback.format_list(own[-_CALLS_SHOWN:])).rstrip()
     return f"is stuck while {watch.doing}" + (f":\n{calls}" if calls else "")
+
+
+def collective(watch: Watch) -> FrameType | None:
+    """The call in which the watched thread waits for other ranks, if it does."""
+    frame = sys._current_frames()[watch.thread.ident or 0]
+    return frame if frame.f_code.co_filename.endswith("distributed_c10d.py") else None
 
 
 def _is_users(file: str) -> bool:

@@ -32,7 +32,7 @@ class Trainer:
         self.reports = Reports(job, folder)
         self.saver = Saver(job, hooks, self.run, folder, self.reports)
         self._watch, self._first_step = watchdog.current(), job.progress.step + 1
-        self._ending = False
+        self._ending, self._voted_at = False, 0.0
 
     def train(self) -> bool:
         """Whether the run reached its end. After a stop signal, or an error in user code, it has saved first."""
@@ -101,6 +101,7 @@ class Trainer:
             replaced,
             may_stop=may_stop,
         )
+        self._voted_at = time.perf_counter()
         if log_now:
             self.reports.write()
         if save_now and self.progress.step:
@@ -113,11 +114,10 @@ class Trainer:
         draws = job.stream.micro_batches(progress.position, ranks.rank())
         reading = f"reading {job.fetcher.name([draw.sample for part in draws for draw in part])}"
         micro_batches = guard.attempt(reading, next, batches, dispensable=True) or []
-        data_seconds = time.perf_counter() - started
         replaced = self._confer(any(part.replaced for part in micro_batches))
         if self._ending:
             return
-        before, epoch = dataclasses.replace(progress), job.epoch
+        before, epoch, data_seconds = dataclasses.replace(progress), job.epoch, self._voted_at - started
         bad = bad_samples.count(job, micro_batches) if replaced else 0
         started, doing = time.perf_counter(), f"computing step {progress.step + 1}"
         self._watch.at(doing)

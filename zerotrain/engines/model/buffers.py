@@ -141,7 +141,7 @@ def _role(module: nn.Module, key: str) -> int:
 
 
 def _joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+    return torch.cat([tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in tensors])
 
 
 def _take_first(groups: Iterable[_Group]) -> None:
