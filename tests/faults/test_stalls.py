@@ -40,7 +40,7 @@ def test_a_frozen_rank_is_named_by_the_others(fragile):
 @pytest.mark.slow
 @pytest.mark.ci
 def test_native_code_that_holds_pythons_lock_cannot_hang_a_job(fragile):
-    done = fragile.start(*IMPATIENT, env=fault("forward", "freeze", 2)).wait(60)
+    done = fragile.start(*IMPATIENT, env=fault("forward", "freeze", 1)).wait(60)
     assert done.returncode == 1 and "Timeout" in done.stderr and "in predict" in done.stderr
 
 

@@ -32,6 +32,7 @@ class Watch:
     doing: str = "starting"
     # When that began. The clock stands still during start-up, which may build kernels and index data.
     since: float | None = None
+    on_clock_start: Callable[[], object] = str
     patient: bool = False
     longest: float = 0.0
     alarmed_at: float = 0.0
@@ -39,9 +40,11 @@ class Watch:
 
     def at(self, doing: str, patient: bool = False) -> None:
         """Report progress. `patient` work gets all of the timeout even when the job is in a hurry."""
-        now = time.monotonic()
-        self.longest = max(self.longest, now - (self.since or now))
+        now, before = time.monotonic(), self.since
+        self.longest = max(self.longest, now - (before or now))
         self.since, self.doing, self.patient = now, doing, patient
+        if before is None:
+            self.on_clock_start()
 
     def rest(self) -> None:
         """The run is over, and the clock stands still again."""

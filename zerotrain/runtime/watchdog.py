@@ -88,21 +88,28 @@ class _Dog(threading.Thread):
         self.dismissed = False
         self._launcher, self._relay = launching.launcher_pid(), Relay(watch)
         self._wait: tuple[object, float] = None, 0.0
+        self._resetting = threading.Lock()
+        # The very first piece of work may freeze before this thread gets another turn.
+        watch.on_clock_start = self._reset_last_resort
 
     def run(self) -> None:
         self._relay.start()
         while not self.dismissed:
             self._listen()
-            if self.watch.since:
-                # This thread cannot act while native code holds Python's lock, but faulthandler's own can.
+            self._reset_last_resort()
+            if not self.dismissed:
+                self._act()
+        self._reset_last_resort()
+        self._relay.dismiss()
+
+    def _reset_last_resort(self) -> None:
+        """This thread cannot act while native code holds Python's lock, but faulthandler's own can."""
+        with self._resetting:
+            if self.watch.since and not self.dismissed:
                 seconds = self.watch.timeout + _SLACK_SECONDS + _REPORT_SECONDS
                 faulthandler.dump_traceback_later(seconds, file=console.errors(), exit=True)
             else:
                 faulthandler.cancel_dump_traceback_later()
-            if not self.dismissed:
-                self._act()
-        faulthandler.cancel_dump_traceback_later()
-        self._relay.dismiss()
 
     def _listen(self) -> None:
         with contextlib.suppress(TimeoutError):
