@@ -111,6 +111,7 @@ _VARIANTS = {
     *("fp16_weights_nonfinite", "statistics_fp32", "statistics_bf16", "statistics_fp16", "statistics_fp16_weights"),
     *("coordinates_bf16", "overflow_fp16_weights", "own_checkpointing"),
     *("experts", "host_loss", "recurrent", "expanded_batch"),
+    *("adam", "branch_repeat", "branch_second_micro_batch", "sync_bn_in_replay", "channels_last", "fp16_weights"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
 _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}

@@ -11,9 +11,10 @@ from zerotrain.engines.support import BACKENDS, STAGES
 pytestmark = needs_simulator
 
 WEIGHT_BYTES = 3 * 256 * 256 * 4
+SLOW = pytest.mark.slow, pytest.mark.ci
 
 
-@pytest.fixture(scope="module", params=BACKENDS)
+@pytest.fixture(scope="module", params=[pytest.param(b, marks=() if b == "torch" else SLOW) for b in BACKENDS])
 def counts(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("counts") / "counts.json"
     simulated(2, "-m", "tests.gpu.counting", request.param, out)

@@ -9,7 +9,7 @@ from tests import launch
 from tests.gpu.recipe_runs import SMALL, STEPS
 from tests.simulated_gpu.support import needs_simulator, simulated
 
-pytestmark = needs_simulator
+pytestmark = [needs_simulator, pytest.mark.slow, pytest.mark.ci]
 MOST_WAITS = {"gpt": 0, "3dssd": 0, "pointpillars": 2, "lsk3dnet": 6, "e2ec": 0, "motion": 0}
 
 

@@ -9,6 +9,7 @@ from tests.project import one_message
 from tests.simulated_gpu.support import needs_simulator, simulated
 
 pytestmark = needs_simulator
+slow, ci = pytest.mark.slow, pytest.mark.ci
 
 MISSING, TOO_OLD = "no CUDA toolkit was found", "the CUDA toolkit is 11.8 and torch was built for 13.0"
 # A torch that is built for the CPU does not read the variable.
@@ -43,6 +44,7 @@ def assert_fell_back(done, project, reason):
     assert (project.run / "model.safetensors").exists()
 
 
+@slow
 def test_with_no_toolkit_the_default_job_trains_and_says_why(project):
     words = [REPO / "launch" / "train.py", "--steps", 2, "--work-dir", project.run]
     done = simulated(1, "--build-kernels", *words, env={"ZEROTRAIN_CACHE": str(project.folder / "cache")})
@@ -50,26 +52,30 @@ def test_with_no_toolkit_the_default_job_trains_and_says_why(project):
 
 
 @pytest.mark.parametrize(
-    ("backend", "offload", "reason"), [("deepspeed", "none", TOO_OLD), ("colossalai", "optimizer", MISSING)]
+    ("backend", "offload", "reason"),
+    [("deepspeed", "none", TOO_OLD), pytest.param("colossalai", "optimizer", MISSING, marks=(slow, ci))],
 )
 def test_training_goes_on_and_says_why(zerotrain, project, backend, offload, reason):
     project.configure({"engine.backend": backend, "engine.zero": 2, "engine.offload": offload})
     assert_fell_back(zerotrain(reason, "train", "toy.json", "--work-dir", "run"), project, reason)
 
 
+@slow
+@ci
 def test_geminis_refusal_names_the_toolkit(zerotrain):
     done = zerotrain(TOO_OLD, "train", "toy.json", "--backend", "colossalai", "--zero", 3, ok=False)
     one_message(done, TOO_OLD, "CUDA_HOME", "zero=2")
     assert "g++" not in done.stderr
 
 
+@slow
 def test_the_doctor_names_a_toolkit_of_another_version(zerotrain):
     findings = json.loads(zerotrain(TOO_OLD, "doctor", "--no-ranks", "--json").stdout)["findings"]
     compiler = next(finding for finding in findings if finding["check"] == "compiler")
     assert compiler["status"] == "warning" and TOO_OLD in compiler["detail"] and "CUDA_HOME" in compiler["fix"]
 
 
-@pytest.mark.slow
+@slow
 def test_deepspeeds_offload_needs_no_toolkit(zerotrain, project):
     project.configure({"engine.backend": "deepspeed", "engine.zero": 3, "engine.offload": "optimizer"})
     zerotrain(MISSING, "train", "toy.json", "--work-dir", "run")
