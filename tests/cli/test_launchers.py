@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests import launch
@@ -55,7 +56,12 @@ def test_a_signal_to_the_launchers_group_saves(project, backend, number):
     project.configure({"train.steps": 10**6})
     process = launch.start(*launcher(backend, 2), "toy.json", "--work-dir", "run", cwd=project.folder)
     wait_for(lambda: (project.run / "metrics.jsonl").exists() and project.records())
+    ranks = [child for child in psutil.Process(process.pid).children(recursive=True) if "RANK" in child.environ()]
     os.killpg(process.pid, number)
+    if (backend, number) == ("colossalai", signal.SIGINT):
+        # After Ctrl-C this launcher may wait for its own helper for ever, whatever script it ran.
+        assert len(ranks) == 2 and not psutil.wait_procs(ranks, timeout=30)[1]
+        os.killpg(process.pid, signal.SIGTERM)
     launch.finish(process)
     wait_for(lambda: "finished" in project.info(), seconds=30)
     assert project.saved() == [project.records()[-1]["step"]]
