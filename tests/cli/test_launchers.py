@@ -24,16 +24,21 @@ def launcher(name, ranks):
     }[name]
 
 
+def deepspeed_buffers():
+    """What DeepSpeed's shared-memory collective leaves behind. The folder's other files belong to other tests."""
+    return set(Path("/dev/shm").glob("deepspeed_*"))
+
+
 @pytest.mark.parametrize("backend", ["deepspeed", "colossalai", "torch"])
 def test_each_launcher_picks_its_engine_and_gives_the_same_weights(project, backend):
     project.configure({"engine.backend": None, "engine.zero": 2})
     project.train("--backend", "torch", "--zero", 0, into="alone")
-    shared_memory = set(Path("/dev/shm").iterdir())
+    buffers = deepspeed_buffers()
     done = launch.run(*launcher(backend, 2), "toy.json", "--work-dir", "run", cwd=project.folder)
     assert (project.info()["backend"], project.info()["world_size"]) == (backend, 2)
     assert done.stdout.count(f"{backend}, ZeRO 2") == 1 and "tensornvme" not in done.stdout
     assert_same_weights(project.weights(), project.weights("alone"), 1e-5)
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+    assert deepspeed_buffers() <= buffers
 
 
 def test_bad_input_is_shown_once_under_a_launcher(project):
