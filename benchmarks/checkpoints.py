@@ -13,12 +13,12 @@ from typing import NamedTuple
 from benchmarks.arena import TUNED, ZEROTRAIN, Arena, configs_of, mebibytes, parser_for, print_table
 from benchmarks.peers.loop import train_peer
 from zerotrain.bench.measure import Effort, with_steps
-from zerotrain.checkpoint.load import load_checkpoint
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.store import open_sound
 from zerotrain.cli import options
 from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
+from zerotrain.engines.loading import load_checkpoint
 from zerotrain.runtime import host_memory, ranks
 from zerotrain.training.job import Job
 

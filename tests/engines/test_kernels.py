@@ -8,7 +8,7 @@ import torch
 
 from tests.project import assert_same_weights, one_message
 from tests.quick import Command, wait_for
-from zerotrain.engines import cuda_toolkit, kernels
+from zerotrain.engines.optim import cuda_toolkit, kernels
 
 NO_COMPILER = {"CXX": "no-such-compiler"}
 

@@ -5,10 +5,10 @@ from torch import nn
 from tests.engines.models import Large
 from tests.project import assert_same_weights, one_message
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engines.model.first_weights import FirstWeights
-from zerotrain.engines.model.gates import Gate, Open
-from zerotrain.engines.model.saved_weights import saved_by_reference
-from zerotrain.engines.model.units import choose_units, group_parameters
+from zerotrain.engines.gating.first_weights import FirstWeights
+from zerotrain.engines.gating.gates import Gate, Open
+from zerotrain.engines.gating.saved_weights import saved_by_reference
+from zerotrain.engines.gating.units import choose_units, group_parameters
 from zerotrain.engines.support import BACKENDS
 from zerotrain.recipes.gpt import GPT
 

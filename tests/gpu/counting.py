@@ -14,7 +14,7 @@ from tests.simulated_gpu.watching import watch
 from zerotrain.cli.ranked import run_on_new_ranks
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
-from zerotrain.engines.model import first_weights
+from zerotrain.engines.gating import first_weights
 from zerotrain.runtime import ranks
 from zerotrain.training import trainer
 

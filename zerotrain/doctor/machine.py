@@ -19,7 +19,8 @@ from torch.torch_version import TorchVersion
 
 from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
-from zerotrain.engines import cuda_toolkit, kernels, support
+from zerotrain.engines import support
+from zerotrain.engines.optim import cuda_toolkit, kernels
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, toolchain
 from zerotrain.version import __version__

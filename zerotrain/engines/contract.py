@@ -9,7 +9,7 @@ import torch
 
 from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.engines import optimizers
-from zerotrain.engines.model.gates import Gate
+from zerotrain.engines.gating.gates import Gate
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
 

@@ -11,13 +11,13 @@ from torch import nn
 
 from zerotrain.config.schema import EngineConfig
 from zerotrain.data.batches import to_device, to_host_at_once
+from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.contract import Adapter
+from zerotrain.engines.gating.passes import WholePasses
 from zerotrain.engines.loss_scale import LossScale
 from zerotrain.engines.losses import Losses, parse_losses
-from zerotrain.engines.model.buffers import Buffers
-from zerotrain.engines.model.passes import WholePasses
-from zerotrain.engines.model.precision import autocast
 from zerotrain.engines.state import WEIGHT, Shard, State
+from zerotrain.engines.transforms.precision import autocast
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
 

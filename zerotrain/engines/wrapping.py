@@ -11,19 +11,19 @@ from torch import nn
 
 from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.engines import optimizers, support
+from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.contract import Runs, Setup
 from zerotrain.engines.engine import Engine
-from zerotrain.engines.model.buffers import Buffers
-from zerotrain.engines.model.first_weights import FirstWeights
-from zerotrain.engines.model.gates import Gate
-from zerotrain.engines.model.gathered import GatheredPasses
-from zerotrain.engines.model.lockstep import Lockstep
-from zerotrain.engines.model.passes import WholePasses
-from zerotrain.engines.model.precision import keep_fp32
-from zerotrain.engines.model.recompute import callable_modules, recompute
-from zerotrain.engines.model.sync_bn import synchronise_norms
-from zerotrain.engines.model.units import choose_units
+from zerotrain.engines.gating.first_weights import FirstWeights
+from zerotrain.engines.gating.gates import Gate
+from zerotrain.engines.gating.gathered import GatheredPasses
+from zerotrain.engines.gating.lockstep import Lockstep
+from zerotrain.engines.gating.passes import WholePasses
+from zerotrain.engines.gating.units import choose_units
 from zerotrain.engines.state import WEIGHT, State, describe_model
+from zerotrain.engines.transforms.precision import keep_fp32
+from zerotrain.engines.transforms.recompute import callable_modules, recompute
+from zerotrain.engines.transforms.sync_bn import synchronise_norms
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, devices, ranks
 

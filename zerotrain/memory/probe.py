@@ -26,9 +26,9 @@ from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.stream import Draw
+from zerotrain.engines.gating.units import choose_units, group_parameters
 from zerotrain.engines.losses import parse_losses
-from zerotrain.engines.model.precision import autocast, keep_fp32, weight_dtype
-from zerotrain.engines.model.units import choose_units, group_parameters
+from zerotrain.engines.transforms.precision import autocast, keep_fp32, weight_dtype
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.memory import recomputing, stand_ins

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from zerotrain.checkpoint import store
-from zerotrain.checkpoint.load import load_checkpoint
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import check_config, to_json
+from zerotrain.engines.loading import load_checkpoint
 from zerotrain.errors import InputError
 from zerotrain.training.trainer import Trainer
 

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.checkpoint import store
-from zerotrain.checkpoint.load import load_weights, open_weights
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
+from zerotrain.engines.loading import load_weights, open_weights
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, ranks, watchdog
 from zerotrain.training import provenance, resuming, summary

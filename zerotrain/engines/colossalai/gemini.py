@@ -11,8 +11,8 @@ from torch import nn
 
 from zerotrain.engines.colossalai.hybrid_adam import before_update, build_optimizer
 from zerotrain.engines.contract import Adapter, Piece, Runs, Setup
-from zerotrain.engines.model.gates import Gate
-from zerotrain.engines.model.precision import weight_dtype
+from zerotrain.engines.gating.gates import Gate
+from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.runtime import devices, ranks
 
 

@@ -12,8 +12,9 @@ from colossalai.kernel.extensions import CpuAdamArmExtension, CpuAdamX86Extensio
 from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
 from colossalai.nn.optimizer import HybridAdam
 
-from zerotrain.engines import kernels, optimizers, support
+from zerotrain.engines import optimizers, support
 from zerotrain.engines.contract import Setup
+from zerotrain.engines.optim import kernels
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 

@@ -4,7 +4,7 @@ import deepspeed
 from deepspeed.git_version_info import installed_ops
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 
-from zerotrain.engines import kernels
+from zerotrain.engines.optim import kernels
 from zerotrain.runtime import devices
 
 

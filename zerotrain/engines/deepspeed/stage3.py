@@ -8,7 +8,7 @@ from torch import nn
 
 from zerotrain.engines.contract import Piece, Setup, even_piece, even_runs, flat
 from zerotrain.engines.deepspeed.base import ZeroAdapter, connect
-from zerotrain.engines.model.precision import weight_dtype
+from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.runtime import devices, ranks
 
 

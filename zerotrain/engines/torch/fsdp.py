@@ -10,7 +10,7 @@ from torch.torch_version import TorchVersion
 
 from zerotrain.engines import host_collectives
 from zerotrain.engines.contract import Adapter, Piece, Setup, flat, local
-from zerotrain.engines.model.precision import weight_dtype
+from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
 

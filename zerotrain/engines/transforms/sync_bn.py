@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain.engines.model.gates import in_backward
-from zerotrain.engines.model.lockstep import Lockstep
+from zerotrain.engines.gating.gates import in_backward
+from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
 

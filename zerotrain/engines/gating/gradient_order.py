@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from zerotrain.engines.model.gates import REENTRANT_ADVICE, fix_priority
-from zerotrain.engines.model.sync_bn import SYNC_NODE
+from zerotrain.engines.gating.gates import REENTRANT_ADVICE, fix_priority
+from zerotrain.engines.transforms.sync_bn import SYNC_NODE
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerotrain.engines.model.gates import Close, Gate, Open, fix_priority, in_backward
-from zerotrain.engines.model.lockstep import Lockstep
-from zerotrain.engines.model.passes import WholePasses, Work
-from zerotrain.engines.model.saved_weights import checkpoint_region, saved_by_reference
-from zerotrain.engines.model.units import Unit, group_parameters, unit_name
+from zerotrain.engines.gating.gates import Close, Gate, Open, fix_priority, in_backward
+from zerotrain.engines.gating.lockstep import Lockstep
+from zerotrain.engines.gating.passes import WholePasses, Work
+from zerotrain.engines.gating.saved_weights import checkpoint_region, saved_by_reference
+from zerotrain.engines.gating.units import Unit, group_parameters, unit_name
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerotrain.engines.model.gates import Close, Gate
-from zerotrain.engines.model.gradient_order import settle_order
-from zerotrain.engines.model.lockstep import Lockstep
+from zerotrain.engines.gating.gates import Close, Gate
+from zerotrain.engines.gating.gradient_order import settle_order
+from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.runtime import devices
 
 Work = Callable[[], Any]

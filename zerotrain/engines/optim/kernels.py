@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 
 from zerotrain.cache import cache_dir
-from zerotrain.engines import cuda_toolkit
+from zerotrain.engines.optim import cuda_toolkit
 from zerotrain.runtime import console, devices, ranks
 from zerotrain.runtime.toolchain import compiler
 

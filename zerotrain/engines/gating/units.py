@@ -6,7 +6,7 @@ from torch import nn
 
 from zerotrain.config.patterns import ancestors, outermost
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engines.model.recompute import callable_modules
+from zerotrain.engines.transforms.recompute import callable_modules
 
 # The names of one module, or of several small neighbours.
 Unit = tuple[str, ...]

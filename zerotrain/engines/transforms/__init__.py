@@ -1,0 +1,1 @@
+"""What is done to the modules of the user's model."""
