@@ -41,7 +41,7 @@ def cost_of(work: Callable[[], object]) -> Cost:
     ranks.barrier()
     returned = time.perf_counter()
     os.sync()
-    extra = max(ranks.gather(host_memory.peak_resident_bytes() - before))
+    extra = max(ranks.all_gather_object(host_memory.peak_resident_bytes() - before))
     return Cost(returned - started, time.perf_counter() - started, extra)
 
 

@@ -51,7 +51,7 @@ def plan_and_train(result: Path, config: Config) -> None:
     idle = host_memory.resident_bytes()
     predicted = make_plan(config, KEYS, ranks.size(), on_gpu=False).leanest.memory.peak if ranks.rank() == 0 else 0
     train(config, "accuracy")
-    measured = max(ranks.gather(host_memory.peak_resident_bytes()))
+    measured = max(ranks.all_gather_object(host_memory.peak_resident_bytes()))
     if ranks.rank() == 0:
         result.write_text(json.dumps([size / 2**20 for size in (idle, predicted, measured)]))
 

@@ -40,7 +40,7 @@ def seconds_per_step(config: Config) -> tuple[float, float, float]:
         step = statistics.mean(measure_job(_EFFORT, config).step_seconds)
     # Once a path is replayed, each micro-batch has one check.
     timed_calls = calls[-_EFFORT.steps * config.engine.accumulate :]
-    by_rank = ranks.stack(torch.tensor(timed_calls)).view(ranks.size(), _EFFORT.steps, -1)
+    by_rank = ranks.all_gather(torch.tensor(timed_calls)).view(ranks.size(), _EFFORT.steps, -1)
     return step, float(by_rank.mean(0).sum(1).mean()), float(by_rank.amin(0).sum(1).mean())
 
 

@@ -44,4 +44,4 @@ def above_idle(arena: Arena, side: Side, config: Config, nproc: int) -> int:
 def _cost(work: Callable[[Config], object], config: Config) -> Cost:
     started = time.perf_counter()
     work(config)
-    return Cost(time.perf_counter() - started, max(ranks.gather(host_memory.peak_resident_bytes())))
+    return Cost(time.perf_counter() - started, max(ranks.all_gather_object(host_memory.peak_resident_bytes())))

@@ -90,4 +90,4 @@ def _join(engine: EngineConfig) -> str:
         # torchrun would have limited the threads before the script imported torch.
         launching.share_cores()
         torch.set_num_threads(min(torch.get_num_threads(), int(os.environ["OMP_NUM_THREADS"])))
-    return ranks.from_first(engine.backend or support.default_backend(launching.launcher_commands()))
+    return ranks.broadcast_object(engine.backend or support.default_backend(launching.launcher_commands()))

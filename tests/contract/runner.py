@@ -48,7 +48,7 @@ def run_case(config):
                 result["scores"] = evaluator.run(engine)
         engine.equalise_buffers()
         result["moments_are_finite"] = all(m.isfinite().all() for k in state.moments for m in state.read(k).values())
-        result["weights_by_rank"] = ranks.gather(state.read())
+        result["weights_by_rank"] = ranks.all_gather_object(state.read())
     return result
 
 

@@ -68,14 +68,14 @@ class Stopwatch:
         if not kept:
             raise TrainingError("Every timed step was skipped, as its loss or gradients were not finite.")
         seconds = torch.tensor([[phases[name] for name in PHASES] for phases, _ in kept], dtype=torch.float64)
-        means = [dict(zip(PHASES, row, strict=True)) for row in ranks.stack(seconds).mean(0).tolist()]
+        means = [dict(zip(PHASES, row, strict=True)) for row in ranks.all_gather(seconds).mean(0).tolist()]
         peak = host_memory.peak_resident_bytes()
         on_device = torch.cuda.max_memory_allocated() if devices.on_gpu() else 0
         peaks = torch.tensor([peak, peak - self._idle_private - _library_bytes(), on_device])
-        host, above_idle, device = ranks.stack(peaks).amax(0).tolist()
+        host, above_idle, device = ranks.all_gather(peaks).amax(0).tolist()
         if self.effort.trace:
             _trace_step(step, batches, self.effort.trace)
-        loss = ranks.sums(float(kept[-1][1]))[0] / ranks.size()
+        loss = ranks.all_sum(float(kept[-1][1]))[0] / ranks.size()
         return Measurement(parameters, means, host, above_idle, device or None, loss)
 
 

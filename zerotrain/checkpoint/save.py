@@ -38,7 +38,7 @@ def save_checkpoint(folder: Path, engine: Engine, contents: Contents, weights: b
     Without `weights`, the engine's files stay as they are.
     """
     partial, files = folder.with_name(folder.name + PARTIAL_SUFFIX), dict[str, Any]()
-    earlier = ranks.from_first(read_manifest(folder) if ranks.rank() == 0 and folder.exists() else None)
+    earlier = ranks.broadcast_object(read_manifest(folder) if ranks.rank() == 0 and folder.exists() else None)
     suffix = f".{_revision(earlier) + 1}.safetensors" if earlier else ".safetensors"
     weights = weights or not earlier
     with engine.buffers_set_aside() if weights else contextlib.nullcontext(), _together(partial):
@@ -50,7 +50,7 @@ def save_checkpoint(folder: Path, engine: Engine, contents: Contents, weights: b
             files |= _write(partial / f"{stem}-{ranks.rank():05d}{suffix}", *_owned_pieces(shards, kinds))
         if contents.hook_tensors and ranks.rank() == 0:
             files |= _write(partial / f"{HOOK_FILES}{suffix}", contents.hook_tensors, {})
-    files = {name: record for of_rank in ranks.gather_on_first(files) for name, record in of_rank.items()}
+    files = {name: record for of_rank in ranks.gather_object(files) for name, record in of_rank.items()}
     with _together(partial):
         if ranks.rank() == 0:
             manifest = _describe(engine, shards, files, contents)
@@ -135,7 +135,7 @@ def _together(partial: Path) -> Iterator[None]:
         yield
     except OSError as error:
         problem = f"rank {ranks.rank()}: {error}"
-    if problems := [found for found in ranks.gather(problem) if found]:
+    if problems := [found for found in ranks.all_gather_object(problem) if found]:
         shutil.rmtree(partial, ignore_errors=True)
         raise TrainingError(
             f"Cannot write the checkpoint {partial.with_suffix('')} ({problems[0]}). "

@@ -38,7 +38,7 @@ def open_sound(path: Path, weights_only: bool = False) -> CheckpointSource | Non
     """
     candidates = [path] if is_checkpoint(path) else [checkpoint_path(path, step) for step in saved_steps(path)[::-1]]
     damage = []
-    for folder in ranks.from_first(candidates):
+    for folder in ranks.broadcast_object(candidates):
         problem = None
         try:
             manifest = read_manifest(folder)
@@ -46,7 +46,7 @@ def open_sound(path: Path, weights_only: bool = False) -> CheckpointSource | Non
             check_files(folder, manifest, names[ranks.rank() :: ranks.size()])
         except DamagedError as error:
             problem = str(error)
-        if problems := [found for found in ranks.gather(problem) if found]:
+        if problems := [found for found in ranks.all_gather_object(problem) if found]:
             damage.append(problems[0])
             continue
         for found in damage:

@@ -68,5 +68,5 @@ def _rank_main(work: Work, config: Config, stdout_is_reserved: bool, stop_on: Se
         console.capture(stdout_is_reserved)
         with failure.fail_together():
             # Only the first host's processes descend from the launcher.
-            work(with_engine(config, backend=ranks.from_first(config.engine.backend)))
+            work(with_engine(config, backend=ranks.broadcast_object(config.engine.backend)))
     torch.distributed.destroy_process_group()

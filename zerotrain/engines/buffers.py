@@ -102,7 +102,7 @@ class Buffers:
         """
         if self._averaged and (norms := [group for group in self._groups if group.role in (_STATISTIC, _COUNTER)]):
             shares = {_STATISTIC: 1, _COUNTER: ranks.size() * (ranks.rank() == 0)}
-            changes = ranks.total(torch.cat([(g.now() - g.before) * shares[g.role] for g in norms])) / ranks.size()
+            changes = ranks.all_reduce(torch.cat([(g.now() - g.before) * shares[g.role] for g in norms])) / ranks.size()
             for group, change in zip(norms, changes.split([len(g.before) for g in norms]), strict=True):
                 group.write(group.before + change.to(group.before.dtype))
         _take_first(group for group in self._groups if changed and group.role == _SAVED)
@@ -146,7 +146,7 @@ def _joined(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
 
 def _take_first(groups: Iterable[_Group]) -> None:
     for group in groups:
-        ranks.copy_from_first(flat := group.now())
+        ranks.broadcast(flat := group.now())
         group.write(flat)
 
 

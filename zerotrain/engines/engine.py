@@ -117,7 +117,7 @@ class Engine:
             (self._sum_of_squares(gradients), list(losses), self._buffers.inspect())
         )
         own_loss = sum(float(part.total) * share for part, share in zip(self.last_losses, shares, strict=True) if share)
-        squares, loss, spoilt, changed = ranks.sums(float(own_squares), own_loss, *map(any, flags))
+        squares, loss, spoilt, changed = ranks.all_sum(float(own_squares), own_loss, *map(any, flags))
         norm = math.sqrt(squares) / scale
         if spoilt or not math.isfinite(norm + loss):
             return self._skip(gradients, loss, norm, bool(spoilt))
@@ -201,7 +201,7 @@ class Engine:
         overflow = self.loss_scale.dynamic and math.isfinite(loss) and not spoilt
         finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
         here = [name for name in gradients if not finite[name]], self._buffers.spoilt_names() if spoilt else []
-        parameters, buffers = (set().union(*names) for names in zip(*ranks.gather(here), strict=True))
+        parameters, buffers = (set().union(*names) for names in zip(*ranks.all_gather_object(here), strict=True))
         self._adapter.discard()
         self._buffers.undo()
         if overflow:

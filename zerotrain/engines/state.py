@@ -95,7 +95,7 @@ class State:
             return part.to("cpu", copy=True).view(entry.shape)
         whole = torch.zeros(entry.numel, dtype=part.dtype)
         whole[shard.start : shard.stop] = part
-        return ranks.total(whole).view(entry.shape)
+        return ranks.all_reduce(whole).view(entry.shape)
 
     def read(self, kind: str = WEIGHT) -> dict[str, torch.Tensor]:
         """Whole host copies of every tensor of one kind, on every rank."""

@@ -88,7 +88,7 @@ def _place_tensors(
         # An expanded tensor cannot be written to.
         expanded = buffer.layout is torch.strided and 0 in buffer.stride()
         buffer.data = (buffer.data.contiguous() if expanded else buffer.data).to(devices.current())
-        ranks.copy_from_first(buffer)
+        ranks.broadcast(buffer)
     return held
 
 

@@ -38,7 +38,7 @@ def apply_budget(values: Mapping[str, Any], name: str, resume: bool | Path = Fal
         plan = make_plan(config, given_keys(values), ranks.size(), on_gpu)
         choice = _as_before(plan, _resumed_folder(config.work_dir, name, resume)) or plan.recommended
         outcome = _announce(plan, choice) if choice else plan.shortfall()
-    if isinstance(outcome := ranks.from_first(outcome), str):
+    if isinstance(outcome := ranks.broadcast_object(outcome), str):
         raise InputError(outcome)
     return override(values, {f"engine.{key}": value for key, value in (settings | outcome).items()})
 

@@ -52,7 +52,7 @@ def join(timeout_seconds: float) -> None:
         store = _launchers_store(place, count, timeout) if launched else dist.HashStore()
         dist.init_process_group(backend, store=store, rank=place, world_size=count, timeout=timeout)
     _control, _votes = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    if devices.on_gpu() and largest(local_rank >= devices.count())[0]:
+    if devices.on_gpu() and all_max(local_rank >= devices.count())[0]:
         _refuse_shared_gpus()
 
 
@@ -61,7 +61,7 @@ def has_joined() -> bool:
 
 
 def _refuse_shared_gpus() -> None:
-    cards = gather(str(torch.cuda.get_device_properties(devices.current()).uuid))
+    cards = all_gather_object(str(torch.cuda.get_device_properties(devices.current()).uuid))
     for place, card in enumerate(cards):
         if cards.index(card) != place:
             raise InputError(
@@ -90,19 +90,19 @@ def barrier() -> None:
         dist.barrier(group=_control)
 
 
-def total(tensor: torch.Tensor) -> torch.Tensor:
+def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
     """Sum `tensor` over all ranks, in place."""
     if size() > 1:
         dist.all_reduce(tensor, group=_control if tensor.is_cpu else None)
     return tensor
 
 
-def sums(*values: float) -> list[float]:
+def all_sum(*values: float) -> list[float]:
     """Each value summed over all ranks."""
-    return total(torch.tensor(values, dtype=torch.float64)).tolist()
+    return all_reduce(torch.tensor(values, dtype=torch.float64)).tolist()
 
 
-def largest(*values: int, group: Any = None) -> list[int]:
+def all_max(*values: int, group: Any = None) -> list[int]:
     """Each value's maximum over all ranks."""
     tensor = torch.tensor(values, dtype=torch.int64)
     if size() > 1:
@@ -111,10 +111,10 @@ def largest(*values: int, group: Any = None) -> list[int]:
 
 
 def vote(*values: int) -> list[int]:
-    return largest(*values, group=_votes)
+    return all_max(*values, group=_votes)
 
 
-def stack(tensor: torch.Tensor) -> torch.Tensor:
+def all_gather(tensor: torch.Tensor) -> torch.Tensor:
     """Every rank's `tensor`, along a new first axis."""
     if size() == 1:
         return tensor.unsqueeze(0)
@@ -123,7 +123,7 @@ def stack(tensor: torch.Tensor) -> torch.Tensor:
     return joined
 
 
-def copy_from_first(tensor: torch.Tensor) -> None:
+def broadcast(tensor: torch.Tensor) -> None:
     """Overwrite `tensor` with rank 0's."""
     if size() > 1 and tensor.numel():
         _broadcast(tensor.detach(), 0)
@@ -137,7 +137,7 @@ def _broadcast(tensor: torch.Tensor, source: int) -> None:
         tensor.copy_(dense)
 
 
-def gather(value: T) -> list[T]:
+def all_gather_object(value: T) -> list[T]:
     """Every rank's `value`, on every rank."""
     values = [value] * size()
     if size() > 1:
@@ -145,7 +145,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def gather_on_first(value: T) -> list[T]:
+def gather_object(value: T) -> list[T]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     values = [value] * size() if rank() == 0 else None
     if size() > 1:
@@ -153,7 +153,7 @@ def gather_on_first(value: T) -> list[T]:
     return values or []
 
 
-def from_first(value: T) -> T:
+def broadcast_object(value: T) -> T:
     """Rank 0's `value`, on every rank."""
     values = [value]
     if size() > 1:

@@ -49,7 +49,7 @@ class Evaluator:
             scores = guard.attempt("computing the scores", scoring, dispensable=True)
         # A stop signal that comes after the scores must not throw them away.
         guard.agree(may_stop=guard.agree(scores is None, may_stop=False)[0])
-        return ranks.from_first(scores or {})
+        return ranks.broadcast_object(scores or {})
 
     def collect(self, engine: Engine, count: int, drawings: Path | None = None) -> tuple[list[Any], float]:
         """The records of the first `count` samples, in order and on rank 0, and the model's seconds for them."""
@@ -69,8 +69,8 @@ class Evaluator:
                     scoring = functools.partial(self._records, engine.model, found, micro_batch, drawings)
                     records += guard.attempt(f"scoring {samples}", scoring, dispensable=True) or []
                 guard.agree()
-        everyones = [record for of_rank in ranks.gather_on_first(records) for record in of_rank]
-        return [record for _, record in sorted(everyones, key=lambda pair: pair[0])], ranks.sums(self._seconds)[0]
+        everyones = [record for of_rank in ranks.gather_object(records) for record in of_rank]
+        return [record for _, record in sorted(everyones, key=lambda pair: pair[0])], ranks.all_sum(self._seconds)[0]
 
     def compute(self, records: Sequence[Any]) -> Any:
         return _weighted_means(records) if self.metric is None else self.metric.compute(records)

@@ -100,7 +100,7 @@ class Job:
         support.check(config.engine, config.optimizer)
         batch_size = config.data.global_batch(ranks.size())
         self.dataset = build_dataset(config, "train")
-        if len(lengths := set(ranks.gather(len(self.dataset)))) > 1:
+        if len(lengths := set(ranks.all_gather_object(len(self.dataset)))) > 1:
             raise InputError(f"data.train differs between ranks, which count {sorted(lengths)} samples.")
         self.stream = SampleStream(
             len(self.dataset),
@@ -157,5 +157,5 @@ class Job:
 
     def _loss_shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
         weights = [loss_weight(self.engine.model, micro_batch) for micro_batch in micro_batches]
-        total = ranks.sums(sum(weights))[0] if hasattr(self.engine.model, "loss_weight") else self.stream.batch_size
+        total = ranks.all_sum(sum(weights))[0] if hasattr(self.engine.model, "loss_weight") else self.stream.batch_size
         return [weight / total if total else 0.0 for weight in weights]

@@ -28,7 +28,7 @@ class Meters:
         if not pending:
             return []
         steps = [(_weighted_entries(outcome), seconds) for _, outcome, seconds in pending]
-        everyones = ranks.gather_on_first((steps, _machine_use()))
+        everyones = ranks.gather_object((steps, _machine_use()))
         if not everyones:
             return []
         uses = [use for _, use in everyones]

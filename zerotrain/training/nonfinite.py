@@ -19,7 +19,7 @@ def explain(step: int, outcome: Outcome, micro_batches: Sequence[MicroBatch]) ->
             }
             bad = ", ".join(f"{name}={float(value)}" for name, value in entries.items() if not math.isfinite(value))
             in_loss.append(f"rank {ranks.rank()}, samples {micro_batch.samples}: {bad}")
-    everyones = ranks.gather((in_loss, f"rank {ranks.rank()}, samples {taken}"))
+    everyones = ranks.all_gather_object((in_loss, f"rank {ranks.rank()}, samples {taken}"))
     lines = [line for found, _ in everyones for line in found]
     if not lines:
         lines = ["every loss entry is finite; the step took", *(samples for _, samples in everyones[:16])]

@@ -57,10 +57,10 @@ class RunFolder:
     """All ranks make one together. Rank 0 holds the lock until `close`, or until it dies."""
 
     def __init__(self, path: Path, may_hold_a_run: bool) -> None:
-        self.path = ranks.from_first(path.absolute())
+        self.path = ranks.broadcast_object(path.absolute())
         self._lock: IO[str] | None = None
         self._descriptor: int | None = None
-        if problem := ranks.from_first(self._claim(may_hold_a_run) if ranks.rank() == 0 else None):
+        if problem := ranks.broadcast_object(self._claim(may_hold_a_run) if ranks.rank() == 0 else None):
             self.close()
             raise InputError(problem)
         if ranks.size() > 1:
@@ -89,7 +89,7 @@ class RunFolder:
 
     def follow(self) -> Path | None:
         """Where the folder is now, if it still exists. That becomes its path. All ranks call this."""
-        found = ranks.from_first(self._location() if ranks.rank() == 0 else None)
+        found = ranks.broadcast_object(self._location() if ranks.rank() == 0 else None)
         self.path = found or self.path
         return found
 
@@ -128,7 +128,7 @@ class RunFolder:
         return None
 
     def _check_shared(self) -> None:
-        probe = self.path / ranks.from_first(f".probe-{uuid.uuid4().hex}")
+        probe = self.path / ranks.broadcast_object(f".probe-{uuid.uuid4().hex}")
         if ranks.rank() == 0:
             with self.writing():
                 probe.touch()
@@ -136,7 +136,7 @@ class RunFolder:
         deadline = time.monotonic() + _SHARING_SECONDS
         while not _is_listed(probe) and time.monotonic() < deadline:
             time.sleep(0.2)
-        blind = ranks.gather(None if _is_listed(probe) else f"rank {ranks.rank()} on {socket.gethostname()}")
+        blind = ranks.all_gather_object(None if _is_listed(probe) else f"rank {ranks.rank()} on {socket.gethostname()}")
         if ranks.rank() == 0:
             probe.unlink()
         if any(blind):

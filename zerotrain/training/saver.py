@@ -89,7 +89,7 @@ class Saver:
 
     def _contents(self) -> Contents:
         self.reports.write(sync=True)
-        self.job.progress.ending = any(ranks.gather(self.run.stop_requested))
+        self.job.progress.ending = any(ranks.all_gather_object(self.run.stop_requested))
         return Contents(dataclasses.asdict(self.job.progress), to_json(self.job.config), *self.hooks.state_dict())
 
     def _write(self, contents: Contents, weights: bool) -> None:

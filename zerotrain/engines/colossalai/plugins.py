@@ -94,4 +94,4 @@ class LowLevelZero(Boosted):
     def refresh(self) -> None:
         for parameter in self.parameters.values():
             padded = self.wrapper._working_param_to_padded_working_param[parameter]
-            padded.copy_(ranks.stack(self.wrapper.working_to_master_param[id(parameter)].to(padded)).view(-1))
+            padded.copy_(ranks.all_gather(self.wrapper.working_to_master_param[id(parameter)].to(padded)).view(-1))

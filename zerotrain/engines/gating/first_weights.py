@@ -60,7 +60,7 @@ class FirstWeights(TorchFunctionMode):
         """Make `parameter` whole, contiguous and in fp32, and unless it may be `blank`, the same on all ranks."""
         was_parked = _in_memory(parameter) and self._unpark(parameter, blank)
         if not was_parked and not blank:
-            ranks.copy_from_first(parameter)
+            ranks.broadcast(parameter)
         if parameter.is_floating_point():
             parameter.data = parameter.data.float().contiguous()
 

@@ -37,7 +37,7 @@ def settle_order(parameters: Sequence[torch.Tensor], roots: Sequence[torch.Tenso
     arrivals, collectives = _trace(roots, index)
     events = sorted([(time, i) for i, time in arrivals.items()] + [(time, -1) for time in collectives])
     signature = hash(tuple(i for _, i in events)) // 2
-    same_everywhere = sum(ranks.largest(signature, -signature)) == 0
+    same_everywhere = sum(ranks.all_max(signature, -signature)) == 0
     held = [i for i in range(len(parameters)) if i not in arrivals or not same_everywhere]
     last = _Last.apply([i not in arrivals for i in held], token, *(parameters[i] for i in held))
     last.grad_fn._set_sequence_nr(0)

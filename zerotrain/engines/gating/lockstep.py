@@ -102,7 +102,7 @@ class Lockstep:
 
     def _vote(self, wanted: int) -> _Turn:
         keep = max((i + 1 for i, unit in enumerate(self._opened) if unit in self.needed), default=0)
-        lowest, keep, stood_in = ranks.largest(-wanted, keep, int(self._stood_in))
+        lowest, keep, stood_in = ranks.all_max(-wanted, keep, int(self._stood_in))
         turn = _Turn(-lowest, len(self._opened) if -lowest in self._stand_ins else keep)
         self._stood_in, position = bool(stood_in), len(self._path)
         if self._script[position : position + 1] != [turn]:

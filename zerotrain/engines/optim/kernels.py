@@ -50,7 +50,7 @@ def load_kernel(folder: Path, name: str, build: Callable[[], ModuleType]) -> Mod
     kernel = _loaded.get(folder / name) or _load_or_build(folder, name, build)
     if isinstance(kernel, ModuleType):
         _loaded[folder / name] = kernel
-    reasons = [reason for reason in ranks.gather(kernel if isinstance(kernel, str) else None) if reason]
+    reasons = [reason for reason in ranks.all_gather_object(kernel if isinstance(kernel, str) else None) if reason]
     return reasons[0] if reasons else kernel
 
 

@@ -35,7 +35,7 @@ class _SyncNorm(torch.autograd.Function):
     def backward(ctx: Any, token: torch.Tensor, gradient: Any) -> tuple[Any, ...]:
         mean, variance, values = ctx.stats
         if not ctx.has_data:
-            ranks.total(mean.new_zeros(2, len(mean)))
+            ranks.all_reduce(mean.new_zeros(2, len(mean)))
             return token, None, None, None, None, None
         x, weight = ctx.saved_tensors
         per_channel = (-1, *[1] * (x.dim() - 2))
@@ -43,7 +43,7 @@ class _SyncNorm(torch.autograd.Function):
         normal = (x.float() - mean.view(per_channel)).mul_(inverse_std.view(per_channel))
         gradient = gradient.float()
         for_bias, for_weight = gradient.sum(_other_axes(x)), (gradient * normal).sum(_other_axes(x))
-        shift, slope = ranks.total(torch.stack([for_bias, for_weight])) / values
+        shift, slope = ranks.all_reduce(torch.stack([for_bias, for_weight])) / values
         scale = inverse_std if weight is None else inverse_std * weight
         for_x = normal.mul_(-slope.view(per_channel)).add_(gradient).sub_(shift.view(per_channel))
         results = (for_x.mul_(scale.view(per_channel)).to(x.dtype), for_weight, for_bias)
@@ -116,7 +116,7 @@ class _Synchronised:
 
     @torch.no_grad()
     def _exchange(self, local: torch.Tensor) -> _Statistics:
-        means, variances, counts = ranks.stack(local).unbind(1)
+        means, variances, counts = ranks.all_gather(local).unbind(1)
         values = counts.sum(0)
         shares = counts / values.clamp(min=1)
         mean = (shares * means).sum(0)
