@@ -8,6 +8,7 @@ import pytest
 
 from tests.contract.cases import CASES, values_of
 from tests.launch import REPO
+from zerotrain.config.hints import keys_of
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
@@ -20,11 +21,13 @@ def table_rows(page):
     return [[cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line.startswith("| ")]
 
 
-def schema_keys(cls, prefix=""):
-    for field in dataclasses.fields(cls):
+def schema_keys(cls, prefix="", outer=()):
+    for field in keys_of(cls):
         hint = typing.get_type_hints(cls)[field.name]
-        if section := next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), None):
-            yield from schema_keys(section, f"{prefix}{field.name}{'[]' * (typing.get_origin(hint) is list)}.")
+        section = next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), None)
+        if section and section not in outer:
+            key = f"{prefix}{field.name}{'[]' * (typing.get_origin(hint) is list)}."
+            yield from schema_keys(section, key, (*outer, cls))
         else:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             yield prefix + field.name, "required" if default is dataclasses.MISSING else repr(default)

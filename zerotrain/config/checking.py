@@ -7,27 +7,11 @@ import typing
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+from zerotrain.config.hints import AtLeast, Below, ClassName, Over, Spec, Typed, keys_of
 from zerotrain.config.numbers import as_number, as_seconds
 from zerotrain.errors import InputError
 
 T = TypeVar("T")
-
-# A dict whose `type` names what to build, or from Python the built object itself.
-Spec = Annotated[Any, "spec"]
-
-
-@dataclasses.dataclass(frozen=True)
-class _Limit:
-    bound: float
-
-
-class AtLeast(_Limit): ...
-
-
-class Over(_Limit): ...
-
-
-class Below(_Limit): ...
 
 
 class _Rule(NamedTuple):
@@ -60,14 +44,20 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def check_section(cls: type[T], values: Any, key: str = "") -> T:
     """Build the dataclass `cls` from a dict. `key` is its place in the config."""
     if not isinstance(values, Mapping):
+        if issubclass(cls, Typed) and (section := cls.of_object(values)):
+            return section
         raise _WrongTypeError(f"{key or 'The config'} must be a dict, not {values!r}.")
     prefix = f"{key}." if key else ""
     hints = typing.get_type_hints(cls, include_extras=True)
+    known, checked = [item.name for item in keys_of(cls)], dict[str, Any]()
+    if issubclass(cls, Typed) and ":" in str(values.get("type")):
+        checked["arguments"] = {name: value for name, value in values.items() if name not in cls.COMMON}
+        values = {name: value for name, value in values.items() if name in cls.COMMON}
     for name in values:
-        if name not in hints:
-            raise InputError(f"Unknown key {prefix}{name}. {suggestion(str(name), hints)}")
-    checked = {name: check_value(hints[name], value, prefix + name) for name, value in values.items()}
-    for item in dataclasses.fields(cls):  # type: ignore[arg-type]
+        if name not in known:
+            raise InputError(f"Unknown key {prefix}{name}. {suggestion(str(name), known)}")
+    checked |= {name: check_value(hints[name], value, prefix + name) for name, value in values.items()}
+    for item in keys_of(cls):
         if item.name not in checked and item.default is item.default_factory is dataclasses.MISSING:
             if not dataclasses.is_dataclass(hints[item.name]):
                 raise InputError(f"The config needs {prefix}{item.name}.")
@@ -80,13 +70,16 @@ def check_value(hint: Any, value: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint == Spec:
         return _check_spec(value, key)
-    if origin is Annotated:
+    if origin is Annotated and hint != ClassName:
         return _check_limits(check_value(arguments[0], value, key), arguments[1:], key)
     if origin in _UNIONS:
         return _check_union(hint, value, key)
     if isinstance(hint, type) and dataclasses.is_dataclass(hint):
         return check_section(hint, value, key)
-    if origin is Literal:
+    if hint == ClassName:
+        if isinstance(value, str) and ":" in value:
+            return value
+    elif origin is Literal:
         if any(value == choice and type(value) is type(choice) for choice in arguments):
             return value
     elif origin in _LISTS or (origin is tuple and arguments[-1] is ...):
@@ -150,6 +143,8 @@ def _describe(hint: Any) -> str:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint == Spec:
         return 'a dict such as dict(type="module:callable")'
+    if hint == ClassName:
+        return '"module:Class"'
     if origin is Annotated:
         return _describe(arguments[0])
     if origin is Literal:

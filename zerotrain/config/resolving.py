@@ -8,6 +8,7 @@ from typing import Any
 from zerotrain.config import typed_keys
 from zerotrain.config.checking import check_section
 from zerotrain.config.environment import with_references
+from zerotrain.config.hints import Typed, keys_of
 from zerotrain.config.references import Marked, Place, hide, map_leaves, resolve
 from zerotrain.config.schema import RIVALS, Config
 from zerotrain.config.words import parse_word
@@ -121,8 +122,10 @@ def to_json(value: Any) -> Any:
     if isinstance(value, _ReferringConfig):
         sections = {item.name: to_json(getattr(value, item.name)) for item in dataclasses.fields(Config)}
         return map_leaves(sections, value.stored)
-    if type(value).__module__ == Config.__module__:
-        return {item.name: to_json(getattr(value, item.name)) for item in dataclasses.fields(value)}
+    if isinstance(value, Typed) and value.names_a_class:
+        return to_json({name: getattr(value, name) for name in value.COMMON} | value.arguments)
+    if type(value).__module__.startswith("zerotrain.config."):
+        return {item.name: to_json(getattr(value, item.name)) for item in keys_of(value)}
     if isinstance(value, dict):
         return {str(key): to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):

@@ -1,18 +1,15 @@
-"""Every config key, with its type and default. docs/configuration.md is tested against this file."""
+"""The config's keys, with their types and defaults. docs/configuration.md is tested against them."""
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from zerotrain.config.builtins import BLOCKS
-from zerotrain.config.checking import AtLeast, Below, Over, Spec
+from zerotrain.config.hints import AtLeast, Below, Count, Fraction, Natural, NonNegative, Over, Positive, Spec
+from zerotrain.config.optimizer import OptimizerConfig
+from zerotrain.config.schedule import ScheduleConfig
 from zerotrain.config.sizes import parse_size
 from zerotrain.errors import InputError
 
-Count = Annotated[int, AtLeast(1)]
-Natural = Annotated[int, AtLeast(0)]
-Positive = Annotated[float, Over(0)]
-NonNegative = Annotated[float, AtLeast(0)]
-Fraction = Annotated[float, AtLeast(0), Below(1)]
 Backend = Literal["deepspeed", "colossalai", "torch"]
 
 # Keys of which a config gives one. An override of either replaces the other.
@@ -52,62 +49,8 @@ class DataConfig:
 
 
 @dataclass(frozen=True)
-class ParameterGroup:
-    match: list[str]
-    lr_scale: NonNegative = 1.0
-    weight_decay: NonNegative | None = None
-
-
-@dataclass(frozen=True)
-class OptimizerConfig:
-    type: Literal["adam", "adamw", "sgd"] = "adamw"
-    lr: NonNegative = 1e-3
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    weight_decay: NonNegative | None = None
-    amsgrad: bool | Literal["auto"] = False
-    momentum: Fraction = 0.0
-    nesterov: bool = False
-    groups: list[ParameterGroup] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        if self.type != "sgd" and (self.momentum or self.nesterov):
-            raise InputError(f"optimizer.momentum and nesterov belong to sgd. For {self.type}, set optimizer.betas.")
-        if self.type == "sgd" and self.amsgrad is True:
-            raise InputError("optimizer.amsgrad belongs to adam and adamw, not sgd.")
-        if self.nesterov and not self.momentum:
-            raise InputError("optimizer.nesterov needs optimizer.momentum above 0.")
-
-    @property
-    def decay(self) -> float:
-        """The weight decay, which defaults as in torch."""
-        if self.weight_decay is None:
-            return 0.01 if self.type == "adamw" else 0.0
-        return self.weight_decay
-
-
-@dataclass(frozen=True)
-class ScheduleConfig:
-    type: Literal["constant", "step", "multistep", "cosine", "onecycle", "custom"] = "constant"
-    unit: Literal["steps", "epochs"] = "steps"
-    warmup: NonNegative = 0
-    warmup_start: NonNegative | None = None
-    step_size: Count | None = None
-    milestones: list[Count] = field(default_factory=list)
-    gamma: Positive = 0.1
-    min_lr: NonNegative = 0.0
-    pct_start: Annotated[float, Over(0), Below(1)] = 0.3
-    div_factor: Positive = 25.0
-    final_div_factor: Positive = 1e4
-    cycle_momentum: bool = True
-    base_momentum: Fraction = 0.85
-    max_momentum: Fraction = 0.95
-    custom: Spec | None = None
-
-    def __post_init__(self) -> None:
-        for kind, key in [("step", "step_size"), ("multistep", "milestones"), ("custom", "custom")]:
-            if self.type == kind and not getattr(self, key):
-                raise InputError(f'schedule.type="{kind}" needs schedule.{key}.')
+class EmaConfig:
+    decay: Fraction = 0.999
 
 
 @dataclass(frozen=True)
@@ -187,6 +130,7 @@ class CheckpointConfig:
     every_seconds: Positive | Literal["auto"] | None = "auto"
     keep: Count = 3
     best: BestMetric | None = None
+    background: bool = False
 
     def __post_init__(self) -> None:
         if self.every_seconds == "auto":
@@ -212,6 +156,7 @@ class Config:
     train: TrainConfig
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    ema: EmaConfig | None = None
     engine: EngineConfig = field(default_factory=EngineConfig)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

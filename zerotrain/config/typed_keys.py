@@ -6,7 +6,8 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from zerotrain.config.schema import OptimizerConfig, ScheduleConfig
+from zerotrain.config.optimizer import OptimizerConfig
+from zerotrain.config.schedule import ScheduleConfig
 from zerotrain.errors import InputError
 
 # Section -> its keys that were written for another type than its present one.
@@ -68,21 +69,28 @@ def recall(values: Mapping[str, Any]) -> Inherited:
 
 
 def without_refused(values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` less the inherited keys that the optimizer's new type would refuse."""
-    if not (inherited := recall(values).get("optimizer")):
-        return dict(values)
-    section = values["optimizer"]
-    refused = inherited & ({"amsgrad"} if section.get("type") == "sgd" else {"momentum", "nesterov"})
-    if section.get("amsgrad") == "auto":
-        refused -= {"amsgrad"}
-    return {**values, "optimizer": {key: value for key, value in section.items() if key not in refused}}
+    """`values` less the inherited keys that a section's new type would refuse, or take for arguments of its class."""
+    result = dict(values)
+    for name, refused in recall(values).items():
+        section = values[name]
+        if ":" in str(section.get("type")):
+            # A run's config.json spells out what was never set.
+            unset = {key for key, value in section.items() if value is None}
+            refused = refused | unset & set(vars(_DEFAULTS[name]))
+        elif section.get("type") == "sgd":
+            refused = refused & ({"amsgrad"} if section.get("amsgrad") != "auto" else set())
+        else:
+            refused = refused & {"momentum", "nesterov"}
+        result[name] = {key: value for key, value in section.items() if key not in refused}
+    return result
 
 
 def report_unused(values: Mapping[str, Any]) -> None:
     """Warn of keys that have no effect in checked values. Without a schedule's type, they are an error."""
     for name, users in _USED_BY.items():
         section, default = values.get(name, {}), _DEFAULTS[name]
-        kind = section.get("type", default.type)
+        if not isinstance(section, Mapping) or ":" in (kind := section.get("type", default.type)):
+            continue
         excused: Collection[str] = recall(values).get(name, users if _is_stored(name, section) else ())
         for key, kinds in users.items():
             # A value such as None or [] is how a child config switches a key off.
