@@ -1,6 +1,7 @@
 """Weights out of a run, and into one."""
 
 import argparse
+import os
 import sys
 
 import pytest
@@ -12,7 +13,9 @@ from safetensors.torch import load_file, save_file
 from tests.launch import run
 from tests.project import assert_same_weights, one_message
 from tests.toy import Net
+from zerotrain.checkpoint.sources import read_state_dict
 from zerotrain.checkpoint.tensor_file import Pending, file_checksum, write_tensors
+from zerotrain.errors import InputError
 
 NO_ENGINES = (
     "import sys; sys.modules.update(deepspeed=None, colossalai=None); from zerotrain.cli import main; sys.exit(main())"
@@ -73,6 +76,30 @@ def test_finetune_refuses_files_that_it_cannot_trust_or_use(project, pretrained)
         ("absent.pth", "does not exist"),
     ]:
         one_message(project.train("--finetune", name, ok=False), name, words)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_read_state_dict_passes_over_other_objects_and_runs_none(tmp_path, pretrained):
+    state = Net().state_dict()
+    for zipped in (True, False):
+        content = {"state_dict": state, "log": MakesAFolder(tmp_path / "ran")}
+        torch.save(content, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
+        found = read_state_dict(tmp_path / "w.pth")
+        assert_same_weights(dict(found), state)
+        assert found._metadata == state._metadata and not (tmp_path / "ran").exists()
+    save_file(pretrained, tmp_path / "w.safetensors")
+    assert_same_weights(read_state_dict(tmp_path / "w.safetensors"), pretrained)
+    (tmp_path / "text.pth").write_text("not weights")
+    for name in ("absent.pth", "text.pth"):
+        with pytest.raises(InputError, match=name):
+            read_state_dict(tmp_path / name)
 
 
 @pytest.mark.parametrize("source", ["sparse", "sparse/model.safetensors"])

@@ -1,10 +1,8 @@
 """Reads runs of tensors by name from a checkpoint, a safetensors file or a .pth file."""
 
 import math
-import pickle
-import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +11,9 @@ from safetensors import SafetensorError, safe_open
 
 from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.checkpoint.tensor_file import FLOAT4
+from zerotrain.checkpoint.torch_file import read_torch_file
 from zerotrain.engines.state import MASK, WEIGHT
 from zerotrain.errors import InputError
-
-_WRAPPERS = ("state_dict", "model_state", "net", "checkpoint", "model")
 
 
 def masks_file(weights: Path) -> Path:
@@ -115,7 +112,7 @@ class FileSource(Source):
             shapes = {key: file.shape(key) for key in file.keys()}  # noqa: SIM118
             self._get: Callable[[str], torch.Tensor] = file.whole
         else:
-            tensors = _load_pth(path)
+            tensors = read_torch_file(path, skip_objects=False)
             shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
             self._get = tensors.__getitem__
         self.shapes = shapes
@@ -137,20 +134,14 @@ class FileSource(Source):
         return tensor.detach().reshape(-1)[start:stop]
 
 
-def _load_pth(path: Path) -> dict[str, torch.Tensor]:
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        culprit = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")
-        raise InputError(
-            f"{path} cannot be loaded without running code from it, or is not a torch file. {culprit[:160]}\n"
-            "If you trust it, load it in Python and save its state_dict alone."
-        ) from None
-    except Exception as error:
-        raise InputError(f"{path} is not a whole torch file: {type(error).__name__}: {error}") from None
-    while isinstance(content, Mapping) and (keys := [k for k in _WRAPPERS if isinstance(content.get(k), Mapping)]):
-        content = content[keys[0]]
-    items = content.items() if isinstance(content, Mapping) else ()
-    if tensors := {str(name): value for name, value in items if isinstance(value, torch.Tensor)}:
-        return tensors
-    raise InputError(f"{path} holds no state_dict, neither bare nor under one of: {', '.join(_WRAPPERS)}.")
+def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
+    """The tensors of someone else's .safetensors or torch file, by name. No code from the file runs.
+
+    A torch file may hold them bare or under a key such as `state_dict`. Whatever else it holds is passed over.
+    """
+    if not path.is_file():
+        raise InputError(f"The weights file {path} does not exist.")
+    if path.suffix != ".safetensors":
+        return read_torch_file(path, skip_objects=True)
+    file = _TensorFile(path)
+    return {key: file.whole(key) for key in file.keys()}  # noqa: SIM118
