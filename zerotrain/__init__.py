@@ -3,13 +3,15 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from zerotrain import protocols
 from zerotrain.errors import InputError, TrainingError
+from zerotrain.protocols import Hook
 from zerotrain.version import __version__
 
 if TYPE_CHECKING:
     from zerotrain.api import train, wrap
     from zerotrain.engines.engine import Engine, StepResult
-    from zerotrain.training.hooks import Hook, Run
+    from zerotrain.training.hooks import Run
     from zerotrain.training.start import TrainResult
 
 __all__ = [
@@ -21,6 +23,7 @@ __all__ = [
     "TrainResult",
     "TrainingError",
     "__version__",
+    "protocols",
     "train",
     "wrap",
 ]
@@ -28,7 +31,6 @@ __all__ = [
 # These need torch, so they are imported at first use.
 _MODULES = {
     "Engine": "engines.engine",
-    "Hook": "training.hooks",
     "Run": "training.hooks",
     "StepResult": "engines.engine",
     "TrainResult": "training.start",

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
+from zerotrain import protocols
 from zerotrain.config.checking import suggestion
 from zerotrain.data.opened import opened_files
 from zerotrain.data.stream import Draw
@@ -33,6 +34,7 @@ def check_dataset(dataset: Any, key: str) -> None:
         raise InputError(f"{key} must be a map-style data set, with __len__ and __getitem__.")
     if len(dataset) == 0:
         raise InputError(f"{key} has no samples.")
+    protocols.refuse_near_misses(dataset, protocols.Dataset, key)
 
 
 class Fetcher:

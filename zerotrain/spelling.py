@@ -1,0 +1,68 @@
+"""Finds the methods of a user's object that look like misspellings of those that zerotrain would call."""
+
+import ast
+import difflib
+import inspect
+import linecache
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType
+from typing import Any
+
+Methods = Mapping[str, Callable[..., Any]]
+
+
+def near_misses(thing: Any, methods: Methods, loosely: bool) -> Iterator[tuple[str, str]]:
+    """Each such name, and the one of `methods` that it resembles.
+
+    A method that the user's code names is a helper, and one from an installed package is not the user's.
+    """
+    members = ((name, getattr(member, "__func__", member)) for name, member in inspect.getmembers_static(thing))
+    functions = {name: inspect.unwrap(member) for name, member in members if inspect.isfunction(member)}
+    codes = {name: function.__code__ for name, function in functions.items() if inspect.isfunction(function)}
+    helpers = {name for code in codes.values() for name in _names_in(code)}
+    for name, code in codes.items():
+        if name in methods or name in helpers or name.startswith("_") or "-packages/" in code.co_filename:
+            continue
+        meant = _nearest_event(name, methods) if loosely else _slip_of(name, getattr(thing, name), methods)
+        if meant and not _is_used_in(code.co_filename, name):
+            yield name, meant
+
+
+def _nearest_event(name: str, methods: Methods) -> str | None:
+    cutoff = 0.0 if name.lower().startswith(("before", "after")) else 0.8
+    return next(iter(difflib.get_close_matches(name.lower(), list(methods), n=1, cutoff=cutoff)), None)
+
+
+def _slip_of(name: str, own: Callable[..., Any], methods: Methods) -> str | None:
+    """A letter too many or too few, or two swapped, with the same arguments. `get_epoch` is no slip of `set_epoch`."""
+    written = name.lower().replace("_", "")
+    for meant, method in methods.items():
+        right = meant.replace("_", "")
+        cutoff = 0.8 if sorted(written) == sorted(right) else 0.92
+        if written.isalpha() and difflib.SequenceMatcher(None, written, right).ratio() >= cutoff:
+            try:
+                inspect.signature(own).bind(*range(method.__code__.co_argcount - 1))
+            except TypeError:
+                continue
+            return meant
+    return None
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if inspect.iscode(constant):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+def _is_used_in(file: str, name: str) -> bool:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        # A notebook's cell need not be Python.
+        return False
+    uses = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and node.attr == name)
+    # A use on `self` is another class's, or it would have been found in this one's code.
+    return any(ast.unparse(use.value) != "self" for use in uses)
