@@ -18,9 +18,9 @@ from tests.launch import GPUS, environment
 from zerotrain.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_ENGINES = [] if GPUS else ["zerotrain.engines.deepspeed", "zerotrain.engines.colossalai"]
+_ENGINES = [] if GPUS else ["zerotrain.engines.deepspeed.adapters", "zerotrain.engines.colossalai.adapters"]
 _CONTEXT.set_forkserver_preload(
-    [__name__, "zerotrain.training.start", "zerotrain.engines.torch", "torch.utils.tensorboard", *_ENGINES]
+    [__name__, "zerotrain.training.start", "zerotrain.engines.torch.adapters", "torch.utils.tensorboard", *_ENGINES]
 )
 
 

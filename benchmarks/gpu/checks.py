@@ -51,7 +51,7 @@ def _time_build(key: tuple[str, str], seconds: float | None) -> list[str]:
 
 def _provide(backend: str, module: str, function: str, *arguments: object) -> str | None:
     with console.muted():
-        return getattr(importlib.import_module(f"{support.adapter_module(backend)}.{module}"), function)(*arguments)
+        return getattr(importlib.import_module(f"zerotrain.engines.{backend}.{module}"), function)(*arguments)
 
 
 def tests(table: Table, arguments: argparse.Namespace) -> None:

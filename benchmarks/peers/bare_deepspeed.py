@@ -9,8 +9,12 @@ import torch
 from benchmarks.peers.loop import Peer
 from zerotrain.config.schema import Config
 from zerotrain.engines.deepspeed.adam import provide_kernel
+from zerotrain.engines.deepspeed.imports import import_ahead
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
+
+# As on zerotrain's side, so that neither holds a compiler that it does not use.
+import_ahead()
 
 
 class DeepSpeed(Peer):

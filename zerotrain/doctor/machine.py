@@ -3,7 +3,6 @@
 import importlib.metadata
 import os
 import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -46,7 +45,7 @@ def check_machine(backends: Sequence[str]) -> Iterator[Finding]:
     cache = _cache()
     yield cache
     if cache.status == "ok":
-        yield from (_kernels(backend) for backend in installed if backend in support.WITH_KERNELS)
+        yield from (_kernels(backend) for backend in installed if support.facts(backend).has_kernels)
     yield from map(_extra, _EXTRAS)
 
 
@@ -81,22 +80,16 @@ def _engine(backend: str) -> Finding:
     if not support.is_installed(backend):
         return Finding(backend, "absent", "not installed", install)
     version = _version(backend)
-    if (oldest := support.OLDEST.get(backend)) and TorchVersion(version) < oldest:
-        return Finding(backend, "failed", f"{version} is too old", f"pip install '{backend}>={oldest}'")
-    if (pin := _pin(backend)) and version.partition("+")[0] != pin:
-        return Finding(backend, "warning", f"{version}, and zerotrain is written for {pin}", install)
+    facts = support.facts(backend)
+    if not facts.is_pinned and TorchVersion(version) < facts.version:
+        return Finding(backend, "failed", f"{version} is too old", f"pip install '{backend}>={facts.version}'")
+    if facts.is_pinned and version.partition("+")[0] != facts.version:
+        return Finding(backend, "warning", f"{version}, and zerotrain is written for {facts.version}", install)
     return Finding(backend, "ok", version)
 
 
-def _pin(backend: str) -> str | None:
-    """The one version that the adapter is for, from the install command or else from zerotrain's extras."""
-    required = [] if _version("zerotrain") == "unknown" else importlib.metadata.requires("zerotrain") or []
-    found = re.search(rf"\b{backend}==([\d.]+)", " ".join([support.INSTALL[backend], *required]))
-    return found[1] if found else None
-
-
 def _launcher(backend: str) -> Finding:
-    name, scripts = support.LAUNCHERS[backend], Path(sys.executable).parent
+    name, scripts = support.facts(backend).launcher, Path(sys.executable).parent
     check, found = f"launcher {name}", shutil.which(name)
     if (scripts / name).exists() and not (found and Path(found).samefile(scripts / name)):
         detail = f"PATH leads to another environment's, {found}" if found else "not on PATH"

@@ -1,21 +1,25 @@
-"""Which engine to use, and what each cannot run. Nothing here imports an engine."""
+"""Which engine to use, and what each cannot run, by the facts in the engines' folders. No engine is imported."""
 
 import importlib.util
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import get_args
 
 from zerotrain.config.schema import Backend, EngineConfig, OptimizerConfig
+from zerotrain.engines.facts import Facts
+from zerotrain.engines.footprints import Bytes, Footprint, Sizes
 from zerotrain.errors import InputError
 
-BACKENDS: tuple[Backend, ...] = ("deepspeed", "colossalai", "torch")
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
 STAGES = (0, 1, 2, 3)
-LAUNCHERS = {"deepspeed": "deepspeed", "colossalai": "colossalai", "torch": "torchrun"}
-WITH_KERNELS = ("deepspeed", "colossalai")
-OLDEST = {"torch": "2.5.1"}
-INSTALL = {
-    "deepspeed": "pip install 'zerotrain[deepspeed]'",
-    "colossalai": "pip install 'zerotrain[colossalai]' && pip install --no-deps colossalai==0.5.0",
-    "torch": "pip install torch",
-}
+
+
+def facts(backend: str | None) -> Facts:
+    """With no backend, those of the default."""
+    return importlib.import_module(f"zerotrain.engines.{backend or BACKENDS[0]}.facts").FACTS
+
+
+INSTALL: dict[str, str] = {backend: facts(backend).install for backend in BACKENDS}
 
 
 def is_installed(backend: str) -> bool:
@@ -23,14 +27,13 @@ def is_installed(backend: str) -> bool:
 
 
 def adapter_module(backend: str | None) -> str:
-    return f"zerotrain.engines.{backend}"
+    """The module that imports the engine, and has its `wrap`."""
+    return f"zerotrain.engines.{backend}.adapters"
 
 
 def default_backend(launchers: Sequence[str]) -> Backend:
-    """The engine of the launcher in use, and otherwise DeepSpeed. `launchers` are the parent programs."""
-    if "colossalai" in launchers:
-        return "colossalai"
-    return "torch" if {"torchrun", "torch.distributed.run"} & set(launchers) else "deepspeed"
+    """The engine of the launcher in use, and otherwise the first. `launchers` are the parent programs."""
+    return next((name for name in BACKENDS if set(facts(name).launcher_programs) & set(launchers)), BACKENDS[0])
 
 
 def check(engine: EngineConfig, optimizer: OptimizerConfig) -> None:
@@ -39,28 +42,33 @@ def check(engine: EngineConfig, optimizer: OptimizerConfig) -> None:
         raise InputError(reason)
     if not is_installed(str(engine.backend)):
         raise InputError(
-            f"The {engine.backend} engine is not installed. Run: {INSTALL[str(engine.backend)]}\n"
+            f"The {engine.backend} engine is not installed. Run: {facts(engine.backend).install}\n"
             "Or choose another with --backend."
         )
 
 
 def refusal(engine: EngineConfig, optimizer: OptimizerConfig) -> str | None:
     """Why this combination cannot run and what to use instead, or None."""
-    backend, zero, offload = engine.backend, engine.zero, engine.offload
-    where = f"engine.zero={zero} on {backend}"
-    # FSDP2 is torch's only wrapper with master weights or offload.
-    lowest_sharded = 2 if backend == "torch" else 1
-    if engine.half_weights and zero < lowest_sharded:
-        return f"engine.half_weights needs fp32 master weights, and {where} keeps none. Use zero={lowest_sharded}."
-    if offload != "none" and zero < lowest_sharded:
-        return f"{where} cannot offload. Use zero={lowest_sharded} or above."
-    if offload == "optimizer" and backend == "torch":
-        return f'{where} offloads weights and optimizer together. Use offload="all", or backend="deepspeed".'
-    if offload == "all" and backend != "torch" and zero < 3:
-        return f'{where} keeps the weights on the device. Use offload="optimizer", or zero=3.'
+    where, lowest = f"engine.zero={engine.zero} on {engine.backend}", facts(engine.backend).masters_from
+    if engine.half_weights and engine.zero < lowest:
+        return f"engine.half_weights needs fp32 master weights, and {where} keeps none. Use zero={lowest}."
+    if engine.offload != "none" and (reason := _offload_refusal(engine)):
+        return f"{where} {reason}"
     if not takes_torch_optimizers(engine) and (optimizer.type == "sgd" or optimizer.amsgrad is True):
         asked = "sgd" if optimizer.type == "sgd" else "AMSGrad"
         return f'{where} needs ColossalAI\'s own Adam, not {asked}. Use backend="deepspeed", or zero=2.'
+    return None
+
+
+def _offload_refusal(engine: EngineConfig) -> str | None:
+    stages = facts(engine.backend).offloads_from
+    if engine.zero < (lowest := min(stages.values())):
+        return f"cannot offload. Use zero={lowest} or above."
+    if engine.offload not in stages:
+        other = next(name for name in BACKENDS if engine.offload in facts(name).offloads_from)
+        return f'offloads weights and optimizer together. Use offload="all", or backend="{other}".'
+    if engine.zero < stages[engine.offload]:
+        return f'keeps the weights on the device. Use offload="optimizer", or zero={stages[engine.offload]}.'
     return None
 
 
@@ -70,8 +78,17 @@ def takes_torch_optimizers(engine: EngineConfig) -> bool:
 
 def gathers_weights(engine: EngineConfig) -> bool:
     """Whether the working weights are sharded between passes."""
-    return engine.zero >= (2 if engine.backend == "torch" else 3)
+    return engine.zero >= facts(engine.backend).gathers_from
 
 
 def shards_frozen_weights(engine: EngineConfig) -> bool:
-    return gathers_weights(engine) and engine.backend != "colossalai"
+    return gathers_weights(engine) and facts(engine.backend).shards_frozen_weights
+
+
+def footprint(engine: EngineConfig, optimizer_bytes: float, sizes: Sizes, on_gpu: bool) -> Footprint:
+    size = Bytes(engine, optimizer_bytes, sizes, on_gpu)
+    held = facts(engine.backend).footprints[engine.zero](size)
+    if on_gpu or gathers_weights(engine):
+        return held
+    # The model is built in fp32 and then copied into the engine's own buffers.
+    return replace(held, in_build=4 * sizes.parameters + size.whole + size.widened)

@@ -6,7 +6,7 @@ import numpy as np
 
 from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engines import support
-from zerotrain.engines.footprints import Footprint, Sizes, footprint
+from zerotrain.engines.footprints import Footprint, Sizes
 from zerotrain.memory.formula import ModelState, model_state_bytes
 from zerotrain.memory.probe import Layout, Probe
 from zerotrain.memory.timeline import Timeline
@@ -41,7 +41,7 @@ class Estimator:
     def estimate(self, engine: EngineConfig, layout: Layout, micro_batch: int) -> Estimate:
         probe, state = self._probe, self._state(engine)
         sizes = Sizes(probe.trainable, probe.largest_parameter, layout.root, layout.largest_unit, self._ranks)
-        held = footprint(engine, state.optimizer, sizes, self._on_gpu)
+        held = support.footprint(engine, state.optimizer, sizes, self._on_gpu)
         frozen = state.weights - model_state_bytes(probe.trainable, self._ranks, engine, self._config.optimizer).weights
         # A step's micro-batches are all loaded before the first runs, but they reach a GPU one at a time.
         batch = probe.sample_bytes * micro_batch * (1 if self._on_gpu else engine.accumulate)

@@ -1,14 +1,1 @@
 """ColossalAI: its DDP, LowLevelZero and Gemini. Pinned to one version, as the adapters use some private names."""
-
-from zerotrain.engines.colossalai.cpu import adapt_to_cpu, use_host_collectives
-from zerotrain.engines.colossalai.gemini import Gemini
-from zerotrain.engines.colossalai.plugins import DDP, LowLevelZero
-from zerotrain.engines.contract import Adapter, Setup
-from zerotrain.runtime import devices
-
-
-def wrap(setup: Setup) -> Adapter:
-    if not devices.on_gpu():
-        adapt_to_cpu()
-        use_host_collectives()
-    return {0: DDP, 3: Gemini}.get(setup.engine.zero, LowLevelZero)(setup)

@@ -1,13 +1,1 @@
 """DeepSpeed, stages 0 to 3. Pinned to one version, as the adapters use some of its private names."""
-
-from zerotrain.engines.contract import Adapter, Setup
-from zerotrain.engines.deepspeed.imports import import_ahead
-from zerotrain.engines.deepspeed.stage0 import Stage0
-from zerotrain.engines.deepspeed.stage3 import Stage3
-from zerotrain.engines.deepspeed.stage12 import Stage12
-
-import_ahead()
-
-
-def wrap(setup: Setup) -> Adapter:
-    return {0: Stage0, 3: Stage3}.get(setup.engine.zero, Stage12)(setup)

@@ -1,0 +1,35 @@
+"""What is known of torch's wrappers without importing them."""
+
+from dataclasses import replace
+
+from zerotrain.engines.facts import Facts
+from zerotrain.engines.footprints import Bytes, Footprint, ddp, with_gradients, with_units
+
+
+def _fsdp(size: Bytes) -> Footprint:
+    # It keeps fp32 shards alone, and makes half weights as it gathers. So its gradients are in fp32.
+    resident = size.optimizer + (0 if size.widened else size.shard)
+    held = with_units(with_gradients(Footprint(resident), size.widened or size.shard, size), size)
+    if size.zero == 3:
+        return held
+    # At stage 2 each unit stays gathered until its gradients are done.
+    units = size.whole - size.root - size.unit
+    return replace(
+        held, in_forward=held.in_forward + units, in_backward=held.in_backward + units, growing=held.growing - units
+    )
+
+
+FACTS = Facts(
+    install="pip install torch",
+    version="2.5.1",
+    is_pinned=False,
+    launcher="torchrun",
+    launcher_programs=["torchrun", "torch.distributed.run"],
+    has_kernels=False,
+    # FSDP2 is torch's only wrapper with master weights or offload.
+    masters_from=2,
+    gathers_from=2,
+    shards_frozen_weights=True,
+    offloads_from={"all": 2},
+    footprints=[ddp, ddp, _fsdp, _fsdp],
+)
