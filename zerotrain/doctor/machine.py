@@ -1,6 +1,5 @@
 """Devices, versions, launchers, compiler and kernels. No engine is imported, so a broken one cannot stop this."""
 
-import importlib.metadata
 import os
 import platform
 import shlex
@@ -14,7 +13,6 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch.torch_version import TorchVersion
 
 from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
@@ -68,24 +66,12 @@ def _devices() -> Iterator[Finding]:
         yield Finding("gpu", "warning", "there is an NVIDIA driver, but torch sees no GPU", fix)
 
 
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
-
-
 def _engine(backend: str) -> Finding:
-    install = support.INSTALL[backend]
     if not support.is_installed(backend):
-        return Finding(backend, "absent", "not installed", install)
-    version = _version(backend)
-    facts = support.facts(backend)
-    if not facts.is_pinned and TorchVersion(version) < facts.version:
-        return Finding(backend, "failed", f"{version} is too old", f"pip install '{backend}>={facts.version}'")
-    if facts.is_pinned and version.partition("+")[0] != facts.version:
-        return Finding(backend, "warning", f"{version}, and zerotrain is written for {facts.version}", install)
-    return Finding(backend, "ok", version)
+        return Finding(backend, "absent", "not installed", support.INSTALL[backend])
+    if wrong := support.wrong_version(backend):
+        return Finding(backend, "failed", wrong, support.INSTALL[backend])
+    return Finding(backend, "ok", support.installed_version(backend))
 
 
 def _launcher(backend: str) -> Finding:
@@ -128,7 +114,7 @@ def _cache() -> Finding:
 
 
 def _kernels(backend: str) -> Finding:
-    stamps = kernels.kernel_folder(backend, _version(backend)).glob("*.built")
+    stamps = kernels.kernel_folder(backend, support.installed_version(backend)).glob("*.built")
     built = sorted(stamp.stem for stamp in stamps if Path(stamp.read_text()).is_file())
     if built:
         return Finding(f"kernels {backend}", "ok", f"built: {', '.join(built)}")

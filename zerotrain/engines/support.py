@@ -1,6 +1,8 @@
 """Which engine to use, and what each cannot run, by the facts in the engines' folders. No engine is imported."""
 
+import importlib.metadata
 import importlib.util
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
@@ -26,6 +28,28 @@ def is_installed(backend: str) -> bool:
     return importlib.util.find_spec(backend) is not None
 
 
+def installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def wrong_version(backend: str) -> str | None:
+    """What is wrong with the installed version, or None."""
+    known, found = facts(backend), installed_version(backend)
+    # A build from source adds "+" and its commit.
+    if known.is_pinned and found.partition("+")[0] != known.version:
+        return f"version {found}, and zerotrain needs exactly {known.version}"
+    if _release(found) < _release(known.version):
+        return f"version {found}, and zerotrain needs {known.version} or newer"
+    return None
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
 def adapter_module(backend: str | None) -> str:
     """The module that imports the engine, and has its `wrap`."""
     return f"zerotrain.engines.{backend}.adapters"
@@ -40,11 +64,12 @@ def check(engine: EngineConfig, optimizer: OptimizerConfig) -> None:
     """Refuse what cannot run here."""
     if reason := refusal(engine, optimizer):
         raise InputError(reason)
-    if not is_installed(str(engine.backend)):
-        raise InputError(
-            f"The {engine.backend} engine is not installed. Run: {facts(engine.backend).install}\n"
-            "Or choose another with --backend."
-        )
+    backend = str(engine.backend)
+    way_out = f"Run: {facts(engine.backend).install}\nOr choose another with --backend."
+    if not is_installed(backend):
+        raise InputError(f"The {backend} engine is not installed. {way_out}")
+    if wrong := wrong_version(backend):
+        raise InputError(f"The {backend} engine has {wrong}. {way_out}")
 
 
 def refusal(engine: EngineConfig, optimizer: OptimizerConfig) -> str | None:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from zerotrain.engines.facts import Facts
 from zerotrain.engines.footprints import Bytes, Footprint, ddp, with_gradients, with_units
 
+_VERSION = "2.5.1"
+
 
 def _fsdp(size: Bytes) -> Footprint:
     # It keeps fp32 shards alone, and makes half weights as it gathers. So its gradients are in fp32.
@@ -20,8 +22,8 @@ def _fsdp(size: Bytes) -> Footprint:
 
 
 FACTS = Facts(
-    install="pip install torch",
-    version="2.5.1",
+    install=f"pip install 'torch>={_VERSION}'",
+    version=_VERSION,
     is_pinned=False,
     launcher="torchrun",
     launcher_programs=["torchrun", "torch.distributed.run"],
