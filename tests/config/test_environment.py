@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.project import BASE
-from zerotrain.adapters.mmengine.translation import translate
 from zerotrain.config import references
 from zerotrain.config.resolving import check_config, override, parse_overrides, to_json, with_engine
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine.translation import translate
 
 SECRET = "hunter2-hunter3"
 QUOTED = {

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests import launch
-from tests.adapters import tiny_transformers
+from tests.integrations import tiny_transformers
 from tests.simulated_gpu.support import needs_simulator, simulated
 
 

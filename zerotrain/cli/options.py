@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.adapters.mmengine.translation import translate
 from zerotrain.config.files import DEFAULT_CONFIG, find_config, is_runner_config, read_config
 from zerotrain.config.resolving import check_config, override, parse_overrides, with_engine
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine.translation import translate
 
 # Flag -> the key that it overrides, and argparse's settings.
 _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {

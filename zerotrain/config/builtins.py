@@ -5,16 +5,16 @@ BUILTINS = {
     "3dssd": "zerotrain.recipes.ssd3d:SSD3D",
     "e2ec": "zerotrain.recipes.e2ec:E2EC",
     "gpt": "zerotrain.recipes.gpt:GPT",
-    "huggingface": "zerotrain.adapters.huggingface:HuggingFaceModel",
+    "huggingface": "zerotrain.integrations.huggingface:HuggingFaceModel",
     "lsk3dnet": "zerotrain.recipes.lsk3dnet:LSK3DNet",
-    "mmengine": "zerotrain.adapters.mmengine.model:MMEngineModel",
+    "mmengine": "zerotrain.integrations.mmengine.model:MMEngineModel",
     "motion_transformer": "zerotrain.recipes.motion:MotionTransformer",
     "pointpillars": "zerotrain.recipes.pointpillars:PointPillars",
     # Data sets
     "coco_contours": "zerotrain.recipes.e2ec:CocoContours",
-    "huggingface_text": "zerotrain.adapters.huggingface:TokenisedText",
+    "huggingface_text": "zerotrain.integrations.huggingface:TokenisedText",
     "kitti": "zerotrain.perception.datasets.kitti:Kitti",
-    "mmengine_dataset": "zerotrain.adapters.mmengine.dataset:MMEngineDataset",
+    "mmengine_dataset": "zerotrain.integrations.mmengine.dataset:MMEngineDataset",
     "nuscenes_lidarseg": "zerotrain.recipes.lsk3dnet:NuScenesLidarseg",
     "semantickitti": "zerotrain.recipes.lsk3dnet:SemanticKitti",
     "synthetic_contours": "zerotrain.recipes.e2ec:SyntheticContours",
@@ -27,13 +27,13 @@ BUILTINS = {
     # Metrics
     "coco_mask_ap": "zerotrain.perception.metrics.coco:MaskAP",
     "kitti_ap": "zerotrain.perception.metrics.kitti:KittiAP",
-    "mmengine_metric": "zerotrain.adapters.mmengine.metric:MMEngineMetric",
+    "mmengine_metric": "zerotrain.integrations.mmengine.metric:MMEngineMetric",
     "motion_metrics": "zerotrain.perception.metrics.motion:MotionMetrics",
     "perplexity": "zerotrain.recipes.gpt:Perplexity",
     "segmentation_iou": "zerotrain.perception.metrics.segmentation:SegmentationIoU",
     # Schedules and hooks
-    "huggingface_folder": "zerotrain.adapters.huggingface:PretrainedFolder",
-    "mmengine_schedule": "zerotrain.adapters.mmengine.schedule:MMEngineSchedule",
+    "huggingface_folder": "zerotrain.integrations.huggingface:PretrainedFolder",
+    "mmengine_schedule": "zerotrain.integrations.mmengine.schedule:MMEngineSchedule",
 }
 
 # Model types whose module names vary -> the pattern of their blocks. In transformers, blocks are the numbered modules.

@@ -16,7 +16,7 @@ def train_all(folder, ranks, jobs):
     """`jobs` maps a name to the words after `zerotrain train`. Each run's folder is `folder / name`."""
     lines = [[*map(str, words), "--work-dir", str(folder / name)] for name, words in jobs.items()]
     env = {"HF_HUB_OFFLINE": "1"}
-    return launch.run(sys.executable, "-m", "tests.adapters.runner", ranks, json.dumps(lines), cwd=folder, env=env)
+    return launch.run(sys.executable, "-m", "tests.integrations.runner", ranks, json.dumps(lines), cwd=folder, env=env)
 
 
 def parse(words):

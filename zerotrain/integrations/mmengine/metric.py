@@ -8,8 +8,8 @@ import numpy as np
 from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.registry import DATASETS, EVALUATOR
 
-from zerotrain.adapters.mmengine.library import building, moved
-from zerotrain.adapters.mmengine.portable import unpack
+from zerotrain.integrations.mmengine.library import building, moved
+from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.runtime import console
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from zerotrain.adapters.huggingface.loading import load_pretrained
-from zerotrain.adapters.huggingface.model import HuggingFaceModel
 from zerotrain.errors import InputError
+from zerotrain.integrations.huggingface.loading import load_pretrained
+from zerotrain.integrations.huggingface.model import HuggingFaceModel
 
 log = logging.getLogger(__name__)
 

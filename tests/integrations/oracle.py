@@ -1,4 +1,4 @@
-"""Trains with mmengine's own Runner: python -m tests.adapters.oracle '[[CONFIG, FOLDER, OVERRIDES], ...]'"""
+"""Trains with mmengine's own Runner: python -m tests.integrations.oracle '[[CONFIG, FOLDER, OVERRIDES], ...]'"""
 
 import json
 import os

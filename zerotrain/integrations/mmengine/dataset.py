@@ -9,9 +9,9 @@ from mmengine.dataset import pseudo_collate
 from mmengine.model import stack_batch
 from mmengine.registry import DATASETS, FUNCTIONS
 
-from zerotrain.adapters.mmengine.library import building, moved
-from zerotrain.adapters.mmengine.portable import unpack
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine.library import building, moved
+from zerotrain.integrations.mmengine.portable import unpack
 
 
 class MMEngineDataset:

@@ -10,12 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.adapters.conftest import MM
-from tests.adapters.runner import parse
-from zerotrain.adapters.mmengine.portable import pack, unpack
+from tests.integrations.conftest import MM
+from tests.integrations.runner import parse
 from zerotrain.cli import options
 from zerotrain.config.building import build
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine.portable import pack, unpack
 from zerotrain.training.schedules import Schedule
 
 

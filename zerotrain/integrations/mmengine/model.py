@@ -10,11 +10,11 @@ from mmengine.logging import MessageHub
 from mmengine.model import BaseDataPreprocessor, BaseModel
 from mmengine.registry import MODELS
 
-from zerotrain.adapters.mmengine import weights
-from zerotrain.adapters.mmengine.library import building
-from zerotrain.adapters.mmengine.portable import unpack
-from zerotrain.adapters.shell import Shell
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine import weights
+from zerotrain.integrations.mmengine.library import building
+from zerotrain.integrations.mmengine.portable import unpack
+from zerotrain.integrations.shell import Shell
 from zerotrain.runtime import devices
 
 log = logging.getLogger(__name__)

@@ -8,8 +8,8 @@ import torch
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS
 
-from zerotrain.adapters.mmengine.library import building
-from zerotrain.adapters.mmengine.portable import unpack
+from zerotrain.integrations.mmengine.library import building
+from zerotrain.integrations.mmengine.portable import unpack
 
 
 def find_groups(spec: dict[str, Any], wrapper: dict[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from zerotrain.adapters.mmengine.section import Section
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine.section import Section
 
 Values = dict[str, Any]
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from mmengine.registry import PARAM_SCHEDULERS
 
-from zerotrain.adapters.mmengine.library import building
-from zerotrain.adapters.mmengine.portable import unpack
+from zerotrain.integrations.mmengine.library import building
+from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.runtime import ranks
 
 log = logging.getLogger(__name__)

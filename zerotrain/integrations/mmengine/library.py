@@ -11,8 +11,8 @@ from mmengine.logging import MMLogger
 from mmengine.registry import init_default_scope
 from mmengine.utils import import_modules_from_strings
 
-from zerotrain.adapters.mmengine.portable import unpack
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.runtime import console
 
 

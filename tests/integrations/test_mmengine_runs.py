@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.adapters.conftest import ENGINES, MM
+from tests.integrations.conftest import ENGINES, MM
 from tests.launch import records
 
 

@@ -4,9 +4,9 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
-from zerotrain.adapters.mmengine.portable import pack
-from zerotrain.adapters.mmengine.section import Section, type_name
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine.portable import pack
+from zerotrain.integrations.mmengine.section import Section, type_name
 from zerotrain.runtime import console
 
 Values = dict[str, Any]
@@ -106,6 +106,6 @@ def _groups(model: Values, wrapper: Values) -> tuple[list[Values], list[str]]:
 
 
 def _groups_in_child(model: Values, wrapper: Values) -> tuple[list[Values], list[str]]:
-    from zerotrain.adapters.mmengine.groups import find_groups
+    from zerotrain.integrations.mmengine.groups import find_groups
 
     return find_groups(model, wrapper)

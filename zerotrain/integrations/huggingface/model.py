@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from zerotrain.adapters.huggingface.loading import load_pretrained, transformers_class
-from zerotrain.adapters.shell import Shell
 from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
+from zerotrain.integrations.huggingface.loading import load_pretrained, transformers_class
+from zerotrain.integrations.shell import Shell
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""The launches that the adapters' tests share."""
+"""The launches that the integrations' tests share."""
 
 import json
 import sys
@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests import launch
-from tests.adapters import tiny_transformers
-from tests.adapters.runner import train_all
+from tests.integrations import tiny_transformers
+from tests.integrations.runner import train_all
 from zerotrain.engines import support
 
 MM = Path(__file__).parent / "mm_project"
@@ -23,7 +23,7 @@ def by_runner(tmp_path_factory):
     loaded = {"load_from": str(folder / "by_epoch" / "epoch_2.pth"), "randomness.seed": 3}
     runs = [("by_epoch", "by_epoch", {}), ("by_iter", "by_iter", {}), ("by_epoch", "loaded", loaded)]
     lines = [[str(MM / f"{config}.py"), str(folder / name), overrides] for config, name, overrides in runs]
-    launch.run(sys.executable, "-m", "tests.adapters.oracle", json.dumps(lines))
+    launch.run(sys.executable, "-m", "tests.integrations.oracle", json.dumps(lines))
     return folder
 
 

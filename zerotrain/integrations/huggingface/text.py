@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerotrain.adapters.huggingface.loading import load_pretrained
 from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
+from zerotrain.integrations.huggingface.loading import load_pretrained
 
 _TOKEN = np.dtype("<u4")
 _PIECE_CHARACTERS = 2**20

@@ -5,14 +5,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from zerotrain.adapters.mmengine import legacy
-from zerotrain.adapters.mmengine.optimization import translate_optimization
-from zerotrain.adapters.mmengine.portable import pack
-from zerotrain.adapters.mmengine.section import Section, type_name
 from zerotrain.config.checking import suggestion
 from zerotrain.config.resolving import override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
+from zerotrain.integrations.mmengine import legacy
+from zerotrain.integrations.mmengine.optimization import translate_optimization
+from zerotrain.integrations.mmengine.portable import pack
+from zerotrain.integrations.mmengine.section import Section, type_name
 from zerotrain.runtime import console
 
 Values = dict[str, Any]

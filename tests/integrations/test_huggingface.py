@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from tests import launch
-from tests.adapters.conftest import ENGINES
-from tests.adapters.tiny_transformers import WORDS, Pictures, Sentences
-from zerotrain.adapters.huggingface import HuggingFaceModel, TokenisedText
+from tests.integrations.conftest import ENGINES
+from tests.integrations.tiny_transformers import WORDS, Pictures, Sentences
 from zerotrain.errors import InputError
+from zerotrain.integrations.huggingface import HuggingFaceModel, TokenisedText
 
 transformers = pytest.importorskip("transformers")
 
@@ -136,9 +136,9 @@ def test_distilgpt2_fine_tunes_at_stage_3(samples, tmp_path):
 
 @pytest.mark.slow
 def test_resnet_50_learns_which_photographs_show_people(samples, tmp_path):
-    from tests.adapters.photographs import People
+    from tests.integrations.photographs import People
 
-    data, run = dict(type="tests.adapters.photographs:People", root=str(samples("coco"))), tmp_path / "resnet50"
+    data, run = dict(type="tests.integrations.photographs:People", root=str(samples("coco"))), tmp_path / "resnet50"
     config = dict(
         model=dict(type="huggingface", name="microsoft/resnet-50", num_labels=2),
         data=dict(train=data, val=data, batch_size=8),

@@ -37,7 +37,7 @@ def test_lenet_matches_the_runner(tmp_path):
     write_digits(tmp_path / "data" / "mnist", "t10k", 200)
     config = shipped("lenet/lenet5_mnist.py")
     runs = [[str(config), "runner", {"randomness.seed": 0}]]
-    launch.run(sys.executable, "-m", "tests.adapters.oracle", json.dumps(runs), cwd=tmp_path)
+    launch.run(sys.executable, "-m", "tests.integrations.oracle", json.dumps(runs), cwd=tmp_path)
     launch.zerotrain("train", config, "--backend", "deepspeed", "--zero", 3, "--work-dir", "ours", cwd=tmp_path)
     ours, theirs = (load_file(tmp_path / run / "model.safetensors") for run in ("ours", "runner"))
     score = launch.records(tmp_path / "ours", "val")[-1]["accuracy/top1"]
