@@ -1,6 +1,7 @@
 """Training from Python. Run the script alone for one rank, or under torchrun or an engine's launcher for several."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -11,8 +12,8 @@ import torch
 from torch import nn
 
 from zerotrain.config.checking import check_section
-from zerotrain.config.resolving import check_config, override
-from zerotrain.config.schema import EngineConfig, OptimizerConfig
+from zerotrain.config.resolving import check_config, override, with_engine
+from zerotrain.config.schema import Backend, EngineConfig, OptimizerConfig
 from zerotrain.engines import support
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.wrapping import open_engine
@@ -34,12 +35,12 @@ def train(
 
     The engine takes over the model's parameters, so read the trained ones from `work_dir / "model.safetensors"`.
     """
-    values = override(config, {"work_dir": str(work_dir)} if work_dir else {})
-    settings, resume = check_config(values).engine, resume if isinstance(resume, bool) else Path(resume)
+    checked = check_config(override(config, {"work_dir": str(work_dir)} if work_dir else {}))
+    settings, resume = checked.engine, resume if isinstance(resume, bool) else Path(resume)
     with _as_found(), watchdog.watching(settings.timeout, interactive=True):
         backend = _join(settings)
         with console.captured():
-            checked = check_config(apply_budget(override(values, {"engine.backend": backend}), "python", resume))
+            checked = apply_budget(with_engine(checked, backend=backend), "python", resume)
             return start.train(checked, "python", resume, Path(finetune) if finetune else None)
 
 
@@ -59,7 +60,7 @@ def wrap(
     backend = _join(settings)
     return open_engine(
         (lambda: model) if isinstance(model, nn.Module) else model,
-        check_section(EngineConfig, {**(engine or {}), "backend": backend}, "engine"),
+        dataclasses.replace(settings, backend=backend),
         check_section(OptimizerConfig, optimizer or {}, "optimizer"),
     )
 
@@ -81,7 +82,7 @@ def _as_found() -> Iterator[None]:
             os.sched_setscheduler(0, scheduler, os.sched_param(0))
 
 
-def _join(engine: EngineConfig) -> str:
+def _join(engine: EngineConfig) -> Backend:
     """Join the job, and return the backend that all ranks will use."""
     console.show_messages()
     host_memory.tune_allocator(engine.allocator)

@@ -10,7 +10,7 @@ from tests.project import BASE
 from zerotrain.config.building import build, check_spec, locate
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import check_config, override, parse_overrides, to_json
+from zerotrain.config.resolving import check_config, override, parse_overrides, to_json, with_engine
 from zerotrain.config.sizes import parse_size
 from zerotrain.errors import InputError
 
@@ -45,6 +45,15 @@ SHIPPED = sorted(path for path in (REPO / "configs").glob("[!_]*/[!_]*.py"))
 def test_a_bad_value_is_named(key, value, message):
     with pytest.raises(InputError, match=message):
         check_config(override(BASE, {key: value}))
+
+
+def test_a_given_default_is_told_from_a_default_and_from_a_later_choice():
+    config = with_engine(check_config(override(BASE, {"engine.accumulate": 1})), recompute=["middle"])
+    assert {"engine.accumulate", "engine.zero"} <= config.given
+    assert not {"engine.offload", "engine.recompute", "schedule"} & config.given
+    assert "given" not in to_json(config)
+    with pytest.raises(InputError, match="Unknown key given"):
+        check_config(BASE | {"given": []})
 
 
 @given(

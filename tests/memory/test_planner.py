@@ -11,7 +11,8 @@ from zerotrain.memory.planner import MARGIN, given_keys, make_plan
 
 
 def plan_for(settings, ranks=2, on_gpu=False):
-    return make_plan(check_config(settings), given_keys(settings), ranks, on_gpu)
+    config = check_config(settings)
+    return make_plan(config, given_keys(config), ranks, on_gpu)
 
 
 def picks(plan):

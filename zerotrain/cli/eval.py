@@ -7,7 +7,7 @@ from pathlib import Path
 
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_scores
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.resolving import check_config, with_engine
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 
@@ -24,13 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from zerotrain.cli.ranked import run_on_ranks
 
-    values = options.config_values(arguments)
-    config = check_config(values)
+    config = check_config(options.config_values(arguments))
     if config.data.val is None:
         raise InputError(f"{arguments.config} has no data.val to evaluate on.")
     if config.engine.backend is None and config.engine.offload == "none":
         # There is no optimizer to run, and torch starts fastest.
-        config = check_config(override(values, {"engine.backend": "torch"}))
+        config = with_engine(config, backend="torch")
     work = functools.partial(_evaluate, arguments.weights, arguments.results, arguments.draw, arguments.json)
     return run_on_ranks(work, options.with_backend(config), arguments.nproc, stdout_is_reserved=arguments.json)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
-from zerotrain.config.resolving import check_config, with_engine
+from zerotrain.config.resolving import with_engine
 from zerotrain.config.schema import Config
 from zerotrain.config.sizes import format_size
 from zerotrain.errors import InputError
@@ -34,21 +34,20 @@ def run(arguments: argparse.Namespace) -> int:
 
     if launching.under_launcher():
         raise InputError("plan needs one process only. Run it without a launcher, and give --nproc.")
-    values = options.config_values(arguments)
-    config = options.with_backend(check_config(values))
-    work = functools.partial(_plan, values, config, arguments.nproc, arguments.device, arguments.json)
+    config = options.load_config(arguments)
+    work = functools.partial(_plan, config, arguments.nproc, arguments.device, arguments.json)
     # The probe's one rank starts as the run's ranks will, since a forked process has less of its libraries resident.
     start = run_on_ranks if arguments.nproc == 1 else run_on_new_ranks
     return start(work, with_engine(config, zero=0, offload="none", half_weights=False), 1, stdout_is_reserved=True)
 
 
-def _plan(values: dict[str, Any], config: Config, ranks: int, device: str | None, as_json: bool, _own: Config) -> None:
+def _plan(config: Config, ranks: int, device: str | None, as_json: bool, _own: Config) -> None:
     from zerotrain.memory.planner import given_keys, make_plan
     from zerotrain.memory.probe import warm_up
     from zerotrain.runtime import console, devices
 
     warm_up(config)
-    plan = make_plan(config, given_keys(values), ranks, device == "cuda" if device else devices.on_gpu())
+    plan = make_plan(config, given_keys(config), ranks, device == "cuda" if device else devices.on_gpu())
     console.print_result(format_json(_document(plan)) if as_json else _text(plan))
 
 

@@ -3,10 +3,8 @@
 import argparse
 import functools
 from pathlib import Path
-from typing import Any
 
 from zerotrain.cli import options
-from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.runtime import signals
 
@@ -31,15 +29,13 @@ def run(arguments: argparse.Namespace) -> int:
     with signals.exiting_cleanly():
         from zerotrain.cli.ranked import run_on_ranks
 
-        values = options.config_values(arguments)
-        work = functools.partial(_train, values, options.run_name(arguments), arguments.resume, arguments.finetune)
-        config = options.with_backend(check_config(values))
+        config = options.load_config(arguments)
+        work = functools.partial(_train, options.run_name(arguments), arguments.resume, arguments.finetune)
         return run_on_ranks(work, config, arguments.nproc, stop_on=signals.STOP_SIGNALS)
 
 
-def _train(values: dict[str, Any], name: str, resume: bool | Path, finetune: Path | None, config: Config) -> None:
+def _train(name: str, resume: bool | Path, finetune: Path | None, config: Config) -> None:
     from zerotrain.memory.budget import apply_budget
     from zerotrain.training.start import train
 
-    values = apply_budget(override(values, {"engine.backend": config.engine.backend}), name, resume)
-    train(check_config(values), name, resume, finetune)
+    train(apply_budget(config, name, resume), name, resume, finetune)

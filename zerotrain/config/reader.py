@@ -4,7 +4,6 @@ mmengine's own reader prints variables' values and takes no other parser, so onl
 """
 
 import ast
-import dataclasses
 import inspect
 import os
 import re
@@ -14,6 +13,7 @@ from typing import Any
 import mmengine
 
 from zerotrain.config import environment, python_code, typed_keys
+from zerotrain.config.hints import keys_of
 from zerotrain.config.python_code import BASE
 from zerotrain.config.references import hide, map_leaves, resolve
 from zerotrain.config.schema import Config
@@ -21,7 +21,7 @@ from zerotrain.errors import InputError
 
 Values = dict[str, Any]
 
-SECTIONS = [item.name for item in dataclasses.fields(Config)]
+SECTIONS = [item.name for item in keys_of(Config)]
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
 _READ_BASE = re.compile(r"^with read_base\(\)", re.MULTILINE)
 _FILE_NAME = re.compile(r"\{\{\s*file(Dirname|Basename|BasenameNoExtension|Extname)\s*\}\}")

@@ -83,7 +83,7 @@ def check_config(values: Mapping[str, Any]) -> Config:
         raise InputError(f"The config must be a dict, not {values!r}.")
     plain = map_leaves(typed_keys.without_refused(values), unmark)
     try:
-        config = check_section(Config, plain)
+        config = dataclasses.replace(check_section(Config, plain), given=_given_keys(plain))
     except InputError as error:
         raise InputError(_without_values(str(error), marks)) from None
     typed_keys.report_unused(values)
@@ -97,6 +97,11 @@ def check_config(values: Mapping[str, Any]) -> Config:
 
     map_leaves(to_json(config), note)
     return _ReferringConfig(**vars(config), origins=origins)
+
+
+def _given_keys(values: Mapping[str, Any]) -> frozenset[str]:
+    sections = {name: section for name, section in values.items() if isinstance(section, Mapping)}
+    return frozenset(values) | {f"{name}.{key}" for name, section in sections.items() for key in section}
 
 
 def _without_values(message: str, marks: Mapping[Place, Marked]) -> str:
@@ -120,7 +125,7 @@ def to_json(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, _ReferringConfig):
-        sections = {item.name: to_json(getattr(value, item.name)) for item in dataclasses.fields(Config)}
+        sections = {item.name: to_json(getattr(value, item.name)) for item in keys_of(Config)}
         return map_leaves(sections, value.stored)
     if isinstance(value, Typed) and value.names_a_class:
         return to_json({name: getattr(value, name) for name in value.COMMON} | value.arguments)

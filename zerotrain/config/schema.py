@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from zerotrain.config.builtins import BLOCKS
-from zerotrain.config.hints import AtLeast, Below, Count, Fraction, Natural, NonNegative, Over, Positive, Spec
+from zerotrain.config.hints import NO_KEY, AtLeast, Below, Count, Fraction, Natural, NonNegative, Over, Positive, Spec
 from zerotrain.config.optimizer import OptimizerConfig
 from zerotrain.config.schedule import ScheduleConfig
 from zerotrain.config.sizes import parse_size
@@ -164,6 +164,8 @@ class Config:
     hooks: list[Spec] = field(default_factory=list)
     import_paths: list[str] = field(default_factory=list)
     work_dir: str | None = None
+    # The keys that the user has set, such as "engine" and "engine.zero". The others hold defaults or later choices.
+    given: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata=NO_KEY)
 
     def __post_init__(self) -> None:
         asked = self.evaluation.every_steps or self.evaluation.every_epochs or self.checkpoint.best

@@ -2,11 +2,11 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.resolving import to_json, with_engine
+from zerotrain.config.schema import Config
 from zerotrain.config.sizes import format_size
 from zerotrain.errors import InputError
 from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan
@@ -17,14 +17,13 @@ from zerotrain.training.run_folder import default_folder, run_of
 log = logging.getLogger(__name__)
 
 
-def apply_budget(values: Mapping[str, Any], name: str, resume: bool | Path = False) -> dict[str, Any]:
-    """Unchecked config values with the plan's choices filled in, or as they are if they set no `engine.memory`.
+def apply_budget(config: Config, name: str, resume: bool | Path = False) -> Config:
+    """`config` with the plan's choices filled in, or as it is if it sets no `engine.memory`.
 
     All ranks call this once they have joined and agreed on `engine.backend`. `name` and `resume` are the run's.
     """
-    config = check_config(values)
     if config.engine.memory is None:
-        return dict(values)
+        return config
     on_gpu, settings = devices.on_gpu(), dict[str, Any]()
     if not on_gpu:
         if config.engine.allocator == "fast":
@@ -35,12 +34,12 @@ def apply_budget(values: Mapping[str, Any], name: str, resume: bool | Path = Fal
     warm_up(config)
     outcome: dict[str, Any] | str = {}
     if ranks.rank() == 0:
-        plan = make_plan(config, given_keys(values), ranks.size(), on_gpu)
-        choice = _as_before(plan, _resumed_folder(config.work_dir, name, resume)) or plan.recommended
+        plan = make_plan(config, given_keys(config), ranks.size(), on_gpu)
+        choice = _as_before(config, plan, _resumed_folder(config.work_dir, name, resume)) or plan.recommended
         outcome = _announce(plan, choice) if choice else plan.shortfall()
     if isinstance(outcome := ranks.broadcast_object(outcome), str):
         raise InputError(outcome)
-    return override(values, {f"engine.{key}": value for key, value in (settings | outcome).items()})
+    return with_engine(config, **settings, **outcome)
 
 
 def _announce(plan: Plan, choice: Choice) -> dict[str, Any]:
@@ -59,14 +58,16 @@ def _resumed_folder(work_dir: str | None, name: str, resume: bool | Path) -> Pat
     return Path(work_dir or default_folder(name, resuming=True)) if resume else None
 
 
-def _as_before(plan: Plan, folder: Path | None) -> Choice | None:
+def _as_before(config: Config, plan: Plan, folder: Path | None) -> Choice | None:
     """A resumed run keeps its choices for the same budget. A few MiB either way could otherwise tip them."""
     try:
         engine = json.loads((folder / "config.json").read_text())["engine"] if folder else {}
     except (OSError, ValueError, KeyError):
         return None
-    for choice in plan.allowed:
-        is_same = all(engine.get(key) == getattr(choice.engine, key) for key in (*KEYS, "memory"))
+    for choice in plan.allowed if engine else ():
+        # A value from the environment is stored as its reference.
+        stored = to_json(with_engine(config, **choice.settings))["engine"]
+        is_same = all(engine.get(key) == stored[key] for key in (*KEYS, "memory"))
         if is_same and choice.memory.peak <= (plan.budget or 0):
             return choice
     return None

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
@@ -99,9 +99,9 @@ class Plan:
         )
 
 
-def given_keys(values: Mapping[str, Any]) -> list[str]:
-    """Those of the planner's keys that unchecked config values set."""
-    return [key for key in KEYS if key in (values.get("engine") or {})]
+def given_keys(config: Config) -> list[str]:
+    """Those of the planner's keys that the user has set."""
+    return [key for key in KEYS if f"engine.{key}" in config.given]
 
 
 def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) -> Plan:

@@ -1,11 +1,11 @@
 """Turns a Runner's config into zerotrain's, and lists what has no counterpart."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from zerotrain.config.checking import suggestion
+from zerotrain.config.hints import keys_of
 from zerotrain.config.resolving import override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
@@ -56,7 +56,7 @@ def translate(file: Values, options: Mapping[str, Any], flags: Mapping[str, Any]
 
 
 def _is_theirs(key: str, file: Values) -> bool:
-    head, own = key.partition(".")[0], [item.name for item in dataclasses.fields(Config)]
+    head, own = key.partition(".")[0], [item.name for item in keys_of(Config)]
     known = [*file, *_TRANSLATED, *_NO_COUNTERPART]
     if head not in (*known, *own):
         raise InputError(f"--cfg-options: unknown key {head}. {suggestion(head, [*known, *own])}")
