@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.worker import Worker
 from zerotrain.cli import options
-from zerotrain.cli.ranked import run_on_new_ranks
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.runtime import host_memory, launching
+from zerotrain.session import run_on_new_ranks
 
 T = TypeVar("T")
 

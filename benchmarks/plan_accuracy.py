@@ -15,11 +15,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from zerotrain.cli.ranked import run_on_ranks
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.runtime import host_memory
+from zerotrain.session import run_on_ranks
 
 FULL_3DSSD = {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "data.batch_size_per_rank": 2}
 BATCH_16 = {"data.batch_size_per_rank": 16}

@@ -8,10 +8,10 @@ import traceback
 import torch
 
 from tests.contract.cases import values_of
-from zerotrain.cli.ranked import run_on_new_ranks
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
 from zerotrain.runtime import ranks
+from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Run
 from zerotrain.training.job import Job

@@ -11,11 +11,11 @@ from torch import nn
 
 import zerotrain
 from tests.simulated_gpu.watching import watch
-from zerotrain.cli.ranked import run_on_new_ranks
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
 from zerotrain.engines.gating import first_weights
 from zerotrain.runtime import ranks
+from zerotrain.session import run_on_new_ranks
 from zerotrain.training import trainer
 
 WARM_UP, COUNTED, ACCUMULATE = 3, 2, 2

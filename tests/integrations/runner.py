@@ -8,8 +8,8 @@ import sys
 
 from tests import launch
 from zerotrain.cli import options, train
-from zerotrain.cli.ranked import run_on_new_ranks
 from zerotrain.engines import support
+from zerotrain.session import run_on_new_ranks
 
 
 def train_all(folder, ranks, jobs):

@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.show_messages()
         return arguments.command(arguments) or 0
     except (InputError, TrainingError) as error:
-        from zerotrain.cli.ranked import report
+        from zerotrain.session import report
 
         return report(error)
     except KeyboardInterrupt:

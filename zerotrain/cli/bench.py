@@ -42,8 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zerotrain.cli.ranked import run_on_new_ranks
     from zerotrain.runtime import console, host_memory, launching
+    from zerotrain.session import run_on_new_ranks
 
     if launching.under_launcher():
         raise InputError("bench starts its own ranks. Run it without a launcher, and give --nproc.")

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zerotrain.cli.ranked import run_on_ranks
+    from zerotrain.session import run_on_ranks
 
     config = check_config(options.config_values(arguments))
     if config.data.val is None:

@@ -29,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zerotrain.cli.ranked import run_on_new_ranks, run_on_ranks
     from zerotrain.runtime import launching
+    from zerotrain.session import run_on_new_ranks, run_on_ranks
 
     if launching.under_launcher():
         raise InputError("plan needs one process only. Run it without a launcher, and give --nproc.")

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with signals.exiting_cleanly():
-        from zerotrain.cli.ranked import run_on_ranks
+        from zerotrain.session import run_on_ranks
 
         config = options.load_config(arguments)
         work = functools.partial(_train, options.run_name(arguments), arguments.resume, arguments.finetune)

@@ -57,8 +57,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _verify(config: Config, nproc: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    from zerotrain.cli.ranked import run_on_new_ranks
     from zerotrain.runtime import launching
+    from zerotrain.session import run_on_new_ranks
 
     row = {"backend": config.engine.backend, "zero": config.engine.zero}
     if reason := support.refusal(config.engine, config.optimizer):
