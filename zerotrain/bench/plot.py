@@ -1,5 +1,6 @@
 """The plot of memory against throughput."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,8 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from zerotrain.bench.rows import Row, peak_bytes, shown, varying
+from zerotrain.engines.support import BACKENDS
 
-_COLOURS = {"deepspeed": "#0072b2", "colossalai": "#d55e00", "torch": "#009e73"}
+_COLOURS = dict(zip(BACKENDS, itertools.cycle(["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"])))
 _MARKERS = {0: "o", 1: "s", 2: "D", 3: "^"}
 _LABELS = {
     "precision": "{}",
