@@ -25,6 +25,11 @@ class Stack(nn.Module):
         return x.square().mean()
 
 
+class ThawedLate(Stack):
+    def set_epoch(self, epoch):
+        self.blocks[:3].requires_grad_(epoch >= 3)
+
+
 class Counter(nn.Module):
     """Replaying it would count twice."""
 

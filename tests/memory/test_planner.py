@@ -66,7 +66,7 @@ def test_a_real_probe_does_not_allocate_a_large_model():
     settings = values(rows=1, layers=24, width=512, picks_rows=True)
     settings["data"]["train"]["width"] = 512
     small, large = plan_for(values(picks_rows=True)), plan_for(settings, ranks=8)
-    assert large.probe.is_real and large.probe.trainable > 100e6
+    assert large.probe.is_real and large.probe.parameters.trainable > 100e6
     assert large.probe.process_bytes < small.probe.process_bytes + 50e6
     assert large.sharding_note() is None
 
@@ -81,7 +81,17 @@ def test_offload_is_the_last_resort_on_a_gpu_and_none_on_a_cpu():
 
 def test_a_constructor_that_needs_real_weights_gets_them():
     plan = plan_for(values() | dict(model=dict(type="tests.memory.models:reads_its_weights")))
-    assert plan.probe.trainable == sum(parameter.numel() for parameter in Stack().parameters())
+    assert plan.probe.parameters.trainable == sum(parameter.numel() for parameter in Stack().parameters())
+
+
+@pytest.mark.parametrize(("steps", "is_thawed"), [(24, False), (25, True)])
+def test_a_part_that_the_run_will_thaw_is_planned_as_training(steps, is_thawed):
+    late = values() | dict(model=dict(type="tests.memory.models:ThawedLate"), train=dict(steps=steps))
+    ours, whole = (plan_for(settings).choices[0].memory for settings in (late, values()))
+    assert ours.state.weights == whole.state.weights
+    assert ours.state.gradients == whole.state.gradients // (1 if is_thawed else 4)
+    assert ours.state.optimizer == whole.state.optimizer // (1 if is_thawed else 4)
+    assert (ours.activations == whole.activations) == is_thawed
 
 
 def test_a_built_model_is_left_as_it_was():

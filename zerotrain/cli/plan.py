@@ -82,7 +82,7 @@ def _row(plan: "Plan", choice: "Choice") -> dict[str, Any]:
 
 def _document(plan: "Plan") -> dict[str, Any]:
     return {
-        "parameters": plan.probe.trainable + plan.probe.frozen,
+        "parameters": plan.probe.parameters.trainable + plan.probe.parameters.frozen,
         "backend": plan.leanest.engine.backend,
         "device": "cuda" if plan.on_gpu else "cpu",
         "ranks": plan.ranks,

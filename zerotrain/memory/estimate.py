@@ -40,9 +40,14 @@ class Estimator:
 
     def estimate(self, engine: EngineConfig, layout: Layout, micro_batch: int) -> Estimate:
         probe, state = self._probe, self._state(engine)
-        sizes = Sizes(probe.trainable, probe.largest_parameter, layout.root, layout.largest_unit, self._ranks)
+        sizes = Sizes(
+            probe.parameters.trainable, probe.parameters.largest, layout.root, layout.largest_unit, self._ranks
+        )
         held = support.footprint(engine, state.optimizer, sizes, self._on_gpu)
-        frozen = state.weights - model_state_bytes(probe.trainable, self._ranks, engine, self._config.optimizer).weights
+        frozen = (
+            state.weights
+            - model_state_bytes(probe.parameters.trainable, self._ranks, engine, self._config.optimizer).weights
+        )
         # A step's micro-batches are all loaded before the first runs, but they reach a GPU one at a time.
         batch = probe.sample_bytes * micro_batch * (1 if self._on_gpu else engine.accumulate)
         timeline, heap_below = self._timeline(engine, layout), 0 if self._on_gpu else _HEAP_BELOW
@@ -56,15 +61,15 @@ class Estimator:
             offloaded = {"none": 0, "optimizer": state.optimizer, "all": state.total}[engine.offload]
         else:
             # The export reads each tensor in pieces, and puts it together.
-            export = constant + held.resident + heap + 2 * 4 * probe.largest_parameter
+            export = constant + held.resident + heap + 2 * 4 * probe.parameters.largest
             process, offloaded = probe.process_bytes, 0
             peak = max(process + peak, process + export, probe.floor_bytes)
         buffers = max(0, _peak(held, timeline, 0 * large) + constant - (state.total - offloaded))
         return Estimate(state, offloaded, int(buffers), int(large.max() + heap + batch), process, int(peak))
 
     def _state(self, engine: EngineConfig) -> ModelState:
-        state = model_state_bytes(self._probe.trainable, self._ranks, engine, self._config.optimizer)
-        frozen = 4 * self._probe.frozen // (self._ranks if support.shards_frozen_weights(engine) else 1)
+        state = model_state_bytes(self._probe.parameters.trainable, self._ranks, engine, self._config.optimizer)
+        frozen = 4 * self._probe.parameters.frozen // (self._ranks if support.shards_frozen_weights(engine) else 1)
         return ModelState(state.weights + frozen, state.gradients, state.optimizer)
 
     def _timeline(self, engine: EngineConfig, layout: Layout) -> Timeline:

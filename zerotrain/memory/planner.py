@@ -109,7 +109,7 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
     engine, samples = config.engine, config.data.global_batch(ranks) // ranks
     if engine.accumulate > samples:
         raise InputError(f"engine.accumulate={engine.accumulate} is more than the {samples} samples of each rank.")
-    found = probe(config, -(-samples // engine.accumulate), choose_recompute="recompute" not in given)
+    found = probe(config, -(-samples // engine.accumulate), choose_recompute="recompute" not in given, ranks=ranks)
     estimator = Estimator(config, found, ranks, on_gpu)
     # On a CPU the host is the device, so offload only adds copies.
     offloads = get_args(get_type_hints(EngineConfig)["offload"]) if on_gpu else ["none"]
@@ -143,7 +143,7 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
 
 def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, ranks: int) -> float:
     """A rough step time, in bytes written: the passes, and what moves between ranks and to the host."""
-    weights = found.trainable * (2 if engine.half_weights else 4)
+    weights = found.parameters.trainable * (2 if engine.half_weights else 4)
     forward = found.trace.work / found.trace.samples * samples + weights * engine.accumulate
     # Gradients are reduced once, or per micro-batch if sharded. Weights are gathered once, or in every pass.
     reductions = engine.accumulate if engine.zero >= 2 else 1

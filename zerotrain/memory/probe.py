@@ -10,7 +10,7 @@ import multiprocessing
 import pickle
 import tempfile
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ from zerotrain.engines.transforms.precision import autocast, keep_fp32, weight_d
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.memory import recomputing, stand_ins
+from zerotrain.memory.parameters import Parameters, thaw_ahead
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
@@ -60,9 +61,7 @@ class Probe:
 
     trace: Trace
     layouts: list[Layout]
-    trainable: int
-    frozen: int
-    largest_parameter: int
+    parameters: Parameters
     buffer_bytes: int
     has_batch_norm: bool
     is_real: bool
@@ -86,7 +85,7 @@ def warm_up(config: Config) -> None:
         engine.step()
 
 
-def probe(config: Config, samples: int, choose_recompute: bool) -> Probe:
+def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1) -> Probe:
     """Trace the model on fake tensors, or on one real sample if its shapes depend on values.
 
     Call `warm_up` first. `samples` is the largest micro-batch. Without `choose_recompute`, the only layout is the
@@ -101,7 +100,9 @@ def probe(config: Config, samples: int, choose_recompute: bool) -> Probe:
     sample_bytes, largest = max((_batch_bytes(fetcher.fetch([draw]).batch), draw) for draw in draws)
     # The child needs the model alone. A data set or a hook may be large, or may not pickle.
     data = dataclasses.replace(config.data, train=None, val=None)
-    bare = Config(config.model, data, config.train, engine=config.engine, import_paths=config.import_paths)
+    epochs = config.train.epochs or -(-(config.train.steps or 1) * data.global_batch(ranks) // len(holdings[0]))
+    train = dataclasses.replace(config.train, steps=None, epochs=epochs)
+    bare = Config(config.model, data, train, engine=config.engine, import_paths=config.import_paths)
     # BatchNorm may refuse a single sample.
     for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
         batch = fetcher.fetch([largest] * count).batch
@@ -135,8 +136,7 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
                 weight_dtype(engine),
             )
     keep_fp32(model.train(), engine)
-    if hasattr(model, "set_epoch"):
-        model.set_epoch(0)  # type: ignore[operator]
+    thaw_ahead(model, config.train.epochs or 1)
 
     def loss_of() -> torch.Tensor:
         with autocast(engine.precision):
@@ -155,9 +155,7 @@ def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bo
     return Probe(
         trace,
         layouts,
-        trainable=_count(p for p in model.parameters() if p.requires_grad),
-        frozen=_count(p for p in model.parameters() if not p.requires_grad),
-        largest_parameter=max((parameter.numel() for parameter in model.parameters()), default=0),
+        Parameters.of(model),
         # A step keeps a copy, to go back to if it is skipped.
         buffer_bytes=2 * sum(buffer.nbytes for buffer in model.buffers()),
         has_batch_norm=any(isinstance(m, _BatchNorm) and m.training and n in called for n, m in model.named_modules()),
@@ -167,12 +165,8 @@ def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bo
 
 def _layout(model: nn.Module, engine: EngineConfig, option: Recomputation) -> Layout:
     groups = group_parameters(model, choose_units(model, engine, option.modules))
-    sizes = {unit: _count(map(model.get_parameter, names)) for unit, names in groups.items()}
+    sizes = {unit: sum(model.get_parameter(name).numel() for name in names) for unit, names in groups.items()}
     return Layout(option, sizes.pop(""), max(sizes.values(), default=0))
-
-
-def _count(parameters: Iterable[torch.Tensor]) -> int:
-    return sum(parameter.numel() for parameter in parameters)
 
 
 def _batch_bytes(batch: Any) -> int:

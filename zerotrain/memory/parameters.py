@@ -1,0 +1,45 @@
+"""Which of a model's parameters train at some time in a run."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+# A run that is measured in steps may pass over a tiny data set very often.
+_MOST_EPOCHS = 1000
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """`shapes` are of those that train, and the rest are counts of numbers."""
+
+    shapes: dict[str, tuple[int, ...]]
+    frozen: int = 0
+    largest: int = 0
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Parameters":
+        return cls(
+            {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad},
+            frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
+            largest=max((p.numel() for p in model.parameters()), default=0),
+        )
+
+    @property
+    def trainable(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+
+def thaw_ahead(model: Any, epochs: int) -> None:
+    """Set the first epoch, but let all train that a later one thaws, since the plan must hold to the end."""
+    if not hasattr(model, "set_epoch"):
+        return
+    model.set_epoch(0)
+    if frozen := [p for p in model.parameters() if not p.requires_grad]:
+        thawed: set[nn.Parameter] = set()
+        for epoch in [*range(1, min(epochs, _MOST_EPOCHS)), 0]:
+            model.set_epoch(epoch)
+            thawed.update(p for p in frozen if p.requires_grad)
+        for parameter in thawed:
+            parameter.requires_grad_(True)
