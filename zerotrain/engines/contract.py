@@ -1,14 +1,13 @@
-"""What each engine's adapter provides. Everything else about a step is shared, in engine.py."""
+"""What each engine's adapter provides. The engines shard and reduce, and everything else is shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from zerotrain.config.schema import EngineConfig, OptimizerConfig
-from zerotrain.engines import optimizers
+from zerotrain.config.schema import EngineConfig
 from zerotrain.engines.gating.gates import Gate
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
@@ -17,19 +16,25 @@ from zerotrain.runtime import devices, ranks
 Runs = dict[str, tuple[int, int]]
 
 
+class Placeholder(torch.optim.Optimizer):
+    """The engines will not shard without an optimizer. This one tells them what trains, and is never stepped."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor], **defaults: Any) -> None:
+        super().__init__(parameters, {"lr": 0.0, **defaults})
+
+    def step(self, closure: Any = None) -> Any:
+        raise RuntimeError("An engine stepped the optimizer, which is zerotrain's job.")
+
+
 @dataclass(frozen=True)
 class Setup:
     """What an adapter is built from."""
 
     root: Gate
     engine: EngineConfig
-    optimizer: OptimizerConfig
-    named_groups: optimizers.Groups
     # Makes a gate's parameters whole. Call it once per gate, just before the engine takes them.
     # The runs are those of the masters that the engine will make from half weights, or None if they are not known yet.
     restore: Callable[[Gate, Runs | None], None]
-    # Departures from what was asked. They are shown at the start, and kept in run.json.
-    notes: list[str] = field(default_factory=list)
 
     @property
     def options(self) -> dict[str, Any]:
@@ -54,25 +59,8 @@ class Setup:
                 raise
             raise InputError(f"engine.options.{self.engine.backend} at zero={self.engine.zero}: {error}") from None
 
-    def groups(self, parameters: dict[str, torch.Tensor] | None = None) -> optimizers.Groups:
-        """The optimizer's groups, by default over the parameters as the engine now holds them."""
-        parameters = parameters or self.root.all_parameters()
-        return [
-            {
-                **group,
-                "params": [parameters[name] for name in group["params"]],
-                "lr": self.optimizer.lr * group["lr_scale"],
-            }
-            for group in self.named_groups
-        ]
-
-    def torch_optimizer(self, parameters: dict[str, torch.Tensor] | None = None) -> torch.optim.Optimizer:
-        cls, arguments = optimizers.torch_optimizer(self.optimizer)
-        return cls(self.groups(parameters), **arguments)
-
-    def without_kernel(self, name: str, reason: str) -> torch.optim.Optimizer:
-        self.notes.append(f"{name} is not available, as {reason}. Training uses torch's fused Adam.")
-        return self.torch_optimizer()
+    def placeholder(self) -> Placeholder:
+        return Placeholder([p for p in self.root.all_parameters().values() if p.requires_grad])
 
 
 @dataclass(frozen=True)
@@ -82,19 +70,37 @@ class Piece:
     start: int
     # A flat view of the fp32 master weights.
     weight: torch.Tensor
-    # The optimizer's own parameter that holds this run, at `offset`. None for a frozen parameter.
-    holder: torch.Tensor | None
-    offset: int = 0
     # Every rank holds and updates the whole parameter.
     replicated: bool = False
 
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.weight)
+
+    def owned(self) -> tuple[int, int]:
+        """The part that this rank alone answers for, as a range of the flattened parameter."""
+        return ranks.even_share(self.stop) if self.replicated else (self.start, self.stop)
+
+    def own_part(self, values: torch.Tensor) -> torch.Tensor:
+        """That part of `values`, which lie as the piece does."""
+        return values[slice(*self.owned())] if self.replicated else values
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An engine's own Adam. It keeps one step count for each group, as a plain number."""
+
+    cls: type[torch.optim.Optimizer]
+    # Its argument that chooses AdamW's decay over Adam's.
+    decoupled: str
+    # Why it cannot be used here.
+    problem: str | None
+
 
 class Adapter(ABC):
-    """One engine at one stage. The engine's own clipping, loss scaling and overflow checks are off."""
+    """One engine at one stage. The engine's own update, clipping, loss scaling and overflow checks are off."""
 
     description: str
-    # The optimizer that computes the update, inside whatever the engine wraps around it.
-    optimizer: torch.optim.Optimizer
 
     @abstractmethod
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
@@ -113,29 +119,22 @@ class Adapter(ABC):
         """Flat views of the averaged gradients, one for each trainable piece."""
 
     @abstractmethod
-    def update(self) -> None:
-        """Step the optimizer, bring the working weights up to date, and clear the gradients."""
-
-    @abstractmethod
     def discard(self) -> None:
         """Clear the gradients and change nothing else."""
 
     def refresh(self) -> None:  # noqa: B027
         """Bring the working weights up to date after the masters were written."""
 
+    def publish(self) -> None:
+        """End a step in which the masters were updated."""
+        self.discard()
+        self.refresh()
+
+    def adam_kernel(self) -> Kernel | None:
+        return None
+
     def close(self) -> None:  # noqa: B027
-        """Release what would outlive the adapter."""
-
-    @property
-    def param_groups(self) -> optimizers.Groups:
-        """Where the rate and the momentum are set."""
-        return self.optimizer.param_groups
-
-    def scale_gradients(self, factor: float, step_arguments: dict[str, Any]) -> None:
-        """Unscale and clip, as the optimizer is about to step. By then the gradients are in fp32."""
-        gradients = [p.grad for group in self.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        if gradients:
-            torch._foreach_mul_([local(gradient) for gradient in gradients], factor)
+        """Take the engine's hooks off the parameters, and release what would outlive the adapter."""
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -152,7 +151,7 @@ def even_runs(gate: Gate) -> Runs:
     return {name: ranks.even_share(shape.numel()) for name, shape in gate.shapes.items()}
 
 
-def even_piece(padded: torch.Tensor, numel: int, rank: int, holder: torch.Tensor | None, offset: int = 0) -> Piece:
+def even_piece(padded: torch.Tensor, numel: int) -> Piece:
     """The piece in `padded`, when every rank holds an equal run and the last ones end in padding."""
-    start = min(rank * len(padded), numel)
-    return Piece(start, padded[: numel - start], holder, offset)
+    start = min(ranks.rank() * len(padded), numel)
+    return Piece(start, padded[: numel - start])

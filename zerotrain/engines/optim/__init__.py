@@ -1,1 +1,1 @@
-"""The update. The engines shard and reduce, and a rule applies an optimizer to what they hold."""
+"""The update: the optimizer's groups, and the rules that apply any optimizer to sharded weights."""

@@ -1,0 +1,15 @@
+"""The one way to replace something inside an engine."""
+
+from typing import Any
+
+
+def patch(owner: Any, name: str, replacement: Any) -> Any:
+    """Return what stood there. Plain assignment would succeed, and do nothing, once the engine renames it."""
+    if not hasattr(owner, name):
+        label = getattr(owner, "__name__", type(owner).__name__)
+        raise RuntimeError(
+            f"{label} has no {name}, which zerotrain replaces. Install the engine's version that zerotrain pins."
+        )
+    original = getattr(owner, name)
+    setattr(owner, name, replacement)
+    return original

@@ -1,0 +1,58 @@
+"""Moves runs of flattened tensors between ranks, from wherever they lie to wherever they are wanted."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from zerotrain.runtime import devices, ranks
+
+Run = tuple[int, int]
+NOTHING: Run = (0, 0)
+
+
+class Move(NamedTuple):
+    """`have` and `want` give every rank's run. `source` and `target` are this rank's, and may be empty."""
+
+    source: torch.Tensor
+    have: Sequence[Run]
+    target: torch.Tensor
+    want: Sequence[Run]
+
+
+def only_on(rank: int, numel: int) -> list[Run]:
+    return [(0, numel) if other == rank else NOTHING for other in range(ranks.size())]
+
+
+def move(moves: Iterable[Move]) -> None:
+    """All ranks call this, with the same runs and with targets of the same dtype."""
+    me, device, messages, arrivals = ranks.rank(), devices.current(), [], []
+    for source, have, target, want in moves:
+        for giver, taker, low, high in _overlaps(have, want, me):
+            given = source[low - have[me][0] : high - have[me][0]]
+            taken = target[low - want[me][0] : high - want[me][0]]
+            if giver == taker:
+                taken.copy_(given)
+            elif giver == me:
+                messages.append(dist.P2POp(dist.isend, given.to(device, target.dtype), taker))
+            else:
+                arrivals.append((taken, taken if taken.device == device else torch.empty_like(taken, device=device)))
+                messages.append(dist.P2POp(dist.irecv, arrivals[-1][1], giver))
+    for work in dist.batch_isend_irecv(messages) if messages else ():
+        work.wait()
+    for taken, arrived in arrivals:
+        if arrived is not taken:
+            taken.copy_(arrived)
+
+
+def _overlaps(have: Sequence[Run], want: Sequence[Run], me: int) -> Iterator[tuple[int, int, int, int]]:
+    """Who gives what to whom, as far as this rank takes part. A rank that has what it wants asks nobody."""
+    for taker, (start, stop) in enumerate(want):
+        if have[taker][0] <= start and stop <= have[taker][1]:
+            givers: Iterable[int] = [me] if taker == me else []
+        else:
+            givers = range(len(have)) if taker == me else [me]
+        for giver in givers:
+            if (low := max(start, have[giver][0])) < (high := min(stop, have[giver][1])):
+                yield giver, taker, low, high
