@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
+from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.sources import CheckpointSource, masks_file
 from zerotrain.checkpoint.tensor_file import Pending, write_tensors
-from zerotrain.engines.state import MASK, WEIGHT
 from zerotrain.errors import InputError
 
 

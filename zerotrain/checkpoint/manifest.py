@@ -9,10 +9,11 @@ from typing import Any
 
 import xxhash
 
+from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.tensor_file import file_checksum, sync_to_disk
 from zerotrain.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 
@@ -22,14 +23,19 @@ class DamagedError(InputError):
 
 @dataclass(frozen=True)
 class Manifest:
+    """An older format is read into this form, and keeps its `format_version`."""
+
     format_version: int
     zerotrain_version: str
-    # Name -> shape, dtype, aliases, and the kinds of tensor stored for it.
+    # Name -> shape, dtype, aliases, the shape and dtype of each kind of slot, and any optimizer's state.
     entries: dict[str, dict[str, Any]]
     # File name -> bytes, checksum, and for each key the range of the flattened tensor that it holds.
     files: dict[str, dict[str, Any]]
     updates: int
     loss_scale: dict[str, Any] | None
+    idle: str
+    requires_grad: dict[str, bool]
+    # `progress`, `random` and `config` are empty unless the trainer wrote the checkpoint.
     progress: dict[str, Any]
     random: dict[str, Any]
     hooks: dict[str, Any]
@@ -58,7 +64,22 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if recorded != _checksum(content):
         raise DamagedError(f"{path} fails its checksum")
-    return Manifest(**content)
+    return Manifest(**(_from_format_1(content) if version == 1 else content))
+
+
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Then every slot had its weight's shape, and every parameter took every step."""
+    for entry in content["entries"].values():
+        state: dict[str, Any] = {kind: {"__tensor__": kind} for kind in entry["kinds"] if kind not in (WEIGHT, MASK)}
+        if "exp_avg" in state:
+            state["step"] = content["updates"]
+        if state:
+            entry["optimizer"] = {"state": state}
+        entry["kinds"] = {
+            kind: {"shape": entry["shape"], "dtype": "bool" if kind == MASK else entry["dtype"]}
+            for kind in entry["kinds"]
+        }
+    return content | {"idle": "zero", "requires_grad": {}}
 
 
 def check_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:

@@ -1,8 +1,11 @@
-"""Writes a checkpoint. Each rank writes the pieces that it holds, and a rename commits them all."""
+"""Writes a checkpoint. Each rank writes the runs that it holds, and a rename commits them all."""
 
 import contextlib
 import dataclasses
+import math
+import re
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,15 +14,15 @@ import torch
 
 from zerotrain.checkpoint.hook_state import HOOK_FILES
 from zerotrain.checkpoint.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest, write_manifest
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Snapshot
 from zerotrain.checkpoint.tensor_file import Pending, sync_to_disk, write_tensors
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.state import MASK, WEIGHT, Shard
-from zerotrain.errors import TrainingError
+from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import ranks
 from zerotrain.version import __version__
 
 PARTIAL_SUFFIX = ".partial"
-WEIGHT_FILES = "weights"
+WEIGHT_FILES, OPTIMIZER_FILES = "weights", "optimizer"
+_TENSOR_FILE = re.compile(rf"(({WEIGHT_FILES}|{OPTIMIZER_FILES})-\d{{5,}}|{HOOK_FILES})(\.\d+)?\.safetensors")
 
 
 class Contents(NamedTuple):
@@ -31,34 +34,66 @@ class Contents(NamedTuple):
     hook_tensors: dict[str, torch.Tensor]
 
 
-def save_checkpoint(folder: Path, engine: Engine, contents: Contents, weights: bool = True) -> None:
+class _Written(NamedTuple):
+    """One rank's part of the manifest."""
+
+    files: dict[str, Any]
+    kinds: dict[str, dict[str, Any]]
+    optimizer: dict[str, Any]
+
+
+def save_checkpoint(folder: Path, snapshot: Snapshot, contents: Contents, weights: bool = True) -> None:
     """All ranks call this, and all raise if any cannot write.
 
     A checkpoint that exists is revised: new files join its own under new names, and the manifest is replaced.
     Without `weights`, the engine's files stay as they are.
     """
-    partial, files = folder.with_name(folder.name + PARTIAL_SUFFIX), dict[str, Any]()
-    earlier = ranks.broadcast_object(read_manifest(folder) if ranks.rank() == 0 and folder.exists() else None)
+    folder = folder.resolve()
+    partial, files = folder.parent / (folder.name + PARTIAL_SUFFIX), dict[str, Any]()
+    earlier = ranks.broadcast_object(_inspect(folder, partial) if ranks.rank() == 0 else None)
+    if isinstance(earlier, Exception):
+        raise earlier
     suffix = f".{_revision(earlier) + 1}.safetensors" if earlier else ".safetensors"
     weights = weights or not earlier
-    with engine.buffers_set_aside() if weights else contextlib.nullcontext(), _together(partial):
-        shards = engine.state.shards()
-        for made in (partial.parent, partial):
-            # Never the run folder itself, which the user may have just moved.
-            made.mkdir(exist_ok=True)
-        for stem, kinds in [(WEIGHT_FILES, [WEIGHT, MASK]), ("optimizer", engine.state.moments)] if weights else ():
-            files |= _write(partial / f"{stem}-{ranks.rank():05d}{suffix}", *_owned_pieces(shards, kinds))
+    with _together(partial):
+        # Never a run folder itself, which the user may have just moved.
+        partial.parent.mkdir(exist_ok=True, parents=not contents.progress)
+        partial.mkdir(exist_ok=True)
+        for stem in (WEIGHT_FILES, OPTIMIZER_FILES) if weights else ():
+            files |= _write(partial / f"{stem}-{ranks.rank():05d}{suffix}", *_runs(snapshot, stem))
         if contents.hook_tensors and ranks.rank() == 0:
             files |= _write(partial / f"{HOOK_FILES}{suffix}", contents.hook_tensors, {})
-    files = {name: record for of_rank in ranks.gather_object(files) for name, record in of_rank.items()}
+    written = ranks.gather_object(_Written(files, _kinds(snapshot), snapshot.optimizer))
     with _together(partial):
         if ranks.rank() == 0:
-            manifest = _describe(engine, shards, files, contents)
+            manifest = _describe(snapshot, written, contents)
             if earlier and not weights:
                 kept = {name: record for name, record in earlier.files.items() if not name.startswith(HOOK_FILES)}
-                manifest = dataclasses.replace(manifest, entries=earlier.entries, files=kept | files)
+                manifest = dataclasses.replace(manifest, entries=earlier.entries, files=kept | manifest.files)
+            _check_whole(manifest)
             write_manifest(partial, manifest)
-            (_commit_revision if earlier else _commit)(partial, folder, manifest)
+            (_commit_into if folder.exists() else _commit)(partial, folder, manifest)
+
+
+def _inspect(folder: Path, partial: Path) -> Manifest | Exception | None:
+    """The manifest of the checkpoint that is there, or the error for all ranks to raise. It clears a killed save."""
+    try:
+        earlier = read_manifest(folder) if (folder / MANIFEST).is_file() else None
+        if not earlier and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise InputError("it exists, and is not a checkpoint")
+        if partial.exists():
+            if not partial.is_dir() or not all(map(_is_ours, partial.iterdir())):
+                raise InputError(f"{partial} is in the way")
+            shutil.rmtree(partial)
+    except InputError as error:
+        return InputError(f"Cannot write the checkpoint {folder}: {error}. Move that away, or save to another path.")
+    except OSError as error:
+        return _cannot_write(partial, f"rank 0: {error}")
+    return earlier
+
+
+def _is_ours(path: Path) -> bool:
+    return path.name == MANIFEST or _TENSOR_FILE.fullmatch(path.name) is not None
 
 
 def _revision(manifest: Manifest) -> int:
@@ -71,43 +106,25 @@ def _commit(partial: Path, folder: Path, _manifest: Manifest) -> None:
     sync_to_disk(folder.parent)
 
 
-def _commit_revision(partial: Path, folder: Path, manifest: Manifest) -> None:
+def _commit_into(partial: Path, folder: Path, manifest: Manifest) -> None:
     for names in ([name for name in manifest.files if (partial / name).exists()], [MANIFEST]):
         for name in names:
             (partial / name).replace(folder / name)
         sync_to_disk(folder)
     shutil.rmtree(partial)
-    for stem in (WEIGHT_FILES, "optimizer", HOOK_FILES):
-        for path in folder.glob(f"{stem}*.safetensors"):
-            if path.name not in manifest.files:
-                path.unlink()
+    for path in folder.iterdir():
+        if _TENSOR_FILE.fullmatch(path.name) and path.name not in manifest.files:
+            path.unlink()
 
 
-def _describe(engine: Engine, shards: dict[str, Shard], files: dict[str, Any], contents: Contents) -> Manifest:
-    scale = engine.loss_scale
-    return Manifest(
-        format_version=FORMAT_VERSION,
-        zerotrain_version=__version__,
-        entries=_describe_entries(engine, shards),
-        files=files,
-        updates=engine.updates,
-        loss_scale={"value": scale.value, "clean_steps": scale.clean_steps} if scale.dynamic else None,
-        progress=contents.progress,
-        random={"seed": contents.config["train"]["seed"], "step": contents.progress["step"]},
-        hooks=contents.hooks,
-        config=contents.config,
-    )
-
-
-def _owned_pieces(shards: dict[str, Shard], kinds: list[str]) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
-    pieces, starts = {}, {}
-    for name, shard in shards.items():
-        start, stop = shard.owned()
-        for kind in kinds:
-            if kind in shard.tensors and stop > start:
-                pieces[f"{kind}/{name}"] = shard.tensors[kind][start - shard.start : stop - shard.start]
-                starts[f"{kind}/{name}"] = start
-    return pieces, starts
+def _runs(snapshot: Snapshot, stem: str) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
+    slots = {
+        f"{kind}/{name}": slot
+        for name, by_kind in snapshot.slots.items()
+        for kind, slot in by_kind.items()
+        if len(slot.values) and (kind in (WEIGHT, MASK, EMA)) == (stem == WEIGHT_FILES)
+    }
+    return {key: slot.values for key, slot in slots.items()}, {key: slot.start for key, slot in slots.items()}
 
 
 def _write(path: Path, tensors: dict[str, torch.Tensor], starts: dict[str, int]) -> dict[str, Any]:
@@ -116,16 +133,55 @@ def _write(path: Path, tensors: dict[str, torch.Tensor], starts: dict[str, int])
     return {path.name: {"bytes": path.stat().st_size, "checksum": checksum, "pieces": runs}}
 
 
-def _describe_entries(engine: Engine, shards: dict[str, Shard]) -> dict[str, dict[str, Any]]:
+def _kinds(snapshot: Snapshot) -> dict[str, dict[str, Any]]:
+    """A rank that holds nothing of a slot leaves it to the others, since an empty run may have any dtype."""
     return {
         name: {
-            "shape": entry.shape,
-            "dtype": str(entry.dtype).removeprefix("torch."),
-            "aliases": entry.aliases,
-            "kinds": list(shards[name].tensors),
+            kind: {"shape": slot.shape, "dtype": _named(slot.values.dtype)}
+            for kind, slot in by_kind.items()
+            if len(slot.values) or not math.prod(slot.shape)
         }
-        for name, entry in engine.state.entries.items()
+        for name, by_kind in snapshot.slots.items()
     }
+
+
+def _named(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _describe(snapshot: Snapshot, written: list[_Written], contents: Contents) -> Manifest:
+    entries: dict[str, dict[str, Any]] = {
+        name: {"shape": entry.shape, "dtype": _named(entry.dtype), "aliases": entry.aliases, "kinds": {}}
+        for name, entry in snapshot.entries.items()
+    }
+    for of_rank in written:
+        for name, kinds in of_rank.kinds.items():
+            entries[name]["kinds"] |= kinds
+        for name, state in of_rank.optimizer.items():
+            entries[name].setdefault("optimizer", state)
+    of_trainer = contents.progress and contents.config
+    return Manifest(
+        format_version=FORMAT_VERSION,
+        zerotrain_version=__version__,
+        entries=entries,
+        files={name: record for of_rank in written for name, record in of_rank.files.items()},
+        progress=contents.progress,
+        random={"seed": contents.config["train"]["seed"], "step": contents.progress["step"]} if of_trainer else {},
+        hooks=contents.hooks,
+        config=contents.config,
+        **dataclasses.asdict(snapshot.counters),
+    )
+
+
+def _check_whole(manifest: Manifest) -> None:
+    """A gap would read back as whatever the memory held, long after the sound checkpoints were removed."""
+    counts = Counter[str]()
+    for record in manifest.files.values():
+        counts.update({key: stop - start for key, (start, stop) in record["pieces"].items()})
+    for name, entry in manifest.entries.items():
+        for kind, slot in entry["kinds"].items():
+            if (count := counts[f"{kind}/{name}"]) != math.prod(slot["shape"]):
+                raise InputError(f"the ranks hold {count} numbers of {kind}/{name}, of shape {list(slot['shape'])}")
 
 
 @contextlib.contextmanager
@@ -134,10 +190,15 @@ def _together(partial: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        problem = f"rank {ranks.rank()}: {error}"
+        problem = _cannot_write(partial, f"rank {ranks.rank()}: {error}")
+    except InputError as error:
+        problem = _cannot_write(partial, f"rank {ranks.rank()}: {error}", way_out="")
     if problems := [found for found in ranks.all_gather_object(problem) if found]:
         shutil.rmtree(partial, ignore_errors=True)
-        raise TrainingError(
-            f"Cannot write the checkpoint {partial.with_suffix('')} ({problems[0]}). "
-            "Make room, or make the folder writable. Earlier checkpoints are as they were."
-        )
+        raise problems[0]
+
+
+def _cannot_write(partial: Path, why: str, way_out: str = "Make room, or make the folder writable. ") -> TrainingError:
+    return TrainingError(
+        f"Cannot write the checkpoint {partial.with_suffix('')} ({why}). {way_out}Earlier checkpoints are as they were."
+    )

@@ -10,9 +10,9 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from zerotrain.checkpoint.manifest import Manifest
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.checkpoint.tensor_file import FLOAT4
 from zerotrain.checkpoint.torch_file import read_torch_file
-from zerotrain.engines.state import MASK, WEIGHT
 from zerotrain.errors import InputError
 
 
@@ -63,8 +63,14 @@ class Source(ABC):
 
 
 class CheckpointSource(Source):
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.path, self.manifest = folder, manifest
+    """With `ema`, an entry's moving average stands in for its weight."""
+
+    def __init__(self, folder: Path, manifest: Manifest, ema: bool = False) -> None:
+        self.path, self.manifest, self._ema = folder, manifest, ema
+        if ema and not self.has_average():
+            raise InputError(
+                f"{folder} holds no moving average. Leave out --ema, or train with ema = dict(decay=0.999)."
+            )
         self.first_names = {other: name for name, e in manifest.entries.items() for other in (name, *e["aliases"])}
         self.shapes = {other: tuple(manifest.entries[name]["shape"]) for other, name in self.first_names.items()}
         self._files: dict[str, _TensorFile] = {}
@@ -76,8 +82,21 @@ class CheckpointSource(Source):
     def has(self, name: str, kind: str) -> bool:
         return name in self.shapes and kind in self._entry(name)["kinds"]
 
+    def has_average(self) -> bool:
+        return any(EMA in entry["kinds"] for entry in self.manifest.entries.values())
+
+    def kinds(self, name: str) -> list[str]:
+        return list(self._entry(name)["kinds"])
+
+    def optimizer(self, name: str) -> Any:
+        """The optimizer's state for one parameter as `split_tensors` left it, or None."""
+        return self._entry(name).get("optimizer")
+
+    def shape(self, name: str, kind: str) -> tuple[int, ...]:
+        return tuple(self._entry(name)["kinds"][kind]["shape"])
+
     def dtype(self, name: str, kind: str) -> torch.dtype:
-        stored = "bool" if kind == MASK else self._entry(name)["dtype"]
+        stored = self._entry(name)["kinds"][self._standing_for(name, kind)]["dtype"]
         if not hasattr(torch, stored):
             raise InputError(
                 f"{self.path} holds {name} as {stored}, which torch {torch.__version__} lacks. Upgrade it."
@@ -85,7 +104,7 @@ class CheckpointSource(Source):
         return getattr(torch, stored)
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        key = f"{kind}/{self.first_names[name]}"
+        key = f"{self._standing_for(name, kind)}/{self.first_names[name]}"
         run = torch.empty(stop - start, dtype=self.dtype(name, kind))
         for file, first, last in self._pieces.get(key, ()):
             low, high = max(start, first), min(stop, last)
@@ -96,7 +115,11 @@ class CheckpointSource(Source):
         return run
 
     def whole(self, name: str, kind: str) -> torch.Tensor:
-        return self.read(name, kind, 0, math.prod(self.shapes[name])).view(self.shapes[name])
+        shape = self.shape(name, kind)
+        return self.read(name, kind, 0, math.prod(shape)).view(shape)
+
+    def _standing_for(self, name: str, kind: str) -> str:
+        return EMA if self._ema and kind == WEIGHT and self.has(name, EMA) else kind
 
     def _entry(self, name: str) -> dict[str, Any]:
         return self.manifest.entries[self.first_names[name]]

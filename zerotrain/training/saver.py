@@ -10,7 +10,7 @@ from zerotrain.checkpoint.manifest import read_manifest
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import to_json
-from zerotrain.errors import TrainingError
+from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import guard, launching, ranks, watchdog
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job import Job
@@ -50,7 +50,7 @@ class Saver:
         guard.agree(may_stop=False)
         try:
             self._write(contents, weights)
-        except TrainingError as error:
+        except (InputError, TrainingError) as error:
             raise guard.Halted(error) from None
         # While every step is skipped, the newest checkpoints may be what is wrong.
         if ranks.rank() == 0 and self.job.progress.skips_in_a_row < 2:
@@ -66,7 +66,7 @@ class Saver:
         if found and self.job.engine.updates and self.step != self.job.progress.step:
             try:
                 self._write(self._contents(), weights=True)
-            except TrainingError as failure:
+            except (InputError, TrainingError) as failure:
                 notes.append(str(failure))
         for note in notes:
             if note not in str(error):
@@ -96,6 +96,7 @@ class Saver:
         step = self.job.progress.step
         watchdog.current().at(f"saving step {step}", patient=True)
         path = store.checkpoint_path(self.folder.path, step)
-        save_checkpoint(path, self.job.engine, contents, weights)
+        with self.job.engine.buffers_set_aside():
+            save_checkpoint(path, self.job.engine.snapshot(), contents, weights)
         self.step, self.saved_at = step, time.monotonic()
         self.stands(path)
