@@ -1,12 +1,13 @@
 """What each engine's adapter provides. The engines shard and reduce, and everything else is shared."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from zerotrain.checkpoint.snapshot import Slot
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines.gating.gates import Gate
 from zerotrain.errors import InputError
@@ -75,7 +76,7 @@ class Piece:
 
     @property
     def stop(self) -> int:
-        return self.start + len(self.weight)
+        return self.start + self.weight.numel()
 
     def owned(self) -> tuple[int, int]:
         """The part that this rank alone answers for, as a range of the flattened parameter."""
@@ -85,12 +86,18 @@ class Piece:
         """That part of `values`, which lie as the piece does."""
         return values[slice(*self.owned())] if self.replicated else values
 
+    def own_weight(self) -> torch.Tensor:
+        return self.own_part(self.weight)
+
+    def slot(self, shape: Sequence[int], values: torch.Tensor) -> Slot:
+        return Slot(tuple(shape), self.owned()[0], self.own_part(values))
+
 
 @dataclass(frozen=True)
 class Kernel:
     """An engine's own Adam. It keeps one step count for each group, as a plain number."""
 
-    cls: type[torch.optim.Optimizer]
+    cls: Any
     # Its argument that chooses AdamW's decay over Adam's.
     decoupled: str
     # Why it cannot be used here.

@@ -1,28 +1,28 @@
 """The step that every engine shares: forward, backward, and a checked update."""
 
+import contextlib
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from zerotrain.config.schema import EngineConfig
+from zerotrain.checkpoint.snapshot import Snapshot
+from zerotrain.config.schema import EmaConfig
 from zerotrain.data.batches import to_device, to_host_at_once
+from zerotrain.engines import gradients as shared
+from zerotrain.engines import saving
 from zerotrain.engines.buffers import Buffers
-from zerotrain.engines.contract import Adapter
-from zerotrain.engines.gating.passes import WholePasses
-from zerotrain.engines.loss_scale import LossScale
 from zerotrain.engines.losses import Losses, parse_losses
-from zerotrain.engines.state import WEIGHT, Shard, State
+from zerotrain.engines.optim.built import retire
+from zerotrain.engines.state import State
+from zerotrain.engines.thawing import Usage, follow_flags
 from zerotrain.engines.transforms.precision import autocast
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
-
-# fp32 sums lose digits over longer runs than this.
-_NORM_CHUNK = 2**20
 
 
 @dataclass(frozen=True)
@@ -40,34 +40,36 @@ class StepResult:
 class Engine:
     """A model under an engine. All ranks call the same methods in the same order."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        config: EngineConfig,
-        adapter: Adapter,
-        passes: WholePasses,
-        buffers: Buffers,
-        state: State,
-        notes: list[str],
-    ) -> None:
-        self.model, self.config, self.state, self.notes = model, config, state, notes
-        self.loss_scale = LossScale.from_config(config)
-        self.updates = 0
-        self._arithmetic = devices.set_arithmetic(config.tf32, config.cudnn_benchmark)
-        self._adapter, self._passes, self._buffers = adapter, passes, buffers
-        self._replicated = {name for name, piece in adapter.pieces().items() if piece.replicated}
+    def __init__(self, model: nn.Module, buffers: Buffers, state: State, ema: EmaConfig | None) -> None:
+        self.model, self.state, self.ema, self.config = model, state, ema, state.placement.config
+        # `lr` is the optimizer's main rate as it was given, and `notes` are departures from what was asked.
+        self.lr, self.notes, self.loss_scale = state.rules.lr, state.rules.notes, state.loss_scale
         # What `forward` returned during the last step, on the host, so that reading it needs no wait.
         self.last_losses: list[Losses] = []
+        self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
+        self._placement, self._buffers, self._usage = state.placement, buffers, Usage(state)
         self._losses: list[tuple[Losses, float]] = []
         self._pending: torch.Tensor | None = None
-        self._factor = 1.0
-        adapter.optimizer.register_step_pre_hook(self._scale_gradients)
+        self._handles = retire(state.rules.config.built) if state.rules.config.built else []
+
+    @property
+    def updates(self) -> int:
+        """How many steps have been applied."""
+        return self.state.updates
+
+    @property
+    def rates(self) -> list[float]:
+        """The rate of each of the optimizer's groups, as it was given."""
+        return [group.rate for group in self.state.rules.groups]
 
     def forward(self, batch: Any, share: float | None = None) -> Losses:
         """Run one of the step's `accumulate` micro-batches. `share` is its part of the loss over all ranks."""
         if self._pending is not None or len(self._losses) == self.config.accumulate:
             raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
         if not self._losses:
+            self._check_between_steps("forward")
+            follow_flags(self.state)
+            self._usage = Usage(self.state)
             self._buffers.remember()
         device = devices.current()
         weight = 1 / self.config.accumulate if share is None else share * ranks.size()
@@ -81,8 +83,9 @@ class Engine:
             # A mean over nothing may well be NaN.
             return losses.total * (weight * self.loss_scale.value) if weight else torch.zeros((), device=device)
 
-        last = len(self._losses) + 1 == self.config.accumulate
-        self._pending = self._passes.train(lambda token: self._adapter.forward(token, last), loss_of)
+        last, adapter = len(self._losses) + 1 == self.config.accumulate, self._placement.adapter
+        with self._usage.forward():
+            self._pending = self._placement.passes.train(lambda token: adapter.forward(token, last), loss_of)
         self._losses.append((found[0], weight / ranks.size()))
         return found[0]
 
@@ -92,48 +95,45 @@ class Engine:
             raise InputError("Call forward before backward.")
         loss, self._pending = self._pending, None
         # The gates rely on one queue of nodes. On a GPU, autograd would run the model's host work beside it.
-        with torch.autograd.set_multithreading_enabled(False):
-            self._adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
+        with torch.autograd.set_multithreading_enabled(False), self._usage.backward():
+            self._placement.adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
 
     def step(
         self,
-        lr: float | None = None,
+        lr: float | Sequence[float] | None = None,
         *,
         momentum: float | None = None,
         clip_norm: float | None = None,
         clip_value: float | None = None,
     ) -> StepResult:
-        """Update the weights, unless any rank's loss, gradient or buffer is not finite. Rates stay until changed."""
+        """Update the weights, unless any rank's loss, gradient or buffer is not finite.
+
+        `lr` is a rate for each group, or a new main rate, which all groups follow in proportion. Rates stay until changed.
+        """
         if self._pending is not None or len(self._losses) != self.config.accumulate:
             raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
+        self.state.rules.set_rates(lr, momentum)
         (losses, shares), self._losses = zip(*self._losses, strict=True), []
-        scale = self.loss_scale.value
-        gradients = self._adapter.gradients()
-        for name, alive in self.state.masks.items():
-            if name in gradients:
-                gradients[name].masked_fill_(~alive.to(gradients[name].device), 0)
+        adapter, scale = self._placement.adapter, self.loss_scale.value
+        gradients = {name: part for name, part in adapter.gradients().items() if name in self._usage.flagged}
+        shared.mask(gradients, self.state.masks)
         # The step's one wait for the device.
         own_squares, self.last_losses, flags = to_host_at_once(
-            (self._sum_of_squares(gradients), list(losses), self._buffers.inspect())
+            (shared.sum_of_squares(gradients, self._placement.replicated), list(losses), self._buffers.inspect())
         )
         own_loss = sum(float(part.total) * share for part, share in zip(self.last_losses, shares, strict=True) if share)
-        squares, loss, spoilt, changed = ranks.all_sum(float(own_squares), own_loss, *map(any, flags))
-        norm = math.sqrt(squares) / scale
+        own = float(own_squares), own_loss, *map(any, flags), *self._usage.tally()
+        squares, loss, spoilt, changed, *tallies = ranks.all_sum(*own)
+        norm, used = math.sqrt(squares) / scale, self._usage.used(tallies)
         if spoilt or not math.isfinite(norm + loss):
             return self._skip(gradients, loss, norm, bool(spoilt))
         if clip_value:
-            for gradient in gradients.values():
-                limit = min(clip_value * scale, torch.finfo(gradient.dtype).max)
-                gradient.clamp_(-limit, limit)
+            shared.clamp(gradients, clip_value * scale)
+        self.state.update(used, gradients, min(1.0, clip_norm / (norm + 1e-6) if clip_norm else 1.0) / scale)
         del gradients
-        self._set_rates(lr, momentum)
-        if self.updates == 0:
-            self.state.create_moments(0)
-        self._factor = min(1.0, clip_norm / (norm + 1e-6) if clip_norm else 1.0) / scale
-        self._adapter.update()
+        adapter.publish()
         self._buffers.share(bool(changed))
         self.loss_scale.after_update()
-        self.updates += 1
         return StepResult(applied=True, loss=loss, grad_norm=norm)
 
     def infer(self, work: Callable[[], Any]) -> Any:
@@ -146,7 +146,8 @@ class Engine:
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         try:
-            return self._passes.infer(lambda token: self._adapter.forward(token, True), body)
+            with self._placement.resident.hosting(last=True):
+                return self._placement.passes.infer(lambda token: self._placement.adapter.forward(token, True), body)
         finally:
             for module, mode in modes:
                 module.training = mode
@@ -159,65 +160,73 @@ class Engine:
 
     def read_gradients(self) -> dict[str, torch.Tensor]:
         """Whole host copies of the unscaled gradients, between the last `backward` and `step`."""
-        gradients, whole = self._adapter.gradients(), {}
-        for name, shard in self.state.shards().items():
-            if self.state.entries[name].trainable:
-                part = gradients.get(name, torch.empty(0)).float() / self.loss_scale.value
-                whole[name] = self.state.gather(name, Shard(shard.start, {WEIGHT: part}, shard.replicated))
-        return whole
+        parts, scale = self._placement.adapter.gradients(), self.loss_scale.value
+        return {
+            name: self.state.gather(name, piece, parts.get(name, torch.empty(0)).float() / scale)
+            for name, piece in self.state.pieces().items()
+            if name in self._usage.flagged
+        }
+
+    def save(self, path: str | Path, extra: Any = None) -> None:
+        """Write a checkpoint to the folder `path`. `extra` is rank 0's state of the loop, such as {"step": step}."""
+        self._check_between_steps("save")
+        with self.buffers_set_aside():
+            saving.save(self.state, Path(path), extra)
+
+    def load(self, path: str | Path) -> Any:
+        """Go on from a checkpoint of any engine and rank count, and return its `extra`."""
+        self._check_between_steps("load")
+        return saving.load(self.state, Path(path))
+
+    def snapshot(self) -> Snapshot:
+        return self.state.snapshot()
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Inside, `infer` and `state_dict` see the moving average in place of the weights."""
+        self._check_between_steps("averaged")
+        self.state.swap_average()
+        try:
+            yield
+        finally:
+            self.state.swap_average()
 
     def equalise_buffers(self) -> None:
         self._buffers.equalise()
 
-    def buffers_set_aside(self) -> AbstractContextManager[None]:
+    def buffers_set_aside(self) -> contextlib.AbstractContextManager[None]:
         """For saving and evaluating, which use rank 0's buffers and must leave no trace on any rank's."""
         return self._buffers.set_aside()
 
     def describe(self) -> dict[str, Any]:
         """What really runs."""
-        optimizer = type(self._adapter.optimizer)
         return {
-            "engine": self._adapter.description,
-            "optimizer": f"{optimizer.__module__}.{optimizer.__qualname__}",
-            "units": [gate.name for gate in self._passes.root.all_gates()[1:]],
+            "engine": self._placement.adapter.description,
+            **self.state.rules.describe(),
+            "ema": self.ema and self.ema.decay,
+            "units": [gate.name for gate in self._placement.passes.root.all_gates()[1:]],
             "notes": self.notes,
             **self._arithmetic,
         }
 
     def close(self) -> None:
-        self._adapter.close()
+        for handle in self._handles:
+            handle.remove()
+        self._placement.close()
 
-    def _sum_of_squares(self, gradients: dict[str, torch.Tensor]) -> torch.Tensor:
-        """Over the gradients that this rank answers for."""
-        chunks: list[torch.Tensor] = []
-        for name, gradient in gradients.items():
-            owned = gradient[slice(*ranks.even_share(len(gradient)))] if name in self._replicated else gradient
-            chunks += owned.split(_NORM_CHUNK)
-        if not chunks:
-            return torch.zeros(())
-        return torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
+    def _check_between_steps(self, method: str) -> None:
+        if self._losses or self.state.is_swapped:
+            raise InputError(f"Call {method} between steps, and not inside `averaged`.")
 
     def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float, spoilt: bool) -> StepResult:
         overflow = self.loss_scale.dynamic and math.isfinite(loss) and not spoilt
         finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
         here = [name for name in gradients if not finite[name]], self._buffers.spoilt_names() if spoilt else []
         parameters, buffers = (set().union(*names) for names in zip(*ranks.all_gather_object(here), strict=True))
-        self._adapter.discard()
+        self._placement.adapter.discard()
         self._buffers.undo()
         if overflow:
             self.loss_scale.after_overflow()
         return StepResult(
             False, loss, norm, overflow, [n for n in self.state.entries if n in parameters], sorted(buffers)
         )
-
-    def _set_rates(self, lr: float | None, momentum: float | None) -> None:
-        for group in self._adapter.param_groups:
-            if lr is not None:
-                group["lr"] = lr * group["lr_scale"]
-            if momentum is not None:
-                group.update({"betas": (momentum, group["betas"][1])} if "betas" in group else {"momentum": momentum})
-
-    def _scale_gradients(self, _optimizer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._factor != 1.0:
-            self._adapter.scale_gradients(self._factor, kwargs)
-        return args, kwargs

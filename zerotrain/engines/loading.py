@@ -3,16 +3,15 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
 
 from zerotrain.checkpoint.hook_state import HOOK_FILES, join_tensors
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
-from zerotrain.checkpoint.store import open_sound
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.state import MASK, WEIGHT, State
+from zerotrain.engines.live import LiveSource
+from zerotrain.engines.state import State
 from zerotrain.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -32,19 +31,6 @@ class Match:
         return "".join(f"\n  {len(names)} {kind}: {_some(names)}" for kind, names in kinds.items() if names)
 
 
-def open_weights(path: Path) -> Source:
-    """A weights file, a checkpoint, or a run folder's newest sound checkpoint."""
-    if path.is_file():
-        return FileSource(path)
-    if not path.is_dir():
-        raise InputError(f"{path} does not exist. Give a weights file, a checkpoint or a run folder.")
-    if source := open_sound(path, weights_only=True):
-        return source
-    if (path / "model.safetensors").is_file():
-        return FileSource(path / "model.safetensors")
-    raise InputError(f"{path} holds no checkpoint and no model.safetensors.")
-
-
 def load_weights(state: State, source: Source, strict: bool) -> None:
     """Take weights, buffers and masks. Unless `strict`, take what matches and report the rest."""
     match = _match(state, source)
@@ -57,45 +43,72 @@ def load_weights(state: State, source: Source, strict: bool) -> None:
     if not strict:
         say = log.warning if match.differences() else log.info
         say(f"Took {len(match.found)} of {len(state.entries)} tensors from {source.path}.{match.differences()}")
-    for name, shard in state.shards().items():
-        if saved := match.found.get(name):
-            weight = shard.tensors[WEIGHT]
-            weight.copy_(source.read(saved, WEIGHT, shard.start, shard.stop))
-            if source.has(saved, MASK) and state.entries[name].trainable:
-                state.masks[name] = source.read(saved, MASK, shard.start, shard.stop).to(weight.device, copy=True)
-    state.refresh()
+    take_weights(state, source, match.found)
 
 
-def load_checkpoint(engine: Engine, source: CheckpointSource) -> dict[str, Any]:
-    """Restore the engine's whole state, and return the hooks'."""
-    state, manifest = engine.state, source.manifest
-    _check_resumable(state, source)
+def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
+    """Restore the engine's whole state, and return the hooks'. A refusal leaves the engine as it was."""
+    manifest, placement, rules = source.manifest, state.placement, state.rules
+    rules.follow_built()
+    trained = {name for name in rules.covered if name in source.shapes and source.optimizer(name) is not None}
+    _check_resumable(state, source, trained)
+    for name, flag in manifest.requires_grad.items():
+        if name in placement.faces:
+            placement.faces[name].requires_grad_(flag)
+    for rule in rules.all():
+        rule.clear()
+    if not trained <= placement.trainable:
+        placement.hold_blank(trained | state.trainable())
+        rules.assign()
+    state.masks, state.trained, state.updates = {}, trained, manifest.updates
+    state.loss_scale.load(manifest.loss_scale)
+    rules.idle = rules.config.idle or manifest.idle
     load_weights(state, source, strict=True)
-    engine.updates = manifest.updates
-    if manifest.loss_scale and engine.loss_scale.dynamic:
-        engine.loss_scale.value = manifest.loss_scale["value"]
-        engine.loss_scale.clean_steps = manifest.loss_scale["clean_steps"]
-    if manifest.updates:
-        state.create_moments(manifest.updates)
-        for name, shard in state.shards().items():
-            for kind in set(state.moments) & set(shard.tensors):
-                # Where AMSGrad was off, the running maximum starts from the moment itself.
-                saved = kind if source.has(name, kind) else kind.removeprefix("max_")
-                shard.tensors[kind].copy_(source.read(name, saved, shard.start, shard.stop))
+    take_rest(state, source)
     name_of_file = next((name for name in manifest.files if name.startswith(HOOK_FILES)), None)
     return join_tensors(manifest.hooks, load_file(source.path / name_of_file) if name_of_file else {})
 
 
-def _check_resumable(state: State, source: CheckpointSource) -> None:
+def take_weights(state: State, source: Source | LiveSource, saved_names: dict[str, str]) -> None:
+    """Take these entries and their masks. The moving average starts over."""
+    for name, piece in state.pieces().items():
+        if saved := saved_names.get(name):
+            piece.weight.copy_(source.read(saved, WEIGHT, piece.start, piece.stop))
+            if source.has(saved, MASK) and name in state.placement.faces:
+                state.masks[name] = source.read(saved, MASK, piece.start, piece.stop).to(piece.weight.device, copy=True)
+    if state.average:
+        state.average.runs = {}
+    state.refresh()
+
+
+def take_rest(state: State, source: CheckpointSource | LiveSource) -> None:
+    """Take the optimizer's state and the moving average."""
+    pieces = state.pieces()
+    for name, rule in state.rules.of.items():
+        if source.optimizer(name) is not None:
+            rule.load(name, pieces[name], source)
+        if state.average and source.has(name, EMA):
+            state.average.runs[name] = source.read(name, EMA, *pieces[name].owned()).to(pieces[name].weight.device)
+
+
+def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) -> None:
     advice = "Use --finetune to take only the weights that match, in a new run folder."
     if differences := _match(state, source).differences():
         raise InputError(f"Cannot resume from {source.path}: the model has changed.{differences}\n{advice}")
-    needed = [kind for kind in state.moments if not kind.startswith("max_")] if source.manifest.updates else []
-    trainable = [name for name, entry in state.entries.items() if entry.trainable]
-    if lacking := [name for name in trainable if not all(source.has(name, kind) for kind in needed)]:
+    # Format 1 says nothing of a parameter that an optimizer without state has trained.
+    if source.manifest.format_version == 1 and source.manifest.updates and not trained:
+        trained = state.trainable()
+    lacking: dict[str, list[str]] = {}
+    for group in state.rules.groups:
+        for name in (name for name in group.names if name in trained):
+            saved = (source.optimizer(name) or {"state": {}})["state"]
+            keys = [key for key in state.rules.trial(group, name).keys if key not in saved and key != "max_exp_avg_sq"]
+            lacking |= {name: [key for key in keys if key != "step"] or keys} if keys else {}
+    if lacking:
+        keys = list(dict.fromkeys(key for found in lacking.values() for key in found))
         raise InputError(
-            f"Cannot resume from {source.path}: it has no {' and '.join(needed)} for {_some(lacking)}. "
-            f"The optimizer has changed, or these were frozen.\n{advice}"
+            f"Cannot resume from {source.path}: it has no {' and '.join(keys)} for {_some(lacking)}. "
+            f"The optimizer has changed.\n{advice}"
         )
 
 

@@ -1,6 +1,7 @@
 """Dynamic loss scaling for fp16. The engines' own scalers differ, so they are off and this one serves all."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from zerotrain.config.schema import EngineConfig
 
@@ -18,6 +19,13 @@ class LossScale:
     def from_config(cls, config: EngineConfig) -> "LossScale":
         dynamic = config.precision == "fp16"
         return cls(dynamic, config.loss_scale_window, float(config.loss_scale) if dynamic else 1.0)
+
+    def saved(self) -> dict[str, Any] | None:
+        return {"value": self.value, "clean_steps": self.clean_steps} if self.dynamic else None
+
+    def load(self, saved: dict[str, Any] | None) -> None:
+        if saved and self.dynamic:
+            self.value, self.clean_steps = saved["value"], saved["clean_steps"]
 
     def after_overflow(self) -> None:
         self.value, self.clean_steps = max(self.value / 2, 1.0), 0

@@ -20,6 +20,9 @@ class Move(NamedTuple):
     target: torch.Tensor
     want: Sequence[Run]
 
+    def back(self) -> "Move":
+        return Move(self.target, self.want, self.source, self.have)
+
 
 def only_on(rank: int, numel: int) -> list[Run]:
     return [(0, numel) if other == rank else NOTHING for other in range(ranks.size())]

@@ -1,49 +1,21 @@
 """A model's whole training state by name, wherever the engine keeps it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 import xxhash
 from torch import nn
 
-from zerotrain.engines import optimizers
-from zerotrain.engines.contract import Adapter, Piece, flat
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Counters, Entry, Slot, Snapshot
+from zerotrain.engines.average import Average
+from zerotrain.engines.contract import Piece, flat
+from zerotrain.engines.loss_scale import LossScale
+from zerotrain.engines.optim.rule import Kept, Update
+from zerotrain.engines.optim.rules import Rules
+from zerotrain.engines.placement import Placement
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
-
-WEIGHT, MASK = "weight", "mask"
-
-
-@dataclass(frozen=True)
-class Entry:
-    """One tensor of the model's state_dict. `aliases` are its other names, if it is tied."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    aliases: list[str]
-    trainable: bool
-
-    @property
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-
-@dataclass(frozen=True)
-class Shard:
-    """This rank's run of one flattened entry: flat views of the weight, the optimizer's moments and any mask."""
-
-    start: int
-    tensors: dict[str, torch.Tensor]
-    replicated: bool
-
-    @property
-    def stop(self) -> int:
-        return self.start + len(self.tensors[WEIGHT])
-
-    def owned(self) -> tuple[int, int]:
-        """The part that this rank alone answers for, as a range of the flattened entry."""
-        return ranks.even_share(self.stop) if self.replicated else (self.start, self.stop)
 
 
 def describe_model(model: nn.Module) -> dict[str, Entry]:
@@ -61,9 +33,7 @@ def describe_model(model: nn.Module) -> dict[str, Entry]:
             entries[first].aliases.append(name)
         else:
             is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-            entries[name] = Entry(
-                tuple(tensor.shape), torch.float32 if is_weight else tensor.dtype, [], tensor.requires_grad
-            )
+            entries[name] = Entry(tuple(tensor.shape), torch.float32 if is_weight else tensor.dtype, [])
     return entries
 
 
@@ -71,69 +41,103 @@ class State:
     """Checkpoints, export, masks and `verify` all work through this."""
 
     def __init__(
-        self, model: nn.Module, entries: dict[str, Entry], adapter: Adapter, held: set[str], moments: list[str]
+        self, model: nn.Module, entries: dict[str, Entry], placement: Placement, rules: Rules, average: Average | None
     ) -> None:
-        self.entries = entries
-        self.moments = moments
-        # For masked parameters: which weights of this rank's shard are alive.
+        self.entries, self.placement, self.rules, self.average = entries, placement, rules, average
+        self.updates, self.loss_scale = 0, LossScale.from_config(placement.config)
+        self.is_swapped = False
+        # For masked parameters: which weights of this rank's piece are alive.
         self.masks: dict[str, torch.Tensor] = {}
-        self._model, self._adapter, self._held = model, adapter, held
-        self._has_moments = False
+        # The parameters that have trained, or could have. They keep their place in the engine when they are frozen.
+        self.trained: set[str] = set()
+        self._model, self._first_flags = model, {name: face.requires_grad for name, face in placement.faces.items()}
 
-    def shards(self) -> dict[str, Shard]:
-        """This rank's shard of every entry, maybe empty. Call `refresh` after writing to a weight."""
-        pieces = self._adapter.pieces()
-        return {name: self._shard(name, pieces.get(name)) for name in self.entries}
+    def trainable(self) -> set[str]:
+        """The parameters that require a gradient now, and that the optimizer has."""
+        return {name for name, face in self.placement.faces.items() if face.requires_grad} & self.rules.covered
+
+    def pieces(self) -> dict[str, Piece]:
+        """This rank's piece of every entry, maybe empty. Call `refresh` after writing to a weight."""
+        held = self.placement.held_pieces()
+        return {name: held.get(name) or self._whole_piece(name) for name in self.entries}
 
     def refresh(self) -> None:
-        self._adapter.refresh()
+        self.placement.adapter.refresh()
 
-    def gather(self, name: str, shard: Shard, kind: str = WEIGHT) -> torch.Tensor:
-        """A whole host copy of one tensor. All ranks must call this."""
-        entry, part = self.entries[name], shard.tensors[kind]
-        if shard.replicated:
-            return part.to("cpu", copy=True).view(entry.shape)
-        whole = torch.zeros(entry.numel, dtype=part.dtype)
-        whole[shard.start : shard.stop] = part
-        return ranks.all_reduce(whole).view(entry.shape)
+    def update(self, used: set[str], gradients: dict[str, torch.Tensor], factor: float) -> None:
+        """Update the masters of the parameters in `used`, with `factor` times their gradients."""
+        pieces = self.placement.held_pieces()
+        if self.average:
+            self.average.begin((name for name in self.rules.of if name in used), pieces)
+        self.rules.update(used, Update(pieces, gradients, factor, self.updates))
+        for name in used & self.masks.keys():
+            # An update of a whole tensor may move a weight that has no gradient.
+            pieces[name].weight.masked_fill_(~self.masks[name], 0)
+        if self.average:
+            self.average.move(pieces)
+        self.updates += 1
+
+    def swap_average(self) -> None:
+        if not self.average:
+            raise InputError("There is no moving average. Ask for one with ema=dict(decay=0.999).")
+        self.average.swap(self.placement.held_pieces())
+        self.is_swapped = not self.is_swapped
+        self.refresh()
+
+    def set_mask(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
+        """Keep this rank's run of the whole mask `alive`, and zero what it leaves out. Call `refresh` afterwards."""
+        self.masks[name] = alive.view(-1)[piece.start : piece.stop].to(piece.weight.device, copy=True)
+        piece.weight.masked_fill_(~self.masks[name], 0)
+        if rule := self.rules.of.get(name):
+            rule.prune(name, piece, alive)
+
+    def snapshot(self, kept: Mapping[str, Kept] | None = None) -> Snapshot:
+        """Views of what this rank alone answers for. `kept` is the optimizer's part, by default all of it."""
+        pieces, slots = self.pieces(), {}
+        kept = self.rules.kept(pieces) if kept is None else kept
+        for name, piece in pieces.items():
+            shape = self.entries[name].shape
+            slots[name] = {WEIGHT: (weight := piece.slot(shape, piece.weight))}
+            slots[name] |= {MASK: piece.slot(shape, self.masks[name])} if name in self.masks else {}
+            if self.average and name in self.placement.trainable:
+                slots[name][EMA] = Slot(shape, weight.start, self.average.runs.get(name, weight.values))
+            slots[name] |= kept[name].slots if name in kept else {}
+        flags = {name: face.requires_grad for name, face in self.placement.faces.items()}
+        changed = {name: flag for name, flag in flags.items() if flag != self._first_flags[name]}
+        counters = Counters(self.updates, self.loss_scale.saved(), self.rules.idle, changed)
+        return Snapshot(self.entries, slots, {name: part.record for name, part in kept.items()}, counters)
+
+    def gather(self, name: str, piece: Piece, values: torch.Tensor) -> torch.Tensor:
+        """A whole host copy of `values`, which lie as the piece does. All ranks must call this."""
+        shape = self.entries[name].shape
+        if piece.replicated:
+            return values.to("cpu", copy=True).view(shape)
+        return _joined(Slot(shape, piece.start, values))
 
     def read(self, kind: str = WEIGHT) -> dict[str, torch.Tensor]:
-        """Whole host copies of every tensor of one kind, on every rank."""
-        return {name: self.gather(name, shard, kind) for name, shard in self.shards().items() if kind in shard.tensors}
+        """Whole host copies of every slot of one kind, on every rank."""
+        if kind == WEIGHT:
+            return {name: self.gather(name, piece, piece.weight) for name, piece in self.pieces().items()}
+        own = {name: slots[kind] for name, slots in self.snapshot().slots.items() if kind in slots}
+        empty = {name: Slot(s.shape, 0, torch.empty(0, dtype=s.values.dtype)) for name, s in own.items()}
+        known = {name: slot for found in ranks.all_gather_object(empty) for name, slot in found.items()}
+        return {name: _joined(own.get(name, slot)) for name, slot in known.items()}
 
     def fingerprint(self) -> bytes:
-        """It changes when a weight, a buffer or a mask of this rank does."""
-        digest = xxhash.xxh3_128()
-        for shard in self.shards().values():
-            for tensor in (shard.tensors[kind] for kind in (WEIGHT, MASK) if len(shard.tensors.get(kind, ()))):
-                digest.update(tensor.cpu().view(torch.uint8).numpy().data)
+        """It changes when a weight, a buffer, a mask or a parameter's flag of this rank does."""
+        digest = xxhash.xxh3_128(repr(sorted(self.trainable())).encode())
+        for tensor in filter(len, [*(piece.weight for piece in self.pieces().values()), *self.masks.values()]):
+            digest.update(tensor.cpu().view(torch.uint8).numpy().data)
         return digest.digest()
 
-    def create_moments(self, updates: int) -> None:
-        """Give the optimizer its state, which it would only create at its first step, and set its step count."""
-        optimizer = self._adapter.optimizer
-        for piece in self._adapter.pieces().values():
-            if piece.holder is not None:
-                state = optimizer.state[piece.holder]
-                # Gemini's parameters are empty between steps.
-                like = piece.holder if piece.holder.numel() >= piece.weight.numel() else piece.weight
-                state.update({name: torch.zeros_like(like) for name in self.moments if name not in state})
-                if "exp_avg" in state:
-                    state["step"] = optimizers.step_counter(optimizer, updates, piece.weight.device)
-        self._has_moments = True
+    def _whole_piece(self, name: str) -> Piece:
+        module, _, attribute = name.rpartition(".")
+        tensor = getattr(self._model.get_submodule(module), attribute)
+        tensor.data = tensor.data.contiguous()
+        return Piece(0, flat(tensor), replicated=True)
 
-    def _shard(self, name: str, piece: Piece | None) -> Shard:
-        if name not in self._held:
-            module, _, attribute = name.rpartition(".")
-            tensor = getattr(self._model.get_submodule(module), attribute)
-            tensor.data = tensor.data.contiguous()
-            return Shard(0, {WEIGHT: flat(tensor)}, replicated=True)
-        piece = piece or Piece(0, torch.empty(0), None)
-        tensors = {WEIGHT: piece.weight}
-        if self._has_moments and self.entries[name].trainable:
-            state = {} if piece.holder is None else self._adapter.optimizer.state[piece.holder]
-            run = slice(piece.offset, piece.offset + len(piece.weight))
-            tensors |= {moment: flat(state.get(moment, torch.empty(0)))[run] for moment in self.moments}
-        if name in self.masks:
-            tensors[MASK] = self.masks[name]
-        return Shard(piece.start, tensors, piece.replicated)
+
+def _joined(slot: Slot) -> torch.Tensor:
+    whole = torch.zeros(math.prod(slot.shape), dtype=slot.values.dtype)
+    whole[slot.start : slot.start + len(slot.values)] = slot.values
+    return ranks.all_reduce(whole).view(slot.shape)

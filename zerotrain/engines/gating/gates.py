@@ -6,7 +6,7 @@ dataclass. Autograd runs nodes from the newest to the oldest, so the hooks that 
 bracket the body in the backward pass as well.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -33,12 +33,14 @@ def _ignore(_gate: "Gate") -> None:
 class Gate(nn.Module):
     def __init__(self, name: str, parameters: dict[str, nn.Parameter]) -> None:
         super().__init__()
-        self.name = name
+        self.name, self.names = name, list(parameters)
         self.shapes = {key: parameter.shape for key, parameter in parameters.items()}
         self.numel = sum(shape.numel() for shape in self.shapes.values())
         for key, parameter in parameters.items():
             self.register_parameter("/" + key.replace(".", "/"), parameter)
         self.units = nn.ModuleList()
+        # Names that the model must see as frozen, though the engine may expect their gradients.
+        self.frozen: Container[str] = ()
         self.body: Callable[[torch.Tensor], torch.Tensor] | None = None
         # The tensors that the model may compute with, while the engine has them whole.
         self.visible: dict[str, torch.Tensor] | None = None
@@ -86,7 +88,7 @@ class Open(torch.autograd.Function):
     def forward(ctx: Any, gate: Gate, token: torch.Tensor, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.gate, ctx.shapes = gate, [parameter.shape for parameter in parameters]
         aliases = [_alias(p, shape) for p, shape in zip(parameters, gate.shapes.values(), strict=True)]
-        ctx.mark_non_differentiable(*(a for a, p in zip(aliases, parameters, strict=True) if not p.requires_grad))
+        ctx.mark_non_differentiable(*(a for a, name in zip(aliases, gate.shapes, strict=True) if name in gate.frozen))
         ctx.set_materialize_grads(False)
         ctx.parameters = parameters
         return token.clone(), *aliases
@@ -123,11 +125,11 @@ class _ReplayWeights(dict[str, torch.Tensor]):
     """A gate's weights for recomputed modules. A replay only rebuilds saved tensors, so they get no gradient."""
 
     def __init__(self, gate: Gate) -> None:
-        self.parameters, self.shapes = gate.own(), gate.shapes
+        self.parameters, self.shapes, self.frozen = gate.own(), gate.shapes, gate.frozen
 
     def __missing__(self, name: str) -> torch.Tensor:
         weight = _alias(self.parameters[name], self.shapes[name])
-        if self.parameters[name].requires_grad:
+        if name not in self.frozen:
             weight.requires_grad_().register_hook(_refuse_gradient)
         return weight
 

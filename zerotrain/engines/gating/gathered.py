@@ -1,5 +1,6 @@
 """Runs the user's model on an engine that gathers parameters as they are needed: each unit has a gate of its own."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerotrain.engines.gating.faces import Parameters, twin_of
 from zerotrain.engines.gating.gates import Close, Gate, Open, fix_priority, in_backward
-from zerotrain.engines.gating.lockstep import Lockstep
+from zerotrain.engines.gating.graph import Graph
+from zerotrain.engines.gating.guests import Resident
 from zerotrain.engines.gating.passes import WholePasses, Work
 from zerotrain.engines.gating.saved_weights import checkpoint_region, saved_by_reference
 from zerotrain.engines.gating.units import Unit, group_parameters, unit_name
@@ -17,32 +20,36 @@ from zerotrain.runtime import devices
 
 
 class GatheredPasses(WholePasses):
+    """The model keeps its own parameter objects as faces, for their flags. The engine gets twins of them."""
+
     def __init__(
-        self, model: nn.Module, parameters: dict[str, nn.Parameter], units: Sequence[Unit], lockstep: Lockstep
+        self, model: nn.Module, faces: dict[str, nn.Parameter], resident: Resident, units: Sequence[Unit]
     ) -> None:
-        groups = {
-            unit: {name: parameters[name] for name in names if name in parameters}
-            for unit, names in group_parameters(model, units).items()
-        }
-        super().__init__(groups.pop(""), lockstep)
-        self._gates = [Gate(name, group) for name, group in groups.items() if group]
-        self.root.units.extend(self._gates)
-        numbers = {gate.name: i for i, gate in enumerate(self._gates)}
+        super().__init__(model, faces, resident)
+        self._groups = group_parameters(model, units)
         for unit in units:
-            for module in map(model.get_submodule, unit if unit_name(unit) in numbers else ()):
-                module.forward = functools.partial(self._unit_forward, numbers[unit_name(unit)], module.forward)
-        if self._gates:
-            lockstep.open_unit, lockstep.close_unit = self._open_unit, self._close_unit
-        self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
-        self._start_afresh()
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        nan = torch.full((), torch.nan, device=devices.current())
-        blanks = {name: nn.Parameter(nan.expand(p.shape), p.requires_grad) for name, p in parameters.items()}
+            for module in map(model.get_submodule, unit if unit_name(unit) in self._groups else ()):
+                module.forward = functools.partial(self._unit_forward, unit_name(unit), module.forward)
+        self.hold([], set())
         for module in model.modules():
-            module.__dict__["_parameters"] = _Parameters(module._parameters, names, blanks, self._look_up)
+            module.__dict__["_parameters"] = Parameters(module._parameters, self._names, self._look_up)
             if isinstance(module, nn.RNNBase):
                 # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
                 module.__dict__["flatten_parameters"] = lambda: None
+
+    def hold(self, names: list[str], trainable: set[str]) -> None:
+        twins = {name: twin_of(self.faces[name], name in trainable) for name in names}
+        groups = {unit: {n: twins[n] for n in members if n in twins} for unit, members in self._groups.items()}
+        self.root = Gate("", groups.pop(""))
+        self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
+        self.root.units.extend(self._gates)
+        self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
+        self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
+        self.lockstep.use_units(*([self._open_unit, self._close_unit] if self._gates else []))
+        self._start_afresh()
+
+    def backward(self) -> Any:
+        return contextlib.nullcontext()
 
     def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
         results = []
@@ -57,7 +64,19 @@ class GatheredPasses(WholePasses):
         return results[0]
 
     def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
-        return Close.apply(self.root, self._in_root(token, loss_of), self.lockstep.token)
+        frozen = {name for name, face in self.faces.items() if not face.requires_grad}
+        for gate in self.root.all_gates():
+            gate.frozen = frozen
+        loss, self.used = self._in_root(token, loss_of), set()
+        for _, end, output in Graph(loss).used:
+            if gate := getattr(end, "gate", None):
+                self.used.add(gate.names[output - 1])
+            elif name := self._names.get(id(end.variable)):
+                raise InputError(
+                    f"The model uses {name} through a reference that it kept, and that holds no weights once they are "
+                    "sharded. Read it from its module in each forward, or use a lower engine.zero."
+                )
+        return Close.apply(self.root, loss, self.lockstep.token)
 
     def _start_afresh(self) -> None:
         self._closed: list[Gate] = []
@@ -140,37 +159,20 @@ class GatheredPasses(WholePasses):
         self._entered, self.lockstep.needed = entered, [*self._replayed, *entered]
         self.lockstep.meet()
 
-    def _unit_forward(self, unit: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._inside(unit, lambda: forward(*args, **kwargs))
+    def _unit_forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name not in self._numbers or self.resident.lent() is not None:
+            return forward(*args, **kwargs)
+        return self._inside(self._numbers[name], lambda: forward(*args, **kwargs))
 
     def _look_up(self, name: str) -> torch.Tensor | None:
         """What the model gets for a parameter. One that is read outside its unit is gathered and copied."""
-        unit = self._homes.get(name)
+        if (lent := self.resident.lent()) is not None:
+            return lent.get(name)
+        if (unit := self._homes.get(name)) is None and name not in self.root.shapes:
+            return None
         gate: Any = self.root if unit is None else self._gates[unit]
         if unit is None or unit in self._entered or (in_backward() and gate.visible is not None):
             return None if gate.visible is None else gate.visible[name]
         if self.lockstep.running or in_backward():
             return self._inside(unit, lambda: gate.visible[name].clone())
         return None
-
-
-class _Parameters(dict[str, Any]):
-    """A module's `_parameters` once the engine holds the real ones. Between passes it shows NaN of the right shape."""
-
-    def __init__(
-        self, original: dict[str, Any], names: dict[int, str], blanks: dict[str, Any], look_up: Callable[[str], Any]
-    ) -> None:
-        super().__init__(original)
-        self._names = {key: names[id(parameter)] for key, parameter in original.items() if id(parameter) in names}
-        self._look_up = look_up
-        self.update({key: blanks[name] for key, name in self._names.items()})
-
-    def __getitem__(self, key: str) -> Any:
-        weight = self._look_up(self._names[key]) if key in self._names else None
-        return super().__getitem__(key) if weight is None else weight
-
-    def items(self) -> Any:
-        return ((key, self[key]) for key in self)
-
-    def values(self) -> Any:
-        return (self[key] for key in self)

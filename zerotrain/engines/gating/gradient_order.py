@@ -3,13 +3,13 @@
 These engines fill their buckets as gradients arrive, and assume that all ranks fill them alike.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from zerotrain.engines.gating.gates import REENTRANT_ADVICE, fix_priority
-from zerotrain.engines.transforms.sync_bn import SYNC_NODE
+from zerotrain.engines.gating.graph import Edge, Graph
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 
@@ -27,15 +27,16 @@ class _Last(torch.autograd.Function):
         return None, token, *(None if p is None else torch.zeros_like(p) for p in ctx.unused)
 
 
-def settle_order(parameters: Sequence[torch.Tensor], roots: Sequence[torch.Tensor], token: torch.Tensor) -> Any:
+def settle_order(parameters: Sequence[torch.Tensor], graph: Graph, token: torch.Tensor) -> Any:
     """Return a token for the loss to depend on.
 
-    If the graphs under `roots` yield gradients in the same order on all ranks, those flow as usual, which keeps
+    If `graph` yields gradients in the same order on all ranks, those flow as usual, which keeps
     the engine's overlap and its memory savings. If not, they all wait for the end of this backward pass.
     """
-    index = {id(parameter): i for i, parameter in enumerate(parameters)}
-    arrivals, collectives = _trace(roots, index)
-    events = sorted([(time, i) for i, time in arrivals.items()] + [(time, -1) for time in collectives])
+    if graph.is_reentrant:
+        raise InputError(REENTRANT_ADVICE)
+    arrivals = _arrivals([*graph.used, *graph.reached], {id(parameter): i for i, parameter in enumerate(parameters)})
+    events = sorted([(time, i) for i, time in arrivals.items()] + [(time, -1) for time in graph.collectives])
     signature = hash(tuple(i for _, i in events)) // 2
     same_everywhere = sum(ranks.all_max(signature, -signature)) == 0
     held = [i for i in range(len(parameters)) if i not in arrivals or not same_everywhere]
@@ -46,25 +47,11 @@ def settle_order(parameters: Sequence[torch.Tensor], roots: Sequence[torch.Tenso
     return last
 
 
-def _trace(roots: Sequence[torch.Tensor], index: dict[int, int]) -> tuple[dict[int, int], list[int]]:
-    """The sequence number of each parameter's oldest use, at which its gradient is complete, and of each SyncBN."""
+def _arrivals(edges: Iterable[Edge], index: dict[int, int]) -> dict[int, int]:
+    """The sequence number of each parameter's oldest use, at which its gradient is complete."""
     arrivals: dict[int, int] = {}
-    collectives = []
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        kind = type(node).__name__
-        if kind == "CheckpointFunctionBackward":
-            raise InputError(REENTRANT_ADVICE)
-        if kind == SYNC_NODE:
-            collectives.append(node._sequence_nr())
-        for child, _ in node.next_functions:
-            if type(child).__name__ == "AccumulateGrad":
-                if (i := index.get(id(child.variable))) is not None:
-                    fix_priority(child, i)
-                    arrivals[i] = min(node._sequence_nr(), arrivals.get(i, 2**64))
-            elif child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
-    return arrivals, collectives
+    for node, leaf, _ in edges:
+        if (i := index.get(id(leaf.variable))) is not None:
+            fix_priority(leaf, i)
+            arrivals[i] = min(node._sequence_nr(), arrivals.get(i, 2**64))
+    return arrivals

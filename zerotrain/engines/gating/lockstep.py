@@ -48,15 +48,19 @@ class Lockstep:
         self.passes = 0
         # The units that this rank cannot go on without. Others stay open only until another one is wanted.
         self.needed: list[int] = []
-        # Given a unit, and the next one if that is certain.
-        self.open_unit: Callable[[int, int | None], None] = _no_units
-        self.close_unit: Callable[[int], None] = _no_units
+        self.use_units()
         self._stand_ins: dict[int, Callable[[], None]] = {}
-        self._habits = {True: _Habit(), False: _Habit()}
         self._opened: list[int] = []
         self._path: list[_Turn] = []
         self._script: list[_Turn] = []
         self._stood_in = False
+
+    def use_units(
+        self, open_unit: Callable[[int, int | None], None] = _no_units, close_unit: Callable[[int], None] = _no_units
+    ) -> None:
+        """`open_unit` is given a unit, and the next one if that is certain."""
+        self._open_unit, self._close_unit = open_unit, close_unit
+        self._habits = {True: _Habit(), False: _Habit()}
 
     def register(self, stand_in: Callable[[], None]) -> int:
         """Add an exchange, and return its number. `stand_in` makes it on a rank that has no use for it."""
@@ -77,10 +81,10 @@ class Lockstep:
             self._path.append(turn)
             self._stood_in |= turn.call != wanted
             while len(self._opened) > turn.keep:
-                self.close_unit(self._opened.pop())
+                self._close_unit(self._opened.pop())
             if turn.call < _FIRST_EXCHANGE:
                 self._opened.append(turn.call)
-                self.open_unit(turn.call, upcoming.call if (upcoming := self._scripted()) else None)
+                self._open_unit(turn.call, upcoming.call if (upcoming := self._scripted()) else None)
             elif turn.call == call:
                 return
             else:
@@ -88,7 +92,7 @@ class Lockstep:
 
     def finish(self) -> None:
         """Serve the other ranks until none wants another call, and close all units."""
-        if not self._stand_ins and self.open_unit is _no_units:
+        if not self._stand_ins and self._open_unit is _no_units:
             return
         self.needed = []
         self.meet(END)

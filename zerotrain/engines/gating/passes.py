@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerotrain.engines.gating.flags import flagged, stood_in_for
 from zerotrain.engines.gating.gates import Close, Gate
 from zerotrain.engines.gating.gradient_order import settle_order
-from zerotrain.engines.gating.lockstep import Lockstep
+from zerotrain.engines.gating.graph import Graph
+from zerotrain.engines.gating.guests import Resident
 from zerotrain.runtime import devices
 
 Work = Callable[[], Any]
@@ -19,9 +21,23 @@ Work = Callable[[], Any]
 class WholePasses:
     """The model computes with the very tensors that the engine holds."""
 
-    def __init__(self, parameters: dict[str, nn.Parameter], lockstep: Lockstep) -> None:
-        self.root = Gate("", parameters)
-        self.lockstep = lockstep
+    def __init__(self, model: nn.Module, faces: dict[str, nn.Parameter], resident: Resident) -> None:
+        self.model, self.faces, self.resident, self.lockstep = model, faces, resident, resident.lockstep
+        self.root = Gate("", {})
+        # The parameters that the last training pass's loss depends on.
+        self.used: set[str] = set()
+        self._names = {id(face): name for name, face in faces.items()}
+
+    def hold(self, names: list[str], trainable: set[str]) -> None:
+        """Make new gates, for an engine that will take these parameters."""
+        self.root = Gate("", {name: self.faces[name] for name in names})
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """The engine waits for a gradient of each parameter. A module that is replayed must still see its flags."""
+        frozen = [parameter for parameter in self.root.own().values() if not parameter.requires_grad]
+        with stood_in_for(self.model, frozen), flagged(frozen, True):
+            yield
 
     def train(self, enter: Callable[[torch.Tensor], torch.Tensor], loss_of: Work) -> torch.Tensor:
         """The loss, ready for the engine's backward. `enter` is the engine's way of calling the root gate."""
@@ -39,7 +55,10 @@ class WholePasses:
         with _kept_in_place(parameters):
             loss = loss_of()
         self.lockstep.finish()
-        last = settle_order(parameters, [loss, self.lockstep.token], token)
+        graph = Graph(loss, self.lockstep.token)
+        self.used = {self._names[key] for _, leaf, _ in graph.used if (key := id(leaf.variable)) in self._names}
+        with flagged(parameters, True):
+            last = settle_order(parameters, graph, token)
         return Close.apply(None, loss, self.lockstep.token, last)
 
     @contextlib.contextmanager

@@ -2,13 +2,13 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from zerotrain.config.building import resolve
+from zerotrain.config.building import check_spec, locate
 from zerotrain.config.optimizer import OptimizerConfig
 from zerotrain.config.patterns import select
 from zerotrain.errors import InputError
@@ -34,17 +34,42 @@ class Group:
     lr_scale: float = 1.0
     # Plain Adam or AdamW, for which an engine may have a kernel. True for AdamW.
     decoupled: bool | None = None
-    has_kernel: bool = False
+    # The settings and the rate at the start, the rate being before `lr_scale`.
+    first: dict[str, Any] = field(default_factory=dict)
+    base_rate: float = 0.0
 
     @property
     def elementwise(self) -> bool:
-        return self.has_kernel or self.cls in _ELEMENTWISE
+        return self.cls in _ELEMENTWISE
+
+    @property
+    def rate(self) -> float:
+        return self.base_rate * self.lr_scale
+
+    def begin(self) -> None:
+        self.base_rate = float(self.settings.get("lr") or 0)
+        if self.base_rate and self.lr_scale != 1:
+            self.settings["lr"] = self.rate
+        self.first = self.current()
+
+    def share_of(self, main_rate: float) -> float:
+        return self.lr_scale * (1 if self.base_rate == main_rate else self.base_rate / main_rate)
+
+    def set_momentum(self, momentum: float) -> None:
+        if "betas" not in self.settings and "momentum" not in self.settings:
+            raise InputError(f"{self.key}: {self.cls.__name__} has no momentum to set. Turn that part of the schedule off.")
+        betas = self.settings.get("betas")
+        self.settings.update({"betas": (momentum, *betas[1:])} if betas else {"momentum": momentum})
 
     def current(self) -> dict[str, Any]:
-        return {key: value for key, value in self.settings.items() if key not in ("params", "param_names")}
+        settings = {key: value for key, value in self.settings.items() if key not in ("params", "param_names")}
+        # A scheduler writes into a rate that is a tensor.
+        return settings | ({"lr": float(settings["lr"])} if isinstance(settings.get("lr"), torch.Tensor) else {})
 
     def build(self, weights: list[torch.Tensor]) -> Any:
-        optimizer = self.cls([{**copy.deepcopy(self.current()), "params": weights}], **self.arguments)
+        # The class may keep counts in the containers among its settings.
+        own = {k: copy.deepcopy(v) if isinstance(v, list | dict | torch.Tensor) else v for k, v in self.current().items()}
+        optimizer = self.cls([own | {"params": weights}], **self.arguments)
         vars(optimizer).update(self.attributes)
         return optimizer
 
@@ -71,25 +96,6 @@ def group_names(config: OptimizerConfig, trainable: Iterable[str], every_name: d
     ]
 
 
-def adopt_groups(built: Any, parameters: Mapping[str, torch.Tensor]) -> list[Group]:
-    """The groups of the user's own optimizer. Its class is built anew, for the weights that this rank updates."""
-    names = {id(parameter): name for name, parameter in parameters.items()}
-    known = {**vars(built), **built.defaults}
-    arguments = {key: known[key] for key in list(inspect.signature(type(built)).parameters)[1:] if key in known}
-    plain = (bool, int, float, str, type(None))
-    attributes = {key: value for key, value in vars(built).items() if isinstance(value, plain) and key[0] != "_"}
-    groups = []
-    for i, settings in enumerate(built.param_groups):
-        if strangers := [parameter for parameter in settings["params"] if id(parameter) not in names]:
-            raise InputError(
-                f"Group {i} of the optimizer holds a tensor of shape {list(strangers[0].shape)} that is not a "
-                "parameter of the model. Give the very model that the optimizer was built on, and no function."
-            )
-        members = [names[id(parameter)] for parameter in settings["params"]]
-        groups.append(Group("optimizer", type(built), arguments, members, settings, attributes))
-    return groups
-
-
 def _members(config: OptimizerConfig, names: Iterable[str], every_name: dict[str, str]) -> list[list[str]]:
     """The first match wins."""
     left, members = list(names), []
@@ -102,10 +108,12 @@ def _members(config: OptimizerConfig, names: Iterable[str], every_name: dict[str
 
 def _group(config: OptimizerConfig, key: str, names: list[str]) -> Group:
     if config.names_a_class:
-        cls = resolve(config.type, f"{key}.type")
+        cls = locate(config.type, key)
         if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
             raise InputError(f"{key}.type: {config.type} is not a subclass of torch.optim.Optimizer.")
-        return Group(key, cls, dict(config.arguments), names)
+        first = next(iter(inspect.signature(cls).parameters))
+        _, given = check_spec({"type": config.type, **config.arguments, first: None}, key)
+        return Group(key, cls, {name: value for name, value in given.items() if name != first}, names)
     arguments: dict[str, Any] = {"lr": config.lr, "weight_decay": config.decay}
     if config.type == "sgd":
         return Group(key, torch.optim.SGD, arguments | {"momentum": config.momentum, "nesterov": config.nesterov}, names)

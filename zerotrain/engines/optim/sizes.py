@@ -1,14 +1,15 @@
 """How much an optimizer keeps, learnt by trying it, and which rank gets which whole tensor."""
 
+import fnmatch
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from zerotrain.config.optimizer import OptimizerConfig
+from zerotrain.engines.optim.built import adopted_group
 from zerotrain.engines.optim.groups import Group, make_groups
 from zerotrain.engines.optim.trial import Trial, try_out
 from zerotrain.runtime import devices
@@ -59,9 +60,9 @@ def state_cost(config: OptimizerConfig, shapes: Shapes, ranks: int) -> StateCost
     return StateCost(sharded, max(held), 8 * max(numels.values(), default=0))
 
 
-def _groups(config: Any, shapes: Shapes) -> list[Group]:
-    # A pattern may match frozen parameters alone, and a built optimizer's groups have no names to go by.
-    every_name = {pattern: pattern for part in config.groups for pattern in part.match} | {n: n for n in shapes}
+def _groups(config: OptimizerConfig, shapes: Shapes) -> list[Group]:
+    # A built optimizer's groups have no names to go by, and a pattern may match frozen parameters alone.
     if config.built is not None:
-        return [Group("optimizer", type(config.built), adopted_arguments(config.built), list(shapes))]
-    return make_groups(config, shapes, every_name)
+        return [adopted_group(config.built, config.built.param_groups[0], list(shapes))]
+    parts = [replace(part, match=[p for p in part.match if fnmatch.filter(shapes, p)]) for part in config.groups]
+    return make_groups(replace(config, groups=parts), shapes, {name: name for name in shapes})

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.engines.gating.gates import in_backward
+from zerotrain.engines.gating.guests import is_guest
 from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
@@ -69,6 +70,11 @@ class _Synchronised:
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         alone = ranks.size() == 1 and x.numel() > self.layer.num_features
+        if self.layer.training and not alone and is_guest(self.lockstep):
+            raise InputError(
+                f"{self.name} is a synchronised BatchNorm in another engine's pass, where it cannot see the whole "
+                "batch. Put it in eval mode for that pass, or wrap its model with sync_bn=False."
+            )
         if alone or not self.layer.training or not (self.lockstep.running or in_backward()):
             return self.plain(x)
         if in_backward():

@@ -1,0 +1,122 @@
+"""Which of the model's parameters an engine holds, and where their pieces lie."""
+
+import gc
+import importlib
+import math
+from collections.abc import Container
+
+import torch
+from torch import nn
+
+from zerotrain.config.schema import EngineConfig
+from zerotrain.engines import support
+from zerotrain.engines.contract import Adapter, Piece, Runs, Setup, flat
+from zerotrain.engines.gating.first_weights import FirstWeights
+from zerotrain.engines.gating.flags import flagged
+from zerotrain.engines.gating.gates import Gate
+from zerotrain.engines.gating.gathered import GatheredPasses
+from zerotrain.engines.gating.guests import Resident, Weights
+from zerotrain.engines.gating.lockstep import Lockstep
+from zerotrain.engines.gating.passes import WholePasses
+from zerotrain.engines.gating.units import Unit
+from zerotrain.engines.runs import NOTHING, Move, Run, move
+from zerotrain.engines.transforms.precision import weight_dtype
+from zerotrain.runtime import console, devices, ranks
+
+
+class Placement:
+    """An engine fixes at its start what it makes gradients for. To change that, it is started anew."""
+
+    adapter: Adapter
+
+    def __init__(self, model: nn.Module, config: EngineConfig, lockstep: Lockstep, units: list[Unit]) -> None:
+        self.config, self.parameters = config, dict(model.named_parameters())
+        # The user's own objects, for the parameters that could train.
+        self.faces = {name: p for name, p in self.parameters.items() if p.is_floating_point() and p.numel()}
+        self.shapes = {name: tuple(face.shape) for name, face in self.faces.items()}
+        self.attributes = {name: dict(vars(face)) for name, face in self.faces.items()}
+        # Where the masters lie, and how many weights are updated at a time.
+        self.device = devices.current() if config.offload == "none" else torch.device("cpu")
+        self.batch_size = config.bucket_bytes // 4
+        self.trainable, self.replicated = set[str](), set[str]()
+        # For each parameter that the engine holds, every rank's run.
+        self.runs: dict[str, list[Run]] = {}
+        self.gathers = support.gathers_weights(config)
+        self.resident = Resident(lockstep, self._whole_weights if self.gathers else None)
+        arguments = model, self.faces, self.resident
+        self.passes = GatheredPasses(*arguments, units) if self.gathers else WholePasses(*arguments)
+
+    def hold(self, trainable: set[str], first_weights: FirstWeights, blank: Container[str]) -> None:
+        """Start the engine. Nobody needs the values of the parameters in `blank`."""
+        config, exact = self.config, dict[str, tuple[torch.Tensor, bool]]()
+        held = [name for name in self.faces if name in trainable or support.shards_frozen_weights(config)]
+        self.resident.claim({name: self.faces[name] for name in held}, self.parameters.values())
+        self.trainable, self.runs = trainable, {name: [] for name in held}
+        for name, parameter in self.parameters.items():
+            if name not in self.runs:
+                first_weights.restore(parameter, name in blank)
+                parameter.data = parameter.data.to(devices.current())
+
+        def restore(gate: Gate, runs: Runs | None) -> None:
+            for name, parameter in gate.own().items():
+                first_weights.restore(parameter, name in blank)
+                if config.half_weights and name not in blank and (runs is None or name in runs):
+                    start, stop = ranks.even_share(parameter.numel()) if runs is None else runs[name]
+                    exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True), runs is not None
+
+        self.passes.hold(held, trainable)
+        with console.chatter(), flagged((self.faces[name] for name in trainable), True):
+            wrap = importlib.import_module(support.adapter_module(config.backend)).wrap
+            self.adapter = wrap(Setup(self.passes.root, config, restore))
+        pieces = self.adapter.pieces()
+        self.replicated = {name for name, piece in pieces.items() if piece.replicated}
+        everywhere = ranks.all_gather_object({name: (piece.start, piece.stop) for name, piece in pieces.items()})
+        self.runs = {name: [runs.get(name, NOTHING) for runs in everywhere] for name in held}
+        self._write_exact_masters(exact)
+
+    def hold_blank(self, trainable: set[str]) -> None:
+        """Start the engine anew. The caller will load every weight."""
+        self.adapter.close()
+        del self.adapter
+        self.passes.hold([], set())
+        for name, face in self.faces.items():
+            face.grad, face.__dict__ = None, dict(self.attributes[name])
+            face.data = torch.zeros(()).expand(self.shapes[name])
+        # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
+        gc.collect()
+        self.hold(trainable, FirstWeights(), self.parameters)
+
+    def held_pieces(self) -> dict[str, Piece]:
+        """This rank's piece of each parameter that the engine holds, maybe empty."""
+        pieces = self.adapter.pieces()
+        if len(pieces) < len(self.runs):
+            return dict.fromkeys(self.runs, Piece(0, torch.empty(0, device=self.device))) | pieces
+        return pieces
+
+    def close(self) -> None:
+        self.resident.close()
+        self.adapter.close()
+
+    def _whole_weights(self) -> Weights:
+        dtype, pieces = weight_dtype(self.config), self.held_pieces()
+        weights = {name: torch.empty(self.shapes[name], dtype=dtype, device=devices.current()) for name in self.runs}
+        move(
+            Move(pieces[name].weight, self.runs[name], flat(whole), [(0, whole.numel())] * ranks.size())
+            for name, whole in weights.items()
+        )
+        return weights
+
+    def _write_exact_masters(self, exact: dict[str, tuple[torch.Tensor, bool]]) -> None:
+        """The engines make their master weights from the half ones, already rounded.
+
+        Each entry is this rank's own piece, or else its even share, from which the pieces must first be put together.
+        """
+        if exact:
+            pieces = self.held_pieces()
+            for name in list(exact):
+                (values, is_piece), piece = exact.pop(name), pieces[name]
+                if not is_piece:
+                    whole = ranks.join_shares(values, torch.empty(math.prod(self.shapes[name])))
+                    values = whole[piece.start : piece.stop]
+                piece.weight.copy_(values)
+            self.adapter.refresh()
