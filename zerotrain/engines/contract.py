@@ -144,14 +144,10 @@ class Adapter(ABC):
         """Take the engine's hooks off the parameters, and release what would outlive the adapter."""
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor, or a plain tensor itself, outside autograd."""
-    return getattr(tensor, "_local_tensor", tensor).detach()
-
-
 def flat(tensor: torch.Tensor | None) -> torch.Tensor:
+    """A view of this rank's part of a DTensor, or of a plain tensor, outside autograd."""
     assert tensor is not None
-    return local(tensor).view(-1)
+    return getattr(tensor, "_local_tensor", tensor).detach().view(-1)
 
 
 def even_runs(gate: Gate) -> Runs:

@@ -18,7 +18,7 @@ class Replicated(Adapter):
         self.parameters = setup.root.own()
 
     def pieces(self) -> dict[str, Piece]:
-        return {name: Piece(0, flat(p), p, replicated=True) for name, p in self.parameters.items()}
+        return {name: Piece(0, flat(p), replicated=True) for name, p in self.parameters.items()}
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: flat(parameter.grad) for name, parameter in self.parameters.items()}

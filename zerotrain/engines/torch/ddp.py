@@ -7,8 +7,7 @@ import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from zerotrain.engines import optimizers
-from zerotrain.engines.contract import Piece, Setup, flat
+from zerotrain.engines.contract import Piece, Placeholder, Setup, flat
 from zerotrain.engines.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.runtime import devices
 
@@ -21,7 +20,6 @@ class DDP(Replicated):
         self.module = setup.call_with_options(
             DistributedDataParallel, setup.root.to(devices.current()), **ddp_arguments(setup), **NO_SECOND_SEND
         )
-        self.optimizer = setup.torch_optimizer()
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
         with contextlib.nullcontext() if last else self.module.no_sync():
@@ -30,9 +28,8 @@ class DDP(Replicated):
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         loss.backward()
 
-    def update(self) -> None:
-        self.optimizer.step()
-        self.discard()
+    def close(self) -> None:
+        self.module._remove_autograd_hooks()
 
 
 class ZeroRedundancy(DDP):
@@ -40,25 +37,16 @@ class ZeroRedundancy(DDP):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        cls, arguments = optimizers.torch_optimizer(setup.optimizer)
-        self.sharded: Any = ZeroRedundancyOptimizer(setup.groups(), cls, parameters_as_bucket_view=True, **arguments)
-        self.optimizer = self.sharded.optim
-        mine = {id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]}
+        parameters = list(self.parameters.values())
+        self.sharded: Any = ZeroRedundancyOptimizer(parameters, Placeholder, parameters_as_bucket_view=True)
+        mine = {id(parameter) for parameter in self.sharded.optim.param_groups[0]["params"]}
         self.mine = {name: parameter for name, parameter in self.parameters.items() if id(parameter) in mine}
 
-    @property
-    def param_groups(self) -> optimizers.Groups:
-        return self.sharded.param_groups
-
     def pieces(self) -> dict[str, Piece]:
-        return {name: Piece(0, flat(parameter), parameter) for name, parameter in self.mine.items()}
+        return {name: Piece(0, flat(parameter)) for name, parameter in self.mine.items()}
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: flat(parameter.grad) for name, parameter in self.mine.items()}
-
-    def update(self) -> None:
-        self.sharded.step()
-        self.discard()
 
     def refresh(self) -> None:
         self.sharded._sync_params()

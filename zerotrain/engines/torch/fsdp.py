@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.torch_version import TorchVersion
 
 from zerotrain.engines import host_collectives
-from zerotrain.engines.contract import Adapter, Piece, Setup, flat, local
+from zerotrain.engines.contract import Adapter, Piece, Setup, flat
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
@@ -72,13 +72,10 @@ class FSDP2(Adapter):
             _use_host_collectives(gate)
             if setup.overlap:
                 gate.register_forward_pre_hook(_prefetch, prepend=True)
-            # FSDP2 made parameters of its own. A stale reference to an original must fail, and not train nothing.
+            # FSDP2 made parameters of its own.
             for parameter in originals:
                 parameter.data = parameter.data.new_empty(0)
         self.parameters = self.root.all_parameters()
-        # The optimizer gets plain tensors. Over DTensors, its first step takes the square of their number in time.
-        self.holders = {name: local(p) for name, p in self.parameters.items() if p.requires_grad}
-        self.optimizer = setup.torch_optimizer(self.holders)
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
         output = self.root(token)
@@ -93,23 +90,15 @@ class FSDP2(Adapter):
         pieces = {}
         for name, parameter in self.parameters.items():
             first_row, _ = ranks.even_share(parameter.shape[0])
-            pieces[name] = Piece(first_row * math.prod(parameter.shape[1:]), flat(parameter), self.holders.get(name))
+            pieces[name] = Piece(first_row * math.prod(parameter.shape[1:]), flat(parameter))
         return pieces
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: flat(p.grad) for name, p in self.parameters.items() if p.requires_grad}
 
-    def update(self) -> None:
-        for name, holder in self.holders.items():
-            # FSDP2 may pad or pin a shard as late as its first pass.
-            holder.data = local(self.parameters[name])
-            holder.grad = local(self.parameters[name].grad)
-        self.optimizer.step()
-        self.discard()
-
     def discard(self) -> None:
-        for name, holder in self.holders.items():
-            holder.grad = self.parameters[name].grad = None
+        for parameter in self.parameters.values():
+            parameter.grad = None
 
     def refresh(self) -> None:
         for gate in self.gates:
