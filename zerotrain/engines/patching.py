@@ -1,5 +1,7 @@
 """The one way to replace something inside an engine."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -13,3 +15,12 @@ def patch(owner: Any, name: str, replacement: Any) -> Any:
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     return original
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
+    original = patch(owner, name, replacement)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)

@@ -9,6 +9,7 @@ from colossalai.zero.gemini.chunk import chunk
 from colossalai.zero.low_level import _utils, low_level_optim
 
 from zerotrain.engines import host_collectives
+from zerotrain.engines.patching import patch
 
 
 class _HostAsDevice(str):
@@ -63,7 +64,7 @@ class _HostDistributed:
 
 def use_host_collectives() -> None:
     for module in (chunk, low_level_optim, _utils):
-        module.dist = _HostDistributed()
+        patch(module, "dist", _HostDistributed())
 
 
 def adapt_to_cpu() -> None:

@@ -1,17 +1,18 @@
 """Stage 3 on ColossalAI: Gemini, with one chunk per gate."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import colossalai
 import torch
-from colossalai.zero import GeminiDDP, GeminiOptimizer
+from colossalai.zero import GeminiDDP
 from torch import nn
 
-from zerotrain.engines.colossalai.hybrid_adam import before_update, build_optimizer
-from zerotrain.engines.contract import Adapter, Piece, Runs, Setup
+from zerotrain.engines.colossalai.hybrid_adam import hybrid_adam
+from zerotrain.engines.contract import Adapter, Kernel, Piece, Runs, Setup
 from zerotrain.engines.gating.gates import Gate
+from zerotrain.engines.patching import patch, patched
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.runtime import devices, ranks
 
@@ -61,7 +62,6 @@ class Gemini(Adapter):
 
     def __init__(self, setup: Setup) -> None:
         config = setup.engine
-        self.optimizer = build_optimizer(setup)
         self.parameters = setup.root.all_parameters()
         self.module = setup.call_with_options(
             _GateChunks,
@@ -77,14 +77,14 @@ class Gemini(Adapter):
             max_prefetch=int(setup.overlap),
         )
         self.chunks = self.module.chunk_manager
-        self._wrap_optimizer()
+        self._places = dict(self._find_places())
         self._upcoming: list[Gate] = []
         if setup.overlap:
             # Gemini would prefetch by the order of the first step, whatever the model does later.
-            self.module.gemini_manager.placement_policy.get_prefetch_chunks = self._chunks_to_prefetch
+            patch(self.module.gemini_manager.placement_policy, "get_prefetch_chunks", self._chunks_to_prefetch)
         if devices.on_gpu():
             for name in ("reduce_chunk", "release_chunk"):
-                setattr(self.chunks, name, functools.partial(_freeing_safely, getattr(self.chunks, name)))
+                patch(self.chunks, name, functools.partial(_freeing_safely, getattr(self.chunks, name)))
         # Gemini would follow each operation through a tensor subclass, which turns in-place operations into copies
         # and misses custom autograd functions. The gates tell it when parameters are needed instead.
         for parameter in self.parameters.values():
@@ -93,14 +93,14 @@ class Gemini(Adapter):
             if gate.shapes:
                 gate.on_open, gate.on_close = self._gather, self._release
 
-    def _wrap_optimizer(self) -> None:
-        # Its bf16 mode is the one with no loss scaler of its own.
-        dtype, self.module.mixed_precision = self.module.mixed_precision, torch.bfloat16
-        order = [id(parameter) for group in self.optimizer.param_groups for parameter in group["params"]]
-        self.wrapper = GeminiOptimizer(self.optimizer, self.module)
-        self.module.mixed_precision = dtype
-        names = {id(parameter): name for name, parameter in self.parameters.items()}
-        self.holders = {names[order[i]]: holder for i, holder in self.wrapper.id_to_fake_params.items()}
+    def _find_places(self) -> Iterator[tuple[str, tuple[Any, slice, int]]]:
+        """For each of this rank's pieces, its chunk, its run of that chunk's shard, and its start in the parameter."""
+        for name, parameter in self.parameters.items():
+            chunk = self.chunks.get_chunk(parameter)
+            inside = chunk.tensors_info[parameter]
+            start, stop = max(inside.offset, chunk.shard_begin), min(inside.end, chunk.shard_end)
+            if start < stop:
+                yield name, (chunk, slice(start - chunk.shard_begin, stop - chunk.shard_begin), start - inside.offset)
 
     def _chunks_to_prefetch(self, **_history: Any) -> list[Any]:
         return self.chunks.get_chunks([parameter for gate in self._upcoming for parameter in gate.own().values()])
@@ -114,44 +114,23 @@ class Gemini(Adapter):
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
         # Gemini casts what it is given. The token is only a thread to pull, but its gradient must keep its type.
-        self.module.mixed_precision, dtype = token.dtype, self.module.mixed_precision
-        try:
+        with patched(self.module, "mixed_precision", token.dtype):
             return self.module(token)
-        finally:
-            self.module.mixed_precision = dtype
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
-        self.wrapper.backward(loss)
+        self.module.backward(loss)
 
     def pieces(self) -> dict[str, Piece]:
-        pieces = {}
-        for name, holder in self.holders.items():
-            chunk, (begin, end) = self.wrapper.param_to_chunk16[holder], self.wrapper.param_to_range[holder]
-            master = chunk.paired_chunk if self.module.master_weights else chunk
-            start = chunk.shard_begin + begin - chunk.tensors_info[self.parameters[name]].offset
-            pieces[name] = Piece(start, master.payload[begin:end], holder)
-        return pieces
+        return {
+            name: Piece(start, (chunk.paired_chunk if self.module.master_weights else chunk).payload[run])
+            for name, (chunk, run, start) in self._places.items()
+        }
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        gradients = {}
-        for name, holder in self.holders.items():
-            chunk, (begin, end) = self.wrapper.param_to_chunk16[holder], self.wrapper.param_to_range[holder]
-            gradients[name] = (chunk if self.chunks.reuse_fp16_chunk else chunk.grad_chunk).payload[begin:end]
-        return gradients
-
-    def scale_gradients(self, factor: float, step_arguments: dict[str, Any]) -> None:
-        # The gradients are still in half. fp16 would underflow, so the kernel divides; for bf16 it would not.
-        if self.module.mixed_precision is torch.float16:
-            step_arguments["div_scale"] = 1 / factor
-        else:
-            super().scale_gradients(factor, step_arguments)
-
-    def update(self) -> None:
-        before_update(self.optimizer)
-        self.wrapper.step()
-        # Without master weights Gemini leaves these as views of its shards, which the next pass replaces with copies.
-        for holder in self.holders.values():
-            holder.data = holder.new_empty(0)
+        return {
+            name: (chunk if self.chunks.reuse_fp16_chunk else chunk.grad_chunk).payload[run]
+            for name, (chunk, run, _) in self._places.items()
+        }
 
     def discard(self) -> None:
         self.chunks.accumulating_grads = False
@@ -159,7 +138,12 @@ class Gemini(Adapter):
         self.refresh()
 
     def refresh(self) -> None:
-        if self.module.master_weights:
-            for chunk in self.wrapper.chunk16_set:
-                self.chunks.move_chunk(chunk, self.module.grads_device[chunk.get_tensors()[0]])
-                chunk.optim_update()
+        for chunk in self.chunks.get_chunks(self.parameters.values()) if self.module.master_weights else ():
+            self.chunks.move_chunk(chunk, self.module.grads_device[chunk.get_tensors()[0]])
+            chunk.optim_update()
+
+    def publish(self) -> None:
+        self.discard()
+
+    def adam_kernel(self) -> Kernel:
+        return hybrid_adam()

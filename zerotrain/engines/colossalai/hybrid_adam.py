@@ -7,15 +7,13 @@ from types import ModuleType
 from typing import Any
 
 import colossalai
-import torch
 from colossalai.kernel.extensions import CpuAdamArmExtension, CpuAdamX86Extension, FusedOptimizerCudaExtension
 from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
 from colossalai.nn.optimizer import HybridAdam
 
-from zerotrain.engines import optimizers, support
-from zerotrain.engines.contract import Setup
+from zerotrain.engines.contract import Kernel
 from zerotrain.engines.optim import kernels
-from zerotrain.errors import InputError
+from zerotrain.engines.patching import patch
 from zerotrain.runtime import devices
 
 # The x86 kernel includes these CUDA headers, yet uses only the type __half from them.
@@ -27,20 +25,8 @@ _STAND_IN_HEADERS = {
 }
 
 
-def build_optimizer(setup: Setup) -> torch.optim.Optimizer:
-    config = setup.optimizer
-    if not optimizers.wants_engine_adam(config):
-        return setup.torch_optimizer()
-    reason = provide_kernels()
-    if reason and not support.takes_torch_optimizers(setup.engine):
-        raise InputError(
-            f"engine.zero=3 on colossalai needs HybridAdam's kernel, but {reason}. "
-            'To train without it, use backend="deepspeed", or zero=2.'
-        )
-    if reason:
-        return setup.without_kernel("HybridAdam", reason)
-    # It defaults to decoupled decay.
-    return HybridAdam(setup.groups(), **optimizers.adam_arguments(config), adamw_mode=config.type == "adamw")
+def hybrid_adam() -> Kernel:
+    return Kernel(HybridAdam, "adamw_mode", provide_kernels())
 
 
 def provide_kernels() -> str | None:
@@ -55,11 +41,6 @@ def provide_cpu_kernel() -> str | None:
 
 def provide_cuda_kernel() -> str | None:
     return _provide(FusedOptimizerLoader, "fused_optim", kernels.WithCuda(_build_cuda_kernel))
-
-
-def before_update(optimizer: torch.optim.Optimizer) -> None:
-    if isinstance(optimizer, HybridAdam):
-        optimizers.forget_beta_powers(optimizer)
 
 
 def _folder() -> Path:
@@ -84,7 +65,7 @@ def _provide(loader: Any, name: str, build: Callable[[], ModuleType]) -> str | N
         def load(self) -> Any:
             return kernel
 
-    loader.REGISTRY = [Built]
+    patch(loader, "REGISTRY", [Built])
     return None
 
 

@@ -7,11 +7,13 @@ import colossalai
 import torch
 from colossalai.booster import Booster
 from colossalai.booster.plugin import LowLevelZeroPlugin, TorchDDPPlugin
+from colossalai.zero.low_level._utils import all_gather_into_flat_tensor_nd
+from colossalai.zero.low_level.bookkeeping import TensorBucket
 
-from zerotrain.engines.colossalai.hybrid_adam import before_update, build_optimizer
-from zerotrain.engines.contract import Adapter, Piece, Setup, even_piece, even_runs, flat
+from zerotrain.engines.colossalai.hybrid_adam import hybrid_adam
+from zerotrain.engines.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
+from zerotrain.engines.patching import patch
 from zerotrain.engines.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
-from zerotrain.runtime import ranks
 
 
 class Boosted(Adapter):
@@ -20,9 +22,8 @@ class Boosted(Adapter):
 
     def boost(self, setup: Setup, plugin: Any, name: str) -> None:
         self.description = f"ColossalAI {colossalai.__version__}, {name}"
-        self.optimizer = build_optimizer(setup)
         self.booster = Booster(plugin=plugin)
-        self.module, self.wrapper, *_ = self.booster.boost(setup.root, self.optimizer)
+        self.module, self.wrapper, *_ = self.booster.boost(setup.root, setup.placeholder())
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
         with self._reducing(last):
@@ -32,10 +33,8 @@ class Boosted(Adapter):
         with self._reducing(last):
             self.booster.backward(loss, self.wrapper)
 
-    def update(self) -> None:
-        before_update(self.optimizer)
-        self.wrapper.step()
-        self.discard()
+    def adam_kernel(self) -> Kernel:
+        return hybrid_adam()
 
     def _reducing(self, last: bool) -> contextlib.AbstractContextManager[Any]:
         if last or not self.can_delay_reduction:
@@ -49,6 +48,9 @@ class DDP(Replicated, Boosted):
         plugin = setup.call_with_options(TorchDDPPlugin, **ddp_arguments(setup))
         plugin.ddp_kwargs |= NO_SECOND_SEND
         self.boost(setup, plugin, "TorchDDPPlugin")
+
+    def close(self) -> None:
+        self.module.module._remove_autograd_hooks()
 
 
 class LowLevelZero(Boosted):
@@ -69,29 +71,37 @@ class LowLevelZero(Boosted):
         self.boost(setup, plugin, f"LowLevelZeroPlugin, stage {config.zero}")
         self.can_delay_reduction = config.zero == 1
         self.parameters = setup.root.own()
-        # The shared step scales the loss and has the norm, which this would compute again from an fp64 copy.
-        self.wrapper.mixed_precision_mixin = None
-        self.wrapper._compute_grad_norm = lambda **_: 0.0
-        self.wrapper._unscale_and_clip_grads = lambda *_: None
+        # The shared step scales the loss.
+        patch(self.wrapper, "mixed_precision_mixin", None)
 
     def pieces(self) -> dict[str, Piece]:
-        masters = {name: self.wrapper.working_to_master_param[id(p)] for name, p in self.parameters.items()}
-        return {
-            name: even_piece(flat(m), self.parameters[name].numel(), ranks.rank(), m) for name, m in masters.items()
-        }
+        return {name: even_piece(self._master(p), p.numel()) for name, p in self.parameters.items()}
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        return {
-            name: even_piece(
-                flat(self.wrapper.get_working_grad_by_param_id(id(p))), p.numel(), ranks.rank(), None
-            ).weight
-            for name, p in self.parameters.items()
-        }
+        padded_gradient = self.wrapper.get_working_grad_by_param_id
+        return {name: even_piece(flat(padded_gradient(id(p))), p.numel()).weight for name, p in self.parameters.items()}
 
     def discard(self) -> None:
         self.wrapper.zero_grad()
 
     def refresh(self) -> None:
+        group = self.wrapper.dp_pg
+        bucket = TensorBucket(self.wrapper.pg_to_bucket_store[group].reduce_bucket_size)
         for parameter in self.parameters.values():
             padded = self.wrapper._working_param_to_padded_working_param[parameter]
-            padded.copy_(ranks.all_gather(self.wrapper.working_to_master_param[id(parameter)].to(padded)).view(-1))
+            piece = self._master(parameter).to(padded.device).to(padded.dtype)
+            if len(piece) > bucket.max_size:
+                all_gather_into_flat_tensor_nd(padded, piece, group)
+                continue
+            if bucket.will_exceed_max_size(len(piece)):
+                bucket.all_gather(group)
+            bucket.add_to_bucket(piece, write_back_tensor=parameter)
+        if not bucket.is_empty():
+            bucket.all_gather(group)
+
+    def close(self) -> None:
+        for handle in self.wrapper.grad_handles:
+            handle.remove()
+
+    def _master(self, parameter: torch.Tensor) -> torch.Tensor:
+        return flat(self.wrapper.working_to_master_param[id(parameter)])

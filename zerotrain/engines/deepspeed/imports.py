@@ -4,12 +4,11 @@ import importlib
 
 from deepspeed.runtime import compiler
 
+from zerotrain.engines.patching import patched
+
 
 def import_ahead() -> None:
     importlib.import_module("torch._dynamo")
     # ZeRO imports Muon only to see that it is not in use. Its torch.compile would cost 3 s and 60 MiB.
-    original, compiler.compile = compiler.compile, lambda: compiler.dummy_decorator
-    try:
+    with patched(compiler, "compile", lambda: compiler.dummy_decorator):
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
-    finally:
-        compiler.compile = original

@@ -57,6 +57,7 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
         # DeepSpeed clips at 1.0 unless told otherwise.
         "gradient_clipping": 0.0,
         "zero_optimization": zero | zero_options,
+        # Its optimizer is a placeholder.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         # This timer waits for the device at every step.

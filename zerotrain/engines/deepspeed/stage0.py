@@ -4,6 +4,7 @@ import functools
 
 from zerotrain.engines.contract import Setup
 from zerotrain.engines.deepspeed.base import DeepSpeedAdapter, connect
+from zerotrain.engines.patching import patch
 from zerotrain.engines.replicated import Replicated
 
 
@@ -12,4 +13,5 @@ class Stage0(Replicated, DeepSpeedAdapter):
         super().__init__(setup)
         self.start(setup, connect(setup))
         # No config key reaches this bucket, which would copy all gradients at once.
-        self.engine.allreduce_gradients = functools.partial(self.engine.allreduce_gradients, setup.bucket_elements)
+        in_buckets = functools.partial(self.engine.allreduce_gradients, setup.bucket_elements)
+        patch(self.engine, "allreduce_gradients", in_buckets)

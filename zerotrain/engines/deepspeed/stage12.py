@@ -1,9 +1,10 @@
-"""DeepSpeed's stages 1 and 2: each group is one flat buffer, cut into a partition per rank."""
+"""DeepSpeed's stages 1 and 2: the weights are one flat buffer, cut into a partition per rank."""
 
 import torch
 
 from zerotrain.engines.contract import Piece, Setup, flat
 from zerotrain.engines.deepspeed.base import ZeroAdapter, connect
+from zerotrain.engines.patching import patched
 from zerotrain.runtime import ranks
 
 
@@ -11,7 +12,7 @@ class Stage12(ZeroAdapter):
     def __init__(self, setup: Setup) -> None:
         setup.restore(setup.root, None)
         self.start(setup, connect(setup))
-        self.take_over_checks("scaled_global_norm", lambda norm: norm)
+        self.never_update("scaled_global_norm", torch.tensor(torch.inf))
         if not setup.engine.half_weights and setup.engine.offload == "none":
             self._drop_master_copy()
         self.mine = {name: p for name, p in self.parameters.items() if p._hp_mapping is not None}
@@ -24,13 +25,8 @@ class Stage12(ZeroAdapter):
         self.zero._link_all_hp_params()
 
     def pieces(self) -> dict[str, Piece]:
-        pieces = {}
-        for name, parameter in self.mine.items():
-            place = parameter._hp_mapping
-            holder = self.zero.single_partition_of_fp32_groups[place.param_group_index]
-            start, offset = place.lp_fragment_address.start, place.hp_fragment_address.start
-            pieces[name] = Piece(int(start), flat(place.hp_fragment), holder, int(offset))
-        return pieces
+        places = {name: parameter._hp_mapping for name, parameter in self.mine.items()}
+        return {name: Piece(int(at.lp_fragment_address.start), flat(at.hp_fragment)) for name, at in places.items()}
 
     def gradients(self) -> dict[str, torch.Tensor]:
         if self.zero.cpu_offload:
@@ -40,4 +36,10 @@ class Stage12(ZeroAdapter):
         }
 
     def refresh(self) -> None:
-        self.zero.update_lp_params()
+        masters = self.zero.single_partition_of_fp32_groups
+        if self.offloaded:
+            # They are rounded into pinned memory, as in DeepSpeed's own step.
+            pinned = self.zero.param_buffer_of_bit16_for_cpu_offload_groups
+            masters = [buffer.data.copy_(master.data) for buffer, master in zip(pinned, masters, strict=True)]
+        with patched(self.zero, "single_partition_of_fp32_groups", masters):
+            self.zero.update_lp_params()

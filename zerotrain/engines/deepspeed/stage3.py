@@ -9,7 +9,7 @@ from torch import nn
 from zerotrain.engines.contract import Piece, Setup, even_piece, even_runs, flat
 from zerotrain.engines.deepspeed.base import ZeroAdapter, connect
 from zerotrain.engines.transforms.precision import weight_dtype
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
 
 
 class Stage3(ZeroAdapter):
@@ -17,7 +17,7 @@ class Stage3(ZeroAdapter):
         config = connect(setup)
         _partition_gate_by_gate(setup, config)
         self.start(setup, config)
-        self.take_over_checks("_get_norm_groups", lambda norm: [norm])
+        self.never_update("_get_norm_groups", [torch.tensor(torch.inf)])
         self.gather_stream = self.zero.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
         # DeepSpeed has no masters for frozen parameters. These keep the exact values for checkpoints.
         self.frozen = {
@@ -30,10 +30,10 @@ class Stage3(ZeroAdapter):
         pieces = {}
         for name, parameter in self.parameters.items():
             if name in self.frozen:
-                pieces[name] = even_piece(self.frozen[name], parameter.ds_numel, ranks.rank(), None)
+                pieces[name] = even_piece(self.frozen[name], parameter.ds_numel)
             else:
-                holder, run = self._place(parameter)
-                pieces[name] = even_piece(flat(holder)[run], parameter.ds_numel, ranks.rank(), holder, run.start)
+                masters, run = self._place(parameter)
+                pieces[name] = even_piece(flat(masters)[run], parameter.ds_numel)
         return pieces
 
     def gradients(self) -> dict[str, torch.Tensor]:
@@ -43,9 +43,9 @@ class Stage3(ZeroAdapter):
         gradients = {}
         for name, parameter in self.parameters.items():
             if name not in self.frozen:
-                holder, run = self._place(parameter)
-                padded = flat(holder.grad)[run] if self.zero.offload_optimizer else partitions[parameter.ds_id]
-                gradients[name] = even_piece(padded, parameter.ds_numel, ranks.rank(), None).weight
+                masters, run = self._place(parameter)
+                padded = flat(masters.grad)[run] if self.zero.offload_optimizer else partitions[parameter.ds_id]
+                gradients[name] = even_piece(padded, parameter.ds_numel).weight
         return gradients
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
@@ -57,10 +57,18 @@ class Stage3(ZeroAdapter):
 
     def refresh(self) -> None:
         self.zero._partition_all_parameters()
-        for group in range(len(self.zero.fp16_groups)):
-            self.zero._reassign_or_swap_out_partitioned_parameters(group)
         for name, master in self.frozen.items():
             flat(self.parameters[name].ds_tensor).copy_(master)
+        self._copy_masters()
+
+    def publish(self) -> None:
+        self.discard()
+        self._copy_masters()
+
+    def _copy_masters(self) -> None:
+        for group in range(len(self.zero.fp16_groups)):
+            self.zero._reassign_or_swap_out_partitioned_parameters(group)
+        self.zero.invalidate_secondary_tensor()
 
     def _place(self, parameter: Any) -> tuple[torch.Tensor, slice]:
         group, offset, length = self.zero.grad_position[self.zero.get_param_id(parameter)]
