@@ -73,7 +73,7 @@ def save_and_load(folder: Path, repeats: int, config: Config) -> tuple[Cost, Cos
     def load() -> None:
         source = open_sound(folder / "step_00000001")
         assert source is not None
-        load_checkpoint(job.engine, source)
+        load_checkpoint(job.engine.state, source)
 
     return cost_of_saving(save, folder, repeats), cost_of(load)
 

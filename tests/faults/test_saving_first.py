@@ -110,7 +110,7 @@ def test_a_due_save_comes_before_the_evaluation_which_then_marks_it(fragile):
 
 class Halver:
     def after_evaluation(self, run, scores):
-        run.engine.state.shards()["head.weight"].tensors["weight"].mul_(0.5)
+        run.engine.state.pieces()["head.weight"].weight.mul_(0.5)
         run.engine.state.refresh()
 
 

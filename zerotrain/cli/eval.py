@@ -35,7 +35,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _evaluate(weights: Path, results: Path | None, drawings: Path | None, as_json: bool, config: Config) -> None:
-    from zerotrain.engines.loading import load_weights, open_weights
+    from zerotrain.checkpoint.store import open_weights
+    from zerotrain.engines.loading import load_weights
     from zerotrain.runtime import console, guard, ranks, watchdog
     from zerotrain.training.evaluation import Evaluator
     from zerotrain.training.job import build_engine

@@ -79,9 +79,6 @@ def refusal(engine: EngineConfig, optimizer: OptimizerConfig) -> str | None:
         return f"engine.half_weights needs fp32 master weights, and {where} keeps none. Use zero={lowest}."
     if engine.offload != "none" and (reason := _offload_refusal(engine)):
         return f"{where} {reason}"
-    if not takes_torch_optimizers(engine) and (optimizer.type == "sgd" or optimizer.amsgrad is True):
-        asked = "sgd" if optimizer.type == "sgd" else "AMSGrad"
-        return f'{where} needs ColossalAI\'s own Adam, not {asked}. Use backend="deepspeed", or zero=2.'
     return None
 
 
@@ -95,10 +92,6 @@ def _offload_refusal(engine: EngineConfig) -> str | None:
     if engine.zero < stages[engine.offload]:
         return f'keeps the weights on the device. Use offload="optimizer", or zero={stages[engine.offload]}.'
     return None
-
-
-def takes_torch_optimizers(engine: EngineConfig) -> bool:
-    return (engine.backend, engine.zero) != ("colossalai", 3)
 
 
 def gathers_weights(engine: EngineConfig) -> bool:

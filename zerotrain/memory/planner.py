@@ -160,6 +160,4 @@ def _change(config: Config, engine: EngineConfig, found: Probe, given: Collectio
             return f"Each rank's batch is split in {engine.accumulate}, so BatchNorm sees fewer samples at a time."
         if found.trace.is_random:
             return f"Each rank's batch is split in {engine.accumulate}, which draws other dropout masks."
-    if config.optimizer.amsgrad == "auto" and "zero" not in given and not support.takes_torch_optimizers(engine):
-        return f"AMSGrad is off at zero={engine.zero} on {engine.backend}."
     return None

@@ -24,7 +24,7 @@ def resume(trainer: Trainer, source: CheckpointSource) -> None:
     job, saved = trainer.job, source.manifest.config
     if job.progress.step > job.total_steps:
         raise InputError(f"{source.path} is already past step {job.total_steps}. Raise --steps.")
-    trainer.hooks.load_state_dict(load_checkpoint(job.engine, source))
+    trainer.hooks.load_state_dict(load_checkpoint(job.engine.state, source))
     now = to_json(job.config)
     # A key that is newer than the checkpoint had its default then.
     if changes := list(_changes(saved, now, to_json(check_config(_LEAST)), "")):

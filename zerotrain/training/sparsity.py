@@ -1,7 +1,6 @@
 """Dynamic sparse training: masks that are pruned by magnitude and regrown at random.
 
-Between mask updates nothing is gathered. The engine zeroes the gradients of dead weights, their moments are
-zero, and so every optimizer leaves them at exactly zero.
+Between mask updates nothing is gathered. The engine keeps dead weights and their gradients at exactly zero.
 """
 
 import itertools
@@ -13,7 +12,7 @@ import torch
 from zerotrain.config.patterns import select
 from zerotrain.config.schema import SparsityConfig
 from zerotrain.engines.engine import StepResult
-from zerotrain.engines.state import MASK, Shard, State
+from zerotrain.engines.state import State
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.training.hooks import Run
@@ -52,7 +51,7 @@ class Sparsity:
 
     def __init__(self, config: SparsityConfig, state: State, seed: int, pretrained: bool) -> None:
         self.config, self.state, self.seed, self.pretrained = config, state, seed, pretrained
-        trainable = [name for name, entry in state.entries.items() if entry.trainable]
+        trainable = list(filter(state.trainable().__contains__, state.entries))
         self.blocks = {
             name: blocks_of(name, state.entries[name].shape, config.group_splits)
             for name in select(trainable, config.match, "sparsity.match")
@@ -104,21 +103,14 @@ class Sparsity:
 
     def _rewrite(self, names: list[str], updates: int, choose: Callable[..., torch.Tensor]) -> None:
         """Every rank computes each whole mask alike, one tensor at a time, and keeps its own run of it."""
-        shards = self.state.shards()
+        pieces = self.state.pieces()
         for name in names:
-            shard = shards[name]
-            weight = self.state.gather(name, shard)
-            known = MASK in shard.tensors
-            mask = self.state.gather(name, shard, MASK) if known else torch.ones_like(weight, dtype=torch.bool)
+            piece, known = pieces[name], self.state.masks.get(name)
+            weight = self.state.gather(name, piece, piece.weight)
+            mask = torch.ones_like(weight, dtype=torch.bool) if known is None else self.state.gather(name, piece, known)
             random = torch.Generator().manual_seed(seeds.derive("sparsity", self.seed, name, updates))
             for i, block in enumerate(self.blocks[name]):
                 chosen = choose(name, i, weight[block].flatten(), mask[block].flatten().clone(), random)
                 mask[block] = chosen.view(mask[block].shape)
-            self._apply(name, shard, mask)
+            self.state.set_mask(name, piece, mask)
         self.state.refresh()
-
-    def _apply(self, name: str, shard: Shard, mask: torch.Tensor) -> None:
-        tensors = [tensor for kind, tensor in shard.tensors.items() if kind != MASK]
-        alive = self.state.masks[name] = mask.view(-1)[shard.start : shard.stop].to(tensors[0].device, copy=True)
-        for tensor in tensors:
-            tensor.masked_fill_(~alive, 0)

@@ -12,7 +12,7 @@ from zerotrain.checkpoint import store
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
-from zerotrain.engines.loading import load_weights, open_weights
+from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, ranks, watchdog
 from zerotrain.training import provenance, resuming, summary
@@ -45,7 +45,7 @@ def train(config: Config, name: str, resume: bool | Path = False, finetune: Path
     in_place = resume is True or (isinstance(resume, Path) and run_of(resume).resolve() == path.resolve())
     with contextlib.closing(RunFolder(path, may_hold_a_run=in_place)) as folder:
         source = _find_checkpoint(folder.path, resume)
-        weights = open_weights(finetune) if finetune and source is None else None
+        weights = store.open_weights(finetune) if finetune and source is None else None
         evaluator = Evaluator(config) if config.data.val is not None else None
         hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
         job = Job(config, Progress(**source.manifest.progress) if source else None)

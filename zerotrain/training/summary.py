@@ -25,7 +25,7 @@ def describe_run(job: Job) -> dict[str, Any]:
         "communication": torch.distributed.get_backend(),
         **job.engine.describe(),
         "parameters": sum(entry.numel for entry in parameters),
-        "trainable_parameters": sum(entry.numel for entry in parameters if entry.trainable),
+        "trainable_parameters": sum(entries[name].numel for name in job.engine.state.trainable()),
         "batch_size": job.stream.batch_size,
         "steps": job.total_steps,
         "resumed_from_step": job.progress.step,
@@ -50,7 +50,7 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         "model": f"{type(job.engine.model).__name__}, {run['parameters']:,} parameters"
         + (f", {frozen:,} frozen" if frozen else ""),
         "engine": f"{engine.backend}, ZeRO {engine.zero} ({run['engine']})",
-        "optimizer": f"{run['optimizer']}, lr {job.config.optimizer.lr:g}, {job.config.schedule.type} schedule",
+        "optimizer": f"{run['optimizer']}, lr {job.engine.lr:g}, {job.config.schedule.type} schedule",
         "precision": ", ".join([engine.precision, *(text for text, on in extras.items() if on)]),
         "ranks": f"{ranks.size()} on {run['device']}, {run['communication']}, {threads} each",
         "data": f"{_many(stream.length, 'sample')}; batch {stream.batch_size}, {per_rank} per rank"

@@ -46,7 +46,8 @@ def _try_room(job: Job, folder: RunFolder) -> None:
     """Refuse what cannot fit. Saves by the clock and for a new best may not come, so they only warn."""
     state, checkpoint, left = job.engine.state, job.config.checkpoint, job.total_steps - job.progress.step
     weights = sum(entry.numel * entry.dtype.itemsize for entry in state.entries.values())
-    size = weights + 4 * len(state.moments) * sum(entry.numel for entry in state.entries.values() if entry.trainable)
+    averaged = state.placement.trainable if state.average else ()
+    size = weights + state.rules.state_bytes() + 4 * sum(state.entries[name].numel for name in averaged)
     existing, disk = len(store.saved_steps(folder.path)), shutil.disk_usage(folder.path)
 
     def needed(saves: int, kept: int) -> int:
