@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(config, items):
 
 def _is_small_cpu_case(item):
     # The contract's launch on three ranks has a few cases, and that on two has dozens.
-    return not item.get_closest_marker("gpu") and item.callspec.params.get("ranks") != 2
+    return not item.get_closest_marker("gpu") and item.callspec.params.get("ranks") not in (2, "moved")
 
 
 def pytest_runtest_setup(item):

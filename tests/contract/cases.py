@@ -5,6 +5,10 @@ import copy
 from tests.contract.models import BATCH
 
 STEPS = 5
+ADAMW = dict(type="adamw", lr=0.01, weight_decay=0.1)
+# What a case may hold beside its config: the step after which it is saved and loaded into a new engine, or the
+# settings of one of the loops in own_loops.py.
+_NOT_CONFIG = ("resume_at", "built", "gan")
 BRANCHES = ["heads", "skip", "repeat", "order", "second_micro_batch", "no_targets"]
 HALF = {
     f"{precision}{'_weights' * weights}": dict(precision=precision, half_weights=weights)
@@ -21,7 +25,7 @@ def case(model, data=None, val=None, optimizer=(), engine=(), train=(), **sectio
     return dict(
         model=model,
         data=dict(train=data or spec("Samples"), val=val, batch_size=BATCH, shuffle=False),
-        optimizer=dict(type="adamw", lr=0.01, weight_decay=0.1) | dict(optimizer),
+        optimizer=({} if ":" in dict(optimizer).get("type", "") else ADAMW) | dict(optimizer),
         # Buckets of 100 weights, so that even these models fill several.
         engine=dict(accumulate=2, units=["*"], bucket_size=400, loss_scale=256.0) | dict(engine),
         train=dict(steps=STEPS, seed=3, clip_norm=1.0) | dict(train),
@@ -35,6 +39,25 @@ ONE_AND_99 = [1, 0, 0, 0, 0, 0, 0, 0, 50, 0, 0, 49]
 LAST_RANK_EMPTY = [9, 2, 1, 4, 30, 3, 0, 0, 0, 0, 0, 0]
 SYNC = dict(sync_bn=True, accumulate=1)
 SPARSE = dict(match=["blocks.0.0.weight", "first.weight"], density=0.6, every_steps=2, prune_rate=0.4)
+HALVING = dict(type="step", step_size=2, gamma=0.5)
+NADAM = dict(type="torch.optim:NAdam", lr=0.01, weight_decay=0.1, decoupled_weight_decay=True)
+ROW_WISE = dict(type="tests.contract.updates:RowWise", weight_decay=0.1)
+MUON = dict(match=["blocks.*.weight"], lr_scale=0.5, optimizer=dict(type="torch.optim:Muon", lr=0.04))
+# Three rules at once: the engine's own Adam, an element-wise class, and one that needs whole tensors.
+MIXED = dict(
+    groups=[
+        dict(match=["*.0.weight"], optimizer=ROW_WISE, lr_scale=0.5, weight_decay=0.3),
+        dict(match=["*.bias"], optimizer=NADAM | dict(lr=0.004)),
+    ]
+)
+OVERFLOWING = dict(loss_scale=2.0**19)
+IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
+
+
+def staged(epochs, frozen, **settings):
+    """Each step is an epoch."""
+    return case(spec("Staged", "updates", epochs=epochs, frozen=frozen), spec("Samples", count=BATCH), **settings)
+
 
 # These must equal the plain loop in fp32.
 EXACT = {
@@ -77,6 +100,42 @@ EXACT = {
         sparsity=SPARSE | dict(match=["body.0.weight"], group_splits=[[0, 5, 13]], distribution="uniform"),
         train=dict(on_nonfinite="skip"),
     ),
+    "idle": case(IDLING),
+    "idle_zero": case(IDLING, optimizer=dict(idle="zero")),
+    "idle_zero_mixed": case(IDLING, optimizer=MIXED | dict(idle="zero")),
+    "idle_sgd": case(IDLING, optimizer=dict(type="sgd", momentum=0.9), resume_at=1),
+    "idle_offload": case(IDLING, engine=dict(offload="optimizer")),
+    "idle_resumed": case(IDLING, resume_at=3),
+    "idle_mixed": case(IDLING, optimizer=MIXED, ema=EMA, resume_at=3),
+    "thaw": staged([2, 3, 4], frozen=True, optimizer=dict(groups=[dict(match=["backbone.1.*"], lr_scale=0.3)])),
+    "freeze": staged([0, 1], frozen=False),
+    "freeze_thaw": staged([0, 3, 4], frozen=False),
+    "thaw_resumed": staged([1, 2, 3, 4], frozen=True, ema=EMA, resume_at=3),
+    "freeze_thaw_resumed": staged([1, 4], frozen=True, optimizer=MIXED, resume_at=3),
+    "nadam": case(spec("Odd"), optimizer=NADAM | dict(groups=GROUPS), schedule=HALVING, resume_at=3),
+    # Its rectified steps begin with the sixth.
+    "radam": case(spec("Odd"), optimizer=dict(type="torch.optim:RAdam", lr=0.02), train=dict(steps=8), resume_at=3),
+    "rmsprop": case(spec("Odd"), optimizer=dict(type="torch.optim:RMSprop", lr=1e-3, momentum=0.5, centered=True)),
+    "adafactor": case(spec("Odd"), optimizer=dict(type="torch.optim:Adafactor", weight_decay=0.1), resume_at=3),
+    "row_wise": case(spec("Odd"), optimizer=ROW_WISE | dict(groups=GROUPS), schedule=HALVING, resume_at=3),
+    "mixed_offload": case(spec("Odd"), optimizer=MIXED, engine=dict(offload="optimizer"), ema=EMA, resume_at=3),
+    "mixed_offload_all": case(spec("Odd"), optimizer=MIXED, engine=dict(offload="all"), ema=EMA, train=BY_VALUE),
+    "ema": case(spec("Poisoned"), ema=EMA, train=dict(on_nonfinite="skip")),
+    "built": case(spec("Odd"), built=dict(kind="AdamW", lr=0.01, weight_decay=0.1)),
+    "built_nadam": case(spec("Odd"), built=dict(kind="NAdam", lr=0.01, momentum_decay=0.1)),
+    "gan": case(spec("Gan", "updates"), engine=dict(accumulate=1), gan=dict(freeze=False)),
+    "gan_freezing": case(spec("Gan", "updates"), gan=dict(freeze=True)),
+}
+# Half precision, and the bf16 inside Muon, blow up the rounding of a gradient. So here the plain loop's optimizers
+# are given the engine's gradients, and must then arrive at the engine's fp32 weights.
+FOLLOWED = {
+    "muon": case(spec("Odd"), optimizer=dict(groups=[MUON]), train=BY_VALUE, schedule=HALVING, resume_at=3),
+    "mixed_bf16_weights": case(IDLING, optimizer=MIXED, engine=HALF["bf16_weights"], ema=dict(decay=0.9999)),
+    "mixed_fp16": case(spec("Odd"), optimizer=MIXED, engine=HALF["fp16"] | OVERFLOWING, train=dict(steps=9), ema=EMA),
+    "mixed_fp16_weights": case(
+        spec("Odd"), optimizer=MIXED, engine=HALF["fp16_weights"] | OVERFLOWING, train=dict(steps=9), resume_at=1
+    ),
+    "thaw_bf16_weights": staged([1, 2, 4], frozen=True, engine=HALF["bf16_weights"], ema=EMA),
 }
 ROUNDED = {
     **{name: case(spec("Odd"), engine=half) for name, half in HALF.items()},
@@ -96,14 +155,14 @@ OTHER = {
         for name in ("bf16", "bf16_weights")
     },
     **{
-        f"overflow_{name}": case(spec("Odd"), engine=HALF[name] | dict(loss_scale=2.0**19), train=dict(steps=12))
+        f"overflow_{name}": case(spec("Odd"), engine=HALF[name] | OVERFLOWING, train=dict(steps=12))
         for name in ("fp16", "fp16_weights")
     },
     "noisy": case(spec("Noisy")),
     "noisy_recomputed": case(spec("Noisy"), engine=dict(recompute=["body"])),
     "own_checkpointing": case(spec("Noisy", own=True)),
 }
-CASES = EXACT | ROUNDED | OTHER
+CASES = EXACT | FOLLOWED | ROUNDED | OTHER
 # The default suite leaves out variants of its cases. Three ranks add padding and odd splits to what two show.
 _VARIANTS = {
     *("defaults", "amsgrad", "offload_all", "branch_skip", "sync_bn_recomputed", "containers_recomputed"),
@@ -112,10 +171,14 @@ _VARIANTS = {
     *("coordinates_bf16", "overflow_fp16_weights", "own_checkpointing"),
     *("experts", "host_loss", "recurrent", "expanded_batch"),
     *("adam", "branch_repeat", "branch_second_micro_batch", "sync_bn_in_replay", "channels_last", "fp16_weights"),
+    *("idle_zero_mixed", "idle_sgd", "idle_offload", "idle_resumed", "freeze", "freeze_thaw", "radam", "rmsprop"),
+    *("row_wise", "mixed_offload_all", "built_nadam", "gan_freezing", "mixed_fp16", "thaw_bf16_weights"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
 _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
-_ON_THREE |= {"branch_in_replay"}
+_ON_THREE |= {"branch_in_replay", "idle_mixed"}
+# Saved on two ranks, these are also resumed on three, by the next backend at the next stage.
+MOVED = {"idle_mixed", "thaw_resumed", "freeze_thaw_resumed", "nadam", "adafactor", "muon"}
 # Numbers of simulated GPUs. One runs every case, and two those that depend on streams or on ranks keeping in step.
 SIMULATED = {"simulated_1": 1, "simulated_2": 2}
 _ON_TWO_GPUS = _ON_THREE | {"offload_optimizer", "bf16_weights_offload", "fp16_weights", "host_loss", "recurrent"}
@@ -123,7 +186,7 @@ _ON_TWO_GPUS |= {"branch_repeat", "sync_bn_in_replay", "experts", "defaults"}
 
 
 def runs_on(name, ranks):
-    return name in {3: _ON_THREE, "simulated_2": _ON_TWO_GPUS}.get(ranks, CASES)
+    return name in {3: _ON_THREE, "moved": MOVED, "simulated_2": _ON_TWO_GPUS}.get(ranks, CASES)
 
 
 def is_slow(name, ranks):
@@ -133,6 +196,6 @@ def is_slow(name, ranks):
 
 
 def values_of(name, **engine):
-    values = copy.deepcopy(CASES[name])
+    values = copy.deepcopy({key: value for key, value in CASES[name].items() if key not in _NOT_CONFIG})
     values["engine"] |= engine
     return values

@@ -1,5 +1,6 @@
-"""The oracle: one process, the whole batch, torch's own optimizers, schedulers and clipping."""
+"""The oracle: the loop that a user would write, in one process, on the whole batch, with torch's own parts."""
 
+import copy
 import fnmatch
 import functools
 import itertools
@@ -7,9 +8,11 @@ import math
 import pkgutil
 
 import torch
+from torch.optim import lr_scheduler
 
 from tests.contract import models
 from tests.contract.cases import CASES
+from tests.contract.updates import two_groups
 from zerotrain.runtime.seeds import derive
 
 
@@ -27,27 +30,32 @@ def total_loss(output):
     return sum(sum(value) if isinstance(value, list) else value for key, value in output.items() if "loss" in key)
 
 
-def make_optimizer(model, settings):
-    settings = dict(settings)
-    cls = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}[settings.pop("type")]
-    rules = settings.pop("groups", [])
-    names = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
-    groups = []
-    for parameter, aliases in names.items():
-        rule = next((r for r in rules if any(fnmatch.filter(aliases, pattern) for pattern in r["match"])), {})
-        decay = rule.get("weight_decay", settings["weight_decay"])
-        if parameter.requires_grad:
-            groups.append(dict(params=[parameter], lr=settings["lr"] * rule.get("lr_scale", 1), weight_decay=decay))
-    return cls(groups, **settings)
+def make_optimizer(groups, settings):
+    arguments = {key: value for key, value in settings.items() if key not in ("type", "groups", "idle")}
+    known = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+    return (known.get(settings["type"]) or pkgutil.resolve_name(settings["type"]))(groups, **arguments)
+
+
+def make_optimizers(model, settings):
+    """One for each group, and first one for the rest. Frozen parameters are in them too."""
+    left, optimizers = list(model.parameters()), []
+    for rule in settings.get("groups", []):
+        named = model.named_parameters(remove_duplicate=False)
+        matched = {p for name, p in named if any(fnmatch.fnmatch(name, pattern) for pattern in rule["match"])}
+        optimizers.append(make_optimizer([p for p in left if p in matched], rule.get("optimizer", settings)))
+        group = optimizers[-1].param_groups[0]
+        group["lr"] *= rule.get("lr_scale", 1)
+        if "weight_decay" in rule:
+            group["weight_decay"] = rule["weight_decay"]
+        left = [p for p in left if p not in matched]
+    return [make_optimizer(left, settings), *optimizers]
 
 
 def make_scheduler(optimizer, case):
     schedule = case.get("schedule", {"type": "constant"})
     if schedule["type"] == "onecycle":
-        return torch.optim.lr_scheduler.OneCycleLR(optimizer, case["optimizer"]["lr"], case["train"]["steps"])
-    return torch.optim.lr_scheduler.StepLR(optimizer, schedule.get("step_size", 1), schedule.get("gamma", 1.0))
+        return lr_scheduler.OneCycleLR(optimizer, optimizer.param_groups[0]["lr"], case["train"]["steps"])
+    return lr_scheduler.StepLR(optimizer, schedule.get("step_size", 1), schedule.get("gamma", 1.0))
 
 
 class PlainSparsity:
@@ -93,36 +101,88 @@ class PlainSparsity:
         self.zero(lambda w: [w.data, optimizer.state[w]["exp_avg"], optimizer.state[w]["exp_avg_sq"]])
 
 
-@functools.cache
-def plain_run(name):
-    case = CASES[name]
-    train, dataset = case["train"], make(case["data"]["train"])
-    torch.manual_seed(train["seed"])
+def start(case):
+    """The model, its first weights, and each step's epoch and batch."""
+    dataset = make(case["data"]["train"])
+    torch.manual_seed(case["train"]["seed"])
     model = make(case["model"])
-    first = {key: value.clone() for key, value in model.state_dict().items()}
-    optimizer, sparsity = make_optimizer(model, case["optimizer"]), PlainSparsity(model, case)
-    scheduler = make_scheduler(optimizer, case)
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    steps, updates = [], 0
-    for step in range(train["steps"]):
-        for parameter in trainable:
-            parameter.grad = torch.zeros_like(parameter)
-        loss = total_loss(model(collate(dataset, range(step * models.BATCH, (step + 1) * models.BATCH))))
+    firsts = range(0, case["train"]["steps"] * models.BATCH, models.BATCH)
+    batches = [(first // len(dataset), collate(dataset, range(first, first + models.BATCH))) for first in firsts]
+    return model, copy.deepcopy(model.state_dict()), batches
+
+
+def train(case, gradients=None):
+    """Given an engine's `gradients` for each step, the optimizers get those values in place of the loop's own."""
+    (model, first, batches), settings = start(case), case["train"]
+    optimizers, sparsity = make_optimizers(model, case["optimizer"]), PlainSparsity(model, case)
+    schedulers = [make_scheduler(optimizer, case) for optimizer in optimizers]
+    steps, average = [], copy.deepcopy(model)
+    for step, (epoch, batch) in enumerate(batches):
+        if hasattr(model, "set_epoch"):
+            model.set_epoch(epoch)
+        model.zero_grad()
+        loss = total_loss(model(batch))
         loss.backward()
+        own_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf) if gradients else None
+        for name, parameter in model.named_parameters():
+            if gradients and parameter.grad is not None:
+                parameter.grad = gradients[step][name].clone()
+            if case["optimizer"].get("idle") == "zero" and parameter.requires_grad and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         sparsity.zero(lambda weight: [weight.grad])
-        norm = torch.nn.utils.clip_grad_norm_(trainable, train["clip_norm"] or math.inf)
-        applied = bool((loss + norm).isfinite())
-        steps.append(dict(loss=loss.item(), norm=norm.item(), lr=optimizer.param_groups[0]["lr"], applied=applied))
-        if applied:
-            if train.get("clip_value"):
-                torch.nn.utils.clip_grad_value_(trainable, train["clip_value"])
-            optimizer.step()
-            scheduler.step()
-            updates += 1
-            sparsity.after_update(optimizer, updates)
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip_norm"] or math.inf)
+        applied, lr = bool((loss + norm).isfinite()), optimizers[0].param_groups[0]["lr"]
+        steps.append(dict(loss=loss.item(), norm=(own_norm or norm).item(), lr=lr, applied=applied))
+        if not applied:
+            continue
+        if settings.get("clip_value"):
+            torch.nn.utils.clip_grad_value_(model.parameters(), settings["clip_value"])
+        for part in (*optimizers, *schedulers):
+            part.step()
+        sparsity.after_update(optimizers[0], sum(step["applied"] for step in steps))
+        if "ema" in case:
+            move = torch.optim.swa_utils.get_ema_multi_avg_fn(case["ema"]["decay"])
+            move(list(average.parameters()), list(model.parameters()), None)
     result = dict(first=first, weights=model.state_dict(), steps=steps, masks=sparsity.masks)
     if case["data"]["val"]:
         val, metric = make(case["data"]["val"]), make(case["evaluation"]["metric"])
         batch = collate(val, range(len(val)))
         result["scores"] = metric.compute(metric.process(model.eval().predict(batch), batch))
-    return result
+    return result | dict(average=average.state_dict())
+
+
+def take_step(model, optimizer, batch, clip_norm):
+    optimizer.zero_grad()
+    loss = total_loss(model(batch))
+    loss.backward()
+    owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    norm = torch.nn.utils.clip_grad_norm_(owned, clip_norm or math.inf)
+    optimizer.step()
+    return dict(loss=loss.item(), norm=norm.item(), applied=True)
+
+
+def train_with_built_optimizer(case):
+    model, first, batches = start(case)
+    optimizer, steps = two_groups(model, **case["built"]), []
+    scheduler = lr_scheduler.LambdaLR(optimizer, [lambda step: 0.9**step, lambda step: 0.5**step])
+    for _, batch in batches:
+        steps.append(take_step(model, optimizer, batch, case["train"]["clip_norm"]))
+        scheduler.step()
+    return dict(first=first, weights=model.state_dict(), steps=steps)
+
+
+def train_gan(case):
+    gan, first, batches = start(case)
+    for_discriminator, for_generator = (make_optimizer(part.parameters(), case["optimizer"]) for part in gan.children())
+    steps, clip_norm = [], case["train"]["clip_norm"]
+    for _, batch in batches:
+        pair = dict(real=batch["x"].cos(), fake=gan.generator.draw(batch["x"]).detach())
+        steps.append(take_step(gan.discriminator, for_discriminator, pair, clip_norm))
+        steps.append(take_step(gan.generator, for_generator, batch["x"], clip_norm))
+    return dict(first=first, weights=gan.state_dict(), steps=steps)
+
+
+@functools.cache
+def plain_run(name):
+    case = CASES[name]
+    return (train_gan if "gan" in case else train_with_built_optimizer if "built" in case else train)(case)

@@ -1,20 +1,34 @@
-"""Runs many cases on real ranks in one launch: python -m tests.contract.runner BACKEND RANKS OUT CASE..."""
+"""Runs many cases on real ranks in one launch.
 
+A test's id is BACKEND-RANKS-ZERO-CASE, and only the selected tests' cases are launched. So this compares chosen cases
+with the plain loop, on one backend and stage:
+
+    pytest tests/contract -m "" -k "deepspeed-2-3-idle or deepspeed-2-3-thaw"
+
+This runs them with the ranks' output in sight, and leaves results.pt and the checkpoints in the folder OUT:
+
+    python -m tests.contract.runner deepspeed 2 OUT 3:idle 3:thaw
+"""
+
+import argparse
 import contextlib
+import dataclasses
 import functools
+import itertools
 import sys
 import traceback
+from pathlib import Path
 
 import torch
 
-from tests.contract.cases import values_of
+from tests.contract import own_loops
+from tests.contract.cases import CASES, FOLLOWED, values_of
 from zerotrain.config.resolving import check_config
-from zerotrain.engines import support
 from zerotrain.runtime import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Run
-from zerotrain.training.job import Job
+from zerotrain.training.job import Job, Progress
 from zerotrain.training.sparsity import Sparsity
 
 
@@ -23,22 +37,31 @@ def working_weights(engine, names):
     return engine.infer(lambda: {name: dict(engine.model.named_parameters())[name].float().cpu() + 0 for name in names})
 
 
-def run_case(config):
-    job = Job(config)
-    engine, state = job.engine, job.engine.state
-    with contextlib.closing(engine), job.batches() as batches:
-        result = dict(first=state.read(), steps=[], run=engine.describe(), dead_weights=0.0)
-        evaluator = config.data.val and Evaluator(config)
-        if sparsity := config.sparsity and Sparsity(config.sparsity, state, config.train.seed, pretrained=False):
-            sparsity.before_train()
-        for micro_batches in batches:
-            outcome = job.step(micro_batches)
-            step = outcome.result
-            entries = {key: float(value) for key, value in outcome.losses[0].entries.items()}
-            result["steps"].append(
-                dict(loss=step.loss, norm=step.grad_norm, lr=outcome.lr, applied=step.applied, entries=entries)
-                | dict(scale=engine.loss_scale.value, nonfinite=step.nonfinite_parameters)
-            )
+def take_step(job, micro_batches, result):
+    engine, phases = job.engine, []
+
+    def after(phase):
+        phases.append(phase)
+        if "gradients" in result and phase == "backward" and phases.count(phase) == len(micro_batches):
+            result["gradients"].append(engine.read_gradients())
+
+    outcome = job.step(micro_batches, after)
+    step, entries = outcome.result, {key: float(value) for key, value in outcome.losses[0].entries.items()}
+    result["steps"].append(
+        dict(loss=step.loss, norm=step.grad_norm, lr=outcome.lr, applied=step.applied, entries=entries)
+        | dict(scale=engine.loss_scale.value, nonfinite=step.nonfinite_parameters)
+    )
+    return step
+
+
+def train(job, result, steps=None):
+    config, engine, state = job.config, job.engine, job.engine.state
+    evaluator = config.data.val and Evaluator(config)
+    if sparsity := config.sparsity and Sparsity(config.sparsity, state, config.train.seed, pretrained=False):
+        sparsity.before_train()
+    with job.batches() as batches:
+        for micro_batches in itertools.islice(batches, steps):
+            step = take_step(job, micro_batches, result)
             if sparsity:
                 sparsity.after_step(Run(job, None), step)
                 masks = result["masks"] = state.read("mask")
@@ -46,31 +69,69 @@ def run_case(config):
                     result["dead_weights"] += sum(float(weights[n][~mask].abs().sum()) for n, mask in masks.items())
             if evaluator and job.progress.step in (1, job.total_steps):
                 result["scores"] = evaluator.run(engine)
-        engine.equalise_buffers()
-        result["moments_are_finite"] = all(m.isfinite().all() for k in state.moments for m in state.read(k).values())
-        result["weights_by_rank"] = ranks.all_gather_object(state.read())
+            # The first look is there to show that it leaves no trace.
+            if config.ema and job.progress.step in (2, job.total_steps):
+                with engine.averaged():
+                    result["average"] = engine.state_dict()
+                    result["working_average"] = working_weights(engine, dict(engine.model.named_parameters()))
+    engine.equalise_buffers()
+    result["weights_by_rank"] = ranks.all_gather_object(state.read())
+
+
+def begin(name, config, checkpoint):
+    job, stop = Job(config), CASES[name].get("resume_at")
+    with contextlib.closing(job.engine):
+        result = dict(first=job.engine.state.read(), steps=[], run=job.engine.describe(), dead_weights=0.0)
+        result |= dict(half_weights=config.engine.half_weights) | (dict(gradients=[]) if name in FOLLOWED else {})
+        train(job, result, stop)
+        if stop:
+            job.engine.save(checkpoint, dict(result=result, progress=dataclasses.asdict(job.progress)))
     return result
 
 
-def run_cases(names, out, launched):
+def resume(config, checkpoint):
+    job = Job(config, Progress())
+    with contextlib.closing(job.engine):
+        extra = job.engine.load(checkpoint)
+        job.progress = Progress(**extra["progress"])
+        train(job, extra["result"])
+    return extra["result"]
+
+
+def run_case(backend, zero, name, arguments):
+    case, values = CASES[name], values_of(name, backend=backend, zero=zero)
+    if "gan" in case or "built" in case:
+        return (own_loops.train_gan if "gan" in case else own_loops.train_with_built_optimizer)(case, values["engine"])
+    config, checkpoint = check_config(values), arguments.out / f"{name}-{zero}"
+    if arguments.moved_from:
+        return resume(config, arguments.moved_from / f"{name}-{(zero - 1) % 4}")
+    result = begin(name, config, checkpoint)
+    return resume(config, checkpoint) if "resume_at" in case else result
+
+
+def run_cases(arguments, launched):
     results = {}
-    for zero in support.STAGES:
-        for name in names:
-            config = check_config(values_of(name, backend=launched.engine.backend, zero=zero))
-            if not support.refusal(config.engine, config.optimizer):
-                try:
-                    results[zero, name] = run_case(config)
-                except Exception as error:
-                    error.add_note(f"in the case {name} at zero={zero}")
-                    # Other ranks would be left waiting. A single one can go on to the next case.
-                    if ranks.size() > 1:
-                        raise
-                    results[zero, name] = traceback.format_exc()
+    for zero, name in ((int(word[0]), word[2:]) for word in arguments.cases):
+        try:
+            results[zero, name] = run_case(launched.engine.backend, zero, name, arguments)
+        except Exception as error:
+            error.add_note(f"in the case {name} at zero={zero}")
+            # Other ranks would be left waiting. A single one can go on to the next case.
+            if ranks.size() > 1:
+                raise
+            results[zero, name] = traceback.format_exc()
     if ranks.rank() == 0:
-        torch.save(results, out)
+        torch.save(results, arguments.out / "results.pt")
 
 
 if __name__ == "__main__":
-    backend, count, out, *names = sys.argv[1:]
-    config = check_config(values_of("adamw", backend=backend, timeout=120))
-    sys.exit(run_on_new_ranks(functools.partial(run_cases, names, out), config, int(count)))
+    parser = argparse.ArgumentParser()
+    parser.add_argument("backend")
+    parser.add_argument("ranks", type=int)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("cases", nargs="+", metavar="ZERO:CASE")
+    parser.add_argument("--moved-from", type=Path, help="resume what another launch saved there, at the stage before")
+    given = parser.parse_args()
+    given.out.mkdir(exist_ok=True)
+    config = check_config(values_of("adamw", backend=given.backend, timeout=120))
+    sys.exit(run_on_new_ranks(functools.partial(run_cases, given), config, given.ranks))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from tests.contract import models
-from tests.contract.cases import EXACT, HALF, ROUNDED, SIMULATED, STEPS, is_slow, runs_on, values_of
-from tests.contract.plain import plain_run
+from tests.contract.cases import CASES, EXACT, FOLLOWED, HALF, ROUNDED, SIMULATED, STEPS, is_slow, runs_on, values_of
+from tests.contract.plain import plain_run, train
 from tests.simulated_gpu.support import needs_simulator
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
@@ -19,7 +19,7 @@ def runs_of(*names):
     """Parametrise a test over all that does not refuse these cases."""
     found = []
     for backend in support.BACKENDS:
-        for ranks in ("gpu", 2, 3, *SIMULATED):
+        for ranks in ("gpu", 2, 3, "moved", *SIMULATED):
             for zero in support.STAGES:
                 for name in names:
                     config = check_config(values_of(name, backend=backend, zero=zero))
@@ -41,6 +41,18 @@ def largest_difference(ours, theirs):
     return max(float((tensor.double() - theirs[name].double()).abs().max()) for name, tensor in ours.items())
 
 
+def far_apart(ours, theirs, tolerance):
+    differences = {name: largest_difference({name: tensor}, theirs) for name, tensor in ours.items()}
+    return {name: difference for name, difference in differences.items() if not difference < tolerance}
+
+
+def assert_same_average(ours, plain):
+    moved = largest_difference(plain["average"], plain["first"])
+    assert not far_apart(ours["average"], plain["average"], min(1e-5, moved / 20))
+    rounding = 1e-2 if ours["half_weights"] else 1e-7
+    assert not far_apart(ours["working_average"], ours["average"], rounding), "the model computes with it"
+
+
 @runs_of(*EXACT)
 def test_fp32_equals_the_plain_loop(launched, backend, ranks, zero, name):
     ours, plain = launched(backend, ranks, zero, name), plain_run(name)
@@ -50,7 +62,24 @@ def test_fp32_equals_the_plain_loop(launched, backend, ranks, zero, name):
     assert column(ours, "norm") == pytest.approx(column(plain, "norm"), rel=1e-3)
     assert largest_difference(plain["weights"], plain["first"]) > 1e-3
     for weights in ours["weights_by_rank"]:
-        assert largest_difference(weights, plain["weights"]) < 1e-5
+        assert not far_apart(weights, plain["weights"], 1e-5)
+    if "ema" in CASES[name]:
+        assert_same_average(ours, plain)
+
+
+@runs_of(*FOLLOWED)
+def test_the_same_gradients_give_the_plain_loops_weights(launched, backend, ranks, zero, name):
+    ours = launched(backend, ranks, zero, name)
+    plain, tolerance = train(CASES[name], ours["gradients"]), 1e-3 if name == "muon" else 0.03
+    applied = [step["applied"] for step in ours["steps"]]
+    assert applied == [step["applied"] for step in plain["steps"]]
+    assert sum(applied) >= 3 and applied[0] == ("fp16" not in name)
+    assert column(ours, "loss") == pytest.approx(column(plain, "loss"), rel=tolerance, abs=tolerance)
+    assert column(ours, "norm") == pytest.approx(column(plain, "norm"), rel=tolerance)
+    for weights in ours["weights_by_rank"]:
+        assert not far_apart(weights, plain["weights"], 1e-5)
+    if "ema" in CASES[name]:
+        assert_same_average(ours, plain)
 
 
 @runs_of(*ROUNDED)
@@ -82,7 +111,7 @@ def test_each_engine_uses_its_own_optimizer(launched, backend, ranks, zero, name
 def test_nonfinite_steps_reach_neither_moments_nor_schedule(launched, backend, ranks, zero, name):
     ours = launched(backend, ranks, zero, name)
     assert [step["applied"] for step in ours["steps"]] == [True, False, True, False, True]
-    assert ours["moments_are_finite"]
+    assert all(weight.isfinite().all() for weight in ours["weights_by_rank"][0].values())
     assert column(ours, "lr") == pytest.approx(column(plain_run(name), "lr"))
     assert "head.weight" in ours["steps"][3]["nonfinite"]
 
