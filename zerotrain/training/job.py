@@ -1,6 +1,7 @@
 """A config made real: data, engine and schedule, and the one step that training, `verify` and `bench` all drive."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -71,7 +72,8 @@ def build_dataset(config: Config, split: str) -> Any:
 
 
 def build_engine(config: Config, blank: bool = False) -> Engine:
-    return open_engine(lambda: build_seeded(config, config.model, "model"), config.engine, config.optimizer, blank)
+    model = functools.partial(build_seeded, config, config.model, "model")
+    return open_engine(model, config.engine, config.optimizer, blank, config.ema)
 
 
 def training_fetcher(config: Config, dataset: Any, end: int) -> Fetcher:
@@ -113,11 +115,11 @@ class Job:
         self.progress.fit_to(len(self.dataset))
         step, position = self.progress.step, self.progress.position
         self.total_steps = config.train.steps or step + self.stream.steps_for(config.train.epochs or 0, position)
-        self.schedule = Schedule(
-            config.schedule, config.optimizer.lr, self.total_steps, Fraction(len(self.dataset), batch_size)
-        )
         self.fetcher = training_fetcher(config, self.dataset, position + (self.total_steps - step) * batch_size)
         self.engine = build_engine(config, blank=progress is not None)
+        self.schedule = Schedule(
+            config.schedule, self.engine.lr, self.total_steps, Fraction(len(self.dataset), batch_size)
+        )
 
     @property
     def epoch(self) -> int:
