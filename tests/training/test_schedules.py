@@ -14,6 +14,7 @@ CASES = {
     "step": (dict(step_size=7, gamma=0.5), lambda o, _: S.StepLR(o, 7, 0.5)),
     "multistep": (dict(milestones=[3, 20]), lambda o, _: S.MultiStepLR(o, [3, 20])),
     "cosine": (dict(min_lr=0.003), lambda o, steps: S.CosineAnnealingLR(o, steps, 0.003)),
+    "linear": (dict(min_lr=0.02), lambda o, steps: S.LinearLR(o, 1.0, 0.2, steps)),
     "onecycle": (ONE_CYCLE, lambda o, steps: S.OneCycleLR(o, LR, steps, **ONE_CYCLE)),
 }
 
@@ -44,8 +45,9 @@ def test_rate_and_momentum_equal_torchs(kind):
 @pytest.mark.parametrize("start", [None, 0.01])
 def test_warmup_is_torchs_linear_factor(kind, start):
     factors, _ = follow(lambda o, _: S.LinearLR(o, start or 1 / (WARMUP + 1), total_iters=WARMUP))
-    # The cosine begins where the warm-up ends. The others run underneath it.
-    rates = [LR] * WARMUP + follow(CASES[kind][1], STEPS - WARMUP)[0] if kind == "cosine" else follow(CASES[kind][1])[0]
+    # These two begin where the warm-up ends. The others run underneath it.
+    wait = WARMUP if kind in ("cosine", "linear") else 0
+    rates = [LR] * wait + follow(CASES[kind][1], STEPS - wait)[0]
     schedule = ours(kind, warmup=WARMUP, warmup_start=start)
     assert [schedule.lr(i) for i in range(STEPS)] == pytest.approx(
         [r * f / LR for r, f in zip(rates, factors, strict=True)]

@@ -1,15 +1,30 @@
 """The keys of the `schedule` section."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from zerotrain.config.hints import Below, Count, Fraction, NonNegative, Over, Positive, Spec
+from zerotrain.config.hints import Below, ClassName, Count, Fraction, Natural, NonNegative, Over, Positive, Spec, Typed
 from zerotrain.errors import InputError
+
+# The keys that each type uses, beside those that all use.
+KEYS_BY_TYPE = {
+    "step": ("step_size", "gamma"),
+    "multistep": ("milestones", "gamma"),
+    "cosine": ("min_lr",),
+    "linear": ("min_lr",),
+    "onecycle": ("pct_start", "div_factor", "final_div_factor", "cycle_momentum", "base_momentum", "max_momentum"),
+    "plateau": ("key", "mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "min_lr"),
+    "custom": ("custom",),
+}
 
 
 @dataclass(frozen=True)
-class ScheduleConfig:
-    type: Literal["constant", "step", "multistep", "cosine", "onecycle", "custom"] = "constant"
+class ScheduleConfig(Typed):
+    COMMON = ("type", "unit", "warmup", "warmup_start")
+
+    type: Literal["constant", "step", "multistep", "cosine", "linear", "onecycle", "plateau", "custom"] | ClassName = (
+        "constant"
+    )
     unit: Literal["steps", "epochs"] = "steps"
     warmup: NonNegative = 0
     warmup_start: NonNegative | None = None
@@ -24,8 +39,24 @@ class ScheduleConfig:
     base_momentum: Fraction = 0.85
     max_momentum: Fraction = 0.95
     custom: Spec | None = None
+    key: str | None = None
+    mode: Literal["min", "max"] | None = None
+    factor: Annotated[float, Over(0), Below(1)] = 0.1
+    patience: Natural = 10
+    threshold: NonNegative = 1e-4
+    threshold_mode: Literal["rel", "abs"] = "rel"
+    cooldown: Natural = 0
 
     def __post_init__(self) -> None:
         for kind, key in [("step", "step_size"), ("multistep", "milestones"), ("custom", "custom")]:
             if self.type == kind and not getattr(self, key):
                 raise InputError(f'schedule.type="{kind}" needs schedule.{key}.')
+
+    @classmethod
+    def of_object(cls, built: Any) -> None:
+        if hasattr(built, "optimizer"):
+            name = f"{type(built).__module__}:{type(built).__qualname__}"
+            raise InputError(
+                "schedule is a built scheduler, which is tied to an optimizer that will not be stepped. "
+                f'Name its class and arguments: schedule=dict(type="{name}", ...).'
+            )

@@ -7,27 +7,25 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from zerotrain.config.optimizer import OptimizerConfig
-from zerotrain.config.schedule import ScheduleConfig
+from zerotrain.config.schedule import KEYS_BY_TYPE, ScheduleConfig
 from zerotrain.errors import InputError
 
 # Section -> its keys that were written for another type than its present one.
 Inherited = dict[str, set[str]]
 
-_ONECYCLE = ("pct_start", "div_factor", "final_div_factor", "cycle_momentum", "base_momentum", "max_momentum")
 _USED_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "optimizer": {
         **dict.fromkeys(("betas", "eps", "amsgrad"), ("adam", "adamw")),
         **dict.fromkeys(("momentum", "nesterov"), ("sgd",)),
     },
     "schedule": {
-        "step_size": ("step",),
-        "milestones": ("multistep",),
-        "gamma": ("step", "multistep"),
-        "min_lr": ("cosine",),
-        "custom": ("custom",),
-        **dict.fromkeys(_ONECYCLE, ("onecycle",)),
+        key: tuple(kind for kind, own in KEYS_BY_TYPE.items() if key in own)
+        for keys in KEYS_BY_TYPE.values()
+        for key in keys
     },
 }
+# A run's config.json spells out the keys of every type. That of any version has these.
+_IN_STORED = {"optimizer": {*_USED_BY["optimizer"]}, "schedule": {"step_size", "milestones", "pct_start", "custom"}}
 _DEFAULTS: dict[str, Any] = {"optimizer": OptimizerConfig(), "schedule": ScheduleConfig()}
 
 
@@ -50,7 +48,9 @@ def inherit(inherited: Inherited, below: Mapping[str, Any], above: Mapping[str, 
         old_type = old.get("type", _DEFAULTS[name].type)
         is_left = new.get("type", old_type) != old_type or (name not in inherited and _is_stored(name, old))
         if is_left or name in inherited:
-            result[name] = (users.keys() & old.keys() if is_left else inherited[name]) - new.keys()
+            for_any_type = vars(_DEFAULTS[name]).keys() - users.keys()
+            own = old.keys() - for_any_type if ":" in str(old_type) else old.keys() & users.keys()
+            result[name] = (own | inherited.get(name, set()) if is_left else inherited[name]) - new.keys()
     return result
 
 
@@ -73,6 +73,8 @@ def without_refused(values: Mapping[str, Any]) -> dict[str, Any]:
     result = dict(values)
     for name, refused in recall(values).items():
         section = values[name]
+        # These were the arguments of a class.
+        unknown = refused - vars(_DEFAULTS[name]).keys()
         if ":" in str(section.get("type")):
             # A run's config.json spells out what was never set.
             unset = {key for key, value in section.items() if value is None}
@@ -81,7 +83,7 @@ def without_refused(values: Mapping[str, Any]) -> dict[str, Any]:
             refused = refused & ({"amsgrad"} if section.get("amsgrad") != "auto" else set())
         else:
             refused = refused & {"momentum", "nesterov"}
-        result[name] = {key: value for key, value in section.items() if key not in refused}
+        result[name] = {key: value for key, value in section.items() if key not in refused | unknown}
     return result
 
 
@@ -104,8 +106,7 @@ def report_unused(values: Mapping[str, Any]) -> None:
 
 
 def _is_stored(name: str, section: Mapping[str, Any]) -> bool:
-    """A run's config.json spells out the keys of every type."""
-    return section.keys() >= {"type", *_USED_BY[name]}
+    return section.keys() >= {"type", *_IN_STORED[name]}
 
 
 @functools.cache

@@ -117,9 +117,11 @@ class Job:
         self.total_steps = config.train.steps or step + self.stream.steps_for(config.train.epochs or 0, position)
         self.fetcher = training_fetcher(config, self.dataset, position + (self.total_steps - step) * batch_size)
         self.engine = build_engine(config, blank=progress is not None)
-        self.schedule = Schedule(
-            config.schedule, self.engine.lr, self.total_steps, Fraction(len(self.dataset), batch_size)
-        )
+        try:
+            self.schedule = self._build_schedule(Fraction(len(self.dataset), batch_size))
+        except Exception:
+            self.engine.close()
+            raise
 
     @property
     def epoch(self) -> int:
@@ -149,13 +151,26 @@ class Job:
             after("forward")
             engine.backward()
             after("backward")
-        lr, momentum = self.schedule.lr(engine.updates), self.schedule.momentum(engine.updates)
-        result = engine.step(lr, momentum=momentum, clip_norm=train.clip_norm, clip_value=train.clip_value)
+        schedule, updates = self.schedule, engine.updates
+        lr, rates, momentum = schedule.lr(updates), schedule.rates(updates), schedule.momentum(updates)
+        result = engine.step(rates, momentum=momentum, clip_norm=train.clip_norm, clip_value=train.clip_value)
         after("optimizer")
         progress.step += 1
         progress.position += self.stream.batch_size
         progress.skips_in_a_row = 0 if result.applied else progress.skips_in_a_row + 1
         return Outcome(result, lr, engine.last_losses, shares)
+
+    def _build_schedule(self, steps_per_epoch: Fraction) -> Schedule:
+        config, engine = self.config, self.engine
+        schedule = Schedule(
+            config.schedule, engine.lr, self.total_steps, steps_per_epoch, list(engine.rates), config.checkpoint.best
+        )
+        if schedule.follows_a_score and not (config.evaluation.every_steps or config.evaluation.every_epochs):
+            raise InputError(
+                f'schedule.type="{config.schedule.type}" follows a score, so it needs data.val, '
+                "and evaluation.every_steps or evaluation.every_epochs."
+            )
+        return schedule
 
     def _loss_shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
         weights = [loss_weight(self.engine.model, micro_batch) for micro_batch in micro_batches]

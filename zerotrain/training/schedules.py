@@ -1,39 +1,67 @@
-"""The rate and momentum, as pure functions of the number of updates so far."""
+"""The rates and the momentum after a number of updates."""
 
+import inspect
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from zerotrain.config.building import build
-from zerotrain.config.schema import ScheduleConfig
+from zerotrain import protocols
+from zerotrain.config.building import build, locate
+from zerotrain.config.schedule import KEYS_BY_TYPE
+from zerotrain.config.schema import BestMetric, ScheduleConfig
+from zerotrain.training.torch_scheduler import TorchScheduler
 
 
 @dataclass
 class Schedule:
-    """A custom one is also given the last three fields, and has `lr(updates)` and maybe `momentum(updates)`."""
+    """A custom one is also given `peak`, `total_steps` and `steps_per_epoch`."""
 
     config: ScheduleConfig
     peak: float
     total_steps: int
     steps_per_epoch: Fraction
+    # Only torch's classes treat each group by itself, or follow a score.
+    group_rates: Sequence[float] = ()
+    best: BestMetric | None = None
 
     def __post_init__(self) -> None:
-        spec = self.config.custom if self.config.type == "custom" else None
+        config = self.config
+        self._unit = self.steps_per_epoch if config.unit == "epochs" else 1
+        self._warmup = math.ceil(config.warmup * self._unit)
+        spec = config.custom if config.type == "custom" else None
         run = {"peak": self.peak, "total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
         self._custom: Any = build(spec | run if isinstance(spec, dict) else spec, "schedule.custom")
+        if self._custom is not None:
+            protocols.refuse_near_misses(self._custom, protocols.Schedule, "schedule.custom")
+        self.scheduler = self._torch_scheduler() if config.names_a_class or config.type == "plateau" else None
+
+    @property
+    def follows_a_score(self) -> bool:
+        return self.scheduler is not None and self.scheduler.key is not None
+
+    def rates(self, updates: int) -> float | list[float]:
+        """One for each group, or a number that all groups follow in proportion."""
+        if self.scheduler is None:
+            return self.lr(updates)
+        return [rate * self._warmth(updates) for rate in self.scheduler.rates(updates // self._unit)]
 
     def lr(self, updates: int) -> float:
-        config = self.config
-        unit = self.steps_per_epoch if config.unit == "epochs" else 1
-        warmup = math.ceil(config.warmup * unit)
-        elapsed = updates // unit
-        if config.type == "step":
+        """The rate of a group that began at `peak`."""
+        config, elapsed = self.config, updates // self._unit
+        after_warmup = (updates - self._warmup) / max(self.total_steps - self._warmup, 1)
+        if self.scheduler:
+            main = self.group_rates.index(self.peak) if self.peak in self.group_rates else 0
+            rate = self.scheduler.rates(elapsed)[main]
+        elif config.type == "step":
             rate = self.peak * config.gamma ** (elapsed // (config.step_size or 1))
         elif config.type == "multistep":
             rate = self.peak * config.gamma ** sum(elapsed >= milestone for milestone in config.milestones)
         elif config.type == "cosine":
-            rate = cosine(self.peak, config.min_lr, (updates - warmup) / max(self.total_steps - warmup, 1))
+            rate = cosine(self.peak, config.min_lr, after_warmup)
+        elif config.type == "linear":
+            rate = self.peak + (config.min_lr - self.peak) * min(max(after_warmup, 0.0), 1.0)
         elif config.type == "onecycle":
             first = self.peak / config.div_factor
             rate = self._cycle(updates, first, self.peak, first / config.final_div_factor)
@@ -41,19 +69,37 @@ class Schedule:
             rate = float(self._custom.lr(updates))
         else:
             rate = self.peak
-        if updates >= warmup:
-            return rate
-        start = 1 / (warmup + 1) if config.warmup_start is None else config.warmup_start
-        return rate * (start + (1 - start) * updates / warmup)
+        return rate * self._warmth(updates)
 
     def momentum(self, updates: int) -> float | None:
         """Adam's first beta, or SGD's momentum. None leaves the optimizer's own."""
         config = self.config
+        if self.scheduler:
+            return self.scheduler.momentum(updates // self._unit)
         if hasattr(self._custom, "momentum"):
             return self._custom.momentum(updates)
         if config.type != "onecycle" or not config.cycle_momentum:
             return None
         return self._cycle(updates, config.max_momentum, config.base_momentum, config.max_momentum)
+
+    def _torch_scheduler(self) -> TorchScheduler:
+        config = self.config
+        if config.type == "plateau":
+            given = {key: value for key in KEYS_BY_TYPE["plateau"] if (value := getattr(config, key)) is not None}
+            spec = {"type": "torch.optim.lr_scheduler:ReduceLROnPlateau"} | given
+        else:
+            spec = {"type": config.type} | config.arguments
+            if config.warmup and "warmup" in inspect.signature(locate(config.type, "schedule")).parameters:
+                spec["warmup"], self._warmup = config.warmup, 0
+        scheduler = TorchScheduler(spec, self.group_rates or [self.peak], self.best)
+        scheduler.check_length((self.total_steps - 1) // self._unit + 1)
+        return scheduler
+
+    def _warmth(self, updates: int) -> float:
+        if updates >= self._warmup:
+            return 1.0
+        start = 1 / (self._warmup + 1) if self.config.warmup_start is None else self.config.warmup_start
+        return start + (1 - start) * updates / self._warmup
 
     def _cycle(self, updates: int, first: float, turning: float, last: float) -> float:
         turn = self.config.pct_start * self.total_steps - 1

@@ -27,6 +27,8 @@ class Trainer:
     def __init__(self, job: Job, evaluator: Evaluator | None, hooks: Hooks, folder: RunFolder) -> None:
         self.job, self.evaluator, self.hooks, self.folder = job, evaluator, hooks, folder
         self.config, self.progress = job.config, job.progress
+        if job.schedule.scheduler:
+            hooks.hooks = [*hooks.hooks, job.schedule.scheduler]
         self.run = Run(job, folder.path, stop_requested=job.progress.ending)
         self.scores: dict[str, float] = {}
         self.reports = Reports(job, folder)
@@ -163,6 +165,7 @@ class Trainer:
         self.reports.write()
         self.scores = self.evaluator.run(self.job.engine)
         score = guard.attempt("marking the best", best_score, self.scores, best) if best else None
+        self._tell_schedule()
         guard.agree(may_stop=False)
         progress.evaluated_at = progress.step
         if best and score is not None and not math.isnan(score):
@@ -178,6 +181,12 @@ class Trainer:
         elif progress.best_step == progress.step:
             self.saver.save()
         return changed
+
+    def _tell_schedule(self) -> None:
+        """A run's last evaluation counts only if it was due, so that a run made longer goes on as a long one would."""
+        scheduler, evaluation = self.job.schedule.scheduler, self.config.evaluation
+        if scheduler and scheduler.key and self._is_due(evaluation.every_steps, evaluation.every_epochs):
+            guard.attempt("stepping the schedule", scheduler.follow, self.scores)
 
     def _fingerprint(self) -> bytes:
         """It is of use only if this step is saved already, and a hook could make that checkpoint untrue."""

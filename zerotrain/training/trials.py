@@ -79,14 +79,16 @@ def _try_evaluation(job: Job, evaluator: Evaluator) -> None:
         now = time.monotonic()
         is_last = count == total or now - started + _GROWTH * (now - began) > _SECONDS
         passed = ranks.rank() == 0 and guard.attempt(
-            "trying the metric", _judge, trial, records, names, count, is_last, dispensable=True
+            "trying the metric", _judge, job, trial, records, names, count, is_last, dispensable=True
         )
         if guard.agree(bool(passed))[0]:
             return
         count = min(_GROWTH * count, total)
 
 
-def _judge(trial: Evaluator, records: Sequence[Any], names: list[set[str]], count: int, is_last: bool) -> bool:
+def _judge(
+    job: Job, trial: Evaluator, records: Sequence[Any], names: list[set[str]], count: int, is_last: bool
+) -> bool:
     """Whether the trial is over. `names` gathers the scores' names from each attempt."""
     best, is_whole = trial.config.checkpoint.best, count == len(trial.dataset)
     scores = None
@@ -100,6 +102,8 @@ def _judge(trial: Evaluator, records: Sequence[Any], names: list[set[str]], coun
     if scores is not None:
         names.append(set(scores))
         try:
+            if (scheduler := job.schedule.scheduler) and scheduler.key:
+                scheduler.score_among(scores)
             return best is None or best_score(scores, best) is not None
         except InputError as error:
             # More samples bring more classes, and a metric may give no score at all for no detections.
