@@ -1,11 +1,14 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from tests.contract.cases import MUON, NADAM, ROW_WISE
 from tests.launch import REPO
 from tests.quick import quick
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.torch.ddp import DDP
+from zerotrain.training import job
 
 
 def double_one_gradient():
@@ -22,6 +25,47 @@ def double_one_gradient():
 def forget_to_clip():
     step = Engine.step
     Engine.step = lambda self, lr, **_: step(self, lr)
+
+
+def never_thaw():
+    """What is frozen at the start stays so."""
+    forward, frozen = Engine.forward, []
+
+    def keeping_frozen(self, *arguments):
+        if not self.updates:
+            frozen.extend(p for p in self.model.parameters() if not p.requires_grad)
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+        return forward(self, *arguments)
+
+    Engine.forward = keeping_frozen
+
+
+def decay_the_idle():
+    build = job.build_engine
+    job.build_engine = lambda config, blank: build(replace(config, optimizer=replace(config.optimizer, idle="zero")))
+
+
+class Thaw:
+    """After the first step it thaws one layer and freezes another, and changes what the model computes."""
+
+    def after_step(self, run, result):
+        model = run.engine.model
+        model.frozen.requires_grad_(True)
+        model.first.requires_grad_(False)
+        model.noise[1].p = 0.5
+        model.noise[0].eval()
+
+
+STAGED = {
+    "model": dict(type="tests.contract.updates:Staged", epochs=[1, 2], frozen=True),
+    "data": dict(train=dict(type="tests.contract.models:Samples", count=6), batch_size=6),
+}
+THAWS = {
+    "set_epoch": (STAGED, "backbone.0.0.weight"),
+    "hook": ({"model.noisy": True, "hooks": [dict(type="tests.verify.test_verify:Thaw")]}, "frozen.weight"),
+}
+ONE = ["--backend", "torch", "--zero", 0]
 
 
 def verify(project, *flags, **settings):
@@ -47,6 +91,31 @@ def test_a_wrong_update_is_caught(project):
     project.configure({"optimizer.type": "sgd", "train.clip_norm": 0.01})
     done = project.zerotrain("verify", "toy.json", "--backend", "torch", "--zero", 1, prepare=forget_to_clip, ok=False)
     assert "DIFFERS" in done.stdout and "at step 1, first.weight differs" in done.stdout
+
+
+@pytest.mark.parametrize("way", THAWS)
+def test_a_thawed_layer_must_train(project, way):
+    changes, thawed = THAWS[way]
+    project.configure(changes)
+    assert verify(project, "--backend", "torch", "--zero", 3)["results"][0]["always_frozen"] == []
+    (row,) = verify(project, *ONE, prepare=never_thaw, ok=False)["results"]
+    assert row["result"] == "DIFFERS" and f"at step 2, the gradient of {thawed}" in row["first_departure"]
+
+
+def test_an_idle_layer_must_be_left_alone(project):
+    project.configure({"optimizer.weight_decay": 0.1})
+    done = project.zerotrain("verify", "toy.json", *ONE, prepare=decay_the_idle, ok=False)
+    assert "at step 1, spare.weight differs" in done.stdout
+    assert "frozen in every step: frozen.weight, frozen.bias." in done.stdout
+
+
+@pytest.mark.parametrize(
+    "schedule", [dict(type="onecycle"), dict(type="torch.optim.lr_scheduler:CosineAnnealingLR", T_max=3, eta_min=0.002)]
+)
+def test_any_optimizers_in_groups_raise_no_false_alarm(project, schedule):
+    groups = [MUON | dict(match=["again.weight"]), dict(match=["*.bias"], optimizer=ROW_WISE, weight_decay=0.0)]
+    project.configure({"optimizer": NADAM | dict(groups=groups, idle="zero"), "schedule": schedule, "train.steps": 9})
+    assert verify(project, "--backend", "torch", "--zero", 2)["results"][0]["result"] == "same"
 
 
 SMALL = ["--steps", 2, "--batch-size", 2]

@@ -107,4 +107,7 @@ def _report(rows: list[dict[str, Any]]) -> str:
             lines.append(f"{row['backend']} at zero={row['zero']}: {remark}")
     if unused := next((row["never_get_a_gradient"] for row in rows if "never_get_a_gradient" in row), None):
         lines.append(f"These never got a gradient: {', '.join(unused)}")
+    if frozen := next((row["always_frozen"] for row in rows if "always_frozen" in row), None):
+        names = ", ".join(frozen[:3]) + f" and {len(frozen) - 3} more" * (len(frozen) > 3)
+        lines.append(f"These were frozen in every step: {names}. If they thaw later, raise --steps to get there.")
     return "\n".join(lines)

@@ -4,13 +4,14 @@ Each step starts from the engine's weights, so that a sampling choice cannot blo
 plain optimizer is fed the engine's gradients, since Adam turns the noise of a zero gradient into a full-size step.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
 from zerotrain.config.schema import Config
-from zerotrain.verify import trace
+from zerotrain.verify import switches, trace
 from zerotrain.verify.plain import PlainLoop
 
 WEIGHT_TOLERANCE = 1e-5
@@ -32,6 +33,7 @@ class Comparison:
     weights: float = 0.0
     first_departure: str | None = None
     never_get_a_gradient: list[str] = field(default_factory=list)
+    always_frozen: list[str] = field(default_factory=list)
 
     def note(self, measure: str, difference: float, what: str, allowance: float = 1) -> None:
         setattr(self, measure, max(getattr(self, measure), difference))
@@ -43,31 +45,38 @@ def compare(folder: Path, config: Config, rank_count: int, tolerance: float) -> 
     start = trace.load_start(folder)
     # Sums, and so discrete choices, depend on the number of threads.
     torch.set_num_threads(start.threads)
-    loop, found = PlainLoop(config, rank_count, start.amsgrad, start.masks), Comparison(tolerance)
+    loop, found = PlainLoop(config, rank_count, start.masks), Comparison(tolerance)
     for name, mask in start.masks.items():
         loop.parameters[name].data *= mask.to(loop.parameters[name].device)
     _compare_weights(loop, start.weights, found, "before training")
     allowance = _KINK_ALLOWANCE if loop.norms.layers else 1
-    unused, weights = set(loop.parameters), start.weights
+    used, trained, weights = set[str](), set[str](), start.weights
     for step in range(len(list(folder.glob("[0-9]*.pt")))):
         engine, when = trace.load_step(folder, step), f"at step {step + 1}"
-        loop.model.load_state_dict(weights, strict=False)
-        loss, gradients = loop.loss_and_gradients(step)
-        unused &= {name for name, gradient in gradients.items() if gradient is None}
-        norm = loop.set_gradients(gradients)
-        for name, plain in gradients.items():
-            plain = torch.zeros(()) if plain is None else plain.cpu()
-            scale = max(float(plain.norm()), _GRADIENT_FLOOR * norm, 1e-30)
-            difference = float((engine.gradients[name] - plain).norm()) / scale
+        loop.model.load_state_dict(engine.weights_after_hooks or weights, strict=False)
+        switches.apply(loop.model, engine.switched)
+        loss, norm = loop.backward(step), loop.norm()
+        used |= loop.gradients().keys()
+        trained |= {name for name, parameter in loop.parameters.items() if parameter.requires_grad}
+        for name, difference in _gradient_differences(loop, engine.gradients, norm):
             found.note("gradients", difference, f"{when}, the gradient of {name}", allowance)
         found.note("loss", abs(engine.loss - loss) / max(abs(loss), 1e-6), f"{when}, the loss")
         found.note("grad_norm", abs(engine.grad_norm - norm) / max(norm, 1e-30), f"{when}, the gradient norm")
-        loop.set_gradients(engine.gradients)
-        loop.update(engine.lr, engine.momentum)
+        loop.update(engine)
         _compare_weights(loop, engine.weights, found, when)
         weights = engine.weights
-    found.never_get_a_gradient = [name for name in loop.parameters if name in unused]
+    found.never_get_a_gradient = [name for name in loop.parameters if name in trained - used]
+    found.always_frozen = [name for name in loop.parameters if name not in trained]
     return found
+
+
+def _gradient_differences(loop: PlainLoop, gradients: trace.Tensors, norm: float) -> Iterator[tuple[str, float]]:
+    """A gradient that one side lacks counts as zero."""
+    own, none = loop.gradients(), torch.zeros(())
+    for name in loop.parameters:
+        plain = own.get(name, none).cpu()
+        scale = max(float(plain.norm()), _GRADIENT_FLOOR * norm, 1e-30)
+        yield name, float((gradients.get(name, none) - plain).norm()) / scale
 
 
 def _compare_weights(loop: PlainLoop, weights: trace.Tensors, found: Comparison, when: str) -> None:

@@ -1,6 +1,5 @@
 """A plain torch loop in one process. It shares the data and the seeds with the trainer, and no step code."""
 
-import fnmatch
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -16,11 +15,12 @@ from zerotrain.data.stream import SampleStream
 from zerotrain.runtime import devices, seeds
 from zerotrain.training.job import build_dataset, build_seeded, training_fetcher
 from zerotrain.verify.joined_norms import JoinedNorms
-from zerotrain.verify.trace import Tensors
+from zerotrain.verify.optimizers import PlainOptimizers
+from zerotrain.verify.trace import StepTrace, Tensors
 
 
 class PlainLoop:
-    def __init__(self, config: Config, rank_count: int, amsgrad: bool, masks: Tensors) -> None:
+    def __init__(self, config: Config, rank_count: int, masks: Tensors) -> None:
         self.config, self.masks = config, masks
         dataset, batch_size = build_dataset(config, "train"), config.data.global_batch(rank_count)
         self.stream = SampleStream(
@@ -34,13 +34,15 @@ class PlainLoop:
             if tensor.is_floating_point() and tensor.itemsize > 1:
                 tensor.data = tensor.data.float()
         devices.set_arithmetic(config.engine.tf32, config.engine.cudnn_benchmark)
-        self.parameters = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
-        self.optimizer = self._optimizer(amsgrad)
+        self.optimizers = PlainOptimizers(config.optimizer, self.model)
+        # A built optimizer may leave some out.
+        optimized = set(self.optimizers.parameters)
+        self.parameters = {name: p for name, p in self.model.named_parameters() if p in optimized}
         joined = _BatchNorm if config.engine.sync_bn else nn.SyncBatchNorm
         self.norms = JoinedNorms([module for module in self.model.modules() if isinstance(module, joined)])
 
-    def loss_and_gradients(self, step: int) -> tuple[float, dict[str, torch.Tensor | None]]:
-        """Over the micro-batches of all ranks. A parameter that was not used has None."""
+    def backward(self, step: int) -> float:
+        """Over the micro-batches of all ranks. Return the loss."""
         position = step * self.stream.batch_size
         by_rank = [self.stream.micro_batches(position, rank) for rank in range(self.stream.ranks)]
         rounds = [[self.fetcher.fetch(draws) for draws in together] for together in zip(*by_rank, strict=True)]
@@ -56,31 +58,34 @@ class PlainLoop:
             if loss.requires_grad:
                 loss.backward()
             total += loss.item()
-        return total, {name: parameter.grad for name, parameter in self.parameters.items()}
+        return total
 
-    def set_gradients(self, gradients: Mapping[str, torch.Tensor | None]) -> float:
-        """Mask and clip these, and return their norm before clipping."""
-        for name, parameter in self.parameters.items():
-            gradient = gradients[name]
-            parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.to(parameter, copy=True)
-            if name in self.masks:
-                parameter.grad *= self.masks[name].to(parameter.device)
+    def gradients(self) -> Tensors:
+        """Of the parameters that were used."""
+        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
+
+    def norm(self) -> float:
+        return sum(float(self._masked(*pair).double().square().sum()) for pair in self.gradients().items()) ** 0.5
+
+    def update(self, engine: StepTrace) -> None:
+        """This loop decides which parameters have a gradient. The engine's trace gives only the values."""
         train, parameters = self.config.train, list(self.parameters.values())
-        norm = sum(float(p.grad.double().square().sum()) for p in parameters if p.grad is not None) ** 0.5
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None and name in engine.gradients:
+                parameter.grad = self._masked(name, engine.gradients[name].to(parameter, copy=True))
+            elif parameter.grad is None and parameter.requires_grad and self.config.optimizer.idle == "zero":
+                parameter.grad = torch.zeros_like(parameter)
         if train.clip_norm:
-            nn.utils.clip_grad_norm_(parameters, train.clip_norm)
-        if train.clip_value:
+            # By the engine's norm: Muon computes in bf16, which would blow up the last digit of another.
+            factor = min(1.0, train.clip_norm / (engine.grad_norm + 1e-6))
+            for gradient in self.gradients().values():
+                gradient.mul_(factor)
+        if train.clip_value and self.gradients():
             nn.utils.clip_grad_value_(parameters, train.clip_value)
-        return norm
+        self.optimizers.step(engine.rates, engine.momentum)
 
-    def update(self, lr: float, momentum: float | None) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr * group["scale"]
-            if momentum is not None and "betas" in group:
-                group["betas"] = momentum, group["betas"][1]
-            elif momentum is not None:
-                group["momentum"] = momentum
-        self.optimizer.step()
+    def _masked(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient * self.masks[name].to(gradient.device) if name in self.masks else gradient
 
     def _weight(self, micro_batch: MicroBatch) -> float:
         counter = getattr(self.model, "loss_weight", None)
@@ -92,19 +97,3 @@ class PlainLoop:
         entries = [v for key, v in output.items() if "loss" in key] if isinstance(output, Mapping) else [output]
         terms = [term for entry in entries for term in (entry if isinstance(entry, list | tuple) else [entry])]
         return sum(torch.as_tensor(term).float().mean() for term in terms)
-
-    def _optimizer(self, amsgrad: bool) -> torch.optim.Optimizer:
-        config = self.config.optimizer
-        names: dict[torch.Tensor, list[str]] = {}
-        for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            names.setdefault(parameter, []).append(name)
-        groups = []
-        for parameter in self.parameters.values():
-            rules = (g for g in config.groups if any(fnmatch.filter(names[parameter], pattern) for pattern in g.match))
-            rule = next(rules, None)
-            decay = config.decay if rule is None or rule.weight_decay is None else rule.weight_decay
-            groups.append({"params": [parameter], "scale": rule.lr_scale if rule else 1.0, "weight_decay": decay})
-        if config.type == "sgd":
-            return torch.optim.SGD(groups, config.lr, config.momentum, nesterov=config.nesterov)
-        cls = torch.optim.AdamW if config.type == "adamw" else torch.optim.Adam
-        return cls(groups, config.lr, config.betas, config.eps, amsgrad=amsgrad)

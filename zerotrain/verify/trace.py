@@ -5,6 +5,8 @@ from pathlib import Path
 
 import torch
 
+from zerotrain.verify.switches import Switches
+
 Tensors = dict[str, torch.Tensor]
 
 
@@ -12,9 +14,12 @@ Tensors = dict[str, torch.Tensor]
 class StepTrace:
     """`gradients` are before masking and clipping. `weights` are the state after the step."""
 
+    # What the hooks did before the step. Without hooks, both are empty.
+    switched: Switches
+    weights_after_hooks: Tensors
     loss: float
     grad_norm: float
-    lr: float
+    rates: float | list[float]
     momentum: float | None
     gradients: Tensors
     weights: Tensors
@@ -26,7 +31,6 @@ class Start:
 
     weights: Tensors
     masks: Tensors
-    amsgrad: bool
     threads: int
 
 
