@@ -110,12 +110,18 @@ EXACT = {
     "thaw": staged([2, 3, 4], frozen=True, optimizer=dict(groups=[dict(match=["backbone.1.*"], lr_scale=0.3)])),
     "freeze": staged([0, 1], frozen=False),
     "freeze_thaw": staged([0, 3, 4], frozen=False),
+    "thaw_offload": staged([2, 3], frozen=True, engine=dict(offload="optimizer"), ema=EMA),
+    "thaw_offload_all": staged([2, 3], frozen=True, engine=dict(offload="all")),
     "thaw_resumed": staged([1, 2, 3, 4], frozen=True, ema=EMA, resume_at=3),
     "freeze_thaw_resumed": staged([1, 4], frozen=True, optimizer=MIXED, resume_at=3),
     "nadam": case(spec("Odd"), optimizer=NADAM | dict(groups=GROUPS), schedule=HALVING, resume_at=3),
     # Its rectified steps begin with the sixth.
     "radam": case(spec("Odd"), optimizer=dict(type="torch.optim:RAdam", lr=0.02), train=dict(steps=8), resume_at=3),
-    "rmsprop": case(spec("Odd"), optimizer=dict(type="torch.optim:RMSprop", lr=1e-3, momentum=0.5, centered=True)),
+    "rmsprop": case(
+        spec("Odd"),
+        optimizer=dict(type="torch.optim:RMSprop", lr=1e-3, momentum=0.5, centered=True, groups=GROUPS),
+        schedule=dict(type="torch.optim.lr_scheduler:CosineAnnealingLR", T_max=4, eta_min=2e-4),
+    ),
     "adafactor": case(spec("Odd"), optimizer=dict(type="torch.optim:Adafactor", weight_decay=0.1), resume_at=3),
     "row_wise": case(spec("Odd"), optimizer=ROW_WISE | dict(groups=GROUPS), schedule=HALVING, resume_at=3),
     "mixed_offload": case(spec("Odd"), optimizer=MIXED, engine=dict(offload="optimizer"), ema=EMA, resume_at=3),
@@ -158,6 +164,8 @@ OTHER = {
         f"overflow_{name}": case(spec("Odd"), engine=HALF[name] | OVERFLOWING, train=dict(steps=12))
         for name in ("fp16", "fp16_weights")
     },
+    "never_trained": case(spec("Tabled", "updates"), train=dict(steps=2)),
+    "lbfgs": case(spec("Odd"), optimizer=dict(type="torch.optim:LBFGS")),
     "noisy": case(spec("Noisy")),
     "noisy_recomputed": case(spec("Noisy"), engine=dict(recompute=["body"])),
     "own_checkpointing": case(spec("Noisy", own=True)),
@@ -173,6 +181,7 @@ _VARIANTS = {
     *("adam", "branch_repeat", "branch_second_micro_batch", "sync_bn_in_replay", "channels_last", "fp16_weights"),
     *("idle_zero_mixed", "idle_sgd", "idle_offload", "idle_resumed", "freeze", "freeze_thaw", "radam", "rmsprop"),
     *("row_wise", "mixed_offload_all", "built_nadam", "gan_freezing", "mixed_fp16", "thaw_bf16_weights"),
+    *("thaw_offload", "thaw_offload_all"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
 _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}

@@ -55,6 +55,8 @@ def make_scheduler(optimizer, case):
     schedule = case.get("schedule", {"type": "constant"})
     if schedule["type"] == "onecycle":
         return lr_scheduler.OneCycleLR(optimizer, optimizer.param_groups[0]["lr"], case["train"]["steps"])
+    if ":" in schedule["type"]:
+        return make(schedule | dict(optimizer=optimizer))
     return lr_scheduler.StepLR(optimizer, schedule.get("step_size", 1), schedule.get("gamma", 1.0))
 
 

@@ -14,16 +14,19 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.contract import own_loops
 from tests.contract.cases import CASES, FOLLOWED, values_of
 from zerotrain.config.resolving import check_config
+from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator
@@ -98,11 +101,37 @@ def resume(config, checkpoint):
     return extra["result"]
 
 
+def tensor_bytes():
+    """Of all tensors that Python can reach, whoever holds them."""
+    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    storages = [getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr()}.values())
+
+
+def bytes_held(config):
+    """By each rank, between the last backward pass and its update."""
+    gc.collect()
+    before, job, held = tensor_bytes(), Job(config), []
+    with contextlib.closing(job.engine), job.batches() as batches:
+        job.step(next(batches))
+        job.step(next(batches), lambda phase: held.append(tensor_bytes()) if phase == "backward" else None)
+    return dict(bytes_by_rank=ranks.all_gather_object(held[-1] - before))
+
+
+def refusals(config):
+    with pytest.raises(InputError) as refusal:
+        Job(config)
+    return dict(refusal_by_rank=ranks.all_gather_object(str(refusal.value)))
+
+
 def run_case(backend, zero, name, arguments):
     case, values = CASES[name], values_of(name, backend=backend, zero=zero)
     if "gan" in case or "built" in case:
         return (own_loops.train_gan if "gan" in case else own_loops.train_with_built_optimizer)(case, values["engine"])
     config, checkpoint = check_config(values), arguments.out / f"{name}-{zero}"
+    if probe := {"never_trained": bytes_held, "lbfgs": refusals}.get(name):
+        return probe(config)
     if arguments.moved_from:
         return resume(config, arguments.moved_from / f"{name}-{(zero - 1) % 4}")
     result = begin(name, config, checkpoint)

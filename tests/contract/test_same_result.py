@@ -8,8 +8,10 @@ import torch
 from tests.contract import models
 from tests.contract.cases import CASES, EXACT, FOLLOWED, HALF, ROUNDED, SIMULATED, STEPS, is_slow, runs_on, values_of
 from tests.contract.plain import plain_run, train
+from tests.contract.updates import Tabled
 from tests.simulated_gpu.support import needs_simulator
 from zerotrain.config.resolving import check_config
+from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 
 _SLOW = [pytest.mark.slow, pytest.mark.ci]
@@ -105,6 +107,19 @@ def test_each_engine_uses_its_own_optimizer(launched, backend, ranks, zero, name
     }
     optimizer = launched(backend, ranks, zero, name)["run"]["optimizer"]
     assert optimizer.startswith(backend) and optimizer.endswith("." + expected[backend])
+
+
+@runs_of("never_trained")
+def test_a_frozen_parameter_costs_no_gradient_and_no_state(launched, backend, ranks, zero, name):
+    by_rank, engine = launched(backend, ranks, zero, name)["bytes_by_rank"], EngineConfig(backend, zero)
+    share = 1 / len(by_rank) if support.shards_frozen_weights(engine) else 1
+    # The least that could be added is a sharded gradient.
+    assert [held / Tabled.TABLE_BYTES for held in by_rank] == pytest.approx([share] * len(by_rank), abs=0.25)
+
+
+@runs_of("lbfgs")
+def test_an_optimizer_that_needs_a_closure_is_refused_on_every_rank(launched, backend, ranks, zero, name):
+    assert all("LBFGS needs a closure" in text for text in launched(backend, ranks, zero, name)["refusal_by_rank"])
 
 
 @runs_of("nonfinite", "fp16_weights_nonfinite")

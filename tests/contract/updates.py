@@ -51,6 +51,20 @@ class Staged(nn.Module):
         return squared_error(self.head(self.neck(self.backbone(batch["x"]))), batch)
 
 
+class Tabled(nn.Module):
+    """Nearly all of it is a frozen table."""
+
+    TABLE_BYTES = 4 * WIDTH * 2**14
+
+    def __init__(self):
+        super().__init__()
+        self.trunk, self.head = block(), nn.Linear(WIDTH, 1)
+        self.table = nn.Linear(WIDTH, 2**14, bias=False).requires_grad_(False)
+
+    def forward(self, batch):
+        return squared_error(self.head(self.table(self.trunk(batch["x"]))[:, :WIDTH]), batch)
+
+
 class RowWise(torch.optim.Optimizer):
     """A user's own class. It needs each tensor whole, and keeps a value per row, a scalar and a Python number."""
 
