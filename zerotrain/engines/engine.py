@@ -108,7 +108,7 @@ class Engine:
     ) -> StepResult:
         """Update the weights, unless any rank's loss, gradient or buffer is not finite.
 
-        `lr` is a rate for each group, or a new main rate, which all groups follow in proportion. Rates stay until changed.
+        `lr` is a rate for each group, or a new main rate that all groups follow in proportion. It stays until changed.
         """
         if self._pending is not None or len(self._losses) != self.config.accumulate:
             raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")

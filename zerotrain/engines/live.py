@@ -41,7 +41,10 @@ class LiveSource:
         return self._records.get(name)
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        run, slot = torch.empty(stop - start, dtype=self._forms[name][kind][1]), self._slots.get(name, {}).pop(kind, None)
+        run, slot = (
+            torch.empty(stop - start, dtype=self._forms[name][kind][1]),
+            self._slots.get(name, {}).pop(kind, None),
+        )
         wanted = ranks.all_gather(torch.tensor([start, stop])).tolist()
         move([Move(slot.values if slot else run[:0], self._runs[name, kind], run, wanted)])
         return run

@@ -51,7 +51,8 @@ def open_engine(
     done = transform(model, config)
     placement = Placement(model, config, done.lockstep, choose_units(model, config, done.recomputed))
     every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
-    state = State(model, entries, placement, Rules(settings, placement, every_name), ema and Average(ema.decay))
+    average = Average(ema.decay) if ema else None
+    state = State(model, entries, placement, Rules(settings, placement, every_name), average)
     if not state.trainable():
         raise InputError("The model has no trainable parameter.")
     earlier = take_state(settings.built, placement.faces) if settings.built else {}

@@ -45,7 +45,8 @@ class GatheredPasses(WholePasses):
         self.root.units.extend(self._gates)
         self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
         self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
-        self.lockstep.use_units(*([self._open_unit, self._close_unit] if self._gates else []))
+        actions: list[Any] = [self._open_unit, self._close_unit] if self._gates else []
+        self.lockstep.use_units(*actions)
         self._start_afresh()
 
     def backward(self) -> Any:
@@ -69,8 +70,8 @@ class GatheredPasses(WholePasses):
             gate.frozen = frozen
         loss, self.used = self._in_root(token, loss_of), set()
         for _, end, output in Graph(loss).used:
-            if gate := getattr(end, "gate", None):
-                self.used.add(gate.names[output - 1])
+            if hasattr(end, "gate"):
+                self.used.add(end.gate.names[output - 1])
             elif name := self._names.get(id(end.variable)):
                 raise InputError(
                     f"The model uses {name} through a reference that it kept, and that holds no weights once they are "

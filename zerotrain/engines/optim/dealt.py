@@ -121,8 +121,8 @@ class Dealt:
         for name in mine:
             weight = weights[name].view(placement.shapes[name])
             single, gradient = self._single(name, weight), gradients.pop(name).view_as(weight).mul_(update.factor)
-            idle_steps = update.count - single.count if name in self._counts_idle_steps else 0
-            weights[name], single.count = single.step(weight, gradient, idle_steps).reshape(-1), update.count + 1
+            idle_steps = update.earlier - single.count if name in self._counts_idle_steps else 0
+            weights[name], single.count = single.step(weight, gradient, idle_steps).reshape(-1), update.earlier + 1
         move(to_owner(name, update.pieces[name].weight, weights).back() for name in names)
 
     def _single(self, name: str, weight: torch.Tensor) -> _Single:

@@ -57,7 +57,9 @@ class Group:
 
     def set_momentum(self, momentum: float) -> None:
         if "betas" not in self.settings and "momentum" not in self.settings:
-            raise InputError(f"{self.key}: {self.cls.__name__} has no momentum to set. Turn that part of the schedule off.")
+            raise InputError(
+                f"{self.key}: {self.cls.__name__} has no momentum to set. Turn that part of the schedule off."
+            )
         betas = self.settings.get("betas")
         self.settings.update({"betas": (momentum, *betas[1:])} if betas else {"momentum": momentum})
 
@@ -68,7 +70,9 @@ class Group:
 
     def build(self, weights: list[torch.Tensor]) -> Any:
         # The class may keep counts in the containers among its settings.
-        own = {k: copy.deepcopy(v) if isinstance(v, list | dict | torch.Tensor) else v for k, v in self.current().items()}
+        own = {
+            k: copy.deepcopy(v) if isinstance(v, list | dict | torch.Tensor) else v for k, v in self.current().items()
+        }
         optimizer = self.cls([own | {"params": weights}], **self.arguments)
         vars(optimizer).update(self.attributes)
         return optimizer
@@ -116,7 +120,9 @@ def _group(config: OptimizerConfig, key: str, names: list[str]) -> Group:
         return Group(key, cls, {name: value for name, value in given.items() if name != first}, names)
     arguments: dict[str, Any] = {"lr": config.lr, "weight_decay": config.decay}
     if config.type == "sgd":
-        return Group(key, torch.optim.SGD, arguments | {"momentum": config.momentum, "nesterov": config.nesterov}, names)
+        return Group(
+            key, torch.optim.SGD, arguments | {"momentum": config.momentum, "nesterov": config.nesterov}, names
+        )
     arguments |= {"betas": config.betas, "eps": config.eps, "amsgrad": bool(config.amsgrad), "fused": True}
     cls, decoupled = (torch.optim.AdamW, True) if config.type == "adamw" else (torch.optim.Adam, False)
     return Group(key, cls, arguments, names, decoupled=None if config.amsgrad else decoupled)

@@ -49,7 +49,7 @@ class InPieces:
         return kept
 
     def load(self, name: str, piece: Piece, saved: Saved) -> None:
-        record, template, state = saved.optimizer(name)["state"], dict(self._template), {}
+        record, template, state = saved.optimizer(name)["state"], dict(self._template), dict[str, Any]()
         if "momentum_buffer" in record and "momentum" in self._group.settings:
             # A schedule may have turned the momentum on.
             template["momentum_buffer"] = piece.weight

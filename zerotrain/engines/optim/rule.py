@@ -11,12 +11,12 @@ from zerotrain.engines.contract import Piece
 
 
 class Update(NamedTuple):
-    """One step, as this rank sees it. `factor` unscales and clips the gradients, and `count` steps came before."""
+    """One step, as this rank sees it. `factor` unscales and clips the gradients, and `earlier` steps came before."""
 
     pieces: Mapping[str, Piece]
     gradients: Mapping[str, torch.Tensor]
     factor: float
-    count: int
+    earlier: int
 
 
 class Kept(NamedTuple):

@@ -18,7 +18,8 @@ from zerotrain.errors import InputError
 
 class Rules:
     def __init__(self, config: OptimizerConfig, placement: Placement, every_name: dict[str, str]) -> None:
-        self.config, self.idle, self.notes = config, config.idle or "skip", list[str]()
+        self.config, self.notes = config, list[str]()
+        self.idle: str = config.idle or "skip"
         self.groups: list[Group] = []
         # The parameters that are in some group, and the rules of those that may train now.
         self.covered: set[str] = set()
@@ -40,7 +41,7 @@ class Rules:
 
     def assign(self) -> None:
         """Give a rule to each parameter that the engine now makes gradients for."""
-        self.of, dealt, counting = {}, {}, set()
+        self.of, dealt, counting = {}, dict[str, Group](), set[str]()
         for group in self.groups:
             for name in (name for name in group.names if name in self._placement.trainable):
                 trial = self.trial(group, name)
