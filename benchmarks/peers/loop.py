@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from zerotrain.engines.optimizers import group_names
 
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.loader import load
 from zerotrain.data.stream import SampleStream
+from zerotrain.engines.optim.groups import group_names
 from zerotrain.engines.transforms.precision import autocast
 from zerotrain.runtime import devices, ranks
 from zerotrain.training.job import build_dataset, build_seeded

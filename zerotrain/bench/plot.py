@@ -10,7 +10,7 @@ from matplotlib.lines import Line2D
 from zerotrain.bench.rows import Row, peak_bytes, shown, varying
 from zerotrain.engines.support import BACKENDS
 
-_COLOURS = dict(zip(BACKENDS, itertools.cycle(["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"])))
+_COLOURS = dict[str, str](zip(BACKENDS, itertools.cycle(["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"])))
 _MARKERS = {0: "o", 1: "s", 2: "D", 3: "^"}
 _LABELS = {
     "precision": "{}",

@@ -81,7 +81,7 @@ class Placement:
         self.passes.hold([], set())
         for name, face in self.faces.items():
             face.grad, face.__dict__ = None, dict(self.attributes[name])
-            face.data = torch.zeros(()).expand(self.shapes[name])
+            face.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
         # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
         gc.collect()
         self.hold(trainable, FirstWeights(), self.parameters)

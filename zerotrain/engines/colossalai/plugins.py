@@ -85,8 +85,8 @@ class LowLevelZero(Boosted):
         self.wrapper.zero_grad()
 
     def refresh(self) -> None:
-        group = self.wrapper.dp_pg
-        bucket = TensorBucket(self.wrapper.pg_to_bucket_store[group].reduce_bucket_size)
+        ((group, store),) = self.wrapper.pg_to_bucket_store.items()
+        bucket = TensorBucket(store.reduce_bucket_size)
         for parameter in self.parameters.values():
             padded = self.wrapper._working_param_to_padded_working_param[parameter]
             piece = self._master(parameter).to(padded.device).to(padded.dtype)

@@ -68,7 +68,6 @@ class ZeroAdapter(DeepSpeedAdapter):
     def never_update(self, norm_method: str, infinite: Any) -> None:
         patch(self.zero, norm_method, lambda: infinite)
         patch(self.zero, "check_overflow", lambda *_args, **_kwargs: None)
-        patch(self.zero, "check_grad_overflow", True)
 
     def discard(self) -> None:
         self.engine.step()

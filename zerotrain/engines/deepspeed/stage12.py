@@ -4,7 +4,7 @@ import torch
 
 from zerotrain.engines.contract import Piece, Setup, flat
 from zerotrain.engines.deepspeed.base import ZeroAdapter, connect
-from zerotrain.engines.patching import patched
+from zerotrain.engines.patching import patch, patched
 from zerotrain.runtime import ranks
 
 
@@ -13,6 +13,8 @@ class Stage12(ZeroAdapter):
         setup.restore(setup.root, None)
         self.start(setup, connect(setup))
         self.never_update("scaled_global_norm", torch.tensor(torch.inf))
+        # In bf16 it would not look at the norm otherwise.
+        patch(self.zero, "check_grad_overflow", True)
         if not setup.engine.half_weights and setup.engine.offload == "none":
             self._drop_master_copy()
         self.mine = {name: p for name, p in self.parameters.items() if p._hp_mapping is not None}
