@@ -1,7 +1,6 @@
 """Runs zerotrain and its peers in turn, each in fresh ranks, under the same environment."""
 
 import argparse
-import functools
 import os
 import tempfile
 import time
@@ -10,13 +9,13 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from benchmarks.worker import Worker
+from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.runtime import host_memory, launching
-from zerotrain.session import run_on_new_ranks
 
 T = TypeVar("T")
 
@@ -69,32 +68,11 @@ class Arena:
 
 
 def _run(side: Side, work: Callable[[Config], T], config: Config, nproc: int, log: Path) -> T:
+    from benchmarks.peers.loop import peer_module
     from zerotrain.bench.fresh import run_fresh
 
-    launch: Any = functools.partial(_launch_bare, side) if side.bare else run_on_new_ranks
-    return run_fresh(launch, work, config, nproc, log)
-
-
-def _launch_bare(side: Side, work: Callable[[Config], object], config: Config, nproc: int) -> int:
-    from benchmarks.peers.loop import peer_module
-
-    support.check(config.engine, config.optimizer)
-    preload = [peer_module(config.engine.backend)]
-    return launching.run_ranks(functools.partial(_bare_rank, side, work, config), nproc, preload)
-
-
-def _bare_rank(side: Side, work: Callable[[Config], object], config: Config) -> None:
-    import torch
-
-    from zerotrain.runtime import console, failure, ranks
-
-    if side.allocator:
-        host_memory.tune_allocator(config.engine.allocator)
-    ranks.join(config.engine.timeout)
-    console.capture()
-    with failure.fail_together():
-        work(config)
-    torch.distributed.destroy_process_group()
+    preload = [peer_module(config.engine.backend)] if side.bare else []
+    return run_fresh(work, config, nproc, log, session.Setup(preload=preload, tunes_memory=side.allocator))
 
 
 def make_config(name: str, overrides: Mapping[str, Any], backend: str, zero: int) -> Config:

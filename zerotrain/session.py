@@ -1,45 +1,106 @@
-"""Runs a command's work on all ranks: under a launcher, on ranks started here, or in this process alone."""
+"""The one way to start or join ranks, choose the backend and apply a budget.
+
+torch reads its number of threads when it is imported, so that waits until the ranks' cores have been shared out.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from zerotrain.config.references import hide
-from zerotrain.config.resolving import with_engine
-from zerotrain.config.schema import Config
+from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engines import support
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, host_memory, launching
+from zerotrain.runtime import console, host_memory, launching, slurm
+
+if TYPE_CHECKING:
+    from zerotrain.training.start import TrainResult
 
 Work = Callable[[Config], object]
 
 
-def run_on_ranks(
-    work: Work, config: Config, nproc: int | None, stdout_is_reserved: bool = False, stop_on: Sequence[int] = ()
-) -> int:
-    """Return the exit status. `stop_on` are the signals that `work` takes as a request to stop."""
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """How the ranks' processes are set up.
+
+    `stop_on` are the signals that the work takes as a request to stop. `preload` replaces the trainer's modules as
+    those to import before ranks are forked. Without `tunes_memory`, allocation stays as it is in any other program.
+    """
+
+    stdout_is_reserved: bool = False
+    stop_on: Sequence[int] = ()
+    preload: Sequence[str] = ()
+    tunes_memory: bool = True
+
+
+_USUAL = Setup()
+
+
+def with_backend(config: Config) -> Config:
+    """The config's backend, or else that of the launcher in use."""
+    return dataclasses.replace(config, engine=_choose_backend(config.engine))
+
+
+def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
+    """Join the job that a launcher started, or make one of a single rank. The result names the ranks' backend."""
+    import torch
+
+    from zerotrain.runtime import ranks
+
+    console.show_messages()
+    if tunes_memory:
+        host_memory.tune_allocator(engine.allocator)
+    ranks.join(engine.timeout)
+    if slurm.is_task() and "OMP_NUM_THREADS" not in os.environ:
+        # torchrun would have limited the threads before the user's script imported torch.
+        launching.share_cores()
+        torch.set_num_threads(min(torch.get_num_threads(), int(os.environ["OMP_NUM_THREADS"])))
+    # Only the first host's processes descend from the launcher.
+    return dataclasses.replace(engine, backend=ranks.broadcast_object(_choose_backend(engine).backend))
+
+
+def train(config: Config, name: str, resume: bool | Path = False, finetune: Path | None = None) -> "TrainResult":
+    """Train on a joined rank, within `engine.memory`. `name` names the run folder if the config does not."""
+    from zerotrain.memory.budget import apply_budget
+    from zerotrain.training import start
+
+    return start.train(apply_budget(config, name, resume), name, resume, finetune)
+
+
+def run_on_ranks(work: Work, config: Config, nproc: int | None, setup: Setup = _USUAL) -> int:
+    """Run a command's work under a launcher, on `nproc` new ranks, or in this process. Return the exit status."""
     if nproc and launching.under_launcher():
         raise InputError("--nproc starts ranks, and a launcher has already done so. Leave out one of the two.")
-    if (nproc or 1) > 1:
-        return run_on_new_ranks(work, config, nproc or 1, stdout_is_reserved, stop_on)
-    support.check(config.engine, config.optimizer)
-    host_memory.prefer_huge_pages()
+    if nproc and nproc > 1:
+        return run_on_new_ranks(work, config, nproc, setup)
+    _prepare(config, setup)
     launching.share_cores()
-    _rank_main(work, config, stdout_is_reserved, stop_on)
+    _rank_main(work, config, setup)
     return 0
 
 
-def run_on_new_ranks(
-    work: Work, config: Config, nproc: int, stdout_is_reserved: bool = False, stop_on: Sequence[int] = ()
-) -> int:
+def run_on_new_ranks(work: Work, config: Config, nproc: int, setup: Setup = _USUAL) -> int:
     """Like `run_on_ranks`, but always in fresh processes, so it can be called again."""
-    support.check(config.engine, config.optimizer)
-    host_memory.prefer_huge_pages()
+    _prepare(config, setup)
     # Any optimizer imports torch._dynamo when it is made.
-    preload = ["zerotrain.training.start", "torch._dynamo", support.adapter_module(config.engine.backend)]
-    return launching.run_ranks(functools.partial(_rank_main, work, config, stdout_is_reserved, stop_on), nproc, preload)
+    usual = ["zerotrain.training.start", "torch._dynamo", support.adapter_module(config.engine.backend)]
+    return launching.run_ranks(functools.partial(_rank_main, work, config, setup), nproc, setup.preload or usual)
+
+
+@contextlib.contextmanager
+def inside_program(config: Config) -> Iterator[Config]:
+    """Join the job from a program that goes on afterwards, and give the config with the ranks' backend."""
+    from zerotrain.runtime import surroundings, watchdog
+
+    with surroundings.kept(), watchdog.watching(config.engine.timeout, interactive=True):
+        engine = join(config.engine)
+        with console.captured():
+            yield dataclasses.replace(config, engine=engine)
 
 
 def report(error: Exception) -> int:
@@ -56,17 +117,24 @@ def report(error: Exception) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
-def _rank_main(work: Work, config: Config, stdout_is_reserved: bool, stop_on: Sequence[int]) -> None:
+def _choose_backend(engine: EngineConfig) -> EngineConfig:
+    return dataclasses.replace(engine, backend=engine.backend or support.default_backend(launching.launcher_commands()))
+
+
+def _prepare(config: Config, setup: Setup) -> None:
+    support.check(config.engine, config.optimizer)
+    if setup.tunes_memory:
+        host_memory.prefer_huge_pages()
+
+
+def _rank_main(work: Work, config: Config, setup: Setup) -> None:
     import torch
 
-    from zerotrain.runtime import failure, ranks, watchdog
+    from zerotrain.runtime import failure, watchdog
 
-    console.show_messages()
-    with watchdog.watching(config.engine.timeout, stop_on) if stop_on else contextlib.nullcontext():
-        host_memory.tune_allocator(config.engine.allocator)
-        ranks.join(config.engine.timeout)
-        console.capture(stdout_is_reserved)
+    with watchdog.watching(config.engine.timeout, setup.stop_on) if setup.stop_on else contextlib.nullcontext():
+        engine = join(config.engine, setup.tunes_memory)
+        console.capture(setup.stdout_is_reserved)
         with failure.fail_together():
-            # Only the first host's processes descend from the launcher.
-            work(with_engine(config, backend=ranks.broadcast_object(config.engine.backend)))
+            work(dataclasses.replace(config, engine=engine))
     torch.distributed.destroy_process_group()

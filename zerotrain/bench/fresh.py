@@ -8,16 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from zerotrain import session
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import console, failure, ranks
 
 T = TypeVar("T")
 
-# Runs work on that many new ranks, and returns their exit status.
-Launch = Callable[[Callable[[Config], object], Config, int], int]
-
 UNSUPPORTED, OUT_OF_MEMORY, FAILED = "unsupported", "out of memory", "failed"
+_QUIET = session.Setup(stdout_is_reserved=True)
 
 
 class CellFailure(Exception):
@@ -26,13 +25,13 @@ class CellFailure(Exception):
         self.status, self.reason = status, reason
 
 
-def run_fresh(launch: Launch, work: Callable[[Config], T], config: Config, nproc: int, log: Path) -> T:
+def run_fresh(work: Callable[[Config], T], config: Config, nproc: int, log: Path, setup: session.Setup = _QUIET) -> T:
     """What `work` returns on rank 0. All that the ranks print is added to `log`."""
     with tempfile.TemporaryDirectory(prefix="zerotrain-") as name:
         folder = Path(name)
         try:
             with console.muted():
-                status = launch(functools.partial(_report, work, folder, log), config, nproc)
+                status = session.run_on_new_ranks(functools.partial(_report, work, folder, log), config, nproc, setup)
         except InputError as error:
             raise CellFailure(UNSUPPORTED, str(error)) from None
         if status == 0:

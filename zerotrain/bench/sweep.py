@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from zerotrain.bench.fresh import UNSUPPORTED, CellFailure, Launch, run_fresh
+from zerotrain.bench.fresh import UNSUPPORTED, CellFailure, run_fresh
 from zerotrain.bench.measure import Effort, Measurement, measure_job
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
@@ -51,7 +51,7 @@ def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> 
     return cells
 
 
-def sweep(cells: Sequence[Cell], launch: Launch, effort: Effort, repeats: int, folder: Path, profile: bool) -> None:
+def sweep(cells: Sequence[Cell], effort: Effort, repeats: int, folder: Path, profile: bool) -> None:
     """Fill in the cells. Repeats are interleaved, so that a busy spell of the machine falls on all alike."""
     # A thread must not be alive when ranks are forked.
     tqdm.monitor_interval = 0
@@ -65,6 +65,6 @@ def sweep(cells: Sequence[Cell], launch: Launch, effort: Effort, repeats: int, f
             threads = effort.threads or max(1, len(os.sched_getaffinity(0)) // nproc)
             work = functools.partial(measure_job, dataclasses.replace(effort, trace=trace, threads=threads))
             try:
-                cell.repeats.append(run_fresh(launch, work, cell.config, nproc, folder / "logs" / f"{cell.name}.log"))
+                cell.repeats.append(run_fresh(work, cell.config, nproc, folder / "logs" / f"{cell.name}.log"))
             except CellFailure as failure:
                 cell.failure = failure

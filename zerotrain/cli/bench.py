@@ -1,7 +1,6 @@
 """Measure memory and throughput over backends, stages and other settings, each in fresh processes."""
 
 import argparse
-import functools
 import os
 import sys
 import time
@@ -9,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.resolving import check_config
@@ -43,12 +43,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from zerotrain.runtime import console, host_memory, launching
-    from zerotrain.session import run_on_new_ranks
 
     if launching.under_launcher():
         raise InputError("bench starts its own ranks. Run it without a launcher, and give --nproc.")
     values = options.config_values(arguments)
-    axes = _axes(arguments, options.with_backend(check_config(values)))
+    axes = _axes(arguments, session.with_backend(check_config(values)))
     folder = _make_folder(arguments)
     threads = os.environ.get("OMP_NUM_THREADS", "")
     # Both must come before torch is imported.
@@ -59,8 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     cells = sweep.make_cells(values, axes)
     effort = measure.Effort(arguments.steps, arguments.warmup, int(threads) if threads.isdigit() else None)
-    launch = functools.partial(run_on_new_ranks, stdout_is_reserved=True)
-    sweep.sweep(cells, launch, effort, arguments.repeats, folder.absolute(), arguments.profile)
+    sweep.sweep(cells, effort, arguments.repeats, folder.absolute(), arguments.profile)
     results = [rows.make_row(cell) for cell in cells]
     table, document = _write(results, arguments, folder)
     console.print_result(document if arguments.json else table)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from pathlib import Path
 
+from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_scores
 from zerotrain.config.resolving import check_config, with_engine
@@ -22,8 +23,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zerotrain.session import run_on_ranks
-
     config = check_config(options.config_values(arguments))
     if config.data.val is None:
         raise InputError(f"{arguments.config} has no data.val to evaluate on.")
@@ -31,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
         # There is no optimizer to run, and torch starts fastest.
         config = with_engine(config, backend="torch")
     work = functools.partial(_evaluate, arguments.weights, arguments.results, arguments.draw, arguments.json)
-    return run_on_ranks(work, options.with_backend(config), arguments.nproc, stdout_is_reserved=arguments.json)
+    setup = session.Setup(stdout_is_reserved=arguments.json)
+    return session.run_on_ranks(work, session.with_backend(config), arguments.nproc, setup)
 
 
 def _evaluate(weights: Path, results: Path | None, drawings: Path | None, as_json: bool, config: Config) -> None:

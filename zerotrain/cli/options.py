@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from zerotrain import session
 from zerotrain.config.files import DEFAULT_CONFIG, find_config, is_runner_config, read_config
-from zerotrain.config.resolving import check_config, override, parse_overrides, with_engine
+from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.errors import InputError
@@ -85,14 +86,7 @@ def config_values(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_config(arguments: argparse.Namespace) -> Config:
-    return with_backend(check_config(config_values(arguments)))
-
-
-def with_backend(config: Config) -> Config:
-    """The flag, else the config, else the launcher in use."""
-    from zerotrain.runtime import launching
-
-    return with_engine(config, backend=config.engine.backend or support.default_backend(launching.launcher_commands()))
+    return session.with_backend(check_config(config_values(arguments)))
 
 
 def run_name(arguments: argparse.Namespace) -> str:

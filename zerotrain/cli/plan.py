@@ -6,6 +6,7 @@ import functools
 import itertools
 from typing import TYPE_CHECKING, Any
 
+from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.resolving import with_engine
@@ -30,15 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from zerotrain.runtime import launching
-    from zerotrain.session import run_on_new_ranks, run_on_ranks
 
     if launching.under_launcher():
         raise InputError("plan needs one process only. Run it without a launcher, and give --nproc.")
     config = options.load_config(arguments)
     work = functools.partial(_plan, config, arguments.nproc, arguments.device, arguments.json)
     # The probe's one rank starts as the run's ranks will, since a forked process has less of its libraries resident.
-    start = run_on_ranks if arguments.nproc == 1 else run_on_new_ranks
-    return start(work, with_engine(config, zero=0, offload="none", half_weights=False), 1, stdout_is_reserved=True)
+    start = session.run_on_ranks if arguments.nproc == 1 else session.run_on_new_ranks
+    plainest = with_engine(config, zero=0, offload="none", half_weights=False)
+    return start(work, plainest, 1, session.Setup(stdout_is_reserved=True))
 
 
 def _plan(config: Config, ranks: int, device: str | None, as_json: bool, _own: Config) -> None:

@@ -4,8 +4,8 @@ import argparse
 import functools
 from pathlib import Path
 
+from zerotrain import session
 from zerotrain.cli import options
-from zerotrain.config.schema import Config
 from zerotrain.runtime import signals
 
 
@@ -27,15 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with signals.exiting_cleanly():
-        from zerotrain.session import run_on_ranks
-
-        config = options.load_config(arguments)
-        work = functools.partial(_train, options.run_name(arguments), arguments.resume, arguments.finetune)
-        return run_on_ranks(work, config, arguments.nproc, stop_on=signals.STOP_SIGNALS)
-
-
-def _train(name: str, resume: bool | Path, finetune: Path | None, config: Config) -> None:
-    from zerotrain.memory.budget import apply_budget
-    from zerotrain.training.start import train
-
-    train(apply_budget(config, name, resume), name, resume, finetune)
+        name = options.run_name(arguments)
+        work = functools.partial(session.train, name=name, resume=arguments.resume, finetune=arguments.finetune)
+        setup = session.Setup(stop_on=signals.STOP_SIGNALS)
+        return session.run_on_ranks(work, options.load_config(arguments), arguments.nproc, setup)

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.resolving import with_engine
@@ -58,14 +59,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _verify(config: Config, nproc: int, arguments: argparse.Namespace) -> dict[str, Any]:
     from zerotrain.runtime import launching
-    from zerotrain.session import run_on_new_ranks
 
     row = {"backend": config.engine.backend, "zero": config.engine.zero}
     if reason := support.refusal(config.engine, config.optimizer):
         return row | {"result": "refused", "reason": reason}
     with tempfile.TemporaryDirectory(prefix="zerotrain-verify-") as name:
         folder = Path(name)
-        status = run_on_new_ranks(functools.partial(_record, folder, arguments.steps), config, nproc, True)
+        work = functools.partial(_record, folder, arguments.steps)
+        status = session.run_on_new_ranks(work, config, nproc, session.Setup(stdout_is_reserved=True))
         # In a process of its own, the plain loop meets no process group and nothing that an engine has patched.
         status = status or launching.run_ranks(
             functools.partial(_compare, folder, config, nproc, arguments.tolerance), 1
