@@ -8,18 +8,15 @@ high-water mark of resident size, the highest of any rank. An idle rank has load
 
 import argparse
 import functools
-import json
-import multiprocessing
 import tempfile
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
+from zerotrain import session
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
-from zerotrain.runtime import host_memory
-from zerotrain.session import run_on_ranks
+from zerotrain.runtime import answers, children, host_memory
 
 FULL_3DSSD = {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "data.batch_size_per_rank": 2}
 BATCH_16 = {"data.batch_size_per_rank": 16}
@@ -40,7 +37,7 @@ CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
 }
 
 
-def plan_and_train(result: Path, config: Config) -> None:
+def plan_and_train(config: Config) -> list[float]:
     from zerotrain.memory.planner import KEYS, make_plan
     from zerotrain.memory.probe import warm_up
     from zerotrain.runtime import console, ranks
@@ -52,24 +49,23 @@ def plan_and_train(result: Path, config: Config) -> None:
     predicted = make_plan(config, KEYS, ranks.size(), on_gpu=False).leanest.memory.peak if ranks.rank() == 0 else 0
     train(config, "accuracy")
     measured = max(ranks.all_gather_object(host_memory.peak_resident_bytes()))
-    if ranks.rank() == 0:
-        result.write_text(json.dumps([size / 2**20 for size in (idle, predicted, measured)]))
+    return [size / 2**20 for size in (idle, predicted, measured)]
+
+
+def run_as_the_command(config: Config, ranks: int) -> list[float]:
+    """One rank is the command's own process, with more of its libraries resident than a forked one."""
+    if ranks > 1:
+        return session.call_on_new_ranks(plan_and_train, config, ranks)
+    return answers.collect(functools.partial(session.run_on_ranks, config=config, nproc=1), plan_and_train)
 
 
 def run_case(name: str) -> str:
     source, ranks, backend, zero, keys = CASES[name]
     with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
         run = {"train.steps": 2, "data.val": None, "evaluation": {}, "checkpoint": {}, "work_dir": f"{folder}/run"}
         engine = {"engine.backend": backend, "engine.zero": zero, "engine.allocator": "lean"}
         config = check_config(override(read_config(find_config(source)), run | engine | keys))
-        work = functools.partial(plan_and_train, result)
-        process = multiprocessing.get_context("fork").Process(target=run_on_ranks, args=(work, config, ranks))
-        process.start()
-        process.join()
-        if not result.exists():
-            raise SystemExit(f"{name} failed.")
-        idle, predicted, measured = json.loads(result.read_text())
+        idle, predicted, measured = children.call(functools.partial(run_as_the_command, config, ranks))
     pairs = [(predicted, measured), (predicted - idle, measured - idle)]
     figures = " | ".join(f"{ours:,.0f} | {true:,.0f} | {ours / true - 1:+.1%}" for ours, true in pairs)
     return f"| {name} | {backend} {zero} | {ranks} | {figures} |"

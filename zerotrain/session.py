@@ -10,17 +10,18 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from zerotrain.config.references import hide
 from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engines import support
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, host_memory, launching, slurm
+from zerotrain.runtime import answers, console, host_memory, launching, slurm
 
 if TYPE_CHECKING:
     from zerotrain.training.start import TrainResult
 
+T = TypeVar("T")
 Work = Callable[[Config], object]
 
 
@@ -92,6 +93,12 @@ def run_on_new_ranks(work: Work, config: Config, nproc: int, setup: Setup = _USU
     return launching.run_ranks(functools.partial(_rank_main, work, config, setup), nproc, setup.preload or usual)
 
 
+def call_on_new_ranks(work: Callable[[Config], T], config: Config, nproc: int, setup: Setup = _USUAL) -> T:
+    """What `work` returns on rank 0 of fresh ranks. Raises `answers.ChildFailure`."""
+    start = functools.partial(run_on_new_ranks, config=config, nproc=nproc, setup=setup)
+    return answers.collect(start, functools.partial(_of_rank_0, work))
+
+
 @contextlib.contextmanager
 def inside_program(config: Config) -> Iterator[Config]:
     """Join the job from a program that goes on afterwards, and give the config with the ranks' backend."""
@@ -125,6 +132,13 @@ def _prepare(config: Config, setup: Setup) -> None:
     support.check(config.engine, config.optimizer)
     if setup.tunes_memory:
         host_memory.prefer_huge_pages()
+
+
+def _of_rank_0(work: Callable[[Config], T], config: Config) -> T | None:
+    from zerotrain.runtime import ranks
+
+    result = work(config)
+    return result if ranks.rank() == 0 else None
 
 
 def _rank_main(work: Work, config: Config, setup: Setup) -> None:

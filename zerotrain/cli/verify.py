@@ -1,24 +1,15 @@
 """Show that each engine and stage trains this model as plain torch does, in fp32."""
 
 import argparse
-import dataclasses
-import functools
-import json
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
-from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.resolving import with_engine
-from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.errors import InputError
 
 _MEASURES = ("loss", "grad_norm", "gradients", "weights")
-_RESULT = "comparison.json"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from zerotrain.runtime import devices
+    from zerotrain.verify.cases import verify_case
 
     config = with_engine(options.load_config(arguments), precision="fp32", half_weights=False, tf32=False, memory=None)
     nproc = arguments.nproc or (1 if devices.count() == 1 else 2)
@@ -51,47 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(support.refusal(cases[0].engine, cases[0].optimizer))
     rows = []
     for case in tqdm(cases, "verifying", leave=False, disable=None):
-        rows.append(_verify(case, nproc, arguments))
+        rows.append(verify_case(case, nproc, arguments.steps, arguments.tolerance))
     passed = all(row["result"] in ("same", "refused") for row in rows)
     print(format_json({"passed": passed, "ranks": nproc, "results": rows}) if arguments.json else _report(rows))
     return 0 if passed else 1
-
-
-def _verify(config: Config, nproc: int, arguments: argparse.Namespace) -> dict[str, Any]:
-    from zerotrain.runtime import launching
-
-    row = {"backend": config.engine.backend, "zero": config.engine.zero}
-    if reason := support.refusal(config.engine, config.optimizer):
-        return row | {"result": "refused", "reason": reason}
-    with tempfile.TemporaryDirectory(prefix="zerotrain-verify-") as name:
-        folder = Path(name)
-        work = functools.partial(_record, folder, arguments.steps)
-        status = session.run_on_new_ranks(work, config, nproc, session.Setup(stdout_is_reserved=True))
-        # In a process of its own, the plain loop meets no process group and nothing that an engine has patched.
-        status = status or launching.run_ranks(
-            functools.partial(_compare, folder, config, nproc, arguments.tolerance), 1
-        )
-        if status == 2:
-            # Bad input has been shown, and would only be shown again.
-            sys.exit(status)
-        if status:
-            return row | {"result": "FAILED", "reason": "it stopped with the error above"}
-        found = json.loads((folder / _RESULT).read_text())
-    return row | {"result": "DIFFERS" if found["first_departure"] else "same"} | found
-
-
-def _record(folder: Path, steps: int, config: Config) -> None:
-    from zerotrain.verify.record import record
-
-    record(folder, steps, config)
-
-
-def _compare(folder: Path, config: Config, nproc: int, tolerance: float) -> None:
-    from zerotrain.runtime import console
-    from zerotrain.verify.compare import compare
-
-    console.silence()
-    (folder / _RESULT).write_text(json.dumps(dataclasses.asdict(compare(folder, config, nproc, tolerance))))
 
 
 def _report(rows: list[dict[str, Any]]) -> str:

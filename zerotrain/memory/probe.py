@@ -7,12 +7,8 @@ import functools
 import gc
 import importlib
 import multiprocessing
-import pickle
-import tempfile
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +33,7 @@ from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
 from zerotrain.runtime import children, console, devices, host_memory, seeds
+from zerotrain.runtime.answers import ChildFailure
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.job import build_dataset, build_seeded
 
@@ -184,27 +181,16 @@ def _resident_by_file() -> dict[str, int]:
 
 def _in_child(work: Callable[[], Any]) -> Any:
     """What `work` returns in another process with what that then holds and its peak, or else the error to raise."""
-    with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
-        answer = Path(folder, "answer")
-        child = children.start_child(functools.partial(_child_main, work, answer), Path(folder, "work"))
-        try:
-            child.join()
-        finally:
-            child.kill()
-        if child.exitcode == 0:
-            return pickle.loads(answer.read_bytes())
-    return InputError(f"The memory probe ended with status {child.exitcode}. One sample may not fit this machine.")
+    try:
+        return children.call(functools.partial(_child_main, work))
+    except ChildFailure as failure:
+        ended = f"The memory probe ended with status {failure.status}. One sample may not fit this machine."
+        return failure.error if isinstance(failure.error, Exception) else InputError(ended)
 
 
-def _child_main(work: Callable[[], Any], answer: Path) -> None:
+def _child_main(work: Callable[[], Any]) -> tuple[Any, dict[str, int], int]:
     # As in a loader's worker: OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
-    try:
-        with console.muted():
-            console.silence()
-            result: Any = work(), _resident_by_file(), host_memory.peak_resident_bytes()
-    except InputError as error:
-        result = error
-    except Exception:
-        result = RuntimeError(f"The model failed in the memory probe:\n{traceback.format_exc()}")
-    answer.write_bytes(pickle.dumps(result))
+    with console.muted():
+        console.silence()
+        return work(), _resident_by_file(), host_memory.peak_resident_bytes()

@@ -7,18 +7,43 @@ import os
 import pickle
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import cloudpickle
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices
+from zerotrain.runtime import answers
+
+T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
 _RUN = "import pickle, sys; file = open(sys.argv[1], 'rb'); sys.path, sys.argv = pickle.load(file); pickle.load(file)()"
+
+
+def call(work: Callable[[], T]) -> T:
+    """What `work` returns in a child. Raises `answers.ChildFailure`, and the child prints nothing of that error."""
+    return answers.collect(_run_to_its_end, work)
+
+
+def _run_to_its_end(work: Callable[[], None]) -> int:
+    with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
+        child = start_child(functools.partial(_without_traceback, work), Path(folder, "work"))
+        try:
+            child.join()
+        finally:
+            child.kill()
+    return child.exitcode or 0
+
+
+def _without_traceback(work: Callable[[], None]) -> None:
+    try:
+        work()
+    except Exception:
+        sys.exit(1)
 
 
 def start_child(work: Callable[[], Any], scratch: Path) -> BaseProcess:
@@ -26,12 +51,21 @@ def start_child(work: Callable[[], Any], scratch: Path) -> BaseProcess:
 
     multiprocessing's own spawn would run the user's script again, and takes no lambda or class from a config.
     """
-    if devices.on_gpu():
+    if _may_hold_cuda():
         _write(work, scratch)
         work = functools.partial(os.execv, sys.executable, [sys.executable, "-P", "-c", _RUN, str(scratch)])
     child = multiprocessing.get_context("fork").Process(target=_main, args=(work, os.getpid()))
     child.start()
     return child
+
+
+def _may_hold_cuda() -> bool:
+    """Importing torch just to ask would fix its number of threads before the ranks' cores are shared out."""
+    if "torch" not in sys.modules:
+        return False
+    from zerotrain.runtime import devices
+
+    return devices.on_gpu()
 
 
 def _write(work: Callable[[], Any], path: Path) -> None:

@@ -1,13 +1,13 @@
 """Translates optim_wrapper, param_scheduler and auto_scale_lr."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
+import functools
 from typing import Any
 
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack
 from zerotrain.integrations.mmengine.section import Section, type_name
-from zerotrain.runtime import console
+from zerotrain.runtime import children, console
+from zerotrain.runtime.answers import ChildFailure
 
 Values = dict[str, Any]
 
@@ -101,8 +101,12 @@ def _schedulers(runner: Section, optimizer: Values) -> list[Values]:
 
 def _groups(model: Values, wrapper: Values) -> tuple[list[Values], list[str]]:
     """It takes the model to tell its groups. A child builds it, since a process that has used torch cannot fork."""
-    with console.muted(), ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(_groups_in_child, model, wrapper).result()
+    try:
+        with console.muted():
+            return children.call(functools.partial(_groups_in_child, model, wrapper))
+    except ChildFailure as failure:
+        ended = f"Building the model for optim_wrapper.paramwise_cfg ended with status {failure.status}."
+        raise failure.error or InputError(ended) from None
 
 
 def _groups_in_child(model: Values, wrapper: Values) -> tuple[list[Values], list[str]]:

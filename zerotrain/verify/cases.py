@@ -1,0 +1,45 @@
+"""Verifies one engine and stage: its ranks record some steps, and the plain loop follows them."""
+
+import dataclasses
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from zerotrain import session
+from zerotrain.config.schema import Config
+from zerotrain.engines import support
+from zerotrain.runtime import answers, console, launching
+
+
+def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dict[str, Any]:
+    """A row of the report."""
+    row = {"backend": config.engine.backend, "zero": config.engine.zero}
+    if reason := support.refusal(config.engine, config.optimizer):
+        return row | {"result": "refused", "reason": reason}
+    with tempfile.TemporaryDirectory(prefix="zerotrain-verify-") as name:
+        folder, setup = Path(name), session.Setup(stdout_is_reserved=True)
+        try:
+            session.call_on_new_ranks(functools.partial(_record, folder, steps), config, nproc, setup)
+            # In a process of its own, the plain loop meets no process group and nothing that an engine has patched.
+            compare = functools.partial(_compare, folder, config, nproc, tolerance)
+            found: dict[str, Any] = answers.collect(functools.partial(launching.run_ranks, count=1), compare)
+        except answers.ChildFailure as failure:
+            if failure.status == 2:
+                # Bad input has been shown, and would only be shown again.
+                raise SystemExit(failure.status) from None
+            return row | {"result": "FAILED", "reason": "it stopped with the error above"}
+    return row | {"result": "DIFFERS" if found["first_departure"] else "same"} | found
+
+
+def _record(folder: Path, steps: int, config: Config) -> None:
+    from zerotrain.verify.record import record
+
+    record(folder, steps, config)
+
+
+def _compare(folder: Path, config: Config, nproc: int, tolerance: float) -> dict[str, Any]:
+    from zerotrain.verify.compare import compare
+
+    console.silence()
+    return dataclasses.asdict(compare(folder, config, nproc, tolerance))
