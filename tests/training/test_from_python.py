@@ -53,3 +53,36 @@ def test_it_logs_as_the_command_does_and_leaves_the_program_as_it_was(project):
     assert done.stderr.count("my own line") == 7 and done.stderr.endswith("the end\n")
     assert "caught: the dashboard is down" in done.stdout and "step_00000003 stands" in done.stdout
     assert project.saved("broken") == [3]
+
+
+ON_TWO_RANKS = """
+import os, time
+import zerotrain
+from tests import toy
+
+def net():
+    if os.environ["RANK"] == "1":
+        raise OSError("no weights on this host")
+    return toy.Net()
+
+def train(**model):
+    data = dict(train=toy.Points(), batch_size=6)
+    zerotrain.train(dict(model=model, data=data, train=dict(steps=2, tensorboard=False)), work_dir="run")
+
+try:
+    train(type="tests.toy:Net", widht=3)
+except zerotrain.InputError:
+    print("all can catch it", flush=True)
+try:
+    train(type="__main__:net")
+except OSError:
+    time.sleep(600)
+"""
+
+
+def test_a_rank_that_raises_alone_does_not_leave_the_others_waiting(project):
+    (project.folder / "program.py").write_text(ON_TWO_RANKS)
+    launcher = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", launch.free_port()]
+    done = launch.run(*launcher, "program.py", cwd=project.folder, ok=False, timeout=200)
+    assert done.stdout.count("all can catch it") == 2
+    assert done.stderr.count("error: rank 1 failed") == 1 and "OSError: no weights on this host" in done.stderr

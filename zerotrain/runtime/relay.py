@@ -24,10 +24,14 @@ class Relay(threading.Thread):
         self.watch, self._prefix = watch, f"relay{next(_relays)}"
         self._dismissed, self._asking = threading.Event(), False
         self._places: dict[int, str] = {}
+        # The error with which this rank leaves the run.
+        self.last_word: str | None = None
 
     def run(self) -> None:
-        store = None
-        while not self._dismissed.wait(_POLL_SECONDS):
+        store, is_last = None, False
+        while not is_last:
+            if (is_last := self._dismissed.wait(_POLL_SECONDS)) and not self.last_word:
+                return
             # The store may have gone with a rank or a launcher.
             with contextlib.suppress(RuntimeError):
                 if ranks.has_joined() and ranks.size() > 1:
@@ -57,6 +61,10 @@ class Relay(threading.Thread):
             store.compare_set("stop", "", str(watch.stop_signal))
         if watch.error:
             store.compare_set("failing", "", "yes")
+        if self.last_word:
+            store.compare_set("raised", "", self.last_word)
+        if not watch.peers_error and store.check(["raised"]):
+            watch.peers_error = store.get("raised").decode()
         if store.check(["stop"]):
             watch.hear(int(store.get("stop")))
         if not watch.failing and store.check(["failing"]):

@@ -28,6 +28,8 @@ class Watch:
     failing: bool = False
     # While user code runs that may be broken off: whether a stop can do without its result.
     dispensable: bool | None = None
+    # The error that another rank has raised to its program, and so has left the run with.
+    peers_error: str | None = None
     standing: Callable[[], str] = str
     doing: str = "starting"
     # When that began. The clock stands still during start-up, which may build kernels and index data.

@@ -23,6 +23,8 @@ _ECHO_SECONDS = 2.0
 _SLACK_SECONDS = 3.0
 # How long it may take to find out where the ranks stand, and to say so.
 _REPORT_SECONDS = 10.0
+# How long a rank waits for one that has raised an error. If all raise it, none waits that long.
+_DESERTED_SECONDS = 5.0
 
 
 _current = Watch()
@@ -39,6 +41,7 @@ def watching(
     """Every rank enters this, even before it joins the job.
 
     A second Ctrl-C interrupts at once. In an `interactive` program, such as a notebook, so does one during start-up.
+    If the body raises on one rank, the ranks that then wait for it show its error and end.
     """
     global _current
     _current = watch = Watch(timeout)
@@ -57,6 +60,9 @@ def watching(
         dog.start()
         try:
             yield watch
+        except Exception as error:
+            dog.relay.last_word = failure.explain(error)
+            raise
         finally:
             dog.dismissed = True
             bell.send(b"\0")
@@ -86,21 +92,22 @@ class _Dog(threading.Thread):
         super().__init__(daemon=True)
         self.watch, self.listener, self.stop_signals = watch, listener, stop_signals
         self.dismissed = False
-        self._launcher, self._relay = launching.launcher_pid(), Relay(watch)
+        self._launcher, self.relay = launching.launcher_pid(), Relay(watch)
         self._wait: tuple[object, float] = None, 0.0
+        self._busy_at = time.monotonic()
         self._resetting = threading.Lock()
         # The very first piece of work may freeze before this thread gets another turn.
         watch.on_clock_start = self._reset_last_resort
 
     def run(self) -> None:
-        self._relay.start()
+        self.relay.start()
         while not self.dismissed:
             self._listen()
             self._reset_last_resort()
             if not self.dismissed:
                 self._act()
         self._reset_last_resort()
-        self._relay.dismiss()
+        self.relay.dismiss()
 
     def _reset_last_resort(self) -> None:
         """This thread cannot act while native code holds Python's lock, but faulthandler's own can."""
@@ -124,9 +131,13 @@ class _Dog(threading.Thread):
         if watch.starting and watch.stop_signal and time.monotonic() - watch.alarmed_at > _SLACK_SECONDS:
             signals.say_nothing_lost(watch.stop_signal, console.terminal())
             failure.leave(0)
+        if not watch.peers_error or not whereabouts.is_waiting(watch):
+            self._busy_at = time.monotonic()
+        elif time.monotonic() - self._busy_at > _DESERTED_SECONDS:
+            failure.fail(TrainingError(watch.peers_error))
         late, limit = watch.overdue(watch.since or self._waiting_since())
         if late > _SLACK_SECONDS:
-            error = watch.error or TrainingError(f"No progress {limit}: {self._relay.everyones_place()}")
+            error = watch.error or TrainingError(f"No progress {limit}: {self.relay.everyones_place()}")
             error.add_note(watch.standing())
             failure.fail(error)
         elif late > 0 and watch.dispensable is not None:

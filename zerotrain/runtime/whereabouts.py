@@ -18,19 +18,28 @@ _COLLECTIVES = (*_ENGINES, *(f"/torch/{part}/" for part in ("distributed", "auto
 
 def place(watch: Watch) -> str:
     """What the watched thread is doing, with the last calls that it made outside the trainer and its libraries."""
-    stack = traceback.extract_stack(sys._current_frames()[watch.thread.ident or 0])
-    if any(part in stack[-1].filename for part in _COLLECTIVES):
+    if is_waiting(watch):
         return f"{WAITING} while {watch.doing}"
+    stack = traceback.extract_stack(_frame(watch))
     outermost = next((i for i, frame in enumerate(stack) if frame.filename.startswith(_LOOP)), 0)
     own = [frame for frame in stack[outermost:] if _is_users(frame.filename)]
     calls = "".join(traceback.format_list(own[-_CALLS_SHOWN:])).rstrip()
     return f"is stuck while {watch.doing}" + (f":\n{calls}" if calls else "")
 
 
+def is_waiting(watch: Watch) -> bool:
+    """Whether the watched thread is in an engine or a collective, and so may be waiting for other ranks."""
+    return any(part in _frame(watch).f_code.co_filename for part in _COLLECTIVES)
+
+
 def collective(watch: Watch) -> FrameType | None:
     """The call in which the watched thread waits for other ranks, if it does."""
-    frame = sys._current_frames()[watch.thread.ident or 0]
+    frame = _frame(watch)
     return frame if frame.f_code.co_filename.endswith("distributed_c10d.py") else None
+
+
+def _frame(watch: Watch) -> FrameType:
+    return sys._current_frames()[watch.thread.ident or 0]
 
 
 def _is_users(file: str) -> bool:
