@@ -39,10 +39,10 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name) if (module, name) in _NEEDED_FOR_TENSORS else _Inert
 
 
-def read_torch_file(path: Path, skip_objects: bool) -> dict[str, torch.Tensor]:
+def load_torch_file(path: Path, skip_objects: bool) -> Any:
     """Objects that only their own code could rebuild are passed over with `skip_objects`, and refused without."""
     try:
-        content = _load(path, skip_objects)
+        return _load(path, skip_objects)
     except pickle.UnpicklingError as error:
         culprit = next((line.strip() for line in str(error).splitlines() if "Unsupported" in line), "")
         raise InputError(
@@ -51,6 +51,11 @@ def read_torch_file(path: Path, skip_objects: bool) -> dict[str, torch.Tensor]:
         ) from None
     except Exception as error:
         raise InputError(f"{path} is not a whole torch file: {type(error).__name__}: {error}") from None
+
+
+def read_torch_file(path: Path, skip_objects: bool) -> dict[str, torch.Tensor]:
+    """The state_dict among what the file holds."""
+    content = load_torch_file(path, skip_objects)
     while isinstance(content, Mapping) and (keys := [k for k in _WRAPPERS if isinstance(content.get(k), Mapping)]):
         content = content[keys[0]]
     items = content.items() if isinstance(content, Mapping) else ()

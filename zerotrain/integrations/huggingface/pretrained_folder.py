@@ -3,8 +3,7 @@
 import logging
 from typing import Any
 
-from safetensors.torch import load_file
-
+from zerotrain.checkpoint.sources import read_state_dict
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface.loading import load_pretrained
 from zerotrain.integrations.huggingface.model import HuggingFaceModel
@@ -24,7 +23,7 @@ class PretrainedFolder:
 
     def after_train(self, run: Any) -> None:
         if run.rank == 0:
-            folder, weights = run.work_dir / "huggingface", load_file(run.work_dir / "model.safetensors")
+            folder, weights = run.work_dir / "huggingface", read_state_dict(run.work_dir / "model.safetensors")
             for name, entry in run.engine.state.entries.items():
                 # save_pretrained tells tied weights by their shared memory.
                 weights |= dict.fromkeys(entry.aliases, weights[name])

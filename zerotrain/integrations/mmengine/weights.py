@@ -1,58 +1,25 @@
 """Reads `load_from`. A Runner's checkpoint pickles its logs beside the weights, which torch's safe loader refuses."""
 
 import logging
-import pickle
-import types
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
+from zerotrain.checkpoint.sources import read_state_dict
+from zerotrain.checkpoint.torch_file import load_torch_file
 from zerotrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_NEEDED_FOR_TENSORS = {
-    ("collections", "OrderedDict"),
-    ("torch._utils", "_rebuild_tensor_v2"),
-    ("torch._utils", "_rebuild_parameter"),
-}
-
-
-class _Inert(dict[Any, Any]):
-    """Stands in for every other class and function that a file names, so that none of them runs."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-
-    def __init__(self, *_args: Any, **_kwargs: Any) -> None:
-        super().__init__()
-
-    def _ignore(self, *_args: Any) -> None:
-        return None
-
-    __setstate__ = __call__ = append = extend = _ignore
-
-
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        return super().find_class(module, name) if (module, name) in _NEEDED_FOR_TENSORS else _Inert
-
 
 def _read_local(filename: str, map_location: Any = None) -> Any:
     path = Path(filename).expanduser()
-    if not path.is_file():
-        raise InputError(f"The weights file {path} does not exist.")
-    restricted = types.ModuleType("restricted_pickle")
-    vars(restricted).update(Unpickler=_Unpickler, load=lambda file, **settings: _Unpickler(file, **settings).load())
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        return torch.load(path, map_location="cpu", pickle_module=restricted, weights_only=False)
-    except (pickle.UnpicklingError, SafetensorError, RuntimeError, EOFError, OSError, ValueError) as error:
-        raise InputError(f"{path} is not a whole weights file: {error}") from None
+    if path.is_file() and path.suffix != ".safetensors":
+        # A model's own init_weights may look for its tensors under any key.
+        return load_torch_file(path, skip_objects=True)
+    return read_state_dict(path)
 
 
 def safe_loader() -> Any:
