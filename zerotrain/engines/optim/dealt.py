@@ -77,7 +77,7 @@ class Dealt:
         """In each round every rank gets a batch of its tensors, so all compute at once."""
         names = sorted(names, key=self._numel, reverse=True)
         queues = [
-            batches(((n, self._numel(n)) for n in names if self._owners[n] == rank), self._placement.batch_size)
+            batches([(n, self._numel(n)) for n in names if self._owners[n] == rank], self._placement.batch_size)
             for rank in range(ranks.size())
         ]
         for hands in itertools.zip_longest(*queues, fillvalue=[]):
