@@ -10,7 +10,8 @@ from zerotrain.version import __version__
 
 if TYPE_CHECKING:
     from zerotrain.api import train, wrap
-    from zerotrain.engines.engine import Engine, StepResult
+    from zerotrain.engines.engine import Engine
+    from zerotrain.engines.step_result import StepResult
     from zerotrain.training.hooks import Run
     from zerotrain.training.start import TrainResult
 
@@ -32,7 +33,7 @@ __all__ = [
 _MODULES = {
     "Engine": "engines.engine",
     "Run": "training.hooks",
-    "StepResult": "engines.engine",
+    "StepResult": "engines.step_result",
     "TrainResult": "training.start",
     "train": "api",
     "wrap": "api",

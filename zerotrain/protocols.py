@@ -15,7 +15,7 @@ from zerotrain.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from zerotrain.engines.engine import StepResult
+    from zerotrain.engines.step_result import StepResult
     from zerotrain.training.hooks import Run
 
 __all__ = [

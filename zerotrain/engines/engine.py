@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +18,11 @@ from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.losses import Losses, parse_losses
 from zerotrain.engines.optim.built import retire
 from zerotrain.engines.state import State
+from zerotrain.engines.step_result import StepResult
 from zerotrain.engines.thawing import Usage, follow_flags
 from zerotrain.engines.transforms.precision import autocast
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
-
-
-@dataclass(frozen=True)
-class StepResult:
-    """The same on every rank. `overflow` is a skip that only the fp16 loss scale caused."""
-
-    applied: bool
-    loss: float
-    grad_norm: float
-    overflow: bool = False
-    nonfinite_parameters: list[str] = field(default_factory=list)
-    nonfinite_buffers: list[str] = field(default_factory=list)
 
 
 class Engine:

@@ -15,8 +15,9 @@ from zerotrain.data.fetcher import Fetcher, MicroBatch, check_dataset
 from zerotrain.data.loader import load
 from zerotrain.data.stream import SampleStream
 from zerotrain.engines import support
-from zerotrain.engines.engine import Engine, StepResult
+from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import Losses
+from zerotrain.engines.step_result import StepResult
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks, seeds

@@ -11,8 +11,8 @@ import torch
 
 from zerotrain.config.patterns import select
 from zerotrain.config.schema import SparsityConfig
-from zerotrain.engines.engine import StepResult
 from zerotrain.engines.state import State
+from zerotrain.engines.step_result import StepResult
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.training.hooks import Run

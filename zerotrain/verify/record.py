@@ -9,8 +9,8 @@ import torch
 
 from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.engines.engine import StepResult
 from zerotrain.engines.state import MASK
+from zerotrain.engines.step_result import StepResult
 from zerotrain.errors import TrainingError
 from zerotrain.runtime import guard, ranks
 from zerotrain.training import nonfinite
