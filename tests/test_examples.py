@@ -1,3 +1,5 @@
+"""The scripts in examples/ are as they were released, so a new feature gets a new example and leaves them alone."""
+
 import sys
 
 import torch
@@ -34,3 +36,8 @@ def test_a_separate_loss_function_and_a_hook(tmp_path):
     steps = records(tmp_path / "run")
     assert 5 < len(steps) < 500 and all(step["loss"] < 0.02 for step in steps[-5:])
     assert steps[-1]["distance"] < steps[0]["distance"] / 5
+
+
+def test_the_examples_in_the_public_docstrings(tmp_path):
+    run(sys.executable, "-m", "tests.docstring_examples", cwd=tmp_path)
+    assert len(records(tmp_path / "runs" / "first")) == 10

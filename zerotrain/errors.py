@@ -5,11 +5,25 @@ from types import ModuleType
 
 
 class InputError(Exception):
-    """Something the user gave (a config, a flag, a file) cannot be used. The message says what, and the way out."""
+    """Something the user gave (a config, a flag, a file) cannot be used. The message says what, and the way out.
+
+    Example:
+        try:
+            zerotrain.wrap(model, engine=dict(zero=4))
+        except zerotrain.InputError as error:
+            print(error)
+    """
 
 
 class TrainingError(Exception):
-    """Training cannot go on. Every rank raises it at the same step, with the same message."""
+    """Training cannot go on. Every rank raises it at the same step, with the same message.
+
+    Example:
+        try:
+            zerotrain.train(config)
+        except zerotrain.TrainingError as error:
+            print("The run gave up:", error)
+    """
 
 
 def require(module: str, extra: str) -> ModuleType:

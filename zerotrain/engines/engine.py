@@ -26,7 +26,14 @@ from zerotrain.runtime import devices, ranks
 
 
 class Engine:
-    """A model under an engine. All ranks call the same methods in the same order."""
+    """A model under an engine, as `zerotrain.wrap` returns it. All ranks call the same methods in the same order.
+
+    Example:
+        engine.load("last")
+        with engine.averaged():
+            predictions = engine.infer(lambda: engine.model.predict(batch))
+        engine.close()
+    """
 
     def __init__(self, model: nn.Module, buffers: Buffers, state: State, ema: EmaConfig | None) -> None:
         self.model, self.state, self.ema, self.config = model, state, ema, state.placement.config

@@ -5,7 +5,20 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class StepResult:
-    """The same on every rank. `overflow` is a skip that only the fp16 loss scale caused."""
+    """What `Engine.step` returns, and a hook's `after_step` gets. It is the same on every rank.
+
+    Attributes:
+        applied: False if the step was skipped, as something was not finite.
+        loss: The loss over all ranks and micro-batches.
+        grad_norm: The norm of all gradients, before clipping.
+        overflow: Whether only the fp16 loss scale caused the skip.
+        nonfinite_parameters: After a skip, the parameters whose gradients were not finite.
+        nonfinite_buffers: After a skip, the buffers that were not finite.
+
+    Example:
+        if not result.applied:
+            print("Skipped, because of", result.nonfinite_parameters)
+    """
 
     applied: bool
     loss: float

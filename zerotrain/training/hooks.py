@@ -24,6 +24,12 @@ class Run:
 
     It is the public one of three. A `Job` is the data, engine and schedule with their one step, which `verify` and
     `bench` drive too. The `Trainer` is the loop around a job, which logs, evaluates, saves and calls the hooks.
+
+    Example:
+        class Thaw(zerotrain.Hook):
+            def after_step(self, run, result):
+                if run.step == run.total_steps // 2:
+                    run.engine.model.requires_grad_(True)
     """
 
     _job: Job
@@ -47,10 +53,12 @@ class Run:
 
     @property
     def rank(self) -> int:
+        """This process's number over all hosts, from 0."""
         return ranks.rank()
 
     @property
     def engine(self) -> Engine:
+        """The engine, which holds the model. All ranks must call its methods alike."""
         return self._job.engine
 
     def stop(self) -> None:

@@ -28,7 +28,18 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TrainResult:
-    """`finished` is False after a stop signal. `scores` are those of the last evaluation that this call ran."""
+    """What `zerotrain.train` returns.
+
+    Attributes:
+        work_dir: The run folder.
+        step: The steps done, those before a resume included.
+        finished: False if a stop signal came before the end.
+        scores: Those of the last evaluation that this call ran.
+
+    Example:
+        if result.finished:
+            weights = safetensors.torch.load_file(result.work_dir / "model.safetensors")
+    """
 
     work_dir: Path
     step: int
