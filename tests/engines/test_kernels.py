@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.project import assert_same_weights, one_message
+from tests.project import assert_same_weights
 from tests.quick import Command, wait_for
 from zerotrain.engines.optim import cuda_toolkit, kernels
 
@@ -15,7 +15,7 @@ NO_COMPILER = {"CXX": "no-such-compiler"}
 
 @pytest.mark.parametrize("backend", ["deepspeed", "colossalai"])
 def test_with_no_compiler_training_goes_on_with_torchs_adam_and_says_so(project, tmp_path, backend):
-    project.configure({"engine.backend": backend, "engine.zero": 2})
+    project.configure({"engine.backend": backend, "engine.zero": 3})
     project.train(into="compiled")
     done = project.train("--nproc", 2, env=NO_COMPILER | {"ZEROTRAIN_CACHE": str(tmp_path / "empty")})
     assert project.info()["optimizer"] == "torch.optim.adamw.AdamW"
@@ -24,11 +24,6 @@ def test_with_no_compiler_training_goes_on_with_torchs_adam_and_says_so(project,
     assert_same_weights(project.weights(), project.weights("compiled"), 1e-5)
     again = project.train(into="again", env=NO_COMPILER)
     assert project.info("again")["optimizer"].startswith(backend) and "Building" not in again.stderr
-
-
-def test_gemini_without_its_kernel_is_refused(project, tmp_path):
-    variables = NO_COMPILER | {"ZEROTRAIN_CACHE": str(tmp_path / "empty")}
-    one_message(project.train("--backend", "colossalai", "--zero", 3, env=variables, ok=False), "install g++", "zero=2")
 
 
 def test_a_failed_build_gives_one_line_and_keeps_the_compilers_output(tmp_path, capfd):
