@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.toy import Net
-from zerotrain.cli import train
+from zerotrain import session
 
 
 class Large(nn.Module):
@@ -43,12 +43,12 @@ class Chain(nn.Sequential):
 def count_calls(path):
     """Make `zerotrain train` write how many calls it made."""
 
-    def counted(*arguments, work=train._train):
+    def counted(*arguments, work=session.train, **settings):
         with cProfile.Profile() as profile:
-            work(*arguments)
+            work(*arguments, **settings)
         path.write_text(str(pstats.Stats(profile).total_calls))
 
-    train._train = counted
+    session.train = counted
 
 
 class Misfit(Net):

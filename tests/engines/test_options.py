@@ -6,10 +6,12 @@ from tests.launch import REPO
 from zerotrain.engines.support import BACKENDS
 
 
-def test_amsgrad_auto_is_dropped_only_where_it_must_be_and_says_so(project):
-    project.configure({"optimizer.amsgrad": "auto", "engine.backend": "colossalai"})
-    assert "AMSGrad is off" in project.train("--zero", 3).stdout
-    assert "AMSGrad is off" not in project.train("--zero", 2, "--resume", "--steps", 5).stdout
+def test_amsgrad_can_begin_with_a_resume(project):
+    """Under "auto", Gemini's runs in format 1 went without it."""
+    project.configure({"engine.backend": "colossalai", "engine.zero": 3})
+    project.train()
+    project.configure({"optimizer.amsgrad": "auto"})
+    project.train("--resume", "--steps", 5)
     assert "max_exp_avg_sq" in (project.checkpoint(5) / "manifest.json").read_text()
 
 

@@ -86,11 +86,14 @@ class GatheredPasses(WholePasses):
         self._entered: list[int] = []
         self._replayed: list[int] = []
         self._region: object = None
+        # The frozen weight that the model was last given.
+        self._watched: dict[str, torch.Tensor] = {}
 
     def _in_root(self, token: torch.Tensor, work: Work) -> Any:
         self._lend(self.root, token)
         try:
             result = work()
+            self._notice_thaw()
             self.lockstep.finish()
             # A unit that no rank used still owes the engine its zero gradients.
             for unit, gate in enumerate(self._gates if self.lockstep.training else ()):
@@ -165,7 +168,20 @@ class GatheredPasses(WholePasses):
             return forward(*args, **kwargs)
         return self._inside(self._numbers[name], lambda: forward(*args, **kwargs))
 
+    def _notice_thaw(self) -> None:
+        """A flag that the model sets on a gathered weight would be lost with it. On the face, it is refused."""
+        for name, weight in self._watched.items():
+            if weight.requires_grad:
+                self.faces[name].requires_grad_()
+
     def _look_up(self, name: str) -> torch.Tensor | None:
+        self._notice_thaw()
+        weight = self._weight(name)
+        if weight is not None and self.lockstep.running and not self.faces[name].requires_grad:
+            self._watched = {name: weight}
+        return weight
+
+    def _weight(self, name: str) -> torch.Tensor | None:
         """What the model gets for a parameter. One that is read outside its unit is gathered and copied."""
         if (lent := self.resident.lent()) is not None:
             return lent.get(name)
