@@ -45,13 +45,15 @@ class _Single:
 
     def record(self) -> dict[str, Any]:
         rest = dict(self.optimizer.state_dict())
-        state, (group,) = rest.pop("state").get(0, {}), rest.pop("param_groups")
+        # Some classes keep a count beside the parameters' states.
+        beside, (group,) = dict(rest.pop("state")), rest.pop("param_groups")
         own = {k: v for k, v in group.items() if k != "params" and repr(v) != repr(self.settings.get(k))}
-        return {"state": state, "group": own, "count": self.count, "rest": rest}
+        return {"state": beside.pop(0, {}), "beside": beside, "group": own, "count": self.count, "rest": rest}
 
     def load(self, record: dict[str, Any]) -> None:
         groups = [self.optimizer.state_dict()["param_groups"][0] | record.get("group", {})]
-        self.optimizer.load_state_dict({"state": {0: record["state"]}, "param_groups": groups} | record.get("rest", {}))
+        states = {0: record["state"]} | record.get("beside", {})
+        self.optimizer.load_state_dict({"state": states, "param_groups": groups} | record.get("rest", {}))
         state, self.count = self.optimizer.state[self.weight], record.get("count", 0)
         for key, value in record["state"].items():
             # torch gives every tensor the weight's type.

@@ -1,20 +1,23 @@
 """Tries an optimizer on small tensors, to learn what it keeps and whether it can be sharded."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from zerotrain.engines.optim.groups import Group
 from zerotrain.engines.optim.rule import kept_whole
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
 
-_STEPS = 5
+# Some classes begin to move weights, or to rectify, only after ten steps.
+_STEPS = 12
 # No two are equal or have a common factor, so the shape of a state tells which axes it follows.
 _LENGTHS = (13, 11, 7, 5, 3, 2)
 
@@ -46,53 +49,87 @@ def try_out(group: Group, name: str, shape: Sequence[int], device: torch.device)
     closure = inspect.signature(group.cls.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
         raise _refusal(group, "needs a closure, and a sharded step computes the loss only once")
-    with _named(group, name), seeds.state_kept():
-        _, first_state = _run(group, shape, device, [0], steps=1)
-        if group.elementwise:
-            return Trial(shape, first_state, list(first_state))
-        alone, state = _run(group, shape, device, [0])
-        # What cannot be saved is refused now, and not at the first checkpoint.
-        kept_whole(state)
-        first, other, late = (
-            _run(group, shape, device, kinds, idle)[0] for kinds, idle in [([0, 1], 0), ([0, 2], 0), ([0], 1)]
-        )
-        second = _run(group, shape, device, [1, 0])[0]
-        random = not torch.equal(alone, _run(group, shape, device, [0], seed=1)[0])
-    if not alone.any():
+    run = functools.partial(_run, group, name, shape, device)
+    if group.elementwise:
+        state = run([0], steps=1).state
+        return Trial(shape, state, list(state))
+    with _Collectives() as collectives:
+        keys = list(run([0], steps=1).state)
+    if collectives.found:
+        raise _refusal(group, "exchanges tensors between the ranks itself, and only a form for one device can be used")
+    alone, first, other, second = (run(kinds) for kinds in ([0], [0, 1], [0, 2], [1, 0]))
+    if not alone.moved.any():
         raise _refusal(group, f"does not move a weight of the shape of {name}. It may be a wrapper around another one")
     # Stacked tensors may round otherwise, and random numbers are drawn in another order.
-    if not torch.equal(first, other) or (not random and (second - alone).norm() > 0.05 * alone.norm()):
+    random = not torch.equal(alone.moved, run([0], seed=1).moved)
+    by_place = not random and (second.moved - alone.moved).norm() > 0.05 * alone.moved.norm()
+    if by_place or not torch.equal(first.moved, other.moved) or first.shared != other.shared:
         raise _refusal(
             group,
             "needs all parameters at once: one weight's update depends on the others, and no rank has them all. "
             "If that is its own clipping, turn it off and use train.clip_norm",
         )
-    return Trial(shape, state, list(first_state), counts_idle_steps=not torch.equal(alone, late))
+    _check_saving(group, alone.optimizer.state_dict())
+    return Trial(shape, alone.state, keys, counts_idle_steps=not torch.equal(alone.moved, run([0], idle=1).moved))
+
+
+def _check_saving(group: Group, saved: dict[str, Any]) -> None:
+    """What cannot be saved is refused now, and not at the first checkpoint."""
+    if not {"state", "param_groups"} <= saved.keys():
+        raise _refusal(group, 'gives a state_dict without "state" and "param_groups". It may wrap another optimizer')
+    try:
+        # A group's settings come from the config again, so they may be of any type.
+        kept_whole(saved | {"param_groups": []})
+    except InputError as error:
+        raise _refusal(group, f"keeps {str(error).partition(':')[0]} in a form that no checkpoint can hold") from None
+
+
+class _Collectives(TorchDispatchMode):
+    found = False
+
+    def __torch_dispatch__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.found |= "c10d" in function.namespace
+        return function(*args, **kwargs or {})
+
+
+class _Outcome(NamedTuple):
+    """How far the weight of kind 0 moved, its state, and the numbers that the optimizer keeps for all weights."""
+
+    moved: torch.Tensor
+    state: dict[str, Any]
+    shared: str
+    optimizer: Any
 
 
 def _run(
     group: Group,
+    name: str,
     shape: tuple[int, ...],
     device: torch.device,
     kinds: list[int],
     idle: int = 0,
     seed: int = 0,
     steps: int = _STEPS,
-) -> tuple[torch.Tensor, dict[str, Any]]:
-    """Step one weight of each kind. Return how far that of kind 0 moved, and its state."""
+) -> _Outcome:
+    """Step one weight of each kind."""
     sources = [torch.Generator().manual_seed(kind) for kind in kinds]
     starts = [torch.randn(shape, generator=source, device="cpu").to(device) / 100 for source in sources]
-    weights = [nn.Parameter(start.clone()) for start in starts]
-    optimizer, place = group.build(list(weights)), kinds.index(0)
-    if optimizer.param_groups[0].get("lr") == 0:
-        optimizer.param_groups[0]["lr"] = 0.01
-    for step in range(-idle, steps):
-        for weight, kind, source in zip(weights, kinds, sources, strict=True) if step >= 0 else ():
-            noise = torch.randn(shape, generator=source, device="cpu").to(device)
-            weight.grad = (weight.detach() * 100 + noise) * (1 + step) ** kind
-        seeds.seed_all(seed)
-        optimizer.step()
-    return weights[place].detach() - starts[place], dict(optimizer.state.get(weights[place], {}))
+    weights, place = [nn.Parameter(start.clone()) for start in starts], kinds.index(0)
+    with _named(group, name), seeds.state_kept():
+        optimizer = group.build(list(weights))
+        if optimizer.param_groups[0].get("lr") == 0:
+            optimizer.param_groups[0]["lr"] = 0.01
+        for step in range(-idle, steps):
+            for weight, kind, source in zip(weights, kinds, sources, strict=True) if step >= 0 else ():
+                noise = torch.randn(shape, generator=source, device="cpu").to(device)
+                weight.grad = (weight.detach() * 100 + noise) * (1 + step) ** kind
+            seeds.seed_all(seed)
+            optimizer.step()
+    # A sum over all weights shows here long before it moves any of them.
+    shared = [*optimizer.param_groups[0].values(), *(v for key, v in optimizer.state.items() if isinstance(key, str))]
+    numbers = [float(v) for v in shared if isinstance(v, float) or (isinstance(v, torch.Tensor) and v.numel() == 1)]
+    state = dict(optimizer.state.get(weights[place], {}))
+    return _Outcome(weights[place].detach() - starts[place], state, repr(numbers), optimizer)
 
 
 def _refusal(group: Group, reason: str) -> InputError:
