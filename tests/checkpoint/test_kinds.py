@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import warnings
 from collections import Counter, OrderedDict
 from pathlib import Path
@@ -19,9 +20,9 @@ from safetensors.torch import load_file, save_file
 from tests.project import one_message
 from tests.toy import Net
 from zerotrain.checkpoint.hook_state import join_tensors, split_tensors
+from zerotrain.checkpoint.snapshot import WEIGHT
 from zerotrain.checkpoint.sources import FileSource
 from zerotrain.checkpoint.tensor_file import Pending, check_storable, write_tensors
-from zerotrain.engines.state import WEIGHT
 from zerotrain.errors import InputError
 
 DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
@@ -176,11 +177,13 @@ def assert_has_the_tables(weights, seed):
 def test_a_run_saves_resumes_exports_and_finetunes_every_kind(project):
     def configure(seed, steps):
         model, hook = dict(type=f"{__name__}:tabled_net", seed=seed), dict(type=f"{__name__}:Keeper")
-        project.configure({"model": model, "hooks": [hook], "train.steps": steps})
+        project.configure({"model": model, "hooks": [hook], "train.steps": steps, "checkpoint.background": True})
 
-    configure(seed=1, steps=1)
-    project.train("--nproc", 2)
+    configure(seed=1, steps=2)
+    project.train("--nproc", 2, "--cfg-options", "checkpoint.every_steps=1")
     assert_has_the_tables(project.weights(), seed=1)
+    # The resume then takes the checkpoint that was written in the background.
+    shutil.rmtree(project.checkpoint(2))
     # From here on the model is built with other tables, so the right ones can come only from the files.
     configure(seed=2, steps=2)
     project.train("--resume")

@@ -11,7 +11,7 @@ def result(project, run="run"):
     """Everything that a fault must not change."""
     info, folder = project.info(run), project.folder / run
     return {
-        "weights": (folder / "model.safetensors").read_bytes(),
+        "weights": {path.name: path.read_bytes() for path in folder.glob("*.safetensors")},
         "steps": [(r["step"], r["loss"], r["lr"], r.get("bad_samples")) for r in project.records(run)],
         "scores": [(r["step"], r["error"]) for r in project.records(run, "val")],
         "diary": json.loads((folder / "diary.json").read_text()),

@@ -55,10 +55,11 @@ def break_once(project, chance, flags, ranks):
     return kind if struck else None, done.returncode == 0 and "Finished" in done.stdout
 
 
-def survive(project, backend, zero, ranks, faults):
+def survive(project, backend, zero, ranks, faults, background=False):
     settings = faulty.config(backend=backend, zero=zero)
     settings |= {"train.steps": STEPS, "train.tensorboard": True, "data.workers": 1, "data.on_error": "skip"}
-    settings |= {"data.train.unreadable": True, "checkpoint": dict(every_steps=2, keep=1)}
+    settings |= {"data.train.unreadable": True, "checkpoint": dict(every_steps=2, keep=1, background=background)}
+    settings |= {"ema.decay": 0.5} if background else {}
     project.configure(settings | {"checkpoint.best": dict(key="error", mode="min")})
     flags, chance, struck = ["--nproc", ranks], random.Random(f"{backend} {zero}"), Counter()
     project.train(*flags, into="unbroken")
@@ -82,6 +83,12 @@ def survive(project, backend, zero, ranks, faults):
 @pytest.mark.parametrize(("backend", "zero"), [("deepspeed", 3), ("colossalai", 2), ("torch", 1)])
 def test_a_run_survives_a_few_faults(project, backend, zero):
     survive(project, backend, zero, ranks=2, faults=12)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_run_that_saves_in_the_background_survives_faults(project):
+    survive(project, "torch", 3, ranks=2, faults=40, background=True)
 
 
 @pytest.mark.slow

@@ -5,10 +5,25 @@ from pathlib import Path
 
 import torch
 
+from zerotrain.checkpoint.manifest import read_manifest
 from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.sources import CheckpointSource, masks_file
+from zerotrain.checkpoint.store import EMA_WEIGHTS, WEIGHTS, checkpoint_path
 from zerotrain.checkpoint.tensor_file import Pending, write_tensors
 from zerotrain.errors import InputError
+
+
+def export_run(run: Path, step: int) -> None:
+    """Put the weights of a step that was just saved into the run folder, and the moving average beside them."""
+    folder, average = checkpoint_path(run, step), run / EMA_WEIGHTS
+    source = CheckpointSource(folder, read_manifest(folder))
+    export_weights(source, run / WEIGHTS)
+    if source.has_average():
+        export_weights(CheckpointSource(folder, source.manifest, ema=True), average)
+    else:
+        # An earlier start of this run may have kept an average, which would now pass for this step's.
+        for path in (average, masks_file(average)):
+            path.unlink(missing_ok=True)
 
 
 def export_weights(source: CheckpointSource, out: Path) -> None:

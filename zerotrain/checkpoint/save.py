@@ -1,12 +1,10 @@
 """Writes a checkpoint. Each rank writes the runs that it holds, and a rename commits them all."""
 
-import contextlib
 import dataclasses
 import math
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +12,10 @@ import torch
 
 from zerotrain.checkpoint.hook_state import HOOK_FILES
 from zerotrain.checkpoint.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest, write_manifest
+from zerotrain.checkpoint.peers import Peers, cannot_write
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Snapshot
 from zerotrain.checkpoint.tensor_file import Pending, sync_to_disk, write_tensors
-from zerotrain.errors import InputError, TrainingError
+from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 from zerotrain.version import __version__
 
@@ -42,20 +41,22 @@ class _Written(NamedTuple):
     optimizer: dict[str, Any]
 
 
-def save_checkpoint(folder: Path, snapshot: Snapshot, contents: Contents, weights: bool = True) -> None:
+def save_checkpoint(
+    folder: Path, snapshot: Snapshot, contents: Contents, weights: bool = True, peers: Peers | None = None
+) -> None:
     """All ranks call this, and all raise if any cannot write.
 
     A checkpoint that exists is revised: new files join its own under new names, and the manifest is replaced.
     Without `weights`, the engine's files stay as they are.
     """
-    folder = folder.resolve()
+    folder, peers = folder.resolve(), peers or Peers()
     partial, files = folder.parent / (folder.name + PARTIAL_SUFFIX), dict[str, Any]()
-    earlier = ranks.broadcast_object(_inspect(folder, partial) if ranks.rank() == 0 else None)
+    earlier = peers.all_gather(_inspect(folder, partial) if ranks.rank() == 0 else None)[0]
     if isinstance(earlier, Exception):
         raise earlier
     suffix = f".{_revision(earlier) + 1}.safetensors" if earlier else ".safetensors"
     weights = weights or not earlier
-    with _together(partial):
+    with peers.together(partial):
         # Never a run folder itself, which the user may have just moved.
         partial.parent.mkdir(exist_ok=True, parents=not contents.progress)
         partial.mkdir(exist_ok=True)
@@ -63,8 +64,8 @@ def save_checkpoint(folder: Path, snapshot: Snapshot, contents: Contents, weight
             files |= _write(partial / f"{stem}-{ranks.rank():05d}{suffix}", *_runs(snapshot, stem))
         if contents.hook_tensors and ranks.rank() == 0:
             files |= _write(partial / f"{HOOK_FILES}{suffix}", contents.hook_tensors, {})
-    written = ranks.gather_object(_Written(files, _kinds(snapshot), snapshot.optimizer))
-    with _together(partial):
+    written = peers.gather(_Written(files, _kinds(snapshot), snapshot.optimizer))
+    with peers.together(partial):
         if ranks.rank() == 0:
             manifest = _describe(snapshot, written, contents)
             if earlier and not weights:
@@ -88,7 +89,7 @@ def _inspect(folder: Path, partial: Path) -> Manifest | Exception | None:
     except InputError as error:
         return InputError(f"Cannot write the checkpoint {folder}: {error}. Move that away, or save to another path.")
     except OSError as error:
-        return _cannot_write(partial, f"rank 0: {error}")
+        return cannot_write(partial, error)
     return earlier
 
 
@@ -182,23 +183,3 @@ def _check_whole(manifest: Manifest) -> None:
         for kind, slot in entry["kinds"].items():
             if (count := counts[f"{kind}/{name}"]) != math.prod(slot["shape"]):
                 raise InputError(f"the ranks hold {count} numbers of {kind}/{name}, of shape {list(slot['shape'])}")
-
-
-@contextlib.contextmanager
-def _together(partial: Path) -> Iterator[None]:
-    problem = None
-    try:
-        yield
-    except OSError as error:
-        problem = _cannot_write(partial, f"rank {ranks.rank()}: {error}")
-    except InputError as error:
-        problem = _cannot_write(partial, f"rank {ranks.rank()}: {error}", way_out="")
-    if problems := [found for found in ranks.all_gather_object(problem) if found]:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise problems[0]
-
-
-def _cannot_write(partial: Path, why: str, way_out: str = "Make room, or make the folder writable. ") -> TrainingError:
-    return TrainingError(
-        f"Cannot write the checkpoint {partial.with_suffix('')} ({why}). {way_out}Earlier checkpoints are as they were."
-    )

@@ -87,17 +87,19 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending]) -> str:
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     digest = xxhash.xxh3_128()
-    with path.open("wb") as file:
+    # Unbuffered, so that a loader worker that is forked during a background save inherits no bytes to flush.
+    with path.open("wb", buffering=0) as file:
 
         def put(data: bytes | memoryview) -> None:
             digest.update(data)
-            file.write(data)
+            rest = memoryview(data)
+            while rest:
+                rest = rest[file.write(rest) :]
 
         put(struct.pack("<Q", len(text)) + text)
         for key in order:
             if math.prod(tensors[key].shape):
                 put(_bytes_of(tensors[key].produce()))
-        file.flush()
         os.fsync(file.fileno())
     return digest.hexdigest()
 

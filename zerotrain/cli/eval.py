@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 from pathlib import Path
 
 from zerotrain import session
 from zerotrain.cli import options
+from zerotrain.cli.export import add_choice_of_weights
 from zerotrain.cli.tables import format_scores
 from zerotrain.config.resolving import check_config, with_engine
 from zerotrain.config.schema import Config
@@ -16,6 +18,7 @@ from zerotrain.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config_arguments(parser, ["backend", "zero", "precision", "offload", "batch-size"])
     parser.add_argument("weights", type=Path, metavar="WEIGHTS")
+    add_choice_of_weights(parser)
     parser.add_argument("--results", type=Path, metavar="DIR", help="write result files in the benchmark's own format")
     parser.add_argument("--draw", type=Path, metavar="DIR", help="draw the predictions")
     options.add_rank_arguments(parser)
@@ -23,28 +26,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = check_config(options.config_values(arguments))
+    # One set of weights is scored, so the engine keeps no average of its own.
+    config = dataclasses.replace(check_config(options.config_values(arguments)), ema=None)
     if config.data.val is None:
         raise InputError(f"{arguments.config} has no data.val to evaluate on.")
     if config.engine.backend is None and config.engine.offload == "none":
         # There is no optimizer to run, and torch starts fastest.
         config = with_engine(config, backend="torch")
-    work = functools.partial(_evaluate, arguments.weights, arguments.results, arguments.draw, arguments.json)
+    work = functools.partial(_evaluate, arguments)
     setup = session.Setup(stdout_is_reserved=arguments.json)
     return session.run_on_ranks(work, session.with_backend(config), arguments.nproc, setup)
 
 
-def _evaluate(weights: Path, results: Path | None, drawings: Path | None, as_json: bool, config: Config) -> None:
+def _evaluate(arguments: argparse.Namespace, config: Config) -> None:
     from zerotrain.checkpoint.store import open_weights
     from zerotrain.engines.loading import load_weights
     from zerotrain.runtime import console, guard, ranks, watchdog
     from zerotrain.training.evaluation import Evaluator
     from zerotrain.training.job import build_engine
 
-    source, evaluator = open_weights(weights), Evaluator(config)
+    source, evaluator = open_weights(arguments.weights, arguments.ema, arguments.best), Evaluator(config)
     with contextlib.closing(build_engine(config, blank=True)) as engine:
         load_weights(engine.state, source, strict=True)
         with watchdog.watching(config.engine.timeout, ()), guard.plainly():
-            scores = evaluator.run(engine, results, drawings)
+            scores = evaluator.run(engine, arguments.results, arguments.draw)
     if ranks.rank() == 0:
-        console.print_result(format_scores(scores, as_json))
+        console.print_result(format_scores(scores, arguments.json))

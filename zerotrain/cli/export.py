@@ -9,14 +9,22 @@ from zerotrain.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder or a checkpoint")
     parser.add_argument("out", type=Path, metavar="OUT")
+    add_choice_of_weights(parser)
+
+
+def add_choice_of_weights(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--best", action="store_true", help="the best checkpoint's weights, and not the newest's")
+    parser.add_argument("--ema", action="store_true", help="the moving average of the weights")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from zerotrain.checkpoint.export import export_weights
-    from zerotrain.checkpoint.store import open_sound
+    from zerotrain.checkpoint.store import open_checkpoint
 
-    source = open_sound(arguments.run, weights_only=True)
+    source = open_checkpoint(arguments.run, arguments.ema, arguments.best)
     if source is None:
         raise InputError(f"{arguments.run} is not a checkpoint, nor a run folder that holds one.")
     export_weights(source, arguments.out)
-    print(f"Wrote the weights of step {source.manifest.progress['step']} to {arguments.out}.")
+    progress = source.manifest.progress
+    when = f"step {progress['step']}" if progress else f"update {source.manifest.updates}"
+    print(f"Wrote the {'moving average' if arguments.ema else 'weights'} of {when} to {arguments.out}.")

@@ -38,11 +38,21 @@ class Evaluator:
         self._seconds = 0.0
 
     def run(self, engine: Engine, results: Path | None = None, drawings: Path | None = None) -> dict[str, float]:
-        """The scores, on every rank. The metric writes result files to `results` and draws into `drawings`."""
+        """The scores on every rank, with those of the moving average as `ema/KEY` if the engine keeps one.
+
+        For the weights themselves, the metric writes result files to `results` and draws into `drawings`.
+        """
         for folder, method, flag in [(results, "write", "--results"), (drawings, "draw", "--draw")]:
             if folder:
                 self._require(method, flag)
                 folder.mkdir(parents=True, exist_ok=True)
+        scores = self._pass(engine, results, drawings)
+        if engine.ema:
+            with engine.averaged():
+                scores |= of_the_average(self._pass(engine))
+        return scores
+
+    def _pass(self, engine: Engine, results: Path | None = None, drawings: Path | None = None) -> dict[str, float]:
         records, seconds = self.collect(engine, len(self.dataset), drawings)
         scoring = functools.partial(self._score, records if ranks.rank() == 0 else None, seconds, results)
         with seeds.state_kept():
@@ -137,6 +147,10 @@ def as_scores(found: Any, seconds_per_sample: float) -> dict[str, float]:
                 f'Give each value a name of its own, such as "{name}/0".'
             ) from None
     return scores | {"inference_seconds_per_sample": seconds_per_sample}
+
+
+def of_the_average(scores: Mapping[str, float]) -> dict[str, float]:
+    return {f"ema/{name}": value for name, value in scores.items()}
 
 
 def best_score(scores: Mapping[str, float], best: BestMetric) -> float:

@@ -35,6 +35,11 @@ def resume(trainer: Trainer, source: CheckpointSource) -> None:
             f"data.train had {before} samples, and now has {job.stream.length}. The run goes on in epoch {job.epoch}, "
             "in a new order if it shuffles. A length or a schedule in epochs now counts the new size."
         )
+    if source.manifest.idle == "zero" and job.config.optimizer.idle is None:
+        log.info(
+            'The run goes on with optimizer.idle="zero", as it began: a parameter that a step does not use still '
+            'decays. Set optimizer.idle="skip" to leave it alone, as torch does.'
+        )
     _review_checkpoints(trainer, saved["checkpoint"], now["checkpoint"])
 
 

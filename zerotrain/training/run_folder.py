@@ -13,12 +13,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from zerotrain.checkpoint.store import CHECKPOINTS, saved_steps
+from zerotrain.checkpoint.store import CHECKPOINTS, WEIGHTS, saved_steps
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 
 METRICS = "metrics.jsonl"
-WEIGHTS = "model.safetensors"
 _LOCK = ".lock"
 # A network file system may take this long to show a new file to another host.
 _SHARING_SECONDS = 10.0
@@ -60,6 +59,8 @@ class RunFolder:
         self.path = ranks.broadcast_object(path.absolute())
         self._lock: IO[str] | None = None
         self._descriptor: int | None = None
+        # Whatever still writes to the folder ends before the lock is given up.
+        self.writers = contextlib.ExitStack()
         if problem := ranks.broadcast_object(self._claim(may_hold_a_run) if ranks.rank() == 0 else None):
             self.close()
             raise InputError(problem)
@@ -94,6 +95,7 @@ class RunFolder:
         return found
 
     def close(self) -> None:
+        self.writers.close()
         if self._lock:
             self._lock.close()
         if self._descriptor is not None:

@@ -1,21 +1,30 @@
 """A run's saves: those that are due, the one before an error, and the weights at the end."""
 
 import dataclasses
+import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 from zerotrain.checkpoint import store
-from zerotrain.checkpoint.export import export_weights
-from zerotrain.checkpoint.manifest import read_manifest
+from zerotrain.checkpoint.background import BackgroundWriter
+from zerotrain.checkpoint.export import export_run
 from zerotrain.checkpoint.save import Contents, save_checkpoint
-from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import to_json
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import guard, launching, ranks, watchdog
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job import Job
-from zerotrain.training.run_folder import WEIGHTS, RunFolder, fate, shown
+from zerotrain.training.run_folder import RunFolder, fate, shown
 from zerotrain.training.writers import Reports
+
+
+class _Pending(NamedTuple):
+    """A background save that has not been waited for, and the step that was saved before it."""
+
+    path: Path
+    step_before: int | None
 
 
 class Saver:
@@ -23,41 +32,69 @@ class Saver:
 
     def __init__(self, job: Job, hooks: Hooks, run: Run, folder: RunFolder, reports: Reports) -> None:
         self.job, self.hooks, self.run, self.folder, self.reports = job, hooks, run, folder, reports
-        # The newest step that is saved in this run's folder.
+        # The newest step that is saved in this run's folder, or on its way there. It is the same on all ranks.
         self.step = job.progress.step if job.progress.step in store.saved_steps(folder.path) else None
         self.saved_at = time.monotonic()
         self._standing: Path | None = None
+        self._pending: _Pending | None = None
+        self._background = BackgroundWriter(job.config.engine.timeout) if job.config.checkpoint.background else None
+        self._is_cold = True
+        if self._background:
+            folder.writers.callback(self._background.close)
 
     def __str__(self) -> str:
-        if self._standing is None:
+        standing, pending = self._standing, self._pending
+        coming = pending and pending.path != standing and f"The save of {shown(pending.path)} was under way"
+        if standing is None:
+            if coming:
+                return f"{coming}. --resume takes it if it was completed, and otherwise starts anew."
             return "No checkpoint stands, so the run must start anew."
-        path = shown(self._standing)
-        flag = "--resume" if self._standing.is_relative_to(self.folder.path) else f"--resume {path}"
-        return f"The checkpoint {path} stands. Go on with {flag}."
+        path = shown(standing)
+        flag = "--resume" if standing.is_relative_to(self.folder.path) else f"--resume {path}"
+        text = f"The checkpoint {path} stands. Go on with {flag}."
+        return f"{text} {coming}, and takes its place if it was completed." if coming else text
 
     def stands(self, checkpoint: Path | None) -> None:
         self._standing = checkpoint
         if ranks.rank() == 0:
             launching.leave_word(str(self))
 
+    def poll(self) -> None:
+        """Call it between steps. If a background save has failed, the run stops when the ranks next agree."""
+        if not self._background:
+            return
+        if self._is_cold and self.job.engine.updates and not self._pending:
+            # The optimizer's state exists by now. If its copy does not fit, that shows here and not hours later.
+            self._background.copy(self.job.engine.snapshot())
+            self._is_cold = False
+        if error := self._background.error:
+            if not isinstance(error, InputError | TrainingError):
+                raise error
+            guard.hold(error)
+
+    def wait(self) -> None:
+        """Until no background save is under way."""
+        if self._pending:
+            # Only rank 0 learns that old checkpoints could not be removed, so the ranks must agree.
+            if error := self._collect():
+                guard.hold(error)
+            guard.agree(may_stop=False)
+
     def save(self) -> None:
+        """With checkpoint.background the write may outlast this call, unless the run is about to end."""
+        self.wait()
         if self.step != self.job.progress.step:
-            self.revise(weights=True)
+            self._save(weights=True, may_outlast=True)
 
     def revise(self, weights: bool = False) -> None:
         """Bring this step's checkpoint up to date: its progress, the hooks' state and, if asked, the engine's."""
-        contents = self._contents()
-        guard.agree(may_stop=False)
-        try:
-            self._write(contents, weights)
-        except (InputError, TrainingError) as error:
-            raise guard.Halted(error) from None
-        # While every step is skipped, the newest checkpoints may be what is wrong.
-        if ranks.rank() == 0 and self.job.progress.skips_in_a_row < 2:
-            guard.attempt("removing old checkpoints", self._retain, patient=True)
+        self.wait()
+        self._save(weights, may_outlast=False)
 
     def rescue(self, error: Exception) -> None:
         """Save what can be saved before `error` ends the run, and remove nothing."""
+        # The save below makes up for a background save that has failed, or says why it cannot.
+        self._collect()
         before = self.folder.path
         found = self.folder.follow()
         notes = [fate(before, found)] if found != before else []
@@ -73,19 +110,33 @@ class Saver:
                 error.add_note(note)
 
     def export(self) -> None:
+        self.wait()
         if ranks.rank() == 0:
-            guard.attempt("exporting the weights", self._export, patient=True)
+            guard.attempt("exporting the weights", export_run, self.folder.path, self.job.progress.step, patient=True)
         else:
             watchdog.current().at("exporting the weights", patient=True)
         guard.agree(may_stop=False)
 
-    def _retain(self) -> None:
-        with self.folder.writing():
-            store.retain(self.folder.path, self.job.config.checkpoint.keep, self.job.progress.best_step)
+    def _save(self, weights: bool, may_outlast: bool) -> None:
+        contents, progress = self._contents(), self.job.progress
+        (stopping,) = guard.agree(bool(watchdog.current().stop_signal), may_stop=False)
+        retain = functools.partial(self._retain, progress.best_step, progress.skips_in_a_row)
+        goes_on = not (stopping or progress.ending) and progress.step < self.job.total_steps
+        if self._background and may_outlast and goes_on:
+            self._start(self._background, contents, retain)
+            return
+        try:
+            self._write(contents, weights)
+        except (InputError, TrainingError) as error:
+            raise guard.Halted(error) from None
+        if ranks.rank() == 0:
+            guard.attempt("removing old checkpoints", retain, patient=True)
 
-    def _export(self) -> None:
-        path = store.checkpoint_path(self.folder.path, self.job.progress.step)
-        export_weights(CheckpointSource(path, read_manifest(path)), self.folder.path / WEIGHTS)
+    def _retain(self, best_step: int | None, skips_in_a_row: int) -> None:
+        # While every step is skipped, the newest checkpoints may be what is wrong.
+        if skips_in_a_row < 2:
+            with self.folder.writing():
+                store.retain(self.folder.path, self.job.config.checkpoint.keep, best_step)
 
     def _contents(self) -> Contents:
         self.reports.write(sync=True)
@@ -93,10 +144,42 @@ class Saver:
         return Contents(dataclasses.asdict(self.job.progress), to_json(self.job.config), *self.hooks.state_dict())
 
     def _write(self, contents: Contents, weights: bool) -> None:
-        step = self.job.progress.step
-        watchdog.current().at(f"saving step {step}", patient=True)
-        path = store.checkpoint_path(self.folder.path, step)
+        path = self._begin()
         with self.job.engine.buffers_set_aside():
             save_checkpoint(path, self.job.engine.snapshot(), contents, weights)
-        self.step, self.saved_at = step, time.monotonic()
+        self.step, self.saved_at = self.job.progress.step, time.monotonic()
         self.stands(path)
+
+    def _start(self, background: BackgroundWriter, contents: Contents, retain: Callable[[], None]) -> None:
+        path = self._begin()
+
+        def committed() -> None:
+            self.stands(path)
+            if ranks.rank() == 0:
+                retain()
+
+        self._pending = _Pending(path, self.step)
+        self.stands(self._standing)
+        with self.job.engine.buffers_set_aside():
+            background.start(path, self.job.engine.snapshot(), contents, committed)
+        self.step, self.saved_at = self.job.progress.step, time.monotonic()
+
+    def _begin(self) -> Path:
+        watchdog.current().at(f"saving step {self.job.progress.step}", patient=True)
+        return store.checkpoint_path(self.folder.path, self.job.progress.step)
+
+    def _collect(self) -> Exception | None:
+        """Wait for the background save, and return its error if it is one that the ranks can stop on together."""
+        if not (self._background and self._pending):
+            return None
+        watchdog.current().at(f"saving step {self.step}", patient=True)
+        failure = None
+        try:
+            self._background.wait()
+        except (InputError, TrainingError) as error:
+            failure = error
+        if self._standing != self._pending.path:
+            self.step = self._pending.step_before
+        self._pending = None
+        self.stands(self._standing)
+        return failure

@@ -95,6 +95,7 @@ class Trainer:
 
     def _confer(self, replaced: bool = False, may_stop: bool = True) -> bool:
         """Clocks, signals and errors differ between ranks, so they vote. Return whether any `replaced` a sample."""
+        self.saver.poll()
         now = time.monotonic()
         log_now, save_now, self._ending, replaced = guard.agree(
             now - self.reports.written_at >= _LOG_SECONDS,

@@ -12,7 +12,7 @@ from zerotrain.checkpoint.tensor_file import stored_shape
 from zerotrain.config.sizes import format_size
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, guard, ranks
-from zerotrain.training.evaluation import Evaluator, as_scores, best_score
+from zerotrain.training.evaluation import Evaluator, as_scores, best_score, of_the_average
 from zerotrain.training.hooks import Hooks
 from zerotrain.training.job import Job
 from zerotrain.training.run_folder import RunFolder
@@ -48,12 +48,13 @@ def _try_room(job: Job, folder: RunFolder) -> None:
     weights = sum(entry.numel * entry.dtype.itemsize for entry in state.entries.values())
     averaged = state.placement.trainable if state.average else ()
     size = weights + state.rules.state_bytes() + 4 * sum(state.entries[name].numel for name in averaged)
+    exported = weights * (2 if state.average else 1)
     existing, disk = len(store.saved_steps(folder.path)), shutil.disk_usage(folder.path)
 
     def needed(saves: int, kept: int) -> int:
         # Each save is whole before the oldest goes, and the exported weights come last.
         at_most, at_end = min(kept + 1, existing + saves), min(kept, existing + saves)
-        return max(max(at_most - existing, min(saves, 1)) * size, (at_end - existing) * size + weights)
+        return max(max(at_most - existing, min(saves, 1)) * size, (at_end - existing) * size + exported)
 
     epochs = (checkpoint.every_epochs or math.inf) * job.stream.length / job.stream.batch_size
     certain = needed(math.ceil(left / min(checkpoint.every_steps or math.inf, epochs, left or 1)), checkpoint.keep)
@@ -99,6 +100,7 @@ def _judge(
         problem, certain = error, isinstance(error, _BUGS) or (is_whole and not isinstance(error, _UNTRAINED))
     else:
         scores = as_scores(found, seconds_per_sample=0.0)
+        scores |= of_the_average(scores) if job.engine.ema else {}
     if scores is not None:
         names.append(set(scores))
         try:

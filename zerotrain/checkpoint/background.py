@@ -1,0 +1,76 @@
+"""Writes checkpoints on a thread, from a host copy, while training goes on."""
+
+import threading
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from zerotrain.checkpoint.peers import Peers
+from zerotrain.checkpoint.save import Contents, save_checkpoint
+from zerotrain.checkpoint.snapshot import Snapshot
+from zerotrain.runtime import ranks
+
+
+class BackgroundWriter:
+    """All ranks make one together, and start and wait for the same saves. One save is under way at most."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout = timeout_seconds
+        timeout = timedelta(seconds=timeout_seconds)
+        self._group = dist.new_group(backend="gloo", timeout=timeout) if ranks.size() > 1 else None
+        # By name and kind. They outlive a save, because touching fresh memory takes longer than the copy itself.
+        self._kept: dict[tuple[str, str], torch.Tensor] = {}
+        self._thread: threading.Thread | None = None
+        self.error: Exception | None = None
+
+    def copy(self, snapshot: Snapshot) -> Snapshot:
+        """The snapshot in this writer's own memory, which the next call overwrites."""
+        assert self._thread is None, "the copy is still in use"
+        slots = {
+            name: {kind: replace(slot, values=self._keep((name, kind), slot.values)) for kind, slot in by_kind.items()}
+            for name, by_kind in snapshot.slots.items()
+        }
+        return replace(deepcopy(replace(snapshot, slots={})), slots=slots)
+
+    def start(self, folder: Path, snapshot: Snapshot, contents: Contents, committed: Callable[[], object]) -> None:
+        """Return once the live tensors are copied. The thread calls `committed` when the checkpoint stands."""
+        of_hooks = contents.hook_tensors.items() if ranks.rank() == 0 else ()
+        contents = contents._replace(hook_tensors={key: tensor.to("cpu", copy=True) for key, tensor in of_hooks})
+        arguments = folder, self.copy(snapshot), contents, committed
+        self._thread = threading.Thread(target=self._write, args=arguments, name="zerotrain-save", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        """Until no save is under way. Raises what the last one raised."""
+        if self._thread:
+            self._thread.join()
+        error, self.error, self._thread = self.error, None, None
+        if error:
+            raise error
+
+    def close(self) -> None:
+        """A rank may call this alone, on its way out, so it neither waits for ever nor raises a save's error."""
+        if self._thread:
+            self._thread.join(self._timeout)
+        elif self._group is not None:
+            dist.destroy_process_group(self._group)
+            self._group = None
+        self._kept = {}
+
+    def _write(self, folder: Path, snapshot: Snapshot, contents: Contents, committed: Callable[[], object]) -> None:
+        try:
+            save_checkpoint(folder, snapshot, contents, peers=Peers(self._group))
+            committed()
+        except Exception as error:
+            self.error = error
+
+    def _keep(self, key: tuple[str, str], values: torch.Tensor) -> torch.Tensor:
+        kept = self._kept.get(key)
+        if kept is None or (kept.shape, kept.dtype) != (values.shape, values.dtype):
+            kept = self._kept[key] = torch.empty(values.shape, dtype=values.dtype, device="cpu")
+        return kept.copy_(values.detach())
