@@ -6,23 +6,47 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.project import assert_same_weights, one_message, toy
+from zerotrain.checkpoint import store
+from zerotrain.checkpoint.snapshot import WEIGHT
 from zerotrain.engines.support import BACKENDS, STAGES
 
-FIXTURE = Path(__file__).parent / "format_1"
+FIXTURES = Path(__file__).parent
 SPARSE = dict(match=["first.weight", "middle.weight"], density=0.5, every_steps=3, final_prune_rate=0.3)
+FORMAT_2 = {
+    "optimizer.groups": [dict(match=["middle.*", "head.*"], optimizer=dict(type="torch.optim:Adafactor"))],
+    "sparsity": SPARSE | dict(match=["first.weight"], until=2.0),
+    "ema.decay": 0.8,
+    "hooks": [toy("Counter")],
+    "train.steps": 6,
+    "checkpoint.every_steps": 3,
+}
+
+
+def assert_same_as_unbroken(project):
+    for name in ("model.safetensors", "model_ema.safetensors"):
+        assert_same_weights(load_file(project.run / name), load_file(project.folder / "unbroken" / name), 1e-5)
+
+
+def slots_of(run, step):
+    source = store.open_sound(store.checkpoint_path(run, step))
+    return {(name, kind): source.whole(name, kind) for name in source.shapes for kind in source.kinds(name)}
 
 
 def test_a_run_hops_through_every_engine_stage_and_rank_count(project):
-    project.configure({"sparsity": SPARSE | dict(until=2.0)})
+    checkpoint = dict(every_steps=1, keep=99, background=True)
+    project.configure({"sparsity": SPARSE | dict(until=2.0), "ema.decay": 0.9, "checkpoint": checkpoint})
     hops = [*itertools.product(BACKENDS, (1, 2, 3)), *itertools.product(BACKENDS, (0,))]
-    project.train("--steps", 2 * len(hops), into="unbroken")
+    project.train("--steps", 2 * len(hops), "--cfg-options", "checkpoint.background=False", into="unbroken")
     for i, (backend, zero) in enumerate(hops):
         ranks = 1 + (i + i // 3) % 3
         project.train("--resume", "--steps", 2 * i + 2, "--backend", backend, "--zero", zero, "--nproc", ranks)
         info = project.info()
         assert (info["backend"], info["zero"], info["world_size"]) == (backend, zero, ranks)
         assert info["resumed_from_step"] == 2 * i
-    assert_same_weights(project.weights(), project.weights("unbroken"), 1e-5)
+        # Each hop's first step is saved in the background.
+        ours, theirs = (slots_of(project.folder / run, 2 * i + 1) for run in ("run", "unbroken"))
+        assert_same_weights(ours, theirs, 1e-5)
+    assert_same_as_unbroken(project)
     assert [record["step"] for record in project.records()] == list(range(1, 2 * len(hops) + 1))
     masks = load_file(project.run / "model.masks.safetensors")
     assert sum(int(mask.sum()) for mask in masks.values()) == (45 + 81) / 2
@@ -103,18 +127,35 @@ def test_what_cannot_resume_says_why_and_touches_nothing(project):
         one_message(project.train("--nproc", 2, *flags, ok=False), *words)
         assert project.fingerprint() == before
     manifest = project.checkpoint(4) / "manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
     before = project.fingerprint()
-    one_message(project.train("--resume", ok=False), "format 2", "Upgrade")
+    one_message(project.train("--resume", ok=False), "format 3", "Upgrade")
     assert project.fingerprint() == before
 
 
-def test_the_committed_format_1_checkpoint_resumes(project):
-    """Never rewrite the fixture: every later release must pass this test with it. Two ranks wrote it at step 3."""
+def test_the_committed_format_1_checkpoint_goes_on_as_it_began(project):
+    """Never rewrite a fixture: every later release must pass its test with it. Two ranks wrote each at step 3."""
     project.configure({"sparsity": SPARSE | dict(until=2.0), "hooks": [toy("Counter")], "train.steps": 6})
+    project.train("--cfg-options", "optimizer.idle=zero", into="unbroken")
+    first = shutil.copytree(FIXTURES / "format_1" / "step_00000003", project.checkpoint(3))
+    # The second resume finds the old rule in a checkpoint of today's format.
+    for start, steps in [(3, 4), (4, 6)]:
+        assert 'optimizer.idle="zero"' in project.train("--resume", "--steps", steps).stdout
+        assert project.info()["resumed_from_step"] == start
+    assert (project.run / "counted.txt").read_text() == "6 6"
+    assert_same_weights(project.weights(), project.weights("unbroken"), 1e-5)
+    project.train("--resume", first, "--cfg-options", "optimizer.idle=skip", into="corrected")
+    unused = store.open_weights(first).whole("spare.weight", WEIGHT)
+    assert project.weights("corrected")["spare.weight"].equal(unused)
+    assert (project.weights()["spare.weight"] - unused).abs().max() > 5e-5
+
+
+def test_the_committed_format_2_checkpoint_resumes(project):
+    """It has masks, a moving average, a parameter without state, and state of another shape than its weight."""
+    project.configure(FORMAT_2)
     project.train(into="unbroken")
-    shutil.copytree(FIXTURE / "step_00000003", project.checkpoint(3))
+    shutil.copytree(FIXTURES / "format_2" / "step_00000003", project.checkpoint(3))
     project.train("--resume")
     assert project.info()["resumed_from_step"] == 3
     assert (project.run / "counted.txt").read_text() == "6 6"
-    assert_same_weights(project.weights(), project.weights("unbroken"), 1e-5)
+    assert_same_as_unbroken(project)
