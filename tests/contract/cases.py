@@ -6,9 +6,15 @@ from tests.contract.models import BATCH
 
 STEPS = 5
 ADAMW = dict(type="adamw", lr=0.01, weight_decay=0.1)
-# What a case may hold beside its config: the step after which it is saved and loaded into a new engine, or the
-# settings of one of the loops in own_loops.py.
-_NOT_CONFIG = ("resume_at", "built", "gan")
+# What a case may hold beside its config.
+_NOT_CONFIG = (
+    "loop",  # A function of own_loops.py.
+    "probe",  # A function of probes.py.
+    "resume_at",  # The step after which it is saved, and loaded into a new engine.
+    "switches",  # After each of these steps, whether the model's backbone trains.
+    "built",  # The arguments of updates.two_groups.
+    "freezes",  # Whether the discriminator is frozen for the generator's step.
+)
 BRANCHES = ["heads", "skip", "repeat", "order", "second_micro_batch", "no_targets"]
 HALF = {
     f"{precision}{'_weights' * weights}": dict(precision=precision, half_weights=weights)
@@ -40,6 +46,7 @@ LAST_RANK_EMPTY = [9, 2, 1, 4, 30, 3, 0, 0, 0, 0, 0, 0]
 SYNC = dict(sync_bn=True, accumulate=1)
 SPARSE = dict(match=["blocks.0.0.weight", "first.weight"], density=0.6, every_steps=2, prune_rate=0.4)
 HALVING = dict(type="step", step_size=2, gamma=0.5)
+COSINE = dict(type="torch.optim.lr_scheduler:CosineAnnealingLR", T_max=6, eta_min=2e-4)
 NADAM = dict(type="torch.optim:NAdam", lr=0.01, weight_decay=0.1, decoupled_weight_decay=True)
 ROW_WISE = dict(type="tests.contract.updates:RowWise", weight_decay=0.1)
 MUON = dict(match=["blocks.*.weight"], lr_scale=0.5, optimizer=dict(type="torch.optim:Muon", lr=0.04))
@@ -50,6 +57,7 @@ MIXED = dict(
         dict(match=["*.bias"], optimizer=NADAM | dict(lr=0.004)),
     ]
 )
+BUILT_NADAM = dict(kind="NAdam", lr=0.01, momentum_decay=0.1)
 OVERFLOWING = dict(loss_scale=2.0**19)
 IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
 
@@ -57,6 +65,12 @@ IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
 def staged(epochs, frozen, **settings):
     """Each step is an epoch."""
     return case(spec("Staged", "updates", epochs=epochs, frozen=frozen), spec("Samples", count=BATCH), **settings)
+
+
+def switched(loop, switches, **settings):
+    """It begins as the opposite of its first switch."""
+    model = spec("Switched", "updates", frozen=switches[min(switches)])
+    return case(model, loop=loop, switches=switches, resume_at=3, **settings)
 
 
 # These must equal the plain loop in fp32.
@@ -101,6 +115,7 @@ EXACT = {
         train=dict(on_nonfinite="skip"),
     ),
     "idle": case(IDLING),
+    "idle_adam": case(IDLING, optimizer=dict(type="adam")),
     "idle_zero": case(IDLING, optimizer=dict(idle="zero")),
     "idle_zero_mixed": case(IDLING, optimizer=MIXED | dict(idle="zero")),
     "idle_sgd": case(IDLING, optimizer=dict(type="sgd", momentum=0.9), resume_at=1),
@@ -120,17 +135,23 @@ EXACT = {
     "rmsprop": case(
         spec("Odd"),
         optimizer=dict(type="torch.optim:RMSprop", lr=1e-3, momentum=0.5, centered=True, groups=GROUPS),
-        schedule=dict(type="torch.optim.lr_scheduler:CosineAnnealingLR", T_max=4, eta_min=2e-4),
+        schedule=COSINE,
+        resume_at=3,
     ),
     "adafactor": case(spec("Odd"), optimizer=dict(type="torch.optim:Adafactor", weight_decay=0.1), resume_at=3),
     "row_wise": case(spec("Odd"), optimizer=ROW_WISE | dict(groups=GROUPS), schedule=HALVING, resume_at=3),
     "mixed_offload": case(spec("Odd"), optimizer=MIXED, engine=dict(offload="optimizer"), ema=EMA, resume_at=3),
     "mixed_offload_all": case(spec("Odd"), optimizer=MIXED, engine=dict(offload="all"), ema=EMA, train=BY_VALUE),
     "ema": case(spec("Poisoned"), ema=EMA, train=dict(on_nonfinite="skip")),
-    "built": case(spec("Odd"), built=dict(kind="AdamW", lr=0.01, weight_decay=0.1)),
-    "built_nadam": case(spec("Odd"), built=dict(kind="NAdam", lr=0.01, momentum_decay=0.1)),
-    "gan": case(spec("Gan", "updates"), engine=dict(accumulate=1), gan=dict(freeze=False)),
-    "gan_freezing": case(spec("Gan", "updates"), gan=dict(freeze=True)),
+    "hook_thaws": switched("trainer", {1: True, 4: False}, optimizer=MIXED, ema=EMA, schedule=COSINE),
+    "hook_freezes": switched("trainer", {2: False, 4: True}, built=BUILT_NADAM, schedule=COSINE),
+    "hook_thaws_at_the_save": switched("trainer", {3: True}, schedule=HALVING),
+    "own_loop_thaws": switched("own", {1: True, 4: False}, optimizer=dict(amsgrad=True), schedule=HALVING),
+    "own_loop_freezes": switched("own", {2: False, 4: True}, optimizer=MIXED, schedule=HALVING),
+    "built": switched("own", {2: True}, built=dict(kind="AdamW", lr=0.01, weight_decay=0.1), schedule=COSINE),
+    "built_nadam": case(spec("Odd"), loop="own", built=BUILT_NADAM, schedule=HALVING),
+    "gan": case(spec("Gan", "updates"), engine=dict(accumulate=1), loop="gan", freezes=False),
+    "gan_freezing": case(spec("Gan", "updates"), loop="gan", freezes=True),
 }
 # Half precision, and the bf16 inside Muon, blow up the rounding of a gradient. So here the plain loop's optimizers
 # are given the engine's gradients, and must then arrive at the engine's fp32 weights.
@@ -164,8 +185,9 @@ OTHER = {
         f"overflow_{name}": case(spec("Odd"), engine=HALF[name] | OVERFLOWING, train=dict(steps=12))
         for name in ("fp16", "fp16_weights")
     },
-    "never_trained": case(spec("Tabled", "updates"), train=dict(steps=2)),
-    "lbfgs": case(spec("Odd"), optimizer=dict(type="torch.optim:LBFGS")),
+    "never_trained": case(spec("Tabled", "updates"), probe="cost"),
+    "shares": case(spec("Even", "updates"), optimizer=dict(type="sgd"), engine=dict(bucket_size=2**15), probe="shares"),
+    "refusals": case(spec("Odd"), probe="refusals"),
     "noisy": case(spec("Noisy")),
     "noisy_recomputed": case(spec("Noisy"), engine=dict(recompute=["body"])),
     "own_checkpointing": case(spec("Noisy", own=True)),
@@ -188,6 +210,7 @@ _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "l
 _ON_THREE |= {"branch_in_replay", "idle_mixed"}
 # Saved on two ranks, these are also resumed on three, by the next backend at the next stage.
 MOVED = {"idle_mixed", "thaw_resumed", "freeze_thaw_resumed", "nadam", "adafactor", "muon"}
+MOVED |= {"hook_thaws", "own_loop_thaws", "built"}
 # Numbers of simulated GPUs. One runs every case, and two those that depend on streams or on ranks keeping in step.
 SIMULATED = {"simulated_1": 1, "simulated_2": 2}
 _ON_TWO_GPUS = _ON_THREE | {"offload_optimizer", "bf16_weights_offload", "fp16_weights", "host_loss", "recurrent"}

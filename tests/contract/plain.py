@@ -51,6 +51,10 @@ def make_optimizers(model, settings):
     return [make_optimizer(left, settings), *optimizers]
 
 
+def parameters_of(*optimizers):
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def make_scheduler(optimizer, case):
     schedule = case.get("schedule", {"type": "constant"})
     if schedule["type"] == "onecycle":
@@ -116,7 +120,8 @@ def start(case):
 def train(case, gradients=None):
     """Given an engine's `gradients` for each step, the optimizers get those values in place of the loop's own."""
     (model, first, batches), settings = start(case), case["train"]
-    optimizers, sparsity = make_optimizers(model, case["optimizer"]), PlainSparsity(model, case)
+    optimizers = [two_groups(model, **case["built"])] if "built" in case else make_optimizers(model, case["optimizer"])
+    owned, sparsity = parameters_of(*optimizers), PlainSparsity(model, case)
     schedulers = [make_scheduler(optimizer, case) for optimizer in optimizers]
     steps, average = [], copy.deepcopy(model)
     for step, (epoch, batch) in enumerate(batches):
@@ -125,26 +130,28 @@ def train(case, gradients=None):
         model.zero_grad()
         loss = total_loss(model(batch))
         loss.backward()
-        own_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), math.inf) if gradients else None
+        own_norm = torch.nn.utils.clip_grad_norm_(owned, math.inf) if gradients else None
         for name, parameter in model.named_parameters():
             if gradients and parameter.grad is not None:
                 parameter.grad = gradients[step][name].clone()
             if case["optimizer"].get("idle") == "zero" and parameter.requires_grad and parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         sparsity.zero(lambda weight: [weight.grad])
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), settings["clip_norm"] or math.inf)
+        norm = torch.nn.utils.clip_grad_norm_(owned, settings["clip_norm"] or math.inf)
         applied, lr = bool((loss + norm).isfinite()), optimizers[0].param_groups[0]["lr"]
         steps.append(dict(loss=loss.item(), norm=(own_norm or norm).item(), lr=lr, applied=applied))
         if not applied:
             continue
         if settings.get("clip_value"):
-            torch.nn.utils.clip_grad_value_(model.parameters(), settings["clip_value"])
+            torch.nn.utils.clip_grad_value_(owned, settings["clip_value"])
         for part in (*optimizers, *schedulers):
             part.step()
         sparsity.after_update(optimizers[0], sum(step["applied"] for step in steps))
         if "ema" in case:
             move = torch.optim.swa_utils.get_ema_multi_avg_fn(case["ema"]["decay"])
             move(list(average.parameters()), list(model.parameters()), None)
+        if step + 1 in case.get("switches", {}):
+            model.let_train(case["switches"][step + 1])
     result = dict(first=first, weights=model.state_dict(), steps=steps, masks=sparsity.masks)
     if case["data"]["val"]:
         val, metric = make(case["data"]["val"]), make(case["evaluation"]["metric"])
@@ -157,20 +164,9 @@ def take_step(model, optimizer, batch, clip_norm):
     optimizer.zero_grad()
     loss = total_loss(model(batch))
     loss.backward()
-    owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    norm = torch.nn.utils.clip_grad_norm_(owned, clip_norm or math.inf)
+    norm = torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), clip_norm or math.inf)
     optimizer.step()
     return dict(loss=loss.item(), norm=norm.item(), applied=True)
-
-
-def train_with_built_optimizer(case):
-    model, first, batches = start(case)
-    optimizer, steps = two_groups(model, **case["built"]), []
-    scheduler = lr_scheduler.LambdaLR(optimizer, [lambda step: 0.9**step, lambda step: 0.5**step])
-    for _, batch in batches:
-        steps.append(take_step(model, optimizer, batch, case["train"]["clip_norm"]))
-        scheduler.step()
-    return dict(first=first, weights=model.state_dict(), steps=steps)
 
 
 def train_gan(case):
@@ -186,5 +182,4 @@ def train_gan(case):
 
 @functools.cache
 def plain_run(name):
-    case = CASES[name]
-    return (train_gan if "gan" in case else train_with_built_optimizer if "built" in case else train)(case)
+    return (train_gan if CASES[name].get("loop") == "gan" else train)(CASES[name])

@@ -14,19 +14,16 @@ import argparse
 import contextlib
 import dataclasses
 import functools
-import gc
 import itertools
 import sys
 import traceback
 from pathlib import Path
 
-import pytest
 import torch
 
-from tests.contract import own_loops
+from tests.contract import own_loops, probes
 from tests.contract.cases import CASES, FOLLOWED, values_of
 from zerotrain.config.resolving import check_config
-from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator
@@ -57,7 +54,7 @@ def take_step(job, micro_batches, result):
     return step
 
 
-def train(job, result, steps=None):
+def train(job, result, steps):
     config, engine, state = job.config, job.engine, job.engine.state
     evaluator = config.data.val and Evaluator(config)
     if sparsity := config.sparsity and Sparsity(config.sparsity, state, config.train.seed, pretrained=False):
@@ -81,61 +78,32 @@ def train(job, result, steps=None):
     result["weights_by_rank"] = ranks.all_gather_object(state.read())
 
 
-def begin(name, config, checkpoint):
-    job, stop = Job(config), CASES[name].get("resume_at")
-    with contextlib.closing(job.engine):
-        result = dict(first=job.engine.state.read(), steps=[], run=job.engine.describe(), dead_weights=0.0)
-        result |= dict(half_weights=config.engine.half_weights) | (dict(gradients=[]) if name in FOLLOWED else {})
-        train(job, result, stop)
-        if stop:
-            job.engine.save(checkpoint, dict(result=result, progress=dataclasses.asdict(job.progress)))
+def by_job(case, values, source, stop, out):
+    """The trainer's step with nothing around it, which is quick."""
+    job = Job(check_config(values), Progress() if source else None)
+    with contextlib.closing(job.engine) as engine:
+        if source:
+            result = engine.load(source)
+            job.progress = Progress(**result["progress"])
+        else:
+            result = dict(first=engine.state.read(), steps=[], run=engine.describe(), dead_weights=0.0)
+            result |= dict(gradients=[]) if case in FOLLOWED.values() else {}
+        train(job, result, stop - job.progress.step)
+        if stop < job.total_steps:
+            engine.save(out, result | dict(progress=dataclasses.asdict(job.progress)))
     return result
 
 
-def resume(config, checkpoint):
-    job = Job(config, Progress())
-    with contextlib.closing(job.engine):
-        extra = job.engine.load(checkpoint)
-        job.progress = Progress(**extra["progress"])
-        train(job, extra["result"])
-    return extra["result"]
-
-
-def tensor_bytes():
-    """Of all tensors that Python can reach, whoever holds them."""
-    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
-    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
-    storages = [getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr()}.values())
-
-
-def bytes_held(config):
-    """By each rank, between the last backward pass and its update."""
-    gc.collect()
-    before, job, held = tensor_bytes(), Job(config), []
-    with contextlib.closing(job.engine), job.batches() as batches:
-        job.step(next(batches))
-        job.step(next(batches), lambda phase: held.append(tensor_bytes()) if phase == "backward" else None)
-    return dict(bytes_by_rank=ranks.all_gather_object(held[-1] - before))
-
-
-def refusals(config):
-    with pytest.raises(InputError) as refusal:
-        Job(config)
-    return dict(refusal_by_rank=ranks.all_gather_object(str(refusal.value)))
-
-
 def run_case(backend, zero, name, arguments):
-    case, values = CASES[name], values_of(name, backend=backend, zero=zero)
-    if "gan" in case or "built" in case:
-        return (own_loops.train_gan if "gan" in case else own_loops.train_with_built_optimizer)(case, values["engine"])
-    config, checkpoint = check_config(values), arguments.out / f"{name}-{zero}"
-    if probe := {"never_trained": bytes_held, "lbfgs": refusals}.get(name):
-        return probe(config)
+    case, values, out = CASES[name], values_of(name, backend=backend, zero=zero), arguments.out / f"{name}-{zero}"
+    if "probe" in case:
+        return getattr(probes, case["probe"])(values)
+    loop, source = getattr(own_loops, case["loop"]) if "loop" in case else by_job, None
     if arguments.moved_from:
-        return resume(config, arguments.moved_from / f"{name}-{(zero - 1) % 4}")
-    result = begin(name, config, checkpoint)
-    return resume(config, checkpoint) if "resume_at" in case else result
+        source = arguments.moved_from / f"{name}-{(zero - 1) % 4}-begun"
+    elif "resume_at" in case:
+        loop(case, values, None, case["resume_at"], source := out.with_name(f"{out.name}-begun"))
+    return loop(case, values, source, case["train"]["steps"], out)
 
 
 def run_cases(arguments, launched):

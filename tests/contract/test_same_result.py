@@ -1,5 +1,6 @@
 """Every backend and stage against a plain one-process loop."""
 
+import itertools
 import math
 
 import pytest
@@ -8,12 +9,13 @@ import torch
 from tests.contract import models
 from tests.contract.cases import CASES, EXACT, FOLLOWED, HALF, ROUNDED, SIMULATED, STEPS, is_slow, runs_on, values_of
 from tests.contract.plain import plain_run, train
-from tests.contract.updates import Tabled
+from tests.contract.updates import Even, Tabled
 from tests.simulated_gpu.support import needs_simulator
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 
+_OWN_ADAM = {"deepspeed": "FusedAdam", "colossalai": "HybridAdam", "torch": "AdamW"}
 _SLOW = [pytest.mark.slow, pytest.mark.ci]
 
 
@@ -48,11 +50,12 @@ def far_apart(ours, theirs, tolerance):
     return {name: difference for name, difference in differences.items() if not difference < tolerance}
 
 
-def assert_same_average(ours, plain):
+def assert_same_average(ours, plain, case):
     moved = largest_difference(plain["average"], plain["first"])
     assert not far_apart(ours["average"], plain["average"], min(1e-5, moved / 20))
-    rounding = 1e-2 if ours["half_weights"] else 1e-7
-    assert not far_apart(ours["working_average"], ours["average"], rounding), "the model computes with it"
+    if "loop" not in case:
+        rounding = 1e-2 if case["engine"].get("half_weights") else 1e-7
+        assert not far_apart(ours["working_average"], ours["average"], rounding), "the model computes with it"
 
 
 @runs_of(*EXACT)
@@ -66,7 +69,7 @@ def test_fp32_equals_the_plain_loop(launched, backend, ranks, zero, name):
     for weights in ours["weights_by_rank"]:
         assert not far_apart(weights, plain["weights"], 1e-5)
     if "ema" in CASES[name]:
-        assert_same_average(ours, plain)
+        assert_same_average(ours, plain, CASES[name])
 
 
 @runs_of(*FOLLOWED)
@@ -81,7 +84,7 @@ def test_the_same_gradients_give_the_plain_loops_weights(launched, backend, rank
     for weights in ours["weights_by_rank"]:
         assert not far_apart(weights, plain["weights"], 1e-5)
     if "ema" in CASES[name]:
-        assert_same_average(ours, plain)
+        assert_same_average(ours, plain, CASES[name])
 
 
 @runs_of(*ROUNDED)
@@ -100,26 +103,57 @@ def test_half_precision_stays_near_the_fp32_loop(launched, backend, ranks, zero,
 
 @runs_of("adamw", "offload_optimizer")
 def test_each_engine_uses_its_own_optimizer(launched, backend, ranks, zero, name):
-    expected = {
-        "deepspeed": "DeepSpeedCPUAdam" if "offload" in name else "FusedAdam",
-        "colossalai": "HybridAdam",
-        "torch": "AdamW",
-    }
     optimizer = launched(backend, ranks, zero, name)["run"]["optimizer"]
-    assert optimizer.startswith(backend) and optimizer.endswith("." + expected[backend])
+    expected = "DeepSpeedCPUAdam" if backend == "deepspeed" and "offload" in name else _OWN_ADAM[backend]
+    assert optimizer.startswith(backend) and optimizer.endswith("." + expected)
+
+
+@runs_of("hook_thaws")
+def test_run_json_says_what_ran(launched, backend, ranks, zero, name):
+    groups = launched(backend, ranks, zero, name)["run"]["optimizer_groups"]
+    found = [(group["optimizer"].rpartition(".")[2], group["works_on"]) for group in groups]
+    assert found == [("RowWise", "whole tensors"), ("NAdam", "pieces"), (_OWN_ADAM[backend], "pieces")]
 
 
 @runs_of("never_trained")
 def test_a_frozen_parameter_costs_no_gradient_and_no_state(launched, backend, ranks, zero, name):
-    by_rank, engine = launched(backend, ranks, zero, name)["bytes_by_rank"], EngineConfig(backend, zero)
+    by_rank, engine = launched(backend, ranks, zero, name)["bytes"], EngineConfig(backend, zero)
     share = 1 / len(by_rank) if support.shards_frozen_weights(engine) else 1
     # The least that could be added is a sharded gradient.
     assert [held / Tabled.TABLE_BYTES for held in by_rank] == pytest.approx([share] * len(by_rank), abs=0.25)
 
 
-@runs_of("lbfgs")
-def test_an_optimizer_that_needs_a_closure_is_refused_on_every_rank(launched, backend, ranks, zero, name):
-    assert all("LBFGS needs a closure" in text for text in launched(backend, ranks, zero, name)["refusal_by_rank"])
+@runs_of("shares")
+def test_each_rank_keeps_and_updates_only_its_share(launched, backend, ranks, zero, name):
+    costs, weights = launched(backend, ranks, zero, name), sum(map(math.prod, Even.SHAPES))
+    count = len(costs["sgd"]["bytes"])
+    known = 1 / count if zero else 1
+
+    def bytes_per_weight(kind):
+        return [
+            (held - least) / weights for held, least in zip(costs[kind]["bytes"], costs["sgd"]["bytes"], strict=True)
+        ]
+
+    assert bytes_per_weight("ema") == pytest.approx([4 / count] * count, rel=0.05)
+    assert bytes_per_weight("known") == pytest.approx([8 * known] * count, rel=0.05)
+    assert bytes_per_weight("unknown") == pytest.approx([8 / count] * count, rel=0.05)
+    assert costs["unknown"]["shapes"] == [Even.SHAPES[::count]] * count
+    for pieces in costs["known"]["shapes"]:
+        assert sum(length for (length,) in pieces) == pytest.approx(weights * known, rel=0.05)
+
+
+@runs_of("refusals")
+def test_an_optimizer_that_cannot_be_sharded_is_refused_on_every_rank(launched, backend, ranks, zero, name):
+    texts = launched(backend, ranks, zero, name)
+    assert all("LBFGS needs a closure" in text for text in texts["closure"])
+    assert all("Normalised needs all parameters at once" in text for text in texts["all_at_once"])
+    assert all("the very model that the optimizer was built on" in text for text in texts["another_model"])
+
+
+def test_only_offload_and_half_weights_keep_a_case_from_an_engine():
+    for name, backend, zero in itertools.product(CASES, support.BACKENDS, support.STAGES):
+        config = check_config(values_of(name, backend=backend, zero=zero, offload="none", half_weights=False))
+        assert support.refusal(config.engine, config.optimizer) is None
 
 
 @runs_of("nonfinite", "fp16_weights_nonfinite")

@@ -31,12 +31,11 @@ class Idling(nn.Module):
         return {"loss": loss, "size": self.logged(x).abs().mean()}
 
 
-class Staged(nn.Module):
-    """The backbone and one bias train in `epochs` only. If it is built `frozen`, no engine expects them to."""
+class Switched(nn.Module):
+    """The backbone and one bias can be frozen. If it is built `frozen`, no engine expects them to train."""
 
-    def __init__(self, epochs, frozen):
+    def __init__(self, frozen):
         super().__init__()
-        self.epochs = epochs
         self.backbone, self.neck, self.head = nn.Sequential(block(), block()), block(), nn.Linear(WIDTH, 1)
         self.let_train(not frozen)
 
@@ -44,11 +43,19 @@ class Staged(nn.Module):
         self.backbone.requires_grad_(trains)
         self.neck[0].bias.requires_grad_(trains)
 
-    def set_epoch(self, epoch):
-        self.let_train(epoch in self.epochs)
-
     def forward(self, batch):
         return squared_error(self.head(self.neck(self.backbone(batch["x"]))), batch)
+
+
+class Staged(Switched):
+    """They train in `epochs` only."""
+
+    def __init__(self, epochs, frozen):
+        super().__init__(frozen)
+        self.epochs = epochs
+
+    def set_epoch(self, epoch):
+        self.let_train(epoch in self.epochs)
 
 
 class Tabled(nn.Module):
@@ -63,6 +70,32 @@ class Tabled(nn.Module):
 
     def forward(self, batch):
         return squared_error(self.head(self.table(self.trunk(batch["x"]))[:, :WIDTH]), batch)
+
+
+class Even(nn.Module):
+    """Matrices of one size, which two or three ranks can share evenly."""
+
+    SHAPES = [(512, WIDTH)] * 6
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, rows, bias=False) for rows, _ in self.SHAPES)
+
+    def forward(self, batch):
+        return squared_error(sum(layer(batch["x"]) for layer in self.layers), batch)
+
+
+class Unknown(torch.optim.NAdam):
+    """Nothing says that a subclass is element-wise too."""
+
+
+class Normalised(torch.optim.SGD):
+    """It divides by the norm of all gradients."""
+
+    def step(self, closure=None):
+        gradients = [p.grad for group in self.param_groups for p in group["params"] if p.grad is not None]
+        torch._foreach_div_(gradients, torch.nn.utils.get_total_norm(gradients))
+        super().step()
 
 
 class RowWise(torch.optim.Optimizer):

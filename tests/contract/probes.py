@@ -1,0 +1,69 @@
+"""Cases that look at what a rank holds, does or refuses. None of them asks zerotrain for its own account."""
+
+import contextlib
+import gc
+
+import pytest
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from tests.contract.models import Odd
+from tests.contract.updates import two_groups
+from zerotrain.config.resolving import check_config
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks
+from zerotrain.training.job import Job
+
+
+def tensor_bytes():
+    """Of all tensors that Python can reach, whoever holds them."""
+    gc.collect()
+    tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
+    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    storages = [getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr()}.values())
+
+
+def cost(values):
+    """For each rank, the bytes held before the second update, and the shapes that optimizers are then given."""
+    held, shapes = [], []
+
+    def note_shapes(optimizer, *_):
+        shapes.extend(tuple(p.shape) for group in optimizer.param_groups for p in group["params"])
+
+    with contextlib.ExitStack() as stack:
+        # This hides the million objects that were there before.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
+        before, job = tensor_bytes(), Job(check_config(values))
+        stack.callback(job.engine.close)
+        batches = stack.enter_context(job.batches())
+        job.step(next(batches))
+        stack.callback(register_optimizer_step_pre_hook(note_shapes).remove)
+        job.step(next(batches), lambda phase: held.append(tensor_bytes()) if phase == "backward" else None)
+    return dict(bytes=ranks.all_gather_object(held[-1] - before), shapes=ranks.all_gather_object(shapes))
+
+
+def shares(values):
+    """Plain SGD keeps nothing, so it shows what the engine itself holds."""
+    changes = {
+        "sgd": {},
+        "ema": dict(ema=dict(decay=0.9)),
+        "known": dict(optimizer=dict(type="torch.optim:NAdam")),
+        "unknown": dict(optimizer=dict(type="tests.contract.updates:Unknown")),
+    }
+    return {name: cost(values | change) for name, change in changes.items()}
+
+
+def refusals(values):
+    optimizers = {
+        "closure": dict(type="torch.optim:LBFGS"),
+        "all_at_once": dict(type="tests.contract.updates:Normalised"),
+        "another_model": two_groups(Odd(), "NAdam"),
+    }
+    texts = {}
+    for name, optimizer in optimizers.items():
+        with pytest.raises(InputError) as refusal:
+            Job(check_config(values | dict(optimizer=optimizer)))
+        texts[name] = ranks.all_gather_object(str(refusal.value))
+    return texts
