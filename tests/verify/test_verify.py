@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.contract.cases import MUON, NADAM, ROW_WISE
+from tests.contract.cases import COSINE, MUON, NADAM, ROW_WISE
 from tests.launch import REPO
 from tests.quick import quick
 from zerotrain.engines.engine import Engine
@@ -110,10 +110,10 @@ def test_an_idle_layer_must_be_left_alone(project):
 
 
 @pytest.mark.parametrize(
-    "schedule", [dict(type="onecycle"), dict(type="torch.optim.lr_scheduler:CosineAnnealingLR", T_max=3, eta_min=0.002)]
+    ("schedule", "for_biases"), [(dict(type="onecycle"), dict(type="sgd", momentum=0.5)), (COSINE, ROW_WISE)]
 )
-def test_any_optimizers_in_groups_raise_no_false_alarm(project, schedule):
-    groups = [MUON | dict(match=["again.weight"]), dict(match=["*.bias"], optimizer=ROW_WISE, weight_decay=0.0)]
+def test_any_optimizers_in_groups_raise_no_false_alarm(project, schedule, for_biases):
+    groups = [MUON | dict(match=["again.weight"]), dict(match=["*.bias"], optimizer=for_biases, weight_decay=0.0)]
     project.configure({"optimizer": NADAM | dict(groups=groups, idle="zero"), "schedule": schedule, "train.steps": 9})
     assert verify(project, "--backend", "torch", "--zero", 2)["results"][0]["result"] == "same"
 
