@@ -31,6 +31,12 @@ class Shrinking(S.LRScheduler):
         return [rate * self.size ** max(0, self.last_epoch - self.warmup) for rate in self.base_lrs]
 
 
+class Decaying(S.ConstantLR):
+    def get_lr(self):
+        self.optimizer.param_groups[0]["weight_decay"] = 0.01 * self.last_epoch
+        return super().get_lr()
+
+
 def named(name, **arguments):
     return dict(type=f"torch.optim.lr_scheduler:{name}", **arguments)
 
@@ -157,6 +163,11 @@ def test_what_cannot_be_right_is_refused_at_the_start(values, message):
         configured(values)
 
 
+def test_a_class_may_not_set_what_would_never_reach_the_optimizer():
+    with pytest.raises(InputError, match="Decaying sets weight_decay"):
+        configured(dict(type=f"{__name__}:Decaying")).rates(0)
+
+
 def test_a_class_takes_its_arguments_with_it_when_the_type_changes():
     values = override(BASE, {"schedule": named("CosineAnnealingLR", T_max=5, warmup=2)})
     assert check_config(override(values, {"schedule.type": "linear"})).schedule == ScheduleConfig("linear", warmup=2)
@@ -171,19 +182,24 @@ PLATEAU = {
 }
 
 
-def test_a_run_resumes_its_plateau(project):
+@pytest.mark.parametrize("stop", [5, 6])
+def test_a_run_resumes_its_plateau(project, stop):
     project.configure(PLATEAU)
-    project.train("--steps", 5)
+    project.train("--steps", stop)
     project.train("--steps", 12, "--resume", "--nproc", 2)
-    # No evaluation gains 90%, so the third and the fifth bring a drop. That at the first run's end was not due.
+    # No evaluation gains 90%, so the third and the fifth bring a drop. One at step 5 would not be due.
     assert [record["lr"] for record in project.records()] == [0.01] * 6 + [0.005] * 4 + [0.0025] * 2
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"evaluation.every_steps": None}, "follows a score"), ({"schedule.key": "eror"}, "Did you mean error")],
+    [
+        (PLATEAU | {"evaluation.every_steps": None}, "follows a score"),
+        (PLATEAU | {"schedule.key": "eror"}, "Did you mean error"),
+        ({"optimizer.type": "torch.optim:Adafactor", "schedule.type": "onecycle"}, "Adafactor has no momentum"),
+    ],
 )
-def test_a_plateau_without_its_score_fails_before_the_first_step(project, change, words):
-    project.configure(PLATEAU | change)
+def test_a_schedule_that_lacks_its_score_or_a_momentum_fails_at_once(project, change, words):
+    project.configure(change)
     one_message(project.train(ok=False), words)
     assert not project.saved()

@@ -16,6 +16,7 @@ from zerotrain.errors import InputError
 
 # A YAML or JSON config names these functions as "module:function".
 _FUNCTIONS = ("lr_lambda", "scale_fn")
+_NOT_PASSED_ON = {"weight_decay", "betas", "eps"}
 
 
 class _StandIn(torch.optim.Optimizer):
@@ -99,6 +100,11 @@ class TorchScheduler:
         while self.key is None and self._position < position:
             self._scheduler.step()
             self._position += 1
+        if lost := _NOT_PASSED_ON.intersection(key for group in self._optimizer.param_groups for key in group):
+            raise InputError(
+                f"schedule: {type(self._scheduler).__name__} sets {min(lost)}, and only lr and momentum can be "
+                "scheduled here. Step it in a loop of your own, around zerotrain.wrap with a built optimizer."
+            )
         return self._optimizer.param_groups
 
 
