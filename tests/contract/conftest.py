@@ -4,11 +4,15 @@ import sys
 import pytest
 import torch
 
-from tests.contract.cases import SIMULATED, is_slow
+from tests.contract.cases import SIMULATED
 from tests.launch import GPUS, WITH_GPUS, run
 from tests.simulated_gpu.support import simulated
 
 _BACKEND_BEFORE = {"deepspeed": "torch", "colossalai": "deepspeed", "torch": "colossalai"}
+
+
+def _launch_of(ranks):
+    return 3 if ranks == "moved" else ranks
 
 
 def _needed_by(backend, ranks, zero, name):
@@ -24,20 +28,23 @@ def _needed_by(backend, ranks, zero, name):
 
 @pytest.fixture(scope="session")
 def launched(request, tmp_path_factory):
-    """`launched(backend, ranks, zero, name)` is a case's result. One launch runs the selected quick or slow cases.
+    """`launched(backend, ranks, zero, name)` is a case's result. One launch runs a backend's selected cases.
 
-    `ranks` is a number of CPU ranks, "gpu" for one or two GPUs, a key of SIMULATED, or "moved".
+    `ranks` is a number of CPU ranks, "gpu" for one or two GPUs, a key of SIMULATED, or "moved" for a resume on three.
     """
     selected = [item.callspec.params for item in request.session.items if "launched" in item.fixturenames]
     runs = dict.fromkeys(needed for parameters in selected for needed in _needed_by(**parameters))
 
+    def word(backend, ranks, zero, name):
+        if ranks != "moved":
+            return f"{zero}:{name}"
+        return f"{zero}:{name}:{launch(_BACKEND_BEFORE[backend], 2)[0]}/{name}-{(zero - 1) % 4}-begun"
+
     @functools.cache
-    def launch(backend, ranks, slow):
+    def launch(backend, ranks):
         out = tmp_path_factory.mktemp("contract")
         count, variables = (min(GPUS, 2), WITH_GPUS) if ranks == "gpu" else (SIMULATED.get(ranks, ranks), {})
-        words = sorted(f"{z}:{n}" for b, r, z, n in runs if (b, r, is_slow(n, r)) == (backend, ranks, slow))
-        if ranks == "moved":
-            count, words = 3, [*words, "--moved-from", launch(_BACKEND_BEFORE[backend], 2, False)[0]]
+        words = sorted(word(b, r, z, n) for b, r, z, n in runs if (b, _launch_of(r)) == (backend, ranks))
         python = functools.partial(simulated, count) if ranks in SIMULATED else functools.partial(run, sys.executable)
         try:
             python("-m", "tests.contract.runner", backend, count, out, *words, env=variables)
@@ -46,10 +53,10 @@ def launched(request, tmp_path_factory):
         return out, torch.load(out / "results.pt")
 
     def result(backend, ranks, zero, name):
-        if isinstance(found := launch(backend, ranks, is_slow(name, ranks))[1], Exception):
-            raise found
-        if isinstance(found[zero, name], str):
-            pytest.fail(found[zero, name], pytrace=False)
-        return found[zero, name]
+        if isinstance(results := launch(backend, _launch_of(ranks))[1], Exception):
+            raise results
+        if isinstance(found := results[word(backend, ranks, zero, name)], str):
+            pytest.fail(found, pytrace=False)
+        return found
 
     return result

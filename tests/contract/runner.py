@@ -94,29 +94,27 @@ def by_job(case, values, source, stop, out):
     return result
 
 
-def run_case(backend, zero, name, arguments):
-    case, values, out = CASES[name], values_of(name, backend=backend, zero=zero), arguments.out / f"{name}-{zero}"
+def run_case(backend, folder, zero, name, moved_from=None):
+    case, values = CASES[name], values_of(name, backend=backend, zero=int(zero))
     if "probe" in case:
         return getattr(probes, case["probe"])(values)
-    loop, source = getattr(own_loops, case["loop"]) if "loop" in case else by_job, None
-    if arguments.moved_from:
-        source = arguments.moved_from / f"{name}-{(zero - 1) % 4}-begun"
-    elif "resume_at" in case:
-        loop(case, values, None, case["resume_at"], source := out.with_name(f"{out.name}-begun"))
-    return loop(case, values, source, case["train"]["steps"], out)
+    loop, source = getattr(own_loops, case["loop"]) if "loop" in case else by_job, moved_from and Path(moved_from)
+    if "resume_at" in case and not source:
+        loop(case, values, None, case["resume_at"], source := folder / f"{name}-{zero}-begun")
+    return loop(case, values, source, case["train"]["steps"], folder / f"{name}-{zero}")
 
 
 def run_cases(arguments, launched):
     results = {}
-    for zero, name in ((int(word[0]), word[2:]) for word in arguments.cases):
+    for word in arguments.cases:
         try:
-            results[zero, name] = run_case(launched.engine.backend, zero, name, arguments)
+            results[word] = run_case(launched.engine.backend, arguments.out, *word.split(":", 2))
         except Exception as error:
-            error.add_note(f"in the case {name} at zero={zero}")
+            error.add_note(f"in the case {word}")
             # Other ranks would be left waiting. A single one can go on to the next case.
             if ranks.size() > 1:
                 raise
-            results[zero, name] = traceback.format_exc()
+            results[word] = traceback.format_exc()
     if ranks.rank() == 0:
         torch.save(results, arguments.out / "results.pt")
 
@@ -126,8 +124,7 @@ if __name__ == "__main__":
     parser.add_argument("backend")
     parser.add_argument("ranks", type=int)
     parser.add_argument("out", type=Path)
-    parser.add_argument("cases", nargs="+", metavar="ZERO:CASE")
-    parser.add_argument("--moved-from", type=Path, help="resume what another launch saved there, at the stage before")
+    parser.add_argument("cases", nargs="+", metavar="ZERO:CASE[:SAVED]", help="SAVED is what another launch left")
     given = parser.parse_args()
     given.out.mkdir(exist_ok=True)
     config = check_config(values_of("adamw", backend=given.backend, timeout=120))
