@@ -13,6 +13,7 @@ from zerotrain.engines import support
 
 MM = Path(__file__).parent / "mm_project"
 ENGINES = [(backend, zero) for backend in support.BACKENDS for zero in support.STAGES if support.is_installed(backend)]
+OPTIMIZERS = ["rmsprop", "own_optimizer"]
 QUIET = ["--cfg-options", "train.tensorboard=False"]
 
 
@@ -21,7 +22,7 @@ def by_runner(tmp_path_factory):
     """A folder of the runs of mmengine's own Runner."""
     folder = tmp_path_factory.mktemp("runner")
     loaded = {"load_from": str(folder / "by_epoch" / "epoch_2.pth"), "randomness.seed": 3}
-    runs = [("by_epoch", "by_epoch", {}), ("by_iter", "by_iter", {}), ("by_epoch", "loaded", loaded)]
+    runs = [(name, name, {}) for name in ("by_epoch", "by_iter", *OPTIMIZERS)] + [("by_epoch", "loaded", loaded)]
     lines = [[str(MM / f"{config}.py"), str(folder / name), overrides] for config, name, overrides in runs]
     launch.run(sys.executable, "-m", "tests.integrations.oracle", json.dumps(lines))
     return folder
@@ -52,6 +53,8 @@ def two_ranks(tmp_path_factory, tiny, one_rank):
         if zero == 3:
             jobs[f"old_{backend}"] = [MM / "old_style.py", "--batch-size", 4, *engine]
             jobs[f"gpt2_{backend}"] = [tiny / "gpt2.json", *engine, "engine.recompute=[blocks]"]
+    for name in OPTIMIZERS:
+        jobs[name] = [MM / f"{name}.py", "--batch-size", 8, "--backend", "torch", "--zero", 3, *QUIET]
     jobs["resnet"] = [tiny / "resnet.json", "--backend", "torch", "--zero", 3, *QUIET]
     jobs["again"] = [one_rank / "by_epoch" / "config.json"]
     jobs["again"] += ["--batch-size", 8, "--cfg-options", "schedule.custom.batch_size=8"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.integrations.conftest import ENGINES, MM
+from tests.integrations.conftest import ENGINES, MM, OPTIMIZERS
 from tests.launch import records
 
 
@@ -26,6 +26,11 @@ def test_one_process_matches_the_runner(one_rank, by_runner, name):
 @pytest.mark.parametrize(("backend", "zero"), ENGINES)
 def test_two_ranks_match_the_runner(two_ranks, by_runner, backend, zero):
     assert_same_run(two_ranks / f"mm_{backend}_{zero}", by_runner / "by_epoch")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimizer_of_the_registry_matches_the_runner(two_ranks, by_runner, name):
+    assert_same_run(two_ranks / name, by_runner / name)
 
 
 def test_the_saved_config_trains_again(two_ranks, by_runner):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.integrations.conftest import MM
 from tests.integrations.runner import parse
 from zerotrain.cli import options
-from zerotrain.config.building import build
+from zerotrain.config.building import build, locate
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
 from zerotrain.training.schedules import Schedule
@@ -37,7 +37,7 @@ custom_hooks = [dict(type="EMAHook")]
 default_hooks = dict(timer=dict(type="IterTimerHook"), checkpoint=dict(out_dir="elsewhere"))
 train_dataloader = dict(sampler=dict(type="RepeatAugSampler"), batch_sampler=dict(type="ByAspect"), pin_memory=True)
 train_cfg = dict(dynamic_intervals=[(8, 1)])
-optim_wrapper = dict(optimizer=dict(dampening=0.5), clip_grad=dict(_delete_=True, max_norm=1, norm_type=1))
+optim_wrapper = dict(clip_grad=dict(_delete_=True, max_norm=1, norm_type=1))
 param_scheduler = [dict(type="LinearLR"), dict(type="ReduceOnPlateauLR")]
 env_cfg = dict(cudnn_benchmark=True, dist_cfg=dict(backend="nccl"))
 compile, resume, a_variable = True, False, 3
@@ -50,7 +50,6 @@ compile, resume, a_variable = True, False, 3
         "train_dataloader.sampler.type=RepeatAugSampler",
         "train_dataloader.batch_sampler={'type'",
         "train_cfg.dynamic_intervals=[(8, 1)]",
-        "optim_wrapper.optimizer.dampening=0.5",
         "optim_wrapper.clip_grad.norm_type=1",
         "param_scheduler[1].type=ReduceOnPlateauLR",
         "compile",
@@ -80,6 +79,13 @@ def test_flags_and_options_reach_the_keys_of_both(load):
 )
 def test_cudnn_benchmark_is_honoured_in_both_layouts(load, base, lines, expected):
     assert bool(load(lines, base=base).engine.cudnn_benchmark) == expected
+
+
+def test_only_a_setting_that_the_short_type_lacks_leads_to_the_class(load):
+    assert load("optim_wrapper = dict(optimizer=dict(dampening=0, foreach=True))").optimizer.type == "sgd"
+    optimizer = load("optim_wrapper = dict(optimizer=dict(dampening=0.5, nesterov=False))").optimizer
+    assert locate(optimizer.type, "optimizer") is torch.optim.SGD
+    assert optimizer.arguments == dict(lr=0.1, momentum=0.9, nesterov=False, weight_decay=0.01, dampening=0.5)
 
 
 def test_mixed_precision_and_the_best_checkpoint(load):
@@ -112,7 +118,7 @@ def test_data_root_moves_every_path_under_the_written_one(load, tmp_path):
 @pytest.mark.parametrize(
     ("option", "message"),
     [
-        ("optim_wrapper.optimizer.type=RMSprop", "RMSprop is not one"),
+        ("optim_wrapper.optimizer.type=RMSProp", "RMSProp is no optimizer class .* Did you mean RMSprop"),
         ("optim_wrapper.optimizer=None", "one optimizer"),
         ("train_dataloder.batch_size=2", "Did you mean train_dataloader"),
         ("train_dataloader.batch_size=two", "batch_size must be a whole number"),

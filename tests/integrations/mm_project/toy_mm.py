@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from mmengine.evaluator import BaseMetric
 from mmengine.model import BaseDataPreprocessor, BaseModel, BaseModule
-from mmengine.registry import DATASETS, METRICS, MODELS, Registry
+from mmengine.registry import DATASETS, METRICS, MODELS, OPTIMIZERS, Registry
 from mmengine.structures import BaseDataElement
 from torch import nn
 
@@ -146,3 +146,19 @@ class OldDetector(BaseModule):
 
     def simple_test(self, points, img_metas):
         return [dict(boxes_3d=Boxes(row), **meta) for row, meta in zip(self.centres(points), img_metas, strict=True)]
+
+
+@OPTIMIZERS.register_module()
+class TrustRatio(torch.optim.Optimizer):
+    """As LARS does, it scales each tensor's step by that tensor's norm. It has no weight decay."""
+
+    def __init__(self, params, lr, momentum=0.7):
+        super().__init__(params, dict(lr=lr, momentum=momentum))
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for weight in (weight for weight in group["params"] if weight.grad is not None):
+                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
+                velocity.mul_(group["momentum"]).add_(weight.grad * (weight.norm() + 0.1) / (weight.grad.norm() + 0.1))
+                weight.sub_(velocity, alpha=group["lr"])

@@ -13,6 +13,8 @@ Values = dict[str, Any]
 
 _ADAM = ("lr", "weight_decay", "betas", "eps", "amsgrad")
 _ARGUMENTS = {"Adam": _ADAM, "AdamW": _ADAM, "SGD": ("lr", "weight_decay", "momentum", "nesterov")}
+# What the short types do anyway. `...` stands for any value.
+_HARMLESS = {"foreach": ..., "fused": ..., "dampening": 0, "maximize": False}
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
 _ABSOLUTE_RATES = ("eta_min", "eta_max")
 
@@ -27,7 +29,7 @@ def translate_optimization(runner: Section, values: Values, library: Values, by_
         )
     grouping = {key: wrapper.take(key) for key in ("constructor", "paramwise_cfg") if key in wrapper.left}
     written = wrapper.left["optimizer"]
-    values["optimizer"] = _optimizer(wrapper.section("optimizer"))
+    values["optimizer"], momentum = _optimizer(wrapper.section("optimizer"), written, library)
     counts = wrapper.count("accumulative_counts", 1)
     if counts > 1:
         values["engine"]["accumulate"] = counts
@@ -35,28 +37,33 @@ def translate_optimization(runner: Section, values: Values, library: Values, by_
     _precision(wrapper, values)
     wrapper.close()
     if any(grouping.values()):
-        values["optimizer"]["groups"], others = _groups(values["model"], pack({"optimizer": written, **grouping}))
+        asked = pack({"optimizer": written, **grouping})
+        values["optimizer"]["groups"], others = _ask("find_groups", "paramwise_cfg", values["model"], asked)
         for key in others:
             wrapper.drop(f"paramwise_cfg ({key})", "groups differ only in rate and weight decay")
     schedulers, scaling = _schedulers(runner, values["optimizer"]), runner.section("auto_scale_lr")
     base = scaling.count("base_batch_size") * counts if scaling.take("enable") else None
     if schedulers or base or by_epoch:
         custom = {"type": "mmengine_schedule", "config": pack(schedulers), "by_epoch": by_epoch, "counts": counts}
-        custom |= {"momentum": values["optimizer"].get("momentum", values["optimizer"].get("betas", [0.9])[0])}
-        values["schedule"] = {"type": "custom", "custom": custom | {"base_batch_size": base} | library}
+        custom |= {"momentum": momentum, "base_batch_size": base}
+        values["schedule"] = {"type": "custom", "custom": custom | library}
     return counts
 
 
-def _optimizer(optimizer: Section) -> Values:
-    kind = optimizer.kind()
-    if kind not in _ARGUMENTS:
-        raise InputError(
-            f"{optimizer.name('type')}={kind} is not one that the engines shard. Use {', '.join(_ARGUMENTS)}."
-        )
-    values = {"momentum": 0.0} if kind == "SGD" else {}
-    values |= {key: optimizer.take(key) for key in _ARGUMENTS[kind] if key in optimizer.left}
-    optimizer.close(dampening=0, maximize=False, foreach=..., fused=..., _scope_=...)
-    return {"type": kind.lower(), **values}
+def _optimizer(optimizer: Section, written: Values, library: Values) -> tuple[Values, float]:
+    """The section, and the momentum that a schedule starts from. A short type keeps the engines' own kernels."""
+    named = {"type": optimizer.need("type"), "_scope_": optimizer.take("_scope_")}
+    kind, given = type_name(named["type"]), optimizer.left
+    others = {key: value for key, value in given.items() if _HARMLESS.get(key) not in (value, ...)}
+    defaults: Values = {}
+    if kind in _ARGUMENTS and others.keys() <= set(_ARGUMENTS[kind]):
+        values = {"type": kind.lower()} | ({"momentum": 0.0} if kind == "SGD" else {}) | others
+    else:
+        name, defaults = _ask("find_class", "optimizer", pack(named), library)
+        # To a class, None may mean something other than its default.
+        values = {"type": name} | {key: value for key, value in written.items() if key not in named}
+    settings = {key: value for key, value in (defaults | values).items() if value is not None}
+    return values, settings.get("momentum", settings.get("betas", [0.9])[0])
 
 
 def _clipping(clip: Section, values: Values) -> None:
@@ -99,17 +106,17 @@ def _schedulers(runner: Section, optimizer: Values) -> list[Values]:
     return kept
 
 
-def _groups(model: Values, wrapper: Values) -> tuple[list[Values], list[str]]:
-    """It takes the model to tell its groups. A child builds it, since a process that has used torch cannot fork."""
+def _ask(function: str, key: str, *arguments: Values) -> Any:
+    """Call a function of `inspecting`. A child does it, since a process that has used torch cannot fork."""
     try:
         with console.muted():
-            return children.call(functools.partial(_groups_in_child, model, wrapper))
+            return children.call(functools.partial(_ask_in_child, function, *arguments))
     except ChildFailure as failure:
-        ended = f"Building the model for optim_wrapper.paramwise_cfg ended with status {failure.status}."
+        ended = f"The process that reads optim_wrapper.{key} ended with status {failure.status}."
         raise failure.error or InputError(ended) from None
 
 
-def _groups_in_child(model: Values, wrapper: Values) -> tuple[list[Values], list[str]]:
-    from zerotrain.integrations.mmengine.groups import find_groups
+def _ask_in_child(function: str, *arguments: Values) -> Any:
+    from zerotrain.integrations.mmengine import inspecting
 
-    return find_groups(model, wrapper)
+    return getattr(inspecting, function)(*arguments)

@@ -1,15 +1,33 @@
-"""Asks mmengine's own optimizer constructor, or the config's, for each parameter's rate and weight decay."""
+"""Asks mmengine which class an optimizer is, and its optimizer constructor for each parameter's rate and decay."""
 
 import glob
+import inspect
 from collections import defaultdict
 from typing import Any
 
 import torch
 from mmengine.optim import build_optim_wrapper
-from mmengine.registry import MODELS
+from mmengine.registry import MODELS, OPTIMIZERS
 
+from zerotrain.config.checking import suggestion
+from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.library import building
 from zerotrain.integrations.mmengine.portable import unpack
+
+
+def find_class(named: dict[str, Any], library: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The optimizer's type as "module:Class", and its defaults for the momentum."""
+    found = unpack(named["type"])
+    with building("optim_wrapper.optimizer", **library):
+        with OPTIMIZERS.switch_scope_and_registry(named["_scope_"]) as registry:
+            cls = registry.get(found) if isinstance(found, str) else found
+    if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
+        raise InputError(
+            f"optim_wrapper.optimizer.type={found} is no optimizer class in mmengine's registry. Name its module in "
+            f"custom_imports, or check its spelling. {suggestion(str(found), OPTIMIZERS.module_dict)}"
+        )
+    given = [p for p in inspect.signature(cls).parameters.values() if p.default is not p.empty]
+    return f"{cls.__module__}:{cls.__qualname__}", {p.name: p.default for p in given if p.name in ("momentum", "betas")}
 
 
 def find_groups(spec: dict[str, Any], wrapper: dict[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:
@@ -25,16 +43,16 @@ def find_groups(spec: dict[str, Any], wrapper: dict[str, Any]) -> tuple[list[dic
     with building("optim_wrapper", spec["scope"], spec["imports"]):
         optimizer = build_optim_wrapper(model, unpack(wrapper)).optimizer
     base, others = optimizer.defaults, set()
-    settings: dict[torch.Tensor, tuple[float, float]] = {}
+    settings: dict[torch.Tensor, tuple[float, float | None]] = {}
     for group in optimizer.param_groups:
-        scale = group["lr"] / base["lr"] if base["lr"] else 1.0
-        settings |= dict.fromkeys(group["params"], (scale, group["weight_decay"]))
+        scale = group["lr"] / base["lr"] if base.get("lr") else 1.0
+        settings |= dict.fromkeys(group["params"], (scale, group.get("weight_decay")))
         others |= {key for key in base if key not in ("lr", "weight_decay") and group[key] != base[key]}
     names = defaultdict(list)
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             # One that the constructor left out stays as it is.
             names[settings.get(parameter, (0.0, 0.0))].append(glob.escape(name))
-    names.pop((1.0, base["weight_decay"]), None)
+    names.pop((1.0, base.get("weight_decay")), None)
     groups = [{"match": match, "lr_scale": scale, "weight_decay": decay} for (scale, decay), match in names.items()]
     return groups, sorted(others)
