@@ -21,6 +21,8 @@ from zerotrain.runtime import answers, children, host_memory
 FULL_3DSSD = {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "data.batch_size_per_rank": 2}
 BATCH_16 = {"data.batch_size_per_rank": 16}
 HALF = {"engine.precision": "bf16", "engine.half_weights": True}
+MUON = {"optimizer.groups": [{"match": ["blocks.*.weight"], "optimizer": {"type": "torch.optim:Muon"}}]}
+SAVED = {"ema": {"decay": 0.99}, "checkpoint": {"background": True, "every_steps": 1}}
 # Name -> config, ranks, backend, stage, other keys.
 CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "GPT 25M, batch 16": ("gpt/25m", 1, "torch", 0, BATCH_16),

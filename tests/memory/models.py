@@ -30,6 +30,12 @@ class ThawedLate(Stack):
         self.blocks[:3].requires_grad_(epoch >= 3)
 
 
+class Tied(Stack):
+    def __init__(self):
+        super().__init__()
+        self.blocks[1][0].weight = self.blocks[0][0].weight
+
+
 class Counter(nn.Module):
     """Replaying it would count twice."""
 

@@ -94,6 +94,29 @@ def test_a_part_that_the_run_will_thaw_is_planned_as_training(steps, is_thawed):
     assert (ours.activations == whole.activations) == is_thawed
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_average_and_a_background_save_raise_the_peak_where_they_lie(on_gpu):
+    settings = values(rows=4096, engine=dict(backend="deepspeed", recompute=[], accumulate=1))
+    more = settings | dict(ema=dict(decay=0.9), checkpoint=dict(background=True))
+    share = 4 * sum(parameter.numel() for parameter in Stack().parameters()) // 2
+    plans = plan_for(settings, on_gpu=on_gpu), plan_for(more, on_gpu=on_gpu)
+    for plain, ours in zip(*(plan.choices for plan in plans), strict=True):
+        # The weights, Adam's two moments and the average.
+        assert (plain.memory.save_copy, ours.memory.save_copy) == (0, 4 * share)
+        grown = (ours.memory.peak - ours.memory.process) - (plain.memory.peak - plain.memory.process)
+        assert grown == pytest.approx(share * (ours.engine.offload == "none") if on_gpu else 5 * share, abs=1)
+
+
+def test_a_rank_whose_run_holds_the_weights_with_most_state_sets_the_peak():
+    adam = dict(match=["blocks.0.*"], optimizer=dict(type="adam"))
+    settings = values(rows=4096, engine=dict(backend="deepspeed", zero=1, offload="none", recompute=[], accumulate=1))
+    lopsided, even = (
+        plan_for(settings | dict(optimizer=optimizer), ranks=4, on_gpu=True).recommended.memory
+        for optimizer in (dict(type="sgd", groups=[adam]), dict(type="adam"))
+    )
+    assert 4 * lopsided.state.optimizer == even.state.optimizer and lopsided.peak == even.peak
+
+
 def test_a_built_model_is_left_as_it_was():
     model = Stack(inner="norm", picks_rows=True)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -13,6 +13,9 @@ import torch
 
 from zerotrain.config.schema import Config
 from zerotrain.errors import TrainingError
+from zerotrain.memory.formula import model_state
+from zerotrain.memory.parameters import Parameters
+from zerotrain.memory.slots import Slots
 from zerotrain.runtime import devices, host_memory, ranks
 from zerotrain.training.job import Job
 
@@ -46,6 +49,7 @@ class Measurement:
     host_bytes_above_idle: int
     device_bytes: int | None
     last_loss: float
+    formula_bytes: int | None = None
 
     @property
     def step_seconds(self) -> list[float]:
@@ -91,7 +95,20 @@ def measure_job(effort: Effort, config: Config) -> Measurement:
     weights = dict(job.engine.model.named_parameters())
     parameters = sum(entry.numel for name, entry in job.engine.state.entries.items() if name in weights)
     with contextlib.closing(job.engine), job.batches() as batches:
-        return stopwatch.measure(step, batches, parameters)
+        measured = stopwatch.measure(step, batches, parameters)
+    return dataclasses.replace(measured, formula_bytes=_formula_bytes(job))
+
+
+def _formula_bytes(job: Job) -> int:
+    entries, placement = job.engine.state.entries, job.engine.state.placement
+    parameters = Parameters(
+        {name: shape for name, shape in placement.shapes.items() if name in placement.trainable},
+        frozen=sum(entries[name].numel for name in placement.shapes.keys() - placement.trainable),
+        first_names={other: name for name, entry in entries.items() for other in (name, *entry.aliases)},
+    )
+    # No hook runs here, so there are no masks.
+    config = dataclasses.replace(job.config, sparsity=None)
+    return model_state(Slots.of(config, parameters, ranks.size()), config.engine).total
 
 
 def with_steps(config: Config, steps: int) -> Config:

@@ -10,7 +10,6 @@ import numpy as np
 
 from zerotrain.bench.measure import PHASES, Measurement
 from zerotrain.bench.sweep import Cell
-from zerotrain.memory.formula import model_state_bytes
 
 Row = dict[str, Any]
 
@@ -45,6 +44,7 @@ def summarise(repeats: Sequence[Measurement]) -> Row:
         "peak_device_bytes": max(repeat.device_bytes or 0 for repeat in repeats) or None,
         "peak_host_bytes": max(repeat.host_bytes for repeat in repeats),
         "peak_host_bytes_above_idle": max(repeat.host_bytes_above_idle for repeat in repeats),
+        "formula_bytes": repeats[0].formula_bytes,
         "last_loss": repeats[0].last_loss,
     }
 
@@ -56,8 +56,6 @@ def make_row(cell: Cell) -> Row:
     if cell.config and not cell.failure:
         row |= summarise(cell.repeats)
         row["samples_per_second"] = row["batch_size"] / row["step_seconds_median"]
-        state = model_state_bytes(row["parameters"], row["ranks"], cell.config.engine, cell.config.optimizer)
-        row["formula_bytes"] = state.total
     return row
 
 

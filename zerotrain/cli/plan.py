@@ -17,7 +17,9 @@ from zerotrain.errors import InputError
 if TYPE_CHECKING:
     from zerotrain.memory.planner import Choice, Plan
 
-_PARTS = ("weights", "gradients", "optimizer", "offloaded", "buffers", "activations", "process", "peak")
+# These columns are shown only if some choice has them.
+_OPTIONAL = ("masks", "average", "offloaded", "save_copy")
+_PARTS = ("weights", "gradients", "optimizer", *_OPTIONAL, "buffers", "activations", "process", "peak")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -105,7 +107,9 @@ def _notes(plan: "Plan") -> list[str]:
 def _text(plan: "Plan") -> str:
     document, shown = _document(plan), _shown(plan)
     unit, scale, digits = ("GiB", 2**30, 2) if shown[0].memory.peak >= 20 * 2**30 else ("MiB", 2**20, 0)
-    parts = [part for part in _PARTS if part != "offloaded" or plan.on_gpu]
+    parts = [
+        part for part in _PARTS if part not in _OPTIONAL or any(row[f"{part}_bytes"] for row in document["choices"])
+    ]
     lines = []
     reasons: dict[str, int] = {}
     for choice, row in zip(shown, document["choices"], strict=True):
@@ -121,7 +125,11 @@ def _text(plan: "Plan") -> str:
         [
             f"{document['parameters']:,} parameters on {document['backend']}, ranks: {plan.ranks} on "
             f"{document['device']}, {budget}. Sizes are {unit} per rank.\n",
-            format_table(["zero", "offload", "micro-batch", *parts, "fits", "recompute"], lines) + "\n",
+            format_table(
+                ["zero", "offload", "micro-batch", *(part.replace("_", " ") for part in parts), "fits", "recompute"],
+                lines,
+            )
+            + "\n",
             *(f"[{number}] {reason}" for reason, number in reasons.items()),
             *(note for note in document["notes"] if note not in reasons),
             *([f"Recommended: engine = dict({plan.recommended.describe()})"] if plan.recommended else []),

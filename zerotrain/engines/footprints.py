@@ -21,6 +21,19 @@ class Sizes:
 
 
 @dataclass(frozen=True)
+class SlotBytes:
+    """The named slots, whatever they hold, with the master weights."""
+
+    # One rank's, if all had the same.
+    held: float
+    # Over all ranks, of those that lie as the master weights do, and the most of them that one weight has.
+    in_pieces: float
+    per_weight: float
+    # What an update needs for a moment.
+    in_update: float
+
+
+@dataclass(frozen=True)
 class Footprint:
     """Bytes on the device. `in_build` stands alone, and the others come on top of `resident`.
 
@@ -39,33 +52,43 @@ class Footprint:
 class Bytes:
     """`Sizes` in bytes of working weights, and the engine's settings."""
 
-    def __init__(self, engine: EngineConfig, optimizer_bytes: float, sizes: Sizes, on_gpu: bool) -> None:
+    def __init__(self, engine: EngineConfig, slots: SlotBytes, sizes: Sizes, on_gpu: bool) -> None:
         width = 2 if engine.half_weights else 4
         self.whole, self.largest = width * sizes.parameters, width * sizes.largest
         self.root, self.unit = width * sizes.root, width * sizes.unit
         self.shard, self.ranks = self.whole / sizes.ranks, sizes.ranks
         self.bucket = min(engine.bucket_bytes, self.whole)
         self.accumulates, self.zero = engine.accumulate > 1, engine.zero
-        # Half gradients are copied to fp32 for the update.
-        self.widened = 2 * self.shard if engine.half_weights else 0
+        self.masters = 2 * self.shard if engine.half_weights else 0
+        # Half gradients are copied to fp32 for the update, a bucket at a time.
+        self.in_rule = slots.in_update + min(self.masters, max(self.bucket, 2 * self.largest))
         # gloo gathers through a copy of the whole tensor.
         self.staged = not on_gpu
         self.prefetched = self.unit if on_gpu and engine.overlap else 0
-        self.optimizer = optimizer_bytes
+        self.slots, self._in_pieces = slots.held, slots
+        self._width = width
         if engine.offload != "none" and on_gpu:
-            self.optimizer = self.widened = 0
+            self.slots = self.masters = self.in_rule = 0
+            self._in_pieces = SlotBytes(0, 0, 0, 0)
             if engine.offload == "all":
                 self.shard = 0
         # On a CPU, an offloaded optimizer's masters and their gradients may be copies of fp32 pieces.
         is_copied = engine.offload != "none" and not on_gpu and not engine.half_weights
         self.host_copies = 2 * self.shard if is_copied else 0
 
+    def uneven(self, share: float) -> float:
+        """The slots above the mean on a rank that updates `share` of the working weights, and those with most slots."""
+        slots = self._in_pieces
+        return min(slots.in_pieces, slots.per_weight * share / self._width) - slots.in_pieces / self.ranks
+
 
 def ddp(size: Bytes) -> Footprint:
     # Whole tensors are dealt out to the ranks, so one may get more than its share.
-    uneven = 2 * size.largest * (1 - 1 / size.ranks) if size.zero == 1 else 0
+    uneven = size.uneven(size.shard + size.largest * (1 - 1 / size.ranks)) if size.zero == 1 else 0
     # Gradients live in the buckets, except those that wait for a later micro-batch.
-    return Footprint(2 * size.whole + size.optimizer + uneven, carried=size.whole * size.accumulates)
+    return Footprint(
+        2 * size.whole + size.slots + uneven, carried=size.whole * size.accumulates, in_update=size.in_rule
+    )
 
 
 def with_gradients(held: Footprint, gradients: float, size: Bytes) -> Footprint:
@@ -81,5 +104,5 @@ def with_units(held: Footprint, size: Bytes) -> Footprint:
         growing=held.growing + size.root,
         in_forward=size.root + 3 * size.unit + size.prefetched,
         in_backward=size.root + 4 * size.unit + size.prefetched,
-        in_update=gradients + 4 * size.root,
+        in_update=gradients + max(4 * size.root, size.in_rule),
     )

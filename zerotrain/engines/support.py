@@ -9,7 +9,7 @@ from typing import get_args
 
 from zerotrain.config.schema import Backend, EngineConfig, OptimizerConfig
 from zerotrain.engines.facts import Facts
-from zerotrain.engines.footprints import Bytes, Footprint, Sizes
+from zerotrain.engines.footprints import Bytes, Footprint, Sizes, SlotBytes
 from zerotrain.errors import InputError
 
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
@@ -103,10 +103,10 @@ def shards_frozen_weights(engine: EngineConfig) -> bool:
     return gathers_weights(engine) and facts(engine.backend).shards_frozen_weights
 
 
-def footprint(engine: EngineConfig, optimizer_bytes: float, sizes: Sizes, on_gpu: bool) -> Footprint:
-    size = Bytes(engine, optimizer_bytes, sizes, on_gpu)
+def footprint(engine: EngineConfig, slots: SlotBytes, sizes: Sizes, on_gpu: bool) -> Footprint:
+    size = Bytes(engine, slots, sizes, on_gpu)
     held = facts(engine.backend).footprints[engine.zero](size)
     if on_gpu or gathers_weights(engine):
         return held
     # The model is built in fp32 and then copied into the engine's own buffers.
-    return replace(held, in_build=4 * sizes.parameters + size.whole + size.widened)
+    return replace(held, in_build=4 * sizes.parameters + size.whole + size.masters)

@@ -6,9 +6,10 @@ import numpy as np
 
 from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engines import support
-from zerotrain.engines.footprints import Footprint, Sizes
-from zerotrain.memory.formula import ModelState, model_state_bytes
+from zerotrain.engines.footprints import Footprint, Sizes, SlotBytes
+from zerotrain.memory.formula import ModelState, frozen_bytes, model_state
 from zerotrain.memory.probe import Layout, Probe
+from zerotrain.memory.slots import Slots
 from zerotrain.memory.timeline import Timeline
 
 # The lean allocator keeps smaller tensors in a heap, which stays about as large as it has ever been.
@@ -22,10 +23,12 @@ class Estimate:
     """Bytes per rank. The parts peak at different times, so `peak` is at most their sum.
 
     `offloaded` is the part of `state` that is off the device, and `buffers` what the engine holds beyond the formula.
+    `save_copy` is what a background save writes from. It lies on the host, so it is no part of a GPU's peak.
     """
 
     state: ModelState
     offloaded: int
+    save_copy: int
     buffers: int
     activations: int
     process: int
@@ -35,42 +38,40 @@ class Estimate:
 class Estimator:
     def __init__(self, config: Config, probe: Probe, ranks: int, on_gpu: bool) -> None:
         self._config, self._probe, self._ranks, self._on_gpu = config, probe, ranks, on_gpu
+        self._slots = Slots.of(config, probe.parameters, ranks)
+        self._in_pieces = self._slots.in_pieces()
+        # The probe counts each buffer twice.
+        self._save_copy = self._slots.saved() + probe.buffer_bytes // (2 * ranks) if config.checkpoint.background else 0
         self._timelines: dict[tuple[int, bool], Timeline] = {}
         self._inference = Timeline(probe.trace.without_saves())
 
     def estimate(self, engine: EngineConfig, layout: Layout, micro_batch: int) -> Estimate:
-        probe, state = self._probe, self._state(engine)
+        probe, state = self._probe, model_state(self._slots, engine)
         sizes = Sizes(
             probe.parameters.trainable, probe.parameters.largest, layout.root, layout.largest_unit, self._ranks
         )
-        held = support.footprint(engine, state.optimizer, sizes, self._on_gpu)
-        frozen = (
-            state.weights
-            - model_state_bytes(probe.parameters.trainable, self._ranks, engine, self._config.optimizer).weights
-        )
+        slots = SlotBytes(state.slots, *self._in_pieces, self._slots.in_update)
+        held = support.footprint(engine, slots, sizes, self._on_gpu)
         # A step's micro-batches are all loaded before the first runs, but they reach a GPU one at a time.
         batch = probe.sample_bytes * micro_batch * (1 if self._on_gpu else engine.accumulate)
         timeline, heap_below = self._timeline(engine, layout), 0 if self._on_gpu else _HEAP_BELOW
         heap = timeline.live_bytes(micro_batch, sizes_below=heap_below).max()
         large = timeline.live_bytes(micro_batch, sizes_from=heap_below)
         evaluation = held.resident + held.in_forward + self._evaluation_bytes(micro_batch)
-        constant = frozen + probe.buffer_bytes
-        peak = constant + max(_peak(held, timeline, large) + heap + batch, evaluation, held.in_build)
+        constant = frozen_bytes(self._slots, engine) + probe.buffer_bytes
+        running = max(_peak(held, timeline, large) + heap + batch, evaluation)
         if self._on_gpu:
-            process, peak = _CUDA_BYTES, _CUDA_BYTES + peak
-            offloaded = {"none": 0, "optimizer": state.optimizer, "all": state.total}[engine.offload]
+            process, peak = _CUDA_BYTES, _CUDA_BYTES + constant + max(running, held.in_build)
+            offloaded = {"none": 0, "optimizer": state.slots, "all": state.total}[engine.offload]
         else:
             # The export reads each tensor in pieces, and puts it together.
-            export = constant + held.resident + heap + 2 * 4 * probe.parameters.largest
+            between_steps = held.resident + heap + max(2 * 4 * probe.parameters.largest, self._slots.on_host)
+            running = max(running, between_steps) + self._save_copy
             process, offloaded = probe.process_bytes, 0
-            peak = max(process + peak, process + export, probe.floor_bytes)
+            peak = max(process + constant + max(running, held.in_build), probe.floor_bytes)
         buffers = max(0, _peak(held, timeline, 0 * large) + constant - (state.total - offloaded))
-        return Estimate(state, offloaded, int(buffers), int(large.max() + heap + batch), process, int(peak))
-
-    def _state(self, engine: EngineConfig) -> ModelState:
-        state = model_state_bytes(self._probe.parameters.trainable, self._ranks, engine, self._config.optimizer)
-        frozen = 4 * self._probe.parameters.frozen // (self._ranks if support.shards_frozen_weights(engine) else 1)
-        return ModelState(state.weights + frozen, state.gradients, state.optimizer)
+        activations = int(large.max() + heap + batch)
+        return Estimate(state, offloaded, self._save_copy, int(buffers), activations, process, int(peak))
 
     def _timeline(self, engine: EngineConfig, layout: Layout) -> Timeline:
         key = id(layout), not support.gathers_weights(engine)

@@ -1,8 +1,13 @@
-"""Model state per rank, by the formula of the ZeRO paper (Rajbhandari et al., 2020)."""
+"""Model state per rank, by the formula of the ZeRO paper (Rajbhandari et al., 2020), for any slots."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 from zerotrain.config.schema import EngineConfig, OptimizerConfig
+from zerotrain.engines import support
+from zerotrain.engines.optim.groups import make_groups
+from zerotrain.engines.optim.sizes import state_cost
+from zerotrain.memory.parameters import Parameters
+from zerotrain.memory.slots import Kind, Slots
 
 
 @dataclass(frozen=True)
@@ -12,24 +17,40 @@ class ModelState:
     weights: int
     gradients: int
     optimizer: int
+    masks: int = 0
+    average: int = 0
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer
+        return sum(astuple(self))
+
+    @property
+    def slots(self) -> int:
+        """All that lies with the master weights, and is offloaded with them."""
+        return self.total - self.weights - self.gradients
+
+
+def model_state(slots: Slots, engine: EngineConfig) -> ModelState:
+    """Stage 1 shards the slots, 2 the gradients too, and 3 the weights. Master weights count as optimizer state."""
+    working, master = (2, 4) if engine.half_weights else (4, 0)
+    whole = slots.parameters.trainable
+
+    def held(sharded_from: int) -> int:
+        return -(-whole // slots.ranks) if engine.zero >= sharded_from else whole
+
+    optimizer, masks, average = (kind.held(slots.ranks if engine.zero else 1) for kind in slots.kinds)
+    return ModelState(
+        working * held(3) + frozen_bytes(slots, engine), working * held(2), master * held(1) + optimizer, masks, average
+    )
+
+
+def frozen_bytes(slots: Slots, engine: EngineConfig) -> int:
+    """A parameter that never trains has a weight and nothing else."""
+    return 4 * slots.parameters.frozen // (slots.ranks if support.shards_frozen_weights(engine) else 1)
 
 
 def model_state_bytes(parameters: int, ranks: int, engine: EngineConfig, optimizer: OptimizerConfig) -> ModelState:
-    """Stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights. Master weights count as state."""
-    working, master = (2, 4) if engine.half_weights else (4, 0)
-    share = -(-parameters // ranks)
-
-    def held(sharded_from: int) -> int:
-        return share if engine.zero >= sharded_from else parameters
-
-    return ModelState(working * held(3), working * held(2), (master + 4 * _moments(optimizer)) * held(1))
-
-
-def _moments(optimizer: OptimizerConfig) -> int:
-    if optimizer.type == "sgd":
-        return 1 if optimizer.momentum else 0
-    return 3 if optimizer.amsgrad else 2
+    """For a bare count of parameters, which is enough for an element-wise optimizer."""
+    vector = Parameters({"weights": (parameters,)})
+    cost = state_cost(make_groups(replace(optimizer, groups=[]), vector.shapes, {}), vector.shapes, ranks)
+    return model_state(Slots(vector, ranks, Kind(cost.in_pieces, cost.dealt)), engine)

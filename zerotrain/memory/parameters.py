@@ -1,7 +1,7 @@
 """Which of a model's parameters train at some time in a run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
@@ -12,18 +12,21 @@ _MOST_EPOCHS = 1000
 
 @dataclass(frozen=True)
 class Parameters:
-    """`shapes` are of those that train, and the rest are counts of numbers."""
+    """`shapes` are of those that train. `frozen` and `largest` count numbers, and `first_names` resolves ties."""
 
     shapes: dict[str, tuple[int, ...]]
     frozen: int = 0
     largest: int = 0
+    first_names: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model: nn.Module) -> "Parameters":
+        tensors, firsts = model.state_dict(keep_vars=True), dict[int, str]()
         return cls(
             {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad},
             frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
             largest=max((p.numel() for p in model.parameters()), default=0),
+            first_names={name: firsts.setdefault(id(tensor), name) for name, tensor in tensors.items()},
         )
 
     @property

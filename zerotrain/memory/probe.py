@@ -18,7 +18,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain.config.schema import Config, EngineConfig
+from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.stream import Draw
@@ -75,7 +75,9 @@ class _Tiny(nn.Linear):
 def warm_up(config: Config) -> None:
     """Take a step on a tiny model, on all ranks. The engines load some 200 MiB of libraries only when first used."""
     settings = EngineConfig(backend=config.engine.backend, zero=config.engine.zero, precision=config.engine.precision)
-    optimizer = dataclasses.replace(config.optimizer, groups=[])
+    # A class loads nothing of the engine's, and may not suit the tiny model.
+    optimizer = OptimizerConfig("sgd") if config.optimizer.names_a_class else config.optimizer
+    optimizer = dataclasses.replace(optimizer, groups=[])
     with seeds.state_kept(), contextlib.closing(open_engine(lambda: _Tiny(256, 256), settings, optimizer)) as engine:
         engine.forward(torch.ones(256, 256))
         engine.backward()

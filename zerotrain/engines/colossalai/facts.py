@@ -8,13 +8,13 @@ _VERSION = "0.5.0"
 
 def _low_level_zero(size: Bytes) -> Footprint:
     gradients, buckets = size.whole if size.zero == 1 else size.shard, 2 * (size.bucket + size.largest)
-    resident = size.whole + size.optimizer + size.host_copies
-    held = Footprint(resident, in_backward=buckets, in_update=gradients + size.widened + buckets)
+    resident = size.whole + size.slots + size.host_copies
+    held = Footprint(resident, in_backward=buckets, in_update=gradients + max(size.in_rule, buckets))
     return with_gradients(held, gradients, size)
 
 
 def _gemini(size: Bytes) -> Footprint:
-    return with_units(Footprint(2 * size.shard + size.optimizer + size.host_copies), size)
+    return with_units(Footprint(2 * size.shard + size.slots + size.host_copies), size)
 
 
 FACTS = Facts(

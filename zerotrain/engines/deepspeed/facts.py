@@ -7,13 +7,16 @@ from zerotrain.engines.footprints import Bytes, Footprint, with_gradients, with_
 
 
 def _stage_0(size: Bytes) -> Footprint:
-    held = Footprint(size.whole + size.optimizer, in_update=size.whole + 2 * max(size.bucket, size.largest))
+    held = Footprint(
+        size.whole + size.slots, in_update=size.whole + max(2 * size.bucket, 2 * size.largest, size.in_rule)
+    )
     return with_gradients(held, size.whole, size)
 
 
 def _stage_1_2(size: Bytes) -> Footprint:
-    in_update = max(size.whole * size.staged, 2 * size.shard + size.widened)
-    resident = size.whole + size.optimizer + size.host_copies
+    in_update = max(size.whole * size.staged, 2 * size.shard + size.in_rule)
+    # A rank's share is one run of all weights, laid end to end.
+    resident = size.whole + size.slots + size.uneven(size.shard) + size.host_copies
     held = Footprint(resident, in_backward=size.bucket + size.largest, in_update=in_update)
     if size.zero == 1:
         return with_gradients(held, size.whole, size)
@@ -21,7 +24,7 @@ def _stage_1_2(size: Bytes) -> Footprint:
 
 
 def _stage_3(size: Bytes) -> Footprint:
-    return with_units(Footprint(2 * size.shard + size.optimizer + size.host_copies + 2 * size.bucket), size)
+    return with_units(Footprint(2 * size.shard + size.slots + size.host_copies + 2 * size.bucket), size)
 
 
 FACTS = Facts(

@@ -1,16 +1,13 @@
 """How much an optimizer keeps, learnt by trying it, and which rank gets which whole tensor."""
 
-import fnmatch
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from zerotrain.config.optimizer import OptimizerConfig
-from zerotrain.engines.optim.built import adopted_group
-from zerotrain.engines.optim.groups import Group, make_groups
+from zerotrain.engines.optim.groups import Group
 from zerotrain.engines.optim.trial import Trial, try_out
 from zerotrain.runtime import devices
 
@@ -19,11 +16,16 @@ Shapes = Mapping[str, Sequence[int]]
 
 @dataclass(frozen=True)
 class StateCost:
-    """Bytes of all state that lies as the pieces do, of the fullest rank's dealt state, and of an update on top."""
+    """Bytes of each parameter's state that lies as the pieces do, and of the fullest rank's dealt state.
 
-    sharded: int
+    `largest_dealt` and `largest_unfused` count the weights of the largest tensor that is updated whole, and of the
+    largest that is updated in pieces with temporary tensors.
+    """
+
+    in_pieces: dict[str, int]
     dealt: int
-    scratch: int
+    largest_dealt: int
+    largest_unfused: int
 
 
 def deal(numels: Mapping[str, int], loads: list[int]) -> dict[str, int]:
@@ -42,27 +44,18 @@ def state_bytes(trial: Trial, shape: Sequence[int]) -> int:
     return sum(math.prod(lengths.get(n, n) for n in tensor.shape) * tensor.itemsize for tensor in tensors)
 
 
-def state_cost(config: OptimizerConfig, shapes: Shapes, ranks: int) -> StateCost:
+def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost:
     """`shapes` are those of the trainable parameters."""
-    sharded, whole = 0, {}
-    for group in _groups(config, shapes):
+    in_pieces, whole, unfused = dict[str, int](), dict[str, int](), 0
+    for group in groups:
         trials: dict[int, Trial] = {}
-        for name in group.names:
+        for name in (name for name in group.names if name in shapes):
             if (axes := len(shapes[name])) not in trials:
                 trials[axes] = try_out(group, name, shapes[name], devices.current())
-            if group.elementwise:
-                sharded += state_bytes(trials[axes], shapes[name])
-            else:
-                whole[name] = state_bytes(trials[axes], shapes[name])
+            (in_pieces if group.elementwise else whole)[name] = state_bytes(trials[axes], shapes[name])
+            if group.elementwise and not group.arguments.get("fused"):
+                unfused = max(unfused, math.prod(shapes[name]))
     numels, held = {name: math.prod(shapes[name]) for name in whole}, [0] * ranks
     for name, owner in deal(numels, [0] * ranks).items():
         held[owner] += whole[name]
-    return StateCost(sharded, max(held), 8 * max(numels.values(), default=0))
-
-
-def _groups(config: OptimizerConfig, shapes: Shapes) -> list[Group]:
-    # A built optimizer's groups have no names to go by, and a pattern may match frozen parameters alone.
-    if config.built is not None:
-        return [adopted_group(config.built, config.built.param_groups[0], list(shapes))]
-    parts = [replace(part, match=[p for p in part.match if fnmatch.filter(shapes, p)]) for part in config.groups]
-    return make_groups(replace(config, groups=parts), shapes, {name: name for name in shapes})
+    return StateCost(in_pieces, max(held), max(numels.values(), default=0), unfused)

@@ -1,0 +1,90 @@
+"""What is kept under each parameter's name beside its weight: the optimizer's state, a mask and the moving average."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from zerotrain.config.schema import Config
+from zerotrain.engines.optim.built import adopt_groups
+from zerotrain.engines.optim.groups import make_groups
+from zerotrain.engines.optim.sizes import state_cost
+from zerotrain.memory.parameters import Parameters
+
+# How many tensors of a weight's size an optimizer is taken to make in a step, unless it is fused.
+_TEMPORARIES = 2
+# A mask is rewritten whole, beside the weights, their order and the indices of the living and the dead.
+_REWRITE_BYTES = 40
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Bytes of one kind of slot.
+
+    `in_pieces` lies as the master weights do, and is given for each whole parameter. `apart` is the fullest rank's
+    part of what is shared out at every stage.
+    """
+
+    in_pieces: Mapping[str, int] = field(default_factory=dict)
+    apart: int = 0
+
+    def held(self, sharers: int) -> int:
+        """By one rank, when the master weights are shared among this many."""
+        return -(-sum(self.in_pieces.values()) // sharers) + self.apart
+
+
+@dataclass(frozen=True)
+class Slots:
+    """`in_update` is the bytes that an update needs for a moment, and `on_host` those that new masks need."""
+
+    parameters: Parameters
+    ranks: int
+    optimizer: Kind
+    masks: Kind = Kind()
+    average: Kind = Kind()
+    in_update: int = 0
+    on_host: int = 0
+
+    @classmethod
+    def of(cls, config: Config, parameters: Parameters, ranks: int) -> "Slots":
+        if config.optimizer.built is None:
+            groups = make_groups(config.optimizer, parameters.shapes, parameters.first_names)
+        else:
+            own = config.model.named_parameters() if isinstance(config.model, nn.Module) else ()
+            groups = adopt_groups(config.optimizer.built, dict(own))
+        cost = state_cost(groups, parameters.shapes, ranks)
+        bucket = min(config.engine.bucket_bytes, 4 * parameters.trainable // ranks)
+        # A rank is dealt a bucket of whole weights at a time, and their gradients.
+        hand = cost.largest_dealt and max(4 * cost.largest_dealt, bucket)
+        patterns = config.sparsity.match if config.sparsity else []
+        masks = {
+            n: math.prod(shape) for n, shape in parameters.shapes.items() if any(fnmatchcase(n, p) for p in patterns)
+        }
+        return cls(
+            parameters,
+            ranks,
+            Kind(cost.in_pieces, cost.dealt),
+            Kind(masks),
+            Kind(apart=4 * -(-parameters.trainable // ranks) if config.ema else 0),
+            in_update=2 * hand + _TEMPORARIES * 4 * max(cost.largest_dealt, cost.largest_unfused),
+            on_host=_REWRITE_BYTES * max(masks.values(), default=0),
+        )
+
+    @property
+    def kinds(self) -> list[Kind]:
+        return [self.optimizer, self.masks, self.average]
+
+    def in_pieces(self) -> tuple[int, float]:
+        """The bytes of all slots that lie as the master weights do, and the most of them that one weight has."""
+        sizes, shapes = Counter[str](), self.parameters.shapes
+        for kind in self.kinds:
+            sizes.update(kind.in_pieces)
+        return sizes.total(), max((size / math.prod(shapes[name]) for name, size in sizes.items() if size), default=0)
+
+    def saved(self) -> int:
+        """The bytes that a rank gives to a checkpoint, without the buffers. At every stage that is its own share."""
+        weights = Kind({"": 4 * (self.parameters.trainable + self.parameters.frozen)})
+        return sum(kind.held(self.ranks) for kind in (weights, *self.kinds))
