@@ -21,7 +21,9 @@ from zerotrain.runtime import answers, children, host_memory
 FULL_3DSSD = {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "data.batch_size_per_rank": 2}
 BATCH_16 = {"data.batch_size_per_rank": 16}
 HALF = {"engine.precision": "bf16", "engine.half_weights": True}
-MUON = {"optimizer.groups": [{"match": ["blocks.*.weight"], "optimizer": {"type": "torch.optim:Muon"}}]}
+MATRICES = ["*.qkv.weight", "*.up.weight", "*.out.weight"]
+SPARSE = {"sparsity": {"match": MATRICES, "density": 0.5, "every_steps": 1}}
+MUON = {"optimizer.groups": [{"match": MATRICES, "optimizer": {"type": "torch.optim:Muon"}}]}
 SAVED = {"ema": {"decay": 0.99}, "checkpoint": {"background": True, "every_steps": 1}}
 # Name -> config, ranks, backend, stage, other keys.
 CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
@@ -32,6 +34,11 @@ CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "GPT 100M, stage 3": ("gpt/100m", 2, "deepspeed", 3, {}),
     "GPT 25M, FSDP2": ("gpt/25m", 2, "torch", 3, {}),
     "GPT 25M, half weights": ("gpt/25m", 2, "colossalai", 2, HALF),
+    "GPT 25M, half weights, stage 2": ("gpt/25m", 2, "deepspeed", 2, HALF),
+    "GPT 25M, Muon and AdamW": ("gpt/25m", 2, "deepspeed", 3, MUON),
+    "GPT 25M, Adafactor": ("gpt/25m", 2, "torch", 1, {"optimizer": {"type": "torch.optim:Adafactor"}}),
+    "GPT 25M, NAdam and masks": ("gpt/25m", 2, "torch", 2, SPARSE | {"optimizer": {"type": "torch.optim:NAdam"}}),
+    "GPT 25M, average and background saves": ("gpt/25m", 2, "colossalai", 1, SAVED),
     "3DSSD, batch 2": ("3dssd/synthetic", 1, "deepspeed", 2, FULL_3DSSD),
     "3DSSD, batch 2, recomputed": ("3dssd/synthetic", 1, "torch", 0, FULL_3DSSD | {"engine.recompute": ["*.branches"]}),
     "PointPillars, batch 8": ("pointpillars/synthetic", 1, "torch", 0, {"data.batch_size": 8}),
