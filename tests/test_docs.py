@@ -44,9 +44,7 @@ def test_the_support_table_is_what_the_contract_suite_runs():
     for _, case, *cells in rows:
         for backend, cell in zip(support.BACKENDS, cells, strict=True):
             configs = [check_config(values_of(case, backend=backend, zero=zero)) for zero in support.STAGES]
-            runs = [
-                str(config.engine.zero) for config in configs if not support.refusal(config.engine, config.optimizer)
-            ]
+            runs = [str(config.engine.zero) for config in configs if not support.refusal(config.engine)]
             assert cell == (" ".join(runs) or "none"), (case, backend)
 
 

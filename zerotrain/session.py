@@ -129,7 +129,7 @@ def _choose_backend(engine: EngineConfig) -> EngineConfig:
 
 
 def _prepare(config: Config, setup: Setup) -> None:
-    support.check(config.engine, config.optimizer)
+    support.check(config.engine)
     if setup.tunes_memory:
         host_memory.prefer_huge_pages()
 

@@ -27,7 +27,7 @@ def runs_of(*names):
             for zero in support.STAGES:
                 for name in names:
                     config = check_config(values_of(name, backend=backend, zero=zero))
-                    if runs_on(name, ranks) and not support.refusal(config.engine, config.optimizer):
+                    if runs_on(name, ranks) and not support.refusal(config.engine):
                         marks = [pytest.mark.gpu] if ranks == "gpu" else _SLOW * is_slow(name, ranks)
                         marks += [needs_simulator] * (ranks in SIMULATED)
                         found.append(pytest.param(backend, ranks, zero, name, marks=marks))

@@ -6,7 +6,7 @@ import tomllib
 import pytest
 
 from tests import launch
-from zerotrain.config.schema import EngineConfig, OptimizerConfig
+from zerotrain.config.schema import EngineConfig
 from zerotrain.doctor.machine import check_machine
 from zerotrain.engines import support
 from zerotrain.errors import InputError
@@ -35,7 +35,7 @@ def test_the_facts_import_no_engine():
 def test_another_version_is_refused_with_the_install_line(tmp_path, monkeypatch, backend, version, command):
     put_first_on_path(tmp_path, monkeypatch, backend, version)
     with pytest.raises(InputError) as refused:
-        support.check(EngineConfig(backend=backend), OptimizerConfig())
+        support.check(EngineConfig(backend=backend))
     assert version in str(refused.value) and command in str(refused.value)
     finding = next(finding for finding in check_machine([backend]) if finding.check == backend)
     assert finding.status == "failed" and command in finding.fix

@@ -63,7 +63,7 @@ def _check_config(arguments: argparse.Namespace) -> Iterator[Finding]:
     config = None
     try:
         config = options.load_config(arguments)
-        support.check(config.engine, config.optimizer)
+        support.check(config.engine)
         yield Finding("config", "ok", f"{arguments.config}, on {config.engine.backend} at zero={config.engine.zero}")
     except InputError as error:
         yield Finding("config", "failed", str(error))

@@ -39,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
         for backend in backends
         for zero in arguments.zero or support.STAGES
     ]
-    if all(support.refusal(case.engine, case.optimizer) for case in cases):
-        raise InputError(support.refusal(cases[0].engine, cases[0].optimizer))
+    if all(support.refusal(case.engine) for case in cases):
+        raise InputError(support.refusal(cases[0].engine))
     rows = []
     for case in tqdm(cases, "verifying", leave=False, disable=None):
         rows.append(verify_case(case, nproc, arguments.steps, arguments.tolerance))

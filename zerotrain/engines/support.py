@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
 
-from zerotrain.config.schema import Backend, EngineConfig, OptimizerConfig
+from zerotrain.config.schema import Backend, EngineConfig
 from zerotrain.engines.facts import Facts
 from zerotrain.engines.footprints import Bytes, Footprint, Sizes, SlotBytes
 from zerotrain.errors import InputError
@@ -60,9 +60,9 @@ def default_backend(launchers: Sequence[str]) -> Backend:
     return next((name for name in BACKENDS if set(facts(name).launcher_programs) & set(launchers)), BACKENDS[0])
 
 
-def check(engine: EngineConfig, optimizer: OptimizerConfig) -> None:
+def check(engine: EngineConfig) -> None:
     """Refuse what cannot run here."""
-    if reason := refusal(engine, optimizer):
+    if reason := refusal(engine):
         raise InputError(reason)
     backend = str(engine.backend)
     way_out = f"Run: {facts(engine.backend).install}\nOr choose another with --backend."
@@ -72,7 +72,7 @@ def check(engine: EngineConfig, optimizer: OptimizerConfig) -> None:
         raise InputError(f"The {backend} engine has {wrong}. {way_out}")
 
 
-def refusal(engine: EngineConfig, optimizer: OptimizerConfig) -> str | None:
+def refusal(engine: EngineConfig) -> str | None:
     """Why this combination cannot run and what to use instead, or None."""
     where, lowest = f"engine.zero={engine.zero} on {engine.backend}", facts(engine.backend).masters_from
     if engine.half_weights and engine.zero < lowest:

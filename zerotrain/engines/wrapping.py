@@ -38,7 +38,7 @@ def open_engine(
     With `blank`, the caller will load all of the state_dict, so the ranks send each other no first weights.
     """
     settings: Any = OptimizerConfig.of_object(optimizer) or optimizer
-    support.check(config, settings)
+    support.check(config)
     first_weights = FirstWeights()
     in_pieces = support.gathers_weights(config) and ranks.size() > 1
     with devices.as_default(config.build_on_device), first_weights if in_pieces else contextlib.nullcontext():

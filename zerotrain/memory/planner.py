@@ -124,7 +124,7 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
         option = dataclasses.replace(
             engine, zero=zero, offload=offload, recompute=layout.recompute.patterns, accumulate=accumulate
         )
-        refusal = support.refusal(option, config.optimizer)
+        refusal = support.refusal(option)
         if refusal and offload != "none" and "offload" not in given:
             continue
         if "zero" in given and zero != engine.zero:
@@ -137,7 +137,7 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
     budget = None if engine.memory is None else parse_size(engine.memory, "engine.memory")
     plan = Plan(choices, budget, ranks, on_gpu, list(given), found)
     if not plan.allowed:
-        raise InputError(support.refusal(engine, config.optimizer))
+        raise InputError(support.refusal(engine))
     return plan
 
 

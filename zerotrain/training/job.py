@@ -100,7 +100,7 @@ class Job:
     def __init__(self, config: Config, progress: Progress | None = None) -> None:
         """Given the `progress` of a checkpoint, the engine is left blank for that checkpoint's weights."""
         self.config, self.progress = config, progress or Progress()
-        support.check(config.engine, config.optimizer)
+        support.check(config.engine)
         batch_size = config.data.global_batch(ranks.size())
         self.dataset = build_dataset(config, "train")
         if len(lengths := set(ranks.all_gather_object(len(self.dataset)))) > 1:

@@ -15,7 +15,7 @@ from zerotrain.runtime import answers, console, launching
 def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dict[str, Any]:
     """A row of the report."""
     row = {"backend": config.engine.backend, "zero": config.engine.zero}
-    if reason := support.refusal(config.engine, config.optimizer):
+    if reason := support.refusal(config.engine):
         return row | {"result": "refused", "reason": reason}
     with tempfile.TemporaryDirectory(prefix="zerotrain-verify-") as name:
         folder, setup = Path(name), session.Setup(stdout_is_reserved=True)
