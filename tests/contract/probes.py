@@ -59,6 +59,7 @@ def refusals(values):
     optimizers = {
         "closure": dict(type="torch.optim:LBFGS"),
         "all_at_once": dict(type="tests.contract.updates:Normalised"),
+        "collectives": dict(type="tests.contract.updates:Talking"),
         "another_model": two_groups(Odd(), "NAdam"),
     }
     texts = {}

@@ -147,13 +147,14 @@ def test_an_optimizer_that_cannot_be_sharded_is_refused_on_every_rank(launched, 
     texts = launched(backend, ranks, zero, name)
     assert all("LBFGS needs a closure" in text for text in texts["closure"])
     assert all("Normalised needs all parameters at once" in text for text in texts["all_at_once"])
+    assert all("Talking exchanges tensors between the ranks" in text for text in texts["collectives"])
     assert all("the very model that the optimizer was built on" in text for text in texts["another_model"])
 
 
 def test_only_offload_and_half_weights_keep_a_case_from_an_engine():
     for name, backend, zero in itertools.product(CASES, support.BACKENDS, support.STAGES):
         config = check_config(values_of(name, backend=backend, zero=zero, offload="none", half_weights=False))
-        assert support.refusal(config.engine, config.optimizer) is None
+        assert support.refusal(config.engine) is None
 
 
 @runs_of("nonfinite", "fp16_weights_nonfinite")

@@ -98,14 +98,27 @@ class Normalised(torch.optim.SGD):
         super().step()
 
 
+class Talking(torch.optim.SGD):
+    """It averages the gradients itself."""
+
+    def step(self, closure=None):
+        for weight in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            torch.distributed.all_reduce(weight.grad)
+        super().step()
+
+
 class RowWise(torch.optim.Optimizer):
-    """A user's own class. It needs each tensor whole, and keeps a value per row, a scalar and a Python number."""
+    """A user's own class. It needs each tensor whole, and keeps a value per row, a scalar and a Python number.
+
+    Beside the weights' states it counts all its steps, for a warm-up.
+    """
 
     def __init__(self, params, lr=0.03, memory=0.8, weight_decay=0.0):
         super().__init__(params, dict(lr=lr, memory=memory, weight_decay=weight_decay))
 
     @torch.no_grad()
     def step(self, closure=None):
+        calls = self.state["calls"] = self.state.get("calls", 0) + 1
         for group in self.param_groups:
             for weight in (weight for weight in group["params"] if weight.grad is not None):
                 rows = weight.grad.reshape(len(weight) if weight.dim() > 1 else 1, -1)
@@ -116,7 +129,7 @@ class RowWise(torch.optim.Optimizer):
                 size = (state["rows"] / (1 - group["memory"] ** state["count"])).sqrt() + 1e-3
                 update = (rows / size).view_as(weight) + group["weight_decay"] * weight
                 trust = (weight.norm() + state["first_norm"] + 0.1) / (update.norm() + 1)
-                weight.sub_(group["lr"] * trust * update)
+                weight.sub_(group["lr"] * calls / (calls + 1) * trust * update)
 
 
 def two_groups(model, kind, **arguments):

@@ -15,6 +15,7 @@ from zerotrain.engines.optim.rule import batches
 from zerotrain.engines.optim.sizes import deal, state_cost
 from zerotrain.engines.patching import patch, patched
 from zerotrain.engines.runs import _overlaps
+from zerotrain.errors import InputError
 
 CLASSES = [
     cls
@@ -24,8 +25,36 @@ CLASSES = [
 NUMELS = st.lists(st.integers(1, 1000), max_size=30).map(lambda numels: {str(i): n for i, n in enumerate(numels)})
 
 
-def config_of(cls):
-    return check_section(OptimizerConfig, dict(type=f"torch.optim:{cls.__name__}"), "optimizer")
+class Estimating(torch.optim.SGD):
+    """As D-Adaptation does, it sums over all weights for a step size that it takes up only much later."""
+
+    def step(self, closure=None):
+        (group,) = self.param_groups
+        group["sum"] = group.get("sum", 0.0) + sum(float(weight.grad.abs().sum()) for weight in group["params"])
+        super().step()
+
+
+class Hoarding(torch.optim.SGD):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["helper"] = object()
+        super().step()
+
+
+class Wrapping(torch.optim.SGD):
+    def state_dict(self):
+        return {"inner": super().state_dict()}
+
+
+class Typed(torch.optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.param_groups[0]["dtype"] = torch.float64
+
+
+def groups_of(cls):
+    config = check_section(OptimizerConfig, dict(type=f"{cls.__module__}:{cls.__name__}"), "optimizer")
+    return make_groups(config, ["weight"], {"weight": "weight"})
 
 
 def trained(cls, cut):
@@ -43,14 +72,32 @@ def trained(cls, cut):
 @pytest.mark.parametrize("cls", CLASSES)
 def test_a_class_works_on_pieces_exactly_if_cutting_a_weight_changes_nothing(cls):
     whole, cut = (trained(cls, cut)[0] for cut in (lambda x: [x], lambda x: list(x.split([1, 5]))))
-    (group,) = make_groups(config_of(cls), ["weight"], {"weight": "weight"})
+    (group,) = groups_of(cls)
     assert group.elementwise == torch.allclose(whole, cut, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("cls", CLASSES)
 def test_the_size_of_the_state_is_learnt_from_a_small_tensor(cls):
-    state, cost = trained(cls, lambda x: [x])[1], state_cost(config_of(cls), {"weight": (6, 10)}, ranks=1)
-    assert cost.sharded + cost.dealt == sum(v.nbytes for v in state.values() if torch.is_tensor(v) and v.dim())
+    state, cost = trained(cls, lambda x: [x])[1], state_cost(groups_of(cls), {"weight": (6, 10)}, ranks=1)
+    held = sum(cost.in_pieces.values()) + cost.dealt
+    assert held == sum(value.nbytes for value in state.values() if torch.is_tensor(value) and value.dim())
+
+
+@pytest.mark.parametrize(
+    ("cls", "words"),
+    [
+        (Estimating, "needs all parameters at once"),
+        (Hoarding, "keeps .*helper.* in a form that no checkpoint can hold"),
+        (Wrapping, "gives a state_dict without"),
+    ],
+)
+def test_what_would_go_wrong_later_is_refused_at_the_start(cls, words):
+    with pytest.raises(InputError, match=f"{cls.__name__} {words}"):
+        state_cost(groups_of(cls), {"weight": (6, 10)}, ranks=2)
+
+
+def test_a_setting_need_not_be_one_that_a_checkpoint_can_hold():
+    assert state_cost(groups_of(Typed), {"weight": (6, 10)}, ranks=2).largest_dealt == 60
 
 
 @given(NUMELS, st.integers(1, 8))
