@@ -18,9 +18,11 @@ from zerotrain.integrations.mmengine.portable import unpack
 def find_class(named: dict[str, Any], library: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     """The optimizer's type as "module:Class", and its defaults for the momentum."""
     found = unpack(named["type"])
-    with building("optim_wrapper.optimizer", **library):
-        with OPTIMIZERS.switch_scope_and_registry(named["_scope_"]) as registry:
-            cls = registry.get(found) if isinstance(found, str) else found
+    with (
+        building("optim_wrapper.optimizer", **library),
+        OPTIMIZERS.switch_scope_and_registry(named["_scope_"]) as registry,
+    ):
+        cls = registry.get(found) if isinstance(found, str) else found
     if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
         raise InputError(
             f"optim_wrapper.optimizer.type={found} is no optimizer class in mmengine's registry. Name its module in "

@@ -55,6 +55,7 @@ def _optimizer(optimizer: Section, written: Values, library: Values) -> tuple[Va
     named = {"type": optimizer.need("type"), "_scope_": optimizer.take("_scope_")}
     kind, given = type_name(named["type"]), optimizer.left
     others = {key: value for key, value in given.items() if _HARMLESS.get(key) not in (value, ...)}
+    values: Values
     defaults: Values = {}
     if kind in _ARGUMENTS and others.keys() <= set(_ARGUMENTS[kind]):
         values = {"type": kind.lower()} | ({"momentum": 0.0} if kind == "SGD" else {}) | others
