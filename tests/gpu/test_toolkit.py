@@ -5,7 +5,6 @@ import json
 import pytest
 
 from tests.launch import REPO
-from tests.project import one_message
 from tests.simulated_gpu.support import needs_simulator, simulated
 
 pytestmark = needs_simulator
@@ -52,20 +51,16 @@ def test_with_no_toolkit_the_default_job_trains_and_says_why(project):
 
 
 @pytest.mark.parametrize(
-    ("backend", "offload", "reason"),
-    [("deepspeed", "none", TOO_OLD), pytest.param("colossalai", "optimizer", MISSING, marks=(slow, ci))],
+    ("backend", "zero", "offload", "reason"),
+    [
+        ("deepspeed", 2, "none", TOO_OLD),
+        pytest.param("colossalai", 2, "optimizer", MISSING, marks=(slow, ci)),
+        pytest.param("colossalai", 3, "none", TOO_OLD, marks=(slow, ci)),
+    ],
 )
-def test_training_goes_on_and_says_why(zerotrain, project, backend, offload, reason):
-    project.configure({"engine.backend": backend, "engine.zero": 2, "engine.offload": offload})
+def test_training_goes_on_and_says_why(zerotrain, project, backend, zero, offload, reason):
+    project.configure({"engine.backend": backend, "engine.zero": zero, "engine.offload": offload})
     assert_fell_back(zerotrain(reason, "train", "toy.json", "--work-dir", "run"), project, reason)
-
-
-@slow
-@ci
-def test_geminis_refusal_names_the_toolkit(zerotrain):
-    done = zerotrain(TOO_OLD, "train", "toy.json", "--backend", "colossalai", "--zero", 3, ok=False)
-    one_message(done, TOO_OLD, "CUDA_HOME", "zero=2")
-    assert "g++" not in done.stderr
 
 
 @slow
