@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -14,26 +15,24 @@ def map_tensors(value: Any, function: Callable[[Any], Any], *, method: str = "",
 
     Containers are copied, unless `in_place`.
     """
-
-    def walk(item: Any) -> Any:
-        if isinstance(item, torch.Tensor) or callable(getattr(item, method, None)):
-            return function(item)
-        if isinstance(item, tuple):
-            parts = [walk(part) for part in item]
-            return type(item)(*parts) if hasattr(item, "_fields") else type(item)(parts)
-        if isinstance(item, list | MutableMapping):
-            container = item if in_place else copy.copy(item)
-            for key in range(len(item)) if isinstance(item, list) else list(item):
-                container[key] = walk(item[key])
-            return container
-        if fields := _record_fields(item):
-            record = item if in_place else copy.copy(item)
-            for name in fields:
-                object.__setattr__(record, name, walk(getattr(item, name)))
-            return record
-        return item
-
-    return walk(value)
+    if isinstance(value, torch.Tensor) or callable(getattr(value, method, None)):
+        return function(value)
+    # An inner function that called itself would be a cycle, and keep what `function` holds until a collection.
+    walk = functools.partial(map_tensors, function=function, method=method, in_place=in_place)
+    if isinstance(value, tuple):
+        parts = [walk(part) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
+    if isinstance(value, list | MutableMapping):
+        container = value if in_place else copy.copy(value)
+        for key in range(len(value)) if isinstance(value, list) else list(value):
+            container[key] = walk(value[key])
+        return container
+    if fields := _record_fields(value):
+        record = value if in_place else copy.copy(value)
+        for name in fields:
+            object.__setattr__(record, name, walk(getattr(value, name)))
+        return record
+    return value
 
 
 def _record_fields(value: Any) -> list[str]:

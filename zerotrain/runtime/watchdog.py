@@ -93,7 +93,6 @@ class _Dog(threading.Thread):
         self.watch, self.listener, self.stop_signals = watch, listener, stop_signals
         self.dismissed = False
         self._launcher, self.relay = launching.launcher_pid(), Relay(watch)
-        self._wait: tuple[object, float] = None, 0.0
         self._busy_at = time.monotonic()
         self._resetting = threading.Lock()
         # The very first piece of work may freeze before this thread gets another turn.
@@ -147,10 +146,7 @@ class _Dog(threading.Thread):
 
     def _waiting_since(self) -> float:
         """A start-up may take any time, but not keep another rank waiting for longer than the timeout."""
-        call = whereabouts.collective(self.watch) if self.watch.starting and ranks.has_joined() else None
-        if call is None or call is not self._wait[0]:
-            self._wait = call, time.monotonic()
-        return self._wait[1]
+        return whereabouts.waiting_since(self.watch) if self.watch.starting and ranks.has_joined() else time.monotonic()
 
     def _nudge(self, error: Exception | None) -> None:
         if self.watch.thread is threading.main_thread():

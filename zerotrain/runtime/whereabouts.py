@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+import time
 import traceback
 from pathlib import Path
 from types import FrameType
@@ -10,6 +11,7 @@ from zerotrain.runtime.watch import Watch
 
 WAITING = "waits for the others"
 _CALLS_SHOWN = 4
+_WAITS = "distributed_c10d.py"
 _PACKAGE = Path(__file__).parent.parent
 _LOOP = tuple(f"{_PACKAGE}/{part}/" for part in ("training", "data", "checkpoint"))
 _ENGINES = ("/deepspeed/", "/colossalai/", f"{_PACKAGE}/engines/", f"{_PACKAGE}/runtime/")
@@ -32,10 +34,11 @@ def is_waiting(watch: Watch) -> bool:
     return any(part in _frame(watch).f_code.co_filename for part in _COLLECTIVES)
 
 
-def collective(watch: Watch) -> FrameType | None:
-    """The call in which the watched thread waits for other ranks, if it does."""
-    frame = _frame(watch)
-    return frame if frame.f_code.co_filename.endswith("distributed_c10d.py") else None
+def waiting_since(watch: Watch) -> float:
+    """When the watched thread was first seen in the collective that it is in, and now if it is in none."""
+    frame, now = _frame(watch), time.monotonic()
+    # The time is noted in the call's own frame. Whoever kept the frame would keep the tensors of all its callers.
+    return frame.f_locals.setdefault("seen at", now) if frame.f_code.co_filename.endswith(_WAITS) else now
 
 
 def _frame(watch: Watch) -> FrameType:

@@ -77,6 +77,8 @@ class Gemini(Adapter):
             max_prefetch=int(setup.overlap),
         )
         self.chunks = self.module.chunk_manager
+        # Its logger walks the whole stack after each backward pass, and the cycle that this leaves holds the batch.
+        patch(self.module._logger, "debug", lambda *_, **__: None)
         self._places = dict(self._find_places())
         self._upcoming: list[Gate] = []
         if setup.overlap:
