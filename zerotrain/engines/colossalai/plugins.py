@@ -14,6 +14,10 @@ from zerotrain.engines.colossalai.hybrid_adam import hybrid_adam
 from zerotrain.engines.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
 from zerotrain.engines.patching import patch
 from zerotrain.engines.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
+from zerotrain.runtime import devices
+
+# A bucket copies each weight three times. On a CPU that costs a larger piece more than a gather of its own.
+_LARGEST_IN_A_HOST_BUCKET = 2**16
 
 
 class Boosted(Adapter):
@@ -87,10 +91,11 @@ class LowLevelZero(Boosted):
     def refresh(self) -> None:
         ((group, store),) = self.wrapper.pg_to_bucket_store.items()
         bucket = TensorBucket(store.reduce_bucket_size)
+        largest = bucket.max_size if devices.on_gpu() else min(bucket.max_size, _LARGEST_IN_A_HOST_BUCKET)
         for parameter in self.parameters.values():
             padded = self.wrapper._working_param_to_padded_working_param[parameter]
             piece = self._master(parameter).to(padded.device).to(padded.dtype)
-            if len(piece) > bucket.max_size:
+            if len(piece) > largest:
                 all_gather_into_flat_tensor_nd(padded, piece, group)
                 continue
             if bucket.will_exceed_max_size(len(piece)):
