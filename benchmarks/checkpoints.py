@@ -13,12 +13,8 @@ from typing import NamedTuple
 from benchmarks.arena import TUNED, ZEROTRAIN, Arena, configs_of, mebibytes, parser_for, print_table
 from benchmarks.peers.loop import train_peer
 from zerotrain.bench.measure import Effort, with_steps
-from zerotrain.checkpoint.save import Contents, save_checkpoint
-from zerotrain.checkpoint.store import open_sound
 from zerotrain.cli import options
-from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
-from zerotrain.engines.loading import load_checkpoint
 from zerotrain.runtime import host_memory, ranks
 from zerotrain.training.job import Job
 
@@ -68,14 +64,9 @@ def save_and_load(folder: Path, repeats: int, config: Config) -> tuple[Cost, Cos
         job.step(next(batches))
 
     def save(parent: Path) -> None:
-        save_checkpoint(parent / "step_00000001", job.engine, Contents({"step": 1}, to_json(config), {}, {}))
+        job.engine.save(parent / "saved")
 
-    def load() -> None:
-        source = open_sound(folder / "step_00000001")
-        assert source is not None
-        load_checkpoint(job.engine.state, source)
-
-    return cost_of_saving(save, folder, repeats), cost_of(load)
+    return cost_of_saving(save, folder, repeats), cost_of(lambda: job.engine.load(folder / "saved"))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -71,7 +71,8 @@ def run_as_the_command(config: Config, ranks: int) -> list[float]:
 def run_case(name: str) -> str:
     source, ranks, backend, zero, keys = CASES[name]
     with tempfile.TemporaryDirectory() as folder:
-        run = {"train.steps": 2, "data.val": None, "evaluation": {}, "checkpoint": {}, "work_dir": f"{folder}/run"}
+        run: dict[str, Any] = {"train.steps": 2, "data.val": None, "evaluation": {}, "checkpoint": {}}
+        run["work_dir"] = f"{folder}/run"
         engine = {"engine.backend": backend, "engine.zero": zero, "engine.allocator": "lean"}
         config = check_config(override(read_config(find_config(source)), run | engine | keys))
         idle, predicted, measured = children.call(functools.partial(run_as_the_command, config, ranks))

@@ -12,7 +12,7 @@ from benchmarks.whole_runs import whole_run
 from zerotrain.bench.measure import Effort, measure_job
 
 _COUNTS = (500, 5000)
-_SETTINGS = {"data.val": None, "evaluation": {}, "optimizer.groups": [], "train.steps": 3}
+_SETTINGS: dict[str, object] = {"data.val": None, "evaluation": {}, "optimizer.groups": [], "train.steps": 3}
 _EFFORT = Effort(steps=5, warmup=3)
 
 
