@@ -25,8 +25,8 @@ def tensor_bytes():
 
 
 def cost(values):
-    """For each rank, the bytes held before the second update, and the shapes that optimizers are then given."""
-    held, shapes = [], []
+    """For each rank, the bytes held before a later update, and the shapes that optimizers are then given."""
+    held, by_step, shapes = [], [], []
 
     def note_shapes(optimizer, *_):
         shapes.extend(tuple(p.shape) for group in optimizer.param_groups for p in group["params"])
@@ -40,8 +40,12 @@ def cost(values):
         batches = stack.enter_context(job.batches())
         job.step(next(batches))
         stack.callback(register_optimizer_step_pre_hook(note_shapes).remove)
-        job.step(next(batches), lambda phase: held.append(tensor_bytes()) if phase == "backward" else None)
-    return dict(bytes=ranks.all_gather_object(held[-1] - before), shapes=ranks.all_gather_object(shapes))
+        # A collective's buffer may outlive it for a moment. What is really kept is there in every step.
+        for _ in range(4):
+            shapes.clear()
+            job.step(next(batches), lambda phase: held.append(tensor_bytes()) if phase == "backward" else None)
+            by_step.append(held[-1])
+    return dict(bytes=ranks.all_gather_object(min(by_step) - before), shapes=ranks.all_gather_object(shapes))
 
 
 def shares(values):
