@@ -10,7 +10,6 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from zerotrain.checkpoint.peers import Peers
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.snapshot import Snapshot
 from zerotrain.runtime import ranks
@@ -64,7 +63,7 @@ class BackgroundWriter:
 
     def _write(self, folder: Path, snapshot: Snapshot, contents: Contents, committed: Callable[[], object]) -> None:
         try:
-            save_checkpoint(folder, snapshot, contents, peers=Peers(self._group))
+            save_checkpoint(folder, snapshot, contents, group=self._group)
             committed()
         except Exception as error:
             self.error = error

@@ -12,7 +12,7 @@ import torch
 
 from zerotrain.checkpoint.hook_state import HOOK_FILES
 from zerotrain.checkpoint.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest, write_manifest
-from zerotrain.checkpoint.peers import Peers, cannot_write
+from zerotrain.checkpoint.peers import cannot_write, together
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Snapshot
 from zerotrain.checkpoint.tensor_file import Pending, sync_to_disk, write_tensors
 from zerotrain.errors import InputError
@@ -42,21 +42,22 @@ class _Written(NamedTuple):
 
 
 def save_checkpoint(
-    folder: Path, snapshot: Snapshot, contents: Contents, weights: bool = True, peers: Peers | None = None
+    folder: Path, snapshot: Snapshot, contents: Contents, weights: bool = True, group: Any = None
 ) -> None:
     """All ranks call this, and all raise if any cannot write.
 
     A checkpoint that exists is revised: new files join its own under new names, and the manifest is replaced.
     Without `weights`, the engine's files stay as they are.
+    A save on another thread brings a `group` of its own, since two threads' collectives have no common order.
     """
-    folder, peers = folder.resolve(), peers or Peers()
+    folder = folder.resolve()
     partial, files = folder.parent / (folder.name + PARTIAL_SUFFIX), dict[str, Any]()
-    earlier = peers.all_gather(_inspect(folder, partial) if ranks.rank() == 0 else None)[0]
+    earlier = ranks.all_gather_object(_inspect(folder, partial) if ranks.rank() == 0 else None, group)[0]
     if isinstance(earlier, Exception):
         raise earlier
     suffix = f".{_revision(earlier) + 1}.safetensors" if earlier else ".safetensors"
     weights = weights or not earlier
-    with peers.together(partial):
+    with together(partial, group):
         # Never a run folder itself, which the user may have just moved.
         partial.parent.mkdir(exist_ok=True, parents=not contents.progress)
         partial.mkdir(exist_ok=True)
@@ -64,8 +65,8 @@ def save_checkpoint(
             files |= _write(partial / f"{stem}-{ranks.rank():05d}{suffix}", *_runs(snapshot, stem))
         if contents.hook_tensors and ranks.rank() == 0:
             files |= _write(partial / f"{HOOK_FILES}{suffix}", contents.hook_tensors, {})
-    written = peers.gather(_Written(files, _kinds(snapshot), snapshot.optimizer))
-    with peers.together(partial):
+    written = ranks.gather_object(_Written(files, _kinds(snapshot), snapshot.optimizer), group)
+    with together(partial, group):
         if ranks.rank() == 0:
             manifest = _describe(snapshot, written, contents)
             if earlier and not weights:

@@ -137,19 +137,19 @@ def _broadcast(tensor: torch.Tensor, source: int) -> None:
         tensor.copy_(dense)
 
 
-def all_gather_object(value: T) -> list[T]:
+def all_gather_object(value: T, group: Any = None) -> list[T]:
     """Every rank's `value`, on every rank."""
     values = [value] * size()
     if size() > 1:
-        dist.all_gather_object(values, value, group=_control)
+        dist.all_gather_object(values, value, group=group or _control)
     return values
 
 
-def gather_object(value: T) -> list[T]:
+def gather_object(value: T, group: Any = None) -> list[T]:
     """Every rank's `value` on rank 0, and an empty list elsewhere."""
     values = [value] * size() if rank() == 0 else None
     if size() > 1:
-        dist.gather_object(value, values, dst=0, group=_control)
+        dist.gather_object(value, values, dst=0, group=group or _control)
     return values or []
 
 
