@@ -36,7 +36,11 @@ class Net(nn.Module):
         if self.fault == "stall" and hit:
             time.sleep(600)
         extra = torch.tensor(torch.nan if self.fault == "always_nan" or (self.fault == "nan" and hit) else 0.0)
-        return {"loss_fit": error.square().mean(), "loss_extra": extra, "mean_index": batch["index"].float().mean()}
+        return {
+            "loss_fit": error.square().mean(),
+            "loss_extra": extra.requires_grad_(),
+            "mean_index": batch["index"].float().mean(),
+        }
 
 
 class NoTF32(nn.Module):

@@ -40,14 +40,17 @@ class Model(Protocol):
     """A `torch.nn.Module` that returns its loss. It may also be `WeighsLoss`, `Predicts` and `FollowsEpochs`."""
 
     def forward(self, batch: Any, /) -> "Tensor | Mapping[str, Any]":
-        """The loss, or a dict. Entries whose key contains "loss" are summed, and other scalars are only logged."""
+        """The loss, or a dict. Its independent entries whose key contains "loss" are summed, and all are logged."""
 
 
 class WeighsLoss(Protocol):
     """A model whose loss is a mean over something other than the samples, such as tokens or boxes."""
 
-    def loss_weight(self, batch: Any, /) -> "float | Tensor":
-        """How many of those things the batch has. It sees the batch before it moves to the device."""
+    def loss_weight(self, batch: Any, /) -> "float | Tensor | Mapping[str, float | Tensor | None] | None":
+        """How many of those things the batch has, or None if the loss is a sum. A dict says this for single entries.
+
+        It sees the batch before it moves to the device.
+        """
 
 
 class Predicts(Protocol):
@@ -162,9 +165,10 @@ _OPTIONAL: dict[type, list[type]] = {
 
 
 def has(thing: Any, method: str) -> bool:
-    """Whether `thing` has this optional method. The empty ones that it inherits from `Hook` do not count."""
+    """Whether `thing` has this optional method. A number, a layer, and the empty methods of `Hook` do not count."""
     found = getattr(thing, method, None)
-    return found is not None and getattr(found, "__func__", found) is not getattr(Hook, method, None)
+    is_method = callable(found) and not hasattr(found, "forward")
+    return is_method and getattr(found, "__func__", found) is not getattr(Hook, method, None)
 
 
 def refuse_near_misses(thing: Any, protocol: type, key: str) -> None:

@@ -260,7 +260,10 @@ class Poisoned(nn.Module):
         loss = (output - batch["y"]).square().mean()
         if 47 in batch["index"]:
             loss = loss + (output[0] - output[0].detach()).float().sqrt()
-        return {"loss_fit": loss, "loss_extra": torch.tensor(torch.nan if 13 in batch["index"] else 0.0)}
+        return {
+            "loss_fit": loss,
+            "loss_extra": torch.tensor(torch.nan if 13 in batch["index"] else 0.0).requires_grad_(),
+        }
 
 
 class Ordered:

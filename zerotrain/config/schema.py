@@ -68,6 +68,7 @@ class EngineConfig:
     accumulate: Count = 1
     sync_bn: bool = False
     recompute: list[str] = field(default_factory=list)
+    compile: list[str] = field(default_factory=list)
     units: list[str] | None = None
     build_on_device: bool = False
     bucket_size: int | str = "12MiB"
@@ -94,6 +95,7 @@ class TrainConfig:
     steps: Count | None = None
     epochs: Count | None = None
     seed: Annotated[int, AtLeast(0), Below(2**32)] = 0
+    loss: list[str] | None = None
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
     on_nonfinite: Literal["stop", "skip"] = "stop"
@@ -173,5 +175,8 @@ class Config:
             raise InputError("evaluation.every_steps, evaluation.every_epochs and checkpoint.best need data.val.")
         if blocks := isinstance(self.model, dict) and BLOCKS.get(self.model["type"]):
             units = [blocks] if self.engine.units is None else self.engine.units
-            recompute = [blocks if name in ("blocks", "blocks.*") else name for name in self.engine.recompute]
-            object.__setattr__(self, "engine", replace(self.engine, units=units, recompute=recompute))
+            named: dict[str, Any] = {
+                key: [blocks if name in ("blocks", "blocks.*") else name for name in getattr(self.engine, key)]
+                for key in ("recompute", "compile")
+            }
+            object.__setattr__(self, "engine", replace(self.engine, units=units, **named))

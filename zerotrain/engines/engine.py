@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from zerotrain.data.batches import to_device, to_host_at_once
 from zerotrain.engines import gradients as shared
 from zerotrain.engines import saving
 from zerotrain.engines.buffers import Buffers
-from zerotrain.engines.losses import Losses, parse_losses
+from zerotrain.engines.losses import Losses, Objective
 from zerotrain.engines.optim.built import retire
 from zerotrain.engines.state import State
 from zerotrain.engines.step_result import StepResult
@@ -41,6 +41,7 @@ class Engine:
         self.lr, self.notes, self.loss_scale = state.rules.lr, state.rules.notes, state.loss_scale
         # What `forward` returned during the last step, on the host, so that reading it needs no wait.
         self.last_losses: list[Losses] = []
+        self.objective = Objective()
         self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
         self._placement, self._buffers, self._usage = state.placement, buffers, Usage(state)
         self._losses: list[tuple[Losses, float]] = []
@@ -57,8 +58,11 @@ class Engine:
         """The rate of each of the optimizer's groups, as it was given."""
         return [group.rate for group in self.state.rules.groups]
 
-    def forward(self, batch: Any, share: float | None = None) -> Losses:
-        """Run one of the step's `accumulate` micro-batches. `share` is its part of the loss over all ranks."""
+    def forward(self, batch: Any, share: float | None = None, *, scales: Mapping[str, float] | None = None) -> Losses:
+        """Run one of the step's `accumulate` micro-batches.
+
+        `share` is its part of the loss over all ranks, and `scales` multiply single entries of that loss.
+        """
         if self._pending is not None or len(self._losses) == self.config.accumulate:
             raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
         if not self._losses:
@@ -73,7 +77,7 @@ class Engine:
         def loss_of() -> torch.Tensor:
             with autocast(self.config.precision):
                 output = self.model(to_device(batch, device))
-            losses = parse_losses(output, device)
+            losses = self.objective.read(output, device, scales=scales)
             found.append(losses.detached())
             # A mean over nothing may well be NaN.
             return losses.total * (weight * self.loss_scale.value) if weight else torch.zeros((), device=device)

@@ -1,7 +1,8 @@
-"""Reads what a model's forward returns."""
+"""Reads what a model's forward returns, and decides which of its entries are optimised."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from numbers import Real
 from typing import Any
 
@@ -9,31 +10,110 @@ import torch
 
 from zerotrain.errors import InputError
 
+_WAY_OUT = 'Name the entries to optimise, as in train.loss=["loss"].'
+
 
 @dataclass(frozen=True)
 class Losses:
-    """The sum of the loss entries, and every scalar entry by name."""
+    """Every scalar entry by name, and the total of those in `summed`."""
 
     total: torch.Tensor
     entries: dict[str, torch.Tensor]
+    summed: tuple[str, ...] = ()
 
     def detached(self) -> "Losses":
-        return Losses(self.total.detach(), {name: value.detach() for name, value in self.entries.items()})
+        return Losses(self.total.detach(), {name: value.detach() for name, value in self.entries.items()}, self.summed)
 
 
-def parse_losses(output: Any, device: torch.device) -> Losses:
-    if isinstance(output, torch.Tensor):
-        return Losses(_mean(output, "loss", device), {})
-    names = [name for name in output if "loss" in str(name)] if isinstance(output, Mapping) else []
-    if not names:
-        got = f"a dict of {', '.join(map(str, output))}" if isinstance(output, Mapping) else type(output).__name__
-        raise InputError(f'The model\'s forward must return a tensor, or a dict with a "loss" key. It returned {got}.')
-    entries = {
-        str(name): _mean(value, name, device)
-        for name, value in output.items()
-        if name in names or isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+class Objective:
+    """`patterns` name the entries to sum. Without them, autograd's graph tells a total from its parts."""
+
+    def __init__(self, patterns: Sequence[str] | None = None) -> None:
+        self.patterns = patterns
+        # What the graph has shown so far. It decides where there is none, as in an evaluation.
+        self.optimised: set[str] = set()
+
+    def read(
+        self, output: Any, device: torch.device, traced: bool = True, scales: Mapping[str, float] | None = None
+    ) -> Losses:
+        """`traced` tells that the model ran with gradients on. `scales` multiply single entries."""
+        if isinstance(output, torch.Tensor) and not scales:
+            self.optimised.add("loss")
+            return Losses(_mean(output, "loss", device), {})
+        values = {str(name): value for name, value in output.items()} if isinstance(output, Mapping) else {}
+        got = f"a dict of {', '.join(values)}" if isinstance(output, Mapping) else type(output).__name__
+        if not (names := self.candidates(values)):
+            wanted = f"train.loss={self.patterns}" if self.patterns else 'a "loss" key'
+            raise InputError(f"The model's forward must return a tensor, or a dict with {wanted}. It returned {got}.")
+        entries = {
+            name: _mean(value, name, device)
+            for name, value in values.items()
+            if name in names or isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+        }
+        for name, scale in (scales or {}).items():
+            if name in entries:
+                # A mean over nothing may well be NaN.
+                entries[name] = entries[name] * scale if scale else torch.zeros((), device=device)
+            elif scale:
+                raise InputError(f'The model\'s loss_weight counts for "{name}", and its forward returned {got}.')
+        if not self.patterns:
+            found = _independent({name: values[name] for name in names}) if traced else []
+            self.optimised.update(found)
+            names = found or [name for name in names if name in self.optimised] or names
+        return Losses(torch.stack([entries[name] for name in names]).sum(), entries, tuple(names))
+
+    def candidates(self, names: Any) -> list[str]:
+        return [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.patterns or ["*loss*"])]
+
+
+def _independent(values: dict[str, Any]) -> list[str]:
+    """The entries that have a gradient, and that no other entry was computed from."""
+    terms = {name: [term for term in _terms(value) if term.requires_grad] for name, value in values.items()}
+    # Of one tensor under two names, the first counts.
+    names = sorted(filter(terms.get, terms), key=lambda name: name != "loss")
+    if len(names) < 2:
+        return names
+    edges = {name: list(map(torch.autograd.graph.get_gradient_edge, terms[name])) for name in names}
+    ends = {name: {(edge.node, edge.output_nr) for edge in edges[name]} for name in names}
+    _refuse_hidden_total(ends)
+    below, chosen = _edges_below({node for own in ends.values() for node, _ in own}), set()
+    for name in names:
+        if below.isdisjoint(ends[name]):
+            below |= ends[name]
+            chosen.add(name)
+    return [name for name in values if name in chosen]
+
+
+def _edges_below(nodes: set[Any]) -> set[tuple[Any, int]]:
+    """As far back as the oldest of `nodes`, unless one is a parameter's own."""
+    leaves = any(hasattr(node, "variable") for node in nodes)
+    oldest = 0 if leaves else min(node._sequence_nr() for node in nodes)
+    edges, pending = set(), list(nodes)
+    while pending:
+        for edge in pending.pop().next_functions:
+            if edge[0] is not None and edge not in edges and edge[0]._sequence_nr() >= oldest:
+                edges.add(edge)
+                pending.append(edge[0])
+    return edges
+
+
+def _refuse_hidden_total(ends: dict[str, set[tuple[Any, int]]]) -> None:
+    compiled = {
+        name: {node for node, _ in own if type(node).__name__ == "CompiledFunctionBackward"}
+        for name, own in ends.items()
     }
-    return Losses(torch.stack([entries[str(name)] for name in names]).sum(), entries)
+    for name in (name for name in ends if name == "loss" or "total" in name):
+        if others := [other for other in ends if other != name and compiled[other] & compiled[name]]:
+            raise InputError(
+                f'"{name}" and "{others[0]}" come from one compiled function, which hides whether one holds the other. '
+                + _WAY_OUT
+            )
+
+
+def _terms(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [term for item in value for term in _terms(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 def _mean(value: Any, name: str, device: torch.device) -> torch.Tensor:

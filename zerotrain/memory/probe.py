@@ -23,7 +23,7 @@ from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.stream import Draw
 from zerotrain.engines.gating.units import choose_units, group_parameters
-from zerotrain.engines.losses import parse_losses
+from zerotrain.engines.losses import Objective
 from zerotrain.engines.transforms.precision import autocast, keep_fp32, weight_dtype
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
@@ -140,7 +140,7 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
     def loss_of() -> torch.Tensor:
         with autocast(engine.precision):
             output = model(batch)
-        return parse_losses(output, device).total
+        return Objective(config.train.loss).read(output, device).total
 
     with contextlib.nullcontext() if is_real else mode:
         trace = trace_pass(model, loss_of, count, engine.sync_bn)

@@ -4,7 +4,6 @@ import copy
 import functools
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +15,10 @@ from zerotrain.data.fetcher import Fetcher, MicroBatch
 from zerotrain.data.loader import load
 from zerotrain.data.stream import Draw
 from zerotrain.engines.engine import Engine
-from zerotrain.engines.losses import parse_losses
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, guard, ranks, seeds
-from zerotrain.training.job import build_dataset, build_seeded, loss_weight
+from zerotrain.training.job import build_dataset, build_seeded
+from zerotrain.training.own_loss import learn_objective, loss_record, mean_losses
 
 
 class Evaluator:
@@ -34,7 +33,8 @@ class Evaluator:
             self._require("process", "Evaluation")
             self._require("compute", "Evaluation")
         per_rank = config.data.batch_size_per_rank or (config.data.batch_size or 1) // ranks.size()
-        self.batch_size = config.evaluation.batch_size or max(1, per_rank // config.engine.accumulate)
+        self._training_size = max(1, per_rank // config.engine.accumulate)
+        self.batch_size = config.evaluation.batch_size or self._training_size
         self._seconds = 0.0
 
     def run(self, engine: Engine, results: Path | None = None, drawings: Path | None = None) -> dict[str, float]:
@@ -69,6 +69,8 @@ class Evaluator:
         records: list[tuple[int, Any]] = []
         self._seconds, workers = 0.0, min(self.config.data.workers, len(mine))
         with engine.buffers_set_aside(), seeds.state_kept(), load(fetcher, mine, workers) as loaded:
+            if self.metric is None:
+                learn_objective(engine, fetcher, batches[0][: self._training_size])
             # A rank with no batch left still lends the others its shards.
             for _, draws in itertools.zip_longest(batches[:: ranks.size()], mine, fillvalue=list[Draw]()):
                 samples = fetcher.name([draw.sample for draw in draws])
@@ -76,14 +78,14 @@ class Evaluator:
                 predicting = functools.partial(self._predict, engine.model, micro_batch)
                 found = engine.infer(functools.partial(guard.attempt, f"predicting {samples}", predicting))
                 if found is not None:
-                    scoring = functools.partial(self._records, engine.model, found, micro_batch, drawings)
+                    scoring = functools.partial(self._records, engine, found, micro_batch, drawings)
                     records += guard.attempt(f"scoring {samples}", scoring, dispensable=True) or []
                 guard.agree()
         everyones = [record for of_rank in ranks.gather_object(records) for record in of_rank]
         return [record for _, record in sorted(everyones, key=lambda pair: pair[0])], ranks.all_sum(self._seconds)[0]
 
     def compute(self, records: Sequence[Any]) -> Any:
-        return _weighted_means(records) if self.metric is None else self.metric.compute(records)
+        return mean_losses(records) if self.metric is None else self.metric.compute(records)
 
     def with_spare_metric(self) -> "Evaluator | None":
         """A twin whose metric shares no state with this one's, if there can be one."""
@@ -107,12 +109,10 @@ class Evaluator:
         self._seconds += time.perf_counter() - started
         return output, batch
 
-    def _records(self, model: Any, found: tuple[Any, Any], micro_batch: Any, drawings: Path | None) -> list[Any]:
+    def _records(self, engine: Engine, found: tuple[Any, Any], micro_batch: Any, drawings: Path | None) -> list[Any]:
         (output, batch), samples = found, micro_batch.samples
         if self.metric is None:
-            losses = parse_losses(output, devices.current())
-            values = {name: float(value) for name, value in {**losses.entries, "loss": losses.total}.items()}
-            return [(samples[0], (loss_weight(model, micro_batch), values))]
+            return [(samples[0], loss_record(engine, output, micro_batch))]
         records = list(self.metric.process(output, batch))
         if len(records) != len(samples):
             raise InputError(f"evaluation.metric's process gave {len(records)} records for {len(samples)} samples.")
@@ -157,13 +157,3 @@ def best_score(scores: Mapping[str, float], best: BestMetric) -> float:
     if best.key not in scores:
         raise InputError(f'checkpoint.best.key: no score is called "{best.key}". {suggestion(best.key, scores)}')
     return scores[best.key]
-
-
-def _weighted_means(records: Sequence[tuple[float, dict[str, float]]]) -> dict[str, float]:
-    sums: dict[str, float] = defaultdict(float)
-    weights: dict[str, float] = defaultdict(float)
-    for weight, values in records:
-        for name, value in values.items() if weight else ():
-            sums[name] += weight * value
-            weights[name] += weight
-    return {name: sums[name] / weights[name] for name in sums}

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -16,12 +15,14 @@ from zerotrain.data.loader import load
 from zerotrain.data.stream import SampleStream
 from zerotrain.engines import support
 from zerotrain.engines.engine import Engine
-from zerotrain.engines.losses import Losses
+from zerotrain.engines.losses import Losses, Objective
 from zerotrain.engines.step_result import StepResult
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
+from zerotrain.protocols import has
 from zerotrain.runtime import ranks, seeds
 from zerotrain.training.schedules import Schedule
+from zerotrain.training.weighting import shares_of
 
 
 @dataclass
@@ -74,7 +75,11 @@ def build_dataset(config: Config, split: str) -> Any:
 
 def build_engine(config: Config, blank: bool = False) -> Engine:
     model = functools.partial(build_seeded, config, config.model, "model")
-    return open_engine(model, config.engine, config.optimizer, blank, config.ema)
+    engine = open_engine(model, config.engine, config.optimizer, blank, config.ema)
+    engine.objective = Objective(config.train.loss)
+    if (remark := getattr(engine.model, "depends_on_split", None)) and ranks.size() * config.engine.accumulate > 1:
+        engine.notes.append(str(remark))
+    return engine
 
 
 def training_fetcher(config: Config, dataset: Any, end: int) -> Fetcher:
@@ -84,16 +89,6 @@ def training_fetcher(config: Config, dataset: Any, end: int) -> Fetcher:
         return Fetcher(dataset, config.train.seed, skip=skip)
     epochs = config.train.epochs or -(-end // len(dataset))
     return Fetcher(dataset, config.train.seed, off.names, epochs - off.last_epochs, skip=skip)
-
-
-def loss_weight(model: Any, micro_batch: MicroBatch) -> float:
-    """How many things this micro-batch's loss is a mean over."""
-    if not hasattr(model, "loss_weight"):
-        return len(micro_batch.samples)
-    weight = float(model.loss_weight(micro_batch.batch))
-    if not 0 <= weight < math.inf:
-        raise InputError(f"The model's loss_weight is {weight} for samples {micro_batch.samples}. It must be a count.")
-    return weight
 
 
 class Job:
@@ -130,7 +125,7 @@ class Job:
         return self.progress.position // self.stream.length
 
     def tell_epoch(self, epoch: int) -> None:
-        if hasattr(self.engine.model, "set_epoch"):
+        if has(self.engine.model, "set_epoch"):
             self.engine.model.set_epoch(epoch)  # type: ignore[operator]
 
     @contextlib.contextmanager
@@ -145,10 +140,10 @@ class Job:
         """One optimizer step. `after` is told as each "forward", "backward" and "optimizer" phase ends."""
         engine, train, progress = self.engine, self.config.train, self.progress
         self.tell_epoch(self.epoch)
-        shares = self._loss_shares(micro_batches)
+        shares = shares_of(engine.model, micro_batches, self.stream.batch_size)
         for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
             seeds.seed_forward(train.seed, progress.step, ranks.rank(), i)
-            engine.forward(micro_batch.batch, share)
+            engine.forward(micro_batch.batch, share.part, scales=share.scales)
             after("forward")
             engine.backward()
             after("backward")
@@ -159,7 +154,7 @@ class Job:
         progress.step += 1
         progress.position += self.stream.batch_size
         progress.skips_in_a_row = 0 if result.applied else progress.skips_in_a_row + 1
-        return Outcome(result, lr, engine.last_losses, shares)
+        return Outcome(result, lr, engine.last_losses, [share.part for share in shares])
 
     def _build_schedule(self, steps_per_epoch: Fraction) -> Schedule:
         config, engine = self.config, self.engine
@@ -172,8 +167,3 @@ class Job:
                 "and evaluation.every_steps or evaluation.every_epochs."
             )
         return schedule
-
-    def _loss_shares(self, micro_batches: Sequence[MicroBatch]) -> list[float]:
-        weights = [loss_weight(self.engine.model, micro_batch) for micro_batch in micro_batches]
-        total = ranks.all_sum(sum(weights))[0] if hasattr(self.engine.model, "loss_weight") else self.stream.batch_size
-        return [weight / total if total else 0.0 for weight in weights]

@@ -38,9 +38,12 @@ class Meters:
         ]
 
 
-def _weighted_entries(outcome: Outcome) -> list[tuple[str, float, float]]:
-    pairs = zip(outcome.losses, outcome.shares, strict=True)
-    return [(name, float(value), share) for losses, share in pairs if share for name, value in losses.entries.items()]
+def _weighted_entries(outcome: Outcome) -> list[tuple[str, float, float, bool]]:
+    return [
+        (name, float(value), share, "loss" in name or name in losses.summed)
+        for losses, share in zip(outcome.losses, outcome.shares, strict=True)
+        for name, value in (losses.entries.items() if share else ())
+    ]
 
 
 def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record:
@@ -49,13 +52,13 @@ def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record
     sums: dict[str, float] = defaultdict(float)
     shares: dict[str, float] = defaultdict(float)
     for entries, _ in of_ranks:
-        for name, value, share in entries:
+        for name, value, share, is_loss in entries:
             sums[name] += value * share
-            shares[name] += share
+            # Loss entries add up to the loss, even if only some ranks had them. Others are means where they exist.
+            shares[name] = 1 if is_loss else shares[name] + share
     for name, total in sums.items():
-        # Loss entries add up to the loss, even if only some ranks had them. Others are means where they exist.
         if name != "loss":
-            record[f"model_{name}" if name in record else name] = total if "loss" in name else total / shares[name]
+            record[f"model_{name}" if name in record else name] = total / shares[name]
     return record
 
 

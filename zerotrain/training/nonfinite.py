@@ -14,9 +14,9 @@ def explain(step: int, outcome: Outcome, micro_batches: Sequence[MicroBatch]) ->
     for micro_batch, losses, share in zip(micro_batches, outcome.losses, outcome.shares, strict=True):
         taken += micro_batch.samples
         if share and not math.isfinite(losses.total):
-            entries = {name: value for name, value in losses.entries.items() if "loss" in name} or {
-                "loss": losses.total
-            }
+            entries = {name: losses.entries[name] for name in losses.summed} or {"loss": losses.total}
+            # A total's parts tell more than it does.
+            entries |= {name: value for name, value in losses.entries.items() if "loss" in name}
             bad = ", ".join(f"{name}={float(value)}" for name, value in entries.items() if not math.isfinite(value))
             in_loss.append(f"rank {ranks.rank()}, samples {micro_batch.samples}: {bad}")
     everyones = ranks.all_gather_object((in_loss, f"rank {ranks.rank()}, samples {taken}"))

@@ -1,14 +1,19 @@
 """What really runs, for run.json and for the block printed at the start."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from zerotrain.config.patterns import select
+from zerotrain.engines.engine import Engine
 from zerotrain.runtime import devices, ranks
-from zerotrain.training.job import Job
+from zerotrain.training.job import Job, Outcome
 from zerotrain.training.provenance import versions
 from zerotrain.training.run_folder import shown
+
+log = logging.getLogger(__name__)
 
 
 def describe_run(job: Job) -> dict[str, Any]:
@@ -41,6 +46,7 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         "synchronised BatchNorm": engine.sync_bn,
         "TF32": run["tf32"] and devices.on_gpu(),
         f"recompute {' '.join(engine.recompute)}": engine.recompute,
+        f"compile {' '.join(engine.compile)}": engine.compile,
     }
     frozen = run["parameters"] - run["trainable_parameters"]
     threads = _many(torch.get_num_threads(), "thread")
@@ -61,6 +67,23 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
     }
     lines = [f"  {name:<10}{text}" for name, text in [*rows.items(), *(("note", note) for note in run["notes"])]]
     return "\n".join([f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}", *lines])
+
+
+def say_what_is_optimised(engine: Engine, outcome: Outcome) -> None:
+    """After the first step, on all ranks."""
+    own = [(list(losses.entries), losses.summed) for losses in outcome.losses], engine.objective.optimised
+    everyones = ranks.all_gather_object(own)
+    passes = [found for of_rank, _ in everyones for found in of_rank]
+    names = list(dict.fromkeys(name for entries, _ in passes for name in entries))
+    summed = set().union(*(traced for _, traced in everyones)) or {name for _, chosen in passes for name in chosen}
+    if names and engine.objective.patterns:
+        select(names, engine.objective.patterns, "train.loss")
+    if len(names) > 1:
+        logged = ", ".join(name for name in names if name not in summed)
+        optimised = " + ".join(name for name in names if name in summed)
+        log.info(
+            f"Optimising {optimised}." + f" Only logged: {logged}." * bool(logged) + " train.loss can change that."
+        )
 
 
 def _many(count: int, noun: str) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.errors import TrainingError
 from zerotrain.runtime import guard, ranks, watchdog
-from zerotrain.training import bad_samples, nonfinite, trials
+from zerotrain.training import bad_samples, nonfinite, summary, trials
 from zerotrain.training.evaluation import Evaluator, best_score
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job import Job, Outcome
@@ -139,6 +139,7 @@ class Trainer:
         if progress.step == self._first_step:
             # A hook's state often takes its shape only in the first step.
             self.hooks.state_dict()
+            guard.attempt("naming the losses", summary.say_what_is_optimised, job.engine, outcome)
 
     def _reason_to_stop(self, outcome: Outcome, micro_batches: list[MicroBatch]) -> str | None:
         train, skips = self.config.train, self.progress.skips_in_a_row

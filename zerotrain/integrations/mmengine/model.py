@@ -95,7 +95,6 @@ class MMEngineModel(Shell):
 
 
 def _entries(total: torch.Tensor, logged: dict[str, Any]) -> dict[str, Any]:
-    """The model has summed its losses in its own way, and zerotrain sums them again. "loss" makes up the difference."""
+    """The model has summed its losses in its own way, so the others are only logged."""
     entries = {name: value.detach() if torch.is_tensor(value) else value for name, value in logged.items()}
-    entries.pop("loss", None)
-    return entries | {"loss": total - sum(value for name, value in entries.items() if "loss" in name)}
+    return entries | {"loss": total}
