@@ -5,11 +5,13 @@ from pathlib import Path
 
 import torch
 
+from zerotrain.checkpoint import extra_state
 from zerotrain.checkpoint.manifest import read_manifest
 from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.sources import CheckpointSource, masks_file
 from zerotrain.checkpoint.store import EMA_WEIGHTS, WEIGHTS, checkpoint_path
 from zerotrain.checkpoint.tensor_file import Pending, write_tensors
+from zerotrain.config.patterns import uncompiled
 from zerotrain.errors import InputError
 
 
@@ -30,7 +32,11 @@ def export_weights(source: CheckpointSource, out: Path) -> None:
     """The model's whole state_dict, floats in fp32 and tied names included. Masks, if any, go beside it."""
     if out.suffix not in (".safetensors", ".pth", ".pt"):
         raise InputError(f"{out}: weights are exported as .safetensors or .pth.")
-    masks = {name: _pending(source, name, MASK) for name in source.manifest.entries if source.has(name, MASK)}
+    masks = {
+        name: _pending(source, name, MASK)
+        for name in map(uncompiled, source.manifest.entries)
+        if source.has(name, MASK)
+    }
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         _write(out, {name: _pending(source, name, WEIGHT) for name in source.shapes})
@@ -55,7 +61,7 @@ def _write(path: Path, tensors: dict[str, Pending]) -> None:
         if path.suffix == ".safetensors":
             write_tensors(partial, tensors)
         else:
-            whole = {name: pending.produce() for name, pending in tensors.items()}
+            whole = dict(extra_state.unpack(name, pending.produce()) for name, pending in tensors.items())
             try:
                 torch.save(whole, partial)
             except KeyError as error:  # torch 2.5 has uint16, uint32 and uint64, but cannot save them.

@@ -154,6 +154,7 @@ def _named(dtype: torch.dtype) -> str:
 def _describe(snapshot: Snapshot, written: list[_Written], contents: Contents) -> Manifest:
     entries: dict[str, dict[str, Any]] = {
         name: {"shape": entry.shape, "dtype": _named(entry.dtype), "aliases": entry.aliases, "kinds": {}}
+        | ({"changed": True} if entry.changed else {})
         for name, entry in snapshot.entries.items()
     }
     for of_rank in written:

@@ -17,6 +17,8 @@ class Entry:
     shape: tuple[int, ...]
     dtype: torch.dtype
     aliases: list[str]
+    # The run has made it, or has given it another shape or type than the model is built with.
+    changed: bool = False
 
     @property
     def numel(self) -> int:

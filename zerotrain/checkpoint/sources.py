@@ -13,6 +13,7 @@ from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.checkpoint.tensor_file import FLOAT4
 from zerotrain.checkpoint.torch_file import read_torch_file
+from zerotrain.config.patterns import uncompiled
 from zerotrain.errors import InputError
 
 
@@ -71,7 +72,9 @@ class CheckpointSource(Source):
             raise InputError(
                 f"{folder} holds no moving average. Leave out --ema, or train with ema = dict(decay=0.999)."
             )
-        self.first_names = {other: name for name, e in manifest.entries.items() for other in (name, *e["aliases"])}
+        self.first_names = {
+            uncompiled(other): name for name, e in manifest.entries.items() for other in (name, *e["aliases"])
+        }
         self.shapes = {other: tuple(manifest.entries[name]["shape"]) for other, name in self.first_names.items()}
         self._files: dict[str, _TensorFile] = {}
         self._pieces: dict[str, list[tuple[str, int, int]]] = {}
@@ -84,6 +87,10 @@ class CheckpointSource(Source):
 
     def has_average(self) -> bool:
         return any(EMA in entry["kinds"] for entry in self.manifest.entries.values())
+
+    def has_changed(self, name: str) -> bool:
+        """Whether the run made this entry, or gave it another shape or type."""
+        return bool(self._entry(name).get("changed"))
 
     def kinds(self, name: str) -> list[str]:
         return list(self._entry(name)["kinds"])
@@ -138,22 +145,22 @@ class FileSource(Source):
             tensors = read_torch_file(path, skip_objects=False)
             shapes = {key: tuple(tensor.shape) for key, tensor in tensors.items()}
             self._get = tensors.__getitem__
-        self.shapes = shapes
-        self._prefix = ""
+        self._keys = {uncompiled(key): key for key in shapes}
+        self.shapes = {name: shapes[key] for name, key in self._keys.items()}
         self._masks = _TensorFile(masks_file(path)) if masks_file(path).exists() else None
 
     def drop_prefix(self, prefix: str) -> None:
         if all(name.startswith(prefix) for name in self.shapes):
-            self._prefix += prefix
+            self._keys = {name.removeprefix(prefix): key for name, key in self._keys.items()}
             self.shapes = {name.removeprefix(prefix): shape for name, shape in self.shapes.items()}
 
     def has(self, name: str, kind: str) -> bool:
         if kind == MASK:
-            return self._masks is not None and name in self._masks.keys()  # noqa: SIM118
+            return self._masks is not None and self._keys.get(name) in self._masks.keys()  # noqa: SIM118
         return kind == WEIGHT and name in self.shapes
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        tensor = self._masks.whole(name) if self._masks and kind == MASK else self._get(self._prefix + name)
+        tensor = (self._masks.whole if self._masks and kind == MASK else self._get)(self._keys[name])
         return tensor.detach().reshape(-1)[start:stop]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from zerotrain.checkpoint import extra_state
 from zerotrain.errors import InputError
 
 _WRAPPERS = ("state_dict", "model_state", "net", "checkpoint", "model")
@@ -58,7 +59,9 @@ def read_torch_file(path: Path, skip_objects: bool) -> dict[str, torch.Tensor]:
     content = load_torch_file(path, skip_objects)
     while isinstance(content, Mapping) and (keys := [k for k in _WRAPPERS if isinstance(content.get(k), Mapping)]):
         content = content[keys[0]]
-    items = content.items() if isinstance(content, Mapping) else ()
+    items: Any = content.items() if isinstance(content, Mapping) else ()
+    if not skip_objects:
+        items = [(k, v) if extra_state.owner(str(k)) is None else extra_state.pack(k, v) for k, v in items]
     tensors = OrderedDict((str(name), value) for name, value in items if isinstance(value, torch.Tensor))
     if not tensors:
         raise InputError(f"{path} holds no state_dict, neither bare nor under one of: {', '.join(_WRAPPERS)}.")

@@ -46,7 +46,7 @@ def _evaluate(arguments: argparse.Namespace, config: Config) -> None:
     from zerotrain.training.job import build_engine
 
     source, evaluator = open_weights(arguments.weights, arguments.ema, arguments.best), Evaluator(config)
-    with contextlib.closing(build_engine(config, blank=True)) as engine:
+    with contextlib.closing(build_engine(config, True, evaluator.dataset)) as engine:
         load_weights(engine.state, source, strict=True)
         with watchdog.watching(config.engine.timeout, ()), guard.plainly():
             scores = evaluator.run(engine, arguments.results, arguments.draw)

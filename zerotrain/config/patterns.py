@@ -12,11 +12,16 @@ def select(names: Iterable[str], patterns: Sequence[str], key: str) -> list[str]
     names = list(names)
     chosen: set[str] = set()
     for pattern in patterns:
-        matches = {name for name in names if fnmatchcase(name, pattern)}
+        matches = {name for name in names if fnmatchcase(name, uncompiled(pattern))}
         if not matches:
             raise InputError(f'{key}: "{pattern}" matches nothing in the model. {suggestion(pattern, names)}')
         chosen |= matches
     return [name for name in names if name in chosen]
+
+
+def uncompiled(name: str) -> str:
+    """Without the step that `torch.compile` puts into the names below a module."""
+    return name.replace("_orig_mod.", "").removesuffix("._orig_mod")
 
 
 def ancestors(name: str) -> list[str]:

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerotrain.checkpoint import extra_state
 from zerotrain.checkpoint.snapshot import Snapshot
 from zerotrain.config.schema import EmaConfig
 from zerotrain.data.batches import to_device, to_host_at_once
 from zerotrain.engines import gradients as shared
 from zerotrain.engines import saving
+from zerotrain.engines.arrival import in_eval_mode
 from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.losses import Losses, Objective
 from zerotrain.engines.optim.built import retire
@@ -44,6 +46,7 @@ class Engine:
         self.objective = Objective()
         self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
         self._placement, self._buffers, self._usage = state.placement, buffers, Usage(state)
+        self._writes = state.placement.writes
         self._losses: list[tuple[Losses, float]] = []
         self._pending: torch.Tensor | None = None
         self._handles = retire(state.rules.config.built) if state.rules.config.built else []
@@ -67,6 +70,7 @@ class Engine:
             raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
         if not self._losses:
             self._check_between_steps("forward")
+            self._meet_if_sharded()
             follow_flags(self.state)
             self._usage = Usage(self.state)
             self._buffers.remember()
@@ -83,8 +87,11 @@ class Engine:
             return losses.total * (weight * self.loss_scale.value) if weight else torch.zeros((), device=device)
 
         last, adapter = len(self._losses) + 1 == self.config.accumulate, self._placement.adapter
+        self._writes.collect()
         with self._usage.forward():
             self._pending = self._placement.passes.train(lambda token: adapter.forward(token, last), loss_of)
+        self._writes.collect()
+        self._placement.check_in_place()
         self._losses.append((found[0], weight / ranks.size()))
         return found[0]
 
@@ -94,8 +101,13 @@ class Engine:
             raise InputError("Call forward before backward.")
         loss, self._pending = self._pending, None
         # The gates rely on one queue of nodes. On a GPU, autograd would run the model's host work beside it.
-        with torch.autograd.set_multithreading_enabled(False), self._usage.backward():
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            self._usage.backward(),
+            self._placement.hooks.held_back(),
+        ):
             self._placement.adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
+        self._writes.mark()
 
     def step(
         self,
@@ -121,9 +133,14 @@ class Engine:
             (shared.sum_of_squares(gradients, self._placement.replicated), list(losses), self._buffers.inspect())
         )
         own_loss = sum(float(part.total) * share for part, share in zip(self.last_losses, shares, strict=True) if share)
-        own = float(own_squares), own_loss, *map(any, flags), *self._usage.tally()
-        squares, loss, spoilt, changed, *tallies = ranks.all_sum(*own)
-        norm, used = math.sqrt(squares) / scale, self._usage.used(tallies)
+        own = float(own_squares), own_loss, self._writes.collect(), bool(self._placement.hooks.names), *map(any, flags)
+        squares, loss, wrote, hooked, spoilt, changed, reshaped, *tallies = ranks.all_sum(*own, *self._usage.tally())
+        used = self._usage.used(tallies)
+        if wrote:
+            self._writes.settle()
+        if hooked:
+            squares = shared.through_hooks(gradients, self._placement, used, self.state.masks, scale)
+        norm = math.sqrt(squares) / scale
         if spoilt or not math.isfinite(norm + loss):
             return self._skip(gradients, loss, norm, bool(spoilt))
         if clip_value:
@@ -131,7 +148,8 @@ class Engine:
         self.state.update(used, gradients, min(1.0, clip_norm / (norm + 1e-6) if clip_norm else 1.0) / scale)
         del gradients
         adapter.publish()
-        self._buffers.share(bool(changed))
+        self._writes.mark()
+        self._buffers.share(bool(changed), bool(reshaped))
         self.loss_scale.after_update()
         return StepResult(applied=True, loss=loss, grad_norm=norm)
 
@@ -142,20 +160,18 @@ class Engine:
             with autocast(self.config.precision):
                 return work()
 
-        modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        try:
+        with in_eval_mode(self.model):
+            self._meet_if_sharded()
             with self._placement.resident.hosting(last=True):
                 return self._placement.passes.infer(lambda token: self._placement.adapter.forward(token, True), body)
-        finally:
-            for module, mode in modes:
-                module.training = mode
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The model's whole state_dict, as host copies with fp32 weights, on every rank."""
         with self.buffers_set_aside():
-            tensors = self.state.read()
-        return {other: tensors[name] for name, entry in self.state.entries.items() for other in (name, *entry.aliases)}
+            tensors, entries = self.state.read(), self.state.entries
+        return dict(
+            extra_state.unpack(other, tensors[n]) for n, entry in entries.items() for other in (n, *entry.aliases)
+        )
 
     def read_gradients(self) -> dict[str, torch.Tensor]:
         """Whole host copies of the unscaled gradients, between the last `backward` and `step`."""
@@ -175,6 +191,7 @@ class Engine:
     def load(self, path: str | Path) -> Any:
         """Go on from a checkpoint of any engine and rank count, and return its `extra`."""
         self._check_between_steps("load")
+        self._writes.meet()
         return saving.load(self.state, Path(path))
 
     def snapshot(self) -> Snapshot:
@@ -184,18 +201,29 @@ class Engine:
     def averaged(self) -> Iterator[None]:
         """Inside, `infer` and `state_dict` see the moving average in place of the weights."""
         self._check_between_steps("averaged")
+        self._writes.meet()
         self.state.swap_average()
         try:
             yield
         finally:
+            self._writes.meet()
             self.state.swap_average()
 
     def equalise_buffers(self) -> None:
         self._buffers.equalise()
 
     def buffers_set_aside(self) -> contextlib.AbstractContextManager[None]:
-        """For saving and evaluating, which use rank 0's buffers and must leave no trace on any rank's."""
-        return self._buffers.set_aside()
+        """For saving, which takes rank 0's buffers and must leave no trace on any rank's."""
+        self._writes.meet()
+        return self._buffers.set_aside(of_any_shape=True)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """An evaluation uses rank 0's buffers, and leaves no trace on any rank's, or on the weights."""
+        self._writes.meet()
+        written: set[str] = set()
+        with self._buffers.set_aside(weights_written=written), self._writes.undone(written):
+            yield
 
     def describe(self) -> dict[str, Any]:
         """What really runs."""
@@ -213,6 +241,10 @@ class Engine:
             handle.remove()
         self._placement.close()
 
+    def _meet_if_sharded(self) -> None:
+        if self._placement.gathers:
+            self._writes.meet()
+
     def _check_between_steps(self, method: str) -> None:
         if self._losses or self.state.is_swapped:
             raise InputError(f"Call {method} between steps, and not inside `averaged`.")
@@ -223,6 +255,7 @@ class Engine:
         here = [name for name in gradients if not finite[name]], self._buffers.spoilt_names() if spoilt else []
         parameters, buffers = (set().union(*names) for names in zip(*ranks.all_gather_object(here), strict=True))
         self._placement.adapter.discard()
+        self._writes.mark()
         self._buffers.undo()
         if overflow:
             self.loss_scale.after_overflow()

@@ -4,6 +4,7 @@ from collections.abc import Container, Mapping
 
 import torch
 
+from zerotrain.engines.placement import Placement
 from zerotrain.runtime import ranks
 
 Gradients = Mapping[str, torch.Tensor]
@@ -27,6 +28,22 @@ def sum_of_squares(gradients: Gradients, replicated: Container[str]) -> torch.Te
     if not chunks:
         return torch.zeros(())
     return torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
+
+
+def through_hooks(
+    gradients: Gradients, placement: Placement, used: set[str], masks: Mapping[str, torch.Tensor], scale: float
+) -> float:
+    """Let the user's hooks change the whole gradients. Return the new sum of squares over all ranks."""
+    pieces, hooked = placement.held_pieces(), set[str]().union(*ranks.all_gather_object(placement.hooks.names))
+    for name in sorted(hooked & used):
+        piece, own = pieces[name], gradients.get(name, torch.empty(0))
+        with torch.no_grad():
+            whole = placement.hooks.apply(name, placement.joined({name: own})[name] / scale)
+            own.copy_(whole.reshape(-1)[piece.start : piece.stop] * scale)
+        if placement.gathers:
+            placement.writes.meet()
+    mask(gradients, masks)
+    return ranks.all_sum(float(sum_of_squares(gradients, placement.replicated)))[0]
 
 
 def clamp(gradients: Gradients, limit: float) -> None:

@@ -2,26 +2,35 @@
 
 import gc
 import importlib
+import logging
 import math
-from collections.abc import Container
+from collections.abc import Container, Mapping
 
 import torch
 from torch import nn
 
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
+from zerotrain.engines.arrival import is_too_wide
 from zerotrain.engines.contract import Adapter, Piece, Runs, Setup, flat
+from zerotrain.engines.entries import place_of
 from zerotrain.engines.gating.first_weights import FirstWeights
 from zerotrain.engines.gating.flags import flagged
 from zerotrain.engines.gating.gates import Gate
 from zerotrain.engines.gating.gathered import GatheredPasses
 from zerotrain.engines.gating.guests import Resident, Weights
+from zerotrain.engines.gating.lending import as_lent
 from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.engines.gating.passes import WholePasses
 from zerotrain.engines.gating.units import Unit
+from zerotrain.engines.gating.watching import unmix
+from zerotrain.engines.gradient_hooks import GradientHooks
 from zerotrain.engines.runs import NOTHING, Move, Run, move
 from zerotrain.engines.transforms.precision import weight_dtype
+from zerotrain.engines.writes import Writes
 from zerotrain.runtime import console, devices, ranks
+
+log = logging.getLogger(__name__)
 
 
 class Placement:
@@ -31,8 +40,13 @@ class Placement:
 
     def __init__(self, model: nn.Module, config: EngineConfig, lockstep: Lockstep, units: list[Unit]) -> None:
         self.config, self.parameters = config, dict(model.named_parameters())
+        self.too_wide = {name: p for name, p in self.parameters.items() if is_too_wide(p)}
         # The user's own objects, for the parameters that could train.
-        self.faces = {name: p for name, p in self.parameters.items() if p.is_floating_point() and p.numel()}
+        self.faces = {
+            name: p
+            for name, p in self.parameters.items()
+            if p.is_floating_point() and p.numel() and name not in self.too_wide
+        }
         self.shapes = {name: tuple(face.shape) for name, face in self.faces.items()}
         self.attributes = {name: dict(vars(face)) for name, face in self.faces.items()}
         # Where the masters lie, and how many weights are updated at a time.
@@ -44,13 +58,42 @@ class Placement:
         self.gathers = support.gathers_weights(config)
         self.resident = Resident(lockstep, self._whole_weights if self.gathers else None)
         arguments = model, self.faces, self.resident
-        self.passes = GatheredPasses(*arguments, units) if self.gathers else WholePasses(*arguments)
+        self.writes, self.hooks = Writes(self), GradientHooks(self.faces)
+        self.passes = (
+            GatheredPasses(*arguments, units, self.writes.written, self.writes.borrow)
+            if self.gathers
+            else WholePasses(*arguments)
+        )
+        self._places = [
+            (module._parameters, key, name)
+            for name in self.faces
+            for module, key in [place_of(model, name)]
+            if isinstance(module._parameters, dict)
+        ]
+        # Departures from what was asked, or from a plain loop.
+        self.notes, self._noted = list[str](), set[str]()
+
+    def note(self, text: str, kind: str) -> None:
+        """Say, once for each kind, what only the steps have shown."""
+        if kind not in self._noted:
+            self._noted.add(kind)
+            self.notes.append(f"{text} So the result depends on how the batch is split.")
+            if ranks.rank() == 0:
+                log.warning(self.notes[-1])
+
+    def check_in_place(self) -> None:
+        """An engine would go on with the parameter that it was given."""
+        for table, key, name in self._places:
+            if dict.get(table, key) is not self.faces[name] and name in self.runs:
+                raise InputError(f"{name} has been replaced by another parameter. Write into it with copy_ instead.")
 
     def hold(self, trainable: set[str], first_weights: FirstWeights, blank: Container[str]) -> None:
         """Start the engine. Nobody needs the values of the parameters in `blank`."""
         config, exact = self.config, dict[str, tuple[torch.Tensor, bool]]()
         held = [name for name in self.faces if name in trainable or support.shards_frozen_weights(config)]
         self.resident.claim({name: self.faces[name] for name in held}, self.parameters.values())
+        for face in self.faces.values():
+            unmix(face)
         self.trainable, self.runs = trainable, {name: [] for name in held}
         for name, parameter in self.parameters.items():
             if name not in self.runs:
@@ -64,8 +107,8 @@ class Placement:
                     start, stop = ranks.even_share(parameter.numel()) if runs is None else runs[name]
                     exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True), runs is not None
 
-        self.passes.hold(held, trainable)
-        with console.chatter(), flagged((self.faces[name] for name in trainable), True):
+        with self.hooks.not_the_users(), console.chatter(), flagged((self.faces[name] for name in trainable), True):
+            self.passes.hold(held, trainable)
             wrap = importlib.import_module(support.adapter_module(config.backend)).wrap
             self.adapter = wrap(Setup(self.passes.root, config, restore))
         pieces = self.adapter.pieces()
@@ -73,6 +116,7 @@ class Placement:
         everywhere = ranks.all_gather_object({name: (piece.start, piece.stop) for name, piece in pieces.items()})
         self.runs = {name: [runs.get(name, NOTHING) for runs in everywhere] for name in held}
         self._write_exact_masters(exact)
+        self.writes.watch()
 
     def hold_blank(self, trainable: set[str]) -> None:
         """Start the engine anew. The caller will load every weight."""
@@ -80,6 +124,7 @@ class Placement:
         del self.adapter
         self.passes.hold([], set())
         for name, face in self.faces.items():
+            unmix(face)
             face.grad, face.__dict__ = None, dict(self.attributes[name])
             face.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
         # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
@@ -95,16 +140,24 @@ class Placement:
 
     def close(self) -> None:
         self.resident.close()
+        self.passes.close()
+        for face in self.faces.values():
+            unmix(face)
         self.adapter.close()
 
-    def _whole_weights(self) -> Weights:
-        dtype, pieces = weight_dtype(self.config), self.held_pieces()
-        weights = {name: torch.empty(self.shapes[name], dtype=dtype, device=devices.current()) for name in self.runs}
+    def joined(self, own: Mapping[str, torch.Tensor], dtype: torch.dtype = torch.float32) -> Weights:
+        """Whole tensors on the device, from values that lie as each rank's pieces do. All ranks must call this."""
+        wholes = {name: torch.empty(self.shapes[name], dtype=dtype, device=devices.current()) for name in own}
         move(
-            Move(pieces[name].weight, self.runs[name], flat(whole), [(0, whole.numel())] * ranks.size())
-            for name, whole in weights.items()
+            Move(own[name], self.runs[name], flat(whole), [(0, whole.numel())] * ranks.size())
+            for name, whole in wholes.items()
         )
-        return weights
+        return wholes
+
+    def _whole_weights(self) -> Weights:
+        pieces = self.held_pieces()
+        weights = self.joined({name: pieces[name].weight for name in self.runs}, weight_dtype(self.config))
+        return {name: as_lent(weight, self.faces[name]) for name, weight in weights.items()}
 
     def _write_exact_masters(self, exact: dict[str, tuple[torch.Tensor, bool]]) -> None:
         """The engines make their master weights from the half ones, already rounded.

@@ -10,31 +10,13 @@ from torch import nn
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Counters, Entry, Slot, Snapshot
 from zerotrain.engines.average import Average
 from zerotrain.engines.contract import Piece, flat
+from zerotrain.engines.entries import place_of, read_entries
 from zerotrain.engines.loss_scale import LossScale
 from zerotrain.engines.optim.rule import Kept, Update
 from zerotrain.engines.optim.rules import Rules
 from zerotrain.engines.placement import Placement
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
-
-
-def describe_model(model: nn.Module) -> dict[str, Entry]:
-    """The model's state_dict, with each tied tensor once, under its first name."""
-    own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    entries: dict[str, Entry] = {}
-    first_names: dict[int, str] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) not in own or nn.parameter.is_lazy(tensor):
-            raise InputError(
-                f"The model's state_dict entry {name} is not a built parameter or buffer, so it cannot be saved. "
-                "Keep such state in a buffer or in a hook, and give lazy layers their sizes."
-            )
-        if (first := first_names.setdefault(id(tensor), name)) != name:
-            entries[first].aliases.append(name)
-        else:
-            is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point()
-            entries[name] = Entry(tuple(tensor.shape), torch.float32 if is_weight else tensor.dtype, [])
-    return entries
 
 
 class State:
@@ -50,7 +32,8 @@ class State:
         self.masks: dict[str, torch.Tensor] = {}
         # The parameters that have trained, or could have. They keep their place in the engine when they are frozen.
         self.trained: set[str] = set()
-        self._model, self._first_flags = model, {name: face.requires_grad for name, face in placement.faces.items()}
+        self._first_entries = entries
+        self.model, self._first_flags = model, {name: face.requires_grad for name, face in placement.faces.items()}
 
     def trainable(self) -> set[str]:
         """The parameters that require a gradient now, and that the optimizer has."""
@@ -58,11 +41,14 @@ class State:
 
     def pieces(self) -> dict[str, Piece]:
         """This rank's piece of every entry, maybe empty. Call `refresh` after writing to a weight."""
-        held = self.placement.held_pieces()
+        self.entries, extra = read_entries(self.model, self._first_entries)
+        held = {name: Piece(0, flat(tensor), replicated=True) for name, tensor in extra.items()}
+        held |= self.placement.held_pieces()
         return {name: held.get(name) or self._whole_piece(name) for name in self.entries}
 
     def refresh(self) -> None:
         self.placement.adapter.refresh()
+        self.placement.writes.mark()
 
     def update(self, used: set[str], gradients: dict[str, torch.Tensor], factor: float) -> None:
         """Update the masters of the parameters in `used`, with `factor` times their gradients."""
@@ -131,9 +117,9 @@ class State:
         return digest.digest()
 
     def _whole_piece(self, name: str) -> Piece:
-        module, _, attribute = name.rpartition(".")
-        tensor = getattr(self._model.get_submodule(module), attribute)
-        tensor.data = tensor.data.contiguous()
+        tensor = getattr(*place_of(self.model, name))
+        if not tensor.is_contiguous():
+            tensor.data = tensor.data.contiguous()
         return Piece(0, flat(tensor), replicated=True)
 
 

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from zerotrain.checkpoint.snapshot import WEIGHT
+from zerotrain.engines.arrival import check_frozen
 from zerotrain.engines.gating.flags import flagged
 from zerotrain.engines.live import LiveSource
 from zerotrain.engines.loading import take_rest, take_weights
@@ -19,6 +20,7 @@ def follow_flags(state: State) -> None:
     """As a step begins, start the engine anew if it lacks a parameter that now trains, or has one that never did."""
     state.rules.follow_built()
     placement = state.placement
+    check_frozen(placement.too_wide)
     if len(state.trained) < len(placement.faces):
         needed = state.trainable() | state.trained
         if ranks.all_max(bool(needed) and needed != placement.trainable)[0]:
@@ -28,6 +30,7 @@ def follow_flags(state: State) -> None:
 
 def _hold_anew(state: State, trainable: set[str]) -> None:
     """The state waits on the host. A dealt tensor's stays where it is."""
+    state.placement.writes.meet()
     faces, snapshot = state.placement.faces, state.snapshot(state.rules.kept(state.pieces(), lying_as_pieces=True))
     slots = {
         name: {kind: dataclasses.replace(s, values=s.values.to("cpu", copy=kind == WEIGHT)) for kind, s in own.items()}

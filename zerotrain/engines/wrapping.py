@@ -9,18 +9,20 @@ from torch import nn
 
 from zerotrain.config.schema import EmaConfig, EngineConfig, OptimizerConfig
 from zerotrain.engines import support
+from zerotrain.engines.arrival import check_built, check_frozen, set_training
 from zerotrain.engines.average import Average
 from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.engine import Engine
+from zerotrain.engines.entries import read_entries
 from zerotrain.engines.gating.first_weights import FirstWeights
 from zerotrain.engines.gating.guests import check_unsharded
-from zerotrain.engines.gating.units import choose_units
 from zerotrain.engines.live import LiveSource
 from zerotrain.engines.loading import take_rest
 from zerotrain.engines.optim.built import take_state
 from zerotrain.engines.optim.rules import Rules
 from zerotrain.engines.placement import Placement
-from zerotrain.engines.state import State, describe_model
+from zerotrain.engines.state import State
+from zerotrain.engines.transforms.compile import take_compilers
 from zerotrain.engines.transforms.order import transform
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
@@ -46,10 +48,17 @@ def open_engine(
     if not isinstance(model, nn.Module):
         raise InputError(f"model must give a torch.nn.Module, not {type(model).__name__}.")
     check_unsharded(model)
-    entries = describe_model(model.train())
+    model, compilers = take_compilers(model)
+    check_built(model)
+    _check_scripted(model, config)
+    in_eval, (entries, _) = set_training(model), read_entries(model)
     _place_buffers(model)
-    done = transform(model, config)
-    placement = Placement(model, config, done.lockstep, choose_units(model, config, done.recomputed))
+    done = transform(model, config, compilers)
+    placement = Placement(model, config, done.lockstep, done.units)
+    check_frozen(placement.too_wide)
+    if in_eval:
+        names = ", ".join(in_eval[:3]) + f" and {len(in_eval) - 3} more" * (len(in_eval) > 3)
+        placement.notes.append(f"Left in eval mode, as built: {names}. Call train() on the model to change that.")
     every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
     average = Average(ema.decay) if ema else None
     state = State(model, entries, placement, Rules(settings, placement, every_name), average)
@@ -62,7 +71,17 @@ def open_engine(
     if settings.built:
         slots = {name: kept.slots for name, kept in earlier.items()}
         take_rest(state, LiveSource(slots, {name: kept.record for name, kept in earlier.items()}))
-    return Engine(model, Buffers(model, done.synchronised), state, ema)
+    return Engine(model, Buffers(model, done.synchronised, config.accumulate, placement.note), state, ema)
+
+
+def _check_scripted(model: nn.Module, config: EngineConfig) -> None:
+    for name, module in model.named_modules() if support.gathers_weights(config) else ():
+        if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+            stage = support.facts(config.backend).gathers_from - 1
+            raise InputError(
+                f"{name or 'The model'} is scripted, and so cannot compute with gathered weights. "
+                f"Use engine.zero={stage}, or engine.compile in place of torch.jit."
+            )
 
 
 def _place_buffers(model: nn.Module) -> None:

@@ -11,7 +11,7 @@ class Shell(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        self.__dict__.update({name: model.__dict__[name] for name in shared}, _model=model)
+        self.__dict__.update({name: model.__dict__[name] for name in shared}, _model=model, training=model.training)
 
     @property
     def original(self) -> Any:

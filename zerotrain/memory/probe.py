@@ -22,8 +22,10 @@ from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.stream import Draw
+from zerotrain.engines.arrival import set_training
 from zerotrain.engines.gating.units import choose_units, group_parameters
 from zerotrain.engines.losses import Objective
+from zerotrain.engines.transforms.compile import take_compilers
 from zerotrain.engines.transforms.precision import autocast, keep_fp32, weight_dtype
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
@@ -35,7 +37,7 @@ from zerotrain.memory.tracing import trace_pass
 from zerotrain.runtime import children, console, devices, host_memory, seeds
 from zerotrain.runtime.answers import ChildFailure
 from zerotrain.training.evaluation import Evaluator
-from zerotrain.training.job import build_dataset, build_seeded
+from zerotrain.training.job import build_dataset, build_model
 
 _SAMPLES_SEEN = 8
 
@@ -121,7 +123,7 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1) 
 
 def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:
     engine, device = config.engine, devices.current()
-    build = functools.partial(build_seeded, config, config.model, "model")
+    build = lambda: take_compilers(build_model(config, lambda: batch))[0]  # noqa: E731
     batch, mode = to_device(batch, device), FakeTensorMode(allow_non_fake_inputs=True)
     if is_real:
         model = stand_ins.build_computable(build, weight_dtype(engine), device)
@@ -134,7 +136,8 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
                 lambda buffer: torch.empty_like(buffer, device=device),
                 weight_dtype(engine),
             )
-    keep_fp32(model.train(), engine)
+    set_training(model)
+    keep_fp32(model, engine)
     thaw_ahead(model, config.train.epochs or 1)
 
     def loss_of() -> torch.Tensor:

@@ -20,13 +20,15 @@ INIT_METHOD_VARIABLE = "ZEROTRAIN_INIT_METHOD"
 _control: Any = None
 # A rank whose hook has failed votes while the others may be in that hook's own collectives. The two must not meet.
 _votes: Any = None
+# A hook may ask for weights on some ranks, while the others have gone on to any other exchange.
+_side: Any = None
 # The watchdog names the rank that holds a job up, so it must come before a collective's own timeout.
 _HEAD_START_SECONDS = 10
 
 
 def join(timeout_seconds: float) -> None:
     """Join the job that a launcher started, or make a job of one rank. A second call only sets the variables."""
-    global _control, _votes
+    global _control, _votes, _side
     timeout = timedelta(seconds=timeout_seconds + _HEAD_START_SECONDS)
     backend = "nccl" if devices.on_gpu() else "gloo"
     slurm.adopt_task()
@@ -51,7 +53,7 @@ def join(timeout_seconds: float) -> None:
         place, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         store = _launchers_store(place, count, timeout) if launched else dist.HashStore()
         dist.init_process_group(backend, store=store, rank=place, world_size=count, timeout=timeout)
-    _control, _votes = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+    _control, _votes, _side = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(3))
     if devices.on_gpu() and all_max(local_rank >= devices.count())[0]:
         _refuse_shared_gpus()
 
@@ -112,6 +114,10 @@ def all_max(*values: int, group: Any = None) -> list[int]:
 
 def vote(*values: int) -> list[int]:
     return all_max(*values, group=_votes)
+
+
+def side_vote(*values: int) -> list[int]:
+    return all_max(*values, group=_side)
 
 
 def all_gather(tensor: torch.Tensor) -> torch.Tensor:

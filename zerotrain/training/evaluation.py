@@ -68,7 +68,7 @@ class Evaluator:
         mine = batches[ranks.rank() :: ranks.size()]
         records: list[tuple[int, Any]] = []
         self._seconds, workers = 0.0, min(self.config.data.workers, len(mine))
-        with engine.buffers_set_aside(), seeds.state_kept(), load(fetcher, mine, workers) as loaded:
+        with engine.evaluating(), seeds.state_kept(), load(fetcher, mine, workers) as loaded:
             if self.metric is None:
                 learn_objective(engine, fetcher, batches[0][: self._training_size])
             # A rank with no batch left still lends the others its shards.

@@ -76,12 +76,15 @@ class Hooks:
         # The trainer's own come first. They write weights, so after an error in one there is nothing to save.
         self.built_in: list[Any] = []
 
-    def call(self, event: str, *arguments: Any) -> None:
+    def call(self, event: str, run: Run, *details: Any) -> None:
+        arguments = run, *details
         for hook in self.built_in:
             getattr(hook, event, lambda *_: None)(*arguments)
         for hook in self.hooks:
             if has(hook, event):
                 guard.attempt(f"running {type(hook).__name__}.{event}", getattr(hook, event), *arguments)
+        if self.listen_to(event):
+            guard.attempt("taking what the hooks wrote", run.engine.state.placement.writes.meet, True)
 
     def listen_to(self, event: str) -> bool:
         return any(has(hook, event) for hook in self.hooks)

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from torch import nn
+
 from zerotrain.config.building import add_import_paths, build
 from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import Fetcher, MicroBatch, check_dataset
 from zerotrain.data.loader import load
-from zerotrain.data.stream import SampleStream
+from zerotrain.data.stream import Draw, SampleStream
 from zerotrain.engines import support
+from zerotrain.engines.arrival import size_lazy_layers
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import Losses, Objective
 from zerotrain.engines.step_result import StepResult
@@ -73,8 +76,21 @@ def build_dataset(config: Config, split: str) -> Any:
     return dataset
 
 
-def build_engine(config: Config, blank: bool = False) -> Engine:
-    model = functools.partial(build_seeded, config, config.model, "model")
+def build_model(config: Config, example: Callable[[], Any]) -> Any:
+    """`example` gives a batch, if lazy layers need one."""
+    model = build_seeded(config, config.model, "model")
+    if isinstance(model, nn.Module):
+        size_lazy_layers(model, example)
+    return model
+
+
+def build_engine(config: Config, blank: bool = False, dataset: Any = None) -> Engine:
+    def example() -> Any:
+        samples = build_dataset(config, "train") if dataset is None else dataset
+        # BatchNorm refuses a single sample.
+        return Fetcher(samples, config.train.seed).fetch([Draw(0, 0), Draw(0, 1 % len(samples))]).batch
+
+    model = functools.partial(build_model, config, example)
     engine = open_engine(model, config.engine, config.optimizer, blank, config.ema)
     engine.objective = Objective(config.train.loss)
     if (remark := getattr(engine.model, "depends_on_split", None)) and ranks.size() * config.engine.accumulate > 1:
@@ -112,7 +128,7 @@ class Job:
         step, position = self.progress.step, self.progress.position
         self.total_steps = config.train.steps or step + self.stream.steps_for(config.train.epochs or 0, position)
         self.fetcher = training_fetcher(config, self.dataset, position + (self.total_steps - step) * batch_size)
-        self.engine = build_engine(config, blank=progress is not None)
+        self.engine = build_engine(config, progress is not None, self.dataset)
         try:
             self.schedule = self._build_schedule(Fraction(len(self.dataset), batch_size))
         except Exception:

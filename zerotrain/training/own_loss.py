@@ -38,7 +38,7 @@ def learn_objective(engine: Engine, fetcher: Fetcher, draws: list[Draw]) -> None
 
 def loss_record(engine: Engine, output: Any, micro_batch: MicroBatch) -> Record:
     losses, counts = engine.objective.read(output, devices.current(), False), counts_of(engine.model, micro_batch)
-    sums = {}
+    sums: dict[str, tuple[float, float]] = {}
     entries = losses.entries if counts.entries else {**losses.entries, "loss": losses.total}
     for name, value in entries.items():
         is_loss = "loss" in name or name in losses.summed

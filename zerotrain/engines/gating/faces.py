@@ -1,34 +1,105 @@
 """What the model has in place of a parameter whose weights are sharded."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
+from zerotrain.engines.gating.watching import mix_in
 from zerotrain.runtime import devices
 
+WeightOf = Callable[[torch.Tensor], torch.Tensor | None]
 
-def twin_of(face: nn.Parameter, trains: bool) -> nn.Parameter:
+_VIEWS = {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
+_WITHOUT_VALUES = {
+    *("__get__", "__set__", "__delete__", "__len__", "__repr__", "__dir__", "size", "dim", "ndimension", "numel"),
+    *("nelement", "element_size", "is_floating_point", "is_complex", "get_device", "requires_grad_", "retain_grad"),
+    *("register_hook", "register_post_accumulate_grad_hook", "new_zeros", "new_ones", "new_full", "new_tensor"),
+}
+_REQUIRES_GRAD: Any = torch.Tensor.requires_grad
+# By a face's id, the engine's method that gives its weights.
+_sources: dict[int, "weakref.WeakMethod[WeightOf]"] = {}
+
+
+class Face:
+    """Any operation on a face is done on its weights, so the model may keep references to its parameters."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = args, kwargs or {}
+        if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
+            try:
+                args, kwargs = tree_map_only(Face, _weights, given)
+            except _NoWeights:
+                pass
+            else:
+                return func(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*given[0], **given[1])
+
+    @property
+    def data(self: Any) -> torch.Tensor:
+        try:
+            return _weights(self).data
+        except _NoWeights:
+            return self.detach()
+
+    @data.setter
+    def data(self: Any, values: torch.Tensor) -> None:
+        _weights(self).data = values
+
+    @property
+    def requires_grad(self: Any) -> bool:
+        """Each step reads this several times, and the way through `__torch_function__` is slow."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return _REQUIRES_GRAD.__get__(self)
+
+    @requires_grad.setter
+    def requires_grad(self: Any, flag: bool) -> None:
+        self.requires_grad_(flag)
+
+
+class _NoWeights(RuntimeError):
+    """The engine is gone, or cannot gather now. The face's own NaN then shows that."""
+
+
+@torch._disable_dynamo
+def _weights(face: Any) -> torch.Tensor:
+    source = _sources[id(face)]()
+    if source is None or (weights := source(face)) is None:
+        raise _NoWeights("This parameter is sharded, and its engine cannot gather it now.")
+    return weights
+
+
+def twin_of(face: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
     """A new parameter that takes the weights. The face is left with NaN of the right shape, in no memory."""
     twin = nn.Parameter(face.data, trains)
-    for hook in (face._backward_hooks or {}).values() if trains else ():
-        twin.register_hook(hook)
     face.data = torch.full((), torch.nan, device=devices.current()).expand(face.shape)
+    _sources[id(face)] = weakref.WeakMethod(weights_of)
+    mix_in(face, Face)
     return twin
 
 
 class Parameters(dict[str, Any]):
     """A module's `_parameters`. It gives the gathered weights during a pass, and the faces between passes."""
 
-    def __init__(self, original: dict[str, Any], names: dict[int, str], look_up: Callable[[str], Any]) -> None:
+    def __init__(self, original: dict[str, Any], look_up: WeightOf) -> None:
         super().__init__(original)
-        self._names = {key: names[id(parameter)] for key, parameter in original.items() if id(parameter) in names}
         self._look_up = look_up
 
     def __getitem__(self, key: str) -> Any:
-        weight = self._look_up(self._names[key]) if key in self._names else None
-        return super().__getitem__(key) if weight is None else weight
+        found = super().__getitem__(key)
+        weight = self._look_up(found) if isinstance(found, Face) else None  # type: ignore[arg-type]
+        return found if weight is None else weight
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        """`functional_call` puts back what it read, and those weights will be gone when their unit closes."""
+        super().__setitem__(key, getattr(value, "_face", value))
 
     def items(self) -> Any:
         return ((key, self[key]) for key in self)

@@ -61,7 +61,7 @@ class FirstWeights(TorchFunctionMode):
         was_parked = _in_memory(parameter) and self._unpark(parameter, blank)
         if not was_parked and not blank:
             ranks.broadcast(parameter)
-        if parameter.is_floating_point():
+        if parameter.is_floating_point() and parameter.dtype != torch.float64:
             parameter.data = parameter.data.float().contiguous()
 
     def _is_parked(self, tensor: torch.Tensor) -> bool:

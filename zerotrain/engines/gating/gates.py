@@ -6,24 +6,29 @@ dataclass. Autograd runs nodes from the newest to the oldest, so the hooks that 
 bracket the body in the backward pass as well.
 """
 
+import functools
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from zerotrain.errors import InputError
 
-REENTRANT_ADVICE = (
-    "The model calls torch.utils.checkpoint with use_reentrant=True, which hides gradients from the engines. "
-    "Pass use_reentrant=False, or name the module in engine.recompute."
-)
 _FIRST_PRIORITY = 2**62
 
 
 def in_backward() -> bool:
     """Whether this forward call is a replay, made by the backward pass."""
     return torch._C._current_graph_task_id() != -1
+
+
+def refuse_inner_backward(name: str, *_gradient: Any) -> NoReturn:
+    raise InputError(
+        f"{name} is used in a backward pass of the model's own, whose gradients no engine can reduce. "
+        "Give torch.utils.checkpoint use_reentrant=False, name the module in engine.recompute in place of a "
+        "hand-written checkpoint, and inside forward call torch.autograd.grad in place of backward."
+    )
 
 
 def _ignore(_gate: "Gate") -> None:
@@ -41,6 +46,9 @@ class Gate(nn.Module):
         self.units = nn.ModuleList()
         # Names that the model must see as frozen, though the engine may expect their gradients.
         self.frozen: Container[str] = ()
+        # What the model has written into its weights, by name. The engine's shards get it only with the step.
+        self.written: dict[str, torch.Tensor] = {}
+        self.is_lending = False
         self.body: Callable[[torch.Tensor], torch.Tensor] | None = None
         # The tensors that the model may compute with, while the engine has them whole.
         self.visible: dict[str, torch.Tensor] | None = None
@@ -95,6 +103,8 @@ class Open(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: torch.Tensor, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        if ctx.gate.is_lending:
+            refuse_inner_backward(ctx.gate.name or ctx.gate.names[0])
         ctx.gate.visible = None
         ctx.gate.on_close(ctx.gate)
         filled = [
@@ -118,6 +128,8 @@ class Close(torch.autograd.Function):
             gate.upcoming = ctx.upcoming
             gate.on_open(gate)
             gate.visible = _ReplayWeights(gate)
+            for name in gate.written.keys() & gate.shapes.keys():
+                gate.visible[name].data.copy_(gate.written[name])
         return None, gradient, *[torch.zeros_like(gradient)] * ctx.tokens
 
 
@@ -130,22 +142,18 @@ class _ReplayWeights(dict[str, torch.Tensor]):
     def __missing__(self, name: str) -> torch.Tensor:
         weight = _alias(self.parameters[name], self.shapes[name])
         if name not in self.frozen:
-            weight.requires_grad_().register_hook(_refuse_gradient)
+            weight.requires_grad_().register_hook(functools.partial(refuse_inner_backward, name))
         return weight
 
 
 def _filled(gradient: torch.Tensor | None, parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     # Gemini crashes on a gradient whose strides are not its parameter's, as a channels-last one's are.
-    return parameter.new_zeros(shape) if gradient is None else gradient.reshape(shape).contiguous()
-
-
-def _refuse_gradient(_gradient: torch.Tensor) -> None:
-    raise InputError(REENTRANT_ADVICE)
+    return parameter.new_zeros(shape) if gradient is None else gradient.to_dense().reshape(shape).contiguous()
 
 
 def _alias(parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     # FSDP2 takes no scalar parameter, so it holds one as a vector.
-    return parameter.detach() if parameter.shape == shape else parameter.detach().view(shape)
+    return parameter.detach() if parameter.shape == shape else parameter.detach().view(shape).detach()
 
 
 def fix_priority(accumulator: Any, index: int) -> None:

@@ -9,11 +9,12 @@ import torch
 from torch import nn
 
 from zerotrain.engines.gating.faces import Parameters, twin_of
-from zerotrain.engines.gating.gates import Close, Gate, Open, fix_priority, in_backward
+from zerotrain.engines.gating.gates import Close, Gate, Open, fix_priority, in_backward, refuse_inner_backward
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.gating.guests import Resident
+from zerotrain.engines.gating.lending import Lending
 from zerotrain.engines.gating.passes import WholePasses, Work
-from zerotrain.engines.gating.saved_weights import checkpoint_region, saved_by_reference
+from zerotrain.engines.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
 from zerotrain.engines.gating.units import Unit, group_parameters, unit_name
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
@@ -23,26 +24,38 @@ class GatheredPasses(WholePasses):
     """The model keeps its own parameter objects as faces, for their flags. The engine gets twins of them."""
 
     def __init__(
-        self, model: nn.Module, faces: dict[str, nn.Parameter], resident: Resident, units: Sequence[Unit]
+        self,
+        model: nn.Module,
+        faces: dict[str, nn.Parameter],
+        resident: Resident,
+        units: Sequence[Unit],
+        written: dict[str, torch.Tensor],
+        borrow: Callable[[str], torch.Tensor],
     ) -> None:
+        """`written` gets what the model writes into its weights, and `borrow` gathers one between passes."""
         super().__init__(model, faces, resident)
+        self._written, self._borrow, self._lending = written, borrow, Lending(faces, written)
+        # A function that the user has compiled may call a unit, or read a weight.
+        unit_forward, look_up = map(torch.compiler.disable, (self._unit_forward, self._look_up))
         self._groups = group_parameters(model, units)
         for unit in units:
             for module in map(model.get_submodule, unit if unit_name(unit) in self._groups else ()):
-                module.forward = functools.partial(self._unit_forward, unit_name(unit), module.forward)
+                module.forward = functools.partial(unit_forward, unit_name(unit), module.forward)
         self.hold([], set())
-        for module in model.modules():
-            module.__dict__["_parameters"] = Parameters(module._parameters, self._names, self._look_up)
+        for module in (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)):
+            module.__dict__["_parameters"] = Parameters(module._parameters, look_up)
             if isinstance(module, nn.RNNBase):
                 # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
                 module.__dict__["flatten_parameters"] = lambda: None
 
     def hold(self, names: list[str], trainable: set[str]) -> None:
-        twins = {name: twin_of(self.faces[name], name in trainable) for name in names}
+        twins = {name: twin_of(self.faces[name], name in trainable, self._behind) for name in names}
         groups = {unit: {n: twins[n] for n in members if n in twins} for unit, members in self._groups.items()}
         self.root = Gate("", groups.pop(""))
         self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
         self.root.units.extend(self._gates)
+        for gate in self.root.all_gates():
+            gate.written = self._written
         self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
         self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
         actions: list[Any] = [self._open_unit, self._close_unit] if self._gates else []
@@ -74,14 +87,14 @@ class GatheredPasses(WholePasses):
                 self.used.add(end.gate.names[output - 1])
             elif name := self._names.get(id(end.variable)):
                 raise InputError(
-                    f"The model uses {name} through a reference that it kept, and that holds no weights once they are "
-                    "sharded. Read it from its module in each forward, or use a lower engine.zero."
+                    f"The model gives a reference that it kept to {name} to an autograd function or to scripted code, "
+                    "which cannot gather it. Read it from its module in each forward, or use engine.zero=1."
                 )
         return Close.apply(self.root, loss, self.lockstep.token)
 
     def _start_afresh(self) -> None:
         self._closed: list[Gate] = []
-        self._openings: dict[int, Any] = {}
+        self._openings: dict[int, Opening] = {}
         # The units whose modules are running, and those that the model's current checkpoint will replay.
         self._entered: list[int] = []
         self._replayed: list[int] = []
@@ -91,6 +104,8 @@ class GatheredPasses(WholePasses):
 
     def _in_root(self, token: torch.Tensor, work: Work) -> Any:
         self._lend(self.root, token)
+        for gate in self.root.all_gates():
+            gate.is_lending = True
         try:
             result = work()
             self._notice_thaw()
@@ -102,12 +117,16 @@ class GatheredPasses(WholePasses):
                     self._close_unit(unit)
             self.root.upcoming = self._closed[-1:]
         finally:
+            self._lending.take_back(self.root.names)
+            self._lending.end()
             self._start_afresh()
+            for gate in self.root.all_gates():
+                gate.is_lending = False
         self._take_back(self.root)
         return result
 
-    def _lend(self, gate: Gate, token: torch.Tensor) -> Any:
-        """Show the model the parameters of `gate`, which the engine has just gathered. Return the node that did."""
+    def _lend(self, gate: Gate, token: torch.Tensor) -> Opening:
+        """Show the model the parameters of `gate`, which the engine has just gathered."""
         gate.on_open(gate)
         self.lockstep.token, *weights = Open.apply(gate, token, *gate.own().values())
         opening: Any = self.lockstep.token.grad_fn
@@ -115,9 +134,11 @@ class GatheredPasses(WholePasses):
             if accumulator is not None:
                 fix_priority(accumulator, i)
         gate.visible = dict(zip(gate.shapes, weights, strict=True))
-        return opening
+        self._lending.opened(gate.names, opening)
+        return Opening(opening, list(gate.own().values()), functools.partial(self._inner_copy, gate.names))
 
     def _take_back(self, gate: Gate) -> None:
+        self._lending.take_back(gate.names)
         gate.visible = None
         gate.on_close(gate)
 
@@ -138,13 +159,14 @@ class GatheredPasses(WholePasses):
 
     def _inside(self, unit: int, work: Work) -> Any:
         gate = self._gates[unit]
-        if in_backward() and gate.visible is None:
+        if self._replaying() and gate.visible is None:
+            if builds_a_graph_of_its_own():
+                refuse_inner_backward(gate.name)
             raise InputError(
                 f"{gate.name} is recomputed in the backward pass from outside its own unit, when its weights are not "
-                "gathered. Name a module around both in engine.units, or set engine.units=[]. "
-                "torch.utils.checkpoint also needs use_reentrant=False."
+                "gathered. Name a module around both in engine.units, or set engine.units=[]."
             )
-        if in_backward():
+        if self._replaying():
             return work()
         if not self.lockstep.running:
             raise InputError(f"{gate.name} is sharded, so it runs only inside the engine's forward or predict.")
@@ -152,10 +174,17 @@ class GatheredPasses(WholePasses):
             self._region, self._replayed = region, []
         if region and unit not in self._replayed:
             self._replayed.append(unit)
-        self._need([*self._entered, unit])
         try:
-            with saved_by_reference(self._openings[unit]):
-                return work()
+            self._need([*self._entered, unit])
+            with (opening := self._openings[unit]).saving_by_reference():
+                return opening.apart(work())
+        except RuntimeError as error:
+            if "functorch" not in str(error) and "torch.func" not in str(error):
+                raise
+            raise InputError(
+                f"{gate.name} is gathered where torch.func's transforms run. Use torch.autograd.grad there, "
+                "or set engine.units=[] or engine.zero=1."
+            ) from error
         finally:
             self._need(self._entered[:-1])
 
@@ -174,10 +203,23 @@ class GatheredPasses(WholePasses):
             if weight.requires_grad:
                 self.faces[name].requires_grad_()
 
-    def _look_up(self, name: str) -> torch.Tensor | None:
+    def _replaying(self) -> bool:
+        """Whether this is the engine's backward pass, and not a `torch.autograd.grad` inside the model's forward."""
+        return in_backward() and not self.lockstep.running
+
+    def _inner_copy(self, names: list[str], place: int) -> torch.Tensor | None:
+        return self._weight(names[place]) if self.lockstep.running else None
+
+    def _behind(self, face: torch.Tensor) -> torch.Tensor | None:
+        weight = self._look_up(face)
+        return self._borrow(self._names[id(face)]) if weight is None and not in_backward() else weight
+
+    def _look_up(self, face: torch.Tensor) -> torch.Tensor | None:
         self._notice_thaw()
+        if (name := self._names.get(id(face))) is None:
+            return None
         weight = self._weight(name)
-        if weight is not None and self.lockstep.running and not self.faces[name].requires_grad:
+        if weight is not None and self.lockstep.running and not face.requires_grad:
             self._watched = {name: weight}
         return weight
 
@@ -185,11 +227,16 @@ class GatheredPasses(WholePasses):
         """What the model gets for a parameter. One that is read outside its unit is gathered and copied."""
         if (lent := self.resident.lent()) is not None:
             return lent.get(name)
-        if (unit := self._homes.get(name)) is None and name not in self.root.shapes:
-            return None
+        unit = self._homes.get(name)
         gate: Any = self.root if unit is None else self._gates[unit]
-        if unit is None or unit in self._entered or (in_backward() and gate.visible is not None):
-            return None if gate.visible is None else gate.visible[name]
-        if self.lockstep.running or in_backward():
-            return self._inside(unit, lambda: gate.visible[name].clone())
-        return None
+        if self._replaying():
+            if builds_a_graph_of_its_own() and name not in gate.frozen:
+                refuse_inner_backward(name)
+            if unit is None and gate.visible is None:
+                return None
+            return gate.visible[name] if unit is None else self._inside(unit, lambda: gate.visible[name])
+        if not self.lockstep.running:
+            return None
+        if unit is None or (unit in self._entered and not in_backward()):
+            return self._lending.give(name, gate.visible[name], copy=False)
+        return self._inside(unit, lambda: self._lending.give(name, gate.visible[name], copy=True))

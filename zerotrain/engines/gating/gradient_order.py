@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from zerotrain.engines.gating.gates import REENTRANT_ADVICE, fix_priority
+from zerotrain.engines.gating.gates import fix_priority
 from zerotrain.engines.gating.graph import Edge, Graph
-from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 
 
@@ -33,8 +32,6 @@ def settle_order(parameters: Sequence[torch.Tensor], graph: Graph, token: torch.
     If `graph` yields gradients in the same order on all ranks, those flow as usual, which keeps
     the engine's overlap and its memory savings. If not, they all wait for the end of this backward pass.
     """
-    if graph.is_reentrant:
-        raise InputError(REENTRANT_ADVICE)
     arrivals = _arrivals([*graph.used, *graph.reached], {id(parameter): i for i, parameter in enumerate(parameters)})
     events = sorted([(time, i) for i, time in arrivals.items()] + [(time, -1) for time in graph.collectives])
     signature = hash(tuple(i for _, i in events)) // 2

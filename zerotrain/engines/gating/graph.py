@@ -16,7 +16,6 @@ class Graph:
 
     def __init__(self, loss: torch.Tensor, *tokens: torch.Tensor) -> None:
         self.collectives: list[int] = []
-        self.is_reentrant = False
         self._seen: set[Any] = {None}
         chain = [token.grad_fn for token in tokens]
         self.used = self._walk([loss.grad_fn], chain)
@@ -33,8 +32,6 @@ class Graph:
                 self.collectives.append(node._sequence_nr())
                 chain.append(inputs[0][0])
                 inputs = inputs[1:]
-            elif kind == "CheckpointFunctionBackward":
-                self.is_reentrant = True
             for child, output in inputs:
                 if type(child).__name__ in _ENDS:
                     edges.append((node, child, output))

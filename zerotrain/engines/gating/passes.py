@@ -2,14 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from zerotrain.engines.gating.flags import flagged, stood_in_for
-from zerotrain.engines.gating.gates import Close, Gate
+from zerotrain.engines.gating.gates import Close, Gate, refuse_inner_backward
 from zerotrain.engines.gating.gradient_order import settle_order
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.gating.guests import Resident
@@ -27,10 +27,21 @@ class WholePasses:
         # The parameters that the last training pass's loss depends on.
         self.used: set[str] = set()
         self._names = {id(face): name for name, face in faces.items()}
+        self._handles: list[Any] = []
+        # Autograd's number for the engine's backward pass.
+        self._task: int | None = None
 
     def hold(self, names: list[str], trainable: set[str]) -> None:
         """Make new gates, for an engine that will take these parameters."""
+        self.close()
         self.root = Gate("", {name: self.faces[name] for name in names})
+        # These come before the engine's own hooks.
+        with flagged(self.root.own().values(), True):
+            self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in self.root.own().values()]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
@@ -46,37 +57,38 @@ class WholePasses:
             return enter(torch.zeros((), device=devices.current(), requires_grad=True))
 
     def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
-        with self._running(training=False), _kept_in_place(self.root.own().values()):
+        with self._running(training=False):
             return work()
 
     def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
         self.lockstep.token = token = token.clone()
         parameters = list(self.root.own().values())
-        with _kept_in_place(parameters):
-            loss = loss_of()
+        loss = loss_of()
         self.lockstep.finish()
         graph = Graph(loss, self.lockstep.token)
         self.used = {self._names[key] for _, leaf, _ in graph.used if (key := id(leaf.variable)) in self._names}
         with flagged(parameters, True):
             last = settle_order(parameters, graph, token)
-        return Close.apply(None, loss, self.lockstep.token, last)
+        loss = Close.apply(None, loss, self.lockstep.token, last)
+        loss.register_hook(self._note_task)
+        return loss
+
+    def _note_task(self, _gradient: torch.Tensor) -> None:
+        self._task = torch._C._current_graph_task_id()
+
+    def _arrived(self, parameter: Any) -> None:
+        if torch._C._current_graph_task_id() != self._task:
+            refuse_inner_backward(self._names[id(parameter)])
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
 
     @contextlib.contextmanager
     def _running(self, training: bool) -> Iterator[None]:
         self.lockstep.begin(training)
         self.root.upcoming = []
         try:
-            with torch.set_grad_enabled(training):
+            # The model's own torch.autograd.grad may open gates, whose nodes must be numbered by this thread.
+            with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
             self.lockstep.running, self.lockstep.token = False, self.lockstep.token.detach()
-
-
-@contextlib.contextmanager
-def _kept_in_place(parameters: Iterable[torch.Tensor]) -> Iterator[None]:
-    """Engines update views of their own buffers. cuDNN moves an RNN's weights out of those, so move them back."""
-    homes = [(parameter, parameter.data) for parameter in parameters]
-    yield
-    for parameter, home in homes:
-        if parameter.data_ptr() != home.data_ptr():
-            parameter.data = home.copy_(parameter.data)

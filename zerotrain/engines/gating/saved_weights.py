@@ -1,15 +1,20 @@
 """Stops autograd from keeping a gathered weight, or its half copy, alive after its unit is released."""
 
 import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# torch 2.5 cannot tell.
+_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
 class _Recipe(NamedTuple):
-    """How to make a saved tensor again from a parameter, once that is gathered for the backward pass."""
+    """How to make a saved tensor again from a parameter, once that is gathered again."""
 
-    parameter: torch.Tensor
+    parameter: int
     dtype: torch.dtype
     shape: torch.Size
     stride: tuple[int, ...]
@@ -17,45 +22,87 @@ class _Recipe(NamedTuple):
 
 
 def checkpoint_region() -> object:
-    """What stands for the call of torch's `checkpoint` that is running, or None."""
+    """What stands for the call of torch's `checkpoint` that is running or being replayed, or None."""
     hook = _active_hook()
     return hook if getattr(hook, "__module__", None) == "torch.utils.checkpoint" else None
 
 
+def builds_a_graph_of_its_own() -> bool:
+    """In a backward pass: whether the running code is other than a replay by torch's `checkpoint`."""
+    return torch.is_grad_enabled() and _top_hooks is not None and not checkpoint_region()
+
+
 def _active_hook() -> Any:
-    # torch 2.5 cannot tell.
-    hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)(True)
+    hooks = _top_hooks and _top_hooks(True)
     return hooks and hooks[0]
 
 
-def saved_by_reference(opening: Any) -> contextlib.AbstractContextManager[Any]:
-    """While active, weights lent by the `Open` node `opening` are saved as references to their parameters."""
-    if opening is None or _active_hook():
+class Opening:
+    """One gathering of a unit. `node` lent its `parameters`, and `copy_of` gives one by its place, or None.
+
+    It gives one while the forward pass runs, since the unit may then be closed. The backward pass reopens it.
+    """
+
+    def __init__(
+        self, node: Any, parameters: Sequence[torch.Tensor], copy_of: Callable[[int], torch.Tensor | None]
+    ) -> None:
+        self._node, self._parameters, self._copy_of = id(node), parameters, copy_of
+        self._by_memory: dict[int, list[tuple[int, int]]] = {}
+        for i, parameter in enumerate(parameters):
+            self._by_memory.setdefault(_memory(parameter), []).append((int(parameter.storage_offset()), i))
+
+    def saving_by_reference(self) -> contextlib.AbstractContextManager[Any]:
         # Hooks do not stack, and those of the model's own checkpointing save less still.
-        return contextlib.nullcontext()
-    parameters, gate_id = opening.parameters, id(opening)
+        if _active_hook() or torch._C._are_functorch_transforms_active():
+            return contextlib.nullcontext()
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
-    def pack(tensor: torch.Tensor) -> Any:
-        base = tensor if tensor._base is None else tensor._base
-        node, output = base.grad_fn, base.output_nr
-        if type(node).__name__ == "ToCopyBackward0" and base.is_contiguous():
-            node, output = node.next_functions[0]  # type: ignore[union-attr]
-        if id(node) != gate_id or output == 0 or tensor.device != parameters[output - 1].device:
-            return tensor.detach(), tensor._version
-        offset = tensor.storage_offset() - base.storage_offset()
-        return _Recipe(parameters[output - 1], tensor.dtype, tensor.shape, tensor.stride(), int(offset))
+    def apart(self, output: Any) -> Any:
+        """A module's output, with a copy of any view of the weights, such as a table of positions."""
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, _unpack)
+        def is_view(leaf: Any) -> bool:
+            return isinstance(leaf, torch.Tensor) and _memory(leaf) in self._by_memory
+
+        if not any(map(is_view, [output] if isinstance(output, torch.Tensor) else tree_leaves(output))):
+            return output
+        return tree_map_only(torch.Tensor, lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)
+
+    def _pack(self, tensor: torch.Tensor) -> Any:
+        if found := self._as_view(tensor) or self._as_cast(tensor):
+            return _Recipe(found[0], tensor.dtype, tensor.shape, tensor.stride(), found[1])
+        return tensor.detach(), tensor._version
+
+    def _as_view(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        if starts := self._by_memory.get(_memory(tensor)):
+            offset = int(tensor.storage_offset())
+            start, i = max((place for place in starts if place[0] <= offset), default=starts[0])
+            if tensor.dtype == self._parameters[i].dtype:
+                return i, offset - start
+        return None
+
+    def _as_cast(self, tensor: torch.Tensor) -> tuple[int, int] | None:
+        base: Any = tensor if tensor._base is None else tensor._base
+        if type(base.grad_fn).__name__ == "ToCopyBackward0" and base.is_contiguous():
+            node, output = base.grad_fn.next_functions[0]
+            if id(node) == self._node and output and tensor.device == self._parameters[output - 1].device:
+                return output - 1, tensor.storage_offset() - base.storage_offset()
+        return None
+
+    def _unpack(self, packed: Any) -> torch.Tensor:
+        if isinstance(packed, _Recipe):
+            copy = self._copy_of(packed.parameter)
+            weight = torch.detach(self._parameters[packed.parameter] if copy is None else copy).to(packed.dtype)
+            return weight.as_strided(packed.shape, packed.stride, weight.storage_offset() + packed.offset)
+        tensor, version = packed
+        # Autograd leaves this check to the hooks.
+        if tensor._version != version:
+            raise RuntimeError(
+                f"A tensor of shape {list(tensor.shape)} that the backward pass needs was modified by an inplace "
+                "operation."
+            )
+        return tensor
 
 
-def _unpack(packed: Any) -> torch.Tensor:
-    if isinstance(packed, _Recipe):
-        weight = packed.parameter.detach().to(packed.dtype)
-        return weight.as_strided(packed.shape, packed.stride, weight.storage_offset() + packed.offset)
-    tensor, version = packed
-    # Autograd leaves this check to the hooks.
-    if tensor._version != version:
-        raise RuntimeError(
-            f"A tensor of shape {list(tensor.shape)} that the backward pass needs was modified by an inplace operation."
-        )
-    return tensor
+def _memory(tensor: torch.Tensor) -> int:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0

@@ -19,11 +19,15 @@ _LOOSE_SHARE = 1 / 20
 _PACKED_SHARE = 1 / 64
 
 
-def choose_units(model: nn.Module, config: EngineConfig, recomputed: Sequence[str]) -> list[Unit]:
-    """Parameters outside the units stay gathered for the whole pass."""
+def choose_units(
+    model: nn.Module, config: EngineConfig, recomputed: Sequence[str], compiled: Sequence[str] = ()
+) -> list[Unit]:
+    """Parameters outside the units stay gathered for the whole pass. The user has `compiled` some modules."""
+    total, compiled = _size(model), [*compiled, *callable_modules(model, config.compile, "engine.compile")]
+    # A compiled module that is most of the model is cut up all the same.
+    recomputed = [*recomputed, *(name for name in compiled if _size(model.get_submodule(name)) <= total / 2)]
     if config.units is not None:
         return [(name,) for name in _widened(callable_modules(model, config.units, "engine.units"), recomputed)]
-    total = _size(model)
     sizes = dict(_by_size(model, "", max(total * _LARGEST_SHARE, config.bucket_bytes / 4)))
     large = [name for name, size in sizes.items() if size >= total * _SMALLEST_SHARE]
     if sum(sizes.values()) - sum(map(sizes.__getitem__, large)) <= total * _LOOSE_SHARE:
@@ -65,7 +69,7 @@ def _by_size(module: nn.Module, prefix: str, largest: float) -> Iterator[tuple[s
 
 
 def _widened(names: Sequence[str], recomputed: Sequence[str]) -> list[str]:
-    """A recomputed module needs all its weights at once, so it takes the place of the modules inside it."""
+    """A recomputed or compiled module needs all its weights at once, so it takes the place of the modules inside it."""
     known = set(recomputed)
     return outermost(list(dict.fromkeys(next(filter(known.__contains__, ancestors(name)), name) for name in names)))
 

@@ -18,7 +18,7 @@ from zerotrain.errors import InputError
 
 class Rules:
     def __init__(self, config: OptimizerConfig, placement: Placement, every_name: dict[str, str]) -> None:
-        self.config, self.notes = config, list[str]()
+        self.config, self.notes = config, placement.notes
         self.idle: str = config.idle or "skip"
         self.groups: list[Group] = []
         # The parameters that are in some group, and the rules of those that may train now.

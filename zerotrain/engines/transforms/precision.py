@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from zerotrain.config.patterns import outermost, select
 from zerotrain.config.schema import EngineConfig
@@ -15,7 +18,7 @@ from zerotrain.data.batches import map_tensors
 from zerotrain.runtime import devices
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm)
+_FP32_WEIGHTS = (_NormBase, nn.LayerNorm, nn.GroupNorm, ParametrizationList)
 
 
 def weight_dtype(config: EngineConfig) -> torch.dtype:
@@ -31,13 +34,17 @@ def autocast(precision: str) -> contextlib.AbstractContextManager[Any]:
 
 
 def keep_fp32(model: nn.Module, config: EngineConfig) -> None:
-    """Make the modules named in `engine.keep_fp32` compute in fp32, and norm layers use fp32 weights."""
+    """Make the modules named in `engine.keep_fp32` compute in fp32, and norms use fp32 weights."""
     modules = dict(model.named_modules())
     kept = [modules[name] for name in outermost(select(modules, config.keep_fp32, "engine.keep_fp32"))]
     inside = {child for module in kept for child in module.modules()}
     for module in modules.values():
-        if config.half_weights and (module in inside or isinstance(module, _NORMS)):
+        if config.half_weights and (module in inside or isinstance(module, _FP32_WEIGHTS)):
             module.forward = functools.partial(_with_fp32_weights, module, module.forward)
+        # The older kind of weight norm and spectral norm is a hook.
+        for key, hook in module._forward_pre_hooks.items() if config.half_weights else ():
+            if isinstance(hook, WeightNorm | SpectralNorm):
+                module._forward_pre_hooks[key] = functools.partial(_with_fp32_weights, module, hook)
         # Containers are never called, so each module inside must switch for itself.
         if config.precision != "fp32" and module in inside:
             module.forward = functools.partial(_without_autocast, module.forward)

@@ -3,15 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.utils.checkpoint import checkpoint
 
 from zerotrain.config.patterns import ancestors, outermost, select
 from zerotrain.data.batches import map_tensors
+from zerotrain.engines.gating.watching import stamp
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 
@@ -27,11 +27,11 @@ def callable_modules(model: nn.Module, patterns: Sequence[str], key: str) -> lis
 def recompute(model: nn.Module, names: Sequence[str]) -> None:
     for name in names:
         module = model.get_submodule(name)
-        norms = [m for m in module.modules() if isinstance(m, _NormBase) and m.running_mean is not None]
-        module.forward = functools.partial(_recomputed, name, norms, module.forward)
+        module.forward = functools.partial(_recomputed, name, list(module.modules()), module.forward)
 
 
-def _recomputed(name: str, norms: list[_NormBase], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+@torch._disable_dynamo
+def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     versions: list[tuple[torch.Tensor, int]] = []
@@ -43,7 +43,7 @@ def _recomputed(name: str, norms: list[_NormBase], forward: Callable[..., Any], 
     # The module may edit a dict that it is given, and the replay must start from the dict as it was.
     as_given = map_tensors((args, kwargs), note)
     rewind_generators = seeds.remember()
-    first_call = [(args, kwargs)]
+    first_call, moments, stamps = [(args, kwargs)], [_Moment.of(module).apart() for module in modules], _stamps(modules)
 
     def run() -> Any:
         if first_call:
@@ -52,22 +52,62 @@ def _recomputed(name: str, norms: list[_NormBase], forward: Callable[..., Any], 
         if any(tensor._version != version for tensor, version in versions):
             raise InputError(f"engine.recompute: an input of {name} is changed in place, so it cannot be replayed.")
         again_args, again_kwargs = map_tensors(as_given, lambda tensor: tensor)
-        with _statistics_set_aside(norms), seeds.state_kept():
+        with _as_it_was(moments), seeds.state_kept():
             rewind_generators()
             return forward(*again_args, **again_kwargs)
 
     # torch would rewind its own generators only.
-    return checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+    output = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
+    if _stamps(modules) != stamps:
+        raise InputError(
+            f"engine.recompute: {name} writes into its own weights, which a replay would do again. "
+            "Write them outside that module, or do not recompute it."
+        )
+    return output
+
+
+def _stamps(modules: list[nn.Module]) -> list[int]:
+    return [stamp(weight) for module in modules for _, weight in module._parameters.items() if weight is not None]
+
+
+class _Moment(NamedTuple):
+    """One module's attributes and buffers, and the tensors that `functional_call` has put in its parameters' place."""
+
+    module: nn.Module
+    attributes: dict[str, Any]
+    buffers: dict[str, Any]
+    parameters: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_Moment":
+        table = module._parameters
+        parameters = dict(dict.items(table)) if isinstance(table, dict) else {}
+        return cls(module, dict(vars(module)), dict(module._buffers.items()), parameters)
+
+    def apart(self) -> "_Moment":
+        return self._replace(buffers={key: b if b is None else b.clone() for key, b in self.buffers.items()})
+
+    def enact(self, other: "_Moment") -> None:
+        """Go from the `other` moment to this one."""
+        vars(self.module).clear()
+        vars(self.module).update(self.attributes)
+        for key in other.buffers.keys() - self.buffers.keys():
+            del self.module._buffers[key]
+        for key, buffer in self.buffers.items():
+            self.module._buffers[key] = buffer
+        for key, weight in self.parameters.items():
+            if not isinstance(weight, nn.Parameter) or not isinstance(other.parameters.get(key), nn.Parameter):
+                self.module._parameters[key] = weight
 
 
 @contextlib.contextmanager
-def _statistics_set_aside(norms: list[_NormBase]) -> Iterator[None]:
-    """A replay would update the running statistics a second time, so it gets copies."""
-    originals = [dict(norm._buffers) for norm in norms]
-    for norm in norms:
-        norm._buffers.update({key: buffer.clone() for key, buffer in norm._buffers.items() if buffer is not None})
+def _as_it_was(moments: list[_Moment]) -> Iterator[None]:
+    """A replay must find the modules as the first call did, and leave no trace on them."""
+    pairs = [(then.apart(), _Moment.of(then.module)) for then in moments]
+    for then, now in pairs:
+        then.enact(now)
     try:
         yield
     finally:
-        for norm, buffers in zip(norms, originals, strict=True):
-            norm._buffers.update(buffers)
+        for _, now in pairs:
+            now.enact(_Moment.of(now.module))

@@ -63,11 +63,12 @@ class _Synchronised:
     """The `forward` of one BatchNorm layer."""
 
     def __init__(self, name: str, layer: _BatchNorm, lockstep: Lockstep) -> None:
-        self.name, self.layer, self.lockstep, self.plain = name, layer, lockstep, layer.forward
+        self.name, self.layer, self.lockstep = name, layer, lockstep
         self.call = lockstep.register(self._stand_in)
         self.pass_number = self.stood_in_at = -1
         self.history: list[tuple[torch.Tensor, _Statistics]] = []
 
+    @torch._disable_dynamo
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         alone = ranks.size() == 1 and x.numel() > self.layer.num_features
         if self.layer.training and not alone and is_guest(self.lockstep):
@@ -76,7 +77,8 @@ class _Synchronised:
                 "batch. Put it in eval mode for that pass, or wrap its model with sync_bn=False."
             )
         if alone or not self.layer.training or not (self.lockstep.running or in_backward()):
-            return self.plain(x)
+            # SyncBatchNorm's own refuses a CPU.
+            return _BatchNorm.forward(self.layer, x)
         if in_backward():
             return self._normalise(self.lockstep.token.detach().requires_grad_(), self._remembered(x), x)[1]
         self.lockstep.meet(self.call)

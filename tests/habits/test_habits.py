@@ -1,0 +1,135 @@
+"""Each habit on real ranks, against the loop that its author would write for one process."""
+
+import copy
+import functools
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from tests.habits.models import BATCH, HABITS, SAMPLES, Samples
+from tests.habits.refused import REFUSED
+from tests.habits.runner import EVALUATED_AT, EVERY, SGD, STEPS, values_of
+from tests.launch import run
+from zerotrain.config.resolving import check_config
+from zerotrain.config.schema import EngineConfig
+from zerotrain.engines import support
+
+# Each way of holding the weights, and each engine that gathers them.
+_QUICK, _IN_CI = [("deepspeed", 2), ("torch", 3)], [("torch", 0), ("deepspeed", 3), ("colossalai", 3)]
+
+
+@functools.cache
+def plain_run(name, autocast=False):
+    def loss_of(model, start, size):
+        with torch.autocast("cpu", enabled=autocast):
+            output = model(Samples().collate([Samples()[i % SAMPLES] for i in range(start, start + size)]))
+        return output["loss"] if isinstance(output, dict) else output
+
+    def built():
+        torch.manual_seed(0)
+        model = EVERY[name]()
+        if name == "OwnSyncNorm":
+            model.norm.__class__ = nn.BatchNorm1d
+        return model.train() if name == "ArrivesInEval" else model
+
+    model, losses, scores = built(), [], []
+    optimizer = torch.optim.SGD(model.parameters(), **SGD)
+    with torch.compiler.set_stance("force_eager"):
+        for step in range(STEPS):
+            if step in EVALUATED_AT:
+                # An evaluation should leave no trace, so another model makes it.
+                with torch.random.fork_rng(), torch.no_grad():
+                    judge = built() if step == 0 else _copy_of(model)
+                    scores.append(loss_of(judge.eval(), 0, SAMPLES).item())
+            optimizer.zero_grad()
+            (loss := loss_of(model, step * BATCH, BATCH)).backward()
+            for parameter in model.parameters():
+                parameter.grad = None if parameter.grad is None else parameter.grad.to_dense()
+            optimizer.step()
+            getattr(model, "after_step", bool)(True)
+            losses.append(loss.item())
+    return losses, scores, {key.replace("_orig_mod.", ""): value for key, value in model.state_dict().items()}
+
+
+def _copy_of(model):
+    computed = [value for module in model.modules() for value in vars(module).values() if torch.is_tensor(value)]
+    return copy.deepcopy(model, {id(value): value.detach() for value in computed})
+
+
+def runs_of(names, ranks=2, half=False):
+    found = []
+    for backend in support.BACKENDS:
+        for zero in support.STAGES:
+            marks = [pytest.mark.slow] * ((backend, zero) not in _QUICK) + [pytest.mark.ci] * (
+                (backend, zero) in _IN_CI
+            )
+            for name in names:
+                engine = check_config(values_of(name, backend=backend, zero=zero)).engine
+                if not support.refusal(EngineConfig(backend, zero, "bf16", True) if half else engine):
+                    word = f"{zero}:{name}" + ":half" * half
+                    found.append(pytest.param(backend, ranks, word, marks=marks, id=f"{backend}-{ranks}-{word}"))
+    return pytest.mark.parametrize(("backend", "ranks", "word"), found)
+
+
+@pytest.fixture(scope="session")
+def trained(request, tmp_path_factory):
+    selected = [item.callspec.params for item in request.session.items if "trained" in item.fixturenames]
+
+    @functools.cache
+    def launch(backend, ranks):
+        words = dict.fromkeys(case["word"] for case in selected if (case["backend"], case["ranks"]) == (backend, ranks))
+        out = tmp_path_factory.mktemp("habits")
+        try:
+            run(sys.executable, "-m", "tests.habits.runner", backend, ranks, out, *words)
+        except Exception as error:
+            return dict.fromkeys(words, dict(crash=str(error)[-3000:]))
+        return torch.load(out / "results.pt")
+
+    def result(backend, ranks, word):
+        if "crash" in (found := launch(backend, ranks)[word]):
+            pytest.fail(found["crash"], pytrace=False)
+        return found
+
+    return result
+
+
+def assert_as_plain(ours, name):
+    losses, scores, state = plain_run(name)
+    assert "errors" not in ours, ours["errors"][0]
+    assert ours["losses"] == pytest.approx(losses, rel=1e-4)
+    # This teacher moves with each batch that it evaluates.
+    assert name == "MomentumTeacher" or ours["scores"] == pytest.approx(scores, rel=1e-4)
+    for of_rank in ours["states"]:
+        assert of_rank.pop("_extra_state", None) == state.get("_extra_state")
+        torch.testing.assert_close(of_rank, {k: v for k, v in state.items() if k != "_extra_state"}, atol=2e-5, rtol=0)
+
+
+@runs_of(HABITS)
+def test_a_habit_trains_as_in_plain_torch(trained, backend, ranks, word):
+    ours, name = trained(backend, ranks, word), word.split(":")[1]
+    assert_as_plain(ours, name)
+    expected = ["Left in eval mode, as built: teacher. Call train() on the model to change that."]
+    assert ours["notes"] == expected * (name == "EvalTeacher")
+
+
+@runs_of(["OwnSyncNorm", "MomentumTeacher", "Rescaled", "Clamped"], ranks=1)
+def test_one_rank_is_no_different(trained, backend, ranks, word):
+    assert_as_plain(trained(backend, ranks, word), word.split(":")[1])
+
+
+@runs_of(["WeightNorms", "Penalty", "GradientHooks", "KeptReferences"], half=True)
+def test_half_weights_stay_near_plain_autocast(trained, backend, ranks, word):
+    ours, (losses, _, state) = trained(backend, ranks, word), plain_run(word.split(":")[1], autocast=True)
+    assert ours["losses"] == pytest.approx(losses, rel=0.03, abs=0.01)
+    torch.testing.assert_close(ours["states"][0], dict(state), atol=0.03, rtol=0)
+
+
+@runs_of(REFUSED)
+def test_what_cannot_be_right_is_refused_by_name_on_every_rank(trained, backend, ranks, word):
+    ours, (zero, name) = trained(backend, ranks, word), word.split(":")
+    if hasattr(REFUSED[name], "fine_if_whole") and not support.gathers_weights(EngineConfig(backend, int(zero))):
+        assert_as_plain(ours, name)
+    else:
+        assert all(part in error for error in ours["errors"] for part in REFUSED[name].words), ours["errors"]

@@ -1,0 +1,41 @@
+"""What a module's `get_extra_state` gives, as a tensor that is stored among the weights."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+
+from zerotrain.errors import InputError
+
+KEY = "_extra_state"
+# After the name of a state that is no tensor. It is stored as the bytes of `torch.save`.
+_PACKED = ".packed"
+
+
+def owner(name: str) -> str | None:
+    """The module whose extra state has this name, if it is one."""
+    module, _, key = name.removesuffix(_PACKED).rpartition(".")
+    return module if key == KEY else None
+
+
+def pack(name: str, state: Any) -> tuple[str, torch.Tensor]:
+    if isinstance(state, torch.Tensor):
+        return name, state.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    try:
+        torch.save(state, file := io.BytesIO())
+        packed = name + _PACKED, torch.frombuffer(file.getbuffer(), dtype=torch.uint8).clone()
+        unpack(*packed)
+    except (pickle.PickleError, AttributeError, TypeError):
+        raise InputError(
+            f"{name} holds an object that only its own code could load. "
+            "Return numbers, text, tensors, lists and dicts from get_extra_state."
+        ) from None
+    return packed
+
+
+def unpack(name: str, tensor: torch.Tensor) -> tuple[str, Any]:
+    """Any other tensor comes back as it is."""
+    if owner(name) is None or not name.endswith(_PACKED):
+        return name, tensor
+    return name.removesuffix(_PACKED), torch.load(io.BytesIO(tensor.numpy().tobytes()), "cpu", weights_only=True)

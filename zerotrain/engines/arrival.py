@@ -1,0 +1,90 @@
+"""The user's model as it arrives: its modes, its lazy layers, and what no engine can train."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from zerotrain.config.patterns import outermost
+from zerotrain.data.batches import to_device
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices, seeds
+
+
+def set_training(model: nn.Module) -> list[str]:
+    """Return the outermost modules that stay in eval mode. None does if all weights are, as after `from_pretrained`."""
+    chosen = any(module.training and len(module._parameters) for module in model.modules())
+    left = {name: module for name, module in model.named_modules() if chosen and name and not module.training}
+    model.train()
+    for module in left.values():
+        module.training = False
+    return outermost(list(left))
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        # A model's own `train` may do more than set flags.
+        model.train(modes[0][1])
+        for module, mode in modes:
+            if module.training != mode:
+                module.training = mode
+
+
+def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:
+    """Give them the first weights that a first pass would. A copy makes that pass, so it leaves no other trace."""
+    if not (names := [name for name, module in model.named_modules() if _is_lazy(module)]):
+        return
+    calls: dict[str, Any] = {}
+    with seeds.state_kept(), torch.no_grad():
+        twin = copy.deepcopy(model).to(devices.current()).train()
+        for name in names:
+
+            def note(_module: Any, *given: Any, name: str = name) -> None:
+                calls.setdefault(name, given)
+
+            twin.get_submodule(name).register_forward_pre_hook(note, prepend=True, with_kwargs=True)
+        with torch.device("cpu"):
+            batch = example()
+        with torch.enable_grad():
+            twin(to_device(batch, devices.current()))
+    for name, (args, kwargs) in calls.items():
+        layer: Any = model.get_submodule(name)
+        layer._infer_parameters(layer, args, kwargs)
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook")
+
+
+def check_built(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise InputError(
+                f"{name} belongs to a lazy layer that has seen no input. "
+                "Give the layer its sizes, or call the model once before you hand it over."
+            )
+
+
+def is_too_wide(parameter: torch.Tensor) -> bool:
+    """The engines keep master weights in fp32."""
+    return parameter.is_complex() or parameter.dtype == torch.float64
+
+
+def check_frozen(too_wide: Mapping[str, torch.Tensor]) -> None:
+    for name, parameter in too_wide.items():
+        if parameter.requires_grad:
+            way_out = (
+                "Keep it as torch.view_as_real gives it, and call torch.view_as_complex in forward"
+                if parameter.is_complex()
+                else "Make it .float(), with any large offset in a float64 buffer"
+            )
+            raise InputError(f"{name} is {parameter.dtype}, and every stage trains in fp32. {way_out}, or freeze it.")

@@ -1,0 +1,102 @@
+"""Tells whether a weight has been written to, without looking at its values.
+
+Autograd counts the writes into a tensor, but not those through `.data`. So a watched tensor has a class of its own.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+_DATA: Any = torch.Tensor.data
+_listeners: list[Callable[[Any], None]] = []
+
+
+def plain_data(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.data`, unnoticed."""
+    return _DATA.__get__(tensor)
+
+
+def stamp(tensor: torch.Tensor) -> int:
+    """It grows with each write."""
+    through_data = tensor.__dict__.get("_through_data")
+    return tensor._version + (0 if through_data is None else through_data._version)
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[Any], None]) -> Iterator[None]:
+    """Inside, `listener` is given a watched tensor before any of its methods that could lead to a write."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+class StandsFor:
+    """Mixed into a parameter's own class, which a copy of the parameter has again."""
+
+    __slots__ = ()
+    own_class: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls.own_class(*args, **kwargs)
+
+
+class Watched:
+    __slots__ = ()
+
+    @property
+    def data(self: Any) -> torch.Tensor:
+        _announce(self)
+        # All that is handed out shares one count, and autograd's own check does not see it.
+        counted = vars(self).setdefault("_through_data", plain_data(self))
+        counted.data = plain_data(self)
+        return counted.detach()
+
+    @data.setter
+    def data(self: Any, values: torch.Tensor) -> None:
+        torch.autograd.graph.increment_version(self.data)
+        _DATA.__set__(self, values)
+        self._through_data.data = values
+
+    def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """torch's own would give the weight a new gradient accumulator, which lacks the engine's hooks."""
+        self.data = plain_data(self).set_(*args, **kwargs)
+        return self
+
+
+def _announce(tensor: Any) -> None:
+    for listener in _listeners:
+        listener(tensor)
+
+
+def _announcing(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _announce(self)
+        return getattr(super(Watched, self), name)(*args, **kwargs)
+
+    return method
+
+
+_WRITING = {name for name in dir(torch.Tensor) if name[0] != "_" and name[-1] == "_"} - {"set_", "requires_grad_"}
+for _name in (*_WRITING, "detach", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"):
+    setattr(Watched, _name, _announcing(_name))
+
+
+@functools.lru_cache(64)
+def _mixed(mixin: type, own_class: type) -> type:
+    return type(own_class)(own_class.__name__, (mixin, StandsFor, own_class), {"own_class": own_class})
+
+
+def mix_in(parameter: torch.Tensor, mixin: type) -> None:
+    unmix(parameter)
+    parameter.__class__ = _mixed(mixin, type(parameter))
+
+
+def unmix(parameter: torch.Tensor) -> None:
+    if isinstance(parameter, StandsFor):
+        parameter.__class__ = parameter.own_class
+        vars(parameter).pop("_through_data", None)

@@ -1,0 +1,173 @@
+"""Brings what the model or a hook has written into a weight to the master weights, where the engine keeps it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from zerotrain.data.batches import to_host_at_once
+from zerotrain.engines.gating.lending import as_lent
+from zerotrain.engines.gating.watching import Watched, listening, mix_in, plain_data, stamp
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks
+
+if TYPE_CHECKING:
+    from zerotrain.engines.placement import Placement
+
+_NONE = -1
+
+
+class Writes:
+    def __init__(self, placement: "Placement") -> None:
+        self._placement, self._names = placement, list(placement.faces)
+        # The whole new values, until `settle`. For a weight that is not sharded, they are the weight itself.
+        self.written: dict[str, torch.Tensor] = {}
+        self._whole: dict[str, torch.Tensor] = {}
+        self._marks: list[tuple[int, torch.Tensor]] = []
+        # Sharded weights that were gathered between passes, with their stamps.
+        self._borrowed: dict[str, tuple[torch.Tensor, int]] = {}
+
+    def watch(self) -> None:
+        """Once the engine has taken its parameters."""
+        placement = self._placement
+        self._whole = {
+            n: face for n, face in placement.faces.items() if not (placement.gathers and n in placement.runs)
+        }
+        for face in self._whole.values():
+            mix_in(face, Watched)
+        self.mark()
+
+    def mark(self) -> None:
+        """What has been written since `collect` was the engine's own doing."""
+        self._marks = [(stamp(weight), plain_data(weight)) for weight in self._whole.values()]
+
+    def collect(self) -> bool:
+        """Note what has been written since `mark`. Return whether anything waits for `settle`."""
+        for (name, weight), (before, home) in zip(self._whole.items(), self._marks, strict=True):
+            if stamp(weight) != before:
+                self.written[name] = weight
+            # Engines update views of their own buffers. An assignment, or cuDNN, moves a weight out of those.
+            if name in self._placement.runs and weight.data_ptr() != home.data_ptr():
+                weight.data = home.copy_(self._fitting(name, plain_data(weight)))
+        for name, (weight, before) in self._borrowed.items():
+            if stamp(weight) != before:
+                self.written[name] = plain_data(weight).contiguous()
+        self._borrowed = {}
+        return bool(self.written)
+
+    def borrow(self, name: str) -> torch.Tensor:
+        """A sharded weight, between passes. Ranks that do not ask for it serve when they come to `meet`."""
+        while name not in self._borrowed:
+            self._lend(ranks.side_vote(self._names.index(name), False, True)[0])
+        return self._borrowed[name][0]
+
+    def meet(self, last: bool = False) -> None:
+        """Serve the ranks that borrow, and then settle. For the `last` time after a hook, which may itself meet."""
+        while True:
+            # Loans must stand while another rank still asks, since the pieces do not have what was written into them.
+            wrote = any(stamp(weight) != before for weight, before in self._borrowed.values())
+            asked, any_wrote, inside = ranks.side_vote(_NONE, wrote or self._has_whole_writes(), not last)
+            if asked != _NONE:
+                self._lend(asked)
+                continue
+            self.collect()
+            if any_wrote:
+                self.settle()
+            self.mark()
+            if not (last and inside):
+                return
+
+    def settle(self) -> None:
+        """All ranks call this, after `collect`, if any has something to settle."""
+        placement, written = self._placement, dict(self.written)
+        self.written.clear()
+        sums = to_host_at_once({name: _checksum(self._fitting(name, values)) for name, values in written.items()})
+        everyones = ranks.all_gather_object({name: float(value) for name, value in sums.items()})
+        names = [name for name in self._names if any(name in of_rank for of_rank in everyones)]
+        for name in names:
+            if len({of_rank.get(name) for of_rank in everyones}) > 1:
+                written[name] = self._of_first_rank(name, written.get(name))
+        pieces, rounded = placement.held_pieces(), len(names)
+        for i, name in enumerate(names):
+            if piece := pieces.get(name):
+                run = plain_data(written[name]).view(-1)[piece.start : piece.stop].to(piece.weight.device)
+                if run.dtype == piece.weight.dtype:
+                    piece.weight.copy_(run)
+                elif not torch.equal(run, piece.weight.to(run.dtype)):
+                    rounded = min(rounded, i)
+        if placement.config.half_weights and (rounded := -ranks.all_max(-rounded)[0]) < len(names):
+            raise InputError(
+                f"{names[rounded]} is written in half precision, which would round its fp32 master weights. "
+                "Set engine.half_weights=False, or write it in a hook at engine.zero=3."
+            )
+        if placement.gathers and not pieces.keys().isdisjoint(names):
+            placement.adapter.refresh()
+
+    @contextlib.contextmanager
+    def undone(self, found: set[str]) -> Iterator[None]:
+        """Afterwards the weights are as they were. `found` is then filled with those that had been written."""
+        placement, before = self._placement, dict[str, torch.Tensor]()
+        names = {id(face): name for name, face in placement.faces.items()}
+
+        def keep(weight: Any) -> None:
+            if (name := names.get(id(getattr(weight, "_face", weight)))) and name not in before:
+                before[name] = plain_data(weight).to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+        with listening(keep):
+            yield
+        self.collect()
+        found.update(self.written)
+        self.written.clear()
+        for name in sorted(found):
+            if name not in before:
+                raise InputError(
+                    f"An evaluation writes {name} in a way that cannot be undone. Write it only in training."
+                )
+            if name in self._whole:
+                plain_data(self._whole[name]).copy_(before[name])
+            elif (piece := placement.held_pieces()[name]).weight.dtype == before[name].dtype:
+                piece.weight.copy_(before[name].view(-1)[piece.start : piece.stop])
+        if found and placement.gathers:
+            placement.adapter.refresh()
+        self.mark()
+
+    def _has_whole_writes(self) -> bool:
+        marks = zip(self._whole.values(), self._marks, strict=True)
+        return bool(self.written) or any(stamp(weight) != before for weight, (before, _) in marks)
+
+    def _lend(self, number: int) -> None:
+        name = self._names[number]
+        weight = self._gathered(name)
+        if name not in self._borrowed:
+            weight = as_lent(self.written.get(name, weight).detach(), self._placement.faces[name])
+            self._borrowed[name] = weight, stamp(weight)
+
+    def _gathered(self, name: str) -> torch.Tensor:
+        return self._placement.joined({name: self._placement.held_pieces()[name].weight})[name]
+
+    def _fitting(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        if name in self._placement.runs and tuple(values.shape) != self._placement.shapes[name]:
+            raise InputError(f"{name} has been given another shape. Make it as large as it will get, and mask it.")
+        return values
+
+    def _of_first_rank(self, name: str, values: torch.Tensor | None) -> torch.Tensor:
+        """A frozen weight follows rank 0, as a buffer does. One that trains has no right value."""
+        placement = self._placement
+        earlier = self._whole[name] if name in self._whole else self._gathered(name)
+        own = plain_data(earlier if values is None else values)
+        ranks.broadcast(first := own.to(torch.float32, copy=True))
+        if ranks.all_max(not torch.allclose(first, own.float(), 0, 0, equal_nan=True))[0]:
+            if placement.faces[name].requires_grad:
+                raise InputError(
+                    f"The ranks write different values into {name}, as max_norm does to each rank's own rows. "
+                    "Write all of it alike on every rank, in forward or in a hook, or train on one rank."
+                )
+            placement.note(f"{name} is written differently on each rank, and follows rank 0.", "weights")
+        return own.copy_(first)
+
+
+def _checksum(values: torch.Tensor) -> torch.Tensor:
+    """The sum of the bit patterns, which no order of summing changes."""
+    values = plain_data(values).reshape(-1)
+    return values.view({4: torch.int32, 2: torch.int16}.get(values.itemsize, torch.uint8)).sum() % 2**52
