@@ -50,8 +50,29 @@ def thaw_on_one_rank(wrap):
     engine.step()
 
 
+class Adding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias):
+        return x + bias
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.sum(0)
+
+
 def kept_reference(wrap):
-    passes(wrap(Net(lambda model, x: x + model.kept[0])))
+    passes(wrap(Net(lambda model, x: Adding.apply(x, model.kept[0]))))
+
+
+def lazy_layer(wrap):
+    wrap(nn.Sequential(nn.LazyLinear(2)))
+
+
+def second_derivative(wrap):
+    def penalty(model, x):
+        return torch.autograd.grad(model.norm(x.requires_grad_()).exp().sum(), x, create_graph=True)[0]
+
+    passes(wrap(Net(penalty), sync_bn=True))
 
 
 def shared_parameter(wrap):
@@ -83,6 +104,8 @@ MISUSES = {
     thaw_within_a_step: ["body.bias was thawed between two micro-batches", "set_epoch"],
     thaw_on_one_rank: ["body.weight requires a gradient on some ranks only"],
     kept_reference: ["head.bias", "Read it from its module"],
+    lazy_layer: ["0.weight belongs to a lazy layer", "call the model once"],
+    second_derivative: ["norm is a synchronised BatchNorm", "create_graph"],
     shared_parameter: ["head", "Each parameter belongs to one engine"],
     synchronised_guest: ["norm is a synchronised BatchNorm", "sync_bn=False"],
     own_step: ["Call engine.step"],

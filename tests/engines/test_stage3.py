@@ -6,8 +6,8 @@ from tests.engines.models import Large
 from tests.project import assert_same_weights, one_message
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines.gating.first_weights import FirstWeights
-from zerotrain.engines.gating.gates import Gate, Open
-from zerotrain.engines.gating.saved_weights import saved_by_reference
+from zerotrain.engines.gating.gates import Gate, Lend
+from zerotrain.engines.gating.saved_weights import Opening
 from zerotrain.engines.gating.units import choose_units, group_parameters
 from zerotrain.engines.support import BACKENDS
 from zerotrain.recipes.gpt import GPT
@@ -36,8 +36,9 @@ def test_building_in_pieces_keeps_few_parameters_whole(initialise):
 def test_autograd_keeps_no_gathered_weight_and_no_half_copy(autocast):
     """It must read the parameter again in the backward pass, so a change in between shows in the gradient."""
     parameter, x = nn.Parameter(torch.ones(3, 2)), torch.ones(1, 2, requires_grad=True)
-    token, weight = Open.apply(Gate("unit", {"weight": parameter}), torch.zeros((), requires_grad=True), parameter)
-    with saved_by_reference(token.grad_fn), torch.autocast("cpu", enabled=autocast):
+    (weight,) = Lend.apply(Gate("unit", {"weight": parameter}), parameter)
+    opening = Opening(weight.grad_fn, [parameter], lambda _: None)
+    with opening.saving_by_reference(), torch.autocast("cpu", enabled=autocast):
         loss = nn.functional.linear(x, weight if autocast else weight[1:]).sum()
     parameter.data = torch.arange(6.0).view(3, 2)
     loss.backward()
@@ -67,7 +68,6 @@ def test_small_experts_are_packed_into_units(experts, recomputed):
 @pytest.mark.parametrize(
     ("habit", "settings", "words"),
     [
-        ("reentrant", {"engine.zero": 0}, ["use_reentrant=False"]),
         ("reentrant", {"engine.zero": 3}, ["use_reentrant=False"]),
         ("borrows", {"engine.zero": 3}, ["head is recomputed", "engine.units=[]"]),
         ("late_branch", {"engine.sync_bn": True}, ["ranks reached norm at different times"]),

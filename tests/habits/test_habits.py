@@ -84,7 +84,7 @@ def trained(request, tmp_path_factory):
         try:
             run(sys.executable, "-m", "tests.habits.runner", backend, ranks, out, *words)
         except Exception as error:
-            return dict.fromkeys(words, dict(crash=str(error)[-3000:]))
+            return {word: dict(crash=str(error)[-3000:]) for word in words}
         return torch.load(out / "results.pt")
 
     def result(backend, ranks, word):

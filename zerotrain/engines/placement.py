@@ -28,6 +28,7 @@ from zerotrain.engines.gradient_hooks import GradientHooks
 from zerotrain.engines.runs import NOTHING, Move, Run, move
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.engines.writes import Writes
+from zerotrain.errors import InputError
 from zerotrain.runtime import console, devices, ranks
 
 log = logging.getLogger(__name__)

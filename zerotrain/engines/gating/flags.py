@@ -25,6 +25,7 @@ def stood_in_for(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[N
     places = [(table, key, found) for table in tables for key, found in table.items() if id(found) in views]
     for table, key, found in places:
         table[key] = views[id(found)]
+        vars(table[key])["_face"] = found
     try:
         yield
     finally:

@@ -96,7 +96,6 @@ class Open(torch.autograd.Function):
     def forward(ctx: Any, gate: Gate, token: torch.Tensor, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
         ctx.gate, ctx.shapes = gate, [parameter.shape for parameter in parameters]
         aliases = [_alias(p, shape) for p, shape in zip(parameters, gate.shapes.values(), strict=True)]
-        ctx.mark_non_differentiable(*(a for a, name in zip(aliases, gate.shapes, strict=True) if name in gate.frozen))
         ctx.set_materialize_grads(False)
         ctx.parameters = parameters
         return token.clone(), *aliases
@@ -112,6 +111,21 @@ class Open(torch.autograd.Function):
             for gradient, p, shape in zip(gradients, ctx.parameters, ctx.shapes, strict=True)
         ]
         return None, token, *filled
+
+
+class Lend(torch.autograd.Function):
+    """Passes on the weights from `Open`. The model's torch.autograd.grad ends here, and so runs no later gate."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.gate, aliases = gate, [weight.detach() for weight in weights]
+        ctx.mark_non_differentiable(*(a for a, name in zip(aliases, gate.shapes, strict=True) if name in gate.frozen))
+        ctx.set_materialize_grads(False)
+        return tuple(aliases)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        return None, *gradients
 
 
 class Close(torch.autograd.Function):
@@ -153,7 +167,7 @@ def _filled(gradient: torch.Tensor | None, parameter: torch.Tensor, shape: torch
 
 def _alias(parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     # FSDP2 takes no scalar parameter, so it holds one as a vector.
-    return parameter.detach() if parameter.shape == shape else parameter.detach().view(shape).detach()
+    return parameter.detach() if parameter.shape == shape else parameter.detach().view(shape)
 
 
 def fix_priority(accumulator: Any, index: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from zerotrain.engines.gating.faces import Parameters, twin_of
-from zerotrain.engines.gating.gates import Close, Gate, Open, fix_priority, in_backward, refuse_inner_backward
+from zerotrain.engines.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward, refuse_inner_backward
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.gating.guests import Resident
 from zerotrain.engines.gating.lending import Lending
@@ -84,7 +84,7 @@ class GatheredPasses(WholePasses):
         loss, self.used = self._in_root(token, loss_of), set()
         for _, end, output in Graph(loss).used:
             if hasattr(end, "gate"):
-                self.used.add(end.gate.names[output - 1])
+                self.used.add(end.gate.names[output])
             elif name := self._names.get(id(end.variable)):
                 raise InputError(
                     f"The model gives a reference that it kept to {name} to an autograd function or to scripted code, "
@@ -133,9 +133,9 @@ class GatheredPasses(WholePasses):
         for i, (accumulator, _) in enumerate(opening.next_functions[1:] if opening else ()):
             if accumulator is not None:
                 fix_priority(accumulator, i)
-        gate.visible = dict(zip(gate.shapes, weights, strict=True))
-        self._lending.opened(gate.names, opening)
-        return Opening(opening, list(gate.own().values()), functools.partial(self._inner_copy, gate.names))
+        gate.visible = dict(zip(gate.shapes, Lend.apply(gate, *weights), strict=True))
+        lender = next((weight.grad_fn for weight in gate.visible.values() if weight.grad_fn), None)
+        return Opening(lender, list(gate.own().values()), functools.partial(self._inner_copy, gate.names))
 
     def _take_back(self, gate: Gate) -> None:
         self._lending.take_back(gate.names)

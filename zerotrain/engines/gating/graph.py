@@ -8,7 +8,7 @@ from zerotrain.engines.transforms.sync_bn import SYNC_NODE
 
 # A node, the leaf or the gate that it takes an input from, and which of that one's outputs it is.
 Edge = tuple[Any, Any, int]
-_ENDS = ("AccumulateGrad", "OpenBackward")
+_ENDS = ("AccumulateGrad", "LendBackward")
 
 
 class Graph:

@@ -21,20 +21,16 @@ class _Copied(Lent):
     """Weights that were read from outside their unit, which has computed with other tensors."""
 
     # Where the gradients of all those tensors arrive.
-    _edges: list[GradientEdge]
+    _edges: dict[GradientEdge, None]
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with torch._C.DisableTorchFunctionSubclass():
-            if func is not torch.autograd.grad:
-                return func(*args, **(kwargs or {}))
-        return _gradients_of_all_uses(*args, **(kwargs or {}))
+            return (_gradients_of_all_uses if func is torch.autograd.grad else func)(*args, **(kwargs or {}))
 
 
 def _gradients_of_all_uses(outputs: Any, inputs: Any, **settings: Any) -> tuple[Any, ...]:
-    uses = [
-        (x._edges or [torch.autograd.graph.get_gradient_edge(x)]) if isinstance(x, _Copied) else [x] for x in inputs
-    ]
+    uses = [list(getattr(x, "_edges", ())) or [x] for x in inputs]
     lenient: Any = settings | {"allow_unused": True, "materialize_grads": False}
     found = iter(torch.autograd.grad(outputs, [use for own in uses for use in own], **lenient))
     gradients = []
@@ -59,18 +55,17 @@ class Lending:
     def __init__(self, faces: dict[str, Any], written: dict[str, torch.Tensor]) -> None:
         self._faces, self._written = faces, written
         self._loans: dict[str, _Loan] = {}
-        self._openings: dict[str, list[GradientEdge]] = {}
-
-    def opened(self, names: Iterable[str], opening: Any) -> None:
-        for i, name in enumerate(names if opening else (), 1):
-            self._openings.setdefault(name, []).append(GradientEdge(opening, i))
+        self._uses: dict[str, dict[GradientEdge, None]] = {}
 
     def give(self, name: str, gathered: torch.Tensor, copy: bool) -> torch.Tensor:
         if (loan := self._loans.get(name)) and (loan.is_copy or not copy):
             return loan.weight
         self.take_back([name])
         face, weight = self._faces[name], gathered
-        if not gathered.requires_grad and face.requires_grad:
+        uses = self._uses.setdefault(name, {})
+        if gathered.grad_fn:
+            uses[GradientEdge(gathered.grad_fn, gathered.output_nr)] = None
+        elif face.requires_grad:
             # Outside training, a model may still ask for gradients.
             gathered.requires_grad_()
         if copy := copy or name in self._written:
@@ -78,7 +73,7 @@ class Lending:
                 weight = gathered.clone()
             if name in self._written:
                 weight.data = self._written[name].to(weight.dtype)
-            vars(weight)["_edges"] = self._openings.get(name, [])
+            vars(weight)["_edges"] = uses
         self._loans[name] = _Loan(as_lent(weight, face, _Copied if copy else Lent), stamp(weight), copy)
         return weight
 
@@ -94,7 +89,7 @@ class Lending:
         for name, loan in self._loans.items():
             if loan.is_copy and stamp(loan.weight) != loan.stamp:
                 self._written[name] = plain_data(loan.weight).contiguous()
-        self._loans, self._openings = {}, {}
+        self._loans, self._uses = {}, {}
 
 
 def as_lent(weight: torch.Tensor, face: torch.Tensor, cls: type = Lent) -> torch.Tensor:

@@ -83,9 +83,9 @@ class Opening:
     def _as_cast(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         base: Any = tensor if tensor._base is None else tensor._base
         if type(base.grad_fn).__name__ == "ToCopyBackward0" and base.is_contiguous():
-            node, output = base.grad_fn.next_functions[0]
-            if id(node) == self._node and output and tensor.device == self._parameters[output - 1].device:
-                return output - 1, tensor.storage_offset() - base.storage_offset()
+            node, i = base.grad_fn.next_functions[0]
+            if id(node) == self._node and tensor.device == self._parameters[i].device:
+                return i, tensor.storage_offset() - base.storage_offset()
         return None
 
     def _unpack(self, packed: Any) -> torch.Tensor:

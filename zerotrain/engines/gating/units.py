@@ -6,7 +6,7 @@ from torch import nn
 
 from zerotrain.config.patterns import ancestors, outermost
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engines.transforms.recompute import callable_modules
+from zerotrain.engines.transforms.recompute import callable_modules, is_container
 
 # The names of one module, or of several small neighbours.
 Unit = tuple[str, ...]
@@ -61,8 +61,7 @@ def _size(module: nn.Module, recurse: bool = True) -> int:
 def _by_size(module: nn.Module, prefix: str, largest: float) -> Iterator[tuple[str, int]]:
     for name, child in module.named_children():
         size = _size(child)
-        is_container = type(child).forward is nn.Module.forward
-        if is_container or (size > largest and _size(child, recurse=False) < size / 2):
+        if is_container(child) or (size > largest and _size(child, recurse=False) < size / 2):
             yield from _by_size(child, f"{prefix}{name}.", largest)
         elif size:
             yield prefix + name, size

@@ -16,12 +16,17 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 
 
+def is_container(module: nn.Module) -> bool:
+    """Whether it cannot be called."""
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is nn.Module.forward
+
+
 def callable_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[str]:
     """The outermost modules that `patterns` name. A container that cannot be called stands for its children."""
     modules = {name: module for name, module in model.named_modules() if name}
     chosen = set(select(modules, patterns, key))
     inside = [name for name in modules if not chosen.isdisjoint([name, *ancestors(name)])]
-    return outermost([name for name in inside if type(modules[name]).forward is not nn.Module.forward])
+    return outermost([name for name in inside if not is_container(modules[name])])
 
 
 def recompute(model: nn.Module, names: Sequence[str]) -> None:
@@ -96,7 +101,7 @@ class _Moment(NamedTuple):
         for key, buffer in self.buffers.items():
             self.module._buffers[key] = buffer
         for key, weight in self.parameters.items():
-            if not isinstance(weight, nn.Parameter) or not isinstance(other.parameters.get(key), nn.Parameter):
+            if getattr(other.parameters.get(key), "_face", None) is not weight or weight is None:
                 self.module._parameters[key] = weight
 
 

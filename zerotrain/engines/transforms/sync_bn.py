@@ -17,6 +17,7 @@ class _Statistics(NamedTuple):
     mean: torch.Tensor
     variance: torch.Tensor
     values: torch.Tensor
+    name: str
 
 
 def _other_axes(x: torch.Tensor) -> list[int]:
@@ -34,7 +35,12 @@ class _SyncNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: torch.Tensor, gradient: Any) -> tuple[Any, ...]:
-        mean, variance, values = ctx.stats
+        mean, variance, values, name = ctx.stats
+        if torch.is_grad_enabled():
+            raise InputError(
+                f"{name} is a synchronised BatchNorm, which has no second derivative for create_graph=True. "
+                "Use GroupNorm or LayerNorm there, or a plain BatchNorm with engine.sync_bn=False."
+            )
         if not ctx.has_data:
             ranks.all_reduce(mean.new_zeros(2, len(mean)))
             return token, None, None, None, None, None
@@ -136,7 +142,7 @@ class _Synchronised:
             rate = (values > 1).float() * (1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum)
             layer.running_mean.lerp_(mean.float(), rate)
             layer.running_var.lerp_((variance * values / (values - 1).clamp(min=1)).float(), rate)
-        return _Statistics(mean.float(), variance.float(), values.clamp(min=1).float())
+        return _Statistics(mean.float(), variance.float(), values.clamp(min=1).float(), self.name)
 
 
 def synchronise_norms(model: nn.Module, lockstep: Lockstep, everywhere: bool) -> set[nn.Module]:
