@@ -1,6 +1,5 @@
 """A transformers model as a zerotrain model."""
 
-import inspect
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -9,21 +8,34 @@ import torch
 
 from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
+from zerotrain.integrations.huggingface import audit
+from zerotrain.integrations.huggingface.heads import Counts, Terms
 from zerotrain.integrations.huggingface.loading import load_pretrained, transformers_class
+from zerotrain.integrations.huggingface.matching import counting_own_objects
+from zerotrain.integrations.huggingface.tasks import head_of, takes
 from zerotrain.integrations.shell import Shell
 
 log = logging.getLogger(__name__)
 
-_NO_LABEL = -100
+# Each check waits for the device.
+_AUDITED_BATCHES = 20
 
 
 class HuggingFaceModel(Shell):
     """A batch is a dict of the model's own arguments, labels among them.
 
     `architecture` is a transformers class, by default the one that was saved. `settings` change the model's config.
+    `gradient_checkpointing` switches on the library's own recomputing.
     """
 
-    def __init__(self, name: str, architecture: str | None = None, pretrained: bool = True, **settings: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        architecture: str | None = None,
+        pretrained: bool = True,
+        gradient_checkpointing: bool = False,
+        **settings: Any,
+    ) -> None:
         config, unknown = load_pretrained("AutoConfig", name, return_unused_kwargs=True, **settings)
         for key in settings.keys() & unknown.keys():
             raise InputError(f"Unknown key model.{key}. {suggestion(key, config.to_dict())}")
@@ -35,31 +47,70 @@ class HuggingFaceModel(Shell):
         else:
             cls = transformers_class(architecture)
             model = (cls.from_config if hasattr(cls, "from_config") else cls._from_config)(config, dtype=torch.float32)
+        if gradient_checkpointing:
+            _enable_checkpointing(model)
         super().__init__(model)
         # A cache of keys and values only costs memory here, and a recomputed block would fill it twice.
-        self._fixed = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
-        causal = transformers_class("MODEL_FOR_CAUSAL_LM_MAPPING")
-        self._shifts_labels = type(config) in causal and isinstance(model, causal[type(config)])
+        self._fixed = {"use_cache": False} if takes(model, "use_cache") else {}
+        self._for_loss = {"return_loss": True} if takes(model, "return_loss") else {}
+        self._head, reason = head_of(model)
+        self.depends_on_split = reason and self._note(reason)
+        self._audits_left = _AUDITED_BATCHES
 
-    def forward(self, batch: Mapping[str, Any]) -> torch.Tensor:
-        loss = self.predict(batch).get("loss")
-        if loss is None:
+    def forward(self, batch: Mapping[str, Any]) -> torch.Tensor | Terms:
+        output, terms = self._head.run(self._with_loss, _arguments(batch))
+        if self.training and not torch.compiler.is_compiling():
+            self._check(batch, output["loss"], terms)
+        return terms or output["loss"]
+
+    def predict(self, batch: Mapping[str, Any]) -> Any:
+        """The model's own output, such as `.logits`."""
+        with counting_own_objects():
+            return self.original(**{**self._fixed, **_arguments(batch)})
+
+    def loss_weight(self, batch: Mapping[str, Any]) -> Counts:
+        """What this head's loss, or each of its terms, is a mean over. None stands for a sum."""
+        return self._head.count(_arguments(batch))
+
+    def _with_loss(self, batch: Mapping[str, Any]) -> Any:
+        output = self.predict({**batch, **self._for_loss})
+        if output.get("loss") is None:
             raise InputError(
                 f"{type(self.original).__name__} gave no loss for a batch of {', '.join(batch)}. "
                 'Samples need "labels", and model.architecture needs a head, as "AutoModelForCausalLM" has.'
             )
-        return loss
+        return output
 
-    def predict(self, batch: Mapping[str, Any]) -> Any:
-        """The model's own output, such as `.logits`."""
-        return self.original(**{**self._fixed, **_arguments(batch)})
+    def _check(self, batch: Mapping[str, Any], loss: torch.Tensor, terms: Terms) -> None:
+        audited, self._audits_left = self._audits_left > 0, self._audits_left - 1
+        if audited and terms and not audit.adds_up(terms, loss):
+            raise InputError(
+                f"The loss of {type(self.original).__name__} is not the sum of {' and '.join(terms)}, as it is for "
+                "other heads of its kind. Wrap it in a model of your own, whose forward returns its loss."
+            )
+        if self.depends_on_split:
+            return
+        reason = audit.miscount(self._head, batch, terms or {"loss": loss}) if audited else None
+        if reason := reason or self._head.caveat(batch):
+            self.depends_on_split = self._note(reason)
+            log.warning(self.depends_on_split)
 
-    def loss_weight(self, batch: Mapping[str, Any]) -> int:
-        """The labelled tokens, or else the samples."""
-        labels = _arguments(batch).get("labels")
-        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
-            return len(next(iter(batch.values())))
-        return int((labels[:, 1:] if self._shifts_labels else labels).ne(_NO_LABEL).sum())
+    def _note(self, reason: str) -> str:
+        return (
+            f"The gradient of {type(self.original).__name__} can depend on how a step is split over ranks and "
+            f"micro-batches: {reason}. One rank with engine.accumulate=1 gives that of the joined batch."
+        )
+
+
+def _enable_checkpointing(model: Any) -> None:
+    if not model.supports_gradient_checkpointing:
+        raise InputError(
+            f"transformers has no gradient checkpointing for {type(model).__name__}. "
+            'Use engine.recompute=["blocks"] in place of model.gradient_checkpointing.'
+        )
+    # The method was renamed during version 5.
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
 
 
 def _arguments(batch: Any) -> Mapping[str, Any]:

@@ -1,0 +1,117 @@
+"""Takes one split step of SGD with each head, beside the library's own loss and gradient on the joined batch."""
+
+import copy
+import functools
+import importlib
+import json
+import logging
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import nn
+
+from tests import launch
+from tests.integrations.transformers_heads import CASES, Samples
+from zerotrain.config.checking import check_config
+from zerotrain.engines import support
+from zerotrain.integrations.huggingface import HuggingFaceModel
+from zerotrain.session import run_on_new_ranks
+from zerotrain.training import start
+
+# A large step keeps the gradient well above the rounding of the weights.
+LR = 100.0
+RAND = torch.rand
+MODULE = "tests.integrations.joined_batch"
+
+
+def steadied(model):
+    """Without dropout and batch statistics, which depend on the split whatever the loss does."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if isinstance(child, nn.BatchNorm2d):
+                setattr(module, name, nn.GroupNorm(1, child.num_features))
+            elif isinstance(child, nn.Dropout) or "DropPath" in type(child).__name__:
+                child.p = child.drop_prob = 0.0
+        for name, value in vars(module).items():
+            if "drop" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
+    return model
+
+
+def model(name, with_accelerate=False, **settings):
+    if with_accelerate:
+        importlib.import_module("accelerate").PartialState(cpu=True)
+    built = steadied(HuggingFaceModel(name, **settings))
+    for layer in built.modules():
+        if isinstance(layer, transformers.GradientCheckpointingLayer) and settings.get("gradient_checkpointing"):
+            next(layer.children()).register_forward_pre_hook(report_recomputing)
+    return built
+
+
+def report_recomputing(_module, _inputs):
+    if torch._C._current_graph_task_id() != -1:
+        logging.getLogger("zerotrain").info("A layer ran again during backward.")
+
+
+def same_points_for_every_mask(*shape, **settings):
+    if len(shape) != 3:
+        return RAND(*shape, **settings)
+    return RAND(1, *shape[1:], generator=torch.Generator().manual_seed(0)).repeat(shape[0], 1, 1)
+
+
+def save(case, folder):
+    cls = getattr(transformers, CASES[case].architecture)
+    config = cls.config_class(**copy.deepcopy(CASES[case].settings))
+    config.update({key: 0.0 for key in config.to_dict() if key.endswith("layerdrop")})
+    torch.manual_seed(0)
+    cls(config).save_pretrained(folder)
+
+
+def errors(case, saved, run):
+    """How far the run's loss and gradient are from the library's on the joined batch, relative to those."""
+    plain, samples = steadied(getattr(transformers, CASES[case].architecture).from_pretrained(saved)), Samples(case)
+    loss = plain.train()(**samples.collate(samples), **{"return_loss": True} if case == "contrastive" else {}).loss
+    loss.backward()
+    trained = load_file(run / "model.safetensors")
+    used = {name: weight for name, weight in plain.named_parameters() if weight.grad is not None}
+    expected = torch.cat([weight.grad.flatten() for weight in used.values()])
+    found = torch.cat([(weight.detach() - trained[name]).flatten() / LR for name, weight in used.items()])
+    gradient = float((found - expected).norm() / expected.norm())
+    return dict(loss=abs(launch.records(run)[0]["loss"] / loss.item() - 1), gradient=gradient)
+
+
+def config_of(job, folder):
+    return dict(
+        model=dict(type=f"{MODULE}:model", name=str(folder / "models" / job["case"]), **job["model"]),
+        data=dict(train=dict(type=f"{Samples.__module__}:Samples", case=job["case"]), batch_size=4, shuffle=False),
+        optimizer=dict(type="sgd", lr=LR, momentum=0.0, weight_decay=0.0),
+        engine=job["engine"],
+        train=dict(steps=1, tensorboard=False),
+        work_dir=str(folder / job["name"]),
+    )
+
+
+def train_each(configs, _launched):
+    for config in configs:
+        start.train(config, "unused")
+
+
+def main(folder, jobs):
+    torch.rand = same_points_for_every_mask
+    for case in {job["case"] for job in jobs}:
+        save(case, folder / "models" / case)
+    for backend in {job["engine"]["backend"] for job in jobs}:
+        importlib.import_module(support.adapter_module(backend))
+    for ranks in {job["ranks"] for job in jobs}:
+        configs = [check_config(config_of(job, folder)) for job in jobs if job["ranks"] == ranks]
+        if status := run_on_new_ranks(functools.partial(train_each, configs), configs[0], ranks):
+            sys.exit(status)
+    found = {job["name"]: errors(job["case"], folder / "models" / job["case"], folder / job["name"]) for job in jobs}
+    (folder / "errors.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))
