@@ -15,7 +15,7 @@ from torch import nn
 
 from tests import launch
 from tests.integrations.transformers_heads import CASES, Samples
-from zerotrain.config.checking import check_config
+from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
 from zerotrain.integrations.huggingface import HuggingFaceModel
 from zerotrain.session import run_on_new_ranks

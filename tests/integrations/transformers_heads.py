@@ -9,7 +9,9 @@ TEXT = dict(vocab_size=12, hidden_size=16, intermediate_size=16, num_hidden_laye
 LLAMA = dict(TEXT, num_key_value_heads=2, pad_token_id=0)
 BART = dict(vocab_size=12, d_model=16, encoder_layers=1, decoder_layers=1, encoder_ffn_dim=16, decoder_ffn_dim=16)
 T5 = dict(vocab_size=12, d_model=16, d_ff=16, d_kv=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
-VIT = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8)
+VIT = dict(
+    hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=32, patch_size=8
+)
 MAE = dict(VIT, decoder_hidden_size=16, decoder_intermediate_size=16, decoder_num_hidden_layers=1)
 SWIN = dict(image_size=32, embed_dim=8, depths=[1, 1], num_heads=[1, 1], window_size=2, encoder_stride=8)
 WAVES = dict(TEXT, conv_dim=[8], conv_stride=[20], conv_kernel=[20], num_conv_pos_embeddings=4, mask_time_prob=0.0)

@@ -1,0 +1,111 @@
+"""A step that is split over ranks or micro-batches has the library's own gradient on the joined batch, or says not."""
+
+import importlib.util
+import json
+import sys
+
+import pytest
+
+from tests import launch
+from tests.integrations import transformers_heads as heads
+from zerotrain.engines import support
+from zerotrain.errors import InputError
+from zerotrain.integrations.huggingface import HuggingFaceModel
+
+transformers = pytest.importorskip("transformers")
+
+NOTE = "can depend on how a step is split"
+NEED_SCIPY = set() if importlib.util.find_spec("scipy") else {*heads.MATCHED, *heads.NOTED_MATCHED}
+SLOW = {"semantic, ignoring 0", "semantic, with a second head", "masked image, in windows", "DETR, with masks"}
+SLOW |= {"Deformable DETR", "RT-DETR", "MaskFormer", "denoising", "experts"}
+
+
+def job(case, ranks=1, backend="torch", slow=False, **model):
+    engine = dict(backend=backend, zero=3) if ranks > 1 else dict(backend=backend, zero=0, accumulate=2)
+    name = " ".join([case, str(ranks), backend, *model])
+    return dict(name=name, case=case, ranks=ranks, engine=engine, model=model, slow=slow or case in SLOW)
+
+
+EXACT = [job(case) for case in heads.EXACT | heads.MATCHED]
+EXACT += [job(case, 2) for case in ("CTC, sum", "question answering", "DETR, half without objects")]
+EXACT += [job("DETR", 2, slow=True, with_accelerate=True)]
+CHECKPOINTED = [
+    job(case, 2, backend, slow=(case, backend) != ("causal", "torch"), gradient_checkpointing=True)
+    for backend in filter(support.is_installed, support.BACKENDS)
+    for case in ("causal", "seq2seq", "image", "CTC, sum")
+]
+NOTED = [job(case) for case in heads.NOTED | heads.NOTED_MATCHED]
+
+
+def each(jobs):
+    def marks(one):
+        return [pytest.mark.slow] * one["slow"] + [pytest.mark.skip("needs scipy")] * (one["case"] in NEED_SCIPY)
+
+    return pytest.mark.parametrize("job", [pytest.param(one, id=one["name"], marks=marks(one)) for one in jobs])
+
+
+@pytest.fixture(scope="module")
+def trained(request, tmp_path_factory):
+    """A job's relative errors and its log. One process trains the jobs of all selected tests."""
+    folder = tmp_path_factory.mktemp("heads")
+    selected = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    jobs = [item.callspec.params["job"] for item in selected if not item.get_closest_marker("skip")]
+    launch.run(sys.executable, "-m", "tests.integrations.joined_batch", folder, json.dumps(jobs))
+    errors = json.loads((folder / "errors.json").read_text())
+    return lambda job: (errors[job["name"]], (folder / job["name"] / "logs" / "rank0.log").read_text())
+
+
+@each(EXACT)
+def test_the_parts_add_up_to_the_joined_batch(trained, job):
+    errors, log = trained(job)
+    assert errors["loss"] < 1e-5 and errors["gradient"] < 1e-5
+    assert NOTE not in log
+
+
+@each(CHECKPOINTED)
+def test_the_librarys_gradient_checkpointing_at_stage_3(trained, job):
+    errors, log = trained(job)
+    assert errors["loss"] < 1e-5 and errors["gradient"] < 1e-5
+    assert "A layer ran again during backward" in log
+
+
+@each(NOTED)
+def test_a_gradient_that_depends_on_the_split_is_announced(trained, job):
+    errors, log = trained(job)
+    assert errors["gradient"] > 1e-5
+    assert NOTE in log and job["case"] in log.partition(NOTE)[2].splitlines()[0]
+
+
+def built(case, folder, **settings):
+    architecture, config, _ = heads.CASES[case]
+    getattr(transformers, architecture).config_class(**config).save_pretrained(folder)
+    return HuggingFaceModel(str(folder), architecture, pretrained=False, **settings)
+
+
+def test_a_loss_that_is_not_what_its_task_suggests_is_found_out(tmp_path, caplog):
+    batch, usual = heads.Samples.collate(heads.Samples("causal")), built("causal", tmp_path).original.loss_function
+    for reason, loss in {
+        "a mean over 20 labels where zerotrain counted 16": lambda logits, labels, **rest: usual(
+            logits, labels, shift_labels=labels, **rest
+        ),
+        "a term that is not a mean over the labels": lambda logits, **rest: usual(logits, **rest) + logits.mean(),
+    }.items():
+        model = built("causal", tmp_path)
+        model.original.loss_function = loss
+        assert model.depends_on_split is None
+        model(batch), model(batch)
+        assert caplog.text.count(reason) == 1
+
+
+def test_errors_name_the_way_out(tmp_path, tiny):
+    samples, model = heads.Samples("question answering"), built("question answering", tmp_path)
+    batch = samples.collate(samples)
+    with pytest.raises(InputError, match='needs "start_positions"'):
+        model.loss_weight({"input_ids": batch["input_ids"]})
+    model.original.register_forward_hook(lambda _module, _inputs, output: dict(output, loss=2 * output.loss))
+    with pytest.raises(InputError, match="not the sum of start_loss and end_loss"):
+        model(batch)
+    with pytest.raises(InputError, match="`collate"):
+        built("YOLOS", tmp_path).loss_weight({"labels": {"class_labels": batch["input_ids"]}})
+    with pytest.raises(InputError, match=r"engine\.recompute"):
+        HuggingFaceModel(str(tiny / "resnet"), gradient_checkpointing=True)
