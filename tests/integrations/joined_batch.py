@@ -1,4 +1,4 @@
-"""Takes one split step of SGD with each head, beside the library's own loss and gradient on the joined batch."""
+"""Takes split steps of SGD with each head, beside a plain loop over the library's own loss on the joined batch."""
 
 import copy
 import functools
@@ -12,6 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 from tests import launch
 from tests.integrations.transformers_heads import CASES, Samples
@@ -21,8 +22,6 @@ from zerotrain.integrations.huggingface import HuggingFaceModel
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training import start
 
-# A large step keeps the gradient well above the rounding of the weights.
-LR = 100.0
 RAND = torch.rand
 MODULE = "tests.integrations.joined_batch"
 
@@ -70,26 +69,31 @@ def save(case, folder):
     cls(config).save_pretrained(folder)
 
 
-def errors(case, saved, run):
-    """How far the run's loss and gradient are from the library's on the joined batch, relative to those."""
-    plain, samples = steadied(getattr(transformers, CASES[case].architecture).from_pretrained(saved)), Samples(case)
-    loss = plain.train()(**samples.collate(samples), **{"return_loss": True} if case == "contrastive" else {}).loss
-    loss.backward()
-    trained = load_file(run / "model.safetensors")
-    used = {name: weight for name, weight in plain.named_parameters() if weight.grad is not None}
-    expected = torch.cat([weight.grad.flatten() for weight in used.values()])
-    found = torch.cat([(weight.detach() - trained[name]).flatten() / LR for name, weight in used.items()])
-    gradient = float((found - expected).norm() / expected.norm())
-    return dict(loss=abs(launch.records(run)[0]["loss"] / loss.item() - 1), gradient=gradient)
+def errors(job, folder):
+    """How far the run's first loss and its weights' movement are from a plain loop's, relative to those."""
+    case, run = job["case"], folder / job["name"]
+    plain = steadied(getattr(transformers, CASES[case].architecture).from_pretrained(folder / "models" / case)).train()
+    batch = Samples.collate(Samples(case)) | ({"return_loss": True} if case == "contrastive" else {})
+    first, losses = parameters_to_vector(plain.parameters()).detach(), []
+    optimizer = torch.optim.SGD(plain.parameters(), lr=job["lr"])
+    for _ in range(job["steps"]):
+        optimizer.zero_grad()
+        losses.append(plain(**batch).loss)
+        losses[-1].backward()
+        optimizer.step()
+    trained, expected = load_file(run / "model.safetensors"), parameters_to_vector(plain.parameters()).detach()
+    found = parameters_to_vector(trained[name] for name, _ in plain.named_parameters())
+    gradient = float((found - expected).norm() / (expected - first).norm())
+    return dict(loss=abs(launch.records(run)[0]["loss"] / losses[0].item() - 1), gradient=gradient)
 
 
 def config_of(job, folder):
     return dict(
         model=dict(type=f"{MODULE}:model", name=str(folder / "models" / job["case"]), **job["model"]),
         data=dict(train=dict(type=f"{Samples.__module__}:Samples", case=job["case"]), batch_size=4, shuffle=False),
-        optimizer=dict(type="sgd", lr=LR, momentum=0.0, weight_decay=0.0),
+        optimizer=dict(type="sgd", lr=job["lr"], momentum=0.0, weight_decay=0.0),
         engine=job["engine"],
-        train=dict(steps=1, tensorboard=False),
+        train=dict(steps=job["steps"], log_every=1, tensorboard=False),
         work_dir=str(folder / job["name"]),
     )
 
@@ -109,7 +113,7 @@ def main(folder, jobs):
         configs = [check_config(config_of(job, folder)) for job in jobs if job["ranks"] == ranks]
         if status := run_on_new_ranks(functools.partial(train_each, configs), configs[0], ranks):
             sys.exit(status)
-    found = {job["name"]: errors(job["case"], folder / "models" / job["case"], folder / job["name"]) for job in jobs}
+    found = {job["name"]: errors(job, folder) for job in jobs}
     (folder / "errors.json").write_text(json.dumps(found))
 
 

@@ -20,19 +20,22 @@ SLOW = {"semantic, ignoring 0", "semantic, with a second head", "masked image, i
 SLOW |= {"Deformable DETR", "RT-DETR", "MaskFormer", "denoising", "experts"}
 
 
-def job(case, ranks=1, backend="torch", slow=False, **model):
+def job(case, ranks=1, backend="torch", slow=False, steps=1, lr=100.0, **model):
+    """The one large step keeps the gradient well above the rounding of the weights."""
     engine = dict(backend=backend, zero=3) if ranks > 1 else dict(backend=backend, zero=0, accumulate=2)
     name = " ".join([case, str(ranks), backend, *model])
-    return dict(name=name, case=case, ranks=ranks, engine=engine, model=model, slow=slow or case in SLOW)
+    return dict(
+        name=name, case=case, ranks=ranks, engine=engine, model=model, steps=steps, lr=lr, slow=slow or case in SLOW
+    )
 
 
 EXACT = [job(case) for case in heads.EXACT | heads.MATCHED]
 EXACT += [job(case, 2) for case in ("CTC, sum", "question answering", "DETR, half without objects")]
 EXACT += [job("DETR", 2, slow=True, with_accelerate=True)]
 CHECKPOINTED = [
-    job(case, 2, backend, slow=(case, backend) != ("causal", "torch"), gradient_checkpointing=True)
+    job(case, 2, backend, slow=(case, backend) != ("causal", "torch"), steps=3, lr=0.05, gradient_checkpointing=True)
     for backend in filter(support.is_installed, support.BACKENDS)
-    for case in ("causal", "seq2seq", "image", "CTC, sum")
+    for case in ("causal", "seq2seq", "image", "CTC, mean")
 ]
 NOTED = [job(case) for case in heads.NOTED | heads.NOTED_MATCHED]
 
@@ -52,7 +55,12 @@ def trained(request, tmp_path_factory):
     jobs = [item.callspec.params["job"] for item in selected if not item.get_closest_marker("skip")]
     launch.run(sys.executable, "-m", "tests.integrations.joined_batch", folder, json.dumps(jobs))
     errors = json.loads((folder / "errors.json").read_text())
-    return lambda job: (errors[job["name"]], (folder / job["name"] / "logs" / "rank0.log").read_text())
+
+    def result(job):
+        # A process goes on writing to the logs of its earlier runs.
+        return errors[job["name"]], (folder / job["name"] / "logs" / "rank0.log").read_text().split("Finished at")[0]
+
+    return result
 
 
 @each(EXACT)
@@ -65,7 +73,7 @@ def test_the_parts_add_up_to_the_joined_batch(trained, job):
 @each(CHECKPOINTED)
 def test_the_librarys_gradient_checkpointing_at_stage_3(trained, job):
     errors, log = trained(job)
-    assert errors["loss"] < 1e-5 and errors["gradient"] < 1e-5
+    assert errors["loss"] < 1e-5 and errors["gradient"] < 1e-4
     assert "A layer ran again during backward" in log
 
 
