@@ -19,6 +19,7 @@ from tests.integrations.transformers_heads import CASES, Samples
 from zerotrain.config.resolving import check_config
 from zerotrain.engines import support
 from zerotrain.integrations.huggingface import HuggingFaceModel
+from zerotrain.runtime import console, ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training import start
 
@@ -52,7 +53,7 @@ def model(name, with_accelerate=False, **settings):
 
 def report_recomputing(_module, _inputs):
     if torch._C._current_graph_task_id() != -1:
-        logging.getLogger("zerotrain").info("A layer ran again during backward.")
+        console.log.info("A layer ran again during backward.")
 
 
 def same_points_for_every_mask(*shape, **settings):
@@ -100,7 +101,10 @@ def config_of(job, folder):
 
 def train_each(configs, _launched):
     for config in configs:
+        # A process keeps one log for all its runs.
+        console.log.addHandler(said := logging.FileHandler(f"{config.work_dir}.{ranks.rank()}.log"))
         start.train(config, "unused")
+        console.log.removeHandler(said)
 
 
 def main(folder, jobs):
@@ -109,9 +113,9 @@ def main(folder, jobs):
         save(case, folder / "models" / case)
     for backend in {job["engine"]["backend"] for job in jobs}:
         importlib.import_module(support.adapter_module(backend))
-    for ranks in {job["ranks"] for job in jobs}:
-        configs = [check_config(config_of(job, folder)) for job in jobs if job["ranks"] == ranks]
-        if status := run_on_new_ranks(functools.partial(train_each, configs), configs[0], ranks):
+    for nproc in {job["ranks"] for job in jobs}:
+        configs = [check_config(config_of(job, folder)) for job in jobs if job["ranks"] == nproc]
+        if status := run_on_new_ranks(functools.partial(train_each, configs), configs[0], nproc):
             sys.exit(status)
     found = {job["name"]: errors(job, folder) for job in jobs}
     (folder / "errors.json").write_text(json.dumps(found))

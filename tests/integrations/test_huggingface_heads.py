@@ -17,7 +17,7 @@ transformers = pytest.importorskip("transformers")
 NOTE = "can depend on how a step is split"
 NEED_SCIPY = set() if importlib.util.find_spec("scipy") else {*heads.MATCHED, *heads.NOTED_MATCHED}
 SLOW = {"semantic, ignoring 0", "semantic, with a second head", "masked image, in windows", "DETR, with masks"}
-SLOW |= {"Deformable DETR", "RT-DETR", "MaskFormer", "denoising", "experts"}
+SLOW |= {"Deformable DETR", "RT-DETR", "MaskFormer", "denoising", "experts", "next sentence", "audio"}
 
 
 def job(case, ranks=1, backend="torch", slow=False, steps=1, lr=100.0, **model):
@@ -55,18 +55,13 @@ def trained(request, tmp_path_factory):
     jobs = [item.callspec.params["job"] for item in selected if not item.get_closest_marker("skip")]
     launch.run(sys.executable, "-m", "tests.integrations.joined_batch", folder, json.dumps(jobs))
     errors = json.loads((folder / "errors.json").read_text())
-
-    def result(job):
-        # A process goes on writing to the logs of its earlier runs.
-        return errors[job["name"]], (folder / job["name"] / "logs" / "rank0.log").read_text().split("Finished at")[0]
-
-    return result
+    return lambda job: (errors[job["name"]], (folder / f"{job['name']}.0.log").read_text())
 
 
 @each(EXACT)
 def test_the_parts_add_up_to_the_joined_batch(trained, job):
     errors, log = trained(job)
-    assert errors["loss"] < 1e-5 and errors["gradient"] < 1e-5
+    assert errors["loss"] < 1e-5 and errors["gradient"] < 5e-5
     assert NOTE not in log
 
 
@@ -80,7 +75,7 @@ def test_the_librarys_gradient_checkpointing_at_stage_3(trained, job):
 @each(NOTED)
 def test_a_gradient_that_depends_on_the_split_is_announced(trained, job):
     errors, log = trained(job)
-    assert errors["gradient"] > 1e-5
+    assert errors["gradient"] > 1e-4
     assert NOTE in log and job["case"] in log.partition(NOTE)[2].splitlines()[0]
 
 

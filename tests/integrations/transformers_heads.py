@@ -149,7 +149,11 @@ MATCHED = {
 }
 NOTED = {
     "contrastive": Case("CLIPModel", dict(text_config=TEXT, vision_config=VIT, projection_dim=8), pair),
-    "load-balancing": Case("MixtralForCausalLM", dict(LLAMA, num_local_experts=4, output_router_logits=True), tokens),
+    "load-balancing": Case(
+        "MixtralForCausalLM",
+        dict(LLAMA, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.1),
+        tokens,
+    ),
     "does not know": Case("BertForPreTraining", TEXT, lambda i: dict(tokens(i), next_sentence_label=i % 2)),
 }
 NOTED_MATCHED = {
