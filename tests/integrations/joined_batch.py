@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import importlib
 import json
 import logging
@@ -47,7 +48,9 @@ def model(name, with_accelerate=False, **settings):
     built = steadied(HuggingFaceModel(name, **settings))
     for layer in built.modules():
         if isinstance(layer, transformers.GradientCheckpointingLayer) and settings.get("gradient_checkpointing"):
-            next(layer.children()).register_forward_pre_hook(report_recomputing)
+            next(part for part in layer.modules() if isinstance(part, nn.Linear)).register_forward_pre_hook(
+                report_recomputing
+            )
     return built
 
 
@@ -113,6 +116,8 @@ def main(folder, jobs):
         save(case, folder / "models" / case)
     for backend in {job["engine"]["backend"] for job in jobs}:
         importlib.import_module(support.adapter_module(backend))
+    # Each run collects garbage, which would walk all that transformers has imported.
+    gc.freeze()
     for nproc in {job["ranks"] for job in jobs}:
         configs = [check_config(config_of(job, folder)) for job in jobs if job["ranks"] == nproc]
         if status := run_on_new_ranks(functools.partial(train_each, configs), configs[0], nproc):

@@ -18,6 +18,7 @@ NOTE = "can depend on how a step is split"
 NEED_SCIPY = set() if importlib.util.find_spec("scipy") else {*heads.MATCHED, *heads.NOTED_MATCHED}
 SLOW = {"semantic, ignoring 0", "semantic, with a second head", "masked image, in windows", "DETR, with masks"}
 SLOW |= {"Deformable DETR", "RT-DETR", "MaskFormer", "denoising", "experts", "next sentence", "audio"}
+SLOW |= {"YOLOS", "Conditional DETR", "semantic, binary", "load-balancing"}
 
 
 def job(case, ranks=1, backend="torch", slow=False, steps=1, lr=100.0, **model):
@@ -30,8 +31,8 @@ def job(case, ranks=1, backend="torch", slow=False, steps=1, lr=100.0, **model):
 
 
 EXACT = [job(case) for case in heads.EXACT | heads.MATCHED]
-EXACT += [job(case, 2) for case in ("CTC, sum", "question answering", "DETR, half without objects")]
-EXACT += [job("DETR", 2, slow=True, with_accelerate=True)]
+EXACT += [job(case, 2) for case in ("CTC, sum", "DETR, half without objects")]
+EXACT += [job("question answering", 2, slow=True), job("DETR", 2, slow=True, with_accelerate=True)]
 CHECKPOINTED = [
     job(case, 2, backend, slow=(case, backend) != ("causal", "torch"), steps=3, lr=0.05, gradient_checkpointing=True)
     for backend in filter(support.is_installed, support.BACKENDS)
