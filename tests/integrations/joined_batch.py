@@ -48,9 +48,8 @@ def model(name, with_accelerate=False, **settings):
     built = steadied(HuggingFaceModel(name, **settings))
     for layer in built.modules():
         if isinstance(layer, transformers.GradientCheckpointingLayer) and settings.get("gradient_checkpointing"):
-            next(part for part in layer.modules() if isinstance(part, nn.Linear)).register_forward_pre_hook(
-                report_recomputing
-            )
+            first = next(part for part in layer.modules() if isinstance(part, nn.Linear | nn.Conv1d))
+            first.register_forward_pre_hook(report_recomputing)
     return built
 
 
