@@ -3,13 +3,21 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup train test test-ci test-slow lint lock bundle
+.PHONY: setup setup-zoo train test test-ci test-slow lint lock bundle
 
 setup: $(VENV)/.installed
 
 $(VENV)/.installed: requirements/install.sh requirements/lock.txt pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	sh requirements/install.sh $(BIN)/python
+	touch $@
+
+setup-zoo: setup .zoo/.installed
+
+# Outside the environment, where transformers would import them in every other test.
+.zoo/.installed: requirements/zoo.txt | $(VENV)/.installed
+	rm -rf .zoo
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --target .zoo --requirement $<
 	touch $@
 
 # make train ARGS="configs/gpt/synthetic.py --zero 3 --nproc 2"
@@ -20,10 +28,10 @@ train: setup
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
-test-ci: setup
+test-ci: setup-zoo
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "slow and ci" $(ARGS)
 
-test-slow: setup
+test-slow: setup-zoo
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 lint: setup
