@@ -23,7 +23,7 @@ _TABLE = {
         ("convit", "convit_tiny", 32, _FLAT | dict(embed_dim=8, num_heads=4, local_up_to_layer=1)),
         ("swin", "swin_tiny_patch4_window7_224", 32,
             dict(img_size=32, embed_dim=16, depths=(2, 2), num_heads=(2, 2), window_size=4)),
-        # These two keep their attention biases from the first evaluation until `train()` is called.
+        # In eval mode these two keep a cache that they made from their weights.
         ("levit", "levit_128s", 64,
             dict(img_size=64, embed_dim=(16, 32), key_dim=8, depth=(1, 1), num_heads=(2, 2))),
         ("tiny_vit", "tiny_vit_5m_224", 64, _PYRAMID | dict(window_sizes=(2, 2, 2, 2))),

@@ -60,7 +60,7 @@ _TABLE = {
         ("funnel", "FunnelForTokenClassification", tasks.TOKENS, dict(block_sizes=[1, 1])),
         ("xlnet", "XLNetForSequenceClassification", tasks.SENTENCES, {}),
         ("fnet", "FNetForMaskedLM", tasks.UNPADDED, {}),
-        ("ibert", "IBertForTokenClassification", tasks.TOKENS, dict(quant_mode=True)),
+        ("ibert", "IBertForTokenClassification", tasks.TOKENS, dict(quant_mode=True, force_dequant="nonlinear")),
     ],
     "decoder": [
         ("gpt2", "GPT2LMHeadModel", tasks.LANGUAGE, {}),
@@ -100,7 +100,7 @@ _TABLE = {
         ("switch", "SwitchTransformersForConditionalGeneration", tasks.TRANSLATION,
             _each(1, "num_sparse_encoder_layers num_sparse_decoder_layers")),
         ("nllb_moe", "NllbMoeForConditionalGeneration", tasks.TRANSLATION,
-            _each(2, "encoder_sparse_step decoder_sparse_step")),
+            _each(2, "encoder_sparse_step decoder_sparse_step") | dict(num_experts=4)),
     ],
     "state_space": [
         ("mamba", "MambaForCausalLM", tasks.LANGUAGE, {}),
