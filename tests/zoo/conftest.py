@@ -9,19 +9,19 @@ from tests.zoo import libraries, outcomes
 
 @pytest.fixture(scope="session")
 def launch(tmp_path_factory):
-    """`launch(backend, *words)` runs the runner once, and gives a function from a name and a stage to the outcome."""
+    """`launch(backends, *words)` runs the runner once, and gives a function that reads an outcome."""
     if libraries.ABSENT:
         pytest.skip(libraries.ABSENT)
 
     @functools.cache
-    def launched(backend, *words):
-        out = tmp_path_factory.mktemp(f"zoo-{backend}")
+    def launched(backends, *words):
+        out = tmp_path_factory.mktemp("zoo")
         # The runner ends a trial that hangs.
-        done = finish(start(sys.executable, "-m", "tests.zoo.runner", backend, out, *words), timeout=None)
+        done = finish(start(sys.executable, "-m", "tests.zoo.runner", backends, out, *words), timeout=None)
 
-        def outcome(name, zero):
-            assert outcomes.path(out, name, zero).exists(), f"the launch did not get this far:\n{done.stderr}"
-            return outcomes.read(out, name, zero)
+        def outcome(backend, name, zero):
+            assert outcomes.path(out / backend, name, zero).exists(), f"the runner ended early:\n{done.stderr}"
+            return outcomes.read(out / backend, name, zero)
 
         return outcome
 
@@ -30,6 +30,7 @@ def launch(tmp_path_factory):
 
 @pytest.fixture
 def outcome(request, launch, backend, name, zero):
-    """One launch runs all of a backend's selected architectures."""
+    """The first test runs the selected architectures on the selected backends."""
     selected = [item.callspec.params for item in request.session.items if "outcome" in item.fixturenames]
-    return launch(backend, *dict.fromkeys(one["name"] for one in selected if one["backend"] == backend))(name, zero)
+    backends, names = (dict.fromkeys(one[key] for one in selected) for key in ("backend", "name"))
+    return launch(",".join(backends), *names)(backend, name, zero)

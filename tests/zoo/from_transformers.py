@@ -60,7 +60,8 @@ _TABLE = {
         ("funnel", "FunnelForTokenClassification", tasks.TOKENS, dict(block_sizes=[1, 1])),
         ("xlnet", "XLNetForSequenceClassification", tasks.SENTENCES, {}),
         ("fnet", "FNetForMaskedLM", tasks.UNPADDED, {}),
-        ("ibert", "IBertForTokenClassification", tasks.TOKENS, dict(quant_mode=True, force_dequant="nonlinear")),
+        # Little of the gradient gets through a quantised layer.
+        ("ibert", "IBertForMaskedLM", tasks.LANGUAGE, dict(quant_mode=True, num_hidden_layers=1)),
     ],
     "decoder": [
         ("gpt2", "GPT2LMHeadModel", tasks.LANGUAGE, {}),

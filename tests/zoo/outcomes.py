@@ -1,7 +1,8 @@
-"""How each trial ended. An outcome is a file, so that it outlives the ranks."""
+"""How each trial ended. An outcome is a file, in its backend's folder `out`, so that it outlives the ranks."""
 
 import contextlib
 import re
+import tempfile
 from typing import NamedTuple
 
 import zerotrain
@@ -23,9 +24,10 @@ def path(out, name, zero):
 
 def write(out, name, zero, outcome):
     """The first to be written stands, since one rank's error brings about the other's."""
-    with contextlib.suppress(FileExistsError), path(out, name, zero).open("x") as file:
-        file.write("\n".join(outcome))
-        print(f"{name:<22}{zero}  {outcome.kind:<8} {outcome.summary}".rstrip(), flush=True)
+    with tempfile.NamedTemporaryFile("w", dir=out) as draft, contextlib.suppress(FileExistsError):
+        print(*outcome, sep="\n", file=draft, flush=True)
+        path(out, name, zero).hardlink_to(draft.name)
+        print(f"{out.name:<12}{name:<22}{zero}  {outcome.kind:<8} {outcome.summary}".rstrip(), flush=True)
 
 
 def read(out, name, zero):

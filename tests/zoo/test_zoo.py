@@ -1,6 +1,7 @@
 """Other people's models train as they do in plain torch, or are refused by name."""
 
 import itertools
+import math
 import sys
 
 import pytest
@@ -10,12 +11,12 @@ from tests.zoo.catalogue import CATALOGUE, LISTED
 from tests.zoo.outcomes import STAGES
 from zerotrain.engines.support import BACKENDS
 
-# The architectures that a stage refuses, on every backend, as (name, stage).
+# Each is (name, stage), and holds on every backend.
 REFUSED = set()
 IN_CI = {
-    *("deberta_v2", "gpt2", "t5", "switch", "mamba", "wav2vec2", "detr"),
-    *("levit", "coat", "sequencer"),
-    *("swin_t", "lraspp"),
+    *("deberta_v2", "gpt2", "switch", "mamba", "wav2vec2", "yolos"),
+    *("vit_relpos", "convnext_v2", "sequencer"),
+    *("vit_b", "swin_t", "lraspp"),
 }
 
 
@@ -27,6 +28,7 @@ def trials(backend, name):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 @pytest.mark.parametrize(
     ("backend", "name", "zero"), [trial for pair in itertools.product(BACKENDS, CATALOGUE) for trial in trials(*pair)]
 )
@@ -38,7 +40,7 @@ def test_trains_as_in_plain_torch(outcome, name, zero):
 
 @pytest.mark.slow
 @pytest.mark.ci
-@pytest.mark.parametrize(("backend", "name", "zero"), [("torch", "planted_gradient", zero) for zero in STAGES])
+@pytest.mark.parametrize(("backend", "name", "zero"), list(itertools.product(BACKENDS, ["planted_gradient"], STAGES)))
 def test_a_slightly_steep_gradient_on_one_rank_is_wrong(outcome):
     assert outcome.kind == "wrong"
     assert "net.2.weight is off by" in outcome.details
@@ -50,14 +52,14 @@ def test_each_failure_is_told_apart_and_loses_no_other_result(launch):
     kinds = dict(refusal="refused", nameless="crashed", death="crashed", hang="hung", nothing="same")
     outcome = launch("torch", *(f"planted_{fault}" for fault in kinds), "--patience=10")
     for zero in STAGES:
-        assert {fault: outcome(f"planted_{fault}", zero).kind for fault in kinds} == kinds
-        assert "planted.py" in outcome("planted_hang", zero).details
+        assert {fault: outcome("torch", f"planted_{fault}", zero).kind for fault in kinds} == kinds
+        assert "planted.py" in outcome("torch", "planted_hang", zero).details
 
 
 def test_the_catalogue_is_wide_and_ci_has_a_tenth_of_it():
     families = {"encoder", "decoder", "experts", "state_space", "speech", "detection", "segmentation"}
     assert len(CATALOGUE) == len(LISTED) >= 100
-    assert len(IN_CI) == round(len(CATALOGUE) / 10)
+    assert len(IN_CI) == math.ceil(len(CATALOGUE) / 10)
     for names in (CATALOGUE, IN_CI):
         assert {CATALOGUE[name].family for name in names} >= families
         assert {CATALOGUE[name].library for name in names} == {"transformers", "timm", "torchvision"}
