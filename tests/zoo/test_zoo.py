@@ -11,8 +11,8 @@ from tests.zoo.catalogue import CATALOGUE, LISTED
 from tests.zoo.outcomes import STAGES
 from zerotrain.engines.support import BACKENDS
 
-# Each is (name, stage), and holds on every backend.
-REFUSED = set()
+# Each is (name, stage), and holds on every backend. Reformer runs backward passes inside the backward pass.
+REFUSED = {("reformer", 2), ("reformer", 3)}
 IN_CI = {
     *("deberta_v2", "gpt2", "switch", "mamba", "wav2vec2", "yolos"),
     *("vit_relpos", "convnext_v2", "sequencer"),
