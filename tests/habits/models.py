@@ -352,6 +352,29 @@ class CompiledMethod(Base):
         return self.a(hidden.tanh()) * self.b.bias
 
 
+class _Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        return x + 0.1 * self.layer(self.norm(x)).tanh()
+
+
+class CompiledBlocks(Base):
+    settings = {"engine.compile": ["blocks.*"], "engine.units": ["a", "blocks.*.layer"]}
+
+    def build(self):
+        self.blocks = nn.Sequential(*(_Block() for _ in range(10)))
+
+    def middle(self, hidden, batch):
+        return self.blocks(hidden)
+
+
+class CompiledAndRecomputed(CompiledBlocks):
+    settings = {"engine.compile": ["blocks"], "engine.recompute": ["blocks.*"]}
+
+
 def CompiledWhole():
     return _compiled(Base())
 

@@ -12,6 +12,7 @@ import traceback
 from pathlib import Path
 
 import torch
+from torch._dynamo.utils import counters
 
 from tests.habits.models import BATCH, HABITS, Samples
 from tests.habits.refused import REFUSED
@@ -65,11 +66,14 @@ def train(config, result, first, last, folder):
 
 
 def run_case(backend, out, word):
-    zero, name, *half = word.split(":")
-    precision = dict(precision="bf16", half_weights=True) if half else {}
+    zero, name, *how = word.split(":")
+    precision = dict(precision="bf16", half_weights=True) if "half" in how else {}
     config, result = check_config(values_of(name, backend=backend, zero=int(zero), **precision)), {}
     result |= dict(losses=[], scores=[])
     torch.compiler.reset()
+    counters.clear()
+    # The same graphs, without the minutes that the C++ compiler takes.
+    torch.compiler.set_stance("default", force_backend=None if "inductor" in how else "aot_eager")
     try:
         for first, last in itertools.pairwise([0, *[2] * getattr(EVERY[name], "resumes", False), STEPS]):
             train(config, result, first, last, out / word)
@@ -78,7 +82,7 @@ def run_case(backend, out, word):
     except Exception:
         # These models fail alike on all ranks, so the launch can go on.
         return dict(crash=traceback.format_exc())
-    return result
+    return result | dict(graphs=counters["stats"]["unique_graphs"], breaks=len(counters["graph_break"]))
 
 
 def run_cases(arguments, _config):
@@ -92,7 +96,7 @@ if __name__ == "__main__":
     parser.add_argument("backend")
     parser.add_argument("ranks", type=int)
     parser.add_argument("out", type=Path)
-    parser.add_argument("cases", nargs="+", metavar="ZERO:HABIT[:half]")
+    parser.add_argument("cases", nargs="+", metavar="ZERO:HABIT[:half|:inductor]")
     given = parser.parse_args()
     launch = check_config(values_of("Base", backend=given.backend))
     sys.exit(run_on_new_ranks(functools.partial(run_cases, given), launch, given.ranks))

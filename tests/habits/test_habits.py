@@ -58,17 +58,18 @@ def _copy_of(model):
     return copy.deepcopy(model, {id(value): value.detach() for value in computed})
 
 
-def runs_of(names, ranks=2, half=False):
+def runs_of(names, ranks=2, half=False, how=""):
     found = []
     for backend in support.BACKENDS:
         for zero in support.STAGES:
             marks = [pytest.mark.slow] * ((backend, zero) not in _QUICK) + [pytest.mark.ci] * (
                 (backend, zero) in _IN_CI
             )
+            marks = [pytest.mark.slow] if how else marks
             for name in names:
                 engine = check_config(values_of(name, backend=backend, zero=zero)).engine
                 if not support.refusal(EngineConfig(backend, zero, "bf16", True) if half else engine):
-                    word = f"{zero}:{name}" + ":half" * half
+                    word = f"{zero}:{name}" + ":half" * half + how
                     found.append(pytest.param(backend, ranks, word, marks=marks, id=f"{backend}-{ranks}-{word}"))
     return pytest.mark.parametrize(("backend", "ranks", "word"), found)
 
@@ -119,11 +120,22 @@ def test_one_rank_is_no_different(trained, backend, ranks, word):
     assert_as_plain(trained(backend, ranks, word), word.split(":")[1])
 
 
-@runs_of(["WeightNorms", "Penalty", "GradientHooks", "KeptReferences"], half=True)
+@runs_of(["WeightNorms", "Penalty", "GradientHooks", "KeptReferences", "CompiledBlocks"], half=True)
 def test_half_weights_stay_near_plain_autocast(trained, backend, ranks, word):
     ours, (losses, _, state) = trained(backend, ranks, word), plain_run(word.split(":")[1], autocast=True)
-    assert ours["losses"] == pytest.approx(losses, rel=0.03, abs=0.01)
+    assert ours["losses"] == pytest.approx(losses, rel=0.03, abs=0.01) and ours["graphs"] <= 2
     torch.testing.assert_close(ours["states"][0], dict(state), atol=0.03, rtol=0)
+
+
+@runs_of(["CompiledBlocks", "CompiledAndRecomputed"])
+def test_like_blocks_share_one_graph_for_training_and_one_for_evaluation(trained, backend, ranks, word):
+    ours = trained(backend, ranks, word)
+    assert (ours["graphs"], ours["breaks"]) == (2, 0)
+
+
+@runs_of(["CompiledBlocks", "CompiledAndRecomputed"], how=":inductor")
+def test_torchs_default_compiler_gives_the_same(trained, backend, ranks, word):
+    assert_as_plain(trained(backend, ranks, word), word.split(":")[1])
 
 
 @runs_of(REFUSED)

@@ -1,3 +1,4 @@
+import contextlib
 import json
 from dataclasses import replace
 
@@ -6,6 +7,7 @@ import pytest
 from tests.contract.cases import COSINE, MUON, NADAM, ROW_WISE
 from tests.launch import REPO
 from tests.quick import quick
+from zerotrain.engines import engine
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.torch.ddp import DDP
 from zerotrain.training import job
@@ -27,6 +29,10 @@ def forget_to_clip():
     Engine.step = lambda self, lr, **_: step(self, lr)
 
 
+def forget_autocast():
+    engine.autocast = contextlib.nullcontext
+
+
 def never_thaw():
     """What is frozen at the start stays so."""
     forward, frozen = Engine.forward, []
@@ -43,7 +49,7 @@ def never_thaw():
 
 def decay_the_idle():
     build = job.build_engine
-    job.build_engine = lambda config, blank: build(replace(config, optimizer=replace(config.optimizer, idle="zero")))
+    job.build_engine = lambda config, *_: build(replace(config, optimizer=replace(config.optimizer, idle="zero")))
 
 
 class Thaw:
@@ -85,6 +91,13 @@ def test_dropout_and_batchnorm_raise_no_false_alarm(project, sync_bn):
 def test_a_doubled_gradient_is_caught_and_named(project):
     report = verify(project, "--backend", "torch", "--zero", 0, prepare=double_one_gradient, ok=False)
     assert "at step 1, the gradient of middle.bias" in report["results"][0]["first_departure"]
+
+
+def test_bf16_is_compared_with_plain_autocast(project):
+    project.configure({"model.noisy": True, "engine.precision": "bf16", "engine.keep_fp32": ["first"]})
+    report = verify(project, "--backend", "deepspeed", "--zero", 3, "--tolerance", 1e-5)
+    assert (report["precision"], report["passed"]) == ("bf16", True)
+    assert verify(project, *ONE, "--tolerance", 1e-5, prepare=forget_autocast, ok=False)["results"][0]["loss"] > 1e-4
 
 
 def test_a_wrong_update_is_caught(project):

@@ -1,4 +1,4 @@
-"""Show that each engine and stage trains this model as plain torch does, in fp32."""
+"""Show that each engine and stage trains this model as plain torch does."""
 
 import argparse
 from typing import Any
@@ -9,17 +9,18 @@ from zerotrain.config.resolving import with_engine
 from zerotrain.engines import support
 from zerotrain.errors import InputError
 
-_MEASURES = ("loss", "grad_norm", "gradients", "weights")
+_MEASURES = ("loss", "grad_norm", "gradients", "weights", "buffers")
+_TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_config_arguments(parser, ["offload", "batch-size"], optional=True)
+    options.add_config_arguments(parser, ["precision", "offload", "batch-size"], optional=True)
     parser.add_argument(
         "--backend", type=options.list_of(support.BACKENDS), metavar="A,B", help="default: all installed"
     )
     parser.add_argument("--zero", type=options.list_of(support.STAGES), metavar="0,1,2,3", help="default: all")
     parser.add_argument("--steps", type=options.count, default=3, metavar="N", help="default: 3")
-    parser.add_argument("--tolerance", type=float, default=1e-3, help="for the loss and the gradients; default: 0.001")
+    parser.add_argument("--tolerance", type=float, help="for all but the weights; default: 0.001, or 0.05 in bf16")
     parser.add_argument("--nproc", type=options.count, metavar="N", help="default: 2, or 1 on a single GPU")
     options.add_json_argument(parser)
 
@@ -30,7 +31,11 @@ def run(arguments: argparse.Namespace) -> int:
     from zerotrain.runtime import devices
     from zerotrain.verify.cases import verify_case
 
-    config = with_engine(options.load_config(arguments), precision="fp32", half_weights=False, tf32=False, memory=None)
+    config = options.load_config(arguments)
+    # fp16 skips steps, and half weights round where plain autocast does not.
+    precision = "bf16" if config.engine.precision == "bf16" else "fp32"
+    config = with_engine(config, precision=precision, half_weights=False, tf32=False, memory=None)
+    tolerance = _TOLERANCES[precision] if arguments.tolerance is None else arguments.tolerance
     nproc = arguments.nproc or (1 if devices.count() == 1 else 2)
     config.data.global_batch(nproc)
     backends = arguments.backend or [backend for backend in support.BACKENDS if support.is_installed(backend)]
@@ -43,24 +48,26 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(support.refusal(cases[0].engine))
     rows = []
     for case in tqdm(cases, "verifying", leave=False, disable=None):
-        rows.append(verify_case(case, nproc, arguments.steps, arguments.tolerance))
+        rows.append(verify_case(case, nproc, arguments.steps, tolerance))
     passed = all(row["result"] in ("same", "refused") for row in rows)
-    print(format_json({"passed": passed, "ranks": nproc, "results": rows}) if arguments.json else _report(rows))
+    report = {"passed": passed, "ranks": nproc, "precision": precision, "results": rows}
+    print(format_json(report) if arguments.json else _report(rows, precision))
     return 0 if passed else 1
 
 
-def _report(rows: list[dict[str, Any]]) -> str:
+def _report(rows: list[dict[str, Any]], precision: str) -> str:
     cells = [
         [row["backend"], row["zero"], *(f"{row[key]:.1e}" if key in row else "-" for key in _MEASURES), row["result"]]
         for row in rows
     ]
     lines = [
-        "Largest difference from a plain torch loop:",
+        f"Largest difference from a plain torch loop, in {precision}:",
         format_table(["backend", "zero", *_MEASURES, "result"], cells),
     ]
     for row in rows:
         if remark := row.get("first_departure") or row.get("reason"):
             lines.append(f"{row['backend']} at zero={row['zero']}: {remark}")
+    lines += dict.fromkeys(remark for row in rows for remark in row.get("remarks", ()))
     if unused := next((row["never_get_a_gradient"] for row in rows if "never_get_a_gradient" in row), None):
         lines.append(f"These never got a gradient: {', '.join(unused)}")
     if frozen := next((row["always_frozen"] for row in rows if "always_frozen" in row), None):

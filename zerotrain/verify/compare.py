@@ -2,16 +2,22 @@
 
 Each step starts from the engine's weights, so that a sampling choice cannot blow rounding up into a mismatch. The
 plain optimizer is fed the engine's gradients, since Adam turns the noise of a zero gradient into a full-size step.
+The plain loop never evaluates, so any trace that the engine's evaluation leaves is a difference.
 """
 
+import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from zerotrain.config.patterns import uncompiled
 from zerotrain.config.schema import Config
-from zerotrain.verify import switches, trace
+from zerotrain.engines.step_result import StepResult
+from zerotrain.verify import trace
 from zerotrain.verify.plain import PlainLoop
 
 WEIGHT_TOLERANCE = 1e-5
@@ -31,58 +37,82 @@ class Comparison:
     grad_norm: float = 0.0
     gradients: float = 0.0
     weights: float = 0.0
+    buffers: float = 0.0
     first_departure: str | None = None
     never_get_a_gradient: list[str] = field(default_factory=list)
     always_frozen: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
 
     def note(self, measure: str, difference: float, what: str, allowance: float = 1) -> None:
-        setattr(self, measure, max(getattr(self, measure), difference))
+        if math.isfinite(difference):
+            setattr(self, measure, max(getattr(self, measure), difference))
         if not difference <= (WEIGHT_TOLERANCE if measure == "weights" else self.tolerance * allowance):
-            self.first_departure = self.first_departure or f"{what} differs by {difference:.2g}"
+            how = f"by {difference:.2g}" if math.isfinite(difference) else "in kind"
+            self.first_departure = self.first_departure or f"{what} differs {how}"
 
 
 def compare(folder: Path, config: Config, rank_count: int, tolerance: float) -> Comparison:
+    # torch 2.5 cannot switch the user's own compiling off.
+    with getattr(torch.compiler, "set_stance", contextlib.nullcontext)("force_eager"):
+        return _follow(folder, config, rank_count, tolerance)
+
+
+def _follow(folder: Path, config: Config, rank_count: int, tolerance: float) -> Comparison:
     start = trace.load_start(folder)
     # Sums, and so discrete choices, depend on the number of threads.
     torch.set_num_threads(start.threads)
-    loop, found = PlainLoop(config, rank_count, start.masks), Comparison(tolerance)
-    for name, mask in start.masks.items():
-        loop.parameters[name].data *= mask.to(loop.parameters[name].device)
-    _compare_weights(loop, start.weights, found, "before training")
+    loop, found = PlainLoop(config, rank_count, start, folder / "run"), Comparison(tolerance)
+    _compare_state(loop, start.state, found, "before training")
+    remarks = [*start.remarks, *loop.call_hooks("before_train", 0)]
     allowance = _KINK_ALLOWANCE if loop.norms.layers else 1
-    used, trained, weights = set[str](), set[str](), start.weights
+    used, trained = set[str](), set[str]()
     for step in range(len(list(folder.glob("[0-9]*.pt")))):
         engine, when = trace.load_step(folder, step), f"at step {step + 1}"
-        loop.model.load_state_dict(engine.weights_after_hooks or weights, strict=False)
-        switches.apply(loop.model, engine.switched)
-        loss, norm = loop.backward(step), loop.norm()
-        used |= loop.gradients().keys()
+        loss, gradients = loop.backward(step)
+        used |= gradients.keys()
         trained |= {name for name, parameter in loop.parameters.items() if parameter.requires_grad}
-        for name, difference in _gradient_differences(loop, engine.gradients, norm):
+        for name, difference in _gradient_differences(loop, gradients, engine.gradients):
             found.note("gradients", difference, f"{when}, the gradient of {name}", allowance)
+        norm = loop.update(gradients, engine)
         found.note("loss", abs(engine.loss - loss) / max(abs(loss), 1e-6), f"{when}, the loss")
         found.note("grad_norm", abs(engine.grad_norm - norm) / max(norm, 1e-30), f"{when}, the gradient norm")
-        loop.update(engine)
-        _compare_weights(loop, engine.weights, found, when)
-        weights = engine.weights
+        remarks += loop.call_hooks("after_step", step + 1, StepResult(True, engine.loss, engine.grad_norm))
+        _compare_state(loop, engine.state, found, when)
+        loop.take_weights(engine.state)
     found.never_get_a_gradient = [name for name in loop.parameters if name in trained - used]
     found.always_frozen = [name for name in loop.parameters if name not in trained]
+    found.remarks = list(dict.fromkeys(remarks))
     return found
 
 
-def _gradient_differences(loop: PlainLoop, gradients: trace.Tensors, norm: float) -> Iterator[tuple[str, float]]:
+def _gradient_differences(loop: PlainLoop, own: trace.Tensors, theirs: trace.Tensors) -> Iterator[tuple[str, float]]:
     """A gradient that one side lacks counts as zero."""
-    own, none = loop.gradients(), torch.zeros(())
+    norm, none = math.hypot(*(float(gradient.norm()) for gradient in own.values())), torch.zeros(())
     for name in loop.parameters:
         plain = own.get(name, none).cpu()
         scale = max(float(plain.norm()), _GRADIENT_FLOOR * norm, 1e-30)
-        yield name, float((gradients.get(name, none) - plain).norm()) / scale
+        yield name, float((theirs.get(name, none) - plain).norm()) / scale
 
 
-def _compare_weights(loop: PlainLoop, weights: trace.Tensors, found: Comparison, when: str) -> None:
-    for name, parameter in loop.model.named_parameters():
-        if parameter.numel():
-            plain = parameter.detach().cpu().float()
-            found.note(
-                "weights", float(((weights[name] - plain) / plain.abs().clamp(min=1)).abs().max()), f"{when}, {name}"
-            )
+def _compare_state(loop: PlainLoop, state: dict[str, Any], found: Comparison, when: str) -> None:
+    first = loop.replicas[0]
+    own = first.state_dict()
+    weights = {uncompiled(name) for name, _ in first.model.named_parameters(remove_duplicate=False)}
+    for name in {**own, **state}:
+        difference = _difference(own[name], state[name]) if name in own and name in state else math.inf
+        found.note("weights" if name in weights else "buffers", difference, f"{when}, {name}")
+
+
+def _difference(plain: Any, engines: Any) -> float:
+    """The largest, and relative where the values are above 1."""
+    if not (isinstance(plain, torch.Tensor) and isinstance(engines, torch.Tensor)):
+        return 0.0 if repr(plain) == repr(engines) else math.inf
+    if (plain.shape, plain.dtype) != (engines.shape, engines.dtype):
+        return math.inf
+    plain = plain.cpu().contiguous()
+    # This also serves for types that torch cannot compute with.
+    if torch.equal(*(tensor.reshape(-1).view(torch.uint8) for tensor in (plain, engines))):
+        return 0.0
+    plain, engines = (tensor.to(torch.cdouble if plain.is_complex() else torch.double) for tensor in (plain, engines))
+    differences = (engines - plain).abs() / plain.abs().clamp(min=1)
+    return float(differences.masked_fill((plain == engines) | (plain.isnan() & engines.isnan()), 0).max())

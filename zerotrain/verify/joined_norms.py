@@ -17,14 +17,15 @@ from zerotrain.runtime import seeds
 
 
 class JoinedNorms:
-    def __init__(self, layers: Sequence[_BatchNorm]) -> None:
+    def __init__(self, layers: Sequence[Sequence[_BatchNorm]]) -> None:
+        """Each rank's layers. The first rank's normalise for all."""
         self._turn = threading.Condition()
         self._running = 0
-        self.layers = list(layers)
+        self.layers = list(layers[0])
         # By thread: the layer that it waits at with its input, and then its output.
         self._waiting: dict[int, tuple[int, torch.Tensor]] = {}
         self._outputs: dict[int, torch.Tensor | Exception] = {}
-        for i, layer in enumerate(self.layers):
+        for i, layer in (pair for of_rank in layers for pair in enumerate(of_rank)):
             layer.forward = functools.partial(self._forward, i, layer.forward)  # type: ignore[method-assign]
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Any]:
@@ -71,9 +72,18 @@ class JoinedNorms:
 
 def _normalise(layer: _BatchNorm, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     rows = [x.transpose(0, 1).flatten(1) for x in inputs]
+    count = 1 if layer.num_batches_tracked is None else int(layer.num_batches_tracked.add_(1))
+    rate = 1 / count if layer.momentum is None else layer.momentum
     with torch.enable_grad():
         joined = nn.functional.batch_norm(
-            torch.cat(rows, 1)[None], None, None, layer.weight, layer.bias, True, 0, layer.eps
+            torch.cat(rows, 1)[None],
+            layer.running_mean,
+            layer.running_var,
+            layer.weight,
+            layer.bias,
+            True,
+            rate,
+            layer.eps,
         )
         parts = joined[0].split([row.shape[1] for row in rows], 1)
         return [

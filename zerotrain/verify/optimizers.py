@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from zerotrain.config.building import locate
+from zerotrain.config.patterns import uncompiled
 from zerotrain.config.schema import OptimizerConfig
 
 
@@ -38,7 +39,9 @@ def _for_groups(config: OptimizerConfig, model: nn.Module) -> list[Any]:
     left = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
     named, optimizers = list(model.named_parameters(remove_duplicate=False)), []
     for rule in config.groups:
-        matched = {p for name, p in named if any(fnmatch.fnmatch(name, pattern) for pattern in rule.match)}
+        matched = {
+            p for name, p in named if any(fnmatch.fnmatch(*map(uncompiled, (name, pattern))) for pattern in rule.match)
+        }
         optimizers.append(_build(rule.optimizer or config, [p for p in left if p in matched]))
         group = optimizers[-1].param_groups[0]
         if group.get("lr"):

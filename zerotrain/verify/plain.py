@@ -1,99 +1,141 @@
-"""A plain torch loop in one process. It shares the data and the seeds with the trainer, and no step code."""
+"""A plain data-parallel loop in one process. It shares the data and the seeds with the trainer, and no step code."""
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from zerotrain.config.patterns import uncompiled
 from zerotrain.config.schema import Config
-from zerotrain.data.batches import to_device
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.stream import SampleStream
-from zerotrain.runtime import devices, seeds
-from zerotrain.training.job import build_dataset, build_seeded, training_fetcher
+from zerotrain.runtime import devices
+from zerotrain.training.job import build_dataset, training_fetcher
 from zerotrain.verify.joined_norms import JoinedNorms
 from zerotrain.verify.optimizers import PlainOptimizers
-from zerotrain.verify.trace import StepTrace, Tensors
+from zerotrain.verify.replica import Replica
+from zerotrain.verify.trace import Start, StepTrace, Tensors
 
 
 class PlainLoop:
-    def __init__(self, config: Config, rank_count: int, masks: Tensors) -> None:
-        self.config, self.masks = config, masks
+    """Each rank has a replica. The first has the optimizers, and the others follow it."""
+
+    def __init__(self, config: Config, rank_count: int, start: Start, folder: Path) -> None:
+        self.config, self.masks, self.position = config, start.masks, start.position
         dataset, batch_size = build_dataset(config, "train"), config.data.global_batch(rank_count)
         self.stream = SampleStream(
             len(dataset), batch_size, config.train.seed, config.data.shuffle, rank_count, config.engine.accumulate
         )
         self.fetcher = training_fetcher(config, dataset, (config.train.steps or 0) * batch_size)
-        with devices.as_default(config.engine.build_on_device):
-            self.model = build_seeded(config, config.model, "model").train().to(devices.current())
-        for tensor in (*self.model.parameters(), *self.model.buffers()):
-            # A float8 or float4 table stays as it is under the engines, and torch cannot widen the latter.
-            if tensor.is_floating_point() and tensor.itemsize > 1:
-                tensor.data = tensor.data.float()
+        self.replicas = [Replica(config, rank, start.total_steps, folder) for rank in range(rank_count)]
         devices.set_arithmetic(config.engine.tf32, config.engine.cudnn_benchmark)
-        self.optimizers = PlainOptimizers(config.optimizer, self.model)
+        for replica in self.replicas:
+            if any(map(nn.parameter.is_lazy, (*replica.model.parameters(), *replica.model.buffers()))):
+                # Their first weights depend on the random state of the pass that makes them.
+                replica.losses(self._micro_batches()[0][0], (0, 0, 0))
+                replica.model.load_state_dict({key: start.state[uncompiled(key)] for key in replica.model.state_dict()})
+            for name, mask in start.masks.items():
+                replica.parameters[name].data *= mask.to(devices.current())
+        self.optimizers = PlainOptimizers(config.optimizer, self.replicas[0].model)
         # A built optimizer may leave some out.
         optimized = set(self.optimizers.parameters)
-        self.parameters = {name: p for name, p in self.model.named_parameters() if p in optimized}
+        self.parameters = {name: p for name, p in self.replicas[0].parameters.items() if p in optimized}
         joined = _BatchNorm if config.engine.sync_bn else nn.SyncBatchNorm
-        self.norms = JoinedNorms([module for module in self.model.modules() if isinstance(module, joined)])
+        self.norms = JoinedNorms([[m for m in r.model.modules() if isinstance(m, joined)] for r in self.replicas])
 
-    def backward(self, step: int) -> float:
-        """Over the micro-batches of all ranks. Return the loss."""
-        position = step * self.stream.batch_size
-        by_rank = [self.stream.micro_batches(position, rank) for rank in range(self.stream.ranks)]
-        rounds = [[self.fetcher.fetch(draws) for draws in together] for together in zip(*by_rank, strict=True)]
-        if hasattr(self.model, "set_epoch"):
-            self.model.set_epoch(position // self.stream.length)
-        total_weight = sum(self._weight(micro_batch) for together in rounds for micro_batch in together)
-        self.model.zero_grad()
-        total = 0.0
+    def call_hooks(self, event: str, step: int, *details: Any) -> list[str]:
+        epoch = self.position // self.stream.length
+        return [remark for replica in self.replicas for remark in replica.call_hooks(event, step, epoch, *details)]
+
+    def backward(self, step: int) -> tuple[float, Tensors]:
+        """Over the micro-batches of all ranks. Return the loss, and the gradients of the parameters that were used."""
+        rounds, total = self._micro_batches(), 0.0
+        for replica in self.replicas:
+            getattr(replica.model, "set_epoch", int)(self.position // self.stream.length)
+            replica.model.zero_grad()
+        counts: list[Any] = [list(map(Replica.count, self.replicas, together)) for together in rounds]
+
+        def share(count: Any, name: str) -> float:
+            if count(name) is None:
+                return 1.0
+            return float(count(name)) and float(count(name) / sum(other(name) for row in counts for other in row))
+
         for i, together in enumerate(rounds):
-            passes = [functools.partial(self._loss, one, (step, rank, i)) for rank, one in enumerate(together)]
-            weighted = zip(self.norms.run(passes), map(self._weight, together), strict=True)
-            loss = sum((part * (weight / total_weight) for part, weight in weighted if weight), torch.zeros(()))
-            if loss.requires_grad:
-                loss.backward()
+            passes = [functools.partial(r.losses, together[k], (step, k, i)) for k, r in enumerate(self.replicas)]
+            parts = [
+                value * share(count, name)
+                for count, entries in zip(counts[i], self.norms.run(passes), strict=True)
+                for name, value in entries.items()
+                if share(count, name)
+            ]
+            if (loss := sum(parts, torch.zeros(()))).requires_grad:
+                with self._without_gradient_hooks():
+                    loss.backward()
             total += loss.item()
-        return total
+        self.position += self.stream.batch_size
+        found = {name: [replica.parameters[name].grad for replica in self.replicas] for name in self.parameters}
+        used = {name: [part.to_dense() for part in parts if part is not None] for name, parts in found.items()}
+        return total, {name: sum(parts[1:], parts[0]) for name, parts in used.items() if parts}
 
-    def gradients(self) -> Tensors:
-        """Of the parameters that were used."""
-        return {name: p.grad for name, p in self.parameters.items() if p.grad is not None}
-
-    def norm(self) -> float:
-        return sum(float(self._masked(*pair).double().square().sum()) for pair in self.gradients().items()) ** 0.5
-
-    def update(self, engine: StepTrace) -> None:
-        """This loop decides which parameters have a gradient. The engine's trace gives only the values."""
+    def update(self, gradients: Tensors, engine: StepTrace) -> float:
+        """`gradients` say which parameters have one, and the engine's trace gives the values. Return their norm."""
         train, parameters = self.config.train, list(self.parameters.values())
         for name, parameter in self.parameters.items():
-            if parameter.grad is not None and name in engine.gradients:
-                parameter.grad = self._masked(name, engine.gradients[name].to(parameter, copy=True))
-            elif parameter.grad is None and parameter.requires_grad and self.config.optimizer.idle == "zero":
+            parameter.grad = None
+            if name in gradients and parameter.requires_grad:
+                # This runs the parameter's hooks.
+                parameter.backward(engine.gradients.get(name, gradients[name]).to(parameter, copy=True))
+            elif parameter.requires_grad and self.config.optimizer.idle == "zero":
                 parameter.grad = torch.zeros_like(parameter)
-        if train.clip_norm:
+            if name in self.masks and parameter.grad is not None:
+                parameter.grad *= self.masks[name].to(parameter.device)
+        given = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = sum(float(gradient.double().square().sum()) for gradient in given) ** 0.5
+        for gradient in given if train.clip_norm else ():
             # By the engine's norm: Muon computes in bf16, which would blow up the last digit of another.
-            factor = min(1.0, train.clip_norm / (engine.grad_norm + 1e-6))
-            for gradient in self.gradients().values():
-                gradient.mul_(factor)
-        if train.clip_value and self.gradients():
+            gradient.mul_(min(1.0, (train.clip_norm or 0) / (engine.grad_norm + 1e-6)))
+        if train.clip_value and given:
             nn.utils.clip_grad_value_(parameters, train.clip_value)
         self.optimizers.step(engine.rates, engine.momentum)
+        self._share_buffers()
+        self.take_weights({name: parameter.detach() for name, parameter in self.replicas[0].parameters.items()})
+        return norm
 
-    def _masked(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient * self.masks[name].to(gradient.device) if name in self.masks else gradient
+    def take_weights(self, weights: Tensors) -> None:
+        for replica in self.replicas:
+            for name, parameter in replica.parameters.items():
+                parameter.data.copy_(weights[name])
 
-    def _weight(self, micro_batch: MicroBatch) -> float:
-        counter = getattr(self.model, "loss_weight", None)
-        return float(counter(micro_batch.batch) if counter else len(micro_batch.samples))
+    def _micro_batches(self) -> list[list[MicroBatch]]:
+        by_rank = [self.stream.micro_batches(self.position, rank) for rank in range(self.stream.ranks)]
+        return [[self.fetcher.fetch(draws) for draws in together] for together in zip(*by_rank, strict=True)]
 
-    def _loss(self, micro_batch: MicroBatch, place: tuple[int, int, int]) -> Any:
-        seeds.seed_forward(self.config.train.seed, *place)
-        output = self.model(to_device(micro_batch.batch, devices.current()))
-        entries = [v for key, v in output.items() if "loss" in key] if isinstance(output, Mapping) else [output]
-        terms = [term for entry in entries for term in (entry if isinstance(entry, list | tuple) else [entry])]
-        return sum(torch.as_tensor(term).float().mean() for term in terms)
+    def _share_buffers(self) -> None:
+        """A norm's running statistics are averaged. Other saved buffers follow rank 0, as under torch's DDP."""
+        for twins in zip(*(replica.model.modules() for replica in self.replicas), strict=True):
+            for key, first in twins[0].named_buffers(recurse=False):
+                buffers: list[Any] = [getattr(twin, key, None) for twin in twins]
+                if key in twins[0]._non_persistent_buffers_set or any(
+                    b is None or b.shape != first.shape for b in buffers
+                ):
+                    continue
+                is_own = isinstance(twins[0], _NormBase) and twins[0] not in self.norms.layers
+                value = torch.stack(buffers).mean(0) if is_own and key.startswith("running_") else first
+                for buffer in buffers:
+                    buffer.data = value.detach().clone()
+
+    @contextlib.contextmanager
+    def _without_gradient_hooks(self) -> Iterator[None]:
+        """They are for the gradient of the whole batch."""
+        parameters: list[Any] = [p for replica in self.replicas for p in replica.parameters.values()]
+        tables = [(t, dict(t)) for p in parameters for t in (p._backward_hooks, p._post_accumulate_grad_hooks) if t]
+        for table, _ in tables:
+            table.clear()
+        yield
+        for table, hooks in tables:
+            table.update(hooks)

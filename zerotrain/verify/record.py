@@ -1,4 +1,7 @@
-"""Runs the trainer's own step and the config's hooks on the ranks, and records them."""
+"""Runs the trainer's own step, hooks and evaluation on the ranks, and records them.
+
+The steps lie on both sides of the end of the first epoch, and an evaluation comes between the halves.
+"""
 
 import contextlib
 import itertools
@@ -10,46 +13,59 @@ import torch
 from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.state import MASK
-from zerotrain.engines.step_result import StepResult
-from zerotrain.errors import TrainingError
-from zerotrain.runtime import guard, ranks
+from zerotrain.errors import InputError, TrainingError
+from zerotrain.runtime import guard, ranks, seeds
 from zerotrain.training import nonfinite
+from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job import Job, build_seeded
 from zerotrain.training.sparsity import Sparsity
-from zerotrain.verify import switches, trace
+from zerotrain.verify import trace
 
 
 def record(folder: Path, steps: int, config: Config) -> None:
     hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
+    evaluator, remarks = _evaluator(config)
     job = Job(config)
-    state, run = job.engine.state, Run(job, folder / "run")
+    engine, run, half = job.engine, Run(job, folder / "run"), (min(steps, job.total_steps) + 1) // 2
     run.work_dir.mkdir(exist_ok=True)
-    with contextlib.closing(job.engine), job.batches() as batches, guard.plainly():
+    job.progress.position = max(0, job.stream.steps_for(1) - half) * job.stream.batch_size
+    with contextlib.closing(engine), job.batches() as batches, guard.plainly(), _with_torchs_random_numbers():
         if config.sparsity:
-            Sparsity(config.sparsity, state, config.train.seed, pretrained=False).before_train()
-        _save(folder, "start", trace.Start(state.read(), state.read(MASK), torch.get_num_threads()))
-        result = None
+            Sparsity(config.sparsity, engine.state, config.train.seed, pretrained=False).before_train()
+        layout = torch.get_num_threads(), job.progress.position, job.total_steps
+        _save(folder, "start", trace.Start(engine.state_dict(), engine.state.read(MASK), *layout, remarks))
+        _call(hooks, "before_train", run)
         for step, micro_batches in enumerate(itertools.islice(batches, steps)):
-            event = ("after_step", run, result) if step else ("before_train", run)
-            result = _step(job, micro_batches, _call_hooks(job, hooks, event), folder)
+            if step == half and evaluator:
+                evaluator.collect(engine, min(len(evaluator.dataset), evaluator.batch_size * ranks.size()))
+            elif step == half:
+                engine.infer(lambda: None)
+            _save(folder, str(step), _step(job, micro_batches, hooks, run))
 
 
-def _call_hooks(job: Job, hooks: Hooks, event: tuple[Any, ...]) -> tuple[switches.Switches, trace.Tensors]:
-    """What they switched, and the weights and buffers that they left."""
-    switched: switches.Switches = {}
-    if not hooks.listen_to(event[0]):
-        return switched, {}
-    with switches.noting(job.engine.model, switched):
-        hooks.call(*event)
+def _evaluator(config: Config) -> tuple[Evaluator | None, list[str]]:
+    try:
+        return Evaluator(config) if config.data.val is not None else None, []
+    except InputError as error:
+        return None, [f"The evaluation was left out. {error}"]
+
+
+def _with_torchs_random_numbers() -> Any:
+    """Compiled code would draw its own dropout masks."""
+    from torch._inductor import config
+
+    return config.patch(fallback_random=True)
+
+
+def _call(hooks: Hooks, event: str, run: Run, *details: Any) -> None:
+    seeds.seed_all(run.step)
+    hooks.call(event, run, *details)
     guard.agree(may_stop=False)
-    return switched, job.engine.state.read()
 
 
-def _step(
-    job: Job, micro_batches: list[MicroBatch], by_hooks: tuple[switches.Switches, trace.Tensors], folder: Path
-) -> StepResult:
-    engine, step, phases, gradients = job.engine, job.progress.step, [], {}
+def _step(job: Job, micro_batches: list[MicroBatch], hooks: Hooks, run: Run) -> trace.StepTrace:
+    engine, phases, gradients = job.engine, [], {}
 
     def after(phase: str) -> None:
         phases.append(phase)
@@ -61,9 +77,8 @@ def _step(
     result = outcome.result
     if not result.applied:
         raise TrainingError(nonfinite.explain(job.progress.step, outcome, micro_batches))
-    found = trace.StepTrace(*by_hooks, result.loss, result.grad_norm, *scheduled, gradients, engine.state.read())
-    _save(folder, str(step), found)
-    return result
+    _call(hooks, "after_step", run, result)
+    return trace.StepTrace(result.loss, result.grad_norm, *scheduled, gradients, engine.state_dict())
 
 
 def _save(folder: Path, name: str, part: trace.Start | trace.StepTrace) -> None:

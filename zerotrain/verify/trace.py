@@ -2,36 +2,35 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
-
-from zerotrain.verify.switches import Switches
 
 Tensors = dict[str, torch.Tensor]
 
 
 @dataclass
 class StepTrace:
-    """`gradients` are before masking and clipping. `weights` are the state after the step."""
+    """`gradients` are before hooks, masks and clipping. `state` is the state_dict after the run's hooks."""
 
-    # What the hooks did before the step. Without hooks, both are empty.
-    switched: Switches
-    weights_after_hooks: Tensors
     loss: float
     grad_norm: float
     rates: float | list[float]
     momentum: float | None
     gradients: Tensors
-    weights: Tensors
+    state: dict[str, Any]
 
 
 @dataclass
 class Start:
-    """The state before the first step, and how the engine's run was laid out."""
+    """The state_dict before the first step, and how the engine's run was laid out."""
 
-    weights: Tensors
+    state: dict[str, Any]
     masks: Tensors
     threads: int
+    position: int
+    total_steps: int
+    remarks: list[str]
 
 
 def save(folder: Path, name: str, part: Start | StepTrace) -> None:

@@ -26,7 +26,8 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
         "stage": engine.zero,
         # The defaults are 500M elements, which is more than many whole models.
         "reduce_bucket_size": bucket,
-        "allgather_bucket_size": bucket,
+        # DeepSpeed refuses an odd one.
+        "allgather_bucket_size": bucket + bucket % 2,
         "overlap_comm": setup.overlap,
     }
     if engine.zero == 3:

@@ -1,0 +1,112 @@
+"""One rank of the plain loop: its own model and hooks, with nothing of the engines'."""
+
+import contextlib
+import fnmatch
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.config.patterns import ancestors, uncompiled
+from zerotrain.config.schema import Config
+from zerotrain.data.batches import map_tensors, to_device
+from zerotrain.data.fetcher import MicroBatch
+from zerotrain.runtime import devices, seeds
+from zerotrain.training.job import build_seeded
+
+
+class Replica:
+    def __init__(self, config: Config, rank: int, total_steps: int, folder: Path) -> None:
+        self.config = config
+        self.hooks = [build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)]
+        with devices.as_default(config.engine.build_on_device):
+            self.model = model = build_seeded(config, config.model, "model").to(devices.current())
+        holders = [module for module in model.modules() if list(module.parameters(recurse=False))]
+        with _modes_kept([m for m in model.modules() if not m.training] if any(m.training for m in holders) else []):
+            model.train()
+        for parameter in model.parameters():
+            if parameter.dtype in (torch.float16, torch.bfloat16):
+                parameter.data = parameter.data.float()
+        for name, module in model.named_modules() if config.engine.precision != "fp32" else ():
+            if _matches([*ancestors(uncompiled(name)), uncompiled(name)], config.engine.keep_fp32):
+                module.forward = functools.partial(_in_fp32, module.forward)
+        self.parameters = {uncompiled(name): parameter for name, parameter in model.named_parameters()}
+        engine = SimpleNamespace(model=model, state_dict=self.state_dict, infer=self._infer)
+        self.run = SimpleNamespace(
+            rank=rank, total_steps=total_steps, work_dir=folder, engine=engine, stop=lambda: None
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {uncompiled(name): value for name, value in self.model.state_dict().items()}
+
+    def call_hooks(self, event: str, step: int, epoch: int, *details: Any) -> Iterator[str]:
+        """Yield a remark on each hook that needs more than a plain loop has."""
+        vars(self.run).update(step=step, epoch=epoch)
+        seeds.seed_all(step)
+        for hook in list(self.hooks):
+            try:
+                getattr(hook, event, lambda *_: None)(self.run, *details)
+            except Exception as error:  # It has run on the engine, so what it lacks is the engine or the other ranks.
+                self.hooks.remove(hook)
+                yield f"The plain loop goes on without {type(hook).__name__}, which failed there: {error!r}"
+
+    def count(self, micro_batch: MicroBatch) -> Callable[[str], float | None]:
+        """By a loss entry's name, how many things it is a mean over."""
+        counter, samples = getattr(self.model, "loss_weight", None), len(micro_batch.samples)
+        found = counter(micro_batch.batch) if callable(counter) and not isinstance(counter, nn.Module) else samples
+        return lambda name: found.get(name, samples) if isinstance(found, Mapping) else found
+
+    def losses(self, micro_batch: MicroBatch, place: tuple[int, int, int]) -> dict[str, torch.Tensor]:
+        """The entries to sum."""
+        seeds.seed_forward(self.config.train.seed, *place)
+        with self._autocast():
+            output = self.model(to_device(micro_batch.batch, devices.current()))
+        given, patterns = output if isinstance(output, Mapping) else {"loss": output}, self.config.train.loss
+        terms = {
+            name: [torch.as_tensor(term) for term in (value if isinstance(value, list | tuple) else [value])]
+            for name, value in given.items()
+            if _matches([str(name)], patterns or ["*loss*"])
+        }
+        chosen = list(terms) if patterns else _outermost(terms)
+        return {name: sum((term.float().mean() for term in terms[name]), torch.zeros(())) for name in chosen}
+
+    def _autocast(self) -> Any:
+        return torch.autocast(devices.current().type, torch.bfloat16, self.config.engine.precision == "bf16", False)
+
+    def _infer(self, work: Callable[[], Any]) -> Any:
+        with _modes_kept(list(self.model.modules())), torch.no_grad(), self._autocast():
+            self.model.eval()
+            return work()
+
+
+def _matches(names: list[str], patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, uncompiled(pattern)) for name in names for pattern in patterns)
+
+
+def _outermost(terms: dict[str, list[torch.Tensor]]) -> list[str]:
+    """Those that have a gradient, and of which no other has a derivative. Failing that, all."""
+    live = {name: found for name, own in terms.items() if (found := [term for term in own if term.requires_grad])}
+    for name in sorted(reversed(live), key=lambda name: name == "loss"):
+        others = [term.sum() for other in live if other != name for term in live[other]]
+        slopes = torch.autograd.grad(others, live[name], retain_graph=True, allow_unused=True) if others else ()
+        if any(slope is not None for slope in slopes):
+            del live[name]
+    return list(live or terms)
+
+
+@contextlib.contextmanager
+def _modes_kept(modules: list[nn.Module]) -> Iterator[None]:
+    modes = [module.training for module in modules]
+    yield
+    for module, mode in zip(modules, modes, strict=True):
+        module.training = mode
+
+
+def _in_fp32(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = map_tensors((args, kwargs), lambda t: t.float() if t.dtype == torch.bfloat16 else t, in_place=True)
+    with torch.autocast(devices.current().type, enabled=False):
+        return forward(*args, **kwargs)
