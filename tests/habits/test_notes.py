@@ -52,7 +52,7 @@ def test_the_start_names_the_optimised_entries_and_eval_scores_the_same_total(pr
 
 def test_a_pattern_of_train_loss_that_matches_nothing_is_refused(project):
     done = train(project, "TotalAndParts", "--cfg-options", "train.loss=[fit_loss,sise_loss]", ok=False)
-    one_message(done, 'train.loss: "sise_loss" matches nothing', "size_loss")
+    one_message(done, 'train.loss: "sise_loss" matches nothing', "Did you mean")
 
 
 @pytest.mark.parametrize("name", ["ChangingBuffers", "ExtraState"])

@@ -37,12 +37,12 @@ def never_thaw():
     """What is frozen at the start stays so."""
     forward, frozen = Engine.forward, []
 
-    def keeping_frozen(self, *arguments):
+    def keeping_frozen(self, *arguments, **settings):
         if not self.updates:
             frozen.extend(p for p in self.model.parameters() if not p.requires_grad)
         for parameter in frozen:
             parameter.requires_grad_(False)
-        return forward(self, *arguments)
+        return forward(self, *arguments, **settings)
 
     Engine.forward = keeping_frozen
 
