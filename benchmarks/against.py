@@ -3,7 +3,7 @@
 mkdir other && git archive COMMIT | tar -x -C other && python -m benchmarks.against other
 
 Both run `zerotrain train` at once and take their steps in turn, so a machine whose speed drifts slows both alike.
-Give this checkout's own path to see the noise.
+Give this checkout's own path to see the noise, or with --only-here what a setting gains.
 """
 
 import argparse
@@ -97,10 +97,10 @@ class Side:
 
 
 @contextlib.contextmanager
-def started(checkouts: Sequence[Path], words: Sequence[str], nproc: int) -> Iterator[list[Side]]:
+def started(runs: Sequence[tuple[Path, Sequence[str]]], nproc: int) -> Iterator[list[Side]]:
     with contextlib.ExitStack() as stack:
         sides = []
-        for checkout in checkouts:
+        for checkout, words in runs:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zerotrain-")))
             sides.append(stack.enter_context(contextlib.closing(Side(checkout, folder, words, nproc))))
         for side in sides:
@@ -117,7 +117,8 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
 def compare(arguments: argparse.Namespace, backend: str, zero: int) -> list[str]:
     steps = arguments.warmup + arguments.steps
     words = [arguments.config, "--backend", backend, "--zero", str(zero), "--steps", str(steps)]
-    with started([_HERE, arguments.other], [*words, "--cfg-options", *arguments.cfg_options], arguments.nproc) as sides:
+    words += ["--cfg-options", *arguments.cfg_options]
+    with started([(_HERE, [*words, *arguments.only_here]), (arguments.other, words)], arguments.nproc) as sides:
         taken: dict[Side, list[Turn]] = {side: [] for side in sides}
         for _ in range(steps + 1):
             for side in sides:
@@ -139,6 +140,7 @@ def compare(arguments: argparse.Namespace, backend: str, zero: int) -> list[str]
 def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__, "gpt/25m", (0, 1, 2, 3), nproc=2)
     parser.add_argument("other", type=lambda text: Path(text).resolve(), help="the other checkout's folder")
+    parser.add_argument("--only-here", nargs="+", default=[], metavar="KEY=VALUE", help="keys for this side alone")
     parser.add_argument("--steps", type=options.count, default=20)
     parser.add_argument("--warmup", type=options.count, default=2)
     arguments = parser.parse_args(argv)

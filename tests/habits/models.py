@@ -95,6 +95,18 @@ class ClampedByHook(Base):
             parameter.data.clamp_(-0.2, 0.2)
 
 
+class SwappedByHook(Base):
+    """Trains every other step on other weights, and then puts back the `.data` that it had."""
+
+    kept = None
+
+    def after_step(self, is_first_rank):
+        if self.kept is None:
+            self.kept, self.b.weight.data = self.b.weight.data, -self.b.weight.data
+        else:
+            self.kept, self.b.weight.data = None, self.kept
+
+
 class Clamped(Base):
     def build(self):
         self.scale = nn.Parameter(torch.tensor(3.0))

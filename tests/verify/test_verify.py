@@ -7,7 +7,7 @@ import pytest
 from tests.contract.cases import COSINE, MUON, NADAM, ROW_WISE
 from tests.launch import REPO
 from tests.quick import quick
-from zerotrain.engines import engine
+from zerotrain.engines import stepping
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.torch.ddp import DDP
 from zerotrain.training import job
@@ -30,7 +30,7 @@ def forget_to_clip():
 
 
 def forget_autocast():
-    engine.autocast = contextlib.nullcontext
+    stepping.autocast = contextlib.nullcontext
 
 
 def never_thaw():

@@ -1,8 +1,7 @@
-"""The step that every engine shares: forward, backward, and a checked update."""
+"""A model under an engine: its steps, and what is done with it between them."""
 
 import contextlib
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +11,17 @@ from torch import nn
 from zerotrain.checkpoint import extra_state
 from zerotrain.checkpoint.snapshot import Snapshot
 from zerotrain.config.schema import EmaConfig
-from zerotrain.data.batches import to_device, to_host_at_once
-from zerotrain.engines import gradients as shared
 from zerotrain.engines import saving
 from zerotrain.engines.arrival import in_eval_mode
 from zerotrain.engines.buffers import Buffers
-from zerotrain.engines.losses import Losses, Objective
 from zerotrain.engines.optim.built import retire
 from zerotrain.engines.state import State
-from zerotrain.engines.step_result import StepResult
-from zerotrain.engines.thawing import Usage, follow_flags
+from zerotrain.engines.stepping import Stepping
 from zerotrain.engines.transforms.precision import autocast
-from zerotrain.errors import InputError
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
 
 
-class Engine:
+class Engine(Stepping):
     """A model under an engine, as `zerotrain.wrap` returns it. All ranks call the same methods in the same order.
 
     Example:
@@ -38,17 +32,10 @@ class Engine:
     """
 
     def __init__(self, model: nn.Module, buffers: Buffers, state: State, ema: EmaConfig | None) -> None:
-        self.model, self.state, self.ema, self.config = model, state, ema, state.placement.config
+        super().__init__(model, buffers, state)
         # `lr` is the optimizer's main rate as it was given, and `notes` are departures from what was asked.
-        self.lr, self.notes, self.loss_scale = state.rules.lr, state.rules.notes, state.loss_scale
-        # What `forward` returned during the last step, on the host, so that reading it needs no wait.
-        self.last_losses: list[Losses] = []
-        self.objective = Objective()
+        self.ema, self.lr, self.notes = ema, state.rules.lr, state.placement.notes
         self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
-        self._placement, self._buffers, self._usage = state.placement, buffers, Usage(state)
-        self._writes = state.placement.writes
-        self._losses: list[tuple[Losses, float]] = []
-        self._pending: torch.Tensor | None = None
         self._handles = retire(state.rules.config.built) if state.rules.config.built else []
 
     @property
@@ -60,98 +47,6 @@ class Engine:
     def rates(self) -> list[float]:
         """The rate of each of the optimizer's groups, as it was given."""
         return [group.rate for group in self.state.rules.groups]
-
-    def forward(self, batch: Any, share: float | None = None, *, scales: Mapping[str, float] | None = None) -> Losses:
-        """Run one of the step's `accumulate` micro-batches.
-
-        `share` is its part of the loss over all ranks, and `scales` multiply single entries of that loss.
-        """
-        if self._pending is not None or len(self._losses) == self.config.accumulate:
-            raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
-        if not self._losses:
-            self._check_between_steps("forward")
-            self._meet_if_sharded()
-            follow_flags(self.state)
-            self._usage = Usage(self.state)
-            self._buffers.remember()
-        device = devices.current()
-        weight = 1 / self.config.accumulate if share is None else share * ranks.size()
-        found: list[Losses] = []
-
-        def loss_of() -> torch.Tensor:
-            with autocast(self.config.precision):
-                output = self.model(to_device(batch, device))
-            losses = self.objective.read(output, device, scales=scales)
-            found.append(losses.detached())
-            # A mean over nothing may well be NaN.
-            return losses.total * (weight * self.loss_scale.value) if weight else torch.zeros((), device=device)
-
-        last, adapter = len(self._losses) + 1 == self.config.accumulate, self._placement.adapter
-        self._writes.collect()
-        with self._usage.forward():
-            self._pending = self._placement.passes.train(lambda token: adapter.forward(token, last), loss_of)
-        self._writes.collect()
-        self._placement.check_in_place()
-        self._losses.append((found[0], weight / ranks.size()))
-        return found[0]
-
-    def backward(self) -> None:
-        """Add the gradients of the last `forward`."""
-        if self._pending is None:
-            raise InputError("Call forward before backward.")
-        loss, self._pending = self._pending, None
-        # The gates rely on one queue of nodes. On a GPU, autograd would run the model's host work beside it.
-        with (
-            torch.autograd.set_multithreading_enabled(False),
-            self._usage.backward(),
-            self._placement.hooks.held_back(),
-        ):
-            self._placement.adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
-        self._writes.mark()
-
-    def step(
-        self,
-        lr: float | Sequence[float] | None = None,
-        *,
-        momentum: float | None = None,
-        clip_norm: float | None = None,
-        clip_value: float | None = None,
-    ) -> StepResult:
-        """Update the weights, unless any rank's loss, gradient or buffer is not finite.
-
-        `lr` is a rate for each group, or a new main rate that all groups follow in proportion. It stays until changed.
-        """
-        if self._pending is not None or len(self._losses) != self.config.accumulate:
-            raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
-        self.state.rules.set_rates(lr, momentum)
-        (losses, shares), self._losses = zip(*self._losses, strict=True), []
-        adapter, scale = self._placement.adapter, self.loss_scale.value
-        gradients = {name: part for name, part in adapter.gradients().items() if name in self._usage.flagged}
-        shared.mask(gradients, self.state.masks)
-        # The step's one wait for the device.
-        own_squares, self.last_losses, flags = to_host_at_once(
-            (shared.sum_of_squares(gradients, self._placement.replicated), list(losses), self._buffers.inspect())
-        )
-        own_loss = sum(float(part.total) * share for part, share in zip(self.last_losses, shares, strict=True) if share)
-        own = float(own_squares), own_loss, self._writes.collect(), bool(self._placement.hooks.names), *map(any, flags)
-        squares, loss, wrote, hooked, spoilt, changed, reshaped, *tallies = ranks.all_sum(*own, *self._usage.tally())
-        used = self._usage.used(tallies)
-        if wrote:
-            self._writes.settle()
-        if hooked:
-            squares = shared.through_hooks(gradients, self._placement, used, self.state.masks, scale)
-        norm = math.sqrt(squares) / scale
-        if spoilt or not math.isfinite(norm + loss):
-            return self._skip(gradients, loss, norm, bool(spoilt))
-        if clip_value:
-            shared.clamp(gradients, clip_value * scale)
-        self.state.update(used, gradients, min(1.0, clip_norm / (norm + 1e-6) if clip_norm else 1.0) / scale)
-        del gradients
-        adapter.publish()
-        self._writes.mark()
-        self._buffers.share(bool(changed), bool(reshaped))
-        self.loss_scale.after_update()
-        return StepResult(applied=True, loss=loss, grad_norm=norm)
 
     def infer(self, work: Callable[[], Any]) -> Any:
         """Call `work`, which uses the model, in eval mode with no gradients. Ranks may do different work."""
@@ -240,25 +135,3 @@ class Engine:
         for handle in self._handles:
             handle.remove()
         self._placement.close()
-
-    def _meet_if_sharded(self) -> None:
-        if self._placement.gathers:
-            self._writes.meet()
-
-    def _check_between_steps(self, method: str) -> None:
-        if self._losses or self.state.is_swapped:
-            raise InputError(f"Call {method} between steps, and not inside `averaged`.")
-
-    def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float, spoilt: bool) -> StepResult:
-        overflow = self.loss_scale.dynamic and math.isfinite(loss) and not spoilt
-        finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
-        here = [name for name in gradients if not finite[name]], self._buffers.spoilt_names() if spoilt else []
-        parameters, buffers = (set().union(*names) for names in zip(*ranks.all_gather_object(here), strict=True))
-        self._placement.adapter.discard()
-        self._writes.mark()
-        self._buffers.undo()
-        if overflow:
-            self.loss_scale.after_overflow()
-        return StepResult(
-            False, loss, norm, overflow, [n for n in self.state.entries if n in parameters], sorted(buffers)
-        )

@@ -23,7 +23,6 @@ from zerotrain.engines.gating.lending import as_lent
 from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.engines.gating.passes import WholePasses
 from zerotrain.engines.gating.units import Unit
-from zerotrain.engines.gating.watching import unmix
 from zerotrain.engines.gradient_hooks import GradientHooks
 from zerotrain.engines.runs import NOTHING, Move, Run, move
 from zerotrain.engines.transforms.precision import weight_dtype
@@ -93,8 +92,7 @@ class Placement:
         config, exact = self.config, dict[str, tuple[torch.Tensor, bool]]()
         held = [name for name in self.faces if name in trainable or support.shards_frozen_weights(config)]
         self.resident.claim({name: self.faces[name] for name in held}, self.parameters.values())
-        for face in self.faces.values():
-            unmix(face)
+        self.writes.release()
         self.trainable, self.runs = trainable, {name: [] for name in held}
         for name, parameter in self.parameters.items():
             if name not in self.runs:
@@ -124,8 +122,8 @@ class Placement:
         self.adapter.close()
         del self.adapter
         self.passes.hold([], set())
+        self.writes.release()
         for name, face in self.faces.items():
-            unmix(face)
             face.grad, face.__dict__ = None, dict(self.attributes[name])
             face.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
         # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
@@ -142,8 +140,7 @@ class Placement:
     def close(self) -> None:
         self.resident.close()
         self.passes.close()
-        for face in self.faces.values():
-            unmix(face)
+        self.writes.release()
         self.adapter.close()
 
     def joined(self, own: Mapping[str, torch.Tensor], dtype: torch.dtype = torch.float32) -> Weights:

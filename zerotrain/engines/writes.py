@@ -8,7 +8,7 @@ import torch
 
 from zerotrain.data.batches import to_host_at_once
 from zerotrain.engines.gating.lending import as_lent
-from zerotrain.engines.gating.watching import Watched, listening, mix_in, plain_data, stamp
+from zerotrain.engines.gating.watching import Watched, listening, mix_in, plain_data, stamp, unmix
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 
@@ -37,6 +37,11 @@ class Writes:
         for face in self._whole.values():
             mix_in(face, Watched)
         self.mark()
+
+    def release(self) -> None:
+        self._whole, self._marks, self._borrowed = {}, [], {}
+        for face in self._placement.faces.values():
+            unmix(face)
 
     def mark(self) -> None:
         """What has been written since `collect` was the engine's own doing."""

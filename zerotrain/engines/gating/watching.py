@@ -5,12 +5,15 @@ Autograd counts the writes into a tensor, but not those through `.data`. So a wa
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 _DATA: Any = torch.Tensor.data
+# What `.data` has given and somebody still holds, by the weight's id and its own.
+_given: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
 _listeners: list[Callable[[Any], None]] = []
 
 
@@ -54,11 +57,17 @@ class Watched:
         # All that is handed out shares one count, and autograd's own check does not see it.
         counted = vars(self).setdefault("_through_data", plain_data(self))
         counted.data = plain_data(self)
-        return counted.detach()
+        given = counted.detach()
+        _given[id(self), id(given)] = given
+        return given
 
     @data.setter
     def data(self: Any, values: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(self.data)
+        # The engine will want the old memory back, and the model may keep the old values to restore them.
+        for (owner, _), given in list(_given.items()):
+            if owner == id(self) and given.data_ptr() == self.data_ptr() != values.data_ptr():
+                given.data = given.clone()
         _DATA.__set__(self, values)
         self._through_data.data = values
 

@@ -18,7 +18,7 @@ from zerotrain.errors import InputError
 
 class Rules:
     def __init__(self, config: OptimizerConfig, placement: Placement, every_name: dict[str, str]) -> None:
-        self.config, self.notes = config, placement.notes
+        self.config = config
         self.idle: str = config.idle or "skip"
         self.groups: list[Group] = []
         # The parameters that are in some group, and the rules of those that may train now.
@@ -114,6 +114,6 @@ class Rules:
         kernel = None if group.decoupled is None else self._placement.adapter.adam_kernel()
         if kernel and kernel.problem:
             note = f"{kernel.cls.__name__} is not available, as {kernel.problem}. Training uses torch's fused Adam."
-            self.notes += [] if note in self.notes else [note]
+            self._placement.notes += [] if note in self._placement.notes else [note]
             return None
         return kernel

@@ -1,0 +1,83 @@
+"""What the guards for models' habits cost a model that has none of those habits."""
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_table
+from zerotrain.bench.measure import Effort, measure_job
+from zerotrain.config.schema import Config
+from zerotrain.engines.buffers import Buffers
+from zerotrain.engines.engine import Engine
+from zerotrain.engines.gating.gates import Lend
+from zerotrain.engines.gating.lending import Lending
+from zerotrain.engines.gating.passes import WholePasses
+from zerotrain.engines.gating.saved_weights import Opening
+from zerotrain.engines.gradient_hooks import GradientHooks
+from zerotrain.engines.losses import Objective
+from zerotrain.engines.placement import Placement
+from zerotrain.engines.writes import Writes
+from zerotrain.runtime import ranks
+
+_EFFORT = Effort(steps=10, warmup=2)
+_GUARDS: dict[Any, list[str]] = {
+    Writes: ["mark", "collect", "meet"],
+    Placement: ["check_in_place"],
+    GradientHooks: ["_tables"],
+    WholePasses: ["_arrived"],
+    Buffers: ["remember", "inspect"],
+    Objective: ["read"],
+    Lend: ["apply", "backward"],
+    Lending: ["give", "take_back", "end"],
+    Opening: ["__init__", "apart", "_as_view"],
+}
+
+
+def seconds_per_step(config: Config) -> tuple[float, float, float]:
+    """The step, the part of it in the guards over all ranks' mean, and that part on the rank that waited least."""
+    by_step, depth, step = [0.0], [0], Engine.step
+
+    def timed(function: Any) -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            started, depth[0] = time.perf_counter(), depth[0] + 1
+            result = function(*args, **kwargs)
+            depth[0] -= 1
+            by_step[-1] += 0 if depth[0] else time.perf_counter() - started
+            return result
+
+        return call
+
+    def counted(*args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        by_step.append(0.0)
+        return result
+
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch.object(Engine, "step", counted))
+        for owner, name in ((owner, name) for owner, names in _GUARDS.items() for name in names):
+            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        seconds = statistics.mean(measure_job(_EFFORT, config).step_seconds)
+    by_rank = ranks.all_gather(torch.tensor(by_step[-1 - _EFFORT.steps : -1]))
+    return seconds, float(by_rank.mean()), float(by_rank.amin(0).mean())
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = parser_for(__doc__, "gpt/25m", (2, 3), nproc=2).parse_args(argv)
+    table = []
+    with Arena() as arena:
+        for config in configs_of(arguments):
+            step, *parts = arena.run(ZEROTRAIN, seconds_per_step, config, arguments.nproc)
+            shares = [f"{part * 1e3:.1f} ms, {part / step:.1%}" for part in parts]
+            table.append([config.engine.backend, config.engine.zero, f"{step * 1e3:,.0f}", *shares])
+    print_table(["Backend", "Stage", "Step, ms", "With waiting for the other ranks", "On the last to arrive"], table)
+
+
+if __name__ == "__main__":
+    main()
