@@ -75,8 +75,8 @@ def runs_of(names, ranks=2, half=False, how=""):
 
 
 @pytest.fixture(scope="session")
-def trained(request, tmp_path_factory):
-    selected = [item.callspec.params for item in request.session.items if "trained" in item.fixturenames]
+def habit_run(request, tmp_path_factory):
+    selected = [item.callspec.params for item in request.session.items if "habit_run" in item.fixturenames]
 
     @functools.cache
     def launch(backend, ranks):
@@ -108,39 +108,39 @@ def assert_as_plain(ours, name):
 
 
 @runs_of(HABITS)
-def test_a_habit_trains_as_in_plain_torch(trained, backend, ranks, word):
-    ours, name = trained(backend, ranks, word), word.split(":")[1]
+def test_a_habit_trains_as_in_plain_torch(habit_run, backend, ranks, word):
+    ours, name = habit_run(backend, ranks, word), word.split(":")[1]
     assert_as_plain(ours, name)
     expected = ["Left in eval mode, as built: teacher. Call train() on the model to change that."]
     assert ours["notes"] == expected * (name == "EvalTeacher")
 
 
 @runs_of(["OwnSyncNorm", "MomentumTeacher", "Rescaled", "Clamped"], ranks=1)
-def test_one_rank_is_no_different(trained, backend, ranks, word):
-    assert_as_plain(trained(backend, ranks, word), word.split(":")[1])
+def test_one_rank_is_no_different(habit_run, backend, ranks, word):
+    assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 
 @runs_of(["WeightNorms", "Penalty", "GradientHooks", "KeptReferences", "CompiledBlocks"], half=True)
-def test_half_weights_stay_near_plain_autocast(trained, backend, ranks, word):
-    ours, (losses, _, state) = trained(backend, ranks, word), plain_run(word.split(":")[1], autocast=True)
+def test_half_weights_stay_near_plain_autocast(habit_run, backend, ranks, word):
+    ours, (losses, _, state) = habit_run(backend, ranks, word), plain_run(word.split(":")[1], autocast=True)
     assert ours["losses"] == pytest.approx(losses, rel=0.03, abs=0.01) and ours["graphs"] <= 2
     torch.testing.assert_close(ours["states"][0], dict(state), atol=0.03, rtol=0)
 
 
 @runs_of(["CompiledBlocks", "CompiledAndRecomputed"])
-def test_like_blocks_share_one_graph_for_training_and_one_for_evaluation(trained, backend, ranks, word):
-    ours = trained(backend, ranks, word)
+def test_like_blocks_share_one_graph_for_training_and_one_for_evaluation(habit_run, backend, ranks, word):
+    ours = habit_run(backend, ranks, word)
     assert (ours["graphs"], ours["breaks"]) == (2, 0)
 
 
 @runs_of(["CompiledBlocks", "CompiledAndRecomputed"], how=":inductor")
-def test_torchs_default_compiler_gives_the_same(trained, backend, ranks, word):
-    assert_as_plain(trained(backend, ranks, word), word.split(":")[1])
+def test_torchs_default_compiler_gives_the_same(habit_run, backend, ranks, word):
+    assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 
 @runs_of(REFUSED)
-def test_what_cannot_be_right_is_refused_by_name_on_every_rank(trained, backend, ranks, word):
-    ours, (zero, name) = trained(backend, ranks, word), word.split(":")
+def test_what_cannot_be_right_is_refused_by_name_on_every_rank(habit_run, backend, ranks, word):
+    ours, (zero, name) = habit_run(backend, ranks, word), word.split(":")
     if hasattr(REFUSED[name], "fine_if_whole") and not support.gathers_weights(EngineConfig(backend, int(zero))):
         assert_as_plain(ours, name)
     else:

@@ -8,12 +8,13 @@ bracket the body in the backward pass as well.
 
 import functools
 from collections.abc import Callable, Container
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import nn
 
-from zerotrain.errors import InputError
+from zerotrain.engines.gating import refusals
+from zerotrain.engines.gating.lockstep import Lockstep
 
 _FIRST_PRIORITY = 2**62
 
@@ -21,14 +22,6 @@ _FIRST_PRIORITY = 2**62
 def in_backward() -> bool:
     """Whether this forward call is a replay, made by the backward pass."""
     return torch._C._current_graph_task_id() != -1
-
-
-def refuse_inner_backward(name: str, *_gradient: Any) -> NoReturn:
-    raise InputError(
-        f"{name} is used in a backward pass of the model's own, whose gradients no engine can reduce. "
-        "Give torch.utils.checkpoint use_reentrant=False, name the module in engine.recompute in place of a "
-        "hand-written checkpoint, and inside forward call torch.autograd.grad in place of backward."
-    )
 
 
 def _ignore(_gate: "Gate") -> None:
@@ -48,7 +41,7 @@ class Gate(nn.Module):
         self.frozen: Container[str] = ()
         # What the model has written into its weights, by name. The engine's shards get it only with the step.
         self.written: dict[str, torch.Tensor] = {}
-        self.is_lending = False
+        self.lockstep: Lockstep | None = None
         self.body: Callable[[torch.Tensor], torch.Tensor] | None = None
         # The tensors that the model may compute with, while the engine has them whole.
         self.visible: dict[str, torch.Tensor] | None = None
@@ -102,8 +95,8 @@ class Open(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: torch.Tensor, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
-        if ctx.gate.is_lending:
-            refuse_inner_backward(ctx.gate.name or ctx.gate.names[0])
+        if ctx.gate.lockstep and ctx.gate.lockstep.running:
+            refusals.inner_backward(ctx.gate.name or ctx.gate.names[0])
         ctx.gate.visible = None
         ctx.gate.on_close(ctx.gate)
         filled = [
@@ -156,7 +149,7 @@ class _ReplayWeights(dict[str, torch.Tensor]):
     def __missing__(self, name: str) -> torch.Tensor:
         weight = _alias(self.parameters[name], self.shapes[name])
         if name not in self.frozen:
-            weight.requires_grad_().register_hook(functools.partial(refuse_inner_backward, name))
+            weight.requires_grad_().register_hook(functools.partial(refusals.inner_backward, name))
         return weight
 
 

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerotrain.engines.gating import refusals
 from zerotrain.engines.gating.faces import Parameters, twin_of
-from zerotrain.engines.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward, refuse_inner_backward
+from zerotrain.engines.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.gating.guests import Resident
 from zerotrain.engines.gating.lending import Lending
 from zerotrain.engines.gating.passes import WholePasses, Work
 from zerotrain.engines.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
 from zerotrain.engines.gating.units import Unit, group_parameters, unit_name
-from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 
 
@@ -55,7 +55,7 @@ class GatheredPasses(WholePasses):
         self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
         self.root.units.extend(self._gates)
         for gate in self.root.all_gates():
-            gate.written = self._written
+            gate.written, gate.lockstep = self._written, self.lockstep
         self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
         self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
         actions: list[Any] = [self._open_unit, self._close_unit] if self._gates else []
@@ -86,10 +86,7 @@ class GatheredPasses(WholePasses):
             if hasattr(end, "gate"):
                 self.used.add(end.gate.names[output])
             elif name := self._names.get(id(end.variable)):
-                raise InputError(
-                    f"The model gives a reference that it kept to {name} to an autograd function or to scripted code, "
-                    "which cannot gather it. Read it from its module in each forward, or use engine.zero=1."
-                )
+                refusals.hidden_reference(name)
         return Close.apply(self.root, loss, self.lockstep.token)
 
     def _start_afresh(self) -> None:
@@ -104,8 +101,6 @@ class GatheredPasses(WholePasses):
 
     def _in_root(self, token: torch.Tensor, work: Work) -> Any:
         self._lend(self.root, token)
-        for gate in self.root.all_gates():
-            gate.is_lending = True
         try:
             result = work()
             self._notice_thaw()
@@ -120,8 +115,6 @@ class GatheredPasses(WholePasses):
             self._lending.take_back(self.root.names)
             self._lending.end()
             self._start_afresh()
-            for gate in self.root.all_gates():
-                gate.is_lending = False
         self._take_back(self.root)
         return result
 
@@ -161,15 +154,12 @@ class GatheredPasses(WholePasses):
         gate = self._gates[unit]
         if self._replaying() and gate.visible is None:
             if builds_a_graph_of_its_own():
-                refuse_inner_backward(gate.name)
-            raise InputError(
-                f"{gate.name} is recomputed in the backward pass from outside its own unit, when its weights are not "
-                "gathered. Name a module around both in engine.units, or set engine.units=[]."
-            )
+                refusals.inner_backward(gate.name)
+            refusals.replay_outside(gate.name)
         if self._replaying():
             return work()
         if not self.lockstep.running:
-            raise InputError(f"{gate.name} is sharded, so it runs only inside the engine's forward or predict.")
+            refusals.between_passes(gate.name)
         if (region := checkpoint_region()) is not self._region:
             self._region, self._replayed = region, []
         if region and unit not in self._replayed:
@@ -179,12 +169,8 @@ class GatheredPasses(WholePasses):
             with (opening := self._openings[unit]).saving_by_reference():
                 return opening.apart(work())
         except RuntimeError as error:
-            if "functorch" not in str(error) and "torch.func" not in str(error):
-                raise
-            raise InputError(
-                f"{gate.name} is gathered where torch.func's transforms run. Use torch.autograd.grad there, "
-                "or set engine.units=[] or engine.zero=1."
-            ) from error
+            refusals.if_from_torch_func(error, gate.name)
+            raise
         finally:
             self._need(self._entered[:-1])
 
@@ -231,7 +217,7 @@ class GatheredPasses(WholePasses):
         gate: Any = self.root if unit is None else self._gates[unit]
         if self._replaying():
             if builds_a_graph_of_its_own() and name not in gate.frozen:
-                refuse_inner_backward(name)
+                refusals.inner_backward(name)
             if unit is None and gate.visible is None:
                 return None
             return gate.visible[name] if unit is None else self._inside(unit, lambda: gate.visible[name])

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerotrain.engines.gating import refusals
 from zerotrain.engines.gating.flags import flagged, stood_in_for
-from zerotrain.engines.gating.gates import Close, Gate, refuse_inner_backward
+from zerotrain.engines.gating.gates import Close, Gate
 from zerotrain.engines.gating.gradient_order import settle_order
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.gating.guests import Resident
@@ -78,7 +79,7 @@ class WholePasses:
 
     def _arrived(self, parameter: Any) -> None:
         if torch._C._current_graph_task_id() != self._task:
-            refuse_inner_backward(self._names[id(parameter)])
+            refusals.inner_backward(self._names[id(parameter)])
         if parameter.grad is not None and parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
 
