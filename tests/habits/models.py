@@ -358,6 +358,11 @@ class CompiledInPart(Base):
         self.b.compile(backend="aot_eager")
 
 
+class CompiledAroundSyncNorm(OwnSyncNorm):
+    def build(self):
+        self.norm = _compiled(nn.Sequential(nn.Linear(WIDTH, WIDTH, bias=False), nn.SyncBatchNorm(WIDTH), nn.Tanh()))
+
+
 class CompiledMethod(Base):
     @_compiled
     def middle(self, hidden, batch):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import sys
 
 import pytest
@@ -10,14 +11,14 @@ from torch import nn
 
 from tests.habits.models import BATCH, HABITS, SAMPLES, Samples
 from tests.habits.refused import REFUSED
-from tests.habits.runner import EVALUATED_AT, EVERY, SGD, STEPS, values_of
+from tests.habits.runner import EVALUATED_AT, EVERY, SGD, STEPS
 from tests.launch import run
-from zerotrain.config.resolving import check_config
+from tests.simulated_gpu.support import needs_simulator, simulated
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 
 # Each way of holding the weights, and each engine that gathers them.
-_QUICK, _IN_CI = [("deepspeed", 2), ("torch", 3)], [("torch", 0), ("deepspeed", 3), ("colossalai", 3)]
+_QUICK, _IN_CI = [("torch", 1), ("torch", 3)], [("deepspeed", 2), ("deepspeed", 3), ("colossalai", 3)]
 
 
 @functools.cache
@@ -30,8 +31,8 @@ def plain_run(name, autocast=False):
     def built():
         torch.manual_seed(0)
         model = EVERY[name]()
-        if name == "OwnSyncNorm":
-            model.norm.__class__ = nn.BatchNorm1d
+        for norm in (module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)):
+            norm.__class__ = nn.BatchNorm1d
         return model.train() if name == "ArrivesInEval" else model
 
     model, losses, scores = built(), [], []
@@ -58,20 +59,22 @@ def _copy_of(model):
     return copy.deepcopy(model, {id(value): value.detach() for value in computed})
 
 
-def runs_of(names, ranks=2, half=False, how=""):
-    found = []
-    for backend in support.BACKENDS:
-        for zero in support.STAGES:
-            marks = [pytest.mark.slow] * ((backend, zero) not in _QUICK) + [pytest.mark.ci] * (
-                (backend, zero) in _IN_CI
-            )
-            marks = [pytest.mark.slow] if how else marks
-            for name in names:
-                engine = check_config(values_of(name, backend=backend, zero=zero)).engine
-                if not support.refusal(EngineConfig(backend, zero, "bf16", True) if half else engine):
-                    word = f"{zero}:{name}" + ":half" * half + how
-                    found.append(pytest.param(backend, ranks, word, marks=marks, id=f"{backend}-{ranks}-{word}"))
-    return pytest.mark.parametrize(("backend", "ranks", "word"), found)
+def _marks(backend, zero, ranks, how):
+    """What is left to `make test-slow` differs from the rest only in the engine, the compiler or the rank count."""
+    if ranks == "simulated" or how == ":inductor" or (ranks == 1 and (backend, zero) != ("deepspeed", 3)):
+        return [pytest.mark.slow] + [needs_simulator] * (ranks == "simulated")
+    return [] if (backend, zero) in _QUICK else [pytest.mark.slow] + [pytest.mark.ci] * ((backend, zero) in _IN_CI)
+
+
+def runs_of(names, ranks=2, how=""):
+    return pytest.mark.parametrize(
+        ("backend", "ranks", "word"),
+        [
+            pytest.param(backend, ranks, f"{zero}:{name}{how}", marks=_marks(backend, zero, ranks, how))
+            for backend, zero, name in itertools.product(support.BACKENDS, support.STAGES, names)
+            if "half" not in f"{name.lower()}{how}" or not support.refusal(EngineConfig(backend, zero, "bf16", True))
+        ],
+    )
 
 
 @pytest.fixture(scope="session")
@@ -83,7 +86,8 @@ def habit_run(request, tmp_path_factory):
         words = dict.fromkeys(case["word"] for case in selected if (case["backend"], case["ranks"]) == (backend, ranks))
         out = tmp_path_factory.mktemp("habits")
         try:
-            run(sys.executable, "-m", "tests.habits.runner", backend, ranks, out, *words)
+            python = functools.partial(simulated, 2) if ranks == "simulated" else functools.partial(run, sys.executable)
+            python("-m", "tests.habits.runner", backend, 2 if ranks == "simulated" else ranks, out, *words)
         except Exception as error:
             return {word: dict(crash=str(error)[-3000:]) for word in words}
         return torch.load(out / "results.pt")
@@ -120,7 +124,7 @@ def test_one_rank_is_no_different(habit_run, backend, ranks, word):
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 
-@runs_of(["WeightNorms", "Penalty", "GradientHooks", "KeptReferences", "CompiledBlocks"], half=True)
+@runs_of(["WeightNorms", "Penalty", "GradientHooks", "KeptReferences", "CompiledBlocks"], how=":half")
 def test_half_weights_stay_near_plain_autocast(habit_run, backend, ranks, word):
     ours, (losses, _, state) = habit_run(backend, ranks, word), plain_run(word.split(":")[1], autocast=True)
     assert ours["losses"] == pytest.approx(losses, rel=0.03, abs=0.01) and ours["graphs"] <= 2
@@ -135,6 +139,11 @@ def test_like_blocks_share_one_graph_for_training_and_one_for_evaluation(habit_r
 
 @runs_of(["CompiledBlocks", "CompiledAndRecomputed"], how=":inductor")
 def test_torchs_default_compiler_gives_the_same(habit_run, backend, ranks, word):
+    assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
+
+
+@runs_of([name for name in HABITS if "Compiled" not in name], ranks="simulated")
+def test_simulated_gpus_give_the_same_with_no_hazard(habit_run, backend, ranks, word):
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 

@@ -1,11 +1,12 @@
 """Builds the user's model and hands it to an engine."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import EmaConfig, EngineConfig, OptimizerConfig
 from zerotrain.engines import support
@@ -56,9 +57,7 @@ def open_engine(
     done = transform(model, config, compilers)
     placement = Placement(model, config, done.lockstep, done.units)
     check_frozen(placement.too_wide)
-    if in_eval:
-        names = ", ".join(in_eval[:3]) + f" and {len(in_eval) - 3} more" * (len(in_eval) > 3)
-        placement.notes.append(f"Left in eval mode, as built: {names}. Call train() on the model to change that.")
+    placement.notes += _notes(model, in_eval, done.synchronised)
     every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
     average = Average(ema.decay) if ema else None
     state = State(model, entries, placement, Rules(settings, placement, every_name), average)
@@ -72,6 +71,15 @@ def open_engine(
         slots = {name: kept.slots for name, kept in earlier.items()}
         take_rest(state, LiveSource(slots, {name: kept.record for name, kept in earlier.items()}))
     return Engine(model, Buffers(model, done.synchronised, config.accumulate, placement.note), state, ema)
+
+
+def _notes(model: nn.Module, in_eval: list[str], synchronised: set[nn.Module]) -> Iterator[str]:
+    if in_eval:
+        names = ", ".join(in_eval[:3]) + f" and {len(in_eval) - 3} more" * (len(in_eval) > 3)
+        yield f"Left in eval mode, as built: {names}. Call train() on the model to change that."
+    apart = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training and m not in synchronised]
+    if apart and ranks.size() > 1:
+        yield "BatchNorm sees each rank's samples alone, so the result depends on their number. See engine.sync_bn."
 
 
 def _check_scripted(model: nn.Module, config: EngineConfig) -> None:
