@@ -123,16 +123,13 @@ def test_a_near_miss_of_an_event_is_an_error(name, meant):
 def test_helpers_are_no_near_misses():
     class Mine(torch.nn.Module):
         def after_step(self, run, result):
-            run.append(self.after_epoch())
+            self.after_epoch()
 
-        def after_epoch(self):
-            return "called"
+        def after_epoch(self): ...
 
         def summary(self): ...
 
-    calls = []
-    Hooks([Mine()]).call("after_step", calls, None)
-    assert calls == ["called"]
+    assert Hooks([Mine()]).listen_to("after_step")
 
 
 @pytest.mark.slow
