@@ -18,6 +18,8 @@ _WITHOUT_VALUES = {
     *("__get__", "__set__", "__delete__", "__len__", "__repr__", "__dir__", "size", "dim", "ndimension", "numel"),
     *("nelement", "element_size", "is_floating_point", "is_complex", "get_device", "requires_grad_", "retain_grad"),
     *("register_hook", "register_post_accumulate_grad_hook", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    # Tools that measure memory ask every tensor for this.
+    "untyped_storage",
 }
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 # By a face's id, the engine's method that gives its weights.
