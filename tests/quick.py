@@ -3,6 +3,7 @@
 That takes a fraction of a second, where a fresh interpreter takes up to fifteen.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -19,12 +20,21 @@ from zerotrain.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _ENGINES = [] if GPUS else ["zerotrain.engines.deepspeed.adapters", "zerotrain.engines.colossalai.adapters"]
+_COMMON = ["training.start", "engines.torch.adapters", "config.reader", "cli.options", "memory.budget"]
 _CONTEXT.set_forkserver_preload(
-    [__name__, "zerotrain.training.start", "zerotrain.engines.torch.adapters", "torch.utils.tensorboard", *_ENGINES]
+    [
+        __name__,
+        *(f"zerotrain.{name}" for name in _COMMON),
+        "torch.utils.tensorboard",
+        "torch._inductor.config",
+        *_ENGINES,
+    ]
 )
 
 
 def _child(words, cwd, variables, output, prepare):
+    # Each full collection would otherwise walk the million objects of the imports.
+    gc.freeze()
     os.setpgid(0, 0)
     os.chdir(cwd)
     os.environ.clear()

@@ -14,6 +14,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import gc
 import itertools
 import sys
 import traceback
@@ -107,6 +108,8 @@ def run_case(backend, folder, zero, name, moved_from=None):
 def run_cases(arguments, launched):
     results = {}
     for word in arguments.cases:
+        # Each full collection would otherwise walk the million objects of the imports.
+        gc.freeze()
         try:
             results[word] = run_case(launched.engine.backend, arguments.out, *word.split(":", 2))
         except Exception as error:

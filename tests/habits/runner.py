@@ -6,6 +6,7 @@ python -m tests.habits.runner deepspeed 2 OUT 3:MomentumTeacher 2:Lazy
 import argparse
 import contextlib
 import functools
+import gc
 import itertools
 import sys
 import traceback
@@ -86,6 +87,7 @@ def run_case(backend, out, word):
 
 
 def run_cases(arguments, _config):
+    gc.freeze()
     results = {word: run_case(arguments.backend, arguments.out, word) for word in arguments.cases}
     if ranks.rank() == 0:
         torch.save(results, arguments.out / "results.pt")

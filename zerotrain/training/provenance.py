@@ -1,7 +1,6 @@
 """Keeps what it takes to tell later what ran. People share run folders, so secrets stay out."""
 
 import importlib.metadata
-import inspect
 import itertools
 import os
 import platform
@@ -11,7 +10,9 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from inspect import getattr_static
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
@@ -146,11 +147,12 @@ def _source_files(roots: list[Path], objects: Iterable[Any]) -> dict[str, Path]:
     defining = {type(item).__module__ for item in objects}
     files = {}
     for name, module in list(sys.modules.items()):
-        file = inspect.getattr_static(module, "__file__", None)
-        if not isinstance(file, str) or not file.endswith(".py") or not Path(file).is_absolute():
+        # A lazy module would import itself if it were asked, and the careful way is slow for thousands.
+        file = vars(module).get("__file__") if type(module) is ModuleType else getattr_static(module, "__file__", None)
+        if not isinstance(file, str) or not file.endswith(".py"):
             continue
         installed = "site-packages" in file or file.startswith((sys.base_prefix + "/lib", str(_PACKAGE)))
         is_own = not installed and any(Path(file).is_relative_to(root) for root in roots)
-        if (is_own or name in defining) and Path(file).is_file():
+        if (is_own or name in defining) and Path(file).is_absolute() and Path(file).is_file():
             files[name] = Path(file)
     return files

@@ -20,8 +20,8 @@ def connect(setup: Setup) -> dict[str, Any]:
     """Let DeepSpeed use the job's process group, and return its checked config."""
     if not devices.on_gpu():
         # Its shared-memory collective is no faster than gloo, and leaves 66 MiB per rank in /dev/shm.
-        # Replacing the table, and not editing it, also spares seconds of probing every op.
-        patch(deepspeed.ops, "__compatible_ops__", {"deepspeed_shm_comm": False})
+        # Merely reading its table of ops would spend seconds on probing each.
+        patch(deepspeed.ops, "_probe_compatible_ops", lambda: {"deepspeed_shm_comm": False})
         # It refuses fp16 weights unless oneDNN has fp16 kernels, but torch has portable ones.
         patch(get_accelerator(), "is_fp16_supported", lambda: True)
     deepspeed.init_distributed()
