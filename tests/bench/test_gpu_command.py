@@ -42,6 +42,7 @@ def test_a_row_that_raises_crashes_or_hangs_does_not_end_the_table(capsys):
     assert table.ending == "2 of 4 rows failed, 1 of 4 rows cut short by the time budget"
 
 
+@pytest.mark.slow
 def test_an_engine_that_fails_leaves_the_other_rows_and_parts(tmp_path):
     # With no compiler and no built kernel, bare DeepSpeed cannot run.
     variables = {"CXX": "no-such-compiler", "ZEROTRAIN_CACHE": str(tmp_path), "TMPDIR": str(tmp_path)}

@@ -8,7 +8,7 @@ from tests.engines.models import count_calls
 from zerotrain.engines.support import BACKENDS
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [pytest.param(b, marks=[pytest.mark.slow] * (b != "torch")) for b in BACKENDS])
 def test_calls_grow_with_the_number_of_tensors_and_no_faster(project, backend):
     def calls(tensors):
         project.configure({"model": dict(type="tests.engines.models:Chain", tensors=tensors), "engine.units": None})

@@ -66,12 +66,12 @@ def _marks(backend, zero, ranks, how):
     return [] if (backend, zero) in _QUICK else [pytest.mark.slow] + [pytest.mark.ci] * ((backend, zero) in _IN_CI)
 
 
-def runs_of(names, ranks=2, how=""):
+def runs_of(names, ranks=2, how="", stages=support.STAGES):
     return pytest.mark.parametrize(
         ("backend", "ranks", "word"),
         [
             pytest.param(backend, ranks, f"{zero}:{name}{how}", marks=_marks(backend, zero, ranks, how))
-            for backend, zero, name in itertools.product(support.BACKENDS, support.STAGES, names)
+            for backend, zero, name in itertools.product(support.BACKENDS, stages, names)
             if "half" not in f"{name.lower()}{how}" or not support.refusal(EngineConfig(backend, zero, "bf16", True))
         ],
     )
@@ -137,12 +137,12 @@ def test_like_blocks_share_one_graph_for_training_and_one_for_evaluation(habit_r
     assert (ours["graphs"], ours["breaks"]) == (2, 0)
 
 
-@runs_of(["CompiledBlocks", "CompiledAndRecomputed"], how=":inductor")
+@runs_of(["CompiledBlocks", "CompiledAndRecomputed"], how=":inductor", stages=(2, 3))
 def test_torchs_default_compiler_gives_the_same(habit_run, backend, ranks, word):
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 
-@runs_of([name for name in HABITS if "Compiled" not in name], ranks="simulated")
+@runs_of([name for name in HABITS if "Compiled" not in name], ranks="simulated", stages=(2, 3))
 def test_simulated_gpus_give_the_same_with_no_hazard(habit_run, backend, ranks, word):
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 

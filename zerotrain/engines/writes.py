@@ -64,7 +64,14 @@ class Writes:
     def borrow(self, name: str) -> torch.Tensor:
         """A sharded weight, between passes. Ranks that do not ask for it serve when they come to `meet`."""
         while name not in self._borrowed:
-            self._lend(ranks.side_vote(self._names.index(name), False, True)[0])
+            try:
+                asked = ranks.side_vote(self._names.index(name), False, True)[0]
+            except RuntimeError as error:
+                raise InputError(
+                    f"{name} is sharded, and was read here after the other ranks had gone on without the engine. "
+                    "Call engine.state_dict() on all ranks, and use that."
+                ) from error
+            self._lend(asked)
         return self._borrowed[name][0]
 
     def meet(self, last: bool = False) -> None:

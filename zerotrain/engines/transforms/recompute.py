@@ -63,7 +63,7 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
 
     # torch would rewind its own generators only.
     output = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-    if _stamps(modules) != stamps:
+    if any(stamp(weight) != before for weight, before in stamps):
         raise InputError(
             f"engine.recompute: {name} writes into its own weights, which a replay would do again. "
             "Write them outside that module, or do not recompute it."
@@ -71,8 +71,8 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
     return output
 
 
-def _stamps(modules: list[nn.Module]) -> list[int]:
-    return [stamp(weight) for module in modules for _, weight in module._parameters.items() if weight is not None]
+def _stamps(modules: list[nn.Module]) -> list[tuple[torch.Tensor, int]]:
+    return [(w, stamp(w)) for module in modules for _, w in module._parameters.items() if w is not None]
 
 
 class _Moment(NamedTuple):
