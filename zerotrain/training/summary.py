@@ -81,9 +81,9 @@ def say_what_is_optimised(engine: Engine, outcome: Outcome) -> None:
     if len(names) > 1:
         logged = ", ".join(name for name in names if name not in summed)
         optimised = " + ".join(name for name in names if name in summed)
-        log.info(
-            f"Optimising {optimised}." + f" Only logged: {logged}." * bool(logged) + " train.loss can change that."
-        )
+        # An entry called "loss" is usually meant to be the only one.
+        say = log.warning if "loss" in summed and len(summed) > 1 else log.info
+        say(f"Optimising {optimised}." + f" Only logged: {logged}." * bool(logged) + " train.loss can change that.")
 
 
 def _many(count: int, noun: str) -> str:
