@@ -142,8 +142,9 @@ def test_torchs_default_compiler_gives_the_same(habit_run, backend, ranks, word)
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 
-@runs_of([name for name in HABITS if "Compiled" not in name], ranks="simulated", stages=(2, 3))
+@runs_of([name for name in HABITS if not name.startswith(("Compiled", "Sparse"))], ranks="simulated", stages=(2, 3))
 def test_simulated_gpus_give_the_same_with_no_hazard(habit_run, backend, ranks, word):
+    """The simulated device has neither sparse tensors nor a compiler."""
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 

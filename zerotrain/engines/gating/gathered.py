@@ -13,7 +13,7 @@ from zerotrain.engines.gating.faces import Parameters, twin_of
 from zerotrain.engines.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.gating.guests import Resident
-from zerotrain.engines.gating.lending import Lending
+from zerotrain.engines.gating.lending import Lending, as_lent
 from zerotrain.engines.gating.passes import WholePasses, Work
 from zerotrain.engines.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
 from zerotrain.engines.gating.units import Unit, group_parameters, unit_name
@@ -218,9 +218,8 @@ class GatheredPasses(WholePasses):
         if self._replaying():
             if builds_a_graph_of_its_own() and name not in gate.frozen:
                 refusals.inner_backward(name)
-            if unit is None and gate.visible is None:
-                return None
-            return gate.visible[name] if unit is None else self._inside(unit, lambda: gate.visible[name])
+            weights = gate.visible if unit is None else self._inside(unit, lambda: gate.visible)
+            return None if weights is None else as_lent(weights[name], self.faces[name])
         if not self.lockstep.running:
             return None
         if unit is None or (unit in self._entered and not in_backward()):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -40,7 +41,9 @@ def keep_fp32(model: nn.Module, config: EngineConfig) -> None:
     inside = {child for module in kept for child in module.modules()}
     for module in modules.values():
         if config.half_weights and (module in inside or isinstance(module, _FP32_WEIGHTS)):
-            module.forward = functools.partial(_with_fp32_weights, module, module.forward)
+            # A compiler makes a graph for each partial, but one for all like modules that have this method.
+            wrapped = functools.partial(_with_fp32_weights, module, module.forward)
+            module.forward = wrapped if "forward" in vars(module) else MethodType(_own_forward_in_fp32, module)
         # The older kind of weight norm and spectral norm is a hook.
         for key, hook in module._forward_pre_hooks.items() if config.half_weights else ():
             if isinstance(hook, WeightNorm | SpectralNorm):
@@ -61,6 +64,10 @@ def _without_autocast(forward: Callable[..., Any], /, *args: Any, **kwargs: Any)
     args, kwargs = map_tensors((args, kwargs), _widened, in_place=True)
     with torch.autocast(devices.current().type, enabled=False):
         return forward(*args, **kwargs)
+
+
+def _own_forward_in_fp32(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _with_fp32_weights(self, type(self).forward, self, *args, **kwargs)
 
 
 def _with_fp32_weights(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
