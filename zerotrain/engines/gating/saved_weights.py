@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 # torch 2.5 cannot tell.
@@ -46,7 +47,9 @@ class Opening:
     def __init__(
         self, node: Any, parameters: Sequence[torch.Tensor], copy_of: Callable[[int], torch.Tensor | None]
     ) -> None:
-        self._node, self._parameters, self._copy_of = id(node), parameters, copy_of
+        self._node, self._parameters, self._copy_of = node, parameters, copy_of
+        # A unit may be closed while its module runs. These free its memory, but let no other tensor take its identity.
+        self._reserved = [StorageWeakRef(_storage(parameter)) for parameter in parameters]
         self._by_memory: dict[int, list[tuple[int, int]]] = {}
         for i, parameter in enumerate(parameters):
             self._by_memory.setdefault(_memory(parameter), []).append((int(parameter.storage_offset()), i))
@@ -84,7 +87,7 @@ class Opening:
         base: Any = tensor if tensor._base is None else tensor._base
         if type(base.grad_fn).__name__ == "ToCopyBackward0" and base.is_contiguous():
             node, i = base.grad_fn.next_functions[0]
-            if id(node) == self._node and tensor.device == self._parameters[i].device:
+            if node is not None and node is self._node and tensor.device == self._parameters[i].device:
                 return i, tensor.storage_offset() - base.storage_offset()
         return None
 
@@ -103,6 +106,10 @@ class Opening:
         return tensor
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def _storage(tensor: torch.Tensor) -> Any:
     with torch._C.DisableTorchFunctionSubclass():
-        return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else 0
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return 0 if (storage := _storage(tensor)) is None else storage._cdata
