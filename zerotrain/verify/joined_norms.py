@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from zerotrain.moments import Moments
 from zerotrain.runtime import seeds
 
 
@@ -70,7 +71,13 @@ class JoinedNorms:
         self._turn.notify_all()
 
 
-def _normalise(layer: _BatchNorm, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+def _normalise(layer: _BatchNorm, inputs: list[Any]) -> list[Any]:
+    if isinstance(inputs[0], Moments):
+        values = sum(x.values for x in inputs)
+        with torch.enable_grad():
+            mean = sum(x.mean * (x.values / max(values, 1)) for x in inputs)
+            variance = sum((x.variance + (x.mean - mean) ** 2) * (x.values / max(values, 1)) for x in inputs)
+            return [_BatchNorm.forward(layer, Moments(mean, variance, values))] * len(inputs)  # type: ignore[arg-type]
     rows = [x.transpose(0, 1).flatten(1) for x in inputs]
     count = 1 if layer.num_batches_tracked is None else int(layer.num_batches_tracked.add_(1))
     rate = 1 / count if layer.momentum is None else layer.momentum

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from zerotrain.engines.transforms.sync_bn import SYNC_NODE
+from zerotrain.engines.transforms.sync_nodes import SYNC_NODES
 
 # A node, the leaf or the gate that it takes an input from, and which of that one's outputs it is.
 Edge = tuple[Any, Any, int]
@@ -28,7 +28,7 @@ class Graph:
                 continue
             seen.add(node)
             kind, inputs = type(node).__name__, node.next_functions
-            if kind == SYNC_NODE:
+            if kind in SYNC_NODES:
                 self.collectives.append(node._sequence_nr())
                 chain.append(inputs[0][0])
                 inputs = inputs[1:]

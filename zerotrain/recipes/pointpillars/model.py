@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zerotrain.errors import InputError
+from zerotrain.perception.layers import SparseImage
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
 from zerotrain.perception.ops.no_wait import constant
 from zerotrain.perception.ops.pillars import Pillars, grid_shape, make_pillars
 from zerotrain.recipes.pointpillars.anchors import KINDS, YAWS, decode, make_anchors, match
 from zerotrain.recipes.pointpillars.losses import frame_losses
-from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs, Backbone, Head, PillarEncoder
+from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs, Backbone, Head, pillar_encoder
 
 _BOXES_BEFORE_NMS = 4096
 
@@ -22,7 +23,7 @@ _BOXES_BEFORE_NMS = 4096
 class PointPillars(nn.Module):
     """Takes batches of `Kitti` or `SyntheticKitti` with the same `classes`. No weight depends on the grid.
 
-    `encoder` sees raw coordinates, so list it in `engine.keep_fp32`.
+    `encoder` sees raw coordinates and computes in fp32. List it in `engine.keep_fp32`, so that it never uses TF32.
     """
 
     def __init__(
@@ -46,7 +47,7 @@ class PointPillars(nn.Module):
         self.grid = _checked_grid(point_range, pillar_size)
         self.points_per_pillar, self.train_pillars, self.test_pillars = points_per_pillar, train_pillars, test_pillars
         self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
-        self.encoder = PillarEncoder(norm_momentum)
+        self.encoder = pillar_encoder(norm_momentum)
         self.backbone = Backbone(norm_momentum)
         self.head = Head(len(classes), anchors_per_cell=len(classes) * len(YAWS))
 
@@ -78,15 +79,12 @@ class PointPillars(nn.Module):
     def _outputs(self, clouds: Sequence[Tensor]) -> list[AnchorOutputs]:
         return self.head(self.backbone(self._image(clouds)))
 
-    def _image(self, clouds: Sequence[Tensor]) -> Tensor:
+    def _image(self, clouds: Sequence[Tensor]) -> SparseImage:
         limit = self.train_pillars if self.training else self.test_pillars
         points, sizes = torch.cat([cloud.float() for cloud in clouds]), [len(cloud) for cloud in clouds]
         pillars = make_pillars(points, self.point_range, self.pillar_size, self.points_per_pillar, limit, sizes)
-        encoded = self.encoder(self._describe(pillars))
-        (width, height), (x, y) = self.grid, pillars.cells.unbind(dim=1)
-        image = encoded.new_zeros(len(clouds), encoded.shape[1], height, width)
-        image[pillars.clouds, :, y, x] = encoded
-        return image
+        places = torch.cat([pillars.clouds[:, None], pillars.cells.flip(1)], dim=1)
+        return SparseImage(self.encoder(self._describe(pillars)), places, len(clouds), self.grid[1], self.grid[0])
 
     def _describe(self, pillars: Pillars) -> Tensor:
         """Each point's four values, then its offsets from its pillar's mean and from its pillar's centre."""

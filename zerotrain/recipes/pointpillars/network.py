@@ -2,9 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from zerotrain.perception.layers import (
+    NormedConvolutions,
+    SlotPool,
+    SparseImage,
+    Upsampled,
+    Upsampling,
+    project_joined,
+)
 
 _EPS = 1e-3
 _CLASS_PRIOR = 0.01
@@ -16,46 +26,29 @@ PILLAR_WIDTH = 64
 DEEPEST_STRIDE = 2 ** len(_STAGES)
 
 
-class PillarEncoder(nn.Module):
+def pillar_encoder(momentum: float) -> SlotPool:
     """From described points (P, slots, 10) to one vector per pillar. Empty slots take part, as published."""
-
-    def __init__(self, momentum: float) -> None:
-        super().__init__()
-        self.linear = nn.Linear(10, PILLAR_WIDTH, bias=False)
-        self.norm = nn.BatchNorm1d(PILLAR_WIDTH, _EPS, momentum)
-
-    def forward(self, points: Tensor) -> Tensor:
-        encoded = self.norm(self.linear(points.flatten(0, 1))).unflatten(0, points.shape[:2])
-        return encoded.max(dim=1).values.relu()
+    return SlotPool(10, PILLAR_WIDTH, _EPS, momentum)
 
 
 class Backbone(nn.Module):
-    """Gives 384 channels at half the resolution of its input."""
+    """Gives three maps of 128 channels, at half the resolution of its input."""
 
     def __init__(self, momentum: float) -> None:
         super().__init__()
-
-        def normed(layer: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
-            return [layer, nn.BatchNorm2d(layer.out_channels, _EPS, momentum), nn.ReLU(inplace=True)]
-
         self.stages, self.ups = nn.ModuleList(), nn.ModuleList()
         before = PILLAR_WIDTH
         for depth, (width, more) in enumerate(_STAGES):
-            layers = normed(nn.Conv2d(before, width, 3, stride=2, padding=1, bias=False))
-            for _ in range(more):
-                layers += normed(nn.Conv2d(width, width, 3, padding=1, bias=False))
-            self.stages.append(nn.Sequential(*layers))
-            self.ups.append(
-                nn.Sequential(*normed(nn.ConvTranspose2d(width, _UP_WIDTH, 2**depth, 2**depth, bias=False)))
-            )
+            self.stages.append(NormedConvolutions(before, [width] * (1 + more), 2, _EPS, momentum))
+            self.ups.append(Upsampling(width, _UP_WIDTH, 2**depth, _EPS, momentum))
             before = width
 
-    def forward(self, image: Tensor) -> Tensor:
+    def forward(self, image: SparseImage) -> list[Upsampled]:
         scales = []
         for stage, up in zip(self.stages, self.ups, strict=True):
             image = stage(image)
             scales.append(up(image))
-        return torch.cat(scales, dim=1)
+        return scales
 
 
 @dataclass
@@ -78,7 +71,9 @@ class Head(nn.Module):
         nn.init.constant_(self.classify.bias, math.log(_CLASS_PRIOR / (1 - _CLASS_PRIOR)))
         nn.init.normal_(self.regress.weight, std=0.001)
 
-    def forward(self, features: Tensor) -> list[AnchorOutputs]:
-        maps = (layer(features).float().permute(0, 2, 3, 1) for layer in (self.classify, self.regress, self.direct))
+    def forward(self, scales: list[Upsampled]) -> list[AnchorOutputs]:
+        layers: list[Any] = [self.classify, self.regress, self.direct]
+        weight, bias = torch.cat([each.weight.flatten(1) for each in layers]), torch.cat([each.bias for each in layers])
+        maps = project_joined(scales, weight, bias).split([each.out_channels for each in layers], dim=3)
         rows = (each.unflatten(3, (self.anchors_per_cell, -1)).flatten(1, 3) for each in maps)
         return list(map(AnchorOutputs, *rows))

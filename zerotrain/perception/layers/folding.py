@@ -1,0 +1,125 @@
+"""Folds a BatchNorm into the linear layer before it, in training too, so that neither's output need ever exist.
+
+The moments of a linear layer's output follow from the mean and the covariance of its input.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zerotrain.errors import InputError
+from zerotrain.moments import Affine, Moments
+
+
+class Spread(NamedTuple):
+    """The mean (C,) and the biased covariance (C, C) of so many `rows`."""
+
+    mean: Tensor
+    covariance: Tensor
+    rows: int
+
+    @classmethod
+    def unused(cls, width: int, like: Tensor) -> "Spread":
+        """For a norm that uses its running statistics."""
+        return cls(like.new_zeros(width), like.new_zeros(width, width), 0)
+
+    def through(self, weight: Tensor, bias: Tensor | None = None) -> Moments:
+        """The moments of `F.linear(rows, weight, bias)`."""
+        variance = ((weight @ self.covariance) * weight).sum(1).clamp(min=0)
+        return Moments(nn.functional.linear(self.mean[None], weight, bias), variance[None], self.rows)
+
+
+class Tally:
+    """Adds up a `Spread` over chunks. Rows are centred first and chunks are summed in fp64, so no digits are lost."""
+
+    def __init__(self, width: int, like: Tensor) -> None:
+        self._centre, self._rows = like.new_zeros(width), 0
+        self._sum = like.new_zeros(width, dtype=torch.float64)
+        self._products = like.new_zeros(width, width, dtype=torch.float64)
+
+    def add(self, groups: Tensor, repeats: int = 0) -> None:
+        """`groups` is (groups, rows, C), and the first row of each counts `repeats` more times."""
+        if not self._rows and groups.numel():
+            self._centre = groups.mean((0, 1))
+        groups = groups - self._centre
+        self._rows += len(groups) * (groups.shape[1] + repeats)
+        self._sum += groups.sum((0, 1))
+        if repeats:
+            self._sum += repeats * groups[:, 0].sum(0)
+            groups[:, 0] *= (1 + repeats) ** 0.5
+        rows = groups.flatten(0, 1)
+        self._products += rows.T @ rows
+
+    def result(self) -> tuple[Tensor, Tensor]:
+        offset, dtype = self._sum / max(self._rows, 1), self._centre.dtype
+        covariance = self._products / max(self._rows, 1) - offset.outer(offset)
+        return (self._centre + offset).to(dtype), covariance.to(dtype)
+
+
+def row_gradient(mean: Tensor, for_mean: Tensor, for_covariance: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The gradient that a row gets through a `Spread` is `constant + row @ matrix`. This gives the two."""
+    matrix = (for_covariance + for_covariance.T) / max(rows, 1)
+    return for_mean / max(rows, 1) - mean @ matrix, matrix
+
+
+class _SpreadOf(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        tally = Tally(values.shape[1], widened(values[:0]))
+        for rows in values.split(step):
+            tally.add(widened(rows)[None])
+        mean, covariance = tally.result()
+        ctx.save_for_backward(values, mean)
+        return mean, covariance
+
+    @staticmethod
+    def backward(ctx: Any, for_mean: Tensor, for_covariance: Tensor) -> tuple[Tensor, None]:
+        values, mean = ctx.saved_tensors
+        with full_precision(values):
+            constant, matrix = row_gradient(mean, for_mean, for_covariance, len(values))
+            return torch.addmm(constant, widened(values), matrix).to(values.dtype), None
+
+
+def spread_for(norm: nn.Module, rows: Tensor, step: int) -> Spread:
+    """That of `rows` (N, C), taken `step` at a time, if `norm` has a use for it."""
+    if not measures(norm):
+        return Spread.unused(rows.shape[1], widened(rows[:0]))
+    mean, covariance = _SpreadOf.apply(rows, step)
+    return Spread(mean, covariance, len(rows))
+
+
+def fold(weight: Tensor, bias: Tensor | None, norm: nn.Module, spread: Spread) -> tuple[Tensor, Tensor]:
+    """The weight and the bias of one linear layer that equals `norm(F.linear(rows, weight, bias))`."""
+    weight, bias = widened(weight), None if bias is None else widened(bias)
+    scale, shift = normalise(norm, spread.through(weight, bias))
+    return scale.T * weight, (shift if bias is None else shift + scale * bias)[0]
+
+
+@torch._disable_dynamo
+def normalise(norm: nn.Module, moments: Moments) -> Affine:
+    is_joined = isinstance(norm, nn.SyncBatchNorm) and norm.training and "forward" not in vars(norm)
+    if is_joined and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+        raise InputError(
+            "torch's SyncBatchNorm cannot join the moments of zerotrain's perception layers by itself. "
+            "Train the model with zerotrain.wrap or zerotrain.train, or use a plain BatchNorm there."
+        )
+    result: Affine = norm(moments)
+    return result
+
+
+def measures(norm: nn.Module) -> bool:
+    """Whether a BatchNorm layer uses the batch's statistics."""
+    return norm.training or norm.running_mean is None
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+@contextlib.contextmanager
+def full_precision(like: Tensor) -> Iterator[None]:
+    with torch.autocast(like.device.type, enabled=False):
+        yield

@@ -1,0 +1,71 @@
+"""The set abstraction of PointNet++: a shared network on each centre's neighbours, and their maximum."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from zerotrain.perception.layers.folding import Spread, fold, full_precision, measures, normalise, widened
+from zerotrain.perception.layers.sweep import Plan, Sweep
+
+
+class NeighbourPool(nn.Module):
+    """Linear, BatchNorm and ReLU for each of `widths`, on each neighbour's offset and features. Then the maximum.
+
+    It keeps nothing per neighbour but the index, and computes in fp32 under autocast too. `layers` holds the weights of
+    the plain form, less its last ReLU. The linear layers in it are never called.
+    """
+
+    def __init__(
+        self, channels: int, widths: Sequence[int], eps: float = 1e-5, momentum: float | None = 0.1, bias: bool = True
+    ) -> None:
+        super().__init__()
+        layers: list[nn.Module] = []
+        for before, after in pairwise([3 + channels, *widths]):
+            layers += [nn.Linear(before, after, bias), nn.BatchNorm1d(after, eps, momentum), nn.ReLU(inplace=True)]
+        self.layers = nn.Sequential(*layers[:-1])
+
+    @torch._disable_dynamo
+    def forward(self, xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor) -> Tensor:
+        """From xyz (B, N, 3), features (B, N, C), centres (B, M, 3) and indices (B, M, slots) to (B, M, widths[-1])."""
+        clouds, count, slots = neighbours.shape
+        firsts = xyz.shape[1] * torch.arange(clouds, device=xyz.device)
+        neighbours = (neighbours + firsts[:, None, None]).flatten(0, 1).int()
+        order, reach = _by_reach(neighbours)
+        with full_precision(xyz):
+            rows = widened(features.flatten(0, 1))
+            inputs = xyz.flatten(0, 1).to(rows), rows, centres.flatten(0, 1)[order].to(rows), neighbours[order]
+            pooled = self._pool(inputs, reach, slots).index_select(0, order.argsort())
+        # Unlike relu, this keeps only a mask for the backward pass.
+        return pooled.masked_fill_(pooled <= 0, 0).to(features.dtype).unflatten(0, (clouds, count))
+
+    def _pool(self, inputs: Sequence[Tensor], reach: Sequence[int], slots: int) -> Tensor:
+        """A norm needs all neighbours' moments before the next layer can run, so each layer takes a sweep."""
+        *hidden, (linear, norm) = zip(list(self.layers)[::3], list(self.layers)[1::3], strict=True)
+        folded: list[Tensor] = []
+        for earlier, its_norm in hidden:
+            spread = Spread.unused(earlier.in_features, inputs[1])
+            if measures(its_norm):
+                mean, covariance, _ = Sweep.apply(Plan(reach, slots, True), None, *inputs, *folded)
+                spread = Spread(mean, covariance, len(reach) * slots)
+            folded += fold(earlier.weight, earlier.bias, its_norm, spread)
+
+        # The last norm keeps the order of a channel's values or reverses it, so it can come after the maximum.
+        weight, bias = widened(linear.weight), None if linear.bias is None else widened(linear.bias)
+        signs = weight.new_ones(len(weight)) if norm.weight is None else 1 - 2 * (norm.weight < 0).to(weight)
+        plan = Plan(reach, slots, measures(norm))
+        mean, covariance, best = Sweep.apply(plan, signs[:, None] * weight, *inputs, *folded)
+        scale, shift = normalise(norm, Spread(mean, covariance, len(reach) * slots).through(weight, bias))
+        return torch.addcmul(shift if bias is None else shift + scale * bias, best, scale * signs)
+
+
+def _by_reach(neighbours: Tensor) -> tuple[Tensor, list[int]]:
+    """Ball query fills spare slots with the first neighbour. This sorts the centres by their slots before those."""
+    centres, slots = neighbours.shape
+    if not neighbours.is_cpu:
+        # To read the counts, the host would have to wait for the device.
+        return torch.arange(centres, device=neighbours.device), [slots] * centres
+    places = torch.arange(slots, dtype=neighbours.dtype)
+    reach, order = (((neighbours != neighbours[:, :1]) * places).amax(1) + 1).sort(descending=True, stable=True)
+    return order, reach.tolist()

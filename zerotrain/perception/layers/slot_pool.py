@@ -1,0 +1,30 @@
+"""The encoder of pillars and voxels: one layer on each slot's point, and their maximum."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from zerotrain.perception.layers.folding import fold, full_precision, spread_for, widened
+from zerotrain.perception.ops.chunks import rows_per_chunk
+
+
+class SlotPool(nn.Module):
+    """Linear, BatchNorm, ReLU and the maximum, from (groups, slots, channels) to (groups, width).
+
+    It keeps no output per slot, and computes in fp32 under autocast too. `linear` holds a weight, and is never called.
+    """
+
+    def __init__(self, channels: int, width: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
+        super().__init__()
+        self.linear = nn.Linear(channels, width, bias=False)
+        self.norm = nn.BatchNorm1d(width, eps, momentum)
+
+    @torch._disable_dynamo
+    def forward(self, points: Tensor) -> Tensor:
+        with full_precision(points):
+            rows = points.flatten(0, 1)
+            spread = spread_for(self.norm, rows, rows_per_chunk(rows.shape[1], rows.device))
+            weight, bias = fold(self.linear.weight, None, self.norm, spread)
+            step = max(rows_per_chunk(len(weight), rows.device) // points.shape[1], 1)
+            best = torch.cat([F.linear(widened(part), weight).max(dim=1).values for part in points.split(step)])
+            return (best + bias).relu().to(points.dtype)

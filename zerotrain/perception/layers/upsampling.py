@@ -1,0 +1,65 @@
+"""A neck that brings several scales to one, and the 1x1 convolution on their join. The joined map never exists."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from zerotrain.moments import Moments
+from zerotrain.perception.layers.folding import full_precision, normalise, spread_for, widened
+from zerotrain.perception.ops.chunks import rows_per_chunk
+
+
+class Upsampled(NamedTuple):
+    """Stands for a map in which each of `pixels` (B, H, W, C) has become a patch: `relu(weight @ pixel + bias)`.
+
+    `weight` is (factor, factor, width, C).
+    """
+
+    pixels: Tensor
+    weight: Tensor
+    bias: Tensor
+
+
+class Upsampling(nn.Sequential):
+    """A transposed convolution whose kernel is its stride, BatchNorm and ReLU. `project_joined` takes the result."""
+
+    def __init__(self, channels: int, width: int, factor: int, eps: float = 1e-5, momentum: float | None = 0.1) -> None:
+        convolution = nn.ConvTranspose2d(channels, width, factor, factor, bias=False)
+        super().__init__(convolution, nn.BatchNorm2d(width, eps, momentum), nn.ReLU(inplace=True))
+
+    @torch._disable_dynamo
+    def forward(self, image: Tensor) -> Upsampled:  # type: ignore[override]
+        convolution, norm, _ = self
+        pixels, weight = image.permute(0, 2, 3, 1).contiguous(), widened(convolution.weight).permute(2, 3, 1, 0)
+        with full_precision(image):
+            spread = spread_for(norm, pixels.flatten(0, 2), rows_per_chunk(image.shape[1], image.device))
+            # A channel's values are those of all places in the patch together.
+            means, variances = (each.view(-1, weight.shape[2], 1, 1) for each in spread.through(weight.flatten(0, 2))[:2])
+            variance = variances.mean(0, keepdim=True) + means.var(0, correction=0, keepdim=True)
+            scale, shift = normalise(norm, Moments(means.mean(0, keepdim=True), variance, spread.rows * len(means)))
+        return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten())
+
+
+@torch._disable_dynamo
+def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) -> Tensor:
+    """A 1x1 convolution by `weight` (outputs, all widths) on the joined maps. It gives (B, H, W, outputs) in fp32."""
+    total = None
+    for scale, columns in zip(scales, weight.split([len(scale.bias) for scale in scales], dim=1), strict=True):
+        (images, height, width, _), factor = scale.pixels.shape, len(scale.weight)
+        patch = scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), columns.contiguous()
+        chunks = scale.pixels.flatten(0, 2).split(rows_per_chunk(len(patch[0]), weight.device, least=4096 // factor**2))
+        outputs = [checkpoint(_project, rows, *patch, use_reentrant=False, preserve_rng_state=False) for rows in chunks]
+        patches = torch.cat(outputs).view(images, height, width, factor, factor, -1).transpose(2, 3)
+        del outputs
+        total = (widened(bias) if total is None else total.view(patches.shape)) + patches
+        total = total.reshape(images, height * factor, width * factor, -1)
+    assert total is not None
+    return total
+
+
+def _project(rows: Tensor, weight: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
+    return F.linear(F.linear(rows, weight, bias).relu().view(-1, columns.shape[1]), columns)
