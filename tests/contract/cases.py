@@ -58,6 +58,8 @@ MIXED = dict(
     ]
 )
 BUILT_NADAM = dict(kind="NAdam", lr=0.01, momentum_decay=0.1)
+# Adam would blow up the rounding of the biases that a norm cancels.
+LEAN = dict(model=spec("Lean", "lean"), data=spec("Scenes", "lean"), optimizer=dict(type="sgd"), train=dict(steps=2))
 OVERFLOWING = dict(loss_scale=2.0**19)
 IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
 
@@ -99,6 +101,9 @@ EXACT = {
         spec("Clouds", sizes=LAST_RANK_EMPTY),
         engine=SYNC | dict(recompute=["rare", "shared"]),
     ),
+    "lean_layers": case(**LEAN, engine=SYNC),
+    "lean_layers_recomputed": case(**LEAN, engine=SYNC | dict(recompute=["pool", "pillars", "convolutions", "up"])),
+    "lean_layers_in_parts": case(**LEAN, engine=SYNC | dict(units=["pool.layers.?", "convolutions.?", "up.?"])),
     "channels_last": case(spec("ChannelsLast")),
     "containers": case(spec("Containers")),
     "containers_recomputed": case(spec("Containers"), engine=dict(recompute=["a", "b", "c"])),
@@ -166,6 +171,7 @@ FOLLOWED = {
 }
 ROUNDED = {
     **{name: case(spec("Odd"), engine=half) for name, half in HALF.items()},
+    "lean_layers_bf16_weights": case(**LEAN, engine=SYNC | HALF["bf16_weights"]),
     "bf16_weights_offload": case(spec("Odd"), engine=HALF["bf16_weights"] | dict(offload="optimizer", accumulate=1)),
     "fp16_weights_nonfinite": case(
         spec("Poisoned"), engine=HALF["fp16_weights"] | dict(accumulate=1), train=dict(on_nonfinite="skip")
@@ -204,6 +210,7 @@ _VARIANTS = {
     *("idle_zero_mixed", "idle_sgd", "idle_offload", "idle_resumed", "freeze", "freeze_thaw", "radam", "rmsprop"),
     *("row_wise", "mixed_offload_all", "built_nadam", "gan_freezing", "mixed_fp16", "thaw_bf16_weights"),
     *("thaw_offload", "thaw_offload_all"),
+    *("lean_layers", "lean_layers_recomputed", "lean_layers_in_parts", "lean_layers_bf16_weights"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
 _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
@@ -214,7 +221,7 @@ MOVED |= {"hook_thaws", "own_loop_thaws", "built"}
 # Numbers of simulated GPUs. One runs every case, and two those that depend on streams or on ranks keeping in step.
 SIMULATED = {"simulated_1": 1, "simulated_2": 2}
 _ON_TWO_GPUS = _ON_THREE | {"offload_optimizer", "bf16_weights_offload", "fp16_weights", "host_loss", "recurrent"}
-_ON_TWO_GPUS |= {"branch_repeat", "sync_bn_in_replay", "experts", "defaults"}
+_ON_TWO_GPUS |= {"branch_repeat", "sync_bn_in_replay", "experts", "defaults", "lean_layers"}
 
 
 def runs_on(name, ranks):

@@ -112,6 +112,7 @@ def start(case):
     dataset = make(case["data"]["train"])
     torch.manual_seed(case["train"]["seed"])
     model = make(case["model"])
+    model = model.for_the_plain_loop() if hasattr(model, "for_the_plain_loop") else model
     firsts = range(0, case["train"]["steps"] * models.BATCH, models.BATCH)
     batches = [(first // len(dataset), collate(dataset, range(first, first + models.BATCH))) for first in firsts]
     return model, copy.deepcopy(model.state_dict()), batches

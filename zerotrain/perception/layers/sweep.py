@@ -89,16 +89,16 @@ class Sweep(torch.autograd.Function):
         plan, (last, mean, winners, *inputs) = ctx.plan, ctx.saved_tensors
         with full_precision(mean):
             network = _Network(*inputs)
-            sums, for_last = _Gradients(network, any(ctx.needs_input_grad[2:5:2])), None
+            sums = _Gradients(network, with_positions=any(ctx.needs_input_grad[2:5:2]))
+            for_last = None if last is None else torch.zeros_like(last)
             constant, matrix = row_gradient(mean, for_mean, for_covariance, len(plan.reach) * plan.slots)
             for run, slots in network.chunks(plan, last):
                 points, rows = network.run(run, slots)
                 gradient = torch.addmm(constant, rows[-1], matrix) if plan.measures else torch.zeros_like(rows[-1])
                 if slots < plan.slots:
                     gradient[::slots] *= 1 + plan.slots - slots
-                if last is not None:
-                    part = _through_maximum(gradient, rows[-1], last, winners[run], for_best[run])
-                    for_last = part if for_last is None else for_last.add_(part)
+                if for_last is not None:
+                    for_last += _through_maximum(gradient, rows[-1], last, winners[run], for_best[run])
                 sums.add(run, slots, points, rows, gradient)
             return None, for_last, *sums.result(inputs[1])
 

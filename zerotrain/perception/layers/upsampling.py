@@ -51,7 +51,7 @@ def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) ->
     for scale, columns in zip(scales, weight.split([len(scale.bias) for scale in scales], dim=1), strict=True):
         (images, height, width, _), factor = scale.pixels.shape, len(scale.weight)
         patch = scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), columns.contiguous()
-        chunks = scale.pixels.flatten(0, 2).split(rows_per_chunk(len(patch[0]), weight.device, least=4096 // factor**2))
+        chunks = scale.pixels.flatten(0, 2).split(rows_per_chunk(len(patch[0]), weight.device))
         outputs = [checkpoint(_project, rows, *patch, use_reentrant=False, preserve_rng_state=False) for rows in chunks]
         patches = torch.cat(outputs).view(images, height, width, factor, factor, -1).transpose(2, 3)
         del outputs
