@@ -60,6 +60,7 @@ MIXED = dict(
 BUILT_NADAM = dict(kind="NAdam", lr=0.01, momentum_decay=0.1)
 # Adam would blow up the rounding of the biases that a norm cancels.
 LEAN = dict(model=spec("Lean", "lean"), data=spec("Scenes", "lean"), optimizer=dict(type="sgd"), train=dict(steps=2))
+EIGHT = dict(state_bits=8)
 OVERFLOWING = dict(loss_scale=2.0**19)
 IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
 
@@ -191,6 +192,12 @@ OTHER = {
         f"overflow_{name}": case(spec("Odd"), engine=HALF[name] | OVERFLOWING, train=dict(steps=12))
         for name in ("fp16", "fp16_weights")
     },
+    # The plain loop's Adam has 32 bits.
+    "eight_bits": case(spec("Odd"), optimizer=EIGHT | dict(groups=GROUPS), schedule=dict(type="onecycle"), resume_at=3),
+    "eight_bits_unbroken": case(spec("Odd"), optimizer=EIGHT | dict(groups=GROUPS), schedule=dict(type="onecycle")),
+    "eight_bits_thaw": staged([1, 2, 4], frozen=True, optimizer=EIGHT | dict(type="adam"), ema=EMA),
+    "eight_bits_offload": case(IDLING, optimizer=EIGHT, engine=dict(offload="optimizer")),
+    "eight_bits_sparsity": case(spec("Odd"), optimizer=EIGHT, sparsity=SPARSE | dict(every_steps=100)),
     "never_trained": case(spec("Tabled", "updates"), probe="cost"),
     "shares": case(spec("Even", "updates"), optimizer=dict(type="sgd"), engine=dict(bucket_size=2**15), probe="shares"),
     "refusals": case(spec("Odd"), probe="refusals"),
@@ -211,13 +218,14 @@ _VARIANTS = {
     *("row_wise", "mixed_offload_all", "built_nadam", "gan_freezing", "mixed_fp16", "thaw_bf16_weights"),
     *("thaw_offload", "thaw_offload_all"),
     *("lean_layers", "lean_layers_recomputed", "lean_layers_in_parts", "lean_layers_bf16_weights"),
+    *("eight_bits_unbroken", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
 _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
 _ON_THREE |= {"branch_in_replay", "idle_mixed"}
 # Saved on two ranks, these are also resumed on three, by the next backend at the next stage.
 MOVED = {"idle_mixed", "thaw_resumed", "freeze_thaw_resumed", "nadam", "adafactor", "muon"}
-MOVED |= {"hook_thaws", "own_loop_thaws", "built"}
+MOVED |= {"hook_thaws", "own_loop_thaws", "built", "eight_bits"}
 # Numbers of simulated GPUs. One runs every case, and two those that depend on streams or on ranks keeping in step.
 SIMULATED = {"simulated_1": 1, "simulated_2": 2}
 _ON_TWO_GPUS = _ON_THREE | {"offload_optimizer", "bf16_weights_offload", "fp16_weights", "host_loss", "recurrent"}

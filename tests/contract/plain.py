@@ -31,7 +31,7 @@ def total_loss(output):
 
 
 def make_optimizer(groups, settings):
-    arguments = {key: value for key, value in settings.items() if key not in ("type", "groups", "idle")}
+    arguments = {key: value for key, value in settings.items() if key not in ("type", "groups", "idle", "state_bits")}
     known = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
     return (known.get(settings["type"]) or pkgutil.resolve_name(settings["type"]))(groups, **arguments)
 

@@ -101,6 +101,23 @@ def test_half_precision_stays_near_the_fp32_loop(launched, backend, ranks, zero,
     assert error < 3 * tolerance * moved
 
 
+@runs_of("eight_bits", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity")
+def test_eight_bit_moments_stay_near_adams(launched, backend, ranks, zero, name):
+    ours, plain = launched(backend, ranks, zero, name), plain_run(name)
+    weights = ours["weights_by_rank"][0]
+    error = torch.cat([(weights[key] - plain["weights"][key]).view(-1) for key in weights]).norm()
+    moved = torch.cat([(plain["first"][key] - plain["weights"][key]).view(-1) for key in weights]).norm()
+    assert 1e-4 * moved < error < 0.02 * moved
+    assert all(largest_difference(of_rank, weights) == 0 for of_rank in ours["weights_by_rank"])
+    assert ours["dead_weights"] == 0 and ours["run"]["optimizer"].endswith("EightBitAdam")
+
+
+@runs_of("eight_bits_unbroken")
+def test_a_resume_does_not_round_eight_bit_moments_again(launched, backend, ranks, zero, name):
+    unbroken, resumed = (launched(backend, ranks, zero, each)["weights_by_rank"][0] for each in (name, "eight_bits"))
+    assert largest_difference(unbroken, resumed) == 0
+
+
 @runs_of("adamw", "offload_optimizer")
 def test_each_engine_uses_its_own_optimizer(launched, backend, ranks, zero, name):
     optimizer = launched(backend, ranks, zero, name)["run"]["optimizer"]

@@ -7,15 +7,19 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from zerotrain.bench.peers import PEERS, WITH_ALLOCATOR
 from zerotrain.bench.rows import Row, peak_bytes, shown, varying
 from zerotrain.engines.support import BACKENDS
 
-_COLOURS = dict[str, str](zip(BACKENDS, itertools.cycle(["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00"])))
+_NAMES = [*BACKENDS, *(peer + suffix for peer in PEERS for suffix in ("", WITH_ALLOCATOR))]
+_PALETTE = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#7a3b69", "#e6b800", "#6b6b6b"]
+_COLOURS = dict[str, str](zip(_NAMES, itertools.cycle(_PALETTE)))
 _MARKERS = {0: "o", 1: "s", 2: "D", 3: "^"}
 _LABELS = {
     "precision": "{}",
     "offload": "offload {}",
     "recompute": "recompute {}",
+    "state_bits": "{} bits",
     "batch_size": "batch {}",
     "ranks": "{} ranks",
 }

@@ -3,20 +3,28 @@
 import dataclasses
 import functools
 import itertools
+import multiprocessing
 import os
 import re
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from zerotrain import session
+from zerotrain.bench import peers
 from zerotrain.bench.fresh import UNSUPPORTED, CellFailure, run_fresh
 from zerotrain.bench.measure import Effort, Measurement, measure_job
+from zerotrain.bench.peers.loop import measure_peer
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
+from zerotrain.runtime import host_memory
+
+_ELSEWHERE = {"batch_size": "data.batch_size", "state_bits": "optimizer.state_bits"}
 
 
 @dataclass
@@ -29,22 +37,34 @@ class Cell:
     failure: CellFailure | None = None
 
     @property
+    def peer(self) -> str | None:
+        name = self.settings["backend"].removesuffix(peers.WITH_ALLOCATOR)
+        return name if name in peers.PEERS else None
+
+    @property
     def name(self) -> str:
         words = [f"{key}-{value}" for key, value in self.settings.items() if value]
         return re.sub(r"[^\w-]+", "", "_".join(words))[:200]
 
 
 def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> list[Cell]:
-    """Every combination of `axes`, which are "ranks", "batch_size" and engine keys. A batch size may be None."""
+    """Every combination of `axes`, which are engine keys, "ranks", "batch_size" and "state_bits".
+
+    The last two may be None, for the config's own. A backend may be a peer.
+    """
     cells = []
     for combination in itertools.product(*axes.values()):
         cell = Cell(dict(zip(axes, combination, strict=True)))
-        changes = {f"engine.{key}": value for key, value in cell.settings.items() if key not in ("ranks", "batch_size")}
-        if cell.settings["batch_size"]:
-            changes["data.batch_size"] = cell.settings["batch_size"]
+        changes = {f"engine.{key}": value for key, value in cell.settings.items() if key not in ("ranks", *_ELSEWHERE)}
+        changes |= {key: cell.settings[axis] for axis, key in _ELSEWHERE.items() if cell.settings.get(axis)}
+        # A peer's ranks join as torch's do.
+        changes |= {"engine.backend": "torch"} if cell.peer else {}
         try:
             cell.config = check_config(override(values, changes))
             cell.settings["batch_size"] = cell.config.data.global_batch(cell.settings["ranks"])
+            cell.settings["state_bits"] = cell.config.optimizer.state_bits
+            if cell.peer and (reason := peers.refusal(cell.peer, cell.config)):
+                raise InputError(reason)
         except InputError as error:
             cell.failure = CellFailure(UNSUPPORTED, str(error))
         cells.append(cell)
@@ -60,11 +80,26 @@ def sweep(cells: Sequence[Cell], effort: Effort, repeats: int, folder: Path, pro
             if cell.failure or cell.config is None:
                 continue
             nproc = cell.settings["ranks"]
-            runs.set_postfix_str(f"{cell.config.engine.backend} {cell.config.engine.zero}")
+            runs.set_postfix_str(f"{cell.settings['backend']} {cell.config.engine.zero}")
             trace = folder / f"{cell.name}.trace.json" if profile and repeat == 0 else None
             threads = effort.threads or max(1, len(os.sched_getaffinity(0)) // nproc)
-            work = functools.partial(measure_job, dataclasses.replace(effort, trace=trace, threads=threads))
             try:
-                cell.repeats.append(run_fresh(work, cell.config, nproc, folder / "logs" / f"{cell.name}.log"))
+                cell.repeats.append(
+                    measure_cell(cell, dataclasses.replace(effort, trace=trace, threads=threads), folder)
+                )
             except CellFailure as failure:
                 cell.failure = failure
+
+
+def measure_cell(cell: Cell, effort: Effort, folder: Path) -> Measurement:
+    assert cell.config is not None
+    where = cell.config, cell.settings["ranks"], folder / "logs" / f"{cell.name}.log"
+    if not cell.peer:
+        return run_fresh(functools.partial(measure_job, effort), *where)
+    module, is_tuned = f"{peers.__name__}.with_{cell.peer}", cell.settings["backend"] != cell.peer
+    setup = session.Setup(stdout_is_reserved=True, preload=[module, "torch._dynamo"], tunes_memory=is_tuned)
+    # torch chooses huge pages once, and a peer's imports must not reach the other rows. So it gets a parent of its own.
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), host_memory.forget_huge_pages if not is_tuned else None
+    ) as parent:
+        return parent.submit(run_fresh, functools.partial(measure_peer, module, effort), *where, setup).result()

@@ -31,7 +31,9 @@ class BackgroundWriter:
         """The snapshot in this writer's own memory, which the next call overwrites."""
         assert self._thread is None, "the copy is still in use"
         slots = {
-            name: {kind: replace(slot, values=self._keep((name, kind), slot.values)) for kind, slot in by_kind.items()}
+            name: {
+                kind: replace(slot, values=self._keep((name, kind), slot.tensor())) for kind, slot in by_kind.items()
+            }
             for name, by_kind in snapshot.slots.items()
         }
         return replace(deepcopy(replace(snapshot, slots={})), slots=slots)

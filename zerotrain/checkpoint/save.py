@@ -64,7 +64,8 @@ def save_checkpoint(
         for stem in (WEIGHT_FILES, OPTIMIZER_FILES) if weights else ():
             files |= _write(partial / f"{stem}-{ranks.rank():05d}{suffix}", *_runs(snapshot, stem))
         if contents.hook_tensors and ranks.rank() == 0:
-            files |= _write(partial / f"{HOOK_FILES}{suffix}", contents.hook_tensors, {})
+            of_hooks = {key: Pending.of(tensor) for key, tensor in contents.hook_tensors.items()}
+            files |= _write(partial / f"{HOOK_FILES}{suffix}", of_hooks, {})
     written = ranks.gather_object(_Written(files, _kinds(snapshot), snapshot.optimizer), group)
     with together(partial, group):
         if ranks.rank() == 0:
@@ -119,19 +120,20 @@ def _commit_into(partial: Path, folder: Path, manifest: Manifest) -> None:
             path.unlink()
 
 
-def _runs(snapshot: Snapshot, stem: str) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
+def _runs(snapshot: Snapshot, stem: str) -> tuple[dict[str, Pending], dict[str, int]]:
     slots = {
         f"{kind}/{name}": slot
         for name, by_kind in snapshot.slots.items()
         for kind, slot in by_kind.items()
         if len(slot.values) and (kind in (WEIGHT, MASK, EMA)) == (stem == WEIGHT_FILES)
     }
-    return {key: slot.values for key, slot in slots.items()}, {key: slot.start for key, slot in slots.items()}
+    tensors = {key: Pending(slot.values.dtype, (len(slot.values),), slot.tensor) for key, slot in slots.items()}
+    return tensors, {key: slot.start for key, slot in slots.items()}
 
 
-def _write(path: Path, tensors: dict[str, torch.Tensor], starts: dict[str, int]) -> dict[str, Any]:
-    checksum = write_tensors(path, {key: Pending.of(tensor) for key, tensor in tensors.items()})
-    runs = {key: [start, start + len(tensors[key])] for key, start in starts.items()}
+def _write(path: Path, tensors: dict[str, Pending], starts: dict[str, int]) -> dict[str, Any]:
+    checksum = write_tensors(path, tensors)
+    runs = {key: [start, start + tensors[key].shape[0]] for key, start in starts.items()}
     return {path.name: {"bytes": path.stat().st_size, "checksum": checksum, "pieces": runs}}
 
 

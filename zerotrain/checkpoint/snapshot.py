@@ -1,6 +1,7 @@
 """What one rank gives to a checkpoint. It says nothing of the engine that held it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,12 +27,27 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Coded:
+    """A run that is kept in a smaller form. It is decoded only when its turn comes, so that few exist at once."""
+
+    length: int
+    dtype: torch.dtype
+    decode: Callable[[], torch.Tensor]
+
+    def __len__(self) -> int:
+        return self.length
+
+
+@dataclass(frozen=True)
 class Slot:
     """One tensor that is kept under an entry's name. `values` is this rank's run of it, flattened and maybe empty."""
 
     shape: tuple[int, ...]
     start: int
-    values: torch.Tensor
+    values: torch.Tensor | Coded
+
+    def tensor(self) -> torch.Tensor:
+        return self.values.decode() if isinstance(self.values, Coded) else self.values
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain import session
+from zerotrain.bench.peers import PEERS, WITH_ALLOCATOR
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.resolving import check_config
@@ -22,7 +23,7 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "precision": ("fp32", "bf16", "fp16"),
     "offload": ("none", "optimizer", "all"),
 }
-_SETTINGS = (*_CHOICES, "recompute", "batch_size", "ranks")
+_SETTINGS = (*_CHOICES, "recompute", "state_bits", "batch_size", "ranks")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     grid.add_argument("--batch-size", type=_counts, default=[None], metavar="N,...", help="over all ranks")
     grid.add_argument("--nproc", type=_counts, default=[1], metavar="N,...", help="numbers of local ranks")
     grid.add_argument("--recompute", metavar="PATTERN,...", help="run each cell with and without recomputing these")
+    grid.add_argument("--state-bits", type=options.list_of((32, 8)), default=[None], metavar="32,8")
+    grid.add_argument("--peers", type=options.list_of(list(PEERS)), default=[], metavar=",".join(PEERS))
     parser.add_argument("--steps", type=options.count, default=10, metavar="N", help="timed steps per run (10)")
     parser.add_argument("--warmup", type=options.count, default=3, metavar="N", help="steps dropped before them (3)")
     parser.add_argument("--repeats", type=options.count, default=3, metavar="N", help="runs per cell (3)")
@@ -55,8 +58,14 @@ def run(arguments: argparse.Namespace) -> int:
     launching.share_cores(max(arguments.nproc))
 
     from zerotrain.bench import measure, rows, sweep
+    from zerotrain.runtime import devices
 
-    cells = sweep.make_cells(values, axes)
+    # Only a CPU has the choice of allocator.
+    peers = [
+        peer + suffix for peer in arguments.peers for suffix in ["", WITH_ALLOCATOR][: 1 if devices.count() else 2]
+    ]
+    bits = [32] if arguments.state_bits != [None] else [None]
+    cells = sweep.make_cells(values, axes) + sweep.make_cells(values, {**axes, "backend": peers, "state_bits": bits})
     effort = measure.Effort(arguments.steps, arguments.warmup, int(threads) if threads.isdigit() else None)
     sweep.sweep(cells, effort, arguments.repeats, folder.absolute(), arguments.profile)
     results = [rows.make_row(cell) for cell in cells]
@@ -74,7 +83,7 @@ def _counts(text: str) -> list[int]:
 def _axes(arguments: argparse.Namespace, config: Config) -> dict[str, Sequence[Any]]:
     axes = {key: getattr(arguments, key) or [getattr(config.engine, key)] for key in _CHOICES}
     axes["recompute"] = [[], arguments.recompute.split(",")] if arguments.recompute else [config.engine.recompute]
-    return axes | {"batch_size": arguments.batch_size, "ranks": arguments.nproc}
+    return axes | {"state_bits": arguments.state_bits, "batch_size": arguments.batch_size, "ranks": arguments.nproc}
 
 
 def _make_folder(arguments: argparse.Namespace) -> Path:

@@ -1,10 +1,12 @@
 """Show that each engine and stage trains this model as plain torch does."""
 
 import argparse
+import dataclasses
 from typing import Any
 
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
+from zerotrain.config.optimizer import OptimizerConfig
 from zerotrain.config.resolving import with_engine
 from zerotrain.engines import support
 from zerotrain.errors import InputError
@@ -35,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     # fp16 skips steps, and half weights round where plain autocast does not.
     precision = "bf16" if config.engine.precision == "bf16" else "fp32"
     config = with_engine(config, precision=precision, half_weights=False, tf32=False, memory=None)
+    config = dataclasses.replace(config, optimizer=_in_32_bits(config.optimizer))
     tolerance = _TOLERANCES[precision] if arguments.tolerance is None else arguments.tolerance
     nproc = arguments.nproc or (1 if devices.count() == 1 else 2)
     config.data.global_batch(nproc)
@@ -53,6 +56,12 @@ def run(arguments: argparse.Namespace) -> int:
     report = {"passed": passed, "ranks": nproc, "precision": precision, "results": rows}
     print(format_json(report) if arguments.json else _report(rows, precision))
     return 0 if passed else 1
+
+
+def _in_32_bits(optimizer: OptimizerConfig) -> OptimizerConfig:
+    """8-bit moments round where torch's Adam does not."""
+    groups = [dataclasses.replace(g, optimizer=g.optimizer and _in_32_bits(g.optimizer)) for g in optimizer.groups]
+    return dataclasses.replace(optimizer, state_bits=32, groups=groups)
 
 
 def _report(rows: list[dict[str, Any]], precision: str) -> str:

@@ -36,6 +36,7 @@ class OptimizerConfig(Typed):
     nesterov: bool = False
     groups: list[ParameterGroup] = field(default_factory=list)
     idle: Literal["skip", "zero"] | None = None
+    state_bits: Literal[32, 8] = field(default=32, kw_only=True)
     # The user's own torch.optim.Optimizer, if that was given in place of the section.
     built: Any = field(default=None, kw_only=True, metadata=NO_KEY)
 
@@ -44,6 +45,8 @@ class OptimizerConfig(Typed):
             raise InputError(f"optimizer.momentum and nesterov belong to sgd. For {self.type}, set optimizer.betas.")
         if self.type == "sgd" and self.amsgrad is True:
             raise InputError("optimizer.amsgrad belongs to adam and adamw, not sgd.")
+        if self.state_bits == 8 and (self.type == "sgd" or self.amsgrad):
+            raise InputError('optimizer.state_bits=8 is for type="adam" and "adamw", without amsgrad.')
         if self.nesterov and not self.momentum:
             raise InputError("optimizer.nesterov needs optimizer.momentum above 0.")
 

@@ -15,7 +15,7 @@ Inherited = dict[str, set[str]]
 
 _USED_BY: dict[str, dict[str, tuple[str, ...]]] = {
     "optimizer": {
-        **dict.fromkeys(("betas", "eps", "amsgrad"), ("adam", "adamw")),
+        **dict.fromkeys(("betas", "eps", "amsgrad", "state_bits"), ("adam", "adamw")),
         **dict.fromkeys(("momentum", "nesterov"), ("sgd",)),
     },
     "schedule": {
@@ -25,7 +25,10 @@ _USED_BY: dict[str, dict[str, tuple[str, ...]]] = {
     },
 }
 # A run's config.json spells out the keys of every type. That of any version has these.
-_IN_STORED = {"optimizer": {*_USED_BY["optimizer"]}, "schedule": {"step_size", "milestones", "pct_start", "custom"}}
+_IN_STORED = {
+    "optimizer": {"betas", "eps", "amsgrad", "momentum", "nesterov"},
+    "schedule": {"step_size", "milestones", "pct_start", "custom"},
+}
 _DEFAULTS: dict[str, Any] = {"optimizer": OptimizerConfig(), "schedule": ScheduleConfig()}
 
 
@@ -80,7 +83,7 @@ def without_refused(values: Mapping[str, Any]) -> dict[str, Any]:
             unset = {key for key, value in section.items() if value is None}
             refused = refused | unset & set(vars(_DEFAULTS[name]))
         elif section.get("type") == "sgd":
-            refused = refused & ({"amsgrad"} if section.get("amsgrad") != "auto" else set())
+            refused = refused & ({"amsgrad", "state_bits"} if section.get("amsgrad") != "auto" else {"state_bits"})
         else:
             refused = refused & {"momentum", "nesterov"}
         result[name] = {key: value for key, value in section.items() if key not in refused | unknown}

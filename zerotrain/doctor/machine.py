@@ -28,7 +28,7 @@ _GIB = 2**30
 _EXTRAS = {
     "coco": ("cv2", "pycocotools"),
     "waymo": ("google.protobuf", "google_crc32c"),
-    "huggingface": ("transformers",),
+    "huggingface": ("transformers", "peft"),
     "triton": ("triton",),
 }
 

@@ -74,6 +74,11 @@ def check_built(model: nn.Module) -> None:
             )
 
 
+def unsaved_weights(model: nn.Module) -> set[str]:
+    named = set(getattr(model, "not_in_checkpoints", ()))
+    return {name for name, parameter in model.named_parameters() if name in named and not parameter.requires_grad}
+
+
 def is_too_wide(parameter: torch.Tensor) -> bool:
     """The engines keep master weights in fp32."""
     return parameter.is_complex() or parameter.dtype == torch.float64

@@ -90,7 +90,7 @@ class Engine(Stepping):
         return saving.load(self.state, Path(path))
 
     def snapshot(self) -> Snapshot:
-        return self.state.snapshot()
+        return self.state.to_save()
 
     @contextlib.contextmanager
     def averaged(self) -> Iterator[None]:

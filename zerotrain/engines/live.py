@@ -46,5 +46,5 @@ class LiveSource:
             self._slots.get(name, {}).pop(kind, None),
         )
         wanted = ranks.all_gather(torch.tensor([start, stop])).tolist()
-        move([Move(slot.values if slot else run[:0], self._runs[name, kind], run, wanted)])
+        move([Move(slot.tensor() if slot else run[:0], self._runs[name, kind], run, wanted)])
         return run

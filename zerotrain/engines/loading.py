@@ -85,6 +85,7 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
 
 def take_weights(state: State, source: Source | LiveSource, saved_names: dict[str, str]) -> None:
     """Take these entries and their masks. The moving average starts over."""
+    state.placement.changing(saved_names)
     for name, piece in state.pieces().items():
         if saved := saved_names.get(name):
             piece.weight.copy_(source.read(saved, WEIGHT, piece.start, piece.stop))
@@ -137,7 +138,7 @@ def _match(state: State, source: Source, strict: bool) -> Match:
             continue
         saved = next((other for other in (name, *entry.aliases) if other in source.shapes), None)
         if saved is None:
-            match.missing.append(name)
+            match.missing += [] if name in state.placement.unsaved else [name]
         elif source.shapes[saved] != entry.shape:
             match.reshaped.append(f"{name} (saved {list(source.shapes[saved])}, now {list(entry.shape)})")
         else:

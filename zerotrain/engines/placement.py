@@ -4,14 +4,14 @@ import gc
 import importlib
 import logging
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import nn
 
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
-from zerotrain.engines.arrival import is_too_wide
+from zerotrain.engines.arrival import is_too_wide, unsaved_weights
 from zerotrain.engines.contract import Adapter, Piece, Runs, Setup, flat
 from zerotrain.engines.entries import place_of
 from zerotrain.engines.gating.first_weights import FirstWeights
@@ -49,6 +49,8 @@ class Placement:
         }
         self.shapes = {name: tuple(face.shape) for name, face in self.faces.items()}
         self.attributes = {name: dict(vars(face)) for name, face in self.faces.items()}
+        # Frozen weights that the constructor loads by itself. Checkpoints leave them out until any of them changes.
+        self.unsaved = unsaved_weights(model)
         # Where the masters lie, and how many weights are updated at a time.
         self.device = devices.current() if config.offload == "none" else torch.device("cpu")
         self.batch_size = config.bucket_bytes // 4
@@ -81,6 +83,10 @@ class Placement:
             if ranks.rank() == 0:
                 log.warning(self.notes[-1])
 
+    def changing(self, names: Iterable[str]) -> None:
+        """All ranks call this when weights are written other than by the optimizer."""
+        self.unsaved = self.unsaved if self.unsaved.isdisjoint(names) else set()
+
     def check_in_place(self) -> None:
         """An engine would go on with the parameter that it was given."""
         for table, key, name in self._places:
@@ -89,7 +95,7 @@ class Placement:
 
     def hold(self, trainable: set[str], first_weights: FirstWeights, blank: Container[str]) -> None:
         """Start the engine. Nobody needs the values of the parameters in `blank`."""
-        config, exact = self.config, dict[str, tuple[torch.Tensor, bool]]()
+        config, exact, unread = self.config, dict[str, tuple[torch.Tensor, bool]](), dict[str, torch.Tensor]()
         held = [name for name in self.faces if name in trainable or support.shards_frozen_weights(config)]
         self.resident.claim({name: self.faces[name] for name in held}, self.parameters.values())
         self.writes.release()
@@ -101,6 +107,9 @@ class Placement:
 
         def restore(gate: Gate, runs: Runs | None) -> None:
             for name, parameter in gate.own().items():
+                if (source := first_weights.unread.take(parameter)) is not None:
+                    unread.update({} if name in blank else {name: source})
+                    continue
                 first_weights.restore(parameter, name in blank)
                 if config.half_weights and name not in blank and (runs is None or name in runs):
                     start, stop = ranks.even_share(parameter.numel()) if runs is None else runs[name]
@@ -114,13 +123,14 @@ class Placement:
         self.replicated = {name for name, piece in pieces.items() if piece.replicated}
         everywhere = ranks.all_gather_object({name: (piece.start, piece.stop) for name, piece in pieces.items()})
         self.runs = {name: [runs.get(name, NOTHING) for runs in everywhere] for name in held}
-        self._write_exact_masters(exact)
+        self._write_masters(exact, unread)
         self.writes.watch()
 
     def hold_blank(self, trainable: set[str]) -> None:
         """Start the engine anew. The caller will load every weight."""
         self.adapter.close()
         del self.adapter
+        self.unsaved = set()
         self.passes.hold([], set())
         self.writes.release()
         for name, face in self.faces.items():
@@ -157,13 +167,15 @@ class Placement:
         weights = self.joined({name: pieces[name].weight for name in self.runs}, weight_dtype(self.config))
         return {name: as_lent(weight, self.faces[name]) for name, weight in weights.items()}
 
-    def _write_exact_masters(self, exact: dict[str, tuple[torch.Tensor, bool]]) -> None:
-        """The engines make their master weights from the half ones, already rounded.
+    def _write_masters(self, exact: dict[str, tuple[torch.Tensor, bool]], unread: dict[str, torch.Tensor]) -> None:
+        """The engines make their master weights from the half ones, already rounded, and got zeros for the `unread`.
 
-        Each entry is this rank's own piece, or else its even share, from which the pieces must first be put together.
+        Each of `exact` is this rank's own piece, or else its even share, from which the pieces must be put together.
         """
-        if exact:
+        if exact or unread:
             pieces = self.held_pieces()
+            for name, source in unread.items():
+                pieces[name].weight.copy_(source[pieces[name].start : pieces[name].stop])
             for name in list(exact):
                 (values, is_piece), piece = exact.pop(name), pieces[name]
                 if not is_piece:

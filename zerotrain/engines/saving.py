@@ -21,7 +21,7 @@ def save(state: State, path: Path, extra: Any) -> None:
     ]
     tensors: dict[str, torch.Tensor] = {}
     own = {key: split_tensors(value, tensors, key) for key, value in {"extra": extra, "groups": changed}.items()}
-    save_checkpoint(path, state.snapshot(), Contents({}, {}, own, tensors))
+    save_checkpoint(path, state.to_save(), Contents({}, {}, own, tensors))
 
 
 def load(state: State, path: Path) -> Any:

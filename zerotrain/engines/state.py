@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 import xxhash
@@ -72,6 +73,7 @@ class State:
 
     def set_mask(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
         """Keep this rank's run of the whole mask `alive`, and zero what it leaves out. Call `refresh` afterwards."""
+        self.placement.changing([name])
         self.masks[name] = alive.view(-1)[piece.start : piece.stop].to(piece.weight.device, copy=True)
         piece.weight.masked_fill_(~self.masks[name], 0)
         if rule := self.rules.of.get(name):
@@ -86,12 +88,17 @@ class State:
             slots[name] = {WEIGHT: (weight := piece.slot(shape, piece.weight))}
             slots[name] |= {MASK: piece.slot(shape, self.masks[name])} if name in self.masks else {}
             if self.average and name in self.placement.trainable:
-                slots[name][EMA] = Slot(shape, weight.start, self.average.runs.get(name, weight.values))
+                slots[name][EMA] = Slot(shape, weight.start, self.average.runs.get(name, weight.tensor()))
             slots[name] |= kept[name].slots if name in kept else {}
         flags = {name: face.requires_grad for name, face in self.placement.faces.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._first_flags[name]}
         counters = Counters(self.updates, self.loss_scale.saved(), self.rules.idle, changed)
         return Snapshot(self.entries, slots, {name: part.record for name, part in kept.items()}, counters)
+
+    def to_save(self) -> Snapshot:
+        whole, unsaved = self.snapshot(), self.placement.unsaved
+        entries = {name: entry for name, entry in whole.entries.items() if name not in unsaved}
+        return replace(whole, entries=entries, slots={name: whole.slots[name] for name in entries})
 
     def gather(self, name: str, piece: Piece, values: torch.Tensor) -> torch.Tensor:
         """A whole host copy of `values`, which lie as the piece does. All ranks must call this."""
@@ -125,5 +132,5 @@ class State:
 
 def _joined(slot: Slot) -> torch.Tensor:
     whole = torch.zeros(math.prod(slot.shape), dtype=slot.values.dtype)
-    whole[slot.start : slot.start + len(slot.values)] = slot.values
+    whole[slot.start : slot.start + len(slot.values)] = slot.tensor()
     return ranks.all_reduce(whole).view(slot.shape)

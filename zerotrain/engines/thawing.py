@@ -1,8 +1,8 @@
 """Follows `requires_grad` as torch would: which parameters an engine must hold, and which a step has used."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator
+from dataclasses import replace
 
 from zerotrain.checkpoint.snapshot import WEIGHT
 from zerotrain.engines.arrival import check_frozen
@@ -33,7 +33,7 @@ def _hold_anew(state: State, trainable: set[str]) -> None:
     state.placement.writes.meet()
     faces, snapshot = state.placement.faces, state.snapshot(state.rules.kept(state.pieces(), lying_as_pieces=True))
     slots = {
-        name: {kind: dataclasses.replace(s, values=s.values.to("cpu", copy=kind == WEIGHT)) for kind, s in own.items()}
+        name: {kind: replace(s, values=s.tensor().to("cpu", copy=kind == WEIGHT)) for kind, s in own.items()}
         for name, own in snapshot.slots.items()
         if name in faces
     }

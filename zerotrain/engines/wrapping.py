@@ -51,6 +51,7 @@ def open_engine(
     check_unsharded(model)
     model, compilers = take_compilers(model)
     check_built(model)
+    first_weights.unread.read_all_but([p for p in model.parameters() if p.layout is torch.strided])
     _check_scripted(model, config)
     in_eval, (entries, _) = set_training(model), read_entries(model)
     _place_buffers(model)
@@ -65,7 +66,9 @@ def open_engine(
         raise InputError("The model has no trainable parameter.")
     earlier = take_state(settings.built, placement.faces) if settings.built else {}
     state.trained = set(earlier)
-    placement.hold(state.trainable() | state.trained, first_weights, entries if blank else ())
+    placement.hold(
+        state.trainable() | state.trained, first_weights, entries.keys() - placement.unsaved if blank else ()
+    )
     state.rules.assign()
     if settings.built:
         slots = {name: kept.slots for name, kept in earlier.items()}

@@ -100,6 +100,7 @@ class Writes:
         for name in names:
             if len({of_rank.get(name) for of_rank in everyones}) > 1:
                 written[name] = self._of_first_rank(name, written.get(name))
+        placement.changing(names)
         pieces, rounded = placement.held_pieces(), len(names)
         for i, name in enumerate(names):
             if piece := pieces.get(name):

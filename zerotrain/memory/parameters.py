@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from zerotrain.engines.arrival import unsaved_weights
+
 # A run that is measured in steps may pass over a tiny data set very often.
 _MOST_EPOCHS = 1000
 
@@ -18,6 +20,8 @@ class Parameters:
     frozen: int = 0
     largest: int = 0
     first_names: dict[str, str] = field(default_factory=dict)
+    # Those of the frozen that checkpoints leave out.
+    unsaved: int = 0
 
     @classmethod
     def of(cls, model: nn.Module) -> "Parameters":
@@ -27,6 +31,7 @@ class Parameters:
             frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
             largest=max((p.numel() for p in model.parameters()), default=0),
             first_names={name: firsts.setdefault(id(tensor), name) for name, tensor in tensors.items()},
+            unsaved=sum(model.get_parameter(name).numel() for name in unsaved_weights(model)),
         )
 
     @property

@@ -52,6 +52,8 @@ class Plan:
     on_gpu: bool
     given: list[str]
     probe: Probe
+    # Whether 8-bit moments would lower the least peak by much. They are lossy, so they are never picked.
+    could_round: bool = False
 
     @property
     def allowed(self) -> list[Choice]:
@@ -81,6 +83,7 @@ class Plan:
             f"Nothing fits {format_size(self.budget or 0)} per rank. The least budget that would is "
             f"{self.least_budget // 2**20}MiB, with {self.leanest.describe()}."
             + (f" What you have set stays as it is: {keys}." if keys else "")
+            + (" optimizer.state_bits=8 would save more, and changes the result." if self.could_round else "")
         )
 
     def sharding_note(self) -> str | None:
@@ -109,7 +112,9 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
     engine, samples = config.engine, config.data.global_batch(ranks) // ranks
     if engine.accumulate > samples:
         raise InputError(f"engine.accumulate={engine.accumulate} is more than the {samples} samples of each rank.")
-    found = probe(config, -(-samples // engine.accumulate), choose_recompute="recompute" not in given, ranks=ranks)
+    found = probe(
+        config, -(-samples // engine.accumulate), choose_recompute="recompute" not in given, ranks=ranks, on_gpu=on_gpu
+    )
     estimator = Estimator(config, found, ranks, on_gpu)
     # On a CPU the host is the device, so offload only adds copies.
     offloads = get_args(get_type_hints(EngineConfig)["offload"]) if on_gpu else ["none"]
@@ -138,7 +143,10 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
     plan = Plan(choices, budget, ranks, on_gpu, list(given), found)
     if not plan.allowed:
         raise InputError(support.refusal(engine))
-    return plan
+    optimizer, least = config.optimizer, plan.leanest.memory
+    is_plain_adam = optimizer.type in ("adam", "adamw") and optimizer.state_bits == 32 and not optimizer.amsgrad
+    on_device = least.state.optimizer if plan.leanest.engine.offload == "none" else 0
+    return dataclasses.replace(plan, could_round=is_plain_adam and on_device > _HELPS * least.peak)
 
 
 def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, ranks: int) -> float:

@@ -18,6 +18,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from zerotrain import chunks
 from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.fetcher import Fetcher
@@ -86,7 +87,7 @@ def warm_up(config: Config) -> None:
         engine.step()
 
 
-def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1) -> Probe:
+def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, on_gpu: bool = False) -> Probe:
     """Trace the model on fake tensors, or on one real sample if its shapes depend on values.
 
     Call `warm_up` first. `samples` is the largest micro-batch. Without `choose_recompute`, the only layout is the
@@ -107,7 +108,7 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1) 
     # BatchNorm may refuse a single sample.
     for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
         batch = fetcher.fetch([largest] * count).batch
-        found = _in_child(functools.partial(_probe, bare, batch, count, samples, is_real, choose_recompute))
+        found = _in_child(functools.partial(_probe, bare, batch, count, samples, is_real, choose_recompute), on_gpu)
         if not isinstance(found, Exception):
             break
     else:
@@ -184,18 +185,20 @@ def _resident_by_file() -> dict[str, int]:
     return {mapping.path: mapping.rss for mapping in psutil.Process().memory_maps()}
 
 
-def _in_child(work: Callable[[], Any]) -> Any:
+def _in_child(work: Callable[[], Any], on_gpu: bool) -> Any:
     """What `work` returns in another process with what that then holds and its peak, or else the error to raise."""
     try:
-        return children.call(functools.partial(_child_main, work))
+        return children.call(functools.partial(_child_main, work, on_gpu))
     except ChildFailure as failure:
         ended = f"The memory probe ended with status {failure.status}. One sample may not fit this machine."
         return failure.error if isinstance(failure.error, Exception) else InputError(ended)
 
 
-def _child_main(work: Callable[[], Any]) -> tuple[Any, dict[str, int], int]:
+def _child_main(work: Callable[[], Any], on_gpu: bool) -> tuple[Any, dict[str, int], int]:
     # As in a loader's worker: OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
+    if on_gpu:
+        chunks.CPU_CHUNK = chunks.GPU_CHUNK
     with console.muted():
         console.silence()
         return work(), _resident_by_file(), host_memory.peak_resident_bytes()

@@ -47,6 +47,8 @@ class Slots:
     average: Kind = Kind()
     in_update: int = 0
     on_host: int = 0
+    # How much larger the optimizer's state is in a checkpoint.
+    decoding: int = 0
 
     @classmethod
     def of(cls, config: Config, parameters: Parameters, ranks: int) -> "Slots":
@@ -71,6 +73,7 @@ class Slots:
             Kind(apart=4 * -(-parameters.trainable // ranks) if config.ema else 0),
             in_update=2 * hand + _TEMPORARIES * 4 * max(cost.largest_dealt, cost.largest_unfused),
             on_host=_REWRITE_BYTES * max(masks.values(), default=0),
+            decoding=cost.decoding,
         )
 
     @property
@@ -86,5 +89,6 @@ class Slots:
 
     def saved(self) -> int:
         """The bytes that a rank gives to a checkpoint, without the buffers. At every stage that is its own share."""
-        weights = Kind({"": 4 * (self.parameters.trainable + self.parameters.frozen)})
+        sizes = self.parameters
+        weights = Kind({"": 4 * (sizes.trainable + sizes.frozen - sizes.unsaved) + self.decoding})
         return sum(kind.held(self.ranks) for kind in (weights, *self.kinds))

@@ -17,6 +17,8 @@ class Block:
     died: float = math.inf
     written: float = -1
     per_sample: bool = True
+    # An operator's chunk grows with the samples only up to this many times its size.
+    room: float = math.inf
 
 
 @dataclass
@@ -96,7 +98,7 @@ class Timeline:
         spans = [(block, block.born, end) for block, end in zip(trace.blocks, ends, strict=True)] + replays
         self._sizes = np.array([block.size for block, _, _ in spans], dtype=float)
         self._per_sample = np.array([block.per_sample for block, _, _ in spans], dtype=bool)
-        self._samples = trace.samples
+        self._samples, self._rooms = trace.samples, np.array([block.room for block, _, _ in spans])
         self.times, places = np.unique([[start, end] for _, start, end in spans], return_inverse=True)
         self._starts, self._ends = places.reshape(-1, 2).T
         self.in_backward = self.times >= trace.backward_from
@@ -106,7 +108,7 @@ class Timeline:
 
     def live_bytes(self, samples: int, sizes_from: float = 0, sizes_below: float = math.inf) -> np.ndarray:
         """At each of `times`, the bytes in live blocks of the given sizes, in a pass over `samples` samples."""
-        sizes = np.where(self._per_sample, self._sizes * samples / self._samples, self._sizes)
+        sizes = np.where(self._per_sample, np.minimum(samples / self._samples, self._rooms), 1) * self._sizes
         sizes = sizes * ((sizes >= sizes_from) & (sizes < sizes_below))
         count = len(self.times)
         return np.cumsum(np.bincount(self._starts, sizes, count) - np.bincount(self._ends, sizes, count))

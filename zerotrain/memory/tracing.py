@@ -1,9 +1,11 @@
 """Records one training pass, on real or fake tensors, without keeping what autograd would save."""
 
+import contextlib
 import functools
 import itertools
+import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from zerotrain import chunks
 from zerotrain.data.batches import map_tensors
 from zerotrain.memory.timeline import Block, Call, Save, Trace
 
@@ -28,7 +31,7 @@ _CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 def trace_pass(model: nn.Module, loss_of: Callable[[], torch.Tensor], samples: int, sync_bn: bool = False) -> Trace:
     """Run `loss_of` and its backward pass. The model keeps the hooks, so it is of no use afterwards."""
     recorder = _Recorder(model, samples, sync_bn)
-    with recorder:
+    with recorder, chunks.told(recorder.bounded):
         with torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
             loss = loss_of()
         recorder.trace.backward_from = recorder.tick()
@@ -91,6 +94,13 @@ class _Recorder(TorchDispatchMode):
     def unpack(self, packed: _Packed) -> torch.Tensor:
         packed.save.used = min(packed.save.used, self.tick())
         return self._unrecorded(packed.tensor)
+
+    @contextlib.contextmanager
+    def bounded(self, room: float) -> Iterator[None]:
+        first = len(self.trace.blocks)
+        yield
+        for block in self.trace.blocks[first:]:
+            block.room = room if block.died < math.inf else block.room
 
     def _unrecorded(self, work: Callable[[], Any]) -> Any:
         self._paused = True

@@ -14,6 +14,11 @@ def prefer_huge_pages() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
+def forget_huge_pages() -> None:
+    """For a new process that is to allocate as any other program would."""
+    os.environ.pop("THP_MEM_ALLOC_ENABLE", None)
+
+
 def tune_allocator(mode: str) -> None:
     """Mode "lean" gives freed tensors back to the system at once; "fast" keeps their pages for the next ones.
 

@@ -1,8 +1,16 @@
-"""The C++ compiler that builds the page pool and the engines' kernels."""
+"""The C++ compiler that builds the page pool and the optimizers' kernels."""
 
 import os
+import re
 import shutil
+from pathlib import Path
 
 
 def compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "c++"))
+
+
+def processor_flags() -> str | None:
+    """Kernels are built for this very CPU, and a cluster's hosts may share the cache."""
+    flags = re.search(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return flags[0] if flags else None

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from tests.perception.layers.plain import as_plain, scramble_norms
+from zerotrain import chunks
 from zerotrain.errors import InputError
 from zerotrain.perception.layers import (
     NeighbourPool,
@@ -15,7 +16,6 @@ from zerotrain.perception.layers import (
     Upsampling,
     project_joined,
 )
-from zerotrain.perception.ops import chunks
 
 
 class Neck(nn.Module):

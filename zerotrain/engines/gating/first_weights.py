@@ -4,14 +4,17 @@ Every rank runs the real constructor, with the real random numbers. A parameter 
 while is cut down to this rank's share, and is put together again if the constructor comes back to it.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves
 
+from zerotrain.engines.gating.unread import Unread
 from zerotrain.runtime import ranks
 
 _WHOLE_BYTES = 48 * 2**20
@@ -22,6 +25,7 @@ _METADATA = {
         getattr(torch.Tensor, name).__get__
         for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta")
     ),
+    torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
 }
 # These give another tensor of the same memory. What is then done with that one decides whether it must be whole.
 _ALIASING = {torch.Tensor.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
@@ -39,17 +43,21 @@ class FirstWeights(TorchFunctionMode):
         super().__init__()
         self._whole: dict[int, torch.UntypedStorage] = {}
         self._parked: dict[int, tuple[torch.UntypedStorage, int, torch.Tensor]] = {}
+        self.unread = Unread()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _METADATA or (func in _ALIASING and self._is_parked(args[0])):
             return func(*args, **(kwargs or {}))
+        if func is torch.Tensor.to and _in_memory(args[0]) and args[0].nbytes >= _SMALLEST_BYTES:
+            if (hollow := self.unread.stand_in(args[0], lambda t: func(t, *args[1:], **(kwargs or {})))) is not None:
+                return hollow
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _in_memory(leaf)]
         # The first is left to the last, in case another argument is the same memory.
         for i, tensor in reversed(list(enumerate(tensors))):
             self._touch(tensor, blank=i == 0 and func in _OVERWRITING)
         result = func(*args, **(kwargs or {}))
-        while tensors and len(self._whole) > 1 and sum(s.nbytes() for s in self._whole.values()) > _WHOLE_BYTES:
-            self._park(self._whole.pop(next(iter(self._whole))))
+        if tensors:
+            self._make_room()
         return result
 
     def __exit__(self, *details: Any) -> None:
@@ -58,14 +66,27 @@ class FirstWeights(TorchFunctionMode):
 
     def restore(self, parameter: nn.Parameter, blank: bool = False) -> None:
         """Make `parameter` whole, contiguous and in fp32, and unless it may be `blank`, the same on all ranks."""
-        was_parked = _in_memory(parameter) and self._unpark(parameter, blank)
+        was_parked = self._is_parked(parameter)
+        if was_parked:
+            self._unpark(parameter, blank)
         if not was_parked and not blank:
             ranks.broadcast(parameter)
         if parameter.is_floating_point() and parameter.dtype != torch.float64:
             parameter.data = parameter.data.float().contiguous()
 
     def _is_parked(self, tensor: torch.Tensor) -> bool:
-        return _in_memory(tensor) and tensor.untyped_storage()._cdata in self._parked
+        return _in_memory(tensor) and (tensor.untyped_storage()._cdata in self._parked or tensor in self.unread)
+
+    def _make_room(self) -> None:
+        while len(self._whole) > 1 and sum(storage.nbytes() for storage in self._whole.values()) > _WHOLE_BYTES:
+            self._park(self._whole.pop(next(iter(self._whole))))
+
+    def _register(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        """A loader never touches the parameters that it has put together from several tensors."""
+        with torch._C.DisableTorchFunction():
+            if _in_memory(parameter) and not self._is_parked(parameter):
+                self._touch(parameter, blank=False)
+                self._make_room()
 
     def _touch(self, tensor: torch.Tensor, blank: bool) -> None:
         storage = tensor.untyped_storage()
@@ -81,7 +102,7 @@ class FirstWeights(TorchFunctionMode):
 
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
         """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
-        storage = tensor.untyped_storage()
+        self.unread.read(storage := tensor.untyped_storage())
         if storage._cdata not in self._parked:
             return False
         _, length, share = self._parked.pop(storage._cdata)
@@ -91,6 +112,17 @@ class FirstWeights(TorchFunctionMode):
         else:
             ranks.join_shares(share, _as_bytes(storage))
         return True
+
+
+@contextlib.contextmanager
+def from_mapped_files() -> Iterator[None]:
+    """In here, a constructor may load weights from files that stay as they are."""
+    modes = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, FirstWeights)]
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode.unread.on())
+            stack.enter_context(register_module_parameter_registration_hook(mode._register))
+        yield
 
 
 def _in_memory(value: Any) -> bool:

@@ -34,6 +34,7 @@ class Group:
     lr_scale: float = 1.0
     # Plain Adam or AdamW, for which an engine may have a kernel. True for AdamW.
     decoupled: bool | None = None
+    state_bits: int = 32
     # The settings and the rate at the start, the rate being before `lr_scale`.
     first: dict[str, Any] = field(default_factory=dict)
     base_rate: float = 0.0
@@ -125,4 +126,5 @@ def _group(config: OptimizerConfig, key: str, names: list[str]) -> Group:
         )
     arguments |= {"betas": config.betas, "eps": config.eps, "amsgrad": bool(config.amsgrad), "fused": True}
     cls, decoupled = (torch.optim.AdamW, True) if config.type == "adamw" else (torch.optim.Adam, False)
-    return Group(key, cls, arguments, names, decoupled=None if config.amsgrad else decoupled)
+    plain = None if config.amsgrad else decoupled
+    return Group(key, cls, arguments, names, decoupled=plain, state_bits=config.state_bits)

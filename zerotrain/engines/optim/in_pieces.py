@@ -8,10 +8,8 @@ import torch
 
 from zerotrain.engines.contract import Kernel, Piece
 from zerotrain.engines.optim.groups import Group
-from zerotrain.engines.optim.rule import Kept, Saved, Update, batches
+from zerotrain.engines.optim.rule import TENSOR, Kept, Saved, Update, batches
 from zerotrain.engines.placement import Placement
-
-_TENSOR = "__tensor__"
 
 
 class InPieces:
@@ -44,7 +42,7 @@ class InPieces:
         for name, state in self._states.items():
             piece, shape = pieces[name], self._placement.shapes[name]
             slots = {key: piece.slot(shape, value) for key, value in state.items() if _is_run(value)}
-            record = {key: {_TENSOR: key} if key in slots else _number(value) for key, value in state.items()}
+            record = {key: {TENSOR: key} if key in slots else _number(value) for key, value in state.items()}
             kept[name] = Kept({"state": record}, slots)
         return kept
 
@@ -57,9 +55,9 @@ class InPieces:
             # Where AMSGrad was off, the running maximum starts from the moment itself.
             value = record[key if key in record else key.removeprefix("max_")]
             if _is_run(like):
-                state[key] = saved.read(name, value[_TENSOR], piece.start, piece.stop).to(piece.weight)
+                state[key] = saved.read(name, value[TENSOR], piece.start, piece.stop).to(piece.weight)
             else:
-                value = saved.read(name, value[_TENSOR], 0, 1).item() if isinstance(value, dict) else value
+                value = saved.read(name, value[TENSOR], 0, 1).item() if isinstance(value, dict) else value
                 state[key] = like.new_tensor(value) if isinstance(like, torch.Tensor) else type(like)(value)
         if len(piece.weight):
             self._states[name] = state

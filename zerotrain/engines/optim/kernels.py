@@ -3,7 +3,6 @@
 import hashlib
 import importlib.util
 import os
-import re
 import shutil
 import sys
 import traceback
@@ -18,7 +17,7 @@ from filelock import FileLock
 from zerotrain.cache import cache_dir
 from zerotrain.engines.optim import cuda_toolkit
 from zerotrain.runtime import console, devices, ranks
-from zerotrain.runtime.toolchain import compiler
+from zerotrain.runtime.toolchain import compiler, processor_flags
 
 _loaded: dict[Path, ModuleType] = {}
 
@@ -34,10 +33,8 @@ class WithCuda:
 
 
 def kernel_folder(engine: str, version: str) -> Path:
-    """Kernels are built for this very CPU, and a cluster's hosts may share the cache."""
-    flags = re.search(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     gpu = torch.cuda.get_device_capability() if devices.on_gpu() else None
-    identity = repr((torch.__version__, sys.version_info[:2], flags and flags[0], gpu))
+    identity = repr((torch.__version__, sys.version_info[:2], processor_flags(), gpu))
     return cache_dir("kernels") / f"{engine}-{version}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
 

@@ -9,6 +9,9 @@ from zerotrain.checkpoint.hook_state import split_tensors
 from zerotrain.checkpoint.snapshot import Slot
 from zerotrain.engines.contract import Piece
 
+# In a record, {TENSOR: kind} stands for the slot of that kind.
+TENSOR = "__tensor__"
+
 
 class Update(NamedTuple):
     """One step, as this rank sees it. `factor` unscales and clips the gradients, and `earlier` steps came before."""

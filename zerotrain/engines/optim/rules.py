@@ -7,6 +7,7 @@ from zerotrain.config.optimizer import OptimizerConfig
 from zerotrain.engines.contract import Kernel, Piece
 from zerotrain.engines.optim.built import adopt_groups
 from zerotrain.engines.optim.dealt import Dealt
+from zerotrain.engines.optim.eight_bit.rule import EightBitAdam
 from zerotrain.engines.optim.groups import Group, make_groups
 from zerotrain.engines.optim.in_pieces import InPieces
 from zerotrain.engines.optim.rule import Kept, Rule, Update
@@ -25,7 +26,7 @@ class Rules:
         self.covered: set[str] = set()
         self.of: dict[str, Rule] = {}
         self._placement, self._dealt = placement, Dealt(placement)
-        self._in_pieces: dict[Group, InPieces] = {}
+        self._in_pieces: dict[Group, InPieces | EightBitAdam] = {}
         self._trials: dict[tuple[Group, int], Trial] = {}
         if config.built is None:
             self._add(make_groups(config, placement.faces, every_name))
@@ -46,7 +47,7 @@ class Rules:
             for name in (name for name in group.names if name in self._placement.trainable):
                 trial = self.trial(group, name)
                 if group.elementwise and group not in self._in_pieces:
-                    self._in_pieces[group] = InPieces(group, trial.state, self._kernel(group), self._placement)
+                    self._in_pieces[group] = self._rule(group, trial)
                 self.of[name] = self._in_pieces.get(group, self._dealt)
                 dealt |= {} if group.elementwise else {name: group}
                 counting |= {name} if trial.counts_idle_steps else set()
@@ -81,7 +82,7 @@ class Rules:
     def kept(self, pieces: Mapping[str, Piece], lying_as_pieces: bool = False) -> dict[str, Kept]:
         return {name: kept for rule in self.all(lying_as_pieces) for name, kept in rule.kept(pieces).items()}
 
-    def state_bytes(self) -> int:
+    def saved_bytes(self) -> int:
         """Over all ranks, once every parameter that may train has done so."""
         pairs = ((group, name) for group in self.groups for name in group.names if name in self.of)
         return sum(state_bytes(self.trial(group, name), self._placement.shapes[name]) for group, name in pairs)
@@ -109,6 +110,11 @@ class Rules:
             group.names = [name for name in group.names if name in self._placement.faces]
             self.covered |= set(group.names)
         self.groups += groups
+
+    def _rule(self, group: Group, trial: Trial) -> InPieces | EightBitAdam:
+        if group.state_bits == 8:
+            return EightBitAdam(group, self._placement)
+        return InPieces(group, trial.state, self._kernel(group), self._placement)
 
     def _kernel(self, group: Group) -> Kernel | None:
         kernel = None if group.decoupled is None else self._placement.adapter.adam_kernel()

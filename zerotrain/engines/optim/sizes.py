@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch.utils._pytree import tree_leaves
 
+from zerotrain.engines.optim.eight_bit.rule import coded_bytes
 from zerotrain.engines.optim.groups import Group
 from zerotrain.engines.optim.trial import Trial, try_out
 from zerotrain.runtime import devices
@@ -19,13 +20,14 @@ class StateCost:
     """Bytes of each parameter's state that lies as the pieces do, and of the fullest rank's dealt state.
 
     `largest_dealt` and `largest_unfused` count the weights of the largest tensor that is updated whole, and of the
-    largest that is updated in pieces with temporary tensors.
+    largest that is updated in pieces with temporary tensors. `decoding` is how much larger a checkpoint has the state.
     """
 
     in_pieces: dict[str, int]
     dealt: int
     largest_dealt: int
     largest_unfused: int
+    decoding: int
 
 
 def deal(numels: Mapping[str, int], loads: list[int]) -> dict[str, int]:
@@ -46,16 +48,18 @@ def state_bytes(trial: Trial, shape: Sequence[int]) -> int:
 
 def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost:
     """`shapes` are those of the trainable parameters."""
-    in_pieces, whole, unfused = dict[str, int](), dict[str, int](), 0
+    in_pieces, whole, unfused, decoding = dict[str, int](), dict[str, int](), 0, 0
     for group in groups:
         trials: dict[int, Trial] = {}
         for name in (name for name in group.names if name in shapes):
             if (axes := len(shapes[name])) not in trials:
                 trials[axes] = try_out(group, name, shapes[name], devices.current())
-            (in_pieces if group.elementwise else whole)[name] = state_bytes(trials[axes], shapes[name])
+            size = state_bytes(trials[axes], shapes[name])
+            held = coded_bytes(math.prod(shapes[name])) if group.state_bits == 8 else size
+            (in_pieces if group.elementwise else whole)[name], decoding = held, decoding + size - held
             if group.elementwise and not group.arguments.get("fused"):
                 unfused = max(unfused, math.prod(shapes[name]))
-    numels, held = {name: math.prod(shapes[name]) for name in whole}, [0] * ranks
+    numels, dealt = {name: math.prod(shapes[name]) for name in whole}, [0] * ranks
     for name, owner in deal(numels, [0] * ranks).items():
-        held[owner] += whole[name]
-    return StateCost(in_pieces, max(held), max(numels.values(), default=0), unfused)
+        dealt[owner] += whole[name]
+    return StateCost(in_pieces, max(dealt), max(numels.values(), default=0), unfused, decoding)

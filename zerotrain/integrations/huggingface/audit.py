@@ -19,8 +19,10 @@ def miscount(head: Head, batch: Batch, terms: Terms) -> str | None:
     for name in head.audited:
         count, summands = counts[name] if isinstance(counts, dict) else counts, list(_summands(terms[name].grad_fn))
         for node in summands:
-            if node.name().startswith("NllLoss"):
-                if not math.isclose(found := float(node._saved_total_weight), count or 0, rel_tol=_precision(node)):
+            if node.name().startswith(("NllLoss", "LinearCrossEntropy")):
+                divisor = node.counted.float() if hasattr(node, "counted") else node._saved_total_weight
+                precision = max(torch.finfo(divisor.dtype).eps, 1e-4)
+                if not math.isclose(found := float(divisor), count or 0, rel_tol=precision):
                     return f"its loss is a mean over {found:g} labels where zerotrain counted {count:g}"
             elif len(summands) > 1 or not node.name().startswith(_PLAIN_MEANS):
                 return "its loss has a term that is not a mean over the labels"
@@ -43,7 +45,3 @@ def _summands(node: Any) -> Iterator[Any]:
             yield from _summands(source)
     else:
         yield node
-
-
-def _precision(node: Any) -> float:
-    return max(torch.finfo(node._saved_total_weight.dtype).eps, 1e-4)

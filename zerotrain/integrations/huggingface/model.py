@@ -1,5 +1,6 @@
 """A transformers model as a zerotrain model."""
 
+import contextlib
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +11,11 @@ from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import audit
 from zerotrain.integrations.huggingface.heads import Counts, Terms
-from zerotrain.integrations.huggingface.loading import load_pretrained, transformers_class
+from zerotrain.integrations.huggingface.lazy_logits import defer_logits
+from zerotrain.integrations.huggingface.loading import load_pretrained, transformers_class, with_saved_weights
+from zerotrain.integrations.huggingface.lora import BaseIdentity, add_adapters
 from zerotrain.integrations.huggingface.matching import counting_own_objects
-from zerotrain.integrations.huggingface.tasks import head_of, takes
+from zerotrain.integrations.huggingface.tasks import generates, head_of, takes
 from zerotrain.integrations.shell import Shell
 
 log = logging.getLogger(__name__)
@@ -25,7 +28,7 @@ class HuggingFaceModel(Shell):
     """A batch is a dict of the model's own arguments, labels among them.
 
     `architecture` is a transformers class, by default the one that was saved. `settings` change the model's config.
-    `gradient_checkpointing` switches on the library's own recomputing.
+    `gradient_checkpointing` switches on the library's own recomputing, and `lora` holds peft's arguments for adapters.
     """
 
     def __init__(
@@ -34,6 +37,7 @@ class HuggingFaceModel(Shell):
         architecture: str | None = None,
         pretrained: bool = True,
         gradient_checkpointing: bool = False,
+        lora: dict[str, Any] | None = None,
         **settings: Any,
     ) -> None:
         config, unknown = load_pretrained("AutoConfig", name, return_unused_kwargs=True, **settings)
@@ -43,13 +47,22 @@ class HuggingFaceModel(Shell):
         if architecture is None:
             raise InputError(f'{name} names no architecture. Set model.architecture, such as "AutoModelForCausalLM".')
         if pretrained:
-            model = _with_saved_weights(architecture, name, config)
+            model, fresh = with_saved_weights(architecture, name, config)
+        elif lora is not None:
+            raise InputError("model.lora adapts saved weights. Leave it out, or set model.pretrained=True.")
         else:
             cls = transformers_class(architecture)
             model = (cls.from_config if hasattr(cls, "from_config") else cls._from_config)(config, dtype=torch.float32)
         if gradient_checkpointing:
             _enable_checkpointing(model)
+        # In a list, since as a child it would give every weight a second name.
+        adapted = [] if lora is None else [add_adapters(model, lora, fresh)]
         super().__init__(model)
+        self.adapted, self._output = adapted, defer_logits(model) if generates(model) else None
+        if adapted:
+            self.lora_base = BaseIdentity(name)
+            frozen = (key for key, parameter in self.named_parameters() if not parameter.requires_grad)
+            self.not_in_checkpoints = list(frozen)
         # A cache of keys and values only costs memory here, and a recomputed block would fill it twice.
         self._fixed = {"use_cache": False} if takes(model, "use_cache") else {}
         self._for_loss = {"return_loss": True} if takes(model, "return_loss") else {}
@@ -73,7 +86,8 @@ class HuggingFaceModel(Shell):
         return self._head.count(_arguments(batch))
 
     def _with_loss(self, batch: Mapping[str, Any]) -> Any:
-        output = self.predict({**batch, **self._for_loss})
+        with self._output.deferring() if self._output else contextlib.nullcontext():
+            output = self.predict({**batch, **self._for_loss})
         if output.get("loss") is None:
             raise InputError(
                 f"{type(self.original).__name__} gave no loss for a batch of {', '.join(batch)}. "
@@ -120,14 +134,3 @@ def _arguments(batch: Any) -> Mapping[str, Any]:
             f'batch is a {type(batch).__name__}. For text, use the data set "huggingface_text".'
         )
     return batch
-
-
-def _with_saved_weights(architecture: str, name: str, config: Any) -> Any:
-    arguments = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    # Otherwise the first eval() on a GPU fetches kernels from the hub, and swaps them in while the run goes on.
-    model, report = load_pretrained(architecture, name, config=config, use_kernels=False, **arguments)
-    if fresh := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-        log.warning(
-            f"{name} has no fitting weights for {len(fresh)} tensors, which start anew: {', '.join(fresh[:12])}"
-        )
-    return model

@@ -34,6 +34,10 @@ def head_of(model: Any) -> tuple[Head, str | None]:
     return head, next(iter(reasons), None)
 
 
+def generates(model: Any) -> bool:
+    return _serves(model, *_GENERATING)
+
+
 def takes(model: Any, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
 

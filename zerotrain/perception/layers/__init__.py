@@ -5,4 +5,12 @@ from zerotrain.perception.layers.neighbour_pool import NeighbourPool
 from zerotrain.perception.layers.slot_pool import SlotPool
 from zerotrain.perception.layers.upsampling import Upsampled, Upsampling, project_joined
 
-__all__ = ["NeighbourPool", "NormedConvolutions", "SlotPool", "SparseImage", "Upsampled", "Upsampling", "project_joined"]
+__all__ = [
+    "NeighbourPool",
+    "NormedConvolutions",
+    "SlotPool",
+    "SparseImage",
+    "Upsampled",
+    "Upsampling",
+    "project_joined",
+]

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from zerotrain.chunks import rows_per_chunk
 from zerotrain.perception.layers.folding import fold, full_precision, spread_for, widened
-from zerotrain.perception.ops.chunks import rows_per_chunk
 
 
 class SlotPool(nn.Module):

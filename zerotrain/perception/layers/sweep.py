@@ -1,6 +1,6 @@
 """One pass of a shared network over all neighbours, in chunks. The backward pass computes each chunk again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from zerotrain.chunks import one_chunk, rows_per_chunk
 from zerotrain.errors import InputError
 from zerotrain.perception.layers.folding import Tally, full_precision, row_gradient
-from zerotrain.perception.ops.chunks import rows_per_chunk
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,14 @@ class Plan:
     slots: int
     measures: bool
 
-    def chunks(self, width: int, device: torch.device) -> Iterator[tuple[slice, int]]:
-        """Runs of centres, and the slots of them that must be computed."""
+    def in_chunks(self, work: Callable[[slice, int], None], width: int, device: torch.device) -> None:
+        """`work` gets each run of centres, and the slots of them that must be computed."""
         rows, start = rows_per_chunk(width, device), 0
         while start < len(self.reach):
-            stop = start + max(rows // self.reach[start], 1)
-            yield slice(start, stop), self.reach[start]
+            slots = self.reach[start]
+            stop = min(start + max(rows // slots, 1), len(self.reach))
+            with one_chunk((stop - start) * slots, rows):
+                work(slice(start, stop), slots)
             start = stop
 
 
@@ -53,9 +55,8 @@ class _Network:
             rows.append(F.linear(rows[-1], weight, bias).relu_())
         return points, rows
 
-    def chunks(self, plan: Plan, last: Tensor | None) -> Iterator[tuple[slice, int]]:
-        widths = [len(weight) for weight in (*self.weights, last) if weight is not None]
-        return plan.chunks(max(widths), self.xyz.device)
+    def width(self, last: Tensor | None) -> int:
+        return max(len(weight) for weight in (*self.weights, last) if weight is not None)
 
 
 class Sweep(torch.autograd.Function):
@@ -71,12 +72,15 @@ class Sweep(torch.autograd.Function):
         tally = Tally(len(network.weights[-1]), network.projected)
         best = network.projected.new_empty(len(plan.reach), 0 if last is None else len(last))
         winners = torch.empty_like(best, dtype=torch.uint8 if plan.slots <= 256 else torch.int32)
-        for run, slots in network.chunks(plan, last):
+
+        def add(run: slice, slots: int) -> None:
             output = network.run(run, slots)[1][-1].unflatten(0, (-1, slots))
             if plan.measures:
                 tally.add(output, plan.slots - slots)
             if last is not None:
                 best[run], winners[run] = _slot_maximum(output @ last.T)
+
+        plan.in_chunks(add, network.width(last), best.device)
         mean, covariance = tally.result()
         ctx.plan = plan
         ctx.save_for_backward(last, mean, winners, *inputs)
@@ -92,14 +96,17 @@ class Sweep(torch.autograd.Function):
             sums = _Gradients(network, with_positions=any(ctx.needs_input_grad[2:5:2]))
             for_last = None if last is None else torch.zeros_like(last)
             constant, matrix = row_gradient(mean, for_mean, for_covariance, len(plan.reach) * plan.slots)
-            for run, slots in network.chunks(plan, last):
+
+            def add(run: slice, slots: int) -> None:
                 points, rows = network.run(run, slots)
                 gradient = torch.addmm(constant, rows[-1], matrix) if plan.measures else torch.zeros_like(rows[-1])
                 if slots < plan.slots:
                     gradient[::slots] *= 1 + plan.slots - slots
                 if for_last is not None:
-                    for_last += _through_maximum(gradient, rows[-1], last, winners[run], for_best[run])
+                    for_last.add_(_through_maximum(gradient, rows[-1], last, winners[run], for_best[run]))
                 sums.add(run, slots, points, rows, gradient)
+
+            plan.in_chunks(add, network.width(last), mean.device)
             return None, for_last, *sums.result(inputs[1])
 
 

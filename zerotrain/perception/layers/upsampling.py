@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from zerotrain.chunks import rows_per_chunk
 from zerotrain.moments import Moments
 from zerotrain.perception.layers.folding import full_precision, normalise, spread_for, widened
-from zerotrain.perception.ops.chunks import rows_per_chunk
 
 
 class Upsampled(NamedTuple):
@@ -38,7 +38,9 @@ class Upsampling(nn.Sequential):
         with full_precision(image):
             spread = spread_for(norm, pixels.flatten(0, 2), rows_per_chunk(image.shape[1], image.device))
             # A channel's values are those of all places in the patch together.
-            means, variances = (each.view(-1, weight.shape[2], 1, 1) for each in spread.through(weight.flatten(0, 2))[:2])
+            means, variances = (
+                each.view(-1, weight.shape[2], 1, 1) for each in spread.through(weight.flatten(0, 2))[:2]
+            )
             variance = variances.mean(0, keepdim=True) + means.var(0, correction=0, keepdim=True)
             scale, shift = normalise(norm, Moments(means.mean(0, keepdim=True), variance, spread.rows * len(means)))
         return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten())

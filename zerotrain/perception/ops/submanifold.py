@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from zerotrain.perception.ops.chunks import chunk_values
+from zerotrain.chunks import chunk_values
 from zerotrain.perception.ops.readback import ReadsBack, Steps, together
 from zerotrain.perception.ops.voxels import cell_keys
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from zerotrain.errors import InputError
+from zerotrain.logits import Targets, linear_cross_entropy, tokens_per_chunk
 
 
 class Attention(nn.Module):
@@ -47,6 +48,14 @@ class Block(nn.Module):
         return x + self.dropout(self.feed_forward(self.feed_forward_norm(x)))
 
 
+class OutputLayer(nn.Linear):
+    def forward(self, x: torch.Tensor, targets: torch.Tensor | None = None) -> torch.Tensor:
+        """The logits, or with `targets` their mean cross-entropy."""
+        if targets is None:
+            return super().forward(x)
+        return linear_cross_entropy(x.flatten(0, 1), self.weight, self.bias, Targets(targets.flatten()))
+
+
 class GPT(nn.Module):
     """A batch is token ids of shape (samples, length + 1): each token is the target of the one before."""
 
@@ -67,7 +76,7 @@ class GPT(nn.Module):
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, vocabulary, bias=False, device="meta")
+        self.head = OutputLayer(width, vocabulary, bias=False, device="meta")
         self.head.weight = self.tokens.weight
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
@@ -77,15 +86,20 @@ class GPT(nn.Module):
                 nn.init.zeros_(parameter)
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
-        return self.predict(batch).mean()
+        return self.head(self._hidden(batch[:, :-1]), batch[:, 1:])
 
     def predict(self, batch: torch.Tensor) -> torch.Tensor:
         """The negative log-likelihood of each token, shaped (samples, length)."""
-        inputs, targets = batch[:, :-1], batch[:, 1:]
+        hidden, step = self._hidden(batch[:, :-1]), tokens_per_chunk(self.vocabulary, batch.device)
+        losses = []
+        for rows, targets in zip(hidden.flatten(0, 1).split(step), batch[:, 1:].flatten().split(step), strict=True):
+            losses.append(F.cross_entropy(self.head(rows).float(), targets, reduction="none"))
+        return torch.cat(losses).view(hidden.shape[:2])
+
+    def _hidden(self, inputs: torch.Tensor) -> torch.Tensor:
         if inputs.shape[1] > self.context:
             raise InputError(f"Samples of length {inputs.shape[1]} do not fit model.context={self.context}.")
-        x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1], device=batch.device))
+        x = self.tokens(inputs) + self.positions(torch.arange(inputs.shape[1], device=inputs.device))
         for block in self.blocks:
             x = block(x)
-        logits = self.head(self.norm(x)).float()
-        return F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape)
+        return self.norm(x)

@@ -1,0 +1,31 @@
+"""Other trainers as rows of a benchmark. Each gets the config's model, samples and optimizer, and none of our step."""
+
+import importlib.util
+
+from zerotrain.config.schema import Config
+
+# The name of a row -> what it needs, and the stages that it has.
+PEERS = {"fabric": (("lightning_fabric",), (0, 2, 3)), "accelerate": (("accelerate", "deepspeed"), (0, 1, 2, 3))}
+# After a peer's name: it is given zerotrain's allocator.
+WITH_ALLOCATOR = "+allocator"
+
+
+def refusal(peer: str, config: Config) -> str | None:
+    (modules, stages), engine, optimizer = PEERS[peer], config.engine, config.optimizer
+    if missing := next((module for module in modules if importlib.util.find_spec(module) is None), None):
+        return f"{peer} needs {missing}. Run: pip install 'zerotrain[peers,deepspeed]'"
+    if engine.zero not in stages:
+        return f"{peer} has no stage {engine.zero}."
+    own = {
+        "engine.offload": engine.offload != "none",
+        "engine.accumulate": engine.accumulate > 1,
+        "engine.half_weights": engine.half_weights,
+        "engine.sync_bn": engine.sync_bn,
+        "engine.compile": engine.compile,
+        "optimizer.state_bits=8": optimizer.state_bits == 8,
+        "optimizer.groups[].optimizer": any(group.optimizer for group in optimizer.groups),
+        "train.clip_value": config.train.clip_value,
+        "ema": config.ema,
+    }
+    unmatched = ", ".join(key for key, is_set in own.items() if is_set)
+    return f"The peers' loops are set up without {unmatched}. Leave that out to compare." if unmatched else None

@@ -1,0 +1,76 @@
+"""What the peers' loops share."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from zerotrain.bench.measure import Effort, Measurement, Stopwatch
+from zerotrain.config.schema import Config
+from zerotrain.data.batches import to_device
+from zerotrain.data.fetcher import Fetcher
+from zerotrain.data.loader import load
+from zerotrain.data.stream import SampleStream
+from zerotrain.engines.losses import Objective
+from zerotrain.engines.optim.groups import make_groups
+from zerotrain.engines.transforms.recompute import callable_modules
+from zerotrain.runtime import devices, ranks
+from zerotrain.training.job import build_dataset, build_seeded
+from zerotrain.training.schedules import Schedule
+
+
+class Trainer(Protocol):
+    """A peer's module has a function `set_up(model, config)` that returns one."""
+
+    model: Any
+    optimizer: Any
+
+    def backward(self, loss: torch.Tensor) -> None: ...
+
+    def update(self) -> None:
+        """Clip, step and clear the gradients."""
+
+
+def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+    """torch's own class, fused where it can be."""
+    named = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    first = {id(p): name for name, p in model.named_parameters()}
+    every_name = {name: first[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
+    groups = make_groups(config.optimizer, named, every_name)
+    given = [g.settings | {"params": [named[n] for n in g.names], "lr_scale": g.lr_scale} for g in groups if g.names]
+    return groups[-1].cls(given, **groups[-1].arguments)
+
+
+def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
+    stopwatch, objective = Stopwatch(effort), Objective(config.train.loss)
+    dataset, batch_size = build_dataset(config, "train"), config.data.global_batch(ranks.size())
+    model = build_seeded(config, config.model, "model").train()
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    for part in map(model.get_submodule, callable_modules(model, config.engine.recompute, "engine.recompute")):
+        part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
+    trainer: Trainer = importlib.import_module(module).set_up(model, config)
+    first_rate = trainer.optimizer.param_groups[0]["lr"]
+    schedule = Schedule(config.schedule, first_rate, effort.total_steps, Fraction(len(dataset), batch_size))
+    rates = map(schedule.lr, range(effort.total_steps))
+
+    def step(data: Any, after: Callable[[str], None]) -> torch.Tensor:
+        loss = objective.read(trainer.model(to_device(data.batch, devices.current())), devices.current()).total
+        after("forward")
+        trainer.backward(loss)
+        after("backward")
+        rate = next(rates)
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = rate * group["lr_scale"]
+        trainer.update()
+        after("optimizer")
+        return loss.detach()
+
+    stream = SampleStream(len(dataset), batch_size, config.train.seed, config.data.shuffle, ranks.size(), 1)
+    requests = stream.follow(0, effort.total_steps, ranks.rank())
+    with load(Fetcher(dataset, config.train.seed), requests, config.data.workers) as batches:
+        return stopwatch.measure(step, batches, parameters)

@@ -1,0 +1,41 @@
+"""How much an operator takes on at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+# A CPU wants a chunk in its cache, and a GPU wants few launches.
+CPU_CHUNK, GPU_CHUNK = 2**17, 2**25
+# A matrix product of fewer rows spends its time on reading the weights.
+FEWEST_ROWS = 1024
+
+_listeners: list[Callable[[float], Any]] = []
+
+
+def chunk_values(device: torch.device) -> int:
+    return CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+
+
+def rows_per_chunk(width: int, device: torch.device, fewest: int | None = None) -> int:
+    return max(chunk_values(device) // width, min(fewest or FEWEST_ROWS, FEWEST_ROWS))
+
+
+@contextlib.contextmanager
+def one_chunk(rows: int, most: int) -> Iterator[None]:
+    """Tells the planner that what is made and freed in here has `rows` rows, and at any batch size `most`."""
+    with contextlib.ExitStack() as stack:
+        for listener in _listeners:
+            stack.enter_context(listener(most / max(rows, 1)))
+        yield
+
+
+@contextlib.contextmanager
+def told(listener: Callable[[float], Any]) -> Iterator[None]:
+    """Each chunk is made inside the context `listener(room)`, where `room` is how many times larger it could be."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)

@@ -1,0 +1,134 @@
+"""A language model's output layer and cross-entropy, a few tokens at a time, so that the logits never exist whole."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from zerotrain.chunks import one_chunk, rows_per_chunk
+
+# Up to this vocabulary the logits are no larger than a block's activations, and are simply computed.
+SMALL_VOCABULARY = 1024
+_FEWEST_TOKENS = 128
+
+# What a model does to its logits before the loss: it multiplies them by a number, or takes their tanh.
+Step = float | Literal["tanh"]
+
+
+class Targets(NamedTuple):
+    """`classes` has one for each row of the hidden states."""
+
+    classes: Tensor
+    ignore_index: int = -100
+    reduction: Literal["mean", "sum"] = "mean"
+    steps: Sequence[Step] = ()
+
+
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
+    """`F.cross_entropy(F.linear(hidden, weight, bias).float(), ...)` for `hidden` (tokens, width). It obeys autocast."""
+    if len(weight) <= SMALL_VOCABULARY:
+        return _whole(hidden, weight, bias, targets)
+    return _in_chunks(hidden, weight, bias, targets)
+
+
+def tokens_per_chunk(vocabulary: int, device: torch.device) -> int:
+    return rows_per_chunk(vocabulary, device, _FEWEST_TOKENS)
+
+
+def after_steps(logits: Tensor, steps: Sequence[Step]) -> Tensor:
+    return functools.reduce(lambda x, step: x.tanh() if step == "tanh" else x * step, steps, logits)
+
+
+def _whole(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
+    logits = after_steps(_widened(F.linear(hidden, weight, bias)), targets.steps)
+    return F.cross_entropy(logits, targets.classes, ignore_index=targets.ignore_index, reduction=targets.reduction)
+
+
+@torch._disable_dynamo
+def _in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    return LinearCrossEntropy.apply(hidden, weight, bias, targets, dtype, torch.is_grad_enabled())
+
+
+class LinearCrossEntropy(torch.autograd.Function):
+    """The forward pass takes each chunk's gradients while it has the logits, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, *how: Any) -> Tensor:
+        ctx.targets, (ctx.dtype, trains) = targets, how
+        ctx.save_for_backward(hidden, weight, bias)
+        ctx.counted = (targets.classes != targets.ignore_index).sum()
+        needs = [trains and need for need in ctx.needs_input_grad[:3]]
+        total, ctx.gradients = _Sums(hidden, weight, bias, targets, ctx.dtype, needs).run()
+        return total / ctx.counted if targets.reduction == "mean" else total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        needs, gradients, ctx.gradients = ctx.needs_input_grad[:3], ctx.gradients, None
+        hidden, weight, bias = inputs = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            with torch.autocast(hidden.device.type, ctx.dtype, enabled=ctx.dtype.itemsize == 2):
+                loss = _whole(hidden, weight, bias, ctx.targets)
+            wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
+            found = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=True))
+            return *(next(found) if need else None for need in needs), None, None, None
+        # They are scaled in place and given away, so a second backward pass makes them anew.
+        gradients = gradients or _Sums(hidden, weight, bias, ctx.targets, ctx.dtype, needs).run()[1]
+        upstream = upstream / ctx.counted.clamp(min=1) if ctx.targets.reduction == "mean" else upstream
+        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None, None
+
+
+class _Sums:
+    """The loss summed over the tokens, and those of its gradients that are needed. Products are taken in `dtype`."""
+
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, dtype: torch.dtype, needs: Sequence[bool]
+    ) -> None:
+        wide = torch.promote_types(dtype, torch.float32)
+        self.hidden, self.weight, self.bias = (t if t is None else t.to(dtype) for t in (hidden, weight, bias))
+        self.targets, self.total = targets, hidden.new_zeros((), dtype=wide)
+        self.gradients = [
+            torch.zeros_like(tensor, dtype=wide) if need else None
+            for tensor, need in zip((hidden, weight, bias), needs, strict=True)
+        ]
+
+    def run(self) -> tuple[Tensor, list[Tensor | None]]:
+        step, tokens = tokens_per_chunk(len(self.weight), self.weight.device), len(self.hidden)
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            for start in range(0, tokens, step):
+                with one_chunk(min(step, tokens - start), step):
+                    self._add(slice(start, start + step))
+        return self.total, self.gradients
+
+    def _add(self, run: slice) -> None:
+        hidden, classes = self.hidden[run], self.targets.classes[run, None]
+        counts = (classes != self.targets.ignore_index).to(self.total.dtype)
+        classes = classes.masked_fill(counts == 0, 0)
+        logits, slopes = _widened(F.linear(hidden, self.weight, self.bias)), list[Any]()
+        for step in self.targets.steps:
+            slopes.append(logits.tanh_().square().neg_().add_(1) if step == "tanh" else step)
+            logits = logits if step == "tanh" else logits.mul_(step)
+        chosen = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, classes)
+        sums = logits.exp_().sum(dim=1, keepdim=True)
+        self.total += ((sums.log() - chosen) * counts).sum()
+        if all(gradient is None for gradient in self.gradients):
+            return
+        gradient = functools.reduce(Tensor.mul_, slopes, logits.mul_(counts / sums).scatter_add_(1, classes, -counts))
+        for_hidden, for_weight, for_bias = self.gradients
+        if for_bias is not None:
+            for_bias += gradient.sum(dim=0)
+        gradient = gradient.to(hidden.dtype)
+        if for_hidden is not None:
+            for_hidden[run] = gradient @ self.weight
+        if for_weight is not None and for_weight.dtype == gradient.dtype:
+            for_weight.addmm_(gradient.T, hidden)
+        elif for_weight is not None:
+            for_weight += gradient.T @ hidden
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
