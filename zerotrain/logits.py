@@ -28,7 +28,7 @@ class Targets(NamedTuple):
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
-    """`F.cross_entropy(F.linear(hidden, weight, bias).float(), ...)` for `hidden` (tokens, width). It obeys autocast."""
+    """`F.cross_entropy(F.linear(hidden, weight, bias).float(), ...)` for `hidden` (tokens, width)."""
     if len(weight) <= SMALL_VOCABULARY:
         return _whole(hidden, weight, bias, targets)
     return _in_chunks(hidden, weight, bias, targets)

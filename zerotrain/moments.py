@@ -15,10 +15,10 @@ class Affine(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """Each channel's mean and biased variance over so many `values`, shaped (1, channels, 1, ...) as the input would be.
+    """Each channel's mean and biased variance over so many `values`, shaped (1, channels, 1, ...).
 
-    torch's BatchNorm layers take this as their input. They keep their running statistics as ever, and return an `Affine`
-    that is differentiable in the moments. A layer that uses its running statistics reads only the shape.
+    torch's BatchNorm layers take this as their input. They keep their running statistics as ever, and return an
+    `Affine` that is differentiable in the moments. A layer in eval mode reads only their shape.
     """
 
     mean: Tensor

@@ -2,11 +2,13 @@
 
 import csv
 import json
+import sys
 
 import pytest
 from matplotlib.image import imread
 
 from tests.bench import subject
+from tests.launch import run
 from tests.quick import quick
 
 MIB = 2**20
@@ -78,6 +80,20 @@ def test_failures_are_rows_and_the_sweep_goes_on(tmp_path):
     assert "ValueError: a planted fault" in done.stdout and "cannot offload" in done.stdout
     assert "Traceback" not in done.stdout + done.stderr
     assert any("subject.py" in log.read_text() for log in (tmp_path / "out" / "logs").iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_the_peers_reach_our_loss(tmp_path):
+    grid = ["--zero", 3, "--nproc", 2, "--peers", "fabric,accelerate", "--state-bits", "32,8", "--repeats", 1]
+    small = ["--cfg-options", "model.layers=2", "model.width=32", "schedule.warmup=0"]
+    done = run(
+        sys.executable, "-m", "zerotrain", "bench", "gpt/synthetic", *BRIEFLY, *grid, "--json", *small, cwd=tmp_path
+    )
+    ours, rounded, *peers = json.loads(done.stdout)["rows"]
+    assert [row["backend"] for row in peers] == ["fabric", "fabric+allocator", "accelerate", "accelerate+allocator"]
+    assert [row["last_loss"] for row in peers] == pytest.approx([ours["last_loss"]] * 4, rel=1e-5)
+    assert rounded["formula_bytes"] / ours["formula_bytes"] == pytest.approx(10.125 / 16, rel=0.01)
 
 
 def test_recompute_runs_each_cell_both_ways(tmp_path):

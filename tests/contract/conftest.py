@@ -22,6 +22,8 @@ def _needed_by(backend, ranks, zero, name):
         yield _BACKEND_BEFORE[backend], 2, (zero - 1) % 4, name
     if name == "noisy_recomputed":
         yield backend, ranks, zero, "noisy"
+    if name == "eight_bits_unbroken":
+        yield backend, ranks, zero, "eight_bits"
     if name == "own_checkpointing":
         yield "torch", ranks, 0, name
 

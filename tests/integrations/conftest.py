@@ -14,6 +14,7 @@ from zerotrain.engines import support
 MM = Path(__file__).parent / "mm_project"
 ENGINES = [(backend, zero) for backend in support.BACKENDS for zero in support.STAGES if support.is_installed(backend)]
 OPTIMIZERS = ["rmsprop", "own_optimizer"]
+LORA = ["model.lora.r=2", "model.lora.target_modules=[q_proj,v_proj]"]
 QUIET = ["--cfg-options", "train.tensorboard=False"]
 
 
@@ -53,9 +54,15 @@ def two_ranks(tmp_path_factory, tiny, one_rank):
         if zero == 3:
             jobs[f"old_{backend}"] = [MM / "old_style.py", "--batch-size", 4, *engine]
             jobs[f"gpt2_{backend}"] = [tiny / "gpt2.json", *engine, "engine.recompute=[blocks]"]
+            jobs[f"mixtral_{backend}"] = [tiny / "mixtral.json", *engine]
+            jobs[f"lora_{backend}"] = [tiny / "mixtral.json", *engine, *LORA, "checkpoint.every_steps=2"]
     for name in OPTIMIZERS:
         jobs[name] = [MM / f"{name}.py", "--batch-size", 8, "--backend", "torch", "--zero", 3, *QUIET]
     jobs["resnet"] = [tiny / "resnet.json", "--backend", "torch", "--zero", 3, *QUIET]
+    jobs["lora_resumed"] = [tiny / "mixtral.json", "--resume", folder / "lora_torch/checkpoints/step_00000002"]
+    jobs["lora_resumed"] += ["--backend", "deepspeed", "--zero", 3, *QUIET, *LORA]
+    jobs["lora_half"] = [tiny / "mixtral.json", "--backend", "deepspeed", "--zero", 3, "--precision", "bf16", *QUIET]
+    jobs["lora_half"] += [*LORA, "engine.half_weights=True"]
     jobs["again"] = [one_rank / "by_epoch" / "config.json"]
     jobs["again"] += ["--batch-size", 8, "--cfg-options", "schedule.custom.batch_size=8"]
     train_all(folder, 2, jobs)

@@ -28,8 +28,8 @@ def parse(words):
 def _train_each(configs, _launched):
     from zerotrain.training import start
 
-    for config in configs:
-        start.train(config, "unused")
+    for config, resume in configs:
+        start.train(config, "unused", resume)
 
 
 if __name__ == "__main__":
@@ -39,7 +39,7 @@ if __name__ == "__main__":
     sys.modules.update(dict.fromkeys(unused + ["transformers", "bitsandbytes"] * (sys.argv[1] == "1")))
     # Imported here, it is imported once for all forks.
     importlib.import_module("mmengine.model")
-    configs = [options.load_config(parse(words)) for words in lines]
-    for config in configs:
+    configs = [(options.load_config(parse(words)), parse(words).resume or False) for words in lines]
+    for config, _ in configs:
         importlib.import_module(support.adapter_module(config.engine.backend))
-    sys.exit(run_on_new_ranks(functools.partial(_train_each, configs), configs[0], int(sys.argv[1])))
+    sys.exit(run_on_new_ranks(functools.partial(_train_each, configs), configs[0][0], int(sys.argv[1])))

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 
 from tests import launch
 from tests.integrations.conftest import ENGINES
-from tests.integrations.tiny_transformers import WORDS, Pictures, Sentences
+from tests.integrations.tiny_transformers import WORDS, LongSentences, Pictures, Sentences
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel, TokenisedText
 
@@ -52,6 +52,15 @@ def test_a_language_model_at_stage_3_with_recomputed_blocks(two_ranks, tiny, bac
     assert units_of(run) == ["transformer.h.0", "transformer.h.1"]
     model = assert_loads_with_its_loss(cls, run, Sentences())
     assert model.lm_head.weight is model.transformer.wte.weight
+
+
+@pytest.mark.parametrize("backend", dict(ENGINES))
+def test_a_model_in_bf16_files_is_loaded_by_pieces_and_never_holds_its_logits(two_ranks, tiny, backend):
+    run, cls = two_ranks / f"mixtral_{backend}", transformers.AutoModelForCausalLM
+    expected = plain_loop(cls.from_pretrained(tiny / "mixtral", dtype=torch.float32), LongSentences())
+    torch.testing.assert_close(load_file(run / "model.safetensors"), expected, rtol=0, atol=1e-5)
+    assert_loads_with_its_loss(cls, run, LongSentences())
+    assert "holds all of them" not in (run / "logs" / "rank0.log").read_text()
 
 
 def test_a_vision_model_at_stage_3(two_ranks, tiny):

@@ -5,6 +5,7 @@ import json
 import torch
 
 WORDS = ["<end>", "<unknown>", *"to be or not that is the question".split()]  # noqa: SIM905
+VOCABULARY = 1500
 
 
 class Sentences:
@@ -16,6 +17,14 @@ class Sentences:
     def __getitem__(self, index):
         tokens = torch.randint(len(WORDS), (8,), generator=torch.Generator().manual_seed(index))
         return dict(input_ids=tokens, labels=tokens.masked_fill(torch.arange(8) > 1 + index % 7, -100))
+
+
+class LongSentences(Sentences):
+    """A rank's part of a batch is more than one chunk of the loss."""
+
+    def __getitem__(self, index):
+        tokens = torch.randint(VOCABULARY, (80,), generator=torch.Generator().manual_seed(index))
+        return dict(input_ids=tokens, labels=tokens.masked_fill(torch.arange(80) < 5 * index, -100))
 
 
 class Pictures:
@@ -40,7 +49,11 @@ def write(folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder / "words")
     resnet = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[8, 8], depths=[1, 1], num_labels=3)
     transformers.ResNetForImageClassification(resnet).save_pretrained(folder / "resnet")
-    for name, samples in [("gpt2", "Sentences"), ("resnet", "Pictures")]:
+    # As large models come: in bf16, in several files, and with experts that are joined while they load.
+    sizes = dict(hidden_size=16, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
+    mixtral = transformers.MixtralConfig(vocab_size=VOCABULARY, num_local_experts=2, initializer_range=0.2, **sizes)
+    transformers.MixtralForCausalLM(mixtral).bfloat16().save_pretrained(folder / "mixtral", max_shard_size="50KB")
+    for name, samples in [("gpt2", "Sentences"), ("resnet", "Pictures"), ("mixtral", "LongSentences")]:
         data = dict(type=f"{__name__}:{samples}")
         config = dict(
             model=dict(type="huggingface", name=str(folder / name)),

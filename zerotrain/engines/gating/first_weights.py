@@ -48,8 +48,9 @@ class FirstWeights(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _METADATA or (func in _ALIASING and self._is_parked(args[0])):
             return func(*args, **(kwargs or {}))
-        if func is torch.Tensor.to and _in_memory(args[0]) and args[0].nbytes >= _SMALLEST_BYTES:
-            if (hollow := self.unread.stand_in(args[0], lambda t: func(t, *args[1:], **(kwargs or {})))) is not None:
+        if self.unread.is_on and func is torch.Tensor.to and _in_memory(args[0]):
+            hollow = self.unread.stand_in(args[0], lambda tensor: func(tensor, *args[1:], **(kwargs or {})))
+            if hollow is not None:
                 return hollow
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _in_memory(leaf)]
         # The first is left to the last, in case another argument is the same memory.

@@ -31,7 +31,7 @@ class Unread:
     def stand_in(self, source: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor | None:
         """For `convert(source)`, if that would only widen mapped values. torch's own memory can be resized."""
         is_mapped = source.is_cpu and not source.untyped_storage().resizable() and source.is_contiguous()
-        if not (self.is_on and is_mapped and source.is_floating_point()) or source.requires_grad:
+        if not (is_mapped and source.is_floating_point() and source.dim() > 1 and source.numel()):
             return None
         if (like := convert(source.new_empty(0))).dtype != torch.float32 or like.is_meta:
             return None

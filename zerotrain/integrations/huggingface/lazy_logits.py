@@ -19,8 +19,6 @@ from zerotrain.logits import SMALL_VOCABULARY, Step, Targets, after_steps, linea
 
 log = logging.getLogger(__name__)
 
-_PLAIN_ENTROPY = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
-
 
 class OutputLayer:
     """The `forward` of a model's output layer. The layer is called again for the loss, so a sharded one is gathered."""
@@ -102,11 +100,11 @@ class Logits:
             return first._then("tanh")
         if isinstance(first, cls) and func is F.cross_entropy and not first._computed and first.ndim == 2:
             given = inspect.signature(func).bind(*args, **kwargs).arguments
-            is_plain = all(given.get(key) in (usual, None) for key, usual in _PLAIN_ENTROPY.items() if key != "weight")
-            targets = Targets(given["target"], given["ignore_index"], given["reduction"], first._steps)
-            if is_plain and given.get("weight") is None and given["reduction"] != "none":
-                if targets.classes.shape == first.shape[:1]:
-                    return first._source.layer(first._hidden, targets)
+            is_plain = given["reduction"] != "none" and not given["label_smoothing"]
+            is_plain &= all(given[key] is None for key in ("weight", "size_average", "reduce"))
+            if is_plain and given["target"].shape == first.shape[:1]:
+                targets = Targets(given["target"], given["ignore_index"], given["reduction"], first._steps)
+                return first._source.layer(first._hidden, targets)
         args, kwargs = tree_map_only(cls, lambda logits: logits._real(func.__name__), (args, kwargs))
         return func(*args, **kwargs)
 
