@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from zerotrain.logits import Targets, linear_cross_entropy
 from zerotrain.recipes.gpt import GPT
 
-VOCABULARY = 1100
+VOCABULARY = 4200
 
 
 def inputs(tokens, dtype=torch.float64):

@@ -6,20 +6,17 @@ from typing import Any
 
 import torch
 
-# A CPU wants a chunk in its cache, and a GPU wants few launches.
-CPU_CHUNK, GPU_CHUNK = 2**17, 2**25
+# Values in a chunk's widest tensor. A CPU wants a chunk in its cache, and a GPU wants few launches.
+CPU_CHUNK, GPU_CHUNK = 2**19, 2**25
 # A matrix product of fewer rows spends its time on reading the weights.
 FEWEST_ROWS = 1024
 
 _listeners: list[Callable[[float], Any]] = []
 
 
-def chunk_values(device: torch.device) -> int:
-    return CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
-
-
 def rows_per_chunk(width: int, device: torch.device, fewest: int | None = None) -> int:
-    return max(chunk_values(device) // width, min(fewest or FEWEST_ROWS, FEWEST_ROWS))
+    values = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
+    return max(values // width, min(fewest or FEWEST_ROWS, FEWEST_ROWS))
 
 
 @contextlib.contextmanager

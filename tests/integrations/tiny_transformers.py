@@ -5,7 +5,7 @@ import json
 import torch
 
 WORDS = ["<end>", "<unknown>", *"to be or not that is the question".split()]  # noqa: SIM905
-VOCABULARY = 1500
+VOCABULARY = 4200
 
 
 class Sentences:

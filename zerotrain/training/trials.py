@@ -45,7 +45,8 @@ def _try_types(job: Job) -> None:
 def _try_room(job: Job, folder: RunFolder) -> None:
     """Refuse what cannot fit. Saves by the clock and for a new best may not come, so they only warn."""
     state, checkpoint, left = job.engine.state, job.config.checkpoint, job.total_steps - job.progress.step
-    weights = sum(entry.numel * entry.dtype.itemsize for entry in state.to_save().entries.values())
+    saved = [entry for name, entry in state.entries.items() if name not in state.placement.unsaved]
+    weights = sum(entry.numel * entry.dtype.itemsize for entry in saved)
     averaged = state.placement.trainable if state.average else ()
     size = weights + state.rules.saved_bytes() + 4 * sum(state.entries[name].numel for name in averaged)
     exported = weights * (2 if state.average else 1)

@@ -20,10 +20,9 @@ class Accelerate:
         plugin = accelerate.DeepSpeedPlugin(
             zero_stage=engine.zero, gradient_accumulation_steps=1, gradient_clipping=clip_norm, zero3_init_flag=False
         )
-        # It would take this from a DataLoader.
-        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = (
-            config.data.global_batch(ranks.size()) // ranks.size()
-        )
+        # It would take these from a DataLoader, and on a CPU it leaves the ranks to DeepSpeed and counts only one.
+        batch = config.data.global_batch(ranks.size())
+        plugin.deepspeed_config.update(train_batch_size=batch, train_micro_batch_size_per_gpu=batch // ranks.size())
         precision = "no" if engine.precision == "fp32" else engine.precision
         self._accelerator = accelerate.Accelerator(deepspeed_plugin=plugin, mixed_precision=precision)
         self.model, self.optimizer = self._accelerator.prepare(model, make_optimizer(model, config))

@@ -23,7 +23,9 @@ class Fabric:
             shard = functools.partial(_shard, reshard=config.engine.zero == 3)
             strategy = lightning_fabric.strategies.ModelParallelStrategy(shard, ranks.size(), 1)
         self._clip_norm, precision = config.train.clip_norm, _PRECISIONS[config.engine.precision]
-        self._fabric = lightning_fabric.Fabric(devices.current().type, strategy, ranks.size(), precision=precision)
+        self._fabric = lightning_fabric.Fabric(
+            accelerator=devices.current().type, strategy=strategy, devices=ranks.size(), precision=precision
+        )
         self._fabric.launch()
         self.model = self._fabric.setup_module(model)
         self.optimizer: Any = self._fabric.setup_optimizers(make_optimizer(model, config))

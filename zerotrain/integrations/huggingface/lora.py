@@ -71,7 +71,7 @@ def _digest(name: str) -> bytes:
     digest = xxhash.xxh3_128()
     for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
         size = path.stat().st_size
-        digest.update(str(size))
+        digest.update(size.to_bytes(8))
         with path.open("rb") as file:
             for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
                 file.seek(start)

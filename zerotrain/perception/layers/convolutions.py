@@ -106,4 +106,5 @@ def _convolve(image: SparseImage, convolution: Any) -> Tensor:
         total = values.new_zeros(image.images * height * width, len(weight)) if total is None else total
         total.scatter_add_(0, ((images * height + pixel_y) * width + pixel_x)[:, None].expand_as(values), values)
     assert total is not None
-    return total.view(image.images, height, width, len(weight)).permute(0, 3, 1, 2)
+    # With the channels last, a CPU takes twice as long for a convolution's weight gradient.
+    return total.view(image.images, height, width, len(weight)).permute(0, 3, 1, 2).contiguous()

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from zerotrain.perception.layers.folding import Spread, fold, full_precision, measures, normalise, widened
 from zerotrain.perception.layers.sweep import Plan, Sweep
@@ -47,7 +48,11 @@ class NeighbourPool(nn.Module):
         for earlier, its_norm in hidden:
             spread = Spread.unused(earlier.in_features, inputs[1])
             if measures(its_norm):
-                mean, covariance, _ = Sweep.apply(Plan(reach, slots, True), None, *inputs, *folded)
+                mean, covariance, *_ = (
+                    Sweep.apply(Plan(reach, slots, True), None, *inputs, *folded)
+                    if folded
+                    else checkpoint(_input_spread, *inputs, use_reentrant=False, preserve_rng_state=False)
+                )
                 spread = Spread(mean, covariance, len(reach) * slots)
             folded += fold(earlier.weight, earlier.bias, its_norm, spread)
 
@@ -58,6 +63,18 @@ class NeighbourPool(nn.Module):
         mean, covariance, best = Sweep.apply(plan, signs[:, None] * weight, *inputs, *folded)
         scale, shift = normalise(norm, Spread(mean, covariance, len(reach) * slots).through(weight, bias))
         return torch.addcmul(shift if bias is None else shift + scale * bias, best, scale * signs)
+
+
+def _input_spread(xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the covariance of each neighbour's offset and features. A point's features count once per use."""
+    points, rows = neighbours.flatten().long(), max(neighbours.numel(), 1)
+    offsets = (xyz.T[:, points].view(3, *neighbours.shape) - centres.T[..., None]).flatten(1)
+    uses = features.new_zeros(len(features)).scatter_add_(0, points, features.new_ones(()).expand(len(points)))
+    means = offsets.sum(dim=1) / rows, (uses[:, None] * features).sum(dim=0) / rows
+    offsets, features = offsets - means[0][:, None], features - means[1]
+    across = features.new_zeros(3, len(features)).scatter_add_(1, points.expand(3, -1), offsets) @ features
+    halves = [offsets @ offsets.T, across], [across.T, (features.T * uses) @ features]
+    return torch.cat(means), torch.cat([torch.cat(half, dim=1) for half in halves]) / rows
 
 
 def _by_reach(neighbours: Tensor) -> tuple[Tensor, list[int]]:
