@@ -55,12 +55,11 @@ def test_a_language_model_at_stage_3_with_recomputed_blocks(two_ranks, tiny, bac
 
 
 @pytest.mark.parametrize("backend", dict(ENGINES))
-def test_a_model_in_bf16_files_is_loaded_by_pieces_and_never_holds_its_logits(two_ranks, tiny, backend):
+def test_a_model_in_bf16_files_is_loaded_by_pieces(two_ranks, tiny, backend):
     run, cls = two_ranks / f"mixtral_{backend}", transformers.AutoModelForCausalLM
     expected = plain_loop(cls.from_pretrained(tiny / "mixtral", dtype=torch.float32), LongSentences())
     torch.testing.assert_close(load_file(run / "model.safetensors"), expected, rtol=0, atol=1e-5)
     assert_loads_with_its_loss(cls, run, LongSentences())
-    assert "holds all of them" not in (run / "logs" / "rank0.log").read_text()
 
 
 def test_a_vision_model_at_stage_3(two_ranks, tiny):

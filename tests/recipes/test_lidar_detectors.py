@@ -1,6 +1,5 @@
 """What 3DSSD and PointPillars both promise the trainer."""
 
-import fnmatch
 import functools
 import json
 import subprocess
@@ -8,13 +7,14 @@ import sys
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from tests.conftest import REPO
+from tests.perception.layers.plain import as_plain, scramble_norms
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti import Kitti, SyntheticKitti
 from zerotrain.recipes.pointpillars import PointPillars
-from zerotrain.recipes.ssd3d import SSD3D
+from zerotrain.recipes.pointpillars import model as pillars
+from zerotrain.recipes.ssd3d import SSD3D, backbone, layers
 
 RANGE = (4, -5.12, -3, 14.24, 5.12, 1)
 SMALL = {
@@ -25,7 +25,7 @@ FULL = {
     "3dssd": (SSD3D, dict(num_points=16384)),
     "pointpillars": (PointPillars, dict(classes=["Car", "Pedestrian", "Cyclist"])),
 }
-RECOMPUTE = {"3dssd": ["*.branches.?"], "pointpillars": ["encoder", "backbone.stages.?", "backbone.ups.?"]}
+SEARCHES = [(backbone, "farthest_point_sample"), (layers, "ball_query"), (pillars, "make_pillars"), (pillars, "match")]
 
 
 @pytest.fixture(params=SMALL)
@@ -54,7 +54,7 @@ def test_a_bare_scene_trains_through_the_same_modules(recipe, case):
     model, calls = SMALL[recipe](), []
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
-    model(make_batch())
+    total(model(make_batch())).backward()
     usual, calls[:] = calls.copy(), []
 
     bare = make_batch(objects=2 if case == "boxes with no point" else 0, size=1)
@@ -88,40 +88,58 @@ def test_other_classes_in_the_data_are_refused(recipe):
         SMALL[recipe]()({**make_batch(), "classes": [["Car", "Cyclist"]] * 2})
 
 
-@pytest.mark.parametrize("size", ["small", pytest.param("full", marks=pytest.mark.slow)])
-def test_the_documented_recompute_patterns_at_least_halve_what_is_kept(recipe, size, samples):
-    if size == "small":
-        model, batch = SMALL[recipe](), make_batch()
-    else:
-        model, arguments = FULL[recipe]
-        model, batch = model(), Kitti.collate([Kitti(samples("kitti"), frames=["000142"], **arguments)[0]])
-    weights = {parameter.data_ptr() for parameter in model.parameters()}
+@pytest.fixture
+def gradient_of(monkeypatch):
+    """A model's whole gradient. Each call gets the first one's points, groups and matches, which rounding could tip."""
+    tape, place = [], [0]
 
-    def kept_bytes_and_gradients():
-        kept = {}
+    def replayed(search):
+        def run(*arguments):
+            tape.extend([search(*arguments)] if place[0] == len(tape) else [])
+            place[0] += 1
+            return tape[place[0] - 1]
 
-        def pack(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor.detach()
+        return run
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            loss = total(model(batch))
-        return sum(kept[key] for key in kept.keys() - weights), torch.autograd.grad(loss, list(model.parameters()))
+    for module, name in SEARCHES:
+        monkeypatch.setattr(module, name, replayed(getattr(module, name)))
 
-    before, expected = kept_bytes_and_gradients()
-    for name, module in model.named_modules():
-        if any(fnmatch.fnmatch(name, pattern) for pattern in RECOMPUTE[recipe]):
-            module.forward = functools.partial(checkpoint, module.forward, use_reentrant=False)
-    after, gradients = kept_bytes_and_gradients()
-    print(f"{recipe} keeps {before / 2**20:.0f} MiB for backward, and {after / 2**20:.0f} MiB with recompute")
-    assert after < before / 2
-    torch.testing.assert_close(gradients, expected)
+    def gradient(model, batch):
+        place[0], dtype = 0, next(model.parameters()).dtype
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.Tensor, "float", lambda tensor: tensor.to(dtype))
+            loss = total(model(batch | dict(boxes=[boxes.to(dtype) for boxes in batch["boxes"]])))
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
+
+    return gradient
+
+
+def test_the_gradient_and_the_statistics_are_the_plain_forms(recipe, gradient_of):
+    model, batch = scramble_norms(SMALL[recipe]().double()), make_batch()
+    plain = as_plain(model)
+    torch.testing.assert_close(gradient_of(model, batch), gradient_of(plain, batch), rtol=1e-6, atol=1e-6)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("frames", [["000142"], ["000007", "000217"]])
+def test_the_full_size_gradient_in_fp32_is_within_a_hundredth_of_fp64(recipe, frames, samples, gradient_of):
+    model, arguments = FULL[recipe]
+    model, data = model(), Kitti(samples("kitti"), frames=frames, **arguments)
+    batch = Kitti.collate([data[index] for index in range(len(frames))])
+    ours, plain = gradient_of(model, batch), gradient_of(as_plain(model), batch)
+    exact = gradient_of(as_plain(model).double(), batch)
+    errors = [float((gradient - exact).norm() / exact.norm()) for gradient in (ours, plain)]
+    print(f"{recipe}, {len(frames)} frames: {errors[0]:.2%} off, and the plain form {errors[1]:.2%}")
+    assert errors[0] < 0.01
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_overfitting_recovers_the_moderate_cars_of_real_frames(recipe, samples, tmp_path):
+@pytest.mark.parametrize(("recipe", "precision"), [("3dssd", "fp32"), ("3dssd", "bf16"), ("pointpillars", "fp32")])
+def test_overfitting_recovers_the_moderate_cars_of_real_frames(recipe, precision, samples, tmp_path):
     command = [sys.executable, "-m", "zerotrain", "train", f"configs/{recipe}/overfit.py", "--backend", "torch"]
+    command += ["--precision", precision]
     subprocess.run([*command, "--data-root", samples("kitti"), "--work-dir", tmp_path / "run"], cwd=REPO, check=True)
     lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert [line for line in lines if line["split"] == "val"][-1]["Car/3d/moderate/recall"] >= 80

@@ -36,5 +36,12 @@ BUILTINS = {
     "mmengine_schedule": "zerotrain.integrations.mmengine.schedule:MMEngineSchedule",
 }
 
-# Model types whose module names vary -> the pattern of their blocks. In transformers, blocks are the numbered modules.
-BLOCKS = {"huggingface": "*.[0-9]*"}
+# Model types -> the patterns that "blocks" stands for. In transformers, blocks are the numbered modules.
+BLOCKS = {
+    "huggingface": ["*.[0-9]*"],
+    "lsk3dnet": ["embed", "stages.*.blocks.?", "stages.*.branch", "classifier"],
+    "e2ec": [
+        *("backbone.base_layer", "backbone.level?", "neck.*.project", "neck.*.mix"),
+        *("*_head", "deformation.features", "refiners.?"),
+    ],
+}

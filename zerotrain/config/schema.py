@@ -151,6 +151,9 @@ class SparsityConfig:
     until: NonNegative = 1.0
 
 
+_ALL_BLOCKS = ("blocks", "blocks.*")
+
+
 @dataclass(frozen=True)
 class Config:
     model: Spec
@@ -174,9 +177,9 @@ class Config:
         if asked and self.data.val is None:
             raise InputError("evaluation.every_steps, evaluation.every_epochs and checkpoint.best need data.val.")
         if blocks := isinstance(self.model, dict) and BLOCKS.get(self.model["type"]):
-            units = [blocks] if self.engine.units is None else self.engine.units
+            units = blocks if self.engine.units is None and self.model["type"] == "huggingface" else self.engine.units
             named: dict[str, Any] = {
-                key: [blocks if name in ("blocks", "blocks.*") else name for name in getattr(self.engine, key)]
+                key: [p for name in getattr(self.engine, key) for p in (blocks if name in _ALL_BLOCKS else [name])]
                 for key in ("recompute", "compile")
             }
             object.__setattr__(self, "engine", replace(self.engine, units=units, **named))

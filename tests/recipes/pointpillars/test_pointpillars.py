@@ -92,9 +92,8 @@ def test_a_pillar_gets_its_ten_features_and_lands_in_its_cell():
         [6.2, -4.2, -1, 0.25, 0.1, -0.1, -0.5, -0.04, -0.04, 0],
     ]
     torch.testing.assert_close(described, torch.tensor([[*expected, [0] * 10]]))
-    assert image.shape == (2, 64, 16, 24)
-    assert image.is_contiguous()
-    assert image.any(dim=1).nonzero().tolist() == [[1, 1, 3]]
+    assert (image.images, image.height, image.width) == (2, 16, 24)
+    assert (image.features.shape, image.places.tolist()) == ((1, 64), [[1, 1, 3]])
 
 
 def test_outputs_equal_to_the_targets_decode_to_the_truth(monkeypatch):

@@ -59,13 +59,13 @@ def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
     rates = map(schedule.lr, range(effort.total_steps))
 
     def step(data: Any, after: Callable[[str], None]) -> torch.Tensor:
+        rate = next(rates)
+        for group in trainer.optimizer.param_groups:
+            group["lr"] = rate * group["lr_scale"]
         loss = objective.read(trainer.model(to_device(data.batch, devices.current())), devices.current()).total
         after("forward")
         trainer.backward(loss)
         after("backward")
-        rate = next(rates)
-        for group in trainer.optimizer.param_groups:
-            group["lr"] = rate * group["lr_scale"]
         trainer.update()
         after("optimizer")
         return loss.detach()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zerotrain.chunks import rows_per_chunk
 from zerotrain.errors import InputError
 from zerotrain.moments import Affine, Moments
 
@@ -67,28 +68,29 @@ def row_gradient(mean: Tensor, for_mean: Tensor, for_covariance: Tensor, rows: i
 
 class _SpreadOf(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        tally = Tally(values.shape[1], widened(values[:0]))
-        for rows in values.split(step):
-            tally.add(widened(rows)[None])
+    def forward(ctx: Any, values: Tensor) -> tuple[Tensor, Tensor]:
+        width, rows = values.shape[-1], values.shape[1:-1].numel()
+        tally = Tally(width, widened(values[:0]))
+        for part in values.split(max(rows_per_chunk(width, values.device) // rows, 1)):
+            tally.add(widened(part).reshape(-1, rows, width))
         mean, covariance = tally.result()
         ctx.save_for_backward(values, mean)
         return mean, covariance
 
     @staticmethod
-    def backward(ctx: Any, for_mean: Tensor, for_covariance: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, for_mean: Tensor, for_covariance: Tensor) -> Tensor:
         values, mean = ctx.saved_tensors
         with full_precision(values):
-            constant, matrix = row_gradient(mean, for_mean, for_covariance, len(values))
-            return torch.addmm(constant, widened(values), matrix).to(values.dtype), None
+            constant, matrix = row_gradient(mean, for_mean, for_covariance, values.shape[:-1].numel())
+            return nn.functional.linear(widened(values), matrix, constant).to(values.dtype)
 
 
-def spread_for(norm: nn.Module, rows: Tensor, step: int) -> Spread:
-    """That of `rows` (N, C), taken `step` at a time, if `norm` has a use for it."""
+def spread_for(norm: nn.Module, values: Tensor) -> Spread:
+    """That of `values` (N, ..., C), if `norm` has a use for it."""
     if not measures(norm):
-        return Spread.unused(rows.shape[1], widened(rows[:0]))
-    mean, covariance = _SpreadOf.apply(rows, step)
-    return Spread(mean, covariance, len(rows))
+        return Spread.unused(values.shape[-1], widened(values[:0]))
+    mean, covariance = _SpreadOf.apply(values)
+    return Spread(mean, covariance, values.shape[:-1].numel())
 
 
 def fold(weight: Tensor, bias: Tensor | None, norm: nn.Module, spread: Spread) -> tuple[Tensor, Tensor]:

@@ -22,9 +22,7 @@ class SlotPool(nn.Module):
     @torch._disable_dynamo
     def forward(self, points: Tensor) -> Tensor:
         with full_precision(points):
-            rows = points.flatten(0, 1)
-            spread = spread_for(self.norm, rows, rows_per_chunk(rows.shape[1], rows.device))
-            weight, bias = fold(self.linear.weight, None, self.norm, spread)
-            step = max(rows_per_chunk(len(weight), rows.device) // points.shape[1], 1)
+            weight, bias = fold(self.linear.weight, None, self.norm, spread_for(self.norm, points))
+            step = max(rows_per_chunk(len(weight), points.device) // points.shape[1], 1)
             best = torch.cat([F.linear(widened(part), weight).max(dim=1).values for part in points.split(step)])
             return (best + bias).relu().to(points.dtype)

@@ -1,5 +1,6 @@
 """A neck that brings several scales to one, and the 1x1 convolution on their join. The joined map never exists."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,9 +35,9 @@ class Upsampling(nn.Sequential):
     @torch._disable_dynamo
     def forward(self, image: Tensor) -> Upsampled:  # type: ignore[override]
         convolution, norm, _ = self
-        pixels, weight = image.permute(0, 2, 3, 1).contiguous(), widened(convolution.weight).permute(2, 3, 1, 0)
+        pixels, weight = image.permute(0, 2, 3, 1), widened(convolution.weight).permute(2, 3, 1, 0)
         with full_precision(image):
-            spread = spread_for(norm, pixels.flatten(0, 2), rows_per_chunk(image.shape[1], image.device))
+            spread = spread_for(norm, pixels)
             # A channel's values are those of all places in the patch together.
             means, variances = (
                 each.view(-1, weight.shape[2], 1, 1) for each in spread.through(weight.flatten(0, 2))[:2]
@@ -49,19 +50,29 @@ class Upsampling(nn.Sequential):
 @torch._disable_dynamo
 def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) -> Tensor:
     """A 1x1 convolution by `weight` (outputs, all widths) on the joined maps. It gives (B, H, W, outputs) in fp32."""
-    total = None
-    for scale, columns in zip(scales, weight.split([len(scale.bias) for scale in scales], dim=1), strict=True):
-        (images, height, width, _), factor = scale.pixels.shape, len(scale.weight)
-        patch = scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), columns.contiguous()
-        chunks = scale.pixels.flatten(0, 2).split(rows_per_chunk(len(patch[0]), weight.device))
-        outputs = [checkpoint(_project, rows, *patch, use_reentrant=False, preserve_rng_state=False) for rows in chunks]
-        patches = torch.cat(outputs).view(images, height, width, factor, factor, -1).transpose(2, 3)
-        del outputs
-        total = (widened(bias) if total is None else total.view(patches.shape)) + patches
-        total = total.reshape(images, height * factor, width * factor, -1)
-    assert total is not None
+    factors, (images, _, width, _) = [len(scale.weight) for scale in scales], scales[0].pixels.shape
+    columns = weight.split([len(scale.bias) for scale in scales], dim=1)
+    patches = [
+        (scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), own.contiguous())
+        for scale, factor, own in zip(scales, factors, columns, strict=True)
+    ]
+    # Bands of whole patches, across all images.
+    least, room = math.lcm(*factors), rows_per_chunk(max(len(scale.bias) for scale in scales), weight.device)
+    rows = least * max(room // (least * images * width * factors[0]), 1)
+    bands = [scale.pixels.split(rows // factor, dim=1) for scale, factor in zip(scales, factors, strict=True)]
+    outputs = [
+        checkpoint(_project, band, factors, patches, bias, use_reentrant=False, preserve_rng_state=False)
+        for band in zip(*bands, strict=True)
+    ]
+    return torch.cat(outputs, dim=1)
+
+
+def _project(
+    band: Sequence[Tensor], factors: Sequence[int], patches: Sequence[Sequence[Tensor]], bias: Tensor
+) -> Tensor:
+    total = widened(bias)
+    for pixels, factor, (weight, shift, columns) in zip(band, factors, patches, strict=True):
+        hidden = F.linear(pixels.reshape(-1, pixels.shape[3]), weight, shift).relu()
+        outputs = F.linear(hidden.view(-1, columns.shape[1]), columns).view(*pixels.shape[:3], factor, factor, -1)
+        total = total + outputs.transpose(2, 3).flatten(3, 4).flatten(1, 2)
     return total
-
-
-def _project(rows: Tensor, weight: Tensor, bias: Tensor, columns: Tensor) -> Tensor:
-    return F.linear(F.linear(rows, weight, bias).relu().view(-1, columns.shape[1]), columns)

@@ -38,7 +38,8 @@ class Voxels:
     def mean(self, rows: Tensor) -> Tensor:
         """Average `rows` (N, C) over each voxel."""
         wide = _summable(rows)
-        sums = wide.new_zeros(len(self.cells), rows.shape[1]).index_add(0, self.owner, wide)
+        # index_add would keep the rows for the backward pass.
+        sums = wide.new_zeros(len(self.cells), rows.shape[1]).scatter_add_(0, self.owner[:, None].expand_as(wide), wide)
         return (sums / self.counts[:, None]).to(rows.dtype)
 
     def spread(self, values: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
-"""The point embedding and the stages of LSK3DNet."""
+"""The point embedding, the stages and the classifier of LSK3DNet."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -78,3 +80,17 @@ class Stage(nn.Module):
             convolved = block(convolved, level.neighbours)
         branch = self.branch(features + convolved, level)
         return branch + level.pool(convolved), branch
+
+
+class Classifier(nn.Sequential):
+    """Two layers on each point's joined branches. The first is applied per voxel, so the join never exists."""
+
+    def __init__(self, channels: int, width: int, labels: int) -> None:
+        super().__init__(nn.Linear(channels, width), nn.ReLU(inplace=True), nn.Linear(width, labels))
+
+    def forward(self, branches: Sequence[Tensor], levels: Sequence[Level]) -> Tensor:  # type: ignore[override]
+        first, activation, last = self
+        total = first.bias.repeat(len(levels[0].pooled.owner), 1)
+        for branch, level, weight in zip(branches, levels, first.weight.chunk(len(levels), dim=1), strict=True):
+            total += level.pooled.spread(nn.functional.linear(branch, weight))
+        return last(activation(total))

@@ -11,7 +11,7 @@ from zerotrain.errors import InputError
 from zerotrain.perception.datasets.point_labels import IGNORED
 from zerotrain.perception.ops.no_wait import constant, true_indices
 from zerotrain.recipes.lsk3dnet.geometry import Pyramid
-from zerotrain.recipes.lsk3dnet.layers import Stage, point_embedding
+from zerotrain.recipes.lsk3dnet.layers import Classifier, Stage, point_embedding
 from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax
 
 Batch = Mapping[str, Any]
@@ -49,9 +49,7 @@ class LSK3DNet(nn.Module):
         self.pyramid = Pyramid(point_range, grid, scales, kernel_size)
         self.embed = point_embedding(width)
         self.stages = nn.ModuleList(Stage(width, kernel_size) for _ in scales)
-        self.classifier = nn.Sequential(
-            nn.Linear(len(scales) * width, classifier_width), nn.ReLU(), nn.Linear(classifier_width, num_labels)
-        )
+        self.classifier = Classifier(len(scales) * width, classifier_width, num_labels)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Both losses are taken per scan and weighted by its labelled points, so ranks may split a batch freely."""
@@ -87,8 +85,8 @@ class LSK3DNet(nn.Module):
         branches = []
         for stage, level in zip(self.stages, levels, strict=True):
             features, branch = stage(features, level)
-            branches.append(level.pooled.spread(branch))
-        return self.classifier(torch.cat(branches, 1))
+            branches.append(branch)
+        return self.classifier(branches, levels)
 
     def _summed_over_scan(self, logits: Tensor, labels: Tensor, tally: Sequence[int]) -> Tensor:
         """Cross-entropy, Lovasz loss and accuracy in percent, each times the scan's labelled points.
