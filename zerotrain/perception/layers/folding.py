@@ -14,6 +14,8 @@ from zerotrain.chunks import rows_per_chunk
 from zerotrain.errors import InputError
 from zerotrain.moments import Affine, Moments
 
+_NARROW = 16
+
 
 class Spread(NamedTuple):
     """The mean (C,) and the biased covariance (C, C) of so many `rows`."""
@@ -51,7 +53,8 @@ class Tally:
         if repeats:
             self._sum += repeats * groups[:, 0].sum(0)
             groups[:, 0] *= (1 + repeats) ** 0.5
-        rows = groups.flatten(0, 1)
+        # A CPU sums a narrow product row by row, which in fp32 loses digits.
+        rows = groups.flatten(0, 1).double() if groups.shape[2] <= _NARROW else groups.flatten(0, 1)
         self._products += rows.T @ rows
 
     def result(self) -> tuple[Tensor, Tensor]:
