@@ -12,6 +12,8 @@ import tempfile
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
+
 from zerotrain import session
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override
@@ -25,6 +27,13 @@ MATRICES = ["*.qkv.weight", "*.up.weight", "*.out.weight"]
 SPARSE = {"sparsity": {"match": MATRICES, "density": 0.5, "every_steps": 1}}
 MUON = {"optimizer.groups": [{"match": MATRICES, "optimizer": {"type": "torch.optim:Muon"}}]}
 SAVED = {"ema": {"decay": 0.99}, "checkpoint": {"background": True, "every_steps": 1}}
+RECOMPUTED = {"engine.recompute": ["blocks"], "sparsity": None}
+DISTILGPT2 = {
+    "model": {"type": "huggingface", "name": "distilbert/distilgpt2"},
+    "data.train": {"type": f"{__name__}:Tokens"},
+    "data.batch_size_per_rank": 4,
+    "optimizer.groups": [],
+}
 # Name -> config, ranks, backend, stage, other keys.
 CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "GPT 25M, batch 16": ("gpt/25m", 1, "torch", 0, BATCH_16),
@@ -39,11 +48,25 @@ CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "GPT 25M, Adafactor": ("gpt/25m", 2, "torch", 1, {"optimizer": {"type": "torch.optim:Adafactor"}}),
     "GPT 25M, NAdam and masks": ("gpt/25m", 2, "torch", 2, SPARSE | {"optimizer": {"type": "torch.optim:NAdam"}}),
     "GPT 25M, average and background saves": ("gpt/25m", 2, "colossalai", 1, SAVED),
+    "GPT 100M, 8 bits": ("gpt/100m", 2, "torch", 3, {"optimizer.state_bits": 8}),
+    "GPT 25M, vocabulary of 50,257": ("gpt/25m", 2, "deepspeed", 2, BATCH_16 | {"model.vocabulary": 50_257}),
+    "DistilGPT2": ("gpt/25m", 2, "torch", 3, DISTILGPT2),
+    "DistilGPT2, LoRA": ("gpt/25m", 2, "deepspeed", 3, DISTILGPT2 | {"model.lora": {"r": 8, "fan_in_fan_out": True}}),
     "3DSSD, batch 2": ("3dssd/synthetic", 1, "deepspeed", 2, FULL_3DSSD),
-    "3DSSD, batch 2, recomputed": ("3dssd/synthetic", 1, "torch", 0, FULL_3DSSD | {"engine.recompute": ["*.branches"]}),
+    "3DSSD, batch 8": ("3dssd/synthetic", 1, "torch", 0, FULL_3DSSD | {"data.batch_size_per_rank": 8}),
     "PointPillars, batch 8": ("pointpillars/synthetic", 1, "torch", 0, {"data.batch_size": 8}),
+    "LSK3DNet, recomputed": ("lsk3dnet/synthetic", 1, "torch", 0, RECOMPUTED | {"model.width": 48}),
+    "E2EC, recomputed": ("e2ec/synthetic", 1, "torch", 0, RECOMPUTED | {"data.batch_size": 128}),
     "Motion, batch 64": ("motion/synthetic", 1, "torch", 0, {"data.batch_size": 64}),
 }
+
+
+class Tokens:
+    def __len__(self) -> int:
+        return 64
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return dict.fromkeys(["input_ids", "labels"], np.arange(index, index + 128))
 
 
 def plan_and_train(config: Config) -> list[float]:

@@ -63,7 +63,7 @@ class Stopwatch:
         if effort.threads:
             torch.set_num_threads(effort.threads)
         self.effort = effort
-        self._idle_private = host_memory.resident_bytes() - _library_bytes()
+        self._idle_private = host_memory.resident_bytes() - library_bytes()
 
     def measure(self, step: Step, batches: Iterator[Any], parameters: int) -> Measurement:
         timed = [_timed_step(step, batches) for _ in range(self.effort.warmup + self.effort.steps)]
@@ -75,7 +75,7 @@ class Stopwatch:
         means = [dict(zip(PHASES, row, strict=True)) for row in ranks.all_gather(seconds).mean(0).tolist()]
         peak = host_memory.peak_resident_bytes()
         on_device = torch.cuda.max_memory_allocated() if devices.on_gpu() else 0
-        peaks = torch.tensor([peak, peak - self._idle_private - _library_bytes(), on_device])
+        peaks = torch.tensor([peak, peak - self._idle_private - library_bytes(), on_device])
         host, above_idle, device = ranks.all_gather(peaks).amax(0).tolist()
         if self.effort.trace:
             _trace_step(step, batches, self.effort.trace)
@@ -115,7 +115,7 @@ def with_steps(config: Config, steps: int) -> Config:
     return dataclasses.replace(config, train=dataclasses.replace(config.train, steps=steps, epochs=None))
 
 
-def _library_bytes() -> int:
+def library_bytes() -> int:
     """Code that was paged in. It grows as a process runs, whatever the model, and the ranks share it."""
     return psutil.Process().memory_info().shared
 

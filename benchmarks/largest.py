@@ -1,0 +1,139 @@
+"""The largest job that each trainer fits into one budget per rank, above an idle process.
+
+python -m benchmarks.largest gpt --plot docs/largest.png     # layers of width 768, at stage 3 on 2 ranks
+python -m benchmarks.largest 3dssd                           # full-size clouds, on one rank of DeepSpeed
+
+Each answer has been run and has fitted. A larger size has been run too, and has not.
+"""
+
+import argparse
+import functools
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.arena import mebibytes, print_row, print_table
+from zerotrain.config.files import find_config, read_config
+from zerotrain.config.resolving import override
+from zerotrain.config.sizes import parse_size
+from zerotrain.runtime import host_memory, launching
+
+
+class Contender(NamedTuple):
+    backend: str
+    keys: dict[str, Any]
+
+
+class Contest(NamedTuple):
+    """`grown` is the key whose largest value is sought, from the two sizes in `first`, to within `step`."""
+
+    config: str
+    keys: dict[str, Any]
+    ranks: int
+    grown: str
+    first: tuple[int, int]
+    step: float
+    contenders: dict[str, Contender]
+
+
+PEERS = ("fabric", "fabric+allocator", "accelerate", "accelerate+allocator")
+CONTESTS = {
+    "gpt": Contest(
+        "gpt/25m",
+        {"model.width": 768, "model.heads": 12, "engine.zero": 3, "data.batch_size_per_rank": 1},
+        ranks=2,
+        grown="model.layers",
+        first=(2, 8),
+        step=0,
+        contenders={
+            "zerotrain, 8-bit moments": Contender("torch", {"optimizer.state_bits": 8}),
+            "zerotrain": Contender("torch", {}),
+            **{peer: Contender(peer, {}) for peer in PEERS},
+        },
+    ),
+    "3dssd": Contest(
+        "3dssd/synthetic",
+        {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "engine.zero": 2},
+        ranks=1,
+        grown="data.batch_size",
+        first=(1, 2),
+        step=0.1,
+        contenders={
+            "zerotrain": Contender("deepspeed", {}),
+            "the plain model": Contender("deepspeed", {"model.type": "benchmarks.largest:plain_3dssd"}),
+        },
+    ),
+}
+
+
+def plain_3dssd(**settings: Any) -> Any:
+    from tests.perception.layers.plain import as_plain
+    from zerotrain.recipes.ssd3d import SSD3D
+
+    return as_plain(SSD3D(**settings))
+
+
+def measure(contest: Contest, contender: Contender, folder: Path, size: int) -> dict[str, Any]:
+    from zerotrain.bench import rows, sweep
+    from zerotrain.bench.measure import Effort
+
+    values = override(read_config(find_config(contest.config)), contest.keys | contender.keys | {contest.grown: size})
+    (cell,) = sweep.make_cells(values, {"backend": [contender.backend], "batch_size": [None], "ranks": [contest.ranks]})
+    # The optimizer's state is made in the first step, so the second has the peak.
+    cell.repeats.append(sweep.measure_cell(cell, Effort(steps=1, warmup=1), folder))
+    return (row := rows.make_row(cell)) | {"size": size, "peak": rows.peak_bytes(row)}
+
+
+def largest(run: Callable[[int], dict[str, Any]], contest: Contest, budget: int) -> dict[str, Any]:
+    """Memory is nearly linear in the size, so the line through the two nearest results says what to try next."""
+    tried = [run(size) for size in contest.first]
+    while True:
+        fits = max((row for row in tried if row["peak"] <= budget), key=lambda row: row["size"])
+        over = min((row["size"] for row in tried if row["peak"] > budget and row["size"] > fits["size"]), default=10**9)
+        if over <= (least := fits["size"] + max(1, math.floor(contest.step * fits["size"]))):
+            return fits
+        other = min(tried, key=lambda row: row["size"]) if fits is not tried[0] else tried[-1]
+        slope = (fits["peak"] - other["peak"]) / (fits["size"] - other["size"])
+        tried.append(run(min(max(fits["size"] + math.floor((budget - fits["peak"]) / slope), least), over - 1)))
+
+
+def draw(found: dict[str, dict[str, Any]], title: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3), dpi=130, layout="constrained")
+    axes, colours = figure.subplots(), ["#0072b2" if "zerotrain" in name else "0.65" for name in found]
+    bars = axes.barh(list(found), [row["parameters"] / 1e6 for row in found.values()], color=colours)
+    axes.bar_label(bars, fmt="%.0fM", padding=3)
+    axes.set(xlabel="Parameters, in millions", title=title)
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("contest", choices=CONTESTS)
+    parser.add_argument("--memory", default="1280MiB")
+    parser.add_argument("--plot", type=Path, help="draw the numbers of parameters into this file")
+    arguments = parser.parse_args()
+    contest, budget, found = CONTESTS[arguments.contest], parse_size(arguments.memory, "--memory"), {}
+    host_memory.prefer_huge_pages()
+    launching.share_cores(contest.ranks)
+    print_table(["Trainer", contest.grown, "Parameters", "Peak, MiB", "Step, s"], [])
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "logs").mkdir()
+        for name, contender in contest.contenders.items():
+            row = found[name] = largest(functools.partial(measure, contest, contender, Path(folder)), contest, budget)
+            seconds = f"{row['step_seconds_median']:.1f}"
+            print_row([name, row["size"], f"{row['parameters'] / 1e6:.0f}M", mebibytes(row["peak"]), seconds])
+    if arguments.plot:
+        draw(
+            found, f"The largest GPT in {mebibytes(budget)} MiB per rank, on {contest.ranks} CPU ranks", arguments.plot
+        )
+
+
+if __name__ == "__main__":
+    main()

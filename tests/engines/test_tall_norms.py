@@ -1,0 +1,38 @@
+"""On a CPU, torch's BatchNorm1d loses digits on very many rows. `engine.sync_bn` must not."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import zerotrain
+from tests.launch import run
+
+
+class Tall(nn.Sequential):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(nn.Linear(2, 8, bias=False), nn.BatchNorm1d(8, eps=1e-3), nn.Tanh(), nn.Linear(8, 1))
+
+    def forward(self, rows):
+        return (super().forward(rows) - rows[:, :1]).square().mean()
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_million_rows_keep_their_digits():
+    done = run(sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", __name__)
+    assert float(done.stdout.split()[-1]) < 1e-5
+
+
+if __name__ == "__main__":
+    engine, exact = zerotrain.wrap(Tall(), engine=dict(backend="torch", zero=0, sync_bn=True)), Tall().double()
+    # As in a point cloud's groups, most rows repeat one value.
+    rows = 1 + torch.randn(2**20, 2) * (torch.rand(2**20, 1) < 0.1)
+    engine.forward(rows.chunk(2)[torch.distributed.get_rank()])
+    engine.backward()
+    exact(rows.double()).backward()
+    ours = engine.read_gradients()
+    if torch.distributed.get_rank() == 0:
+        print(max(float((ours[name] - p.grad).norm() / p.grad.norm()) for name, p in exact.named_parameters()))
