@@ -89,7 +89,11 @@ class _Sums:
         self, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, dtype: torch.dtype, needs: Sequence[bool]
     ) -> None:
         wide = torch.promote_types(dtype, torch.float32)
-        self.hidden, self.weight, self.bias = (t if t is None else t.to(dtype) for t in (hidden, weight, bias))
+        self.hidden, self.weight, self.bias = (
+            hidden.to(dtype),
+            weight.to(dtype),
+            bias if bias is None else bias.to(dtype),
+        )
         self.targets, self.total = targets, hidden.new_zeros((), dtype=wide)
         self.gradients = [
             torch.zeros_like(tensor, dtype=wide) if need else None

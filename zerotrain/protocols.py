@@ -5,7 +5,7 @@ the methods that are required, and each optional method has a small protocol of 
 """
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -24,6 +24,7 @@ __all__ = [
     "DrawsPredictions",
     "FollowsEpochs",
     "Hook",
+    "LoadsWeights",
     "Metric",
     "Model",
     "Predicts",
@@ -51,6 +52,12 @@ class WeighsLoss(Protocol):
 
         It sees the batch before it moves to the device.
         """
+
+
+class LoadsWeights(Protocol):
+    """A model whose constructor loads some frozen parameters, which checkpoints can therefore leave out."""
+
+    not_in_checkpoints: Collection[str]
 
 
 class Predicts(Protocol):

@@ -1,13 +1,11 @@
 """On a CPU, torch's BatchNorm1d loses digits on very many rows. `engine.sync_bn` must not."""
 
-import sys
-
 import pytest
 import torch
 from torch import nn
 
 import zerotrain
-from tests.launch import run
+from tests.launch import free_port, run
 
 
 class Tall(nn.Sequential):
@@ -22,7 +20,7 @@ class Tall(nn.Sequential):
 @pytest.mark.slow
 @pytest.mark.ci
 def test_a_million_rows_keep_their_digits():
-    done = run(sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", __name__)
+    done = run("torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), __file__)
     assert float(done.stdout.split()[-1]) < 1e-5
 
 

@@ -11,6 +11,7 @@ from tests.integrations.conftest import ENGINES
 from tests.integrations.test_huggingface import batch_of, plain_loop
 from tests.integrations.tiny_transformers import LongSentences, Sentences
 from tests.quick import quick
+from zerotrain.engines.arrival import set_training
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel
 
@@ -51,6 +52,10 @@ def test_adapters_are_refused_on_another_base(two_ranks, tiny, tmp_path):
     run = two_ranks / "lora_torch"
     done = quick("eval", run / "config.json", run, "--cfg-options", f"model.name={other}", cwd=tmp_path, ok=False)
     assert "trained on other weights than" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_bases_dropout_is_on_in_training(tiny):
+    assert set_training(HuggingFaceModel(str(tiny / "mixtral"), lora=LORA)) == []
 
 
 def test_a_new_head_must_be_saved_with_the_adapter(tiny):

@@ -99,7 +99,7 @@ def measure_cell(cell: Cell, effort: Effort, folder: Path) -> Measurement:
     module, is_tuned = f"{peers.__name__}.with_{cell.peer}", cell.settings["backend"] != cell.peer
     setup = session.Setup(stdout_is_reserved=True, preload=[module, "torch._dynamo"], tunes_memory=is_tuned)
     # torch chooses huge pages once, and a peer's imports must not reach the other rows. So it gets a parent of its own.
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), host_memory.forget_huge_pages if not is_tuned else None
-    ) as parent:
-        return parent.submit(run_fresh, functools.partial(measure_peer, module, effort), *where, setup).result()
+    prepare = None if is_tuned else host_memory.forget_huge_pages
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare) as parent:
+        work = functools.partial(measure_peer, module, effort)
+        return parent.submit(functools.partial(run_fresh, work, *where, setup)).result()

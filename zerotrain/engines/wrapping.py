@@ -51,7 +51,7 @@ def open_engine(
     check_unsharded(model)
     model, compilers = take_compilers(model)
     check_built(model)
-    first_weights.unread.read_all_but([p for p in model.parameters() if p.layout is torch.strided])
+    first_weights.unread.read_all_but(model.parameters())
     _check_scripted(model, config)
     in_eval, (entries, _) = set_training(model), read_entries(model)
     _place_buffers(model)

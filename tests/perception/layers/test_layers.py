@@ -98,6 +98,15 @@ def test_half_precision_stays_near(name):
     assert all(parameter.grad.isfinite().all() for parameter in layer.parameters())
 
 
+@pytest.mark.parametrize("name", ["pool", "slots", "sparse", "neck"])
+def test_a_compiled_layer_gives_the_same(name):
+    torch.manual_seed(0)
+    layer, inputs = CASES[name]()
+    expected = outcome(as_plain(layer.double()), inputs)
+    layer.compile(backend="aot_eager")
+    torch.testing.assert_close(outcome(layer, inputs), expected)
+
+
 def test_a_pool_keeps_nothing_per_neighbour_but_the_index():
     def kept(slots):
         (layer, inputs), sizes = neighbour_pool((64, 64, 64), slots), {}

@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -45,10 +45,10 @@ class Unread:
             storage.resize_(4 * len(source))
             torch.empty(0, dtype=torch.float32, device=storage.device).set_(storage).copy_(source)
 
-    def read_all_but(self, parameters: list[nn.Parameter]) -> None:
+    def read_all_but(self, parameters: Iterable[nn.Parameter]) -> None:
         """A parameter can wait if it is all of its source, in the same order."""
         places: dict[Any, list[nn.Parameter]] = {}
-        for parameter in parameters:
+        for parameter in parameters if self._sources else ():
             places.setdefault(parameter.untyped_storage(), []).append(parameter)
         for storage, source in list(self._sources.items()):
             if [(p.numel(), p.is_contiguous()) for p in places.get(storage, ())] != [(len(source), True)]:
@@ -56,7 +56,7 @@ class Unread:
 
     def take(self, parameter: nn.Parameter) -> Tensor | None:
         """The parameter's flat source, if it has one. It becomes zeros that take no memory until they are written."""
-        source = self._sources.pop(parameter.untyped_storage(), None)
+        source = self._sources.pop(parameter.untyped_storage(), None) if self._sources else None
         if source is not None:
             pages = mmap.mmap(-1, 4 * len(source), flags=mmap.MAP_PRIVATE)
             parameter.data = torch.frombuffer(pages, dtype=torch.float32).view(parameter.shape).to(parameter.device)

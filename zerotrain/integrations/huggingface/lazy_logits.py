@@ -131,5 +131,5 @@ def _on_real_logits(name: str) -> Any:
     return lambda self, *args: getattr(self._real(name), name)(*args)
 
 
-for _name in "add radd iadd sub rsub isub rtruediv neg pow matmul lt le gt ge len setitem".split():  # noqa: SIM905
+for _name in "add radd iadd sub rsub isub rtruediv neg pow matmul eq ne lt le gt ge len setitem".split():  # noqa: SIM905
     setattr(Logits, f"__{_name}__", _on_real_logits(f"__{_name}__"))

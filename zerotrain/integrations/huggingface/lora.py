@@ -35,6 +35,8 @@ def add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str]
         wrapper = peft.get_peft_model(model, peft.LoraConfig(**settings))
     except (ValueError, TypeError) as error:
         raise InputError(f"model.lora: {error}") from None
+    # Beside new layers in training mode, the base would seem to have been left in eval mode on purpose.
+    model.train(model.training)
     # peft leaves a module of modules_to_save frozen, and trains a copy.
     in_use = {id(p) for name, p in model.named_parameters() if not p.requires_grad and ".original_module." not in name}
     if lost := sorted({name.rpartition(".")[0] for name, parameter in own.items() if id(parameter) in in_use}):

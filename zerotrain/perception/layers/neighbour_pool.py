@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +44,8 @@ class NeighbourPool(nn.Module):
 
     def _pool(self, inputs: Sequence[Tensor], reach: Sequence[int], slots: int) -> Tensor:
         """A norm needs all neighbours' moments before the next layer can run, so each layer takes a sweep."""
-        *hidden, (linear, norm) = zip(list(self.layers)[::3], list(self.layers)[1::3], strict=True)
+        layers: list[Any] = list(self.layers)
+        *hidden, (linear, norm) = zip(layers[::3], layers[1::3], strict=True)
         folded: list[Tensor] = []
         for earlier, its_norm in hidden:
             spread = Spread.unused(earlier.in_features, inputs[1])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -33,17 +33,17 @@ class Upsampling(nn.Sequential):
         super().__init__(convolution, nn.BatchNorm2d(width, eps, momentum), nn.ReLU(inplace=True))
 
     @torch._disable_dynamo
-    def forward(self, image: Tensor) -> Upsampled:  # type: ignore[override]
-        convolution, norm, _ = self
+    def forward(self, image: Tensor) -> Upsampled:
+        convolution: Any = self[0]
         pixels, weight = image.permute(0, 2, 3, 1), widened(convolution.weight).permute(2, 3, 1, 0)
         with full_precision(image):
-            spread = spread_for(norm, pixels)
+            spread = spread_for(self[1], pixels)
             # A channel's values are those of all places in the patch together.
             means, variances = (
                 each.view(-1, weight.shape[2], 1, 1) for each in spread.through(weight.flatten(0, 2))[:2]
             )
             variance = variances.mean(0, keepdim=True) + means.var(0, correction=0, keepdim=True)
-            scale, shift = normalise(norm, Moments(means.mean(0, keepdim=True), variance, spread.rows * len(means)))
+            scale, shift = normalise(self[1], Moments(means.mean(0, keepdim=True), variance, spread.rows * len(means)))
         return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten())
 
 

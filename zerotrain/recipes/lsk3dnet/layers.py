@@ -1,6 +1,7 @@
 """The point embedding, the stages and the classifier of LSK3DNet."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -89,8 +90,8 @@ class Classifier(nn.Sequential):
         super().__init__(nn.Linear(channels, width), nn.ReLU(inplace=True), nn.Linear(width, labels))
 
     def forward(self, branches: Sequence[Tensor], levels: Sequence[Level]) -> Tensor:  # type: ignore[override]
-        first, activation, last = self
+        first: Any = self[0]
         total = first.bias.repeat(len(levels[0].pooled.owner), 1)
         for branch, level, weight in zip(branches, levels, first.weight.chunk(len(levels), dim=1), strict=True):
             total += level.pooled.spread(nn.functional.linear(branch, weight))
-        return last(activation(total))
+        return self[2](self[1](total))

@@ -38,7 +38,7 @@ def fast_update(device: torch.device) -> Update | str:
 
 def from_triton() -> Update:
     require("triton", "triton")
-    return importlib.import_module("zerotrain.engines.optim.eight_bit.triton_kernel").update  # type: ignore[no-any-return]
+    return importlib.import_module("zerotrain.engines.optim.eight_bit.triton_kernel").update
 
 
 def agrees(update: Update, device: torch.device) -> bool:

@@ -47,13 +47,13 @@ class EightBitAdam:
     def update(self, names: list[str], update: Update) -> None:
         settings = self._group.current()
         lr, (beta1, beta2), decay = settings["lr"], settings["betas"], settings["weight_decay"]
-        decays = (0.0, 1 - lr * decay) if self._group.decoupled else (decay, 1.0)
+        decay, keep = (0.0, 1 - lr * decay) if self._group.decoupled else (decay, 1.0)
         for name in (name for name in names if len(update.pieces[name].weight)):
             piece = update.pieces[name]
             state = self._states[name] = self._states.get(name) or _State.zeros(piece)
             state.step += 1
             sizes = lr / (1 - beta1**state.step), (1 - beta2**state.step) ** -0.5, settings["eps"]
-            numbers = Numbers(update.factor, *decays, beta1, 1 - beta1, beta2, 1 - beta2, *sizes)
+            numbers = Numbers(update.factor, decay, keep, beta1, 1 - beta1, beta2, 1 - beta2, *sizes)
             gradient = update.gradients[name].to(piece.weight.device, torch.float32)
             phase = (piece.start * WEIGHT_STRIDE + state.step * STEP_STRIDE) % 2**32
             self._update(piece.weight, gradient, state.moments["exp_avg"], state.moments["exp_avg_sq"], numbers, phase)
