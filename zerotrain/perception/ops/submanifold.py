@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from zerotrain.chunks import rows_per_chunk
 from zerotrain.perception.ops.readback import ReadsBack, Steps, together
 from zerotrain.perception.ops.voxels import cell_keys
 
 SHORTEST_TILE, LONGEST_TILE = 4, 256
-# Values gathered at a time: a CPU wants them in its cache, a GPU wants few launches.
-CPU_CHUNK, GPU_CHUNK = 2**17, 2**25
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,7 @@ class Neighbours:
 
     def chunks(self, channels: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Runs of tiles as (offsets, voxels read, voxels written), with every pair in both directions."""
-        budget = CPU_CHUNK if self.offsets.device.type == "cpu" else GPU_CHUNK
-        step = max(1, budget // (channels * max(channels, self.earlier.shape[1])))
+        step = rows_per_chunk(channels * max(channels, self.earlier.shape[1]), self.offsets.device, fewest=1)
         for start in range(0, len(self.offsets), step):
             run = slice(start, start + step)
             offsets, earlier, later = self.offsets[run], self.earlier[run].long(), self.later[run].long()

@@ -1,7 +1,7 @@
 """The point embedding, the stages and the classifier of LSK3DNet."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,8 @@ from zerotrain.perception.ops.submanifold import Neighbours, SubmanifoldConv3d
 from zerotrain.recipes.lsk3dnet.geometry import POINT_FEATURES, Level
 
 SLOPE = 0.1
+# The classifier's hidden units are taken in parts, so that only one part's gradient exists at a time.
+_PARTS = 4
 
 
 class RowNorm(nn.Module):
@@ -87,11 +89,15 @@ class Classifier(nn.Sequential):
     """Two layers on each point's joined branches. The first is applied per voxel, so the join never exists."""
 
     def __init__(self, channels: int, width: int, labels: int) -> None:
-        super().__init__(nn.Linear(channels, width), nn.ReLU(inplace=True), nn.Linear(width, labels))
+        super().__init__(nn.Linear(channels, width), nn.ReLU(), nn.Linear(width, labels))
 
     def forward(self, branches: Sequence[Tensor], levels: Sequence[Level]) -> Tensor:  # type: ignore[override]
-        first: Any = self[0]
-        total = first.bias.repeat(len(levels[0].pooled.owner), 1)
-        for branch, level, weight in zip(branches, levels, first.weight.chunk(len(levels), dim=1), strict=True):
-            total += level.pooled.spread(nn.functional.linear(branch, weight))
-        return self[2](self[1](total))
+        first, _, last = cast(list[nn.Linear], list(self))
+        points, logits = len(levels[0].pooled.owner), last.bias
+        parts = first.weight.chunk(_PARTS), first.bias.chunk(_PARTS), last.weight.chunk(_PARTS, dim=1)
+        for weights, bias, outer in zip(*parts, strict=True):
+            hidden = bias.repeat(points, 1)
+            for branch, level, weight in zip(branches, levels, weights.chunk(len(levels), dim=1), strict=True):
+                hidden += level.pooled.spread(nn.functional.linear(branch, weight))
+            logits = logits + nn.functional.linear(hidden.relu_(), outer)
+        return logits
