@@ -44,8 +44,12 @@ class ResidualBlock(nn.Module):
         self.shortcut = nn.Sequential(nn.Linear(width, width, bias=False), RowNorm(width))
 
     def forward(self, features: Tensor, neighbours: Neighbours) -> Tensor:
-        hidden = nn.functional.leaky_relu(self.norm1(self.conv1(features, neighbours)), SLOPE)
-        return nn.functional.leaky_relu(self.norm2(self.conv2(hidden, neighbours)) + self.shortcut(features), SLOPE)
+        hidden = nn.functional.leaky_relu_(self.norm1(self.conv1(features, neighbours)), SLOPE)
+        return nn.functional.leaky_relu_(self.norm2(self.conv2(hidden, neighbours)) + self.shortcut(features), SLOPE)
+
+
+def _activation() -> nn.Module:
+    return nn.LeakyReLU(SLOPE, inplace=True)
 
 
 class PointBranch(nn.Module):
@@ -54,13 +58,13 @@ class PointBranch(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         half = width // 2
-        self.own = nn.Sequential(nn.Linear(width, width), nn.LeakyReLU(SLOPE))
+        self.own = nn.Sequential(nn.Linear(width, width), _activation())
         self.around = nn.Sequential(
-            *(nn.Linear(width, half), nn.LeakyReLU(SLOPE), RowNorm(half)),
-            *(nn.Linear(half, half), nn.LeakyReLU(SLOPE), RowNorm(half)),
-            *(nn.Linear(half, width), nn.LeakyReLU(SLOPE)),
+            *(nn.Linear(width, half), _activation(), RowNorm(half)),
+            *(nn.Linear(half, half), _activation(), RowNorm(half)),
+            *(nn.Linear(half, width), _activation()),
         )
-        self.join = nn.Sequential(nn.Linear(2 * width, width), nn.LeakyReLU(SLOPE), nn.Linear(width, width))
+        self.join = nn.Sequential(nn.Linear(2 * width, width), _activation(), nn.Linear(width, width))
 
     def forward(self, features: Tensor, level: Level) -> Tensor:
         around = level.context.spread(self.around(level.context.mean(features)))
