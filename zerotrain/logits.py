@@ -112,7 +112,9 @@ class _Sums:
         hidden, classes = self.hidden[run], self.targets.classes[run, None]
         counts = (classes != self.targets.ignore_index).to(self.total.dtype)
         classes = classes.masked_fill(counts == 0, 0)
-        logits, slopes = _widened(F.linear(hidden, self.weight, self.bias)), list[Any]()
+        # With few tokens, a CPU is faster with the weight on the left.
+        logits = self.weight @ hidden.T if self.bias is None else torch.addmm(self.bias[:, None], self.weight, hidden.T)
+        logits, slopes = _widened(logits).T, list[Any]()
         for step in self.targets.steps:
             slopes.append(logits.tanh_().square().neg_().add_(1) if step == "tanh" else step)
             logits = logits if step == "tanh" else logits.mul_(step)
