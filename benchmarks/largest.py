@@ -9,6 +9,7 @@ Each answer has been run and has fitted. A larger size has been run too, and has
 import argparse
 import functools
 import math
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -58,7 +59,7 @@ CONTESTS = {
         {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "engine.zero": 2},
         ranks=1,
         grown="data.batch_size",
-        first=(1, 2),
+        first=(1, 4),
         step=0.1,
         contenders={
             "zerotrain": Contender("deepspeed", {}),
@@ -83,7 +84,9 @@ def measure(contest: Contest, contender: Contender, folder: Path, size: int) -> 
     (cell,) = sweep.make_cells(values, {"backend": [contender.backend], "batch_size": [None], "ranks": [contest.ranks]})
     # The optimizer's state is made in the first step, so the second has the peak.
     cell.repeats.append(sweep.measure_cell(cell, Effort(steps=1, warmup=1), folder))
-    return (row := rows.make_row(cell)) | {"size": size, "peak": rows.peak_bytes(row)}
+    peak = rows.peak_bytes(row := rows.make_row(cell))
+    print(f"{contender.backend}, {contest.grown}={size}: {mebibytes(peak)} MiB", file=sys.stderr)
+    return row | {"size": size, "peak": peak}
 
 
 def largest(run: Callable[[int], dict[str, Any]], contest: Contest, budget: int) -> dict[str, Any]:
@@ -91,12 +94,16 @@ def largest(run: Callable[[int], dict[str, Any]], contest: Contest, budget: int)
     tried = [run(size) for size in contest.first]
     while True:
         fits = max((row for row in tried if row["peak"] <= budget), key=lambda row: row["size"])
-        over = min((row["size"] for row in tried if row["peak"] > budget and row["size"] > fits["size"]), default=10**9)
-        if over <= (least := fits["size"] + max(1, math.floor(contest.step * fits["size"]))):
+        over = [row for row in tried if row["peak"] > budget and row["size"] > fits["size"]]
+        other = min(over or tried, key=lambda row: row["size"])
+        least, most = (
+            fits["size"] + max(1, math.floor(contest.step * fits["size"])),
+            other["size"] - 1 if over else math.inf,
+        )
+        if least > most:
             return fits
-        other = min(tried, key=lambda row: row["size"]) if fits is not tried[0] else tried[-1]
         slope = (fits["peak"] - other["peak"]) / (fits["size"] - other["size"])
-        tried.append(run(min(max(fits["size"] + math.floor((budget - fits["peak"]) / slope), least), over - 1)))
+        tried.append(run(int(min(max(fits["size"] + (budget - fits["peak"]) // slope, least), most))))
 
 
 def draw(found: dict[str, dict[str, Any]], title: str, path: Path) -> None:

@@ -55,8 +55,8 @@ CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "3DSSD, batch 2": ("3dssd/synthetic", 1, "deepspeed", 2, FULL_3DSSD),
     "3DSSD, batch 8": ("3dssd/synthetic", 1, "torch", 0, FULL_3DSSD | {"data.batch_size_per_rank": 8}),
     "PointPillars, batch 8": ("pointpillars/synthetic", 1, "torch", 0, {"data.batch_size": 8}),
-    "LSK3DNet, recomputed": ("lsk3dnet/synthetic", 1, "torch", 0, RECOMPUTED | {"model.width": 48}),
-    "E2EC, recomputed": ("e2ec/synthetic", 1, "torch", 0, RECOMPUTED | {"data.batch_size": 128}),
+    "LSK3DNet, recomputed": ("lsk3dnet/synthetic", 1, "torch", 0, RECOMPUTED | {"data.batch_size": 16}),
+    "E2EC, recomputed": ("e2ec/synthetic", 1, "torch", 0, RECOMPUTED | {"data.batch_size": 64}),
     "Motion, batch 64": ("motion/synthetic", 1, "torch", 0, {"data.batch_size": 64}),
 }
 

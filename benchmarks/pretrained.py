@@ -25,8 +25,8 @@ def private_bytes() -> int:
     return int(memory.rss - memory.shared)
 
 
-def load(config: Config) -> tuple[int, int]:
-    """The model's bytes in fp32, and the highest peak of any rank above a process that has loaded its libraries."""
+def load(config: Config) -> tuple[int, int, int]:
+    """The model's bytes in fp32, and the most that any rank held above idle: at its peak, and at the end."""
     import transformers
 
     from zerotrain.memory.probe import warm_up
@@ -46,7 +46,8 @@ def load(config: Config) -> tuple[int, int]:
     engine = build_engine(config)
     done.set()
     size = 4 * sum(entry.numel for entry in engine.state.entries.values())
-    return size, max(ranks.all_gather_object(max(seen[0], private_bytes()) - idle))
+    peak, end = ranks.all_max(max(seen[0], private_bytes()) - idle, private_bytes() - idle)
+    return size, peak, end
 
 
 def main() -> None:
@@ -58,12 +59,12 @@ def main() -> None:
     arguments = parser.parse_args()
     values = {"model": {"type": "huggingface", "name": arguments.name}, "train": {"steps": 1}}
     values["data"] = {"train": {"type": "synthetic_tokens"}, "batch_size_per_rank": 1}
-    print_table(["Backend", "Model, MiB", "Private peak", "Share"], [])
+    print_table(["Backend", "Model, MiB", "Private peak", "Share", "Afterwards"], [])
     for backend in arguments.backend:
         keys = parse_overrides(arguments.cfg_options) | {"engine.backend": backend, "engine.zero": 3}
         setup = session.Setup(preload=["zerotrain.integrations.huggingface", "peft", support.adapter_module(backend)])
-        size, peak = session.call_on_new_ranks(load, check_config(override(values, keys)), arguments.nproc, setup)
-        print_row([backend, mebibytes(size), mebibytes(peak), f"{peak / size:.2f}"])
+        size, peak, end = session.call_on_new_ranks(load, check_config(override(values, keys)), arguments.nproc, setup)
+        print_row([backend, mebibytes(size), mebibytes(peak), f"{peak / size:.2f}", mebibytes(end)])
 
 
 if __name__ == "__main__":
