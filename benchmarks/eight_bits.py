@@ -4,6 +4,7 @@ python -m benchmarks.eight_bits TEXT_FILE_OR_FOLDER
 """
 
 import argparse
+import logging
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +22,9 @@ def validation_loss(text: Path, steps: int, bits: int, seed: int) -> float:
     import torch
 
     import zerotrain
-    from zerotrain.runtime import console
 
     torch.set_num_threads(1)
-    console.silence()
+    logging.disable(logging.INFO)
     keys = {"data.train.root": str(text), "data.val.root": str(text), "optimizer.state_bits": bits}
     keys |= {"train.steps": steps, "train.seed": seed, "engine.backend": "torch", "engine.zero": 0}
     with tempfile.TemporaryDirectory() as folder:
@@ -35,7 +35,7 @@ def validation_loss(text: Path, steps: int, bits: int, seed: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=lambda text: Path(text).resolve())
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
 

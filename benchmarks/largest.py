@@ -7,6 +7,7 @@ Each answer has been run and has fitted. A larger size has been run too, and has
 """
 
 import argparse
+import fnmatch
 import functools
 import math
 import sys
@@ -125,6 +126,7 @@ def main() -> None:
     parser.add_argument("contest", choices=CONTESTS)
     parser.add_argument("--memory", default="1280MiB")
     parser.add_argument("--plot", type=Path, help="draw the numbers of parameters into this file")
+    parser.add_argument("--only", default="*", metavar="PATTERN", help="the trainers to measure")
     arguments = parser.parse_args()
     contest, budget, found = CONTESTS[arguments.contest], parse_size(arguments.memory, "--memory"), {}
     host_memory.prefer_huge_pages()
@@ -132,7 +134,8 @@ def main() -> None:
     print_table(["Trainer", contest.grown, "Parameters", "Peak, MiB", "Step, s"], [])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "logs").mkdir()
-        for name, contender in contest.contenders.items():
+        for name in fnmatch.filter(contest.contenders, arguments.only):
+            contender = contest.contenders[name]
             row = found[name] = largest(functools.partial(measure, contest, contender, Path(folder)), contest, budget)
             seconds = f"{row['step_seconds_median']:.1f}"
             print_row([name, row["size"], f"{row['parameters'] / 1e6:.0f}M", mebibytes(row["peak"]), seconds])

@@ -51,7 +51,7 @@ def one_pass(chunked: bool, tokens: int, width: int) -> tuple[float, int, list[f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--passes", type=int, default=3)
+    parser.add_argument("--passes", type=int, default=2)
     passes = parser.parse_args().passes
     print_table(["Tokens", "Width", "Peak, MiB", "Whole", "Ratio", "Ratio of time", "Gap in the gradient"], [])
     for case in CASES:

@@ -87,6 +87,12 @@ def test_the_triton_kernel_agrees_in_the_interpreter_and_compiles_for_sm_90():
     assert ".target sm_90" in triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
 
 
+@pytest.mark.gpu
+def test_the_triton_kernel_is_taken_on_a_gpu():
+    pytest.importorskip("triton")
+    assert kernels.fast_update(torch.device("cuda", 0)) is kernels.from_triton()
+
+
 def test_a_wrong_kernel_is_not_taken():
     assert not kernels.agrees(lambda *given: portable.update(*given[:-1], 0), CPU)
 

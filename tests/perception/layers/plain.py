@@ -14,7 +14,7 @@ def _neighbour_pool(self, xyz, features, centres, neighbours):
     clouds = torch.arange(len(xyz))[:, None, None]
     offsets = (xyz[clouds, neighbours] - centres[:, :, None]).to(features.dtype)
     rows = torch.cat([offsets, features[clouds, neighbours]], dim=3).to(self.layers[0].weight.dtype)
-    return self.layers(rows.flatten(0, 2)).unflatten(0, neighbours.shape).relu().max(dim=2).values
+    return self.layers(rows.flatten(0, 2)).unflatten(0, neighbours.shape).max(dim=2).values.relu()
 
 
 def _slot_pool(self, points):

@@ -57,7 +57,7 @@ def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) ->
         for scale, factor, own in zip(scales, factors, columns, strict=True)
     ]
     # Bands of whole patches, across all images.
-    least, room = math.lcm(*factors), rows_per_chunk(max(len(scale.bias) for scale in scales), weight.device)
+    least, room = math.lcm(*factors), rows_per_chunk(weight.shape[1], weight.device)
     rows = least * max(room // (least * images * width * factors[0]), 1)
     bands = [scale.pixels.split(rows // factor, dim=1) for scale, factor in zip(scales, factors, strict=True)]
     outputs = [
