@@ -97,7 +97,7 @@ class Classifier(nn.Sequential):
 
     def forward(self, branches: Sequence[Tensor], levels: Sequence[Level]) -> Tensor:  # type: ignore[override]
         first, _, last = cast(list[nn.Linear], list(self))
-        points, logits = len(levels[0].pooled.owner), last.bias
+        points, logits = len(levels[0].pooled.owner), last.bias[None]
         parts = first.weight.chunk(_PARTS), first.bias.chunk(_PARTS), last.weight.chunk(_PARTS, dim=1)
         for weights, bias, outer in zip(*parts, strict=True):
             hidden = bias.repeat(points, 1)
