@@ -49,6 +49,24 @@ def test_what_the_user_set_stays():
     assert dataclasses.replace(plan, budget=plan.least_budget).recommended
 
 
+def test_a_chunk_of_logits_does_not_grow_and_eight_bits_are_only_suggested():
+    def plan_with(batch, bits=32):
+        data = dict(train=dict(type="synthetic_tokens", length=32), batch_size_per_rank=batch)
+        engine = dict(backend="torch", accumulate=1, recompute=[], memory="1MiB")
+        model = dict(type="gpt", layers=1, width=256, vocabulary=50_000)
+        return plan_for(
+            values() | dict(model=model, data=data, engine=engine, optimizer=dict(state_bits=bits)), ranks=1
+        )
+
+    small, large, rounded = plan_with(4), plan_with(16), plan_with(4, bits=8)
+    all_logits = 12 * 32 * 50_000 * 4
+    assert 0 < large.leanest.memory.activations - small.leanest.memory.activations < all_logits / 4
+    assert rounded.leanest.memory.state.optimizer / small.leanest.memory.state.optimizer == pytest.approx(
+        2.125 / 8, 0.01
+    )
+    assert "state_bits=8" in small.shortfall() and "state_bits" not in rounded.shortfall()
+
+
 def test_modules_with_side_effects_are_not_recomputed():
     plan = plan_for(values(inner="counter"))
     recomputed = {name for layout in plan.probe.layouts for name in layout.recompute.modules}

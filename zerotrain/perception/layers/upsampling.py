@@ -17,12 +17,13 @@ from zerotrain.perception.layers.folding import full_precision, normalise, sprea
 class Upsampled(NamedTuple):
     """Stands for a map in which each of `pixels` (B, H, W, C) has become a patch: `relu(weight @ pixel + bias)`.
 
-    `weight` is (factor, factor, width, C).
+    `weight` is (factor, factor, width, C), and the product is taken in `dtype`.
     """
 
     pixels: Tensor
     weight: Tensor
     bias: Tensor
+    dtype: torch.dtype
 
 
 class Upsampling(nn.Sequential):
@@ -44,16 +45,18 @@ class Upsampling(nn.Sequential):
             )
             variance = variances.mean(0, keepdim=True) + means.var(0, correction=0, keepdim=True)
             scale, shift = normalise(self[1], Moments(means.mean(0, keepdim=True), variance, spread.rows * len(means)))
-        return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten())
+        device = image.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else image.dtype
+        return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten(), dtype)
 
 
 @torch._disable_dynamo
 def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) -> Tensor:
-    """A 1x1 convolution by `weight` (outputs, all widths) on the joined maps. It gives (B, H, W, outputs) in fp32."""
+    """A 1x1 convolution by `weight` (outputs, all widths) on the joined maps, in fp32. It gives (B, H, W, outputs)."""
     factors, (images, _, width, _) = [len(scale.weight) for scale in scales], scales[0].pixels.shape
     columns = weight.split([len(scale.bias) for scale in scales], dim=1)
     patches = [
-        (scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), own.contiguous())
+        (scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), widened(own).contiguous(), scale.dtype)
         for scale, factor, own in zip(scales, factors, columns, strict=True)
     ]
     # Bands of whole patches, across all images.
@@ -67,12 +70,11 @@ def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) ->
     return torch.cat(outputs, dim=1)
 
 
-def _project(
-    band: Sequence[Tensor], factors: Sequence[int], patches: Sequence[Sequence[Tensor]], bias: Tensor
-) -> Tensor:
+def _project(band: Sequence[Tensor], factors: Sequence[int], patches: Sequence[Sequence[Any]], bias: Tensor) -> Tensor:
     total = widened(bias)
-    for pixels, factor, (weight, shift, columns) in zip(band, factors, patches, strict=True):
-        hidden = F.linear(pixels.reshape(-1, pixels.shape[3]), weight, shift).relu()
-        outputs = F.linear(hidden.view(-1, columns.shape[1]), columns).view(*pixels.shape[:3], factor, factor, -1)
-        total = total + outputs.transpose(2, 3).flatten(3, 4).flatten(1, 2)
+    for pixels, factor, (weight, shift, columns, dtype) in zip(band, factors, patches, strict=True):
+        with full_precision(pixels):
+            hidden = F.linear(*(each.to(dtype) for each in (pixels.reshape(-1, pixels.shape[3]), weight, shift))).relu()
+            outputs = F.linear(hidden.view(-1, columns.shape[1]).to(columns.dtype), columns)
+        total = total + outputs.view(*pixels.shape[:3], factor, factor, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
     return total

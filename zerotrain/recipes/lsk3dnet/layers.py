@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from zerotrain.perception.layers.folding import full_precision, widened
 from zerotrain.perception.ops.submanifold import Neighbours, SubmanifoldConv3d
 from zerotrain.recipes.lsk3dnet.geometry import POINT_FEATURES, Level
 
@@ -90,18 +91,19 @@ class Stage(nn.Module):
 
 
 class Classifier(nn.Sequential):
-    """Two layers on each point's joined branches. The first is applied per voxel, so the join never exists."""
+    """Two layers on each point's joined branches, in fp32. The first is applied per voxel, so the join never exists."""
 
     def __init__(self, channels: int, width: int, labels: int) -> None:
         super().__init__(nn.Linear(channels, width), nn.ReLU(), nn.Linear(width, labels))
 
     def forward(self, branches: Sequence[Tensor], levels: Sequence[Level]) -> Tensor:  # type: ignore[override]
         first, _, last = cast(list[nn.Linear], list(self))
-        points, logits = len(levels[0].pooled.owner), last.bias[None]
-        parts = first.weight.chunk(_PARTS), first.bias.chunk(_PARTS), last.weight.chunk(_PARTS, dim=1)
-        for weights, bias, outer in zip(*parts, strict=True):
-            hidden = bias.repeat(points, 1)
-            for branch, level, weight in zip(branches, levels, weights.chunk(len(levels), dim=1), strict=True):
-                hidden += level.pooled.spread(nn.functional.linear(branch, weight))
-            logits = logits + nn.functional.linear(hidden.relu_(), outer)
+        points, logits = len(levels[0].pooled.owner), widened(last.bias[None])
+        parts = widened(first.weight).chunk(_PARTS), widened(first.bias).chunk(_PARTS), last.weight.chunk(_PARTS, dim=1)
+        with full_precision(logits):
+            for weights, bias, outer in zip(*parts, strict=True):
+                hidden = bias.repeat(points, 1)
+                for branch, level, weight in zip(branches, levels, weights.chunk(len(levels), dim=1), strict=True):
+                    hidden += level.pooled.spread(nn.functional.linear(widened(branch), weight))
+                logits = logits + nn.functional.linear(hidden.relu_(), widened(outer))
         return logits
