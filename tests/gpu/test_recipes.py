@@ -32,8 +32,9 @@ def test_a_recipe_trains_and_evaluates_as_on_the_cpu(name, on_gpu, on_cpu):
     steps, expected = launch.records(on_gpu / name), launch.records(on_cpu / name)
     assert len(steps) == STEPS
     assert "peak_gpu_mib" in steps[0] and "peak_gpu_mib" not in expected[0]
-    for key in ("loss", "grad_norm"):
-        assert steps[0][key] == pytest.approx(expected[0][key], rel=1e-4)
+    assert steps[0]["loss"] == pytest.approx(expected[0]["loss"], rel=1e-4)
+    # Only on a CPU are repeated neighbours computed once, and other rounding can tip a maximum.
+    assert steps[0]["grad_norm"] == pytest.approx(expected[0]["grad_norm"], rel=5e-3 if name == "3dssd" else 1e-4)
     scores, expected_scores = (launch.records(folder / name, "val")[-1] for folder in (on_gpu, on_cpu))
     assert scores["step"] == STEPS and scores.keys() == expected_scores.keys()
 
