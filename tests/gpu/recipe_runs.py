@@ -40,7 +40,8 @@ def count_waits(config):
     fetcher = Fetcher(build(config["data"]["train"], "data.train"), seed=0)
     for size in BATCH_SIZES:
         batch = to_device(fetcher.fetch([Draw(epoch=0, sample=i) for i in range(size)]).batch, "cuda")
-        with watch() as seen:
+        # As in the engine, so that no other thread still holds tensors when Python exits.
+        with watch() as seen, torch.autograd.set_multithreading_enabled(False):
             entries = model(batch)
             losses = [entries] if torch.is_tensor(entries) else [v for name, v in entries.items() if "loss" in name]
             sum(losses).backward()
@@ -54,3 +55,4 @@ if __name__ == "__main__":
         zerotrain.train(config, work_dir=folder / name)
         if torch.cuda.is_available():
             (folder / name / "waits.json").write_text(json.dumps(list(count_waits(config))))
+    torch.distributed.destroy_process_group()
