@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.arena import mebibytes, print_row, print_table
+from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import override
 from zerotrain.config.sizes import parse_size
@@ -40,7 +41,6 @@ class Contest(NamedTuple):
     contenders: dict[str, Contender]
 
 
-PEERS = ("fabric", "fabric+allocator", "accelerate", "accelerate+allocator")
 CONTESTS = {
     "gpt": Contest(
         "gpt/25m",
@@ -52,7 +52,7 @@ CONTESTS = {
         contenders={
             "zerotrain, 8-bit moments": Contender("torch", {"optimizer.state_bits": 8}),
             "zerotrain": Contender("torch", {}),
-            **{peer: Contender(peer, {}) for peer in PEERS},
+            **{peer: Contender(peer, {}) for peer in row_names(PEERS)},
         },
     ),
     "3dssd": Contest(

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zerotrain.chunks import one_chunk, rows_per_chunk
+from zerotrain.floats import full_precision, product_dtype, widened
 
 # Up to this vocabulary the logits are no larger than a block's activations, and are simply computed.
 SMALL_VOCABULARY = 1024
@@ -43,15 +44,13 @@ def after_steps(logits: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def _whole(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
-    logits = after_steps(_widened(F.linear(hidden, weight, bias)), targets.steps)
+    logits = after_steps(widened(F.linear(hidden, weight, bias)), targets.steps)
     return F.cross_entropy(logits, targets.classes, ignore_index=targets.ignore_index, reduction=targets.reduction)
 
 
 @torch._disable_dynamo
 def _in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    return LinearCrossEntropy.apply(hidden, weight, bias, targets, dtype, torch.is_grad_enabled())
+    return LinearCrossEntropy.apply(hidden, weight, bias, targets, product_dtype(weight), torch.is_grad_enabled())
 
 
 class LinearCrossEntropy(torch.autograd.Function):
@@ -102,7 +101,7 @@ class _Sums:
 
     def run(self) -> tuple[Tensor, list[Tensor | None]]:
         step, tokens = tokens_per_chunk(len(self.weight), self.weight.device), len(self.hidden)
-        with torch.autocast(self.hidden.device.type, enabled=False):
+        with full_precision(self.hidden):
             for start in range(0, tokens, step):
                 with one_chunk(min(step, tokens - start), step):
                     self._add(slice(start, start + step))
@@ -114,7 +113,7 @@ class _Sums:
         classes = classes.masked_fill(counts == 0, 0)
         # With few tokens, a CPU is faster with the weight on the left.
         logits = self.weight @ hidden.T if self.bias is None else torch.addmm(self.bias[:, None], self.weight, hidden.T)
-        logits, slopes = _widened(logits).T, list[Any]()
+        logits, slopes = widened(logits).T, list[Any]()
         for step in self.targets.steps:
             slopes.append(logits.tanh_().square().neg_().add_(1) if step == "tanh" else step)
             logits = logits if step == "tanh" else logits.mul_(step)
@@ -134,7 +133,3 @@ class _Sums:
             for_weight.addmm_(gradient.T, hidden)
         elif for_weight is not None:
             for_weight += gradient.T @ hidden
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

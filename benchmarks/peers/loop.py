@@ -2,8 +2,7 @@
 
 import importlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from fractions import Fraction
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,12 @@ import torch
 from torch import nn
 
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
+from zerotrain.bench.peers.loop import time_loop
 from zerotrain.config.schema import Config
-from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.loader import load
-from zerotrain.data.stream import SampleStream
 from zerotrain.engines.optim.groups import group_names
 from zerotrain.engines.transforms.precision import autocast
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
 from zerotrain.training.job import build_dataset, build_seeded
-from zerotrain.training.schedules import Schedule
 
 
 class Peer(ABC):
@@ -80,16 +76,9 @@ def peer_module(backend: str | None) -> str:
 
 def train_peer(tuned: bool, effort: Effort, config: Config) -> tuple[Peer, Measurement]:
     stopwatch = Stopwatch(effort)
-    dataset, batch_size = build_dataset(config, "train"), config.data.global_batch(ranks.size())
-    stream = SampleStream(len(dataset), batch_size, config.train.seed, config.data.shuffle, ranks.size(), 1)
-    schedule = Schedule(config.schedule, config.optimizer.lr, effort.total_steps, Fraction(len(dataset), batch_size))
+    dataset = build_dataset(config, "train")
     peer = importlib.import_module(peer_module(config.engine.backend)).make_peer(config, tuned)
-    rates: Iterator[float] = map(schedule.lr, range(effort.total_steps))
-    requests = stream.follow(0, effort.total_steps, ranks.rank())
-    with load(Fetcher(dataset, config.train.seed), requests, config.data.workers) as batches:
-        return peer, stopwatch.measure(
-            lambda data, after: peer.step(data.batch, next(rates), after), batches, peer.parameters
-        )
+    return peer, time_loop(stopwatch, config, dataset, peer.step, config.optimizer.lr, peer.parameters)
 
 
 def measure_peer(tuned: bool, effort: Effort, config: Config) -> Measurement:

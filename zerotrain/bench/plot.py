@@ -7,11 +7,11 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from zerotrain.bench.peers import PEERS, WITH_ALLOCATOR
+from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.bench.rows import Row, peak_bytes, shown, varying
 from zerotrain.engines.support import BACKENDS
 
-_NAMES = [*BACKENDS, *(peer + suffix for peer in PEERS for suffix in ("", WITH_ALLOCATOR))]
+_NAMES = [*BACKENDS, *row_names(PEERS)]
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#7a3b69", "#e6b800", "#6b6b6b"]
 _COLOURS = dict[str, str](zip(_NAMES, itertools.cycle(_PALETTE)))
 _MARKERS = {0: "o", 1: "s", 2: "D", 3: "^"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain import session
-from zerotrain.bench.peers import PEERS, WITH_ALLOCATOR
+from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.resolving import check_config
@@ -61,9 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     from zerotrain.runtime import devices
 
     # Only a CPU has the choice of allocator.
-    peers = [
-        peer + suffix for peer in arguments.peers for suffix in ["", WITH_ALLOCATOR][: 1 if devices.count() else 2]
-    ]
+    peers = arguments.peers if devices.count() else row_names(arguments.peers)
     bits = [32] if arguments.state_bits != [None] else [None]
     cells = sweep.make_cells(values, axes) + sweep.make_cells(values, {**axes, "backend": peers, "state_bits": bits})
     effort = measure.Effort(arguments.steps, arguments.warmup, int(threads) if threads.isdigit() else None)

@@ -5,6 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
+NO_COMPILER = "no C++ compiler was found (install g++, or name one in CXX)"
+
 
 def compiler() -> str | None:
     return shutil.which(os.environ.get("CXX", "c++"))

@@ -1,6 +1,7 @@
 """Other trainers as rows of a benchmark. Each gets the config's model, samples and optimizer, and none of our step."""
 
 import importlib.util
+from collections.abc import Iterable
 
 from zerotrain.config.schema import Config
 
@@ -8,6 +9,11 @@ from zerotrain.config.schema import Config
 PEERS = {"fabric": (("lightning_fabric",), (0, 2, 3)), "accelerate": (("accelerate", "deepspeed"), (0, 1, 2, 3))}
 # After a peer's name: it is given zerotrain's allocator.
 WITH_ALLOCATOR = "+allocator"
+
+
+def row_names(peers: Iterable[str]) -> list[str]:
+    """Each peer as it comes, and with zerotrain's allocator."""
+    return [name for peer in peers for name in (peer, peer + WITH_ALLOCATOR)]
 
 
 def refusal(peer: str, config: Config) -> str | None:

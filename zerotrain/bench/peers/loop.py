@@ -48,21 +48,17 @@ def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
 
 def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
     stopwatch, objective = Stopwatch(effort), Objective(config.train.loss)
-    dataset, batch_size = build_dataset(config, "train"), config.data.global_batch(ranks.size())
+    dataset = build_dataset(config, "train")
     model = build_seeded(config, config.model, "model").train()
     parameters = sum(parameter.numel() for parameter in model.parameters())
     for part in map(model.get_submodule, callable_modules(model, config.engine.recompute, "engine.recompute")):
         part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)
     trainer: Trainer = importlib.import_module(module).set_up(model, config)
-    first_rate = trainer.optimizer.param_groups[0]["lr"]
-    schedule = Schedule(config.schedule, first_rate, effort.total_steps, Fraction(len(dataset), batch_size))
-    rates = map(schedule.lr, range(effort.total_steps))
 
-    def step(data: Any, after: Callable[[str], None]) -> torch.Tensor:
-        rate = next(rates)
+    def step(batch: Any, rate: float, after: Callable[[str], None]) -> torch.Tensor:
         for group in trainer.optimizer.param_groups:
             group["lr"] = rate * group["lr_scale"]
-        loss = objective.read(trainer.model(to_device(data.batch, devices.current())), devices.current()).total
+        loss = objective.read(trainer.model(to_device(batch, devices.current())), devices.current()).total
         after("forward")
         trainer.backward(loss)
         after("backward")
@@ -70,7 +66,16 @@ def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
         after("optimizer")
         return loss.detach()
 
+    return time_loop(stopwatch, config, dataset, step, trainer.optimizer.param_groups[0]["lr"], parameters)
+
+
+def time_loop(
+    stopwatch: Stopwatch, config: Config, dataset: Any, step: Callable[..., Any], lr: float, parameters: int
+) -> Measurement:
+    """Give `step` this rank's batches, the schedule's rates from `lr`, and a function to call as each phase ends."""
+    steps, batch_size = stopwatch.effort.total_steps, config.data.global_batch(ranks.size())
+    rates = map(Schedule(config.schedule, lr, steps, Fraction(len(dataset), batch_size)).lr, range(steps))
     stream = SampleStream(len(dataset), batch_size, config.train.seed, config.data.shuffle, ranks.size(), 1)
-    requests = stream.follow(0, effort.total_steps, ranks.rank())
+    requests = stream.follow(0, steps, ranks.rank())
     with load(Fetcher(dataset, config.train.seed), requests, config.data.workers) as batches:
-        return stopwatch.measure(step, batches, parameters)
+        return stopwatch.measure(lambda data, after: step(data.batch, next(rates), after), batches, parameters)

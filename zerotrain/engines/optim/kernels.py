@@ -17,7 +17,7 @@ from filelock import FileLock
 from zerotrain.cache import cache_dir
 from zerotrain.engines.optim import cuda_toolkit
 from zerotrain.runtime import console, devices, ranks
-from zerotrain.runtime.toolchain import compiler, processor_flags
+from zerotrain.runtime.toolchain import NO_COMPILER, compiler, processor_flags
 
 _loaded: dict[Path, ModuleType] = {}
 
@@ -60,7 +60,7 @@ def _load_or_build(folder: Path, name: str, build: Callable[[], ModuleType]) -> 
         if library and library.is_file():
             return _import(library)
         if compiler() is None:
-            return "no C++ compiler was found (install g++, or name one in CXX)"
+            return NO_COMPILER
         if isinstance(build, WithCuda) and (problem := cuda_toolkit.problem()):
             return f"{problem} ({cuda_toolkit.way_out()})"
         console.announce(f"Building the {name} kernel. This happens once, and takes about a minute.")

@@ -3,8 +3,6 @@
 The moments of a linear layer's output follow from the mean and the covariance of its input.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 
 from zerotrain.chunks import rows_per_chunk
 from zerotrain.errors import InputError
+from zerotrain.floats import full_precision, widened
 from zerotrain.moments import Affine, Moments
 
 _NARROW = 16
@@ -98,9 +97,16 @@ def spread_for(norm: nn.Module, values: Tensor) -> Spread:
 
 def fold(weight: Tensor, bias: Tensor | None, norm: nn.Module, spread: Spread) -> tuple[Tensor, Tensor]:
     """The weight and the bias of one linear layer that equals `norm(F.linear(rows, weight, bias))`."""
-    weight, bias = widened(weight), None if bias is None else widened(bias)
+    weight = widened(weight)
+    scale, shift = after_product(weight, bias, norm, spread)
+    return scale.T * weight, shift[0]
+
+
+def after_product(weight: Tensor, bias: Tensor | None, norm: nn.Module, spread: Spread) -> Affine:
+    """What the bias and then the norm do to `rows @ weight.T`."""
+    bias = None if bias is None else widened(bias)
     scale, shift = normalise(norm, spread.through(weight, bias))
-    return scale.T * weight, (shift if bias is None else shift + scale * bias)[0]
+    return Affine(scale, shift if bias is None else shift + scale * bias)
 
 
 @torch._disable_dynamo
@@ -118,13 +124,3 @@ def normalise(norm: nn.Module, moments: Moments) -> Affine:
 def measures(norm: nn.Module) -> bool:
     """Whether a BatchNorm layer uses the batch's statistics."""
     return norm.training or norm.running_mean is None
-
-
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
-@contextlib.contextmanager
-def full_precision(like: Tensor) -> Iterator[None]:
-    with torch.autocast(like.device.type, enabled=False):
-        yield

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.perception.layers.folding import Spread, fold, full_precision, measures, normalise, widened
+from zerotrain.floats import full_precision, widened
+from zerotrain.perception.layers.folding import Spread, after_product, fold, measures
 from zerotrain.perception.layers.sweep import Plan, Sweep
 
 
@@ -59,12 +60,12 @@ class NeighbourPool(nn.Module):
             folded += fold(earlier.weight, earlier.bias, its_norm, spread)
 
         # The last norm keeps the order of a channel's values or reverses it, so it can come after the maximum.
-        weight, bias = widened(linear.weight), None if linear.bias is None else widened(linear.bias)
+        weight = widened(linear.weight)
         signs = weight.new_ones(len(weight)) if norm.weight is None else 1 - 2 * (norm.weight < 0).to(weight)
         plan = Plan(reach, slots, measures(norm))
         mean, covariance, best = Sweep.apply(plan, signs[:, None] * weight, *inputs, *folded)
-        scale, shift = normalise(norm, Spread(mean, covariance, len(reach) * slots).through(weight, bias))
-        return torch.addcmul(shift if bias is None else shift + scale * bias, best, scale * signs)
+        scale, shift = after_product(weight, linear.bias, norm, Spread(mean, covariance, len(reach) * slots))
+        return torch.addcmul(shift, best, scale * signs)
 
 
 def _input_spread(xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zerotrain.chunks import rows_per_chunk
-from zerotrain.perception.layers.folding import fold, full_precision, spread_for, widened
+from zerotrain.floats import full_precision, widened
+from zerotrain.perception.layers.folding import fold, spread_for
 
 
 class SlotPool(nn.Module):

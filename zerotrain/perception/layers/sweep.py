@@ -10,7 +10,8 @@ from torch.nn import functional as F
 
 from zerotrain.chunks import one_chunk, rows_per_chunk
 from zerotrain.errors import InputError
-from zerotrain.perception.layers.folding import Tally, full_precision, row_gradient
+from zerotrain.floats import full_precision
+from zerotrain.perception.layers.folding import Tally, row_gradient
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from zerotrain.chunks import rows_per_chunk
+from zerotrain.floats import full_precision, product_dtype, widened
 from zerotrain.moments import Moments
-from zerotrain.perception.layers.folding import full_precision, normalise, spread_for, widened
+from zerotrain.perception.layers.folding import normalise, spread_for
 
 
 class Upsampled(NamedTuple):
@@ -45,9 +46,7 @@ class Upsampling(nn.Sequential):
             )
             variance = variances.mean(0, keepdim=True) + means.var(0, correction=0, keepdim=True)
             scale, shift = normalise(self[1], Moments(means.mean(0, keepdim=True), variance, spread.rows * len(means)))
-        device = image.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else image.dtype
-        return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten(), dtype)
+        return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten(), product_dtype(image))
 
 
 @torch._disable_dynamo

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from zerotrain.floats import widened
+
 logger = logging.getLogger(__name__)
 
 
@@ -22,7 +24,7 @@ def deform_conv2d(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias:
     if native is None:
         return portable_deform_conv2d(x, offset, mask, weight, bias)
     with torch.autocast(x.device.type, enabled=False):
-        x, offset, mask, weight, bias = map(_at_least_fp32, (x, offset, mask, weight, bias))
+        x, offset, mask, weight, bias = map(widened, (x, offset, mask, weight, bias))
         return native(x, offset, weight, bias, padding=weight.shape[-1] // 2, mask=mask)
 
 
@@ -32,7 +34,7 @@ def portable_deform_conv2d(x: Tensor, offset: Tensor, mask: Tensor, weight: Tens
     size = weight.shape[-1]
     # Half precision cannot tell neighbouring positions apart on a large map.
     with torch.autocast(x.device.type, enabled=False):
-        x, offset = _at_least_fp32(x), _at_least_fp32(offset)
+        x, offset = widened(x), widened(offset)
         steps = functools.partial(torch.arange, device=x.device, dtype=x.dtype)
         taps = steps(size) - size // 2
         dy, dx = offset.reshape(batch, size, size, 2, height, width).unbind(3)
@@ -53,10 +55,6 @@ def torchvision_deform_conv2d() -> Callable[..., Tensor] | None:
         if not (isinstance(error, ModuleNotFoundError) and error.name == "torchvision"):
             logger.warning("torchvision does not load (%s), so deformable convolutions run in plain torch.", error)
         return None
-
-
-def _at_least_fp32(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class DeformConv2d(nn.Conv2d):

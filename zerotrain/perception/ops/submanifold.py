@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from zerotrain.chunks import rows_per_chunk
+from zerotrain.floats import product_dtype
 from zerotrain.perception.ops.readback import ReadsBack, Steps, together
 from zerotrain.perception.ops.voxels import cell_keys
 
@@ -143,10 +144,7 @@ def submanifold_conv3d(features: Tensor, weight: Tensor, neighbours: Neighbours)
             f"These neighbours are for {neighbours.voxels} voxels and kernel size {neighbours.kernel_size}, "
             f"not for features {tuple(features.shape)} and weight {tuple(weight.shape)}."
         )
-    device = features.device.type
-    if torch.is_autocast_enabled(device):
-        features = features.to(torch.get_autocast_dtype(device))
-    return _Convolution.apply(features, weight, neighbours)
+    return _Convolution.apply(features.to(product_dtype(features)), weight, neighbours)
 
 
 class SubmanifoldConv3d(nn.Module):

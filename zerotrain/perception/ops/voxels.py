@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from zerotrain.floats import widened
 from zerotrain.perception.ops.no_wait import constant
 from zerotrain.perception.ops.readback import ReadsBack, Steps
 
@@ -29,7 +30,10 @@ def cell_keys(cells: Tensor, margin: int = 0) -> Steps[tuple[Tensor, list[int]]]
 
 @dataclass(frozen=True)
 class Voxels:
-    """The occupied cells of a grid, and which of them each row (a point, or a finer voxel) lies in."""
+    """The occupied cells of a grid, and which of them each row (a point, or a finer voxel) lies in.
+
+    A voxel may hold thousands of points: too many to add up in half precision, as values or as gradients.
+    """
 
     cells: Tensor  # (V, D), distinct and sorted
     owner: Tensor  # (N,), an index into cells
@@ -37,19 +41,14 @@ class Voxels:
 
     def mean(self, rows: Tensor) -> Tensor:
         """Average `rows` (N, C) over each voxel."""
-        wide = _summable(rows)
+        wide = widened(rows)
         # index_add would keep the rows for the backward pass.
         sums = wide.new_zeros(len(self.cells), rows.shape[1]).scatter_add_(0, self.owner[:, None].expand_as(wide), wide)
         return (sums / self.counts[:, None]).to(rows.dtype)
 
     def spread(self, values: Tensor) -> Tensor:
         """Give each row its voxel's line of `values` (V, C)."""
-        return _summable(values).index_select(0, self.owner).to(values.dtype)
-
-
-def _summable(values: Tensor) -> Tensor:
-    """A voxel may hold thousands of points: too many to add up in half precision, as values or as gradients."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+        return widened(values).index_select(0, self.owner).to(values.dtype)
 
 
 @ReadsBack

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from zerotrain.perception.layers.folding import full_precision, widened
+from zerotrain.floats import full_precision, widened
 from zerotrain.perception.ops.submanifold import Neighbours, SubmanifoldConv3d
 from zerotrain.recipes.lsk3dnet.geometry import POINT_FEATURES, Level
 

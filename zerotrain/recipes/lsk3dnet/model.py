@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zerotrain.errors import InputError
+from zerotrain.floats import widened
 from zerotrain.perception.datasets.point_labels import IGNORED
 from zerotrain.perception.ops.no_wait import constant, true_indices
 from zerotrain.recipes.lsk3dnet.geometry import Pyramid
@@ -64,7 +65,7 @@ class LSK3DNet(nn.Module):
             )
         logits = self._logits(batch)
         with torch.autocast(logits.device.type, enabled=False):
-            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+            logits = widened(logits)
             scans = zip(logits.split(sizes), labels.split(sizes), tallies, strict=True)
             totals = torch.stack([self._summed_over_scan(*scan) for scan in scans]).sum(0)
             cross_entropy, lovasz, accuracy = totals / (labels != IGNORED).sum().clamp(min=1)

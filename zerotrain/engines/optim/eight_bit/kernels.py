@@ -68,7 +68,7 @@ def _compiled() -> Update:
 
 def _build(path: Path) -> None:
     if (compiler := toolchain.compiler()) is None:
-        raise InputError("no C++ compiler was found (install g++, or name one in CXX)")
+        raise InputError(toolchain.NO_COMPILER)
     command = [compiler, *_FLAGS.split(), "-shared", "-fPIC", str(_SOURCE), "-o", str(path)]
     if (built := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
         raise InputError(f"its build failed with {built.stderr}")
