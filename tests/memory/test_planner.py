@@ -50,10 +50,10 @@ def test_what_the_user_set_stays():
 
 
 def test_a_chunk_of_logits_does_not_grow_and_eight_bits_are_only_suggested():
-    def plan_with(batch, bits=32):
+    def plan_with(batch, bits=32, width=256):
         data = dict(train=dict(type="synthetic_tokens", length=32), batch_size_per_rank=batch)
         engine = dict(backend="torch", accumulate=1, recompute=[], memory="1MiB")
-        model = dict(type="gpt", layers=1, width=256, vocabulary=50_000)
+        model = dict(type="gpt", layers=1, width=width, vocabulary=50_000)
         return plan_for(
             values() | dict(model=model, data=data, engine=engine, optimizer=dict(state_bits=bits)), ranks=1
         )
@@ -64,7 +64,9 @@ def test_a_chunk_of_logits_does_not_grow_and_eight_bits_are_only_suggested():
     assert rounded.leanest.memory.state.optimizer / small.leanest.memory.state.optimizer == pytest.approx(
         2.125 / 8, 0.01
     )
-    assert "state_bits=8" in small.shortfall() and "state_bits" not in rounded.shortfall()
+    # The hint weighs the moments against a peak that counts this process, which is large after many tests.
+    wide, wide_rounded = plan_with(4, width=2048), plan_with(4, bits=8, width=2048)
+    assert "state_bits=8" in wide.shortfall() and "state_bits" not in wide_rounded.shortfall()
 
 
 def test_modules_with_side_effects_are_not_recomputed():
