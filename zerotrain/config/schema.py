@@ -20,6 +20,7 @@ from zerotrain.config.hints import (
 from zerotrain.config.optimizer import OptimizerConfig
 from zerotrain.config.schedule import ScheduleConfig
 from zerotrain.config.sizes import parse_size
+from zerotrain.departures import Departure
 from zerotrain.errors import InputError
 
 Backend = Literal["deepspeed", "colossalai", "torch"]
@@ -78,6 +79,7 @@ class TrainConfig:
     epochs: Count | None = None
     seed: Annotated[int, AtLeast(0), Below(2**32)] = 0
     loss: list[str] | None = None
+    accept: list[Departure] = field(default_factory=list)
     clip_norm: Positive | None = None
     clip_value: Positive | None = None
     on_nonfinite: Literal["stop", "skip"] = "stop"

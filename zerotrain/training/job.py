@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from zerotrain import departures
 from zerotrain.config.building import add_import_paths, build
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import check_dataset, indexable, open_source
@@ -44,6 +45,7 @@ class Outcome:
 def build_seeded(config: Config, spec: Any, key: str) -> Any:
     """Build a model or a data set as one plain process with the run's seed would."""
     add_import_paths(config.import_paths)
+    departures.accept(config.train.accept)
     seeds.seed_all(config.train.seed)
     return build(spec, key)
 
