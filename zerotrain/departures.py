@@ -12,9 +12,11 @@ log = logging.getLogger(__name__)
 Departure = Literal[
     "split_loss",
     "split_state",
+    "summed_entries",
     "stream_order",
     "mmengine_settings",
-    "unchecked_geometry",
+    "changed_geometry",
+    "leaky_validation",
 ]
 
 
