@@ -1,6 +1,6 @@
 """3DSSD on KITTI's cars, with the published settings."""
 
-model = dict(type="3dssd", init="kaiming", nms_per_class=True)
+model = dict(type="3dssd")
 data = dict(
     train=dict(
         type="kitti",

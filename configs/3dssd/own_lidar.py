@@ -4,7 +4,7 @@ _classes = ["Vehicle", "Pedestrian"]
 _scans = dict(
     type="lidar_folder", root="data/lidar", classes=_classes, point_range=[-40, -40, -3, 40, 40, 3], num_points=16384
 )
-model = dict(type="3dssd", num_classes=len(_classes), init="kaiming", nms_per_class=True)
+model = dict(type="3dssd", num_classes=len(_classes))
 data = dict(
     train=dict(**_scans, split="train", augmentations=dict(flip={}, rotate={}, scale={}, shuffle={})),
     val=dict(**_scans, split="val"),

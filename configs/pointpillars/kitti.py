@@ -6,7 +6,7 @@ _view = dict(
     classes=["Car", "Pedestrian", "Cyclist"],
     point_range=[0, -39.68, -3, 69.12, 39.68, 1],
 )
-model = dict(type="pointpillars")
+model = dict(type="pointpillars", train_pillars=16000, test_pillars=40000)
 data = dict(
     train=dict(
         **_view,

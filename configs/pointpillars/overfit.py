@@ -2,8 +2,7 @@
 
 _view = dict(classes=["Car", "Pedestrian", "Cyclist"], point_range=[0, -7.68, -3, 51.2, 7.68, 1])
 _frames = dict(type="kitti", root="data/kitti", frames=["000007", "000142", "000217"], **_view)
-# Running statistics at the published momentum, 0.01, would not settle in so few steps.
-model = dict(type="pointpillars", **_view, norm_momentum=0.2)
+model = dict(type="pointpillars", **_view)
 data = dict(train=_frames, val=_frames, batch_size=3)
 optimizer = dict(type="adamw", lr=3e-3, betas=[0.9, 0.99], weight_decay=0.01)
 schedule = dict(type="onecycle", pct_start=0.2, div_factor=10)

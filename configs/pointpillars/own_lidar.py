@@ -10,8 +10,6 @@ model = dict(
         Vehicle=dict(size=[4.4, 1.8, 1.6], bottom=-1.7, positive_iou=0.6, negative_iou=0.45),
         Pedestrian=dict(size=[0.8, 0.6, 1.7], bottom=-1.7),
     ),
-    # A full turn fills more pillars than the view of KITTI's camera.
-    train_pillars=40000,
 )
 data = dict(
     train=dict(**_scans, split="train", augmentations=dict(flip={}, rotate={}, scale={}, shuffle={})),

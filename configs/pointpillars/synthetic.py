@@ -1,8 +1,7 @@
 """PointPillars on generated scenes: the whole network, on a grid small enough to learn in minutes on a CPU."""
 
 _view = dict(classes=["Car", "Pedestrian", "Cyclist"], point_range=[4, -7.68, -3, 19.36, 7.68, 1])
-# Running statistics at the published momentum, 0.01, would not settle in so few steps.
-model = dict(type="pointpillars", **_view, points_per_pillar=8, norm_momentum=0.1)
+model = dict(type="pointpillars", **_view, points_per_pillar=8)
 data = dict(
     train=dict(type="synthetic_kitti", **_view, size=512, objects=5),
     val=dict(type="synthetic_kitti", **_view, size=32, objects=5, seed=1),

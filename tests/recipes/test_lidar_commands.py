@@ -16,7 +16,7 @@ from tests.recipes.lidar_references import mmdetection3d_3dssd, openpcdet_pointp
 YARD = [-5.12, -5.12, -3, 5.12, 5.12, 3]
 SMALL = {
     "3dssd": {"model.samples": [64, 16, 8], "data.train.num_points": 256, "data.val.num_points": 256},
-    "pointpillars": {"model.point_range": YARD, "model.score_threshold": 0.0, "model.norm_momentum": 0.3},
+    "pointpillars": {"model.point_range": YARD, "model.score_threshold": 0.0},
 }
 
 

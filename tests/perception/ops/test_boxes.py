@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from shapely import affinity
 
 from zerotrain.perception.ops.box_overlap import bev_iou, iou_3d, nms
-from zerotrain.perception.ops.boxes import aligned_hulls, box_corners, points_in_boxes
+from zerotrain.perception.ops.boxes import box_corners, points_in_boxes
 
 seeds = st.integers(0, 2**16)
 
@@ -63,23 +63,24 @@ def test_identical_touching_and_nested_boxes(seed, yaw):
     np.testing.assert_allclose(iou_3d(np.array(others), box[None])[:, 0], expected, atol=1e-9)
 
 
-@given(seeds, st.integers(0, 12), st.sampled_from([0.01, 0.1, 0.5]), st.integers(1, 8))
-def test_nms_agrees_with_a_greedy_pass_on_shapely(seed, count, threshold, limit):
+@given(seeds, st.integers(0, 12), st.sampled_from([0.01, 0.1, 0.5]), st.integers(1, 8), st.integers(1, 3))
+def test_nms_agrees_with_a_greedy_pass_on_shapely(seed, count, threshold, limit, classes):
     boxes, scores = random_boxes(seed, count), np.random.default_rng(seed).permutation(count)
+    labels = torch.arange(count) % classes
     kept = []
     for i in np.argsort(-scores):
-        if all(shapely_iou(boxes[i], boxes[j]) <= threshold for j in kept):
+        if all(shapely_iou(boxes[i], boxes[j]) <= threshold for j in kept if labels[i] == labels[j]):
             kept.append(i)
-    assert nms(torch.from_numpy(boxes), torch.from_numpy(scores), threshold, limit).tolist() == kept[:limit]
+    found = nms(torch.from_numpy(boxes), torch.from_numpy(scores), threshold, limit, labels if classes > 1 else None)
+    assert found.tolist() == kept[:limit]
 
 
 @given(seeds)
-def test_points_corners_and_hulls_agree_with_shapely(seed):
+def test_points_and_corners_agree_with_shapely(seed):
     boxes, points = torch.from_numpy(random_boxes(seed, 3)), random_boxes(seed + 1, 200)[:, :3]
     inside = points_in_boxes(torch.from_numpy(points), boxes).T
-    for box, mask, corners, hull in zip(boxes.numpy(), inside, box_corners(boxes), aligned_hulls(boxes), strict=True):
+    for box, mask, corners in zip(boxes.numpy(), inside, box_corners(boxes), strict=True):
         level = abs(points[:, 2] - box[2]) <= box[5] / 2
         assert mask.tolist() == (shapely.contains_xy(footprint(box), *points[:, :2].T) & level).tolist()
         assert shapely.Polygon(corners[:4, :2].numpy()).hausdorff_distance(footprint(box)) < 1e-9
         assert corners[:, 2].tolist() == pytest.approx([box[2] - box[5] / 2] * 4 + [box[2] + box[5] / 2] * 4)
-        assert footprint(hull.numpy()).bounds == pytest.approx(footprint(box).bounds)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from zerotrain.perception.ops.pillars import grid_shape, make_pillars
 
 
-@given(st.integers(0, 2**16), st.integers(0, 150), st.integers(1, 4), st.integers(1, 30))
+@given(st.integers(0, 2**16), st.integers(0, 150), st.integers(1, 4), st.none() | st.integers(1, 30))
 def test_pillars_agree_with_a_pass_over_the_points(seed, size, slots, limit):
     points = torch.randint(-10, 20, (size, 4), generator=torch.Generator().manual_seed(seed)) / 8
     expected = {}
@@ -18,6 +18,7 @@ def test_pillars_agree_with_a_pass_over_the_points(seed, size, slots, limit):
 
     pillars = make_pillars(points, (0, -1, -1, 2, 2, 2), 0.5, slots, limit)
 
+    assert pillars.most == len(expected)
     assert list(map(tuple, pillars.cells.tolist())) == cells
     assert pillars.counts.tolist() == [min(len(expected[cell]), slots) for cell in cells]
     assert pillars.points.tolist() == [(expected[cell] + [[0] * 4] * slots)[:slots] for cell in cells]
@@ -30,6 +31,7 @@ def test_clouds_laid_end_to_end_keep_their_own_pillars_and_limit(seed, sizes, li
     pillars = make_pillars(points, *settings, sizes)
     alone = [make_pillars(cloud, *settings) for cloud in points.split(sizes)]
     assert pillars.clouds.tolist() == [index for index, each in enumerate(alone) for _ in each.cells]
+    assert pillars.most == max(each.most for each in alone)
     for name in ("points", "counts", "cells"):
         assert torch.equal(getattr(pillars, name), torch.cat([getattr(each, name) for each in alone]))
 

@@ -96,6 +96,30 @@ def test_a_pillar_gets_its_ten_features_and_lands_in_its_cell():
     assert (image.features.shape, image.places.tolist()) == ((1, 64), [[1, 1, 3]])
 
 
+def pillars_seen(model, cloud):
+    """In training and in evaluation, twice each."""
+    seen = []
+    model.encoder.register_forward_pre_hook(lambda _, given: seen.append(len(given[0])))
+    with torch.no_grad():
+        for training in (True, True, False, False):
+            model.train(training)._image([cloud])
+    return seen
+
+
+def test_a_scan_keeps_all_its_pillars_and_a_limit_that_drops_some_says_so_once(caplog):
+    ground = torch.cartesian_prod(*[torch.arange(210) * 0.16 + 0.08] * 2)
+    cloud = torch.cat([ground, torch.zeros_like(ground)], dim=1)
+    assert pillars_seen(PointPillars(points_per_pillar=1), cloud) == [44_100] * 4
+    assert not caplog.text
+
+    assert pillars_seen(PointPillars(train_pillars=50, test_pillars=90), cloud[:90]) == [50, 50, 90, 90]
+    [message] = caplog.messages
+    assert "fills 90 pillars, and model.train_pillars=50 drops" in message
+
+    with pytest.raises(InputError, match="test_pillars=0 must be positive"):
+        PointPillars(test_pillars=0)
+
+
 def test_outputs_equal_to_the_targets_decode_to_the_truth(monkeypatch):
     sample = SyntheticKitti(objects=5, classes=list(KINDS), point_range=RANGE, num_points=50)[0]
     grid = make_anchors(ALL, RANGE, (48, 32), CPU)

@@ -136,16 +136,15 @@ def test_the_published_counts_cope_with_few_points():
         assert SSD3D()(make_batch(num_points=12))["centreness_loss"].isfinite()
 
 
-def test_suppression_is_on_axis_aligned_hulls(monkeypatch):
-    # Two diagonal boxes side by side: they do not touch, but their hulls overlap.
-    found = candidates([[0.0, 0, 0]] * 3, [0.0, 0, 0, 4, 1, 1, math.pi / 4])
-    found.offsets = torch.tensor([[[0.0, 0, 0], [0.8, -0.8, 0], [9, 0, 0]]])
-    found.class_logits = torch.tensor([[[1.0], [2.0], [0.0]]])
+def test_cars_parked_at_an_angle_are_all_kept_and_a_second_box_on_one_is_not(monkeypatch):
+    found = candidates([[0.0, 0, 0]] * 4, [0.0, 0, 0, 4.4, 1.8, 1.6, math.pi / 4])
+    found.offsets = torch.tensor([[[0.0, 0, 0], [1.5, -1.5, 0], [3, -3, 0], [0.3, 0.3, 0]]])
+    found.class_logits = torch.tensor([[[1.0], [2.0], [0.0], [0.5]]])
     model = SSD3D()
     monkeypatch.setattr(model.head, "forward", lambda *_: found)
     [kept] = model.predict(make_batch(num_points=12))
-    assert kept.boxes[:, 0].tolist() == pytest.approx([0.8, 9])
-    assert kept.scores.tolist() == pytest.approx([1 / (1 + math.exp(-2)), 0.5])
+    assert kept.boxes[:, 0].tolist() == pytest.approx([1.5, 0, 3])
+    assert kept.scores.tolist() == pytest.approx(torch.tensor([2.0, 1, 0]).sigmoid().tolist())
 
 
 def test_clouds_of_different_sizes_are_refused():
@@ -153,19 +152,24 @@ def test_clouds_of_different_sizes_are_refused():
         SSD3D()(dict(points=[torch.zeros(9, 4), torch.zeros(8, 4)]))
 
 
-@pytest.mark.parametrize(("per_class", "labels"), [(False, [1]), (True, [1, 0])])
-def test_suppression_is_across_classes_or_within_each(monkeypatch, per_class, labels):
+@pytest.mark.parametrize("keys", [{}, {"nms_per_class": True}])
+def test_suppression_is_within_each_class(monkeypatch, keys):
     found = candidates([[0.0, 0, 0]] * 3)
     found.class_logits = torch.tensor([[[1.0, 0], [0, 3], [0, 2]]])
-    model = SSD3D(num_classes=2, nms_per_class=per_class)
+    model = SSD3D(num_classes=2, **keys)
     monkeypatch.setattr(model.head, "forward", lambda *_: found)
     [kept] = model.predict(dict(points=make_batch(num_points=12)["points"]))
-    assert (kept.labels.tolist(), kept.boxes.tolist()) == (labels, [pytest.approx(BOX)] * len(labels))
+    assert (kept.labels.tolist(), kept.boxes.tolist()) == ([1, 0], [pytest.approx(BOX)] * 2)
+
+
+def test_suppression_across_classes_is_refused():
+    with pytest.raises(InputError, match=r"Leave out model\.nms_per_class"):
+        SSD3D(nms_per_class=False)
 
 
 def test_the_published_first_weights():
     torch.manual_seed(0)
-    layers = {name: each for name, each in SSD3D(init="kaiming").named_modules() if isinstance(each, torch.nn.Linear)}
+    layers = {name: each for name, each in SSD3D().named_modules() if isinstance(each, torch.nn.Linear)}
     for name in ("head.shift.3", "head.classify.3", "head.regress.3"):
         output = layers.pop(name)
         assert output.weight.abs().max() <= 128**-0.5 and output.bias.all()

@@ -2,6 +2,7 @@
 
 from zerotrain.perception.layers.convolutions import NormedConvolutions, SparseImage
 from zerotrain.perception.layers.neighbour_pool import NeighbourPool
+from zerotrain.perception.layers.settling import settles_norms
 from zerotrain.perception.layers.slot_pool import SlotPool
 from zerotrain.perception.layers.upsampling import Upsampled, Upsampling, project_joined
 
@@ -13,4 +14,5 @@ __all__ = [
     "Upsampled",
     "Upsampling",
     "project_joined",
+    "settles_norms",
 ]

@@ -24,10 +24,14 @@ def iou_3d(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return _over_union(shared, first[:, 3:6], second[:, 3:6])
 
 
-def nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int) -> Tensor:
-    """Indices, best first, of up to `limit` boxes whose bird's-eye IoU with each better one kept is <= threshold."""
+def nms(boxes: Tensor, scores: Tensor, threshold: float, limit: int, labels: Tensor | None = None) -> Tensor:
+    """Indices, best first, of up to `limit` boxes whose bird's-eye IoU with each better one kept is <= threshold.
+
+    With `labels`, only boxes of the same label are compared.
+    """
     order = scores.argsort(descending=True, stable=True)
-    kept = _suppress(_rows(boxes[order].detach().cpu().numpy()), float(threshold), limit)
+    groups = np.zeros(len(order), dtype=np.int64) if labels is None else labels[order].cpu().numpy()
+    kept = _suppress(_rows(boxes[order].detach().cpu().numpy()), groups, float(threshold), limit)
     return order[torch.from_numpy(kept).to(order.device)]
 
 
@@ -90,7 +94,7 @@ def _shared_areas(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(cache=True)
-def _suppress(boxes: np.ndarray, threshold: float, limit: int) -> np.ndarray:
+def _suppress(boxes: np.ndarray, groups: np.ndarray, threshold: float, limit: int) -> np.ndarray:
     scratch = np.empty((2, _MAX_VERTICES, 2))
     kept = np.empty(limit, dtype=np.int64)
     count = 0
@@ -98,6 +102,8 @@ def _suppress(boxes: np.ndarray, threshold: float, limit: int) -> np.ndarray:
         if count == limit:
             break
         for j in kept[:count]:
+            if groups[i] != groups[j]:
+                continue
             shared = _shared_area(boxes[i], boxes[j], scratch)
             if shared > threshold * (boxes[i, 3] * boxes[i, 4] + boxes[j, 3] * boxes[j, 4] - shared):
                 break

@@ -48,9 +48,3 @@ def points_in_boxes(points: Tensor, boxes: Tensor, margin: float = 0.0) -> Tenso
     """A mask (N, M) of which points (N, 3 or more) lie in which boxes, each grown by `margin` per side."""
     local = to_box_frame(points[:, None, :3], boxes)
     return (local.abs() <= boxes[:, 3:6] / 2 + margin).all(dim=-1)
-
-
-def aligned_hulls(boxes: Tensor) -> Tensor:
-    """The smallest boxes of yaw 0 that hold these."""
-    corners = box_corners(boxes)
-    return torch.cat([boxes[:, :3], corners.amax(dim=1) - corners.amin(dim=1), torch.zeros_like(boxes[:, 6:])], dim=1)

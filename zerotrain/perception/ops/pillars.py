@@ -6,8 +6,9 @@ from itertools import accumulate
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from zerotrain.perception.ops.no_wait import constant, owners
+from zerotrain.perception.ops.no_wait import constant, owners, true_indices
 
 
 @dataclass
@@ -20,6 +21,8 @@ class Pillars:
     """(P, 2) grid position along x and y."""
     clouds: Tensor
     """(P,) the cloud that each one is of."""
+    most: int
+    """How many pillars the fullest cloud has, counting those past the limit."""
 
 
 def grid_shape(point_range: Sequence[float], pillar_size: float) -> tuple[int, int]:
@@ -33,12 +36,13 @@ def make_pillars(
     point_range: Sequence[float],
     pillar_size: float,
     slots: int,
-    limit: int,
+    limit: int | None,
     sizes: Sequence[int] | None = None,
 ) -> Pillars:
-    """The first `limit` pillars that the points (N, C) reach, in that order, each with its first `slots` points.
+    """The pillars that the points (N, C) reach, in that order, each with its first `slots` points.
 
-    With `sizes`, the points are clouds of those sizes, end to end, and each has its own pillars and its own limit.
+    With a `limit`, only the first so many are kept. With `sizes`, the points are clouds of those sizes, end to end, and
+    each has its own pillars and its own limit.
     """
     sizes = sizes or [len(points)]
     clouds = owners(sizes, points)
@@ -52,13 +56,17 @@ def make_pillars(
     sorted_keys, by_cell = keys.sort(stable=True)
     starts = torch.searchsorted(sorted_keys, keys)
     is_first = inside & (by_cell[starts] == torch.arange(len(points), device=points.device))
-    earlier = is_first.cumsum(dim=0) - is_first.long()
-    cloud_starts = constant([0, *accumulate(sizes)], clouds)[clouds]
-    firsts = (is_first & (earlier - earlier[cloud_starts] < limit)).nonzero()[:, 0]
+    earlier = F.pad(is_first.cumsum(dim=0), (1, 0))
+    before_cloud = earlier[constant([0, *accumulate(sizes)], clouds)]
+    # The one wait for the device.
+    filled = before_cloud.diff().tolist()
+    limit = max(filled) if limit is None else limit
+    is_kept = is_first & (earlier[:-1] - before_cloud[clouds] < limit)
+    firsts = true_indices(is_kept, sum(min(count, limit) for count in filled))
     starts = starts[firsts]
     counts = (torch.searchsorted(sorted_keys, keys[firsts], right=True) - starts).clamp(max=slots)
 
     slot = torch.arange(slots, device=points.device)
     used = slot < counts[:, None]
     members = by_cell[starts[:, None] + slot * used]
-    return Pillars(points[members] * used[..., None], counts, cells[firsts], clouds[firsts])
+    return Pillars(points[members] * used[..., None], counts, cells[firsts], clouds[firsts], max(filled))

@@ -1,5 +1,6 @@
 """The detector as the trainer sees it."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 from zerotrain.errors import InputError
 from zerotrain.floats import full_precision
-from zerotrain.perception.layers import SparseImage
+from zerotrain.perception.layers import SparseImage, settles_norms
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
 from zerotrain.perception.ops.no_wait import constant
@@ -19,14 +20,16 @@ from zerotrain.recipes.pointpillars.losses import frame_losses
 from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs, Backbone, Head, pillar_encoder
 from zerotrain.recipes.pointpillars.published import from_openpcdet
 
+logger = logging.getLogger(__name__)
+
 _BOXES_BEFORE_NMS = 4096
 
 
 class PointPillars(nn.Module):
     """Takes batches of `Kitti`, `LidarFolder` or `SyntheticKitti` with the same `classes`.
 
-    `anchors` maps a class to the fields of its `AnchorKind`, and is needed for any but KITTI's three. No weight depends
-    on the grid.
+    `anchors` maps a class to the fields of its `AnchorKind`, and is needed for any but KITTI's three. A scan keeps all
+    its pillars, unless `train_pillars` or `test_pillars` sets a limit.
 
     `encoder` sees raw coordinates and computes in fp32. List it in `engine.keep_fp32`, so that it never uses TF32.
     """
@@ -37,9 +40,9 @@ class PointPillars(nn.Module):
         point_range: Sequence[float] = (0, -39.68, -3, 69.12, 39.68, 1),
         pillar_size: float = 0.16,
         points_per_pillar: int = 32,
-        train_pillars: int = 16000,
-        test_pillars: int = 40000,
-        norm_momentum: float = 0.01,
+        train_pillars: int | None = None,
+        test_pillars: int | None = None,
+        norm_momentum: float = 0.1,
         score_threshold: float = 0.1,
         nms_threshold: float = 0.01,
         max_boxes: int = 500,
@@ -49,12 +52,15 @@ class PointPillars(nn.Module):
         self.classes, self.kinds = list(classes), anchor_kinds(classes, anchors or {})
         self.point_range, self.pillar_size = point_range, pillar_size
         self.grid = _checked_grid(point_range, pillar_size)
-        self.points_per_pillar, self.train_pillars, self.test_pillars = points_per_pillar, train_pillars, test_pillars
+        self.points_per_pillar = points_per_pillar
+        self.limits = _checked_limits(train_pillars=train_pillars, test_pillars=test_pillars)
+        self._exceeded_limits: set[str] = set()
         self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
         self.encoder = pillar_encoder(norm_momentum)
         self.backbone = Backbone(norm_momentum)
         self.head = Head(len(classes), anchors_per_cell=len(classes) * len(YAWS))
 
+    @settles_norms
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         anchors, truth = self._anchors(batch), list(zip(batch["boxes"], batch["labels"], strict=True))
         matches = torch.stack([match(anchors, self.kinds, *objects) for objects in truth])
@@ -76,6 +82,15 @@ class PointPillars(nn.Module):
     def convert_weights(self, tensors: Mapping[str, Tensor], beside: Mapping[str, Any]) -> dict[str, Tensor] | None:
         return from_openpcdet(tensors, self.classes)
 
+    def geometry_settings(self) -> dict[str, Any]:
+        named = zip(self.classes, self.kinds, strict=True)
+        return {
+            "point_range": self.point_range,
+            "pillar_size": self.pillar_size,
+            "points_per_pillar": self.points_per_pillar,
+            "anchors": {name: {"size": kind.size, "bottom": kind.bottom} for name, kind in named},
+        }
+
     def _anchors(self, batch: Mapping[str, Any]) -> Tensor:
         if "classes" in batch and list(theirs := batch["classes"][0]) != self.classes:
             raise InputError(
@@ -90,9 +105,17 @@ class PointPillars(nn.Module):
         return self.head(self.backbone(self._image(clouds)))
 
     def _image(self, clouds: Sequence[Tensor]) -> SparseImage:
-        limit = self.train_pillars if self.training else self.test_pillars
-        points, sizes = torch.cat([cloud.float() for cloud in clouds]), [len(cloud) for cloud in clouds]
+        key = "train_pillars" if self.training else "test_pillars"
+        limit = self.limits[key]
+        points = torch.cat([cloud.float() for cloud in clouds])
+        sizes = [len(cloud) for cloud in clouds]
         pillars = make_pillars(points, self.point_range, self.pillar_size, self.points_per_pillar, limit, sizes)
+        if limit is not None and pillars.most > limit and key not in self._exceeded_limits:
+            self._exceeded_limits.add(key)
+            logger.warning(
+                f"A scan fills {pillars.most:,} pillars, and model.{key}={limit} drops the rest: those that its last "
+                f"points reach. This is said once. To keep all pillars, set model.{key}=None."
+            )
         places = torch.cat([pillars.clouds[:, None], pillars.cells.flip(1)], dim=1)
         return SparseImage(self.encoder(self._describe(pillars)), places, len(clouds), self.grid[1], self.grid[0])
 
@@ -112,6 +135,13 @@ class PointPillars(nn.Module):
         boxes = decode(outputs.deltas[best], outputs.direction_logits[best].argmax(dim=1), anchors[best])
         kept = nms(boxes, scores[best], self.nms_threshold, self.max_boxes)
         return Detections(boxes[kept], scores[best[kept]], labels[best[kept]])
+
+
+def _checked_limits(**limits: int | None) -> dict[str, int | None]:
+    for key, limit in limits.items():
+        if limit is not None and limit < 1:
+            raise InputError(f"model.{key}={limit} must be positive, or None to keep all pillars.")
+    return limits
 
 
 def _checked_grid(point_range: Sequence[float], pillar_size: float) -> tuple[int, int]:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from zerotrain.errors import InputError
 from zerotrain.floats import full_precision
+from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.box_overlap import nms
-from zerotrain.perception.ops.boxes import Detections, aligned_hulls
+from zerotrain.perception.ops.boxes import Detections
 from zerotrain.recipes.ssd3d.backbone import WIDTHS, Backbone
 from zerotrain.recipes.ssd3d.head import Candidates, Head
 from zerotrain.recipes.ssd3d.losses import detection_losses
@@ -23,8 +24,8 @@ class SSD3D(nn.Module):
     `samples` is the number of points that each farthest-point sampling picks, at levels 1, 2 and 3. Levels 2 and 3
     sample twice, by features and by distance. A count is lowered to the points there are, and no weight depends on it.
 
-    `init="kaiming"` and `nms_per_class` are as published. `assume_mmdet3d_1` says that a file in mmdetection3d's names
-    has the boxes of its version 1.0 and later, whatever the file records.
+    `assume_mmdet3d_1` says that a file in mmdetection3d's names has the boxes of its version 1.0 and later, whatever
+    the file records.
     """
 
     def __init__(
@@ -34,21 +35,24 @@ class SSD3D(nn.Module):
         score_threshold: float = 0.0,
         nms_threshold: float = 0.1,
         max_boxes: int = 100,
-        init: Literal["torch", "kaiming"] = "torch",
-        nms_per_class: bool = False,
+        init: Literal["torch", "kaiming"] = "kaiming",
+        nms_per_class: bool = True,
         assume_mmdet3d_1: bool = False,
     ) -> None:
         super().__init__()
         if len(samples) != 3 or min(samples) < 2:
             raise InputError(f"model.samples={samples!r} must be three counts of 2 or more, such as [4096, 512, 256].")
+        if not nms_per_class:
+            raise InputError("3DSSD always suppresses boxes within each class. Leave out model.nms_per_class.")
         self.num_classes = num_classes
         self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
-        self.nms_per_class, self.assume_mmdet3d_1 = nms_per_class, assume_mmdet3d_1
+        self.assume_mmdet3d_1 = assume_mmdet3d_1
         self.backbone = Backbone(samples)
         self.head = Head(WIDTHS[-1], num_classes)
         if init == "kaiming":
             _init_before_norms(self)
 
+    @settles_norms
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         found = self._candidates(batch)
         with full_precision(found.seeds):
@@ -71,11 +75,7 @@ class SSD3D(nn.Module):
         return self.head(*self.backbone(torch.stack(list(batch["points"])).float()))
 
     def _select(self, boxes: Tensor, scores: Tensor, labels: Tensor) -> Detections:
-        hulls = aligned_hulls(boxes).double()
-        if self.nms_per_class:
-            # Each class is moved to a place of its own, where it can overlap no other.
-            hulls[:, 0] += labels * 2 * (hulls[:, 0].abs() + hulls[:, 3]).nan_to_num(0, 0).max()
-        kept = nms(hulls, scores, self.nms_threshold, self.max_boxes)
+        kept = nms(boxes, scores, self.nms_threshold, self.max_boxes, labels)
         kept = kept[scores[kept] >= self.score_threshold]
         return Detections(boxes[kept], scores[kept], labels[kept])
 
