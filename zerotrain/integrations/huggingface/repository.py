@@ -1,0 +1,119 @@
+"""The files of a model or a tokenizer, on the hub or in a folder. Every `from_pretrained` is called through this."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from zerotrain.config.checking import check_section
+from zerotrain.config.tokenizer import HUB_KEYS
+from zerotrain.errors import InputError, require
+
+_TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """`name` is a folder, or a model on the hub. The other fields are those of `from_pretrained`."""
+
+    name: str
+    revision: str | None = None
+    subfolder: str | None = None
+    cache_dir: str | None = None
+    token: bool | str | None = field(default=None, repr=False)
+    local_files_only: bool = False
+    force_download: bool = False
+    proxies: dict[str, str] | None = field(default=None, repr=False)
+    # With None, the library would ask on the terminal of each rank.
+    trust_remote_code: bool = False
+    code_revision: str | None = None
+
+    @classmethod
+    def from_keys(cls, values: Mapping[str, Any], key: str) -> Self:
+        """`key` is the place of `values` in the config."""
+        given = {name: str(value) if isinstance(value, Path) else value for name, value in values.items()}
+        repository = check_section(cls, {name: value for name, value in given.items() if value is not None}, key)
+        if repository.revision not in (None, "main") and Path(repository.location).is_dir():
+            raise InputError(
+                f"{key}.revision chooses a version on the hub, and {repository.name} is a folder. "
+                f"Give the folder of that version, and set {key}.revision=None."
+            )
+        return repository
+
+    @property
+    def location(self) -> str:
+        folder = Path(self.name).expanduser()
+        return str(folder) if folder.is_dir() else self.name
+
+    def load(self, class_name: str, **arguments: Any) -> Any:
+        cls = transformers_class(class_name)
+        if not class_name.startswith("Auto"):
+            # Only these classes look for code, and the others warn of the two keys or refuse them.
+            arguments = self._file_arguments() | arguments
+        else:
+            arguments = self._file_arguments() | self._code_arguments() | arguments
+        with self._explaining(class_name):
+            return cls.from_pretrained(self.location, **arguments)
+
+    def own_class(self, reference: str) -> Any:
+        """A class from the repository's own code, as an entry of its config's `auto_map` names it."""
+        dynamic = require("transformers.dynamic_module_utils", "huggingface")
+        with self._explaining(reference):
+            return dynamic.get_class_from_dynamic_module(
+                reference, self.location, code_revision=self.code_revision, **self._file_arguments()
+            )
+
+    def find(self, file: str) -> Path | None:
+        """Where one of its files lies on this machine, if it has that file."""
+        hub = require("transformers.utils", "huggingface")
+        try:
+            found = hub.cached_file(self.location, file, **self._file_arguments())
+        except OSError:
+            return None
+        return Path(found) if found else None
+
+    def _file_arguments(self) -> dict[str, Any]:
+        arguments = {key: getattr(self, key) for key in HUB_KEYS if key not in ("trust_remote_code", "code_revision")}
+        if self.cache_dir:
+            arguments["cache_dir"] = str(Path(self.cache_dir).expanduser())
+        return {key: value for key, value in arguments.items() if value is not None}
+
+    def _code_arguments(self) -> dict[str, Any]:
+        if self.code_revision is None:
+            return {"trust_remote_code": self.trust_remote_code}
+        return {"trust_remote_code": self.trust_remote_code, "code_revision": self.code_revision}
+
+    @contextlib.contextmanager
+    def _explaining(self, class_name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError) as error:
+            if "trust_remote_code" in str(error) and not self.trust_remote_code:
+                raise self.needs_trust() from None
+            chosen = "".join(f', {key} "{value}"' for key in ("revision", "subfolder") if (value := getattr(self, key)))
+            message = f'{class_name} cannot load "{self.name}"{chosen}: {str(error).strip().splitlines()[0]}'
+            if not isinstance(error, ImportError):
+                message += "\nGive a model's name on the Hugging Face hub, or a folder that save_pretrained wrote."
+            raise InputError(message) from None
+
+    def needs_trust(self) -> InputError:
+        return InputError(
+            f"{self.name} comes with code of its own. If you have read it and trust it, set trust_remote_code=True "
+            "beside its name."
+        )
+
+
+def load_tokenizer(tokenizer: str | Mapping[str, Any]) -> Any:
+    """`tokenizer` is a name, or a dict of a `name` and the keys that choose its files."""
+    repository = Repository.from_keys(tokenizer if isinstance(tokenizer, Mapping) else {"name": tokenizer}, "tokenizer")
+    if repository.subfolder and not any(map(repository.find, _TOKENIZER_FILES)):
+        # Several models often share the tokenizer at the top. The library would make an empty one from their config.
+        return repository.load("AutoTokenizer", subfolder="")
+    return repository.load("AutoTokenizer")
+
+
+def transformers_class(name: str) -> Any:
+    if (cls := getattr(require("transformers", "huggingface"), name, None)) is None:
+        raise InputError(f'transformers has no class {name}. Set model.architecture, such as "AutoModelForCausalLM".')
+    return cls
