@@ -24,6 +24,7 @@ from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.engines.gating.passes import WholePasses
 from zerotrain.engines.gating.units import Unit
 from zerotrain.engines.gradient_hooks import GradientHooks
+from zerotrain.engines.piece_check import PieceCheck
 from zerotrain.engines.runs import NOTHING, Move, Run, move
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.engines.writes import Writes
@@ -105,6 +106,8 @@ class Placement:
                 first_weights.restore(parameter, name in blank)
                 parameter.data = parameter.data.to(devices.current())
 
+        check = PieceCheck(config)
+
         def restore(gate: Gate, runs: Runs | None) -> None:
             for name, parameter in gate.own().items():
                 if (source := first_weights.unread.take(parameter)) is not None:
@@ -114,11 +117,13 @@ class Placement:
                 if config.half_weights and name not in blank and (runs is None or name in runs):
                     start, stop = ranks.even_share(parameter.numel()) if runs is None else runs[name]
                     exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True), runs is not None
+            check.sample(gate, {name for name in gate.shapes if name in blank or name in unread})
 
         with self.hooks.not_the_users(), console.chatter(), flagged((self.faces[name] for name in trainable), True):
             self.passes.hold(held, trainable)
             wrap = importlib.import_module(support.adapter_module(config.backend)).wrap
             self.adapter = wrap(Setup(self.passes.root, config, restore))
+        check.verify(self.adapter)
         pieces = self.adapter.pieces()
         self.replicated = {name for name, piece in pieces.items() if piece.replicated}
         everywhere = ranks.all_gather_object({name: (piece.start, piece.stop) for name, piece in pieces.items()})
