@@ -57,3 +57,20 @@ def test_warmup_is_torchs_linear_factor(kind, start):
 def test_epochs_need_not_be_whole_steps():
     schedule = ours("multistep", Fraction(5, 2), unit="epochs", milestones=[1, 2])
     assert [schedule.lr(i) for i in range(6)] == pytest.approx([0.1, 0.1, 0.1, 0.01, 0.01, 0.001])
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [
+        (dict(warmup=0.1), 4),
+        (dict(warmup_ratio=0.1), 4),
+        (dict(warmup_ratio=0.01), 1),
+        (dict(warmup_ratio=0.25, unit="epochs"), 10),
+        (dict(warmup=0.5, unit="epochs"), 5),
+        (dict(warmup=1), 1),
+    ],
+)
+def test_a_warmup_may_be_a_share_of_the_run_or_of_an_epoch(settings, steps):
+    rates = [ours("cosine", **settings).lr(i) for i in range(STEPS)]
+    assert rates.index(LR) == steps
+    assert rates == [ours("cosine", warmup=steps).lr(i) for i in range(STEPS)]

@@ -20,13 +20,14 @@ KEYS_BY_TYPE = {
 
 @dataclass(frozen=True)
 class ScheduleConfig(Typed):
-    COMMON = ("type", "unit", "warmup", "warmup_start")
+    COMMON = ("type", "unit", "warmup", "warmup_ratio", "warmup_start")
 
     type: Literal["constant", "step", "multistep", "cosine", "linear", "onecycle", "plateau", "custom"] | ClassName = (
         "constant"
     )
     unit: Literal["steps", "epochs"] = "steps"
-    warmup: NonNegative = 0
+    warmup: NonNegative | None = 0
+    warmup_ratio: Fraction | None = field(default=None, kw_only=True)
     warmup_start: NonNegative | None = None
     step_size: Count | None = None
     milestones: list[Count] = field(default_factory=list)
@@ -48,6 +49,8 @@ class ScheduleConfig(Typed):
     cooldown: Natural = 0
 
     def __post_init__(self) -> None:
+        if self.warmup and self.warmup_ratio:
+            raise InputError("Set at most one of schedule.warmup and schedule.warmup_ratio.")
         for kind, key in [("step", "step_size"), ("multistep", "milestones"), ("custom", "custom")]:
             if self.type == kind and not getattr(self, key):
                 raise InputError(f'schedule.type="{kind}" needs schedule.{key}.')

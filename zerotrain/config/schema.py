@@ -26,7 +26,11 @@ from zerotrain.errors import InputError
 Backend = Literal["deepspeed", "colossalai", "torch"]
 
 # Keys of which a config gives one. An override of either replaces the other.
-RIVALS = [("data.batch_size", "data.batch_size_per_rank"), ("train.steps", "train.epochs")]
+RIVALS = [
+    ("data.batch_size", "data.batch_size_per_rank"),
+    ("train.steps", "train.epochs"),
+    ("schedule.warmup", "schedule.warmup_ratio"),
+]
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Schedule:
     def __post_init__(self) -> None:
         config = self.config
         self._unit = self.steps_per_epoch if config.unit == "epochs" else 1
-        self._warmup = math.ceil(config.warmup * self._unit)
+        self._warmup = self._warmup_steps()
         spec = config.custom if config.type == "custom" else None
         run = {"peak": self.peak, "total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
         self._custom: Any = build(spec | run if isinstance(spec, dict) else spec, "schedule.custom")
@@ -82,6 +82,16 @@ class Schedule:
             return None
         return self._cycle(updates, config.max_momentum, config.base_momentum, config.max_momentum)
 
+    def _warmup_steps(self) -> int:
+        config = self.config
+        if config.warmup_ratio:
+            return math.ceil(config.warmup_ratio * self.total_steps)
+        warmup = config.warmup or 0
+        if config.unit == "steps" and 0 < warmup < 1:
+            # Part of one step means nothing. transformers reads such a number as a share of the run, too.
+            return math.ceil(warmup * self.total_steps)
+        return math.ceil(warmup * self._unit)
+
     def _torch_scheduler(self) -> TorchScheduler:
         config = self.config
         if config.type == "plateau":
@@ -89,8 +99,12 @@ class Schedule:
             spec = {"type": "torch.optim.lr_scheduler:ReduceLROnPlateau"} | given
         else:
             spec = {"type": config.type} | config.arguments
-            if config.warmup and "warmup" in inspect.signature(locate(config.type, "schedule")).parameters:
-                spec["warmup"], self._warmup = config.warmup, 0
+            parameters = inspect.signature(locate(config.type, "schedule")).parameters
+            for key in ("warmup", "warmup_ratio"):
+                if key in parameters and getattr(config, key):
+                    # The class warms up by itself.
+                    spec[key] = getattr(config, key)
+                    self._warmup = 0
         scheduler = TorchScheduler(spec, self.group_rates or [self.peak], self.best)
         scheduler.check_length((self.total_steps - 1) // self._unit + 1)
         return scheduler
