@@ -139,13 +139,15 @@ def test_a_schedules_key_needs_a_type(word):
         checked(BASE, f"schedule.{word}")
 
 
-def test_an_unused_key_gets_one_warning(capsys):
-    for _ in range(2):
-        checked(BASE, "schedule.type=cosine", "schedule.gamma=0.1", "optimizer.type=sgd", "optimizer.eps=1e-6")
-    assert capsys.readouterr().err.splitlines() == [
-        'warning: optimizer.eps has no effect with optimizer.type="sgd". It belongs to "adam" or "adamw".',
-        'warning: schedule.gamma has no effect with schedule.type="cosine". It belongs to "step" or "multistep".',
-    ]
+def test_keys_that_would_have_no_effect_are_refused_together():
+    groups = [dict(match=["*"], optimizer=dict(type="sgd", betas=(0.5, 0.5)))]
+    values = BASE | dict(optimizer=dict(type="sgd", eps=1e-6, groups=groups), schedule=dict(type="cosine", gamma=0.1))
+    with pytest.raises(InputError) as refusal:
+        checked(values)
+    eps, gamma, betas = str(refusal.value).splitlines()
+    assert eps == 'optimizer.eps has no effect with optimizer.type="sgd". Leave it out, or use "adam" or "adamw".'
+    assert gamma.startswith('schedule.gamma has no effect with schedule.type="cosine".')
+    assert betas.startswith("optimizer.groups[0].optimizer.betas has no effect")
 
 
 def test_the_keys_of_a_replaced_type_pass_in_silence(read, capsys):
@@ -158,8 +160,8 @@ def test_the_keys_of_a_replaced_type_pass_in_silence(read, capsys):
     back = checked(child, "optimizer.type=sgd", "schedule.type=multistep")
     assert (back.optimizer.momentum, back.schedule.milestones) == (0.9, [2])
     assert not capsys.readouterr().err
-    checked(child, "schedule.milestones=[3]")
-    assert "schedule.milestones has no effect" in capsys.readouterr().err
+    with pytest.raises(InputError, match="milestones has no effect"):
+        checked(child, "schedule.milestones=[3]")
 
 
 def test_a_stored_config_is_quiet_whatever_it_holds(read, capsys):
@@ -169,8 +171,16 @@ def test_a_stored_config_is_quiet_whatever_it_holds(read, capsys):
     assert to_json(check_config(values)) == stored
     checked(values, "schedule.warmup=2", "optimizer.type=sgd")
     assert not capsys.readouterr().err
-    checked(values, "schedule.min_lr=0.1")
-    assert "schedule.min_lr has no effect" in capsys.readouterr().err
+    with pytest.raises(InputError, match="min_lr has no effect"):
+        checked(values, "schedule.min_lr=0.1")
+
+
+def test_an_override_of_the_warmup_replaces_its_other_form():
+    values = BASE | dict(schedule=dict(warmup=20))
+    schedule = checked(values, "schedule.warmup_ratio=0.1").schedule
+    assert (schedule.warmup, schedule.warmup_ratio) == (None, 0.1)
+    with pytest.raises(InputError, match="at most one of"):
+        checked(BASE | dict(schedule=dict(warmup=20, warmup_ratio=0.1)))
 
 
 def test_padded_numbers_that_yaml_always_read_rightly_stay_numbers():

@@ -86,7 +86,7 @@ def check_config(values: Mapping[str, Any]) -> Config:
         config = dataclasses.replace(check_section(Config, plain), given=_given_keys(plain))
     except InputError as error:
         raise InputError(_without_values(str(error), marks)) from None
-    typed_keys.report_unused(values)
+    typed_keys.refuse_unused(values)
     if not marks:
         return config
     origins = {}

@@ -1,9 +1,6 @@
 """The keys of the optimizer and the schedule that only some of their types use."""
 
-import functools
-import os
-import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from zerotrain.config.optimizer import OptimizerConfig
@@ -90,30 +87,37 @@ def without_refused(values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def report_unused(values: Mapping[str, Any]) -> None:
-    """Warn of keys that have no effect in checked values. Without a schedule's type, they are an error."""
-    for name, users in _USED_BY.items():
-        section, default = values.get(name, {}), _DEFAULTS[name]
-        if not isinstance(section, Mapping) or ":" in (kind := section.get("type", default.type)):
+def refuse_unused(values: Mapping[str, Any]) -> None:
+    """Refuse the keys in checked values that would have no effect, unless they are left over from another type."""
+    problems = list[str]()
+    for name in _USED_BY:
+        problems += _unused(name, values.get(name), name, recall(values).get(name))
+    optimizer = values.get("optimizer")
+    if isinstance(optimizer, Mapping):
+        for i, group in enumerate(optimizer.get("groups", ())):
+            problems += _unused("optimizer", group.get("optimizer"), f"optimizer.groups[{i}].optimizer", None)
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _unused(name: str, section: Any, place: str, inherited: set[str] | None) -> Iterator[str]:
+    if not isinstance(section, Mapping) or (inherited is None and _is_stored(name, section)):
+        return
+    default = _DEFAULTS[name]
+    kind = section.get("type", default.type)
+    if ":" in kind:
+        return
+    for key, kinds in _USED_BY[name].items():
+        # A value such as None or [] is how a child config switches a key off.
+        is_off = key not in section or not (section[key] or getattr(default, key))
+        if is_off or kind in kinds or key in (inherited or ()):
             continue
-        excused: Collection[str] = recall(values).get(name, users if _is_stored(name, section) else ())
-        for key, kinds in users.items():
-            # A value such as None or [] is how a child config switches a key off.
-            is_off = key not in section or not (section[key] or getattr(default, key))
-            if is_off or kind in kinds or key in excused:
-                continue
-            choice = " or ".join(f'"{kind}"' for kind in kinds)
-            if name == "schedule" and "type" not in section:
-                raise InputError(f"schedule.{key} needs schedule.type={choice}. With no type, the rate is constant.")
-            _warn(f'{name}.{key} has no effect with {name}.type="{kind}". It belongs to {choice}.')
+        choice = " or ".join(f'"{kind}"' for kind in kinds)
+        if name == "schedule" and "type" not in section:
+            yield f"schedule.{key} needs schedule.type={choice}. With no type, the rate is constant."
+        else:
+            yield f'{place}.{key} has no effect with {place}.type="{kind}". Leave it out, or use {choice}.'
 
 
 def _is_stored(name: str, section: Mapping[str, Any]) -> bool:
     return section.keys() >= {"type", *_IN_STORED[name]}
-
-
-@functools.cache
-def _warn(text: str) -> None:
-    """Once, though a config is checked several times. Standard output may be reserved for --json."""
-    if os.environ.get("RANK", "0") == "0":
-        print(f"warning: {text}", file=sys.stderr, flush=True)
