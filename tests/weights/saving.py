@@ -113,8 +113,17 @@ def by_deepspeed(out):
 
     # Its shared-memory collective would take a minute to compile.
     deepspeed.ops._probe_compatible_ops = lambda: {"deepspeed_shm_comm": False}
-    for stage, half in [(0, False), (2, False), (2, True), (3, False)]:
-        model, zero = net(), {"stage": stage, "stage3_param_persistence_threshold": 0, "sub_group_size": 30}
+    for name, stage, layout in [
+        ("zero0", 0, {}),
+        ("zero2", 2, {}),
+        ("zero2_half", 2, {}),
+        ("zero1_aligned", 1, {"parameter_alignment": True}),
+        ("zero2_aligned_in_turns", 2, {"parameter_alignment": True, "round_robin_gradients": True}),
+        ("zero3", 3, {}),
+    ]:
+        half = name.endswith("half")
+        model = net()
+        zero = {"stage": stage, "stage3_param_persistence_threshold": 0, "sub_group_size": 30} | layout
         config = {"train_batch_size": 2, "zero_optimization": zero, "bf16": {"enabled": half}}
         model.to(dtype := torch.bfloat16 if half else torch.float32)
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -122,7 +131,7 @@ def by_deepspeed(out):
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         engine.backward(engine(rows().to(dtype)))
         engine.step()
-        engine.save_checkpoint(str(out / f"zero{stage}{'_half' * half}"))
+        engine.save_checkpoint(str(out / name))
     if torch.distributed.get_rank() == 0:
         from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 

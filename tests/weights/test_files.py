@@ -28,7 +28,7 @@ WHOLE = [
     *("plain.pth", "legacy.pth", "whole_module.pth", "compiled_and_wrapped.pth", "partly_wrapped.pth", "args.pth"),
     *("model_state_dict.pth", "own_key.pth", "hub", "hub/model.safetensors.index.json", "hub_bin", "lightning.ckpt"),
     *("mmengine/epoch_1.pth", "step_00000003", "zero0", "zero2", "zero2/global_step1", "zero3"),
-    "zero2/global_step1/mp_rank_00_model_states.pt",
+    *("zero1_aligned", "zero2_aligned_in_turns", "zero2/global_step1/mp_rank_00_model_states.pt"),
 ]
 
 
@@ -136,6 +136,16 @@ def test_a_folder_that_lacks_a_file_is_refused(saved, tmp_path, folder, lost, wo
     for path in copy.glob(lost):
         path.unlink()
     with pytest.raises(InputError, match=words):
+        load_into(Net(), copy)
+
+
+def test_a_zero_folder_with_gaps_that_it_does_not_record_is_refused(saved, tmp_path):
+    copy = shutil.copytree(saved / "zero1_aligned", tmp_path / "copy")
+    for path in copy.glob("*/*optim_states.pt"):
+        content = torch.load(path, weights_only=False)
+        del content["optimizer_state_dict"]["param_alignment_paddings"]
+        torch.save(content, path)
+    with pytest.raises(InputError, match="values where"):
         load_into(Net(), copy)
 
 

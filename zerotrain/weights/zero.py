@@ -40,7 +40,7 @@ def read_zero(folder: Path) -> Tensors:
             stored |= _of_stage_3(models, optimizers) if is_stage_3 else _of_stage_2(models[0], optimizers)
         for name, first in dict(models[0].get("shared_params") or {}).items():
             stored |= {name: stored[first]} if first in stored else {}
-    except (KeyError, TypeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError) as error:
         raise InputError(
             f"{folder} is not laid out as DeepSpeed 0.20 does it ({type(error).__name__}: {error}). "
             "Convert it with the zero_to_fp32.py that lies beside it."
@@ -54,12 +54,17 @@ def _by_rank(folder: Path, pattern: str) -> list[Any]:
 
 
 def _of_stage_2(model: Any, optimizers: list[Any]) -> Iterator[tuple[str, Stored]]:
-    """Each group's parameters lie end to end, and each rank has a run of that."""
-    for i, shapes in enumerate(model["param_shapes"]):
-        runs, start = [optimizer["single_partition_of_fp32_groups"][i] for optimizer in optimizers], 0
-        for name, shape in shapes.items():
+    """Each group's parameters lie end to end, and each rank has a run of that. `parameter_alignment` leaves gaps."""
+    gaps_by_group = optimizers[0].get("param_alignment_paddings")
+    for group, shapes in enumerate(model["param_shapes"]):
+        runs = [optimizer["single_partition_of_fp32_groups"][group] for optimizer in optimizers]
+        gaps = gaps_by_group[group] if gaps_by_group else [0] * len(shapes)
+        start = 0
+        for (name, shape), gap in zip(shapes.items(), gaps, strict=True):
             yield name, _stored(shape, _cut(runs, start, math.prod(shape)))
-            start += math.prod(shape)
+            start += math.prod(shape) + gap
+        # DeepSpeed may pad the end, so that each rank's run has an even length.
+        _check_used_up(runs, start, slack=2 * len(optimizers) - 1)
 
 
 def _of_stage_3(models: list[Any], optimizers: list[Any]) -> Iterator[tuple[str, Stored]]:
@@ -70,8 +75,16 @@ def _of_stage_3(models: list[Any], optimizers: list[Any]) -> Iterator[tuple[str,
         runs = [run for optimizer in optimizers for run in _cut(optimizer["fp32_flat_groups"], start, length)]
         yield name, _stored(shape, runs)
         start += length
+    _check_used_up(optimizers[0]["fp32_flat_groups"], start, slack=0)
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items():
         yield name, _stored(shape, [model["frozen_param_fragments"][name] for model in models])
+
+
+def _check_used_up(runs: Sequence[torch.Tensor], used: int, slack: int) -> None:
+    """More values than the parameters have would mean gaps that are not known, and so shifted weights."""
+    held = sum(map(len, runs))
+    if held > used + slack:
+        raise ValueError(f"the optimizer's files hold {held} values where {used} are due")
 
 
 def _cut(runs: Sequence[torch.Tensor], start: int, length: int) -> list[torch.Tensor]:
@@ -85,7 +98,7 @@ def _cut(runs: Sequence[torch.Tensor], start: int, length: int) -> list[torch.Te
 
 def _stored(shape: Sequence[int], runs: list[torch.Tensor]) -> Stored:
     if sum(map(len, runs)) < math.prod(shape):
-        raise TypeError("the optimizer's files are too short")
+        raise ValueError("the optimizer's files are too short")
     return Stored(tuple(shape), functools.partial(_joined, tuple(shape), runs))
 
 
