@@ -1,7 +1,7 @@
 """E2EC on COCO 2017, with the published settings. coco_finetune.py is the second phase."""
 
 # The published run starts from ImageNet: set backbone_weights to a DLA-34 file.
-model = dict(type="e2ec", classes=80, dml=True, dml_start_epoch=10, backbone_weights=None, clamp_contours=True)
+model = dict(type="e2ec", classes=80, dml=True, dml_start_epoch=10, backbone_weights=None)
 data = dict(
     train=dict(
         type="coco_contours",
@@ -9,7 +9,6 @@ data = dict(
         split="train",
         size=512,
         augmentations=["crop", "flip", "colour", "lighting"],
-        published_targets=True,
     ),
     val=dict(type="coco_contours", root="data/coco", split="val", enlarge=True),
     batch_size=24,
@@ -24,6 +23,6 @@ engine = dict(
     units=["backbone.base_layer", "backbone.level?", "neck.*s.?", "*_head", "deformation", "refiners.?"],
 )
 train = dict(epochs=140, clip_value=40.0)
-# One image at a time, so that none is padded to another's size.
+# Pictures of different sizes are predicted one at a time in any case.
 evaluation = dict(metric=dict(type="coco_mask_ap"), every_epochs=5, batch_size=1)
 checkpoint = dict(every_epochs=1, best=dict(key="AP", mode="max"))

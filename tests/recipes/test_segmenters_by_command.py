@@ -86,7 +86,7 @@ def test_lsk3dnet_predicts_the_labels_of_the_authors_network_from_their_file(tmp
     logits = authors(points, normals)
     saved = {"checkpoint": authors.tensors, "mask": {"spv_enc.0.v_enc.0.layers.0.weight": torch.ones(3, 3, 3, 4, 4)}}
     torch.save(saved, tmp_path / "authors.pt", _use_new_zipfile_serialization=False)
-    for sequence in ("11", "12", "13"):
+    for sequence in range(11, 22):
         (tmp_path / f"sequences/{sequence}/velodyne").mkdir(parents=True)
         points.numpy().tofile(tmp_path / f"sequences/{sequence}/velodyne/000000.bin")
     scans = dict(type="semantickitti", root=".", normals="scrambled")
@@ -95,14 +95,17 @@ def test_lsk3dnet_predicts_the_labels_of_the_authors_network_from_their_file(tmp
         data=dict(train=scans, batch_size=2),
         evaluation=dict(metric=dict(type="segmentation_iou", classes="semantickitti")),
     )
-    done = run(sections, "predict", "authors.pt", "test", "--out", "out", "--draw", "--nproc", 2)
-    assert 'normals="scrambled"' in done.stdout + done.stderr
+    words = ["predict", "authors.pt", "test", "--out", "out", "--nproc", 2]
+    refused = run(sections, *words, "--cfg-options", "data.train.normals=surface", ok=False)
+    one_message(refused, 'data.train.normals is "surface", but the weights have "scrambled"')
+    run(sections, *words)
+    run(sections, "predict", "authors.pt", "sequences/11", "--out", "out", "--draw")
     expected = np.array(RAW_IDS)[logits[:, 1:].argmax(1)].tolist()
     written = [
-        np.fromfile(path, np.uint32).tolist() for path in tmp_path.glob("out/sequences/1?/predictions/000000.label")
+        np.fromfile(path, np.uint32).tolist() for path in tmp_path.glob("out/sequences/??/predictions/000000.label")
     ]
-    assert len(set(expected)) > 1 and written == [expected] * 3
-    assert len(list(tmp_path.glob("out/pictures/1?_000000.png"))) == 3
+    assert len(set(expected)) > 1 and written == [expected] * 11
+    assert (tmp_path / "out/pictures/11_000000.png").exists()
 
 
 def test_own_nuscenes_tables_are_surveyed_trained_on_and_predicted(tmp_path, run):

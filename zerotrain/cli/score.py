@@ -24,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="CLASS=IOU",
         help="the overlap that a detection must exceed; by default 0.7 for Car and 0.5 for other classes",
     )
+    parser.add_argument(
+        "--frames",
+        type=Path,
+        metavar="FILE",
+        help="the list of the frames to score; by default the shortest one in ImageSets/ that has every result's frame",
+    )
     options.add_json_argument(parser)
 
 
@@ -32,7 +38,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     with contextlib.redirect_stdout(sys.stderr):
         has_camera = arguments.benchmark == "kitti"
-        scores = score_folders(arguments.labels, arguments.results, dict(arguments.min_iou), has_camera)
+        scores = score_folders(
+            arguments.labels, arguments.results, dict(arguments.min_iou), has_camera, arguments.frames
+        )
     print(format_scores(scores, arguments.json))
 
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from matplotlib.image import imread
 
 from tests.perception.datasets.lidar_files import FORMATS, plain_frame, points_in, save_scan
 from zerotrain.errors import InputError
+from zerotrain.perception.datasets.held_out import split_in_time
 from zerotrain.perception.datasets.lidar_folder import LidarFolder
 from zerotrain.perception.metrics.kitti import KittiAP, score_folders
 from zerotrain.perception.ops.boxes import Detections, points_in_boxes
@@ -71,8 +74,10 @@ def test_scans_with_no_label_file_are_the_test_split_until_lists_say_otherwise(r
     with pytest.raises(InputError, match="has no test split"):
         LidarFolder.for_inputs(root, root="", classes=CLASSES)
     (root / "labels/as bin.txt").unlink()
-    assert names(LidarFolder(root, "train")) == ["as ascii", "as binary_compressed"]
-    assert names(LidarFolder(root, "val")) == ["as binary", "as npy"]
+    assert names(LidarFolder(root, "train", independent_frames=True)) == ["as ascii", "as binary_compressed"]
+    assert names(LidarFolder(root, "val", independent_frames=True)) == ["as binary", "as npy"]
+    with pytest.raises(InputError, match="the 4 frames cannot be divided"):
+        LidarFolder(root, "val")
     assert "1 of 5 scans have no label file" in caplog.text
     assert names(LidarFolder.for_inputs(root, root="")) == ["as bin"]
 
@@ -172,3 +177,49 @@ def test_a_frame_with_no_box_left_is_replaced_by_one_that_has_some(root):
         np.random.seed(seed)
         drawn.append(data[0]["frame"].id)
     assert (set(drawn), drawn[-1]) == (set(names(data)[1:]), drawn[0])
+
+
+@given(st.integers(3, 1500), st.sampled_from(["{}", "yard_{:04}", "run2 frame {} top", "1532402927.{:06}"]))
+def test_with_no_lists_a_gap_in_time_lies_between_training_and_validation(count, pattern):
+    times = {pattern.format(time): time for time in range(count)}
+    training, validation = ([times[name] for name in part] for part in split_in_time(sorted(times)))
+    assert validation == list(range(count - len(validation), count)) and len(validation) >= count / 5
+    assert training == list(range(len(training))) and len(training) >= count / 3
+    assert validation[0] - training[-1] > max(1, min(count / 10, 100))
+
+
+def test_a_validation_list_with_training_frames_is_refused(root):
+    (root / "ImageSets").mkdir()
+    for split, text in dict(train="as bin", trainval="as bin\nas npy", val="as npy").items():
+        (root / f"ImageSets/{split}.txt").write_text(text)
+    LidarFolder(root, "val").check_held_out(LidarFolder(root, "train"))
+    LidarFolder(root, frames=["as npy"]).check_held_out(LidarFolder(root, "trainval"))
+    with pytest.raises(InputError, match=r"1 of the 1 validation samples .*as npy.*leaky_validation"):
+        LidarFolder(root, "val").check_held_out(LidarFolder(root / "../my yard [2]", "trainval"))
+
+
+@pytest.mark.parametrize(
+    ("data_range", "model_range", "lost"),
+    [
+        ([-20, -9, -3, 20, 9, 3], [-11, -7, -1, 5, 4, 1], None),
+        ([-20, -9, -3, 20, 9, 3], [-9.5, -9, -3, 20, 9, 3], None),
+        ([0, -9, -3, 20, 9, 3], [0, -7, -3, 9, 7, 3], None),
+        ([-20, -9, -3, 20, 9, 3], [0, -9, -3, 20, 9, 3], "5 lie outside only the model's"),
+        ([-20, -9, -3, 20, 9, 3], [-20, -9, 1, 20, 9, 5], "10 lie outside only the model's"),
+        ([-20, 0, -3, 20, 9, 3], [-20, -9, -3, 20, 9, 3], "5 lie outside only the data set's"),
+    ],
+)
+def test_two_ranges_may_differ_only_where_no_object_is(root, data_range, model_range, lost):
+    with pytest.raises(InputError, match=lost) if lost else contextlib.nullcontext():
+        every(root, point_range=data_range).check_model({"point_range": model_range})
+
+
+def test_the_intensity_scale_is_the_one_that_the_model_sees(tmp_path):
+    def scale(brightest, max_intensity):
+        points = points_in(WORKER)
+        points[:, 3] = np.linspace(0, brightest, len(points))
+        scan = save_scan(points, tmp_path, "scan", "npy")
+        return LidarFolder.for_inputs(scan, root="", max_intensity=max_intensity).geometry_settings()["max_intensity"]
+
+    assert scale(0.99, 1) == scale(0.3, 1) == scale(255, 255) == scale(60, 255) == scale(40_000, 65535)
+    assert len({scale(1, 1), scale(255, 1), scale(1, 255), scale(100, 100), scale(0, 1)}) == 5

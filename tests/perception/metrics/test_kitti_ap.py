@@ -144,7 +144,31 @@ def test_folders_that_do_not_fit_are_named(tmp_path, caplog):
         score_folders(labels, results)
     (results / "000001.txt").write_text("\n")
     assert score_folders(labels, results)["Car/3d/easy/R40"] == 0
-    assert "the 1 frames that have a result file, of 2" in caplog.text
+    assert "1 of the 2 frames have no result file" in caplog.text
     (results / "000003.txt").touch()
     with pytest.raises(InputError, match=r"000003\.txt has no label file"):
         score_folders(labels, results)
+
+
+@pytest.mark.parametrize(("folder", "has_camera"), [("training/label_2", True), ("labels", False)])
+def test_a_frame_with_no_result_file_counts_as_empty(tmp_path, folder, has_camera):
+    line = "Car " + " ".join(map(str, np.array(row(0))[:14])) if has_camera else "9 0 -1 4 2 1.5 0 Car"
+    labels = tmp_path / folder
+    for path in (labels, tmp_path / "found", tmp_path / "ImageSets"):
+        path.mkdir(parents=True)
+    for frame in range(8):
+        (labels / f"{frame:06}.txt").write_text(line)
+    (tmp_path / "found/000004.txt").write_text(f"{line} 0.9")
+
+    def recall(listing=None):
+        scores = score_folders(labels, tmp_path / "found", None, has_camera, listing)
+        return scores[f"Car/3d/{'hard' if has_camera else 'all'}/recall"]
+
+    assert recall() == 100 / 8
+    for split, frames in dict(train=range(3), val=range(4, 8), trainval=range(8)).items():
+        (tmp_path / f"ImageSets/{split}.txt").write_text("\n".join(map(str, frames)))
+    assert recall() == 100 / 4
+    assert recall(tmp_path / "ImageSets/train.txt") == 0
+    (tmp_path / "other.txt").write_text("4\n9")
+    with pytest.raises(InputError, match="'9', which has no label file"):
+        recall(tmp_path / "other.txt")

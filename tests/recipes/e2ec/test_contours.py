@@ -41,14 +41,14 @@ def test_alignment_of_a_rectangle_whatever_its_vertex_order(start, step):
 
 
 @given(SEEDS)
-def test_aligned_vertices_go_once_round_the_outline(seed):
+def test_aligned_vertices_go_evenly_round_the_outline(seed):
     polygon = jagged_polygon(seed)
     ring, points = shapely.LinearRing(polygon), shapely.points(align(polygon))
     assert len(points) == 128
     assert shapely.distance(ring, points).max() < 1e-9
     laps = shapely.line_locate_point(ring, points, normalized=True) * (-1 if ring.is_ccw else 1)
     steps = ((np.roll(laps, -1) - laps + 1e-9) % 1).reshape(4, 32)
-    assert steps.sum() == pytest.approx(1, abs=1e-6)
+    assert steps.sum() == pytest.approx(max(1, round(steps.sum())), abs=1e-6)
     assert np.ptp(steps, axis=1).max() < 1e-9
 
 
@@ -57,7 +57,7 @@ def test_key_vertices_are_the_corners_that_stand_out_by_three_cells():
         return align(np.array([[0, 0], [64, -rise], [128, 0], [128, 128], [0, 128]], dtype=float))
 
     low, high = roof(8), roof(20)
-    assert (key_vertices(low).sum(), key_vertices(high).sum()) == (4, 5)
+    assert (key_vertices(low).sum(), key_vertices(high).sum()) == (5, 6)
     assert np.abs(low[key_vertices(low), None] - rectangle(0, 0, 128, 128)).sum(axis=2).min(axis=0).max() < 3
 
 
@@ -91,11 +91,11 @@ def test_published_arcs_start_at_the_bottom_right_top_and_left_in_turn(seed):
     angles = rng.uniform(0, 2 * np.pi) + np.linspace(0, rng.uniform(3, 6), 9)
     arc = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     polygon = np.vstack([60 * arc, rng.uniform(20, 50) * arc[::-1]])
-    contour, sorted_contour = align(polygon, published=True), align(polygon)
+    contour = align(polygon)
     assert shapely.distance(shapely.LinearRing(polygon), shapely.points(contour)).max() < 1e-9
-    rays = sorted_contour[::32] - (polygon.min(axis=0) + polygon.max(axis=0)) / 2
-    best = (rays / np.linalg.norm(rays, axis=1, keepdims=True) @ [[0, 1, 0, -1], [1, 0, -1, 0]]).argmax(axis=0)
-    np.testing.assert_allclose(contour[::32], sorted_contour[::32][best], atol=1e-6)
+    rays = contour - (polygon.min(axis=0) + polygon.max(axis=0)) / 2
+    cosines = rays / np.linalg.norm(rays, axis=1, keepdims=True) @ [[0, 1, 0, -1], [1, 0, -1, 0]]
+    np.testing.assert_allclose(cosines[::32].diagonal(), cosines.max(axis=0), atol=0.01)
 
 
 def test_a_published_contour_goes_round_again_where_the_directions_come_out_of_turn():
@@ -105,14 +105,11 @@ def test_a_published_contour_goes_round_again_where_the_directions_come_out_of_t
     for seed in range(40):
         polygon = hook + np.random.default_rng(seed).uniform(-4, 4, hook.shape)
         ring = shapely.LinearRing(polygon)
-        along = shapely.line_locate_point(ring, shapely.points(align(polygon, published=True)), normalized=True)
+        along = shapely.line_locate_point(ring, shapely.points(align(polygon)), normalized=True)
         laps.add(round(((np.roll(along, -1) - along + 1e-9) % 1).sum(), 4))
     assert laps == {1, 2, 3}
 
 
 def test_published_key_vertices_are_vertex_0_and_the_corners():
-    targets = [make_targets([(0, rectangle(0, 0, 128, 128))], 128, 128, published) for published in (False, True)]
-    assert [target["keys"][0].nonzero().ravel().tolist() for target in targets] == [
-        [16, 48, 80, 112],
-        [0, 16, 48, 80, 112],
-    ]
+    targets = make_targets([(0, rectangle(0, 0, 128, 128))], 128, 128)
+    assert targets["keys"][0].nonzero().ravel().tolist() == [0, 16, 48, 80, 112]

@@ -160,3 +160,11 @@ def test_bad_settings_are_refused(batch_with):
         tiny(vertices=100)
     with pytest.raises(InputError, match=r"model\.widths"):
         tiny(widths=[4, 4])
+
+
+def test_what_is_found_in_a_picture_does_not_depend_on_the_sizes_of_its_batch():
+    model = tiny(min_score=0.0, max_detections=3).eval()
+    samples = [SyntheticContours(size=size)[0] for size in (32, 64)]
+    with torch.no_grad():
+        alone = [model.predict(SCENES.collate([sample]))[0] for sample in samples]
+        torch.testing.assert_close(model.predict(SCENES.collate(samples)), alone)

@@ -185,3 +185,15 @@ def test_inputs_with_no_pictures_are_explained(tmp_path):
         CocoContours.for_inputs(tmp_path, root="absent")
     with pytest.raises(InputError, match=r"lacks annotations/image_info_test-dev2017\.json"):
         CocoContours.for_inputs(None, **parts(tmp_path, {"nut": 1}, split="test"))
+
+
+def test_validation_shows_the_whole_picture_and_shares_none_with_training(tmp_path):
+    settings = parts(tmp_path, {"nut": 1, "bolt": 2}, size=64)
+    plain = CocoContours(**settings)
+    val = CocoContours(**settings, split="val", augmentations=["crop", "flip", "colour"]).for_evaluation()
+    for key in ("image", "origin", "pixel_size", "targets"):
+        torch.testing.assert_close(val[0][key], plain[0][key])
+    with pytest.raises(InputError, match=r"in data\.train too, such as .*a\.png"):
+        val.check_held_out(plain)
+    with pytest.raises(InputError, match="published_targets cannot be False"):
+        CocoContours(**settings, published_targets=False)

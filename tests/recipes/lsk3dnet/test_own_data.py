@@ -15,8 +15,8 @@ from tests.perception.datasets.test_nuscenes import write_download
 from tests.perception.datasets.test_semantickitti import write_scan
 from zerotrain.errors import InputError
 from zerotrain.perception.metrics.segmentation import SegmentationIoU
+from zerotrain.perception.ops.nearest import borrowed_labels
 from zerotrain.recipes.lsk3dnet import NuScenesLidarseg, SemanticKitti, SyntheticLidarseg
-from zerotrain.recipes.lsk3dnet.unlabelled import borrowed_labels
 
 # `learning_map_inv` of semantic-kitti-api's config, for the classes 1 to 19.
 RAW_IDS = [10, 11, 15, 18, 20, 30, 31, 32, 40, 44, 48, 49, 50, 51, 70, 71, 72, 80, 81]
@@ -40,13 +40,76 @@ def write_line(path, positions):
     np.array([[x, 0, 0, 0.5] for x in positions], np.float32).tofile(path)
 
 
+def write_test_split(root, sequences=range(11, 22)):
+    for number in sequences:
+        write_line(root / f"sequences/{number}/velodyne/000000.bin", [9])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "gap"),
+    [
+        ("13/velodyne/000000.bin", None, "no scans for the test sequences 13"),
+        ("13/velodyne/000002.bin", bytes(16), "2 of the 3 scans of sequence 13"),
+        ("21/poses.txt", b"1 0\n1 0\n", "1 of the 2 scans of sequence 21"),
+    ],
+)
+def test_a_part_of_semantickittis_test_split_gives_no_submission(tmp_path, name, content, gap):
+    write_test_split(tmp_path / "dataset")
+    assert len(SemanticKitti.for_inputs(tmp_path, root="absent")) == 11
+    path = tmp_path / "dataset/sequences" / name
+    path.unlink(missing_ok=True)
+    if content:
+        path.write_bytes(content)
+    with pytest.raises(InputError, match=f"{gap}. A submission needs the whole test split"):
+        SemanticKitti.for_inputs(tmp_path, root="absent")
+    assert len(SemanticKitti.for_inputs(tmp_path / "dataset/sequences/21", root="absent")) == 1
+
+
+def test_a_part_of_a_nuscenes_split_gives_no_submission(tmp_path):
+    for version in ("v1.0-test", "v1.0-trainval"):
+        write_download(tmp_path, version)
+    (tmp_path / "samples/LIDAR_TOP/103_1.pcd.bin").unlink()
+    with pytest.raises(InputError, match=r"only 5 of its 6 test scans\. A submission needs the whole split"):
+        NuScenesLidarseg.for_inputs(None, root=str(tmp_path), split="test")
+    assert len(results(NuScenesLidarseg.for_inputs(None, root=str(tmp_path)), tmp_path / "out", np.uint8)) == 3
+    assert not list(tmp_path.rglob("submission.json"))
+
+
+def test_scenes_that_only_the_validation_set_holds_out_are_refused(tmp_path):
+    write_download(tmp_path)
+    val = NuScenesLidarseg(str(tmp_path), "val", val_scenes=["scene-0061"])
+    val.check_held_out(NuScenesLidarseg(str(tmp_path), val_scenes=["scene-0061"]))
+    with pytest.raises(InputError, match=r"2 of the 2 validation samples are in data\.train too"):
+        val.check_held_out(NuScenesLidarseg(str(tmp_path)))
+
+
+@pytest.mark.parametrize(("point_range", "accuracy"), [(RANGE, 50), (None, 75), ([200, 0, 0, 201, 1, 1], 75)])
+def test_validation_scores_every_labelled_point_as_it_was_recorded(tmp_path, point_range, accuracy):
+    write_line(tmp_path / "sequences/08/velodyne/000000.bin", [1, 9, 35, -2, 50])
+    (tmp_path / "sequences/08/labels").mkdir()
+    np.array([10, 40, 81, 11, 0], np.uint32).tofile(tmp_path / "sequences/08/labels/000000.label")
+    training = SemanticKitti(str(tmp_path), "val", point_range, augmentations=["rotate", "dropout"])
+    scans = training.for_evaluation()
+    batch = scans.collate([scans[0], scans[0]])
+    # The model takes x for the label, which is right but for the point at -2.
+    predictions = batch["points"][:, 0].long().clamp(1, 19).split(batch["sizes"])
+    metric = SegmentationIoU("semantickitti")
+    assert metric.compute(metric.process(predictions, batch))["accuracy"] == accuracy
+    assert training.augmentations == ("rotate", "dropout")
+    for classes in ("nuscenes", metric.classes[::-1]):
+        with pytest.raises(InputError, match="the data set's names, in their order"):
+            SegmentationIoU(classes).process(predictions, batch)
+
+
 def test_every_point_of_a_semantickitti_scan_gets_a_raw_id(tmp_path):
-    write_line(tmp_path / "sequences/11/velodyne/000003.bin", [np.nan, -7, *range(1, 20), 5, 90, np.inf])
+    write_line(tmp_path / "sequences/11/velodyne/000000.bin", [np.nan, -7, *range(1, 20), 5, 90, np.inf])
     write_line(tmp_path / "sequences/21/velodyne/000000.bin", [np.nan])
     write_line(tmp_path / "sequences/21/velodyne/000001.bin", [-4])
+    write_test_split(tmp_path, range(12, 21))
     scans = SemanticKitti.for_inputs(None, root=str(tmp_path), split="test", point_range=RANGE, augmentations=["scale"])
     assert results(scans, tmp_path / "out") == {
-        "sequences/11/predictions/000003.label": [20, 10, *RAW_IDS, 20, 81, 20],
+        **{f"sequences/{number}/predictions/000000.label": [40] for number in range(12, 21)},
+        "sequences/11/predictions/000000.label": [20, 10, *RAW_IDS, 20, 81, 20],
         "sequences/21/predictions/000000.label": [10],
         "sequences/21/predictions/000001.label": [10],
     }
@@ -55,7 +118,6 @@ def test_every_point_of_a_semantickitti_scan_gets_a_raw_id(tmp_path):
 @pytest.mark.parametrize(
     ("inputs", "expected"),
     [
-        (".", "sequences/12/predictions/7.label"),
         ("dataset/sequences/08", "sequences/08/predictions/5.label"),
         ("dataset/sequences/08/velodyne", "sequences/08/predictions/5.label"),
         ("dataset/sequences/08/velodyne/5.bin", "sequences/08/predictions/5.label"),

@@ -85,7 +85,7 @@ def scan():
 
 @pytest.mark.parametrize("spconv", ["2.1", "2.3"])
 @torch.no_grad()
-def test_converted_weights_give_the_logits_of_the_authors_network(spconv, caplog):
+def test_converted_weights_give_the_logits_of_the_authors_network(spconv):
     authors, model, logits = Authors(spconv), LSK3DNet(**SETTINGS).eval(), []
     batch = {"points": scan(), "normals": torch.randn(150, 3), "sizes": [150]}
     expected = authors(batch["points"], batch["normals"])
@@ -93,7 +93,6 @@ def test_converted_weights_give_the_logits_of_the_authors_network(spconv, caplog
     model.classifier.register_forward_hook(lambda module, inputs, output: logits.append(output))
     model.predict(batch)
     torch.testing.assert_close(logits[0], expected, atol=1e-4, rtol=1e-4)
-    assert [record.levelname for record in caplog.records if 'normals="scrambled"' in record.message] == ["WARNING"]
 
 
 def test_our_own_weights_are_left_alone():

@@ -2,7 +2,9 @@
 
 import struct
 import tarfile
+import tempfile
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -95,3 +97,24 @@ def test_the_test_split_which_has_no_futures(tmp_path, inputs):
 def test_an_unknown_detail_is_named():
     with pytest.raises(InputError, match="acount_name"):
         MotionMetrics(dict(acount_name="me"))
+
+
+def test_some_of_a_splits_shards_give_forecasts_but_no_submission(tmp_path, cache):
+    tracks = [(1, [(0, step, 0, 10, np.pi / 2, 1) for step in range(11)])]
+    shards = [tmp_path / f"scenario/testing/testing.tfrecord-0000{number}-of-00002" for number in range(2)]
+
+    def written(inputs):
+        data = WaymoMotion.for_inputs(inputs, root="", split="test", records="scenario", max_agents=2, max_lanes=2)
+        batch = data.collate([data[0]])
+        metric = MotionMetrics()
+        out = Path(tempfile.mkdtemp(dir=tmp_path))
+        metric.write(metric.process(MotionTransformer(width=8, depth=1).predict(batch), batch), out)
+        assert list(scenes_of(next(out.glob("*.binproto")))) == ["a"]
+        return sorted(path.name for path in out.iterdir())
+
+    write_shard(shards[0], [scenario("a", tracks, [0])])
+    with torch.no_grad():
+        assert written(tmp_path) == ["forecasts.binproto"]
+        write_shard(shards[1], [scenario("b", tracks, [0])])
+        assert written(tmp_path) == ["submission.binproto", "submission.tar.gz"]
+        assert written(shards[0]) == ["forecasts.binproto"]

@@ -8,19 +8,23 @@ from typing import Any
 from zerotrain.cache import stamps
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.clouds import CloudReader, files_by_name
+from zerotrain.perception.datasets.held_out import split_in_time
 from zerotrain.perception.datasets.kitti.files import ScanFiles, scans_at, split_of, unlabelled
 from zerotrain.perception.datasets.kitti.labels import Objects
 from zerotrain.perception.datasets.kitti.paste import ObjectBank
 from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
 from zerotrain.perception.datasets.kitti.scene import Frame
-from zerotrain.perception.datasets.kitti.splits import scans_of_split
+from zerotrain.perception.datasets.kitti.splits import alternate, scans_of_split
 from zerotrain.signatures import with_defaults
 
 logger = logging.getLogger(__name__)
 
 
 class LidarFolder(ScanFiles):
-    """The frames of `split`, or those named in `frames`, from points/ and labels/. Its samples are as `Kitti`'s."""
+    """The frames of `split`, or those named in `frames`, from points/ and labels/. Its samples are as `Kitti`'s.
+
+    With no lists in ImageSets/, the last frames are for validation, or every second one with `independent_frames`.
+    """
 
     def __init__(
         self,
@@ -35,8 +39,10 @@ class LidarFolder(ScanFiles):
         redraw_empty: bool = False,
         columns: int = 4,
         max_intensity: float = 1.0,
+        independent_frames: bool = False,
     ) -> None:
-        scans = _scans_of(Path(root).expanduser(), split, frames)
+        scans = _scans_of(Path(root).expanduser(), split, frames, independent_frames)
+        self.held_out = split == "val" and frames is None
         self._labels = [_label_file(path) for path in scans]
         labelled = split != "test" or any(path.exists() for path in self._labels)
         found = [Frame(path.stem, None, read_boxes(path) if labelled else Objects.of([], [])) for path in self._labels]
@@ -63,7 +69,7 @@ def _label_file(scan: Path) -> Path:
     return scan.parents[1] / "labels" / f"{scan.stem}.txt"
 
 
-def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None) -> list[Path]:
+def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None, independent: bool = False) -> list[Path]:
     """Where no list says otherwise, the scans that have no label file are the test split."""
     folder = root / "points"
     if not folder.is_dir():
@@ -72,17 +78,18 @@ def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None) -> lis
             "Point --data-root at the folder that holds them."
         )
     scans = files_by_name(folder)
+    divide = alternate if independent else split_in_time
     bare = [name for name, path in scans.items() if not _label_file(path).exists()]
     listed = frames is not None or any(root.glob("ImageSets/test.txt" if split == "test" else "ImageSets/*.txt"))
     if listed or not scans:
-        return scans_of_split(root, folder, split, frames)
+        return scans_of_split(root, folder, split, frames, divide)
     if split == "test":
         if not bare:
             raise InputError(
                 f"{root} has no test split, since there is no ImageSets/test.txt and every scan has a label file. "
                 f"To predict on all of them, give {folder}."
             )
-        return scans_of_split(root, folder, split, None, bare)
+        return scans_of_split(root, folder, split, None, divide, bare)
     if len(bare) == len(scans):
         raise InputError(f"No scan of {folder} has a label file. Expected {_label_file(scans[bare[0]])}, and so on.")
     if bare:
@@ -90,4 +97,4 @@ def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None) -> lis
             "%d of %d scans have no label file, such as %s, and are left out. An empty scene needs an empty file.",
             *(len(bare), len(scans), _label_file(scans[bare[0]])),
         )
-    return scans_of_split(root, folder, split, None, sorted(scans.keys() - set(bare)))
+    return scans_of_split(root, folder, split, None, divide, sorted(scans.keys() - set(bare)))

@@ -98,7 +98,7 @@ def list_inputs(
 ) -> tuple[list[ScanToLabel], str | None]:
     """The scans of a file, a folder or a download's test split, or with no `inputs` those of `split`.
 
-    For a split it also gives the devkit's name of it. The test split of one's own version is all of its key scans.
+    For a whole split it also gives the devkit's name of it. The test split of one's own version is all its key scans.
     """
     if inputs is not None and not any((inputs / name).is_dir() for name in (version, TEST_VERSION, *VAL_SCENES)):
         scans = [(scan.stem.removesuffix(".pcd"), scan) for scan in files_in(inputs, (".bin",), "scan")]
@@ -111,10 +111,13 @@ def list_inputs(
     else:
         rows = _of_split(root / version, split, val_scenes, labelled=False)
     name = f"mini_{split}" if version == "v1.0-mini" else split
-    return [
-        ScanToLabel(row.token, root / row.scan, Path("lidarseg", name, f"{row.token}_lidarseg.bin"))
-        for row in _present(root, version, split, rows)
-    ], name
+    present = _present(root, version, split, rows)
+    results = Path("lidarseg", name)
+    listed = [ScanToLabel(row.token, root / row.scan, results / f"{row.token}_lidarseg.bin") for row in present]
+    if len(present) < len(rows):
+        log.warning("A part of a split is no submission, so no submission.json is written.")
+        return listed, None
+    return listed, name
 
 
 def submission_notes(name: str) -> dict[Path, str]:
@@ -150,6 +153,11 @@ def _present(root: Path, version: str, split: str, rows: list[Row]) -> list[Row]
         folder = (root / rows[0].scan).parent if rows else root
         raise InputError(
             f"The tables in {root / version} list {len(rows):,} {split} scans, and none is in {folder}. {UNPACK}."
+        )
+    if len(present) < len(rows) and split == "test":
+        raise InputError(
+            f"{root} holds only {len(present):,} of its {len(rows):,} test scans. A submission needs the whole split. "
+            f"Unpack the scans again, or give {(root / present[0].scan).parent} to predict on those that are there."
         )
     if len(present) < len(rows):
         log.warning("%s holds only %d of its %d %s scans. Using those.", root, len(present), len(rows), split)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from zerotrain.errors import InputError
@@ -85,6 +86,24 @@ def _scans(root: Path, split: str) -> list[tuple[str, Path]]:
             f"{root} holds no SemanticKITTI scan of the {split} split (sequences {', '.join(absent)}). "
             f"The layout is {LAYOUT}. Give the folder that holds `sequences` with --data-root."
         )
-    if absent:
-        log.warning("%s has no scans for the %s sequences %s. Using the others.", sequences, split, ", ".join(absent))
+    gaps = [f"no scans for the {split} sequences {', '.join(absent)}"] if absent else []
+    for name, scans in found.items():
+        if scans and len(scans) < (length := _length(sequences / name, scans)):
+            gaps.append(f"{len(scans):,} of the {length:,} scans of sequence {name}")
+    if gaps and split == "test":
+        raise InputError(
+            f"{sequences} has {', and '.join(gaps)}. A submission needs the whole test split. Unpack the scans again, "
+            "or give one sequence's folder to predict on that alone."
+        )
+    if gaps:
+        log.warning("%s has %s. Using what is there.", sequences, ", and ".join(gaps))
     return [(name, scan) for name, scans in found.items() for scan in scans]
+
+
+def _length(sequence: Path, scans: Sequence[Path]) -> int:
+    """Scans are numbered from 0, and each has a line in the files of times and poses."""
+    lengths = [int(scan.stem) + 1 for scan in scans if len(scan.stem) == 6 and scan.stem.isdecimal()]
+    for path in (sequence / "times.txt", sequence / "poses.txt"):
+        if path.is_file():
+            lengths.append(len(path.read_bytes().strip().splitlines()))
+    return max(lengths, default=0)

@@ -13,6 +13,7 @@ from zerotrain.perception.datasets.nuscenes import NUSCENES
 from zerotrain.perception.datasets.point_labels import IGNORED, UNLABELLED
 from zerotrain.perception.datasets.semantickitti import SEMANTICKITTI
 from zerotrain.perception.metrics.scan_drawing import draw_labels
+from zerotrain.perception.ops.nearest import borrowed_labels
 
 NAMED_CLASSES = {"nuscenes": list(NUSCENES.classes), "semantickitti": list(SEMANTICKITTI.classes)}
 
@@ -24,7 +25,8 @@ class SegmentationIoU:
     that is neither present nor predicted has no IoU, and stays out of the mean.
 
     A batch holds its scans end to end in `points` and `labels`, with their `sizes` and `ids`. Predictions are a
-    tensor of labels per scan.
+    tensor of labels per scan. A batch may also have, for each scan, the `points` and `labels` that lie `outside` what
+    the model saw. Those take the prediction of the nearest point that it did see.
     """
 
     def __init__(self, classes: str | list[str]) -> None:
@@ -37,10 +39,17 @@ class SegmentationIoU:
 
     def process(self, predictions: Sequence[Tensor], batch: Mapping[str, Any]) -> list[np.ndarray]:
         """A confusion matrix per scan: rows are the truth, columns the prediction."""
+        if "classes" in batch:
+            self._check_names(batch["classes"][0])
         size = len(self.classes) + 1
+        pairs = self._label_pairs(predictions, batch)
+        if "outside" in batch:
+            pairs = list(
+                map(self._with_outside, batch["ids"], pairs, batch["points"].split(batch["sizes"]), batch["outside"])
+            )
         return [
             np.bincount(truth * size + predicted, minlength=size * size).reshape(size, size)
-            for truth, predicted in self._label_pairs(predictions, batch)
+            for truth, predicted in pairs
         ]
 
     def compute(self, records: Sequence[np.ndarray]) -> dict[str, float]:
@@ -70,19 +79,39 @@ class SegmentationIoU:
                 panels = {f"{name}: truth": truth, "prediction": predicted, errors: truth}
             draw_labels(folder / f"{name}.png", points.cpu().numpy(), [UNLABELLED, *self.classes], panels, wrong)
 
+    def _check_names(self, theirs: Sequence[str]) -> None:
+        """The metric may call a class by a name of its own, but not by another class's."""
+        swapped = any(own != their and own in theirs for own, their in zip(self.classes, theirs, strict=False))
+        if theirs and (swapped or len(theirs) != len(self.classes)):
+            raise InputError(
+                f"The metric's classes are {self.classes}, but the data set has {list(theirs)}. Give "
+                "evaluation.metric.classes the data set's names, in their order."
+            )
+
+    def _with_outside(
+        self, name: str, pair: tuple[np.ndarray, np.ndarray], seen: Tensor, outside: Mapping[str, Tensor]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        truth, predicted = pair
+        if len(outside["labels"]) == 0:
+            return pair
+        borrowed = borrowed_labels(outside["points"], seen[:, :3], torch.from_numpy(predicted).to(seen.device))
+        far_truth, far_predicted = self._checked(name, outside["labels"], borrowed)
+        return np.concatenate([truth, far_truth]), np.concatenate([predicted, far_predicted])
+
     def _label_pairs(
         self, predictions: Sequence[Tensor], batch: Mapping[str, Any]
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        pairs = []
         truths = batch["labels"] if "labels" in batch else torch.full([sum(batch["sizes"])], IGNORED)
-        for name, truth, predicted in zip(batch["ids"], truths.split(batch["sizes"]), predictions, strict=True):
-            pair = truth.cpu().long().numpy(), predicted.cpu().long().numpy()
-            if truth.shape != predicted.shape:
-                raise InputError(f"Scan {name} has {len(truth)} points, but predictions of shape {pair[1].shape}.")
-            if any(((labels < 0) | (labels > len(self.classes))).any() for labels in pair):
-                raise InputError(
-                    f"Scan {name} has true or predicted labels outside 0 to {len(self.classes)}. The metric's "
-                    "`classes` must name every label but 0 of the data set and the model."
-                )
-            pairs.append(pair)
-        return pairs
+        scans = zip(batch["ids"], truths.split(batch["sizes"]), predictions, strict=True)
+        return [self._checked(*scan) for scan in scans]
+
+    def _checked(self, name: str, truth: Tensor, predicted: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        pair = truth.cpu().long().numpy(), predicted.cpu().long().numpy()
+        if truth.shape != predicted.shape:
+            raise InputError(f"Scan {name} has {len(truth)} points, but predictions of shape {pair[1].shape}.")
+        if any(((labels < 0) | (labels > len(self.classes))).any() for labels in pair):
+            raise InputError(
+                f"Scan {name} has true or predicted labels outside 0 to {len(self.classes)}. The metric's "
+                "`classes` must name every label but 0 of the data set and the model."
+            )
+        return pair

@@ -37,11 +37,11 @@ def box_centre(polygon: np.ndarray) -> np.ndarray:
     return (polygon.min(axis=0) + polygon.max(axis=0)) / 2
 
 
-def align(polygon: np.ndarray, published: bool = False) -> np.ndarray:
+def align(polygon: np.ndarray) -> np.ndarray:
     """Multi-direction alignment: four arcs of 32 vertices, which start at +y, +x, -y and -x of the box centre.
 
-    A winding outline can meet the directions out of turn. The `published` contour still visits them in turn, and so
-    goes round more than once. Otherwise they are sorted, which keeps it to one lap.
+    A winding outline can meet the directions out of turn. As published, the contour still visits them in turn, and so
+    goes round more than once.
     """
     if signed_area(polygon) > 0:
         polygon = polygon[::-1]
@@ -54,21 +54,17 @@ def align(polygon: np.ndarray, published: bool = False) -> np.ndarray:
     rays = points_at(np.arange(DENSE_POINTS) / DENSE_POINTS) - box_centre(polygon)
     cosines = rays @ DIRECTIONS.T / np.linalg.norm(rays, axis=1, keepdims=True).clip(min=1e-9)
     anchors = cosines.argmax(axis=0) / DENSE_POINTS
-    if published:
-        corners = anchors[0] + np.append(0, ((np.roll(anchors, -1) - anchors) % 1).cumsum())
-    else:
-        corners = anchors[0] + np.append(np.sort((anchors - anchors[0]) % 1), 1)
+    corners = anchors[0] + np.append(0, ((np.roll(anchors, -1) - anchors) % 1).cumsum())
     return points_at(np.linspace(corners[:-1], corners[1:], VERTICES // 4, endpoint=False, axis=1).ravel())
 
 
-def key_vertices(contour: np.ndarray, published: bool = False) -> np.ndarray:
-    """Marks the vertices that Douglas-Peucker keeps. The `published` way starts from vertex 0, which is always one."""
-    kept = require("cv2", "coco").approxPolyDP(contour.astype(np.float32), KEY_TOLERANCE, closed=not published)
+def key_vertices(contour: np.ndarray) -> np.ndarray:
+    """Marks the vertices that Douglas-Peucker keeps. It starts from vertex 0, which is always one."""
+    kept = require("cv2", "coco").approxPolyDP(contour.astype(np.float32), KEY_TOLERANCE, closed=False)
     marks = np.zeros(len(contour), dtype=bool)
-    if published:
-        # An open line keeps both its ends, and here they are neighbours.
-        marks[0], kept = True, kept[:-1]
-    marks[np.abs(kept - contour).sum(axis=2).argmin(axis=1)] = True
+    marks[0] = True
+    # An open line keeps both its ends, and here they are neighbours.
+    marks[np.abs(kept[:-1] - contour).sum(axis=2).argmin(axis=1)] = True
     return marks
 
 
@@ -79,15 +75,13 @@ def gaussian_radius(width: float, height: float) -> int:
     return int(math.sqrt(half_slope**2 + 4 * GAUSSIAN_OVERLAP * (1 - GAUSSIAN_OVERLAP) * width * height) - half_slope)
 
 
-def make_targets(
-    parts: Iterable[tuple[int, np.ndarray]], width: int, height: int, published: bool = False
-) -> dict[str, Tensor]:
+def make_targets(parts: Iterable[tuple[int, np.ndarray]], width: int, height: int) -> dict[str, Tensor]:
     """The targets of one canvas, from (label, polygon) pairs: a row for each polygon with enough area on it."""
     clipped = ((label, clip(polygon, width, height)) for label, polygon in parts)
     kept = [(label, polygon) for label, polygon in clipped if abs(signed_area(polygon)) > MIN_AREA]
     polygons = [polygon for _, polygon in kept]
-    contours = [align(polygon, published) for polygon in polygons]
-    keys = [key_vertices(contour, published) for contour in contours]
+    contours = [align(polygon) for polygon in polygons]
+    keys = [key_vertices(contour) for contour in contours]
     cells = np.array([box_centre(polygon) / STRIDE for polygon in polygons]).reshape(-1, 2)
     last_cell = [width // STRIDE - 1, height // STRIDE - 1]
     return {

@@ -13,6 +13,7 @@ from zerotrain.perception.datasets.coco.instances import open_instances
 from zerotrain.perception.datasets.coco.objects import Tally
 from zerotrain.perception.datasets.coco.packed import PackedImages
 from zerotrain.perception.datasets.coco.parsing import read_categories
+from zerotrain.perception.datasets.held_out import refuse_shared
 from zerotrain.recipes.e2ec import survey
 from zerotrain.recipes.e2ec.augment import CROP_SIDES
 from zerotrain.recipes.e2ec.samples import ContourDataset as ContourDataset
@@ -27,8 +28,8 @@ class CocoContours(ContourDataset):
     """COCO 2017 as downloaded, or other data in its format if `annotations` and `images` name paths under `root`.
 
     Pictures are scaled to a square of `size`, or else keep their own size. `image_ids` picks a subset.
-    `crowds_as_objects` is for tools that mark every painted mask as a crowd. `enlarge` and `published_targets` give
-    the authors' placing of a whole picture, and their target contours.
+    `crowds_as_objects` is for tools that mark every painted mask as a crowd. `enlarge` gives the authors' placing of
+    a whole picture.
     """
 
     def __init__(
@@ -42,9 +43,12 @@ class CocoContours(ContourDataset):
         image_ids: Sequence[int] | None = None,
         crowds_as_objects: bool = False,
         enlarge: bool = False,
-        published_targets: bool = False,
+        published_targets: bool = True,
     ) -> None:
-        super().__init__(size, augmentations, enlarge, published_targets)
+        if not published_targets:
+            raise InputError("published_targets cannot be False: the target contours are always those. Remove the key.")
+        super().__init__(size, augmentations, enlarge)
+        self.held_out = split == "val"
         self.folder = Path(root).expanduser() / (f"{split}2017" if images is None else images)
         self.file = _annotation_file(root, split, annotations)
         self.images: Sequence[CocoImage]
@@ -95,6 +99,12 @@ class CocoContours(ContourDataset):
             logger.warning("%s They are left out. %s", found, advice)
         super().use_classes(names)
 
+    def check_held_out(self, training: Any) -> None:
+        if not self.held_out or not isinstance(training, CocoContours) or training.held_out:
+            return
+        if self.folder.resolve() == training.folder.resolve():
+            refuse_shared(self._pictures(), training._pictures())
+
     def survey(self, training: bool) -> str:
         tally, names = self._tally(), self.class_names
         counts = {name: (tally.outlined if training else tally.scored)[key] for key, name in self.categories.items()}
@@ -108,6 +118,9 @@ class CocoContours(ContourDataset):
             zoom = 1 / CROP_SIDES[0] if "crop" in self.augmentations else 1
             lines += survey.too_small(self.file, self.images, self.size, zoom)
         return "\n".join(lines)
+
+    def _pictures(self) -> list[Path]:
+        return [self.folder / image.file_name for image in self.images]
 
     def _tally(self) -> Tally:
         return self.images.tally() if isinstance(self.images, PackedImages) else Tally.of(self.images)

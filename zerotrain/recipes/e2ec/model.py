@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from zerotrain.errors import InputError
 from zerotrain.floats import full_precision
+from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.no_wait import constant, owners
 from zerotrain.recipes.e2ec.backbone import DLA34, load_imagenet_weights
 from zerotrain.recipes.e2ec.contours import STRIDE, VERTICES
@@ -47,7 +48,7 @@ class E2EC(nn.Module):
         max_detections: int = 100,
         min_score: float = 0.05,
         nms_iou: float = 0.7,
-        clamp_contours: bool = False,
+        clamp_contours: bool = True,
     ) -> None:
         super().__init__()
         if len(widths) != 6:
@@ -79,6 +80,7 @@ class E2EC(nn.Module):
         """The objects in the batch. An empty image counts as one, since its heat map still has a loss."""
         return sum(max(count, 1) for count in batch["counts"])
 
+    @settles_norms
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         features = self._features(batch)
         logits = self.heat_head(features).float()
@@ -107,6 +109,18 @@ class E2EC(nn.Module):
 
     def predict(self, batch: dict[str, Any]) -> list[dict[str, Tensor]]:
         """Each image's `labels`, `scores` and `contours`, best first, in the pixels of the original image."""
+        canvases = batch.get("canvases", ())
+        if len(set(canvases)) < 2:
+            return self._detect(batch)
+        # Padding to another picture's size would change what is found.
+        detections = []
+        for index, (height, width) in enumerate(canvases):
+            alone = {key: batch[key][index : index + 1] for key in ("origin", "pixel_size", "size")}
+            alone["image"] = batch["image"][index : index + 1, :, :height, :width]
+            detections += self._detect(batch | alone)
+        return detections
+
+    def _detect(self, batch: dict[str, Any]) -> list[dict[str, Tensor]]:
         features = self._features(batch)
         scores, labels, cells = find_peaks(self.heat_head(features).float().sigmoid(), self.max_detections)
         found = scores > self.min_score

@@ -1,11 +1,12 @@
 """E2EC's samples and batches."""
 
+import copy
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -28,9 +29,7 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
     loose = False
     _learned_names: list[str] | None = None
 
-    def __init__(
-        self, size: int | None, augmentations: Sequence[str], enlarge: bool = False, published_targets: bool = False
-    ) -> None:
+    def __init__(self, size: int | None, augmentations: Sequence[str], enlarge: bool = False) -> None:
         if size is not None and (size <= 0 or size % CANVAS_MULTIPLE):
             raise InputError(f"The data set's size must be a positive multiple of {CANVAS_MULTIPLE}, not {size}.")
         if not set(augmentations) <= set(AUGMENTATIONS):
@@ -38,7 +37,7 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
         if "crop" in augmentations and size is None:
             raise InputError("The crop augmentation needs the data set's size, such as size=512.")
         self.size, self.augmentations = size, tuple(augmentations)
-        self.enlarge, self.published_targets = enlarge, published_targets
+        self.enlarge = enlarge
         self.categories: dict[int, str] = {}
 
     @property
@@ -53,6 +52,11 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
                 f"{', '.join(self.categories.values())}, and the model has {', '.join(names)}."
             )
         self._learned_names = list(names)
+
+    def for_evaluation(self) -> Self:
+        twin = copy.copy(self)
+        twin.augmentations = ()
+        return twin
 
     @abstractmethod
     def annotated_picture(self, index: int) -> tuple[Image.Image, CocoImage]:
@@ -73,7 +77,7 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
             "pixel_size": torch.tensor(canvas.pixel_size, dtype=torch.float32),
             "size": torch.tensor(picture.size, dtype=torch.float32),
             "truth": image.to_json(table, self.loose),
-            "targets": make_targets(parts, width, height, self.published_targets),
+            "targets": make_targets(parts, width, height),
         }
 
     def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
@@ -86,6 +90,7 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
             **{key: torch.stack([sample[key] for sample in samples]) for key in ("origin", "pixel_size", "size")},
             **{key: torch.cat([target[key] for target in targets]) for key in targets[0]},
             "counts": [len(target["labels"]) for target in targets],
+            "canvases": [tuple(image.shape[1:]) for image in images],
             "classes": len(self.class_names),
             "truth": [sample["truth"] for sample in samples],
         }

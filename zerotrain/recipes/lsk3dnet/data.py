@@ -1,13 +1,16 @@
 """Labelled scans as LSK3DNet takes them: cropped, augmented, and with surface normals."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets import nuscenes, semantickitti
+from zerotrain.perception.datasets.held_out import refuse_shared
 from zerotrain.perception.datasets.point_labels import IGNORED, LabelFormat, ScanFiles
 from zerotrain.perception.metrics.scan_drawing import draw_labels
 from zerotrain.recipes.lsk3dnet.samples import Sample as Sample
@@ -52,6 +55,7 @@ class LabelledScans(Scans):
     """What the recipe's labelled data sets share."""
 
     augmentations_off: frozenset[str] = frozenset()
+    _evaluating = False
 
     def __init__(
         self, point_range: Sequence[float] | None, augmentations: Sequence[str], normals: str = "surface"
@@ -65,15 +69,29 @@ class LabelledScans(Scans):
         """A scan's id, its points as float32 (N, 4), and their int64 labels. The caller may edit the arrays."""
         raise NotImplementedError
 
+    def for_evaluation(self) -> Self:
+        """With no augmentation, and with the labelled points that are `outside` the range, which are scored too."""
+        twin = copy.copy(self)
+        twin.augmentations = ()
+        twin._evaluating = True
+        return twin
+
     def __getitem__(self, index: int) -> Sample:
         name, points, labels = self.load(index)
         inside = self.in_range(points)
+        for_metric: Sample = {}
+        if self._evaluating:
+            # With no point in range to take a label from, the model labels them all, as it does in a prediction.
+            inside |= not inside.any()
+            scored = ~inside & (labels != IGNORED)
+            outside = {"points": torch.from_numpy(points[scored, :3]), "labels": torch.from_numpy(labels[scored])}
+            for_metric = {"outside": outside, "classes": self.class_names[1:]}
         points, labels = points[inside], labels[inside]
         rng = np.random.default_rng(np.random.randint(2**32))
         for key, augment in AUGMENTATIONS.items():
             if key in self.augmentations and key not in self.augmentations_off:
                 augment(points, labels, rng)
-        return self.sample(name, points) | {"labels": labels}
+        return self.sample(name, points) | {"labels": labels} | for_metric
 
     def survey(self, training: bool) -> str:
         return survey_scans(self, training)
@@ -89,12 +107,17 @@ class LabelledScans(Scans):
 class _ScansOnDisk(LabelledScans):
     layout: LabelFormat
     files: list[ScanFiles]
+    split: str
 
     def __len__(self) -> int:
         return len(self.files)
 
     def load(self, index: int) -> tuple[str, np.ndarray, np.ndarray]:
         return self.files[index].id, *self.layout.read(self.files[index])
+
+    def check_held_out(self, training: Any) -> None:
+        if self.split == "val" and isinstance(training, _ScansOnDisk) and training.split != "val":
+            refuse_shared([each.scan for each in self.files], [each.scan for each in training.files])
 
 
 class SemanticKitti(_ScansOnDisk):
@@ -111,6 +134,7 @@ class SemanticKitti(_ScansOnDisk):
         normals: str = "surface",
     ) -> None:
         super().__init__(point_range, augmentations, normals)
+        self.split = split
         self.files = semantickitti.list_scans(Path(root).expanduser(), split)
 
     @classmethod
@@ -140,6 +164,7 @@ class NuScenesLidarseg(_ScansOnDisk):
     ) -> None:
         super().__init__(point_range, augmentations, normals)
         folder = Path(root).expanduser()
+        self.split = split
         self.files = nuscenes.list_scans(folder, split, version, val_scenes)
         if classes is None:
             nuscenes.check_categories(folder / version)

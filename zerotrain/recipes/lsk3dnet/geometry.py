@@ -50,6 +50,7 @@ class Pyramid:
             raise InputError(f"model.scales must hold a pooling scale per stage, such as [2, 4, 8, 16], not {scales}.")
         if kernel_size < 1 or kernel_size % 2 == 0:
             raise InputError(f"model.kernel_size must be odd and positive, not {kernel_size}.")
+        self.point_range = list(point_range)
         self.origin = list(point_range[:3])
         self.extent = [high - low for low, high in zip(point_range[:3], point_range[3:], strict=True)]
         self.grid, self.scales, self.kernel_size = list(grid), list(scales), kernel_size

@@ -10,11 +10,12 @@ from torch.nn import functional as F
 from zerotrain.errors import InputError
 from zerotrain.floats import full_precision, widened
 from zerotrain.perception.datasets.point_labels import IGNORED
+from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.no_wait import constant, true_indices
 from zerotrain.recipes.lsk3dnet.geometry import Pyramid
 from zerotrain.recipes.lsk3dnet.layers import Classifier, Stage, point_embedding
 from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax
-from zerotrain.recipes.lsk3dnet.published import from_authors
+from zerotrain.recipes.lsk3dnet.published import AUTHORS_GEOMETRY, are_the_authors, from_authors
 
 Batch = Mapping[str, Any]
 
@@ -56,6 +57,13 @@ class LSK3DNet(nn.Module):
     def convert_weights(self, tensors: Mapping[str, Tensor], beside: Mapping[str, Any]) -> dict[str, Tensor] | None:
         return from_authors(tensors)
 
+    def geometry_settings(self) -> dict[str, Any]:
+        return {"point_range": self.pyramid.point_range, "grid": self.pyramid.grid, "scales": self.pyramid.scales}
+
+    def geometry_of_weights(self, names: Sequence[str]) -> Mapping[str, Mapping[str, Any]] | None:
+        return AUTHORS_GEOMETRY if are_the_authors(names) else None
+
+    @settles_norms
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Both losses are taken per scan and weighted by its labelled points, so ranks may split a batch freely."""
         labels, sizes = batch["labels"], batch["sizes"]

@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
@@ -23,11 +23,16 @@ _MODULES = {
     "spv_enc.#.p_enc.PPmodel": "stages.{}.branch.around",
     "spv_enc.#.p_enc.layer_out": "stages.{}.branch.join",
 }
+AUTHORS_GEOMETRY = {"data": {"normals": "scrambled"}}
+
+
+def are_the_authors(names: Iterable[str]) -> bool:
+    return any(name.removeprefix("module.").startswith("spv_enc.") for name in names)
 
 
 def from_authors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     """None if the names are not the authors'. A tensor of a module that we lack keeps its name."""
-    if not any(name.startswith("spv_enc.") for name in tensors):
+    if not are_the_authors(tensors):
         return None
     converted = {}
     for name, tensor in tensors.items():
@@ -38,10 +43,7 @@ def from_authors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
             converted[ours] = _shortcut(name, tensor)
         else:
             converted[ours] = _kernel(name, tensor) if tensor.ndim == 5 else tensor
-    logger.warning(
-        "These weights have the names of the authors' LSK3DNet, and are converted. They were trained on the authors' "
-        'scrambled normals, so each data set needs normals="scrambled" to give them the inputs that they expect.'
-    )
+    logger.info("Converting the weights of the authors' LSK3DNet.")
     return converted
 
 

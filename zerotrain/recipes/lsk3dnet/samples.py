@@ -14,6 +14,7 @@ from zerotrain.recipes.lsk3dnet.geometry import check_point_range
 
 Sample = dict[str, Any]
 NORMALS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"surface": surface_normals, "scrambled": scrambled_normals}
+_BY_SCAN = ("classes", "outside", "rest")
 
 
 class Scans(Dataset[Sample]):
@@ -40,6 +41,10 @@ class Scans(Dataset[Sample]):
                 "Use a data set with the same classes in the same order, or train on these with --finetune."
             )
 
+    def geometry_settings(self) -> dict[str, Any]:
+        """The range is not among them, since the model's grid goes on beyond its own."""
+        return {"normals": self.normals}
+
     def label_names(self, highest: int) -> list[str]:
         """The class names, or numbers for a data set that has none."""
         return self.class_names or [UNLABELLED, *(f"class {label}" for label in range(1, highest + 1))]
@@ -58,4 +63,5 @@ class Scans(Dataset[Sample]):
         keys: list[str] = [key for key in ("points", "normals", "labels") if key in samples[0]]
         batch = {key: torch.from_numpy(np.concatenate([sample[key] for sample in samples])) for key in keys}
         sizes = [len(sample["points"]) for sample in samples]
-        return {**batch, "sizes": sizes, "ids": [sample["id"] for sample in samples]}
+        joined = {**batch, "sizes": sizes, "ids": [sample["id"] for sample in samples]}
+        return joined | {key: [sample[key] for sample in samples] for key in _BY_SCAN if key in samples[0]}

@@ -38,10 +38,14 @@ def survey_scans(scans: "LabelledScans", training: bool) -> str:
         )
     names = scans.label_names(max(counts))
     per_class = ", ".join(f"{name} ({counts[label]:,})" for label, name in enumerate(names) if label != IGNORED)
-    lines = [
-        f"{total:,} scans. Points per class in {len(chosen):,} evenly spread ones: {per_class}.",
-        f"Left out: points outside point_range ({outside:,}), points with no class ({counts[IGNORED]:,}).",
-    ]
+    lines = [f"{total:,} scans. Points per class in {len(chosen):,} evenly spread ones: {per_class}."]
+    if training:
+        lines.append(f"Left out: points outside point_range ({outside:,}), points with no class ({counts[IGNORED]:,}).")
+    else:
+        lines.append(
+            f"Left out: points with no class ({counts[IGNORED]:,}). Points outside point_range ({outside:,}) are "
+            "scored by the label of the nearest one inside."
+        )
     if faults:
         lines.append(f"{len(faults)} of those scans cannot be read. The first: {faults[0]}")
     return "\n".join(lines)

@@ -12,11 +12,10 @@ from torch import Tensor
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanToLabel
 from zerotrain.perception.datasets.scans import read_scan
+from zerotrain.perception.ops.nearest import borrowed_labels
 from zerotrain.recipes.lsk3dnet.samples import Sample, Scans
 
 logger = logging.getLogger(__name__)
-
-_DISTANCES_AT_ONCE = 2**22
 
 
 class UnlabelledScans(Scans):
@@ -43,10 +42,6 @@ class UnlabelledScans(Scans):
             seen = finite
         rest = {"result": str(result), "seen": torch.from_numpy(seen), "unseen": torch.from_numpy(points[~seen, :3])}
         return self.sample(name, points[seen]) | {"rest": rest}
-
-    @staticmethod
-    def collate(samples: Sequence[Sample]) -> dict[str, Any]:
-        return Scans.collate(samples) | {"rest": [sample["rest"] for sample in samples]}
 
     def write_results(self, predictions: Sequence[Tensor], batch: Mapping[str, Any], folder: Path) -> None:
         for predicted, points, rest in zip(
@@ -83,17 +78,6 @@ class ScanFilesToLabel(UnlabelledScans):
     def load(self, index: int) -> tuple[str, np.ndarray, Path]:
         name, scan, result = self.files[index]
         return name, read_scan(scan, self.layout.columns)[:, :4], result
-
-
-def borrowed_labels(wanted: Tensor, points: Tensor, labels: Tensor) -> Tensor:
-    """For each `wanted` position, the label of the nearest of `points`. NaN and infinity get the commonest label."""
-    borrowed = labels.bincount().argmax().repeat(len(wanted))
-    # A squared distance less the wanted position's own square, which is the same for all the points.
-    points = points.double()
-    squares = points.square().sum(1)
-    for rows in wanted.isfinite().all(1).nonzero()[:, 0].split(max(_DISTANCES_AT_ONCE // len(points), 1)):
-        borrowed[rows] = labels[torch.addmm(squares, wanted[rows].double(), points.T, alpha=-2).argmin(1)]
-    return borrowed
 
 
 def _write(path: Path, content: bytes) -> None:

@@ -1,5 +1,6 @@
 """The recipe's data sets. A sample is a scene, with a view for each agent to predict."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,8 @@ class _Shards(Dataset[Sample]):
         return len(self.scenes)
 
     def __getitem__(self, index: int) -> Sample:
-        return make_sample(self.scenes[index], self.max_agents, self.max_lanes)
+        sample = make_sample(self.scenes[index], self.max_agents, self.max_lanes)
+        return replace(sample, of_whole_split=self.scenes.is_whole)
 
 
 class WaymoMotion(_Shards):

@@ -43,6 +43,7 @@ class MotionTransformer(nn.Module):
         if classification_weight < 0:
             raise InputError(f"model.classification_weight is {classification_weight}. Use 0 or more.")
         self.future_steps = future_steps
+        self.heads = heads
         self.classification_weight = classification_weight
         self.position = mlp(2, POSITION_WIDTH, POSITION_WIDTH)
         self.history = HistoryStage(width, heads, depth, modes)
@@ -71,6 +72,9 @@ class MotionTransformer(nn.Module):
         """`trajectories` (views, modes, steps, 2) in each target's frame, and `scores` (views, modes) that sum to 1."""
         trajectories, logits = self._forecast(batch)
         return {"trajectories": trajectories, "scores": logits.softmax(dim=-1)}
+
+    def geometry_settings(self) -> dict[str, Any]:
+        return {"heads": self.heads}
 
     def _forecast(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         position = self.position(batch["position"] / UNIT_METRES)

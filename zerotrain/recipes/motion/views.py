@@ -28,6 +28,7 @@ class Sample:
     views: list[View]
     track_ids: Sequence[int] = ()
     poses: Sequence[Sequence[float]] = ()
+    of_whole_split: bool = True
 
 
 def make_sample(scene: Scene, max_agents: int, max_lanes: int) -> Sample:
@@ -44,6 +45,7 @@ def collate(samples: Sequence[Sample]) -> dict[str, Any]:
     views = [view for sample in samples for view in sample.views] or _views_of_nothing()
     batch: dict[str, Any] = {
         "scene_id": [sample.scene_id for sample in samples],
+        "whole_split": all(sample.of_whole_split for sample in samples),
         "targets_per_scene": torch.tensor([len(sample.views) for sample in samples]),
     }
     if all(len(sample.poses) == len(sample.views) for sample in samples):

@@ -9,6 +9,7 @@ import torch
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti import Kitti
 from zerotrain.perception.datasets.kitti.labels import read_objects
+from zerotrain.perception.datasets.kitti.road import fit_road
 from zerotrain.perception.ops.boxes import points_in_boxes
 
 EVERYWHERE = (-200, -200, -50, 200, 200, 50)
@@ -71,9 +72,20 @@ def test_the_real_split_lists_are_used(samples):
     assert ids(Kitti(samples("kitti"))) == [0, 3, 7, 9, 142, 217]
 
 
-def test_without_lists_a_fixed_split_is_made_and_announced(root, caplog):
-    assert (ids(Kitti(root)), ids(Kitti(root, "val"))) == ([0, 2], [1, 3])
-    assert "fixed split" in caplog.text
+def test_without_lists_only_independent_frames_are_held_out(root):
+    assert ids(Kitti(root)) == [0, 1, 2, 3]
+    with pytest.raises(InputError, match=r"no .*val\.txt.*neighbours.*independent_frames=True"):
+        Kitti(root, "val")
+    assert [ids(Kitti(root, split, independent_frames=True)) for split in ("train", "val")] == [[0, 2], [1, 3]]
+
+
+def test_a_test_split_that_lacks_scans_is_refused_but_its_scans_can_be_predicted(root):
+    (root / "training").rename(root / "testing")
+    (root / "testing/velodyne/000003.bin").unlink()
+    for inputs in (None, root):
+        with pytest.raises(InputError, match="no scan for 1 frame: 000003"):
+            Kitti.for_inputs(inputs, root=root, split="test")
+    assert ids(Kitti.for_inputs(root / "testing/velodyne", root=root)) == [0, 1, 2]
 
 
 def test_no_split_is_made_up_beside_a_list(root):
@@ -174,7 +186,7 @@ def test_the_bank_is_cached_outside_the_data_and_rebuilt_when_stale_or_damaged(r
     assert [builds(), builds()] == [2, 2]
     put(root, "training/label_2/000000.txt", "")
     assert builds() == 3
-    assert Kitti(root).object_bank().names.tolist() == ["Car"]
+    assert Kitti(root).object_bank().names.tolist() == ["Car"] * 3
     assert sorted(root.rglob("*")) == files
 
 
@@ -198,17 +210,32 @@ def test_a_result_file_must_have_scores(root):
         ("0.00 0 0.00 0 0 0 0", True),
     ],
 )
-def test_objects_with_no_difficulty_can_be_kept_from_pasting(root, start, pasted):
+def test_objects_with_no_difficulty_are_never_pasted(root, start, pasted):
     put(root, "training/label_2/000000.txt", CAR.replace("0.00 0 0.00 500 170 700 260", start))
-    for skip in (False, True):
-        paste = Kitti(root, augmentations=dict(paste=dict(skip_beyond_hard=skip))).augmentations["paste"]
-        assert paste.in_stock() == {"Car": 2 if pasted or not skip else 1}
+    for settings in ({}, dict(skip_beyond_hard=True)):
+        paste = Kitti(root, augmentations=dict(paste=settings)).augmentations["paste"]
+        assert paste.in_stock() == {"Car": 4 if pasted else 3}
+    with pytest.raises(InputError, match="skip_beyond_hard cannot be False"):
+        Kitti(root, augmentations=dict(paste=dict(skip_beyond_hard=False)))
 
 
-def test_pasting_onto_a_road_that_is_not_known_is_announced(root, caplog):
-    put(root, "training/planes/000000.txt", "0 -1 0 1.7")
-    Kitti(root, augmentations=dict(paste=dict(on_road=True)))
-    assert "1 of 2 frames have no road plane" in caplog.text
+@pytest.mark.parametrize(("settings", "bottom"), [({}, -2.5 + 0.05 * 10), (dict(fit_road=False), -1.7)])
+def test_an_object_is_pasted_onto_the_scans_own_road_where_no_plane_is_given(root, settings, bottom):
+    road = np.random.default_rng(0).uniform([12, -4, 0, 0], [35, 4, 0, 1], (2000, 4)).astype(np.float32)
+    road[:, 2] = -2.5 + 0.05 * road[:, 0]
+    # A wall's foot and a reflection below the road are no ground.
+    road[:40, 2] += np.linspace(-3, 3, 40)
+    put(root, "training/velodyne/000000.bin", road.tobytes())
+    put(root, "training/label_2/000000.txt", "")
+    [box] = Kitti(root, augmentations=dict(paste=dict(on_road=True, **settings)))[0]["boxes"]
+    assert box[2] - box[5] / 2 == pytest.approx(bottom, abs=0.02)
+
+
+def test_the_road_that_is_found_in_real_scans_is_near_the_published_planes(samples):
+    data = Kitti(samples("kitti"), "trainval")
+    scenes = [data.load(index)[1] for index in range(len(data))]
+    errors = [abs((fit_road(scene.points) - scene.road) @ [15, 0, 1]) for scene in scenes]
+    assert np.median(errors) < 0.05 and max(errors) < 0.25
 
 
 @pytest.mark.parametrize(("side", "crop_first", "kept"), [(1, True, 1), (1, False, 0), (-1, True, 0), (-1, False, 1)])

@@ -33,6 +33,11 @@ class Camera:
     bounds_labels: bool = True
     """Whether only what the camera sees is labelled, so that other points and boxes are left out."""
 
+    @property
+    def has_usual_axes(self) -> bool:
+        """Whether the points that `prepare` gives have x ahead of the camera, y to its left and z up."""
+        return bool(np.abs(_USUAL_AXES.T @ self.from_lidar[:3, :3] - np.eye(3)).max() < _NEARLY_USUAL)
+
     def prepare(self, points: np.ndarray) -> np.ndarray:
         """A scan's points (N, 4) on the usual axes, less those where nothing is labelled."""
         if self.turn is not None:

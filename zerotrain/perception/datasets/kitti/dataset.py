@@ -1,10 +1,11 @@
 """What real and generated frames share: augmenting, cropping, resampling and batching."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from zerotrain.perception.datasets.kitti.scene import Frame, Scene
 from zerotrain.perception.ops.boxes import wrap_angle
 
 _MOST_REDRAWS = 1000
+_SCENES_CHECKED = 32
+# In metres. An object whose centre is this near to a range still reaches into it.
+_RANGE_SLACK = 1.0
 
 
 class DetectionDataset(Dataset, ABC):
@@ -27,7 +31,7 @@ class DetectionDataset(Dataset, ABC):
     A batch has the same keys, each with a list of one entry per sample.
 
     `crop_first` crops to `point_range` before the augmentations, and not after them. With `redraw_empty`, a random
-    frame takes the place of one that is left with no box.
+    frame takes the place of one that is left with no box. Evaluation has neither that nor the augmentations.
     """
 
     augmentations_off: frozenset[str] = frozenset()
@@ -75,6 +79,51 @@ class DetectionDataset(Dataset, ABC):
                 f"Each is one word and stands once, and {DONT_CARE} is no class."
             )
         self.classes = list(names)
+
+    def for_evaluation(self) -> Self:
+        twin = copy.copy(self)
+        twin.augmentations = {}
+        twin.redraw_empty = False
+        return twin
+
+    def geometry_settings(self) -> dict[str, Any]:
+        if brightest := self.brightest():
+            scale = f"such that intensities run from 0 to {brightest:.4g}"
+        else:
+            scale = "idle, as the scans have no intensity"
+        return {"point_range": self.point_range, "max_intensity": scale}
+
+    def brightest(self) -> float:
+        """The top of the intensity's scale, as the model sees it."""
+        return 1.0
+
+    @property
+    def point_range(self) -> list[float]:
+        return [*self.low.tolist(), *self.high.tolist()]
+
+    def target_boxes(self) -> np.ndarray:
+        """The boxes of the classes, before cropping, in some of the frames or in all."""
+        scenes = [self.load(index)[1] for index in range(min(len(self), _SCENES_CHECKED))]
+        return np.concatenate([scene.boxes[places_in(scene.names, self.classes) >= 0] for scene in scenes])
+
+    def check_model(self, geometry: Mapping[str, Any]) -> None:
+        """The two ranges may differ only where that loses no object."""
+        theirs = geometry.get("point_range", self.point_range)
+        if len(theirs) != 6 or np.allclose(theirs, self.point_range):
+            return
+        boxes = self.target_boxes()
+        beyond_model = _distance_outside(boxes, theirs)
+        beyond_data = _distance_outside(boxes, self.point_range)
+        for lost, place in (
+            ((beyond_data == 0) & (beyond_model > _RANGE_SLACK), "the model's"),
+            ((beyond_model == 0) & (beyond_data > _RANGE_SLACK), "the data set's"),
+        ):
+            if lost.any():
+                raise InputError(
+                    f"point_range={self.point_range}, but model.point_range={list(theirs)}. Of {len(boxes):,} objects, "
+                    f"{lost.sum():,} lie outside only {place} range, and could be neither learned nor found. "
+                    "Give the model and the data sets the same point_range."
+                )
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         rng = np.random.default_rng(np.random.randint(2**32, dtype=np.int64))
@@ -129,6 +178,13 @@ class DetectionDataset(Dataset, ABC):
         scene.points = scene.points[self.in_range(scene.points[:, :3])]
         inside = self.in_range(scene.boxes[:, :2])
         scene.boxes, scene.names = scene.boxes[inside], scene.names[inside]
+
+
+def _distance_outside(boxes: np.ndarray, point_range: Sequence[float]) -> np.ndarray:
+    """How far each centre is from the range, seen from above. It is infinite for a box wholly above or below it."""
+    low, high = np.reshape(point_range, (2, 3))
+    beyond = np.maximum(low - boxes[:, :3], boxes[:, :3] - high).clip(min=0)
+    return np.where(beyond[:, 2] > boxes[:, 5] / 2, np.inf, beyond[:, :2].max(axis=1))
 
 
 def _resample(points: np.ndarray, count: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Frames whose scans are files. Nothing is written beside them."""
 
+import contextlib
 import logging
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -11,10 +12,11 @@ import numpy as np
 from zerotrain.cache import locked_entry, write_whole
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.clouds import SUFFIXES, CloudReader, files_by_name
+from zerotrain.perception.datasets.held_out import refuse_shared
 from zerotrain.perception.datasets.kitti.camera import Camera
 from zerotrain.perception.datasets.kitti.dataset import DetectionDataset
 from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, places_in
-from zerotrain.perception.datasets.kitti.paste import ObjectBank, Paste
+from zerotrain.perception.datasets.kitti.paste import ObjectBank
 from zerotrain.perception.datasets.kitti.plain_labels import write_frame
 from zerotrain.perception.datasets.kitti.scene import Frame, Scene
 from zerotrain.perception.datasets.kitti.survey import Survey
@@ -23,6 +25,9 @@ from zerotrain.perception.ops.boxes import Detections
 logger = logging.getLogger(__name__)
 
 _BANK_VERSION = 2
+_SCANS_MEASURED = 8
+# The scales that lidars count intensity in, each after the most that is still taken for it.
+_FULL_SCALES = ((0, 0), (2, 1), (1000, 255), (np.inf, 65535))
 
 
 class ScanFiles(DetectionDataset):
@@ -30,6 +35,9 @@ class ScanFiles(DetectionDataset):
 
     `options` are those of `DetectionDataset`.
     """
+
+    # Whether these frames claim to be ones that the model does not train on.
+    held_out = False
 
     def __init__(
         self,
@@ -44,13 +52,6 @@ class ScanFiles(DetectionDataset):
         self.scans, self.frames, self.reader = list(scans), list(frames), reader
         self.roads = list(roads or [None] * len(scans))
         super().__init__(*options)
-        paste = self.augmentations.get("paste")
-        if isinstance(paste, Paste) and paste.on_road and (unknown := sum(road is None for road in self.roads)):
-            logger.warning(
-                "augmentations.paste.on_road is set, but %d of %d frames have no road plane in planes/. Objects that "
-                "are pasted into those keep their own height. Add the planes, or set on_road=False.",
-                *(unknown, len(self)),
-            )
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -72,6 +73,35 @@ class ScanFiles(DetectionDataset):
         objects, boxes, covered = self.annotations(index)
         places = places_in(objects.names[covered & self.in_range(boxes[:, :2])], self.classes)
         return {self.classes[place] for place in places if place >= 0}
+
+    def target_boxes(self) -> np.ndarray:
+        found = []
+        for objects, boxes, covered in map(self.annotations, range(len(self))):
+            found.append(boxes[covered & (places_in(objects.names, self.classes) >= 0)])
+        return np.concatenate(found)
+
+    def geometry_settings(self) -> dict[str, Any]:
+        settings = super().geometry_settings()
+        if cameras := [frame.camera for frame in self.frames if frame.camera is not None]:
+            # Scans that need no turn are the same with either setting.
+            settings["turn_scans"] = all(camera.has_usual_axes for camera in cameras)
+        return settings
+
+    def brightest(self) -> float:
+        """It is measured, since one `max_intensity` means different things for different lidars."""
+        usual = 0.0
+        for path in self.scans[:: -(-len(self) // _SCANS_MEASURED)]:
+            # With data.on_error="skip", a run gets past a bad scan.
+            with contextlib.suppress(InputError):
+                intensities = self.reader.read(path)[:, 3] * self.reader.max_intensity
+                if intensities.any():
+                    # Some lidars give a reflector many times their usual most.
+                    usual = max(usual, np.quantile(intensities[intensities != 0], 0.99))
+        return next(scale for most, scale in _FULL_SCALES if usual <= most) / self.reader.max_intensity
+
+    def check_held_out(self, training: Any) -> None:
+        if self.held_out and isinstance(training, ScanFiles) and not training.held_out:
+            refuse_shared(self.scans, training.scans)
 
     def survey(self, training: bool) -> str:
         return Survey(self, training).text()
@@ -113,7 +143,8 @@ def unlabelled(scans: Sequence[Path], cameras: Sequence[Camera | None], settings
     return data
 
 
-def split_of(settings: Mapping[str, Any]) -> tuple[Path, str, Sequence[str | int] | None]:
-    """The root, the split and the frames to predict on. The config's frames are never those of the test split."""
+def split_of(settings: Mapping[str, Any]) -> tuple[Path, str, Sequence[str | int] | None, bool]:
+    """The root, the split, the frames and `independent_frames`. The config's frames are never the test split's."""
     split = settings["split"]
-    return Path(settings["root"]).expanduser(), split, None if split == "test" else settings["frames"]
+    frames = None if split == "test" else settings["frames"]
+    return Path(settings["root"]).expanduser(), split, frames, settings["independent_frames"]

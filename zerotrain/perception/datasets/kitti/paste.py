@@ -9,6 +9,7 @@ from numpy.random import Generator
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.labels import TYPES, places_in
+from zerotrain.perception.datasets.kitti.road import fit_road
 from zerotrain.perception.datasets.kitti.scene import Scene
 from zerotrain.perception.ops.box_overlap import bev_iou
 
@@ -53,13 +54,20 @@ class Paste:
     top_up: bool = False
     """Count the objects that the scene already has towards `counts`."""
     on_road: bool = False
-    """Stand the objects on the scene's road, where its plane is known."""
-    skip_beyond_hard: bool = False
-    """Never draw an object that is too small, cut off or hidden in the image to have a difficulty."""
+    """Stand the objects on the scene's road."""
+    fit_road: bool = True
+    """Where the road's plane is not given, find it in the scan. Otherwise the objects keep their own height there."""
+    skip_beyond_hard: bool = True
+    """An object that is too small, cut off or hidden in the image to have a difficulty is never drawn."""
     drop_both: bool = False
     """Where two drawn objects of one type overlap, paste neither. Otherwise the first is pasted."""
 
     def __post_init__(self) -> None:
+        if not self.skip_beyond_hard:
+            raise InputError(
+                "augmentations.paste.skip_beyond_hard cannot be False: objects that have no difficulty are never "
+                "pasted, as in the published recipes. Remove the key."
+            )
         for name, count in self.counts.items():
             if not isinstance(name, str) or not isinstance(count, int):
                 raise InputError(
@@ -69,7 +77,7 @@ class Paste:
     def stock(self, bank: ObjectBank) -> None:
         """Give it the objects to draw from."""
         self._bank = bank
-        usable = (np.diff(bank.starts) >= self.min_points) & ~(bank.beyond_hard & self.skip_beyond_hard)
+        usable = (np.diff(bank.starts) >= self.min_points) & ~bank.beyond_hard
         self._choices = {}
         for name, count in self.counts.items():
             members = places_in(bank.names, [name]) == 0
@@ -97,14 +105,15 @@ class Paste:
         if self.drop_both:
             types = places_in(bank.names[drawn], list(self.counts))
             blocked |= (overlaps & (types[:, None] == types) & ~np.eye(len(drawn), dtype=bool)).any(axis=1)
+        road = self._road_of(scene)
         for row, index in enumerate(drawn):
             if blocked[row]:
                 continue
             blocked[row + 1 :] |= overlaps[row, row + 1 :]
             clouds.append(bank.points[bank.starts[index] : bank.starts[index + 1]].copy())
-            if self.on_road and scene.road is not None:
+            if road is not None:
                 x, y, z, _, _, height, _ = boxes[row]
-                lift = scene.road @ [x, y, 1] - (z - height / 2)
+                lift = road @ [x, y, 1] - (z - height / 2)
                 boxes[row, 2] += lift
                 clouds[-1][:, 2] += lift
 
@@ -112,3 +121,10 @@ class Paste:
         scene.points = np.concatenate([*clouds, scene.points[~covered]])
         scene.boxes = np.concatenate([scene.boxes, boxes[~blocked]])
         scene.names = np.concatenate([scene.names, bank.names[drawn[~blocked]]])
+
+    def _road_of(self, scene: Scene) -> np.ndarray | None:
+        if not self.on_road:
+            return None
+        if scene.road is None and self.fit_road:
+            return fit_road(scene.points)
+        return scene.road

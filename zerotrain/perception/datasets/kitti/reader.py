@@ -15,7 +15,8 @@ from zerotrain.perception.datasets.kitti.labels import Objects, read_objects
 from zerotrain.perception.datasets.kitti.paste import ObjectBank
 from zerotrain.perception.datasets.kitti.rig import read_cameras
 from zerotrain.perception.datasets.kitti.scene import Frame
-from zerotrain.perception.datasets.kitti.splits import scans_of_split
+from zerotrain.perception.datasets.kitti.splits import alternate, hold_none_out, scans_of_split
+from zerotrain.phrases import many, some
 from zerotrain.signatures import with_defaults
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,9 @@ class Kitti(ScanFiles):
     With `camera_view`, scans are cut to the camera's view, which is where KITTI's labels are. With `turn_scans`, those
     of a lidar with other axes are turned to KITTI's. Every frame's files are checked when it is built, so that a bad
     one stops a run before it trains.
+
+    KITTI numbers its frames in a shuffled order, so only the lists in ImageSets/ can keep a drive out of validation.
+    With `independent_frames` and no lists, train and val each take every second frame.
     """
 
     def __init__(
@@ -45,9 +49,11 @@ class Kitti(ScanFiles):
         image_size: Sequence[int] | None = None,
         columns: int = 4,
         max_intensity: float = 1.0,
+        independent_frames: bool = False,
     ) -> None:
         self.labelled = split != "test"
-        scans = _scans_of(Path(root).expanduser(), split, frames)
+        scans = _scans_of(Path(root).expanduser(), split, frames, independent_frames)
+        self.held_out = split == "val" and frames is None
         self.folder = scans[0].parents[1]
         cameras = read_cameras(self.folder, [path.stem for path in scans], image_size, camera_view, turn_scans)
         found, roads = [], []
@@ -89,7 +95,7 @@ class Kitti(ScanFiles):
         return self.folder / kind / f"{scan.stem}.txt"
 
 
-def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None) -> list[Path]:
+def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None, independent: bool = False) -> list[Path]:
     folder = root / ("testing" if split == "test" else "training")
     if not (folder / "velodyne").is_dir():
         raise InputError(
@@ -97,4 +103,17 @@ def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None) -> lis
             f"{folder.name}/ with velodyne/, calib/ and, for training, label_2/. "
             f"Point --data-root at the folder that holds {folder.name}/."
         )
-    return scans_of_split(root, folder / "velodyne", split, frames)
+    scans = scans_of_split(root, folder / "velodyne", split, frames, alternate if independent else hold_none_out)
+    if split == "test" and frames is None and not (root / "ImageSets" / "test.txt").exists():
+        _refuse_partial(folder, scans)
+    return scans
+
+
+def _refuse_partial(folder: Path, scans: Sequence[Path]) -> None:
+    """The calibrations are a small download of their own, so they show which frames there should be."""
+    present = {path.stem for path in scans}
+    if absent := sorted(path.stem for path in folder.glob("calib/[!.]*.txt") if path.stem not in present):
+        raise InputError(
+            f"{folder} has a calibration but no scan for {many(len(absent), 'frame')}: {some(absent, 5)}. A submission "
+            f"needs the whole test split. Unpack the scans again, or give {folder / 'velodyne'} to predict on these."
+        )

@@ -1,7 +1,7 @@
 """Which frames belong to a split."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from zerotrain.errors import InputError
@@ -10,47 +10,87 @@ from zerotrain.perception.datasets.kitti.text import read_lines
 
 logger = logging.getLogger(__name__)
 
-_FIXED = {"train": slice(0, None, 2), "val": slice(1, None, 2), "trainval": slice(None), "test": slice(None)}
+# From the frames' names, those for training and those for validation.
+Divide = Callable[[list[str]], tuple[list[str], list[str]]]
+
+_USUAL = ("train", "val", "trainval", "test")
 _LAYOUT = "one frame's name per line, such as 000007"
 
 
+def alternate(names: list[str]) -> tuple[list[str], list[str]]:
+    return names[::2], names[1::2]
+
+
+def hold_none_out(names: list[str]) -> tuple[list[str], list[str]]:
+    return names, []
+
+
 def scans_of_split(
-    root: Path, folder: Path, split: str, frames: Sequence[str | int] | None, unlisted: Iterable[str] | None = None
+    root: Path,
+    folder: Path,
+    split: str,
+    frames: Sequence[str | int] | None,
+    divide: Divide,
+    unlisted: Iterable[str] | None = None,
 ) -> list[Path]:
     """The scans in `folder` that `frames` names, or else that root/ImageSets/ lists for the split.
 
-    Where there is no list, a fixed split is made of the frames in `unlisted`, which by default are all of them.
+    Where there is no list, the split is made of the frames in `unlisted`, which by default are all of them.
     """
-    scans, listing = files_by_name(folder), root / "ImageSets" / f"{split}.txt"
+    scans = files_by_name(folder)
+    listing = root / "ImageSets" / f"{split}.txt"
     if frames is not None:
         paths = _named(scans, map(str, frames), folder, "`frames`")
     # Beside a user's own lists, a made-up train or val split could share frames with them.
-    elif split not in _FIXED or listing.exists() or (split != "test" and any(listing.parent.glob("*.txt"))):
-        paths = _named(scans, (" ".join(line.fields) for line in read_lines(listing, _LAYOUT)), folder, str(listing))
+    elif split not in _USUAL or listing.exists() or (split != "test" and any(listing.parent.glob("*.txt"))):
+        paths = _named(scans, read_listing(listing), folder, str(listing))
     else:
-        every = list(scans if unlisted is None else unlisted)
-        paths = [scans[name] for name in every[_FIXED[split]]]
-        if len(paths) < len(every):
-            logger.warning(
-                "There is no %s, so a fixed split is used: %r is every second frame, %d of %d. Frames of one drive "
-                "fall on both sides, so scores are higher than on other drives.",
-                *(listing, split, len(paths), len(every)),
-            )
+        names = list(scans if unlisted is None else unlisted)
+        if names and split in ("train", "val"):
+            names = _part_of(names, split, divide, listing)
+        paths = [scans[name] for name in names]
     if not paths:
         raise InputError(f"The split {split!r} of {root} has no frames. Check {folder.name}/, ImageSets/ and `frames`.")
     return paths
 
 
-def _named(scans: Mapping[str, Path], names: Iterable[str], folder: Path, source: str) -> list[Path]:
+def read_listing(path: Path) -> list[str]:
+    return [" ".join(line.fields) for line in read_lines(path, _LAYOUT)]
+
+
+def by_any_name(files: Mapping[str, Path]) -> Callable[[str], Path | None]:
     """A name may have its file's suffix, and a number may have lost its leading zeros, as it does in a spreadsheet."""
-    known = {name.lstrip("0"): path for name, path in scans.items() if name.isdecimal()}
-    known |= {path.name: path for path in scans.values()} | dict(scans)
+    known = {name.lstrip("0"): path for name, path in files.items() if name.isdecimal()}
+    known |= {path.name: path for path in files.values()} | dict(files)
+    return lambda name: known.get(name) or (known.get(name.lstrip("0")) if name.isdecimal() else None)
+
+
+def _named(scans: Mapping[str, Path], names: Iterable[str], folder: Path, source: str) -> list[Path]:
+    find = by_any_name(scans)
     paths = []
     for name in names:
-        if not (path := known.get(name) or (known.get(name.lstrip("0")) if name.isdecimal() else None)):
+        if not (path := find(name)):
             raise InputError(
                 f"{source} names the frame {name!r}, but {folder} has no scan of that name that ends in "
                 f"{', '.join(SUFFIXES)}. Expected {_LAYOUT}."
             )
         paths.append(path)
     return paths
+
+
+def _part_of(names: list[str], split: str, divide: Divide, listing: Path) -> list[str]:
+    training, validation = divide(names)
+    if split == "val" and not validation:
+        raise InputError(
+            f"There is no {listing}, and the {len(names):,} frames cannot be divided so that validation has no "
+            "neighbours of training frames, which would flatter the score. Write train.txt and val.txt there, with "
+            "each recording on one side, or name the `frames`. If no two frames show the same scene, set "
+            "independent_frames=True in data.train and data.val."
+        )
+    part = training if split == "train" else validation
+    if len(part) < len(names):
+        logger.info(
+            "There is no %s, so %r has %d of the %d frames, from %s to %s.",
+            *(listing, split, len(part), len(names), part[0], part[-1]),
+        )
+    return part

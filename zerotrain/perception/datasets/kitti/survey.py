@@ -89,7 +89,7 @@ class Survey:
         return f"{start} inside {self._range()}, {self.verdict}. Their centres span {_span(covered_boxes[:, :3])}."
 
     def _range(self) -> str:
-        return f"point_range={[*self.data.low.tolist(), *self.data.high.tolist()]}"
+        return f"point_range={self.data.point_range}"
 
 
 def _describe(name: str, boxes: np.ndarray) -> str:

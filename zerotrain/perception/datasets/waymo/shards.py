@@ -20,7 +20,8 @@ SHARD_NAME = re.compile(r"[^.].*\.tfrecords?(-\d+-of-(?P<total>\d+))?")
 class WaymoScenes:
     """The scenes in ROOT/RECORDS/SPLIT, in the order of the shards' names. Each is read when it is asked for.
 
-    With `anywhere`, `root` may also be one shard or a folder of them, whatever their split.
+    With `anywhere`, `root` may also be one shard or a folder of them, whatever their split. `is_whole` says that no
+    shard of the split is missing.
     """
 
     def __init__(
@@ -29,7 +30,12 @@ class WaymoScenes:
         if records not in DECODERS:
             raise InputError(f"records={records!r} is no kind of Waymo record. Use one of: {', '.join(DECODERS)}.")
         self.records = records
-        self.index = RecordIndex(_find_shards(Path(root).expanduser().absolute(), split, records, anywhere))
+        shards = _find_shards(Path(root).expanduser().absolute(), split, records, anywhere)
+        total = max(map(_shards_in_split, shards))
+        self.is_whole = len(shards) >= total
+        if not self.is_whole:
+            logger.warning("%s: using %d of the split's %d shards.", shards[0].parent, len(shards), total)
+        self.index = RecordIndex(shards)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -46,6 +52,12 @@ class WaymoScenes:
             ) from None
 
 
+def _shards_in_split(shard: Path) -> int:
+    """It is 0 if the name does not say."""
+    match = SHARD_NAME.fullmatch(shard.name)
+    return int(match["total"] or 0) if match else 0
+
+
 def _find_shards(root: Path, split: str, records: str, anywhere: bool) -> list[Path]:
     if anywhere and root.is_file():
         return [root]
@@ -53,9 +65,6 @@ def _find_shards(root: Path, split: str, records: str, anywhere: bool) -> list[P
         names = sorted(path.name for path in folder.glob("*"))
         shards = [match for name in names if (match := SHARD_NAME.fullmatch(name))]
         if shards:
-            total = int(shards[0]["total"] or 0)
-            if len(shards) < total:
-                logger.warning("%s holds %d of the split's %d shards.", folder, len(shards), total)
             return [folder / match.string for match in shards]
     present = sorted(str(path.relative_to(root)) for kind in DECODERS for path in root.glob(f"{kind}/*/"))
     raise InputError(

@@ -1,21 +1,31 @@
 """Scoring result files against label files."""
 
+import contextlib
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.kitti.labels import DONT_CARE, TYPES, read_objects
+from zerotrain.perception.datasets.kitti.labels import DONT_CARE, TYPES, Objects, read_objects
 from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
+from zerotrain.perception.datasets.kitti.splits import by_any_name, read_listing
 from zerotrain.perception.metrics.kitti.protocol import MIN_IOU, average_precisions
+from zerotrain.phrases import some
 
 logger = logging.getLogger(__name__)
 
 
 def score_folders(
-    label_dir: str | Path, result_dir: str | Path, min_iou: Mapping[str, float] | None = None, has_camera: bool = True
+    label_dir: str | Path,
+    result_dir: str | Path,
+    min_iou: Mapping[str, float] | None = None,
+    has_camera: bool = True,
+    listing: str | Path | None = None,
 ) -> dict[str, float]:
-    """Percentages under keys like `Car/3d/moderate/R40`, over the frames that have a result file.
+    """Percentages under keys like `Car/3d/moderate/R40`, over a whole split. A frame with no result file is empty.
+
+    The split is that of the file `listing`. With none, it is the shortest list in the labels' ImageSets/ that has every
+    result's frame, or else all the labels.
 
     It scores KITTI's three classes, those that the results name, and the labels' types that KITTI does not have.
     Without `has_camera`, the files hold boxes in the lidar's frame, and each class in them is scored.
@@ -26,15 +36,21 @@ def score_folders(
             f"{results[unlabelled[0]]} has no label file of the same name in {label_dir} "
             f"({len(unlabelled)} of {len(results)} result files have none). Give the labels of the same split."
         )
-    if len(results) < len(labels):
+    listing = Path(listing) if listing else _shortest_listing(Path(label_dir), labels, results.keys())
+    if listing:
+        labels = _listed(labels, listing)
+        logger.info("Scoring the %d frames of %s.", len(labels), listing)
+    if absent := labels.keys() - results.keys():
         logger.warning(
-            "Scoring the %d frames that have a result file, of %d labelled. A frame with no detection needs an empty "
-            "file, or its objects do not count as missed.",
-            len(results),
-            len(labels),
+            "%d of the %d frames have no result file, and count as having no detection: %s. To score another split, "
+            "give its list with --frames.",
+            *(len(absent), len(labels), some(sorted(absent), 5)),
         )
     read = read_objects if has_camera else read_boxes
-    frames = [(read(labels[name]), read(path, scored=True)) for name, path in results.items()]
+    frames = []
+    for name, path in labels.items():
+        detections = read(results[name], scored=True) if name in results else Objects.of([], [])
+        frames.append((read(path), detections))
     labelled, found = ({name for each in side for name in each.names.tolist()} for side in zip(*frames, strict=True))
     classes = {name.lower(): name for name in MIN_IOU if has_camera}
     for name in sorted(labelled - set(TYPES if has_camera else ())) + sorted(found - {DONT_CARE}):
@@ -42,6 +58,34 @@ def score_folders(
     if not classes:
         raise InputError(f"No file of {label_dir} or {result_dir} holds an object, so there is nothing to score.")
     return average_precisions(frames, list(classes.values()), min_iou, has_camera)
+
+
+def _shortest_listing(label_dir: Path, labels: Mapping[str, Path], scored: Collection[str]) -> Path | None:
+    """KITTI keeps the labels of train and val in one folder, so only a list tells which of them the results are for."""
+    lengths = {}
+    for root in label_dir.absolute().parents[:2]:
+        for listing in sorted(root.glob("ImageSets/[!.]*.txt")):
+            # KITTI's test frames have the names of labelled ones.
+            if listing.stem == "test" and root != label_dir.absolute().parent:
+                continue
+            with contextlib.suppress(InputError):
+                listed = _listed(labels, listing)
+                if listed.keys() >= set(scored):
+                    lengths[listing] = len(listed)
+    return min(lengths, key=lengths.__getitem__, default=None)
+
+
+def _listed(labels: Mapping[str, Path], listing: Path) -> dict[str, Path]:
+    find = by_any_name(labels)
+    listed = {}
+    for name in read_listing(listing):
+        # A list may give the suffix of a frame's scan.
+        if not (path := find(name) or find(Path(name).stem)):
+            raise InputError(f"{listing} names the frame {name!r}, which has no label file. Give that split's labels.")
+        listed[path.stem] = path
+    if not listed:
+        raise InputError(f"{listing} names no frame. Expected one frame's name per line.")
+    return listed
 
 
 def _frame_files(folder: Path, kind: str) -> dict[str, Path]:

@@ -16,7 +16,14 @@ from zerotrain.perception.datasets.waymo import ObjectType
 from zerotrain.perception.metrics.motion.drawing import draw_scenes
 from zerotrain.perception.metrics.motion.forecast import forecasts_by_scene
 from zerotrain.perception.metrics.motion.scoring import HORIZONS, OUTCOME, mean_average_precision, score
-from zerotrain.perception.metrics.motion.submission import Track, header, in_the_world, write_submission
+from zerotrain.perception.metrics.motion.submission import (
+    FORECASTS,
+    Track,
+    header,
+    in_the_world,
+    write_forecasts,
+    write_submission,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +34,7 @@ class Record(NamedTuple):
     outcomes: np.ndarray
     scene_id: str = ""
     tracks: list[Track] | None = None
+    of_whole_split: bool = True
 
 
 class MotionMetrics:
@@ -47,15 +55,23 @@ class MotionMetrics:
             return list(map(Record, outcomes))
         ids, poses = batch["track_id"], batch["pose"]
         tracks = [[in_the_world(one, ids[one.row], poses[one.row]) for one in scene] for scene in scenes]
-        return list(map(Record, outcomes, batch["scene_id"], tracks))
+        whole = batch.get("whole_split", True)
+        return [Record(*scene, whole) for scene in zip(outcomes, batch["scene_id"], tracks, strict=True)]
 
     def write(self, records: Sequence[Record], folder: Path) -> None:
-        """Write submission.binproto, and the archive of it that the server takes."""
+        """Write submission.binproto and the archive that the server takes, or for a part of a split only forecasts."""
         if any(record.tracks is None for record in records):
             raise InputError(
                 "A submission needs each agent's `track_id` and `pose` in the batch, as waymo_motion gives."
             )
-        write_submission([(record.scene_id, record.tracks or []) for record in records], self.submission, folder)
+        scenes = [(record.scene_id, record.tracks or []) for record in records]
+        if all(record.of_whole_split for record in records):
+            write_submission(scenes, self.submission, folder)
+        else:
+            write_forecasts(scenes, self.submission, folder / FORECASTS)
+            logger.warning(
+                "Shards of the split are missing, so there is no submission. %s has the forecasts.", FORECASTS
+            )
 
     def compute(self, records: Sequence[Record]) -> dict[str, float]:
         outcomes = _join([record.outcomes for record in records])

@@ -16,6 +16,7 @@ from zerotrain.perception.metrics.motion.forecast import Forecast
 logger = logging.getLogger(__name__)
 
 FILE = "submission.binproto"
+FORECASTS = "forecasts.binproto"
 # Every half second, from 0.5 s on.
 _STEPS = slice(4, None, 5)
 _MOTION_PREDICTION = 1
@@ -49,7 +50,7 @@ def header(details: Mapping[str, Any]) -> Any:
         raise InputError(f"evaluation.metric.submission: {' '.join(str(error).split())}") from None
 
 
-def write_submission(scenes: Iterable[tuple[str, Sequence[Track]]], details: Mapping[str, Any], folder: Path) -> None:
+def write_forecasts(scenes: Iterable[tuple[str, Sequence[Track]]], details: Mapping[str, Any], file: Path) -> None:
     submission = header(details)
     for name, tracks in scenes:
         predictions = submission.scenario_predictions.add(scenario_id=name).single_predictions
@@ -63,7 +64,11 @@ def write_submission(scenes: Iterable[tuple[str, Sequence[Track]]], details: Map
             for path, score in zip(track.paths, track.scores.tolist(), strict=True):
                 trajectory = {"center_x": path[:, 0].tolist(), "center_y": path[:, 1].tolist()}
                 prediction.trajectories.add(trajectory=trajectory, confidence=score)
-    (folder / FILE).write_bytes(submission.SerializeToString())
+    file.write_bytes(submission.SerializeToString())
+
+
+def write_submission(scenes: Iterable[tuple[str, Sequence[Track]]], details: Mapping[str, Any], folder: Path) -> None:
+    write_forecasts(scenes, details, folder / FILE)
     with tarfile.open(folder / "submission.tar.gz", "w:gz", compresslevel=1) as archive:
         archive.add(folder / FILE, FILE)
     if missing := [key for key in _REQUIRED if not details.get(key)]:
