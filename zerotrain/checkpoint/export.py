@@ -2,13 +2,14 @@
 
 import functools
 import json
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
 
 from zerotrain.checkpoint.manifest import read_manifest
 from zerotrain.checkpoint.snapshot import MASK, WEIGHT
-from zerotrain.checkpoint.sources import CLASSES, CheckpointSource, masks_file
+from zerotrain.checkpoint.sources import CLASSES, GEOMETRY, NOTES, CheckpointSource, masks_file
 from zerotrain.checkpoint.store import EMA_WEIGHTS, WEIGHTS, checkpoint_path
 from zerotrain.checkpoint.tensor_file import Pending, write_tensors
 from zerotrain.config.patterns import uncompiled
@@ -38,9 +39,11 @@ def export_weights(source: CheckpointSource, out: Path) -> None:
         for name in map(uncompiled, source.manifest.entries)
         if source.has(name, MASK)
     }
+    records = {CLASSES: source.classes, GEOMETRY: source.geometry}
+    metadata = {key: json.dumps(value) for key, value in records.items() if value}
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        _write(out, {name: _pending(source, name, WEIGHT) for name in source.shapes}, source.classes)
+        _write(out, {name: _pending(source, name, WEIGHT) for name in source.shapes}, metadata)
         if masks:
             _write(masks_file(out), masks)
         else:
@@ -56,13 +59,16 @@ def _pending(source: CheckpointSource, name: str, kind: str) -> Pending:
     return Pending(dtype, source.shapes[name], lambda: whole().to(dtype))
 
 
-def _write(path: Path, tensors: dict[str, Pending], classes: list[str] | None = None) -> None:
+def _write(path: Path, tensors: dict[str, Pending], metadata: dict[str, str] | None = None) -> None:
     partial = path.with_name(path.name + ".partial")
     try:
         if path.suffix == ".safetensors":
-            write_tensors(partial, tensors, {CLASSES: json.dumps(classes)} if classes else None)
+            write_tensors(partial, tensors, metadata)
         else:
-            whole = dict(extra_state.unpack(name, pending.produce()) for name, pending in tensors.items())
+            whole = OrderedDict(extra_state.unpack(name, pending.produce()) for name, pending in tensors.items())
+            if metadata:
+                # A key beside the tensors would fail a strict `load_state_dict`.
+                vars(whole)["_metadata"] = {NOTES: metadata}
             try:
                 torch.save(whole, partial)
             except KeyError as error:  # torch 2.5 has uint16, uint32 and uint64, but cannot save them.

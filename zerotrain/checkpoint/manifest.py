@@ -3,12 +3,13 @@
 import dataclasses
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.tensor_file import file_checksum, sync_to_disk
 from zerotrain.errors import InputError
@@ -40,6 +41,7 @@ class Manifest:
     random: dict[str, Any]
     hooks: dict[str, Any]
     config: dict[str, Any]
+    geometry: Geometry = field(default_factory=dict)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.hook_state import HOOK_FILES
 from zerotrain.checkpoint.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest, write_manifest
 from zerotrain.checkpoint.peers import cannot_write, together
@@ -31,6 +32,7 @@ class Contents(NamedTuple):
     config: dict[str, Any]
     hooks: dict[str, Any]
     hook_tensors: dict[str, torch.Tensor]
+    geometry: Geometry | None = None
 
 
 class _Written(NamedTuple):
@@ -174,6 +176,7 @@ def _describe(snapshot: Snapshot, written: list[_Written], contents: Contents) -
         random={"seed": contents.config["train"]["seed"], "step": contents.progress["step"]} if of_trainer else {},
         hooks=contents.hooks,
         config=contents.config,
+        geometry=contents.geometry or {},
         **dataclasses.asdict(snapshot.counters),
     )
 

@@ -1,5 +1,6 @@
 """Reads runs of tensors by name, from a checkpoint or from anyone's weights."""
 
+import contextlib
 import copy
 import json
 import math
@@ -10,15 +11,20 @@ from typing import Any, Self
 
 import torch
 
+from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.config.patterns import uncompiled
 from zerotrain.errors import InputError
+from zerotrain.weights import float8
 from zerotrain.weights.files import open_tensors
 from zerotrain.weights.stored import SafetensorsFile, Stored, Tensors
 
-# The key in an exported file's metadata.
+# The keys in an exported file's metadata, whose values are JSON.
 CLASSES = "zerotrain.classes"
+GEOMETRY = "zerotrain.geometry"
+# In a torch file, the metadata stand under this name among the state dict's notes on its modules.
+NOTES = "zerotrain"
 
 
 def masks_file(weights: Path) -> Path:
@@ -27,12 +33,13 @@ def masks_file(weights: Path) -> Path:
 
 
 class Source(ABC):
-    """`keys` are what each name is stored under, and `classes` are those that the model has learned, if it is known."""
+    """`keys` are what each name is stored under. `classes` and `geometry` are those of training, where known."""
 
     path: Path
     shapes: dict[str, tuple[int, ...]]
     keys: dict[str, str]
     classes: list[str] | None
+    geometry: Geometry
 
     def renamed(self, old_names: Mapping[str, str]) -> Self:
         """Only these tensors, under their new names."""
@@ -61,6 +68,7 @@ class CheckpointSource(Source):
         self.keys = {uncompiled(other): name for name, e in manifest.entries.items() for other in (name, *e["aliases"])}
         self.shapes = {other: tuple(manifest.entries[name]["shape"]) for other, name in self.keys.items()}
         self.classes = manifest.progress.get("classes")
+        self.geometry = manifest.geometry
         self._files: dict[str, SafetensorsFile] = {}
         self._pieces: dict[str, list[tuple[str, int, int]]] = {}
         for file, record in manifest.files.items():
@@ -120,12 +128,15 @@ class CheckpointSource(Source):
 class FileSource(Source):
     """Plain weights, and the masks beside them if there are any. `open_tensors` says what is `wanted`."""
 
+    _tensors: Tensors
+
     def __init__(self, path: Path, wanted: Collection[str] = ()) -> None:
         self.path = path
         self._take(open_tensors(path, wanted))
         has_masks = path.is_file() and masks_file(path).exists()
         self._masks = SafetensorsFile(masks_file(path)).tensors() if has_masks else Tensors({})
-        self.classes = json.loads(self._tensors.beside.get(CLASSES, "null"))
+        self.classes = self._recorded(CLASSES, list)
+        self.geometry = self._recorded(GEOMETRY, dict) or {}
 
     def convert(self, conversion: Callable[[Any, Any], Mapping[str, torch.Tensor] | None]) -> None:
         plain = {name.removeprefix("module."): self._tensors.stored[key] for name, key in self.keys.items()}
@@ -136,11 +147,25 @@ class FileSource(Source):
         if converted is not None:
             self._take(Tensors({name: Stored.of(tensor) for name, tensor in converted.items()}))
 
+    def apply_scales(self, own: Collection[str]) -> None:
+        """Multiply float8 weights by their scales, but for the scales that are among the model's `own` names."""
+        self._tensors, self.keys = float8.with_scales(self._tensors, self.keys, own, self.path)
+        self.shapes = {name: self.shapes[name] for name in self.keys}
+
     def has(self, name: str, kind: str) -> bool:
         return name in self.keys and (kind == WEIGHT or (kind == MASK and self.keys[name] in self._masks))
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
         return (self._masks if kind == MASK else self._tensors)[self.keys[name]].reshape(-1)[start:stop]
+
+    def _recorded(self, key: str, kind: type) -> Any:
+        metadata = (self._tensors.versions or {}).get(NOTES, self._tensors.beside)
+        if key not in metadata:
+            return None
+        with contextlib.suppress(TypeError, ValueError):
+            if isinstance(value := json.loads(metadata[key]), kind):
+                return value
+        raise InputError(f"{self.path}: its record {key} is garbled. Export the weights again.")
 
     def _take(self, tensors: Tensors) -> None:
         self._tensors, self.keys = tensors, {uncompiled(key): key for key in tensors}

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from zerotrain.checkpoint import store
+from zerotrain.checkpoint import geometry, store
 from zerotrain.checkpoint.hook_state import split_tensors
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.engines.loading import load_checkpoint
@@ -21,7 +21,7 @@ def save(state: State, path: Path, extra: Any) -> None:
     ]
     tensors: dict[str, torch.Tensor] = {}
     own = {key: split_tensors(value, tensors, key) for key, value in {"extra": extra, "groups": changed}.items()}
-    save_checkpoint(path, state.to_save(), Contents({}, {}, own, tensors))
+    save_checkpoint(path, state.to_save(), Contents({}, {}, own, tensors, geometry.record(state.model)))
 
 
 def load(state: State, path: Path) -> Any:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 class Model(Protocol):
-    """A `torch.nn.Module` that returns its loss. It may also follow the five protocols below."""
+    """A `torch.nn.Module` that returns its loss. It may also follow the protocols from here to `Metric`."""
 
     def forward(self, batch: Any, /) -> "Tensor | Mapping[str, Any]":
         """The loss, or a dict. Its independent entries whose key contains "loss" are summed, and all are logged."""
@@ -41,6 +41,20 @@ class ConvertsWeights(Protocol):
 
         `beside` is what else the file holds. The model's own parameters may be sharded, and must not be read.
         """
+
+
+class HasGeometry(Protocol):
+    """A model or a data set with settings that trained weights rest on, though no tensor's shape shows them."""
+
+    def geometry_settings(self) -> Mapping[str, Any]:
+        """Numbers, text, arrays, lists and dicts, by the names of the constructor's arguments. Weights record them."""
+
+
+class KnowsForeignGeometry(Protocol):
+    """A model that knows what another implementation's weights were trained with."""
+
+    def geometry_of_weights(self, names: Sequence[str], /) -> Mapping[str, Mapping[str, Any]] | None:
+        """The settings under "model" and "data" for a file that records none and has these tensors, or None."""
 
 
 class Predicts(Protocol):

@@ -17,6 +17,7 @@ from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import guard, watchdog
+from zerotrain.training import agreement
 from zerotrain.training.evaluation import Evaluator, Pictures
 from zerotrain.training.job import build_engine, build_seeded, classes_of, ready
 from zerotrain.training.prediction import Predictor
@@ -30,7 +31,8 @@ def evaluate(config: Config, weights: Weights, results: Path | None, draw: Path 
     evaluator = Evaluator(config)
     if any(has(part.dataset, "use_classes") for part in evaluator.sets):
         evaluator.use_classes(source.classes or _classes_of_training(config))
-    with _loaded(config, source, weights.choice, evaluator.sets[0].dataset) as engine:
+    datasets = {part.key: part.dataset for part in evaluator.sets}
+    with _loaded(config, source, weights.choice, datasets) as engine:
         return evaluator.run(engine, results, Pictures(draw) if draw else None, bar=True)
 
 
@@ -39,7 +41,7 @@ def predict(config: Config, weights: Weights, inputs: Any, out: Path, draw: bool
     predictor = Predictor(config, inputs, out, draw)
     if has(predictor.dataset, "use_classes"):
         ready(predictor.dataset, predictor.key, source.classes or _classes_of_training(config))
-    with _loaded(config, source, weights.choice, predictor.dataset) as engine:
+    with _loaded(config, source, weights.choice, {predictor.origin: predictor.dataset}) as engine:
         predictor.run(engine)
 
 
@@ -62,11 +64,12 @@ def _classes_of_training(config: Config) -> list[str] | None:
 
 
 @contextlib.contextmanager
-def _loaded(config: Config, source: Source, choice: Choice, dataset: Any) -> Iterator[Engine]:
+def _loaded(config: Config, source: Source, choice: Choice, datasets: dict[str, Any]) -> Iterator[Engine]:
     # What is excluded, or left out of checkpoints, keeps the values that the model is built with.
     if isinstance(model := config.model, nn.Module) and not (choice.exclude or hasattr(model, "not_in_checkpoints")):
         reuse.take_back(model)
-    with contextlib.closing(build_engine(config, not choice.exclude, dataset)) as engine:
+    with contextlib.closing(build_engine(config, not choice.exclude, next(iter(datasets.values())))) as engine:
+        agreement.for_inference(config, engine.model, datasets, source)
         load_weights(engine.state, source, True, choice)
         with watchdog.watching(config.engine.timeout, ()), guard.plainly():
             yield engine

@@ -17,6 +17,7 @@ from zerotrain.data.iterable import differs_between_ranks
 from zerotrain.data.source import Split
 from zerotrain.engines.engine import Engine
 from zerotrain.errors import InputError
+from zerotrain.protocols import has
 from zerotrain.runtime import devices, guard, ranks, seeds
 from zerotrain.training.job import build_seeded
 
@@ -34,7 +35,11 @@ class Collected(NamedTuple):
 
 class Inference:
     def __init__(self, config: Config, dataset: Any, key: str) -> None:
-        self.config, self.dataset, self.key = config, dataset, key
+        if has(dataset, "for_evaluation"):
+            dataset = dataset.for_evaluation()
+        self.config = config
+        self.dataset = dataset
+        self.key = key
         self.length = None if is_stream(dataset) else len(dataset)
         per_rank = config.data.batch_size_per_rank or (config.data.batch_size or 1) // ranks.size()
         self.training_size = max(1, per_rank // config.engine.accumulate)

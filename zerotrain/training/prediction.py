@@ -12,6 +12,7 @@ import torch
 from zerotrain.config.building import add_import_paths, check_spec, locate
 from zerotrain.config.data import val_split
 from zerotrain.config.schema import Config
+from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.data.batches import self_contained
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.engine import Engine
@@ -35,7 +36,12 @@ class Predictor(Inference):
     """The inputs' data set writes the results if it can, or else the metric. Failing both, the output is saved."""
 
     def __init__(self, config: Config, inputs: Any, out: Path, draw: bool) -> None:
-        dataset = _read_as_the_config_does(config, Path(inputs)) if isinstance(inputs, str | Path) else inputs
+        dataset = inputs
+        # Where the data set's settings come from.
+        self.origin = "inputs"
+        if isinstance(inputs, str | Path):
+            dataset = _read_as_the_config_does(config, Path(inputs))
+            self.origin = _reader_key(config)
         super().__init__(config, ready(dataset, _KEY), _KEY)
         self.out, self.draw, self.metric = out, draw, build_metric(config)
         self._by_dataset = has(self.dataset, "write_results")
@@ -68,10 +74,16 @@ class Predictor(Inference):
         return self_contained(_by_sample(output, len(micro_batch.samples)))
 
 
+def _reader_key(config: Config) -> str:
+    name = next(iter(config.data.val_sets), None)
+    return "data.train" if name is None else f"data.{val_split(name)}"
+
+
 def _read_as_the_config_does(config: Config, path: Path) -> Any:
     """With the class and the settings of the first validation set, or else of data.train."""
     name, spec = next(iter(config.data.val_sets.items()), (None, config.data.train))
-    key = "data.train" if name is None else f"data.{val_split(name)}"
+    spec = with_models_tokenizer(spec, config.model)
+    key = _reader_key(config)
     split = None if (path := path.expanduser()).exists() else str(path)
     if split not in (None, *_SPLITS):
         raise InputError(f'{path} does not exist. Give a file, a folder, or "test" or "val" for a split of {key}.')

@@ -27,6 +27,8 @@ class Progress:
     keeps_old_recipe: bool = False
     # The names of the labels, if data.train has them.
     classes: list[str] | None = None
+    # The run's model and data sets were checked against each other when it began, so they must go on agreeing.
+    checks_agreement: bool = False
 
     def fit_to(self, samples: int) -> None:
         """On a data set of another size, go on in the same epoch."""

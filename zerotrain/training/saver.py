@@ -10,6 +10,7 @@ from typing import NamedTuple
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.background import BackgroundWriter
 from zerotrain.checkpoint.export import export_run
+from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.config.resolving import to_json
 from zerotrain.errors import InputError, TrainingError
@@ -35,6 +36,7 @@ class Saver:
         # The newest step that is saved in this run's folder, or on its way there. It is the same on all ranks.
         self.step = job.progress.step if job.progress.step in store.saved_steps(folder.path) else None
         self.saved_at = time.monotonic()
+        self.geometry: Geometry = {}
         self._standing: Path | None = None
         self._pending: _Pending | None = None
         self._background = BackgroundWriter(job.config.engine.timeout) if job.config.checkpoint.background else None
@@ -141,7 +143,8 @@ class Saver:
     def _contents(self) -> Contents:
         self.reports.write(sync=True)
         self.job.progress.ending = any(ranks.all_gather_object(self.run.stop_requested))
-        return Contents(dataclasses.asdict(self.job.progress), to_json(self.job.config), *self.hooks.state_dict())
+        progress = dataclasses.asdict(self.job.progress)
+        return Contents(progress, to_json(self.job.config), *self.hooks.state_dict(), self.geometry)
 
     def _write(self, contents: Contents, weights: bool) -> None:
         path = self._begin()

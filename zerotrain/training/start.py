@@ -16,8 +16,9 @@ from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
 from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
+from zerotrain.phrases import some
 from zerotrain.runtime import console, ranks, watchdog
-from zerotrain.training import provenance, resuming, summary, surveys
+from zerotrain.training import agreement, provenance, resuming, summary, surveys
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Hooks
 from zerotrain.training.job import Job, build_seeded
@@ -72,17 +73,24 @@ def train(
         with contextlib.closing(job.engine):
             job.progress.id = job.progress.id or ranks.broadcast_object(uuid.uuid4().hex)
             validation = evaluator.use_classes(job.progress.classes) if evaluator else {}
-            contents = surveys.of_all({"data.train": job.dataset} | validation)
+            datasets = {"data.train": job.dataset} | validation
+            contents = surveys.of_all(datasets)
+            job.progress.checks_agreement |= source is None
+            geometry = agreement.for_training(
+                config, job.engine.model, datasets, source or weights, job.progress.checks_agreement
+            )
             if config.sparsity:
                 hooks.built_in = [
                     Sparsity(config.sparsity, job.engine.state, config.train.seed, bool(weights or source))
                 ]
             trainer = Trainer(job, evaluator, hooks, folder)
+            trainer.saver.geometry = geometry
             taken = None
             if source:
                 resuming.resume(trainer, source)
                 taken = _earlier_finetuning(run_of(source.path))
             elif weights:
+                _say_if_classes_differ(weights.classes, job.progress.classes)
                 taken = {"path": str(weights.path)} | load_weights(job.engine.state, weights, False, choice).record()
             trainer.saver.stands(source.path if source else None)
             del source, weights
@@ -106,6 +114,11 @@ def _find_checkpoint(folder: Path, resume: bool | Path) -> CheckpointSource | No
     if source is None and (folder / WEIGHTS).exists():
         raise InputError(f"{folder} holds a finished run but no checkpoint. Use --finetune, with another --work-dir.")
     return source
+
+
+def _say_if_classes_differ(learned: list[str] | None, wanted: list[str] | None) -> None:
+    if learned and wanted and learned != wanted:
+        log.warning(f"The weights have learned the classes {some(learned)}. This run teaches them {some(wanted)}.")
 
 
 def _earlier_finetuning(run: Path) -> Any:
