@@ -193,7 +193,11 @@ def test_a_validation_list_with_training_frames_is_refused(root):
     for split, text in dict(train="as bin", trainval="as bin\nas npy", val="as npy").items():
         (root / f"ImageSets/{split}.txt").write_text(text)
     LidarFolder(root, "val").check_held_out(LidarFolder(root, "train"))
-    LidarFolder(root, frames=["as npy"]).check_held_out(LidarFolder(root, "trainval"))
+    LidarFolder(root, "train").check_held_out(LidarFolder(root, "trainval"))
+    LidarFolder(root, frames=["as npy"]).check_held_out(LidarFolder(root, frames=["as npy", "as bin"]))
+    for training in (LidarFolder(root, "trainval"), LidarFolder(root, frames=["as npy"])):
+        with pytest.raises(InputError, match="1 of the 2 validation samples"):
+            LidarFolder(root, frames=["as npy", "as ascii"]).check_held_out(training)
     with pytest.raises(InputError, match=r"1 of the 1 validation samples .*as npy.*leaky_validation"):
         LidarFolder(root, "val").check_held_out(LidarFolder(root / "../my yard [2]", "trainval"))
 

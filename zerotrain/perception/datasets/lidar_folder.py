@@ -42,7 +42,7 @@ class LidarFolder(ScanFiles):
         independent_frames: bool = False,
     ) -> None:
         scans = _scans_of(Path(root).expanduser(), split, frames, independent_frames)
-        self.held_out = split == "val" and frames is None
+        self.split = split if frames is None else None
         self._labels = [_label_file(path) for path in scans]
         labelled = split != "test" or any(path.exists() for path in self._labels)
         found = [Frame(path.stem, None, read_boxes(path) if labelled else Objects.of([], [])) for path in self._labels]

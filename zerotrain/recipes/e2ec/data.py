@@ -48,7 +48,7 @@ class CocoContours(ContourDataset):
         if not published_targets:
             raise InputError("published_targets cannot be False: the target contours are always those. Remove the key.")
         super().__init__(size, augmentations, enlarge)
-        self.held_out = split == "val"
+        self.split = split
         self.folder = Path(root).expanduser() / (f"{split}2017" if images is None else images)
         self.file = _annotation_file(root, split, annotations)
         self.images: Sequence[CocoImage]
@@ -100,10 +100,8 @@ class CocoContours(ContourDataset):
         super().use_classes(names)
 
     def check_held_out(self, training: Any) -> None:
-        if not self.held_out or not isinstance(training, CocoContours) or training.held_out:
-            return
-        if self.folder.resolve() == training.folder.resolve():
-            refuse_shared(self._pictures(), training._pictures())
+        if isinstance(training, CocoContours) and self.folder.resolve() == training.folder.resolve():
+            refuse_shared(self._pictures(), training._pictures(), may_repeat=self.split == training.split)
 
     def survey(self, training: bool) -> str:
         tally, names = self._tally(), self.class_names

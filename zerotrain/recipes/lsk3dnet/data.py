@@ -116,8 +116,9 @@ class _ScansOnDisk(LabelledScans):
         return self.files[index].id, *self.layout.read(self.files[index])
 
     def check_held_out(self, training: Any) -> None:
-        if self.split == "val" and isinstance(training, _ScansOnDisk) and training.split != "val":
-            refuse_shared([each.scan for each in self.files], [each.scan for each in training.files])
+        if isinstance(training, _ScansOnDisk):
+            scans = [each.scan for each in self.files]
+            refuse_shared(scans, [each.scan for each in training.files], may_repeat=self.split == training.split)
 
 
 class SemanticKitti(_ScansOnDisk):

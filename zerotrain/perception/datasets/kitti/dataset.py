@@ -87,11 +87,7 @@ class DetectionDataset(Dataset, ABC):
         return twin
 
     def geometry_settings(self) -> dict[str, Any]:
-        if brightest := self.brightest():
-            scale = f"such that intensities run from 0 to {brightest:.4g}"
-        else:
-            scale = "idle, as the scans have no intensity"
-        return {"point_range": self.point_range, "max_intensity": scale}
+        return {"point_range": self.point_range} | intensity_geometry(self.brightest())
 
     def brightest(self) -> float:
         """The top of the intensity's scale, as the model sees it."""
@@ -178,6 +174,13 @@ class DetectionDataset(Dataset, ABC):
         scene.points = scene.points[self.in_range(scene.points[:, :3])]
         inside = self.in_range(scene.boxes[:, :2])
         scene.boxes, scene.names = scene.boxes[inside], scene.names[inside]
+
+
+def intensity_geometry(brightest: float) -> dict[str, str]:
+    """What `max_intensity` does, and not its value, which rightly differs between lidars. KITTI's `brightest` is 1."""
+    if brightest == 0:
+        return {"max_intensity": "idle, as the scans have no intensity"}
+    return {"max_intensity": f"such that intensities run from 0 to {brightest:.4g}"}
 
 
 def _distance_outside(boxes: np.ndarray, point_range: Sequence[float]) -> np.ndarray:

@@ -36,8 +36,8 @@ class ScanFiles(DetectionDataset):
     `options` are those of `DetectionDataset`.
     """
 
-    # Whether these frames claim to be ones that the model does not train on.
-    held_out = False
+    # It is None where the frames were named one by one.
+    split: str | None = None
 
     def __init__(
         self,
@@ -100,8 +100,8 @@ class ScanFiles(DetectionDataset):
         return next(scale for most, scale in _FULL_SCALES if usual <= most) / self.reader.max_intensity
 
     def check_held_out(self, training: Any) -> None:
-        if self.held_out and isinstance(training, ScanFiles) and not training.held_out:
-            refuse_shared(self.scans, training.scans)
+        if isinstance(training, ScanFiles):
+            refuse_shared(self.scans, training.scans, may_repeat=self.split in ("train", "trainval", training.split))
 
     def survey(self, training: bool) -> str:
         return Survey(self, training).text()

@@ -53,7 +53,7 @@ class Kitti(ScanFiles):
     ) -> None:
         self.labelled = split != "test"
         scans = _scans_of(Path(root).expanduser(), split, frames, independent_frames)
-        self.held_out = split == "val" and frames is None
+        self.split = split if frames is None else None
         self.folder = scans[0].parents[1]
         cameras = read_cameras(self.folder, [path.stem for path in scans], image_size, camera_view, turn_scans)
         found, roads = [], []

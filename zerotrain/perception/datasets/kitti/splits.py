@@ -84,7 +84,7 @@ def _part_of(names: list[str], split: str, divide: Divide, listing: Path) -> lis
         raise InputError(
             f"There is no {listing}, and the {len(names):,} frames cannot be divided so that validation has no "
             "neighbours of training frames, which would flatter the score. Write train.txt and val.txt there, with "
-            "each recording on one side, or name the `frames`. If no two frames show the same scene, set "
+            "each recording on one side, or name the `frames` of both. If no two frames show the same scene, set "
             "independent_frames=True in data.train and data.val."
         )
     part = training if split == "train" else validation
