@@ -1,14 +1,29 @@
 """A misspelt optional method is an error, and a method that only has a similar name is not."""
 
-import logging
+import contextlib
 
 import pytest
+import torch
 from torch import nn
 
 import zerotrain
 from zerotrain import InputError
+from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.data.datasets import check_dataset
-from zerotrain.protocols import Hook, Model, Schedule, refuse_near_misses
+from zerotrain.engines.wrapping import open_engine
+from zerotrain.protocols import (
+    _OPTIONAL,
+    Dataset,
+    Hook,
+    Metric,
+    Model,
+    Sampler,
+    Schedule,
+    Stream,
+    Writer,
+    refuse_near_misses,
+)
+from zerotrain.spelling import _is_one_slip
 
 
 def having(*names, base=nn.Module, **members):
@@ -24,7 +39,7 @@ def having(*names, base=nn.Module, **members):
         (Model, "loss_weigth", "loss_weight"),
         (Model, "predicts", "predict"),
         (Schedule, "momentums", "momentum"),
-        (Hook, "after_steps", "after_step"),
+        (Hook, "state_dicts", "state_dict"),
     ],
 )
 def test_a_near_miss_names_the_right_spelling_unless_that_is_there_too(protocol, name, meant):
@@ -37,10 +52,65 @@ def test_a_near_miss_names_the_right_spelling_unless_that_is_there_too(protocol,
     refuse_near_misses(having(f"_{name}", base=base), protocol, "here")
 
 
-def test_a_working_hook_with_an_unknown_event_gets_a_warning(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("zerotrain"), "propagate", True)
-    refuse_near_misses(having("after_step", "after_epoch", base=Hook), Hook, "hooks[0]")
-    assert "hooks[0] (Mine) has a method after_epoch, which zerotrain never calls" in caplog.text
+@pytest.mark.parametrize("name", ["after_epoch", "on_train_end", "before_step"])
+def test_an_unknown_event_is_an_error_in_a_working_hook_too(name):
+    with pytest.raises(InputError, match=rf"hooks\[0\] \(Mine\) has a method {name}, which would never be called"):
+        refuse_near_misses(having("after_step", "before_train", "after_train", name, base=Hook), Hook, "hooks[0]")
+
+
+def with_arguments(name, count):
+    methods = [lambda self: 1, lambda self, a: 1, lambda self, a, b: 1, lambda self, a, b, c: 1]
+    return having(base=object, **{name: methods[count]})
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name", "count", "meant"),
+    [
+        (Model, "loss_waight", 1, "loss_weight"),
+        (Model, "convert_weight", 2, "convert_weights"),
+        (Dataset, "set_epochs", 1, "set_epoch"),
+        (Dataset, "sample_weights", 1, "sample_weight"),
+        (Dataset, "use_class", 1, None),
+        (Stream, "shards", 2, "shard"),
+        (Stream, "statedict", 0, "state_dict"),
+        (Sampler, "set_epoc", 1, "set_epoch"),
+        (Metric, "writes", 2, "write"),
+        (Metric, "darw", 3, "draw"),
+        (Metric, "raw", 3, None),
+        (Writer, "write_picture", 2, "write_pictures"),
+        (Writer, "closes", 1, "close"),
+        (Writer, "clone", 1, None),
+    ],
+)
+def test_every_protocol_is_checked(protocol, name, count, meant):
+    thing = with_arguments(name, count)
+    with pytest.raises(InputError, match=f"Did you mean {meant}") if meant else contextlib.nullcontext():
+        refuse_near_misses(thing, protocol, "here")
+
+
+def test_a_method_that_only_names_itself_is_no_helper():
+    with pytest.raises(InputError, match="loss_weights"):
+        refuse_near_misses(having(loss_weights=lambda self, batch: print("loss_weights")), Model, "model")
+
+
+def test_a_model_is_checked_before_an_engine_takes_it():
+    with pytest.raises(InputError, match=r"model \(Mine\) has a method set_epochs"):
+        open_engine(lambda: having("set_epochs"), EngineConfig("torch"), OptimizerConfig())
+
+
+def test_no_class_of_a_library_raises_an_alarm():
+    """An installed package is not checked at all, so this asks the rule for names itself."""
+    import mmengine.dataset
+    import mmengine.model
+    import transformers
+
+    libraries = nn, mmengine.model, mmengine.dataset, torch.utils.data
+    classes = [member for library in libraries for member in vars(library).values() if isinstance(member, type)]
+    classes += [transformers.GPT2LMHeadModel, transformers.ResNetModel]
+    names = {name.lower().replace("_", "") for cls in classes for name in dir(cls) if name[0] != "_"}
+    optional = {name for kind in (Model, Dataset) for part in _OPTIONAL[kind] for name in vars(part) if name[0] != "_"}
+    rights = {name.replace("_", "") for name in optional}
+    assert [(name, right) for name in names - rights for right in rights if _is_one_slip(name, right)] == []
 
 
 def test_a_data_set_is_checked():

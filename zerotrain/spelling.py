@@ -10,6 +10,9 @@ from typing import Any
 
 Methods = Mapping[str, Callable[..., Any]]
 
+# Among shorter words, another letter makes another word, as in `close` and `clone`.
+_LONG_WORD = 7
+
 
 def near_misses(thing: Any, methods: Methods, loosely: bool) -> Iterator[tuple[str, str]]:
     """Each such name, and the one of `methods` that it resembles.
@@ -19,7 +22,7 @@ def near_misses(thing: Any, methods: Methods, loosely: bool) -> Iterator[tuple[s
     members = ((name, getattr(member, "__func__", member)) for name, member in inspect.getmembers_static(thing))
     functions = {name: inspect.unwrap(member) for name, member in members if inspect.isfunction(member)}
     codes = {name: function.__code__ for name, function in functions.items() if inspect.isfunction(function)}
-    helpers = {name for code in codes.values() for name in _names_in(code)}
+    helpers = {name for caller, code in codes.items() for name in _names_in(code) if name != caller}
     for name, code in codes.items():
         if name in methods or name in helpers or name.startswith("_") or "-packages/" in code.co_filename:
             continue
@@ -28,24 +31,40 @@ def near_misses(thing: Any, methods: Methods, loosely: bool) -> Iterator[tuple[s
             yield name, meant
 
 
+def is_like_an_event(name: str) -> bool:
+    return name.lower().startswith(("before", "after", "on_"))
+
+
 def _nearest_event(name: str, methods: Methods) -> str | None:
-    cutoff = 0.0 if name.lower().startswith(("before", "after")) else 0.8
+    cutoff = 0.0 if is_like_an_event(name) else 0.8
     return next(iter(difflib.get_close_matches(name.lower(), list(methods), n=1, cutoff=cutoff)), None)
 
 
 def _slip_of(name: str, own: Callable[..., Any], methods: Methods) -> str | None:
-    """A letter too many or too few, or two swapped, with the same arguments. `get_epoch` is no slip of `set_epoch`."""
+    """The method that it differs from by one slip, if it takes the same arguments."""
     written = name.lower().replace("_", "")
     for meant, method in methods.items():
-        right = meant.replace("_", "")
-        cutoff = 0.8 if sorted(written) == sorted(right) else 0.92
-        if written.isalpha() and difflib.SequenceMatcher(None, written, right).ratio() >= cutoff:
+        if written.isalpha() and _is_one_slip(written, meant.replace("_", "")):
             try:
                 inspect.signature(own).bind(*range(method.__code__.co_argcount - 1))
             except TypeError:
                 continue
             return meant
     return None
+
+
+def _is_one_slip(written: str, right: str) -> bool:
+    """A letter too many or too few, two swapped, or in a long word a wrong one. The first letter must be right."""
+    same = 0
+    while same < min(len(written), len(right)) and written[same] == right[same]:
+        same += 1
+    rest = written[same:]
+    wanted = right[same:]
+    if same == 0:
+        return False
+    is_swapped = rest[1::-1] + rest[2:] == wanted
+    is_wrong = rest[1:] == wanted[1:] and len(right) >= _LONG_WORD
+    return rest[1:] == wanted or rest == wanted[1:] or is_swapped or is_wrong
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

@@ -4,7 +4,7 @@ None of them has to derive from these classes, which are for your type checker a
 the methods that are required, and each optional method has a small protocol of its own.
 """
 
-import logging
+import inspect
 from typing import Any
 
 from zerotrain import spelling
@@ -68,16 +68,17 @@ __all__ = [
     "WritesResults",
 ]
 
-log = logging.getLogger(__name__)
-
-# A metric is not here, as a command that needs its `write` or `draw` says so.
+_OF_ANY_DATA: list[type] = [Collates, FollowsEpochs, NamesClasses, Surveys, DrawsBatches, ReadsInputs, WritesBatches]
+# The methods that zerotrain looks for in each kind of object.
 _OPTIONAL: dict[type, list[type]] = {
-    Model: [WeighsLoss, Predicts, FollowsEpochs],
-    Dataset: [Collates],
-    Stream: [Collates, Shards, KeepsItsPlace, FollowsEpochs],
+    Model: [WeighsLoss, Predicts, FollowsEpochs, ConvertsWeights],
+    Dataset: [*_OF_ANY_DATA, DescribesSamples],
+    Stream: [*_OF_ANY_DATA, Shards, KeepsItsPlace],
+    Sampler: [FollowsEpochs],
+    Metric: [Metric, WritesResults, DrawsPredictions],
     Schedule: [SchedulesMomentum],
     Hook: [Hook],
-    Writer: [Opens, TakesPictures, Closes],
+    Writer: [Writer, Opens, TakesPictures, Closes],
 }
 
 
@@ -91,16 +92,15 @@ def has(thing: Any, method: str) -> bool:
 def refuse_near_misses(thing: Any, protocol: type, key: str) -> None:
     """Raise if `thing`, at `key` of the config, has misspelt one of the optional methods that go with `protocol`.
 
-    Nothing would ever call that method. It is no error if `thing` has the right one too, or its code uses the name.
+    Nothing would ever call that method. It is no error if the code of `thing` uses the name, or if it has the right
+    method too and the name is not that of an event.
     """
-    methods = {name: method for part in _OPTIONAL[protocol] for name, method in vars(part).items() if name[0] != "_"}
+    members = (member for part in _OPTIONAL[protocol] for member in vars(part).items())
+    methods = {name: inspect.unwrap(method) for name, method in members if name[0] != "_"}
     # A hook is little else than its events, while a model has many methods for ends of its own.
     for name, meant in spelling.near_misses(thing, methods, loosely=protocol is Hook):
-        found, known = f"{key} ({type(thing).__name__}) has a method {name}", ", ".join(methods)
-        if not has(thing, meant):
+        if spelling.is_like_an_event(name) or not has(thing, meant):
             raise InputError(
-                f"{found}, which would never be called. Did you mean {meant}? zerotrain looks for {known}. "
-                "Begin a helper's name with an underscore."
+                f"{key} ({type(thing).__name__}) has a method {name}, which would never be called. Did you mean "
+                f"{meant}? zerotrain looks for {', '.join(methods)}. Begin a helper's name with an underscore."
             )
-        if protocol is Hook:
-            log.warning(f"{found}, which zerotrain never calls. It looks for {known}.")
