@@ -10,6 +10,7 @@ from zerotrain import session
 from zerotrain.config.checking import check_section
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config, EmaConfig, EngineConfig, OptimizerConfig
+from zerotrain.engines.closing import for_a_program
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
@@ -32,7 +33,7 @@ def train(
 ) -> TrainResult:
     """Train as `zerotrain train` does. Under a launcher, all ranks call it alike.
 
-    The engine takes over the model's parameters, so read the trained ones from `work_dir / "model.safetensors"`.
+    The trained weights are in `work_dir / "model.safetensors"`, and in the model if you gave it as an object.
 
     Args:
         config: A config file, a shipped config's name, or a dict of the same keys. In a dict, the model, the data sets,
@@ -53,7 +54,7 @@ def train(
     """
     checked = _checked(config, {"work_dir": str(work_dir)} if work_dir else {})
     resume = resume if isinstance(resume, bool) else Path(resume)
-    with session.inside_program(checked) as joined:
+    with session.inside_program(checked) as joined, for_a_program(checked.model):
         return session.train(
             joined, "python", resume, Path(finetune) if finetune else None, Choice(rename or {}, exclude)
         )
@@ -92,7 +93,7 @@ def evaluate(
     if checked.data.val is None:
         raise InputError("The config has no data.val to evaluate on.")
     wanted = Weights(Path(weights), best, ema, Choice(rename or {}, exclude))
-    with session.inside_program(checked) as joined:
+    with session.inside_program(checked) as joined, for_a_program(checked.model):
         return applying.evaluate(joined, wanted, Path(results) if results else None, Path(draw) if draw else None)
 
 
@@ -129,7 +130,8 @@ def predict(
         rows = torch.load(folder / "predictions.pt")
     """
     wanted = Weights(Path(weights), best, ema, Choice(rename or {}, exclude))
-    with session.inside_program(session.for_inference(_checked(config, {}))) as joined:
+    checked = session.for_inference(_checked(config, {}))
+    with session.inside_program(checked) as joined, for_a_program(checked.model):
         applying.predict(joined, wanted, inputs, Path(out), draw)
     return Path(out)
 
@@ -171,7 +173,10 @@ def wrap(
     rule = check_section(OptimizerConfig, optimizer or {}, "optimizer")
     average = None if ema is None else check_section(EmaConfig, ema, "ema")
     build = (lambda: model) if isinstance(model, nn.Module) else model
-    return open_engine(build, session.join(settings), rule, ema=average)
+    with for_a_program(model):
+        wrapped = open_engine(build, session.join(settings), rule, ema=average)
+    wrapped.has_own_loop = True
+    return wrapped
 
 
 def _checked(config: ConfigLike, flags: Mapping[str, Any]) -> Config:

@@ -12,6 +12,7 @@ from tests.quick import quick
 from zerotrain.engines import buffers, entries, losses, state, wrapping
 from zerotrain.engines.gating import faces, gathered
 from zerotrain.engines.gradient_hooks import GradientHooks
+from zerotrain.engines.modes import Modes
 from zerotrain.engines.transforms import recompute, sync_bn
 from zerotrain.engines.writes import Writes
 from zerotrain.training import job, weighting
@@ -19,8 +20,7 @@ from zerotrain.training import job, weighting
 _LOST_WRITES = Writes, "settle", lambda self: self.written.clear()
 # By habit: what is replaced, and what `verify` then says. Without the last ones the engine's run stops.
 FAULTS = {
-    "EvalTeacher": (wrapping, "set_training", lambda model: model.train() and [], "at step 1, the gradient of"),
-    "ArrivesInEval": (wrapping, "set_training", lambda model: [], "at step 1, the gradient of"),
+    "EvalTeacher": (wrapping, "Modes", lambda model: Modes(model.train()), "at step 1, the gradient of"),
     "MomentumTeacher": (*_LOST_WRITES, "at step 1, teacher.weight differs"),
     "TeacherByHook": (*_LOST_WRITES, "at step 1, teacher.weight differs"),
     "Clamped": (*_LOST_WRITES, "at step 1, scale differs"),

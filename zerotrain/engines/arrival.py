@@ -1,42 +1,16 @@
-"""The user's model as it arrives: its modes, its lazy layers, and what no engine can train."""
+"""The user's model as it arrives: its lazy layers, and what no engine can train."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from zerotrain.config.patterns import outermost
 from zerotrain.data.batches import to_device
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
-
-
-def set_training(model: nn.Module) -> list[str]:
-    """Return the outermost modules that stay in eval mode. None does if all weights are, as after `from_pretrained`."""
-    chosen = any(module.training and len(module._parameters) for module in model.modules())
-    left = {name: module for name, module in model.named_modules() if chosen and name and not module.training}
-    model.train()
-    for module in left.values():
-        module.training = False
-    return outermost(list(left))
-
-
-@contextlib.contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        # A model's own `train` may do more than set flags.
-        model.train(modes[0][1])
-        for module, mode in modes:
-            if module.training != mode:
-                module.training = mode
 
 
 def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:

@@ -10,9 +10,10 @@ from torch import nn
 
 from zerotrain.checkpoint.snapshot import Snapshot
 from zerotrain.config.schema import EmaConfig
-from zerotrain.engines import saving
-from zerotrain.engines.arrival import in_eval_mode
+from zerotrain.data.batches import map_tensors
+from zerotrain.engines import closing, saving
 from zerotrain.engines.buffers import Buffers
+from zerotrain.engines.modes import Modes, in_eval_mode
 from zerotrain.engines.optim.built import retire
 from zerotrain.engines.state import State
 from zerotrain.engines.stepping import Stepping
@@ -31,8 +32,9 @@ class Engine(Stepping):
         engine.close()
     """
 
-    def __init__(self, model: nn.Module, buffers: Buffers, state: State, ema: EmaConfig | None) -> None:
-        super().__init__(model, buffers, state)
+    def __init__(self, model: nn.Module, buffers: Buffers, state: State, modes: Modes, ema: EmaConfig | None) -> None:
+        super().__init__(model, buffers, state, modes)
+        self._owner = closing.current_owner()
         # `lr` is the optimizer's main rate as it was given, and `notes` are departures from what was asked.
         self.ema, self.lr, self.notes = ema, state.rules.lr, state.placement.notes
         self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
@@ -55,13 +57,16 @@ class Engine(Stepping):
             with autocast(self.config.precision):
                 return work()
 
-        with in_eval_mode(self.model):
+        self._check_open()
+        with in_eval_mode(self.model), self._visible.hidden():
             self._meet_if_sharded()
             with self._placement.resident.hosting(last=True):
                 return self._placement.passes.infer(lambda token: self._placement.adapter.forward(token, True), body)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The model's whole state_dict, as host copies with fp32 weights, on every rank."""
+        if self._is_closed:
+            return map_tensors(self.model.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
         with self.buffers_set_aside():
             tensors, entries = self.state.read(), self.state.entries
         return dict(
@@ -70,7 +75,9 @@ class Engine(Stepping):
 
     def read_gradients(self) -> dict[str, torch.Tensor]:
         """Whole host copies of the unscaled gradients, between the last `backward` and `step`."""
-        parts, scale = self._placement.adapter.gradients(), self.loss_scale.value
+        with self._visible.hidden():
+            parts = self._placement.adapter.gradients()
+        scale = self.loss_scale.value
         return {
             name: self.state.gather(name, piece, parts.get(name, torch.empty(0)).float() / scale)
             for name, piece in self.state.pieces().items()
@@ -110,6 +117,8 @@ class Engine(Stepping):
     def buffers_set_aside(self) -> contextlib.AbstractContextManager[None]:
         """For saving, which takes rank 0's buffers and must leave no trace on any rank's."""
         self._writes.meet()
+        self._placement.structure.check()
+        self._placement.structure.compare_newcomers()
         return self._buffers.set_aside(of_any_shape=True)
 
     @contextlib.contextmanager
@@ -132,6 +141,10 @@ class Engine(Stepping):
         }
 
     def close(self) -> None:
+        """Release the engine. The model is a plain one again, with the weights that it has now."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         for handle in self._handles:
             handle.remove()
-        self._placement.close()
+        closing.close(self.state, self._owner)

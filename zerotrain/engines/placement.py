@@ -13,7 +13,6 @@ from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 from zerotrain.engines.arrival import is_too_wide, unsaved_weights
 from zerotrain.engines.contract import Adapter, Piece, Runs, Setup, flat
-from zerotrain.engines.entries import place_of
 from zerotrain.engines.gating.first_weights import FirstWeights
 from zerotrain.engines.gating.flags import flagged
 from zerotrain.engines.gating.gates import Gate
@@ -25,10 +24,12 @@ from zerotrain.engines.gating.passes import WholePasses
 from zerotrain.engines.gating.units import Unit
 from zerotrain.engines.gradient_hooks import GradientHooks
 from zerotrain.engines.piece_check import PieceCheck
+from zerotrain.engines.reuse import AsBuilt
 from zerotrain.engines.runs import NOTHING, Move, Run, move
+from zerotrain.engines.structure import Structure
 from zerotrain.engines.transforms.precision import weight_dtype
+from zerotrain.engines.visible_gradients import VisibleGradients
 from zerotrain.engines.writes import Writes
-from zerotrain.errors import InputError
 from zerotrain.runtime import console, devices, ranks
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,9 @@ class Placement:
 
     adapter: Adapter
 
-    def __init__(self, model: nn.Module, config: EngineConfig, lockstep: Lockstep, units: list[Unit]) -> None:
+    def __init__(
+        self, model: nn.Module, config: EngineConfig, lockstep: Lockstep, units: list[Unit], as_built: AsBuilt
+    ) -> None:
         self.config, self.parameters = config, dict(model.named_parameters())
         self.too_wide = {name: p for name, p in self.parameters.items() if is_too_wide(p)}
         # The user's own objects, for the parameters that could train.
@@ -48,6 +51,9 @@ class Placement:
             for name, p in self.parameters.items()
             if p.is_floating_point() and p.numel() and name not in self.too_wide
         }
+        for face in self.faces.values():
+            # The engine would add it to the first step's.
+            face.grad = None
         self.shapes = {name: tuple(face.shape) for name, face in self.faces.items()}
         self.attributes = {name: dict(vars(face)) for name, face in self.faces.items()}
         # Frozen weights that the constructor loads by itself. Checkpoints leave them out until any of them changes.
@@ -62,17 +68,15 @@ class Placement:
         self.resident = Resident(lockstep, self._whole_weights if self.gathers else None)
         arguments = model, self.faces, self.resident
         self.writes, self.hooks = Writes(self), GradientHooks(self.faces)
+        self.visible_gradients = VisibleGradients(self)
+        self.structure = Structure(model, lambda: self.runs)
         self.passes = (
-            GatheredPasses(*arguments, units, self.writes.written, self.writes.borrow)
+            GatheredPasses(*arguments, units, self.writes.written, self.writes.borrow, self.writes.fetch)
             if self.gathers
             else WholePasses(*arguments)
         )
-        self._places = [
-            (module._parameters, key, name)
-            for name in self.faces
-            for module, key in [place_of(model, name)]
-            if isinstance(module._parameters, dict)
-        ]
+        self.as_built = as_built
+        as_built.note_changes()
         # Departures from what was asked, or from a plain loop.
         self.notes, self._noted = list[str](), set[str]()
 
@@ -87,12 +91,6 @@ class Placement:
     def changing(self, names: Iterable[str]) -> None:
         """All ranks call this when weights are written other than by the optimizer."""
         self.unsaved = self.unsaved if self.unsaved.isdisjoint(names) else set()
-
-    def check_in_place(self) -> None:
-        """An engine would go on with the parameter that it was given."""
-        for table, key, name in self._places:
-            if dict.get(table, key) is not self.faces[name] and name in self.runs:
-                raise InputError(f"{name} has been replaced by another parameter. Write into it with copy_ instead.")
 
     def hold(self, trainable: set[str], first_weights: FirstWeights, blank: Container[str]) -> None:
         """Start the engine. Nobody needs the values of the parameters in `blank`."""
@@ -133,11 +131,9 @@ class Placement:
 
     def hold_blank(self, trainable: set[str]) -> None:
         """Start the engine anew. The caller will load every weight."""
-        self.adapter.close()
-        del self.adapter
-        self.unsaved = set()
-        self.passes.hold([], set())
         self.writes.release()
+        self._drop_adapter()
+        self.unsaved = set()
         for name, face in self.faces.items():
             face.grad, face.__dict__ = None, dict(self.attributes[name])
             face.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
@@ -154,9 +150,13 @@ class Placement:
 
     def close(self) -> None:
         self.resident.close()
-        self.passes.close()
-        self.writes.release()
+        self.visible_gradients.hide()
+        self._drop_adapter()
+
+    def _drop_adapter(self) -> None:
         self.adapter.close()
+        del self.adapter
+        self.passes.hold([], set())
 
     def joined(self, own: Mapping[str, torch.Tensor], dtype: torch.dtype = torch.float32) -> Weights:
         """Whole tensors on the device, from values that lie as each rank's pieces do. All ranks must call this."""

@@ -42,6 +42,7 @@ class State:
 
     def pieces(self) -> dict[str, Piece]:
         """This rank's piece of every entry, maybe empty. Call `refresh` after writing to a weight."""
+        self.placement.structure.check()
         self.entries, extra = read_entries(self.model, self._first_entries)
         held = {name: Piece(0, flat(tensor), replicated=True) for name, tensor in extra.items()}
         held |= self.placement.held_pieces()

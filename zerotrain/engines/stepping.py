@@ -9,8 +9,10 @@ from torch import nn
 
 from zerotrain.data.batches import to_device, to_host_at_once
 from zerotrain.engines import gradients as shared
+from zerotrain.engines.agreement import StepSettings
 from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.losses import Losses, Objective
+from zerotrain.engines.modes import Modes
 from zerotrain.engines.state import State
 from zerotrain.engines.step_result import StepResult
 from zerotrain.engines.thawing import Usage, follow_flags
@@ -20,7 +22,7 @@ from zerotrain.runtime import devices, ranks
 
 
 class Stepping:
-    def __init__(self, model: nn.Module, buffers: Buffers, state: State) -> None:
+    def __init__(self, model: nn.Module, buffers: Buffers, state: State, modes: Modes) -> None:
         self.model, self.state, self.config = model, state, state.placement.config
         self.loss_scale, self.objective = state.loss_scale, Objective()
         # What `forward` returned during the last step, on the host, so that reading it needs no wait.
@@ -29,6 +31,11 @@ class Stepping:
         self._buffers, self._usage = buffers, Usage(state)
         self._losses: list[tuple[Losses, float]] = []
         self._pending: torch.Tensor | None = None
+        self._modes = modes
+        self._visible = state.placement.visible_gradients
+        self._is_closed = False
+        # Only there can the user's code run between the last backward pass and the update.
+        self.has_own_loop = False
 
     def forward(self, batch: Any, share: float | None = None, *, scales: Mapping[str, float] | None = None) -> Losses:
         """Run one of the step's `accumulate` micro-batches.
@@ -39,7 +46,9 @@ class Stepping:
             raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
         if not self._losses:
             self._check_between_steps("forward")
+            self._placement.structure.check()
             self._meet_if_sharded()
+            self._modes.begin_step(self.state.trainable, self.state.trained)
             follow_flags(self.state)
             self._usage = Usage(self.state)
             self._buffers.remember()
@@ -47,20 +56,23 @@ class Stepping:
         weight = 1 / self.config.accumulate if share is None else share * ranks.size()
         found: list[Losses] = []
 
-        def loss_of() -> torch.Tensor:
+        def call_model() -> Losses:
             with autocast(self.config.precision):
                 output = self.model(to_device(batch, device))
-            losses = self.objective.read(output, device, scales=scales)
+            return self.objective.read(output, device, scales=scales)
+
+        def loss_of() -> torch.Tensor:
+            losses = self._modes.run(call_model, lambda losses: losses.total, self._placement.passes)
             found.append(losses.detached())
             # A mean over nothing may well be NaN.
             return losses.total * (weight * self.loss_scale.value) if weight else torch.zeros((), device=device)
 
         last, adapter = len(self._losses) + 1 == self.config.accumulate, self._placement.adapter
         self._writes.collect()
-        with self._usage.forward():
+        with self._visible.hidden(), self._usage.forward():
             self._pending = self._placement.passes.train(lambda token: adapter.forward(token, last), loss_of)
         self._writes.collect()
-        self._placement.check_in_place()
+        self._placement.structure.check()
         self._losses.append((found[0], weight / ranks.size()))
         return found[0]
 
@@ -69,6 +81,7 @@ class Stepping:
         if self._pending is None:
             raise InputError("Call forward before backward.")
         loss, self._pending = self._pending, None
+        self._visible.hide()
         # The gates rely on one queue of nodes. On a GPU, autograd would run the model's host work beside it.
         with (
             torch.autograd.set_multithreading_enabled(False),
@@ -77,6 +90,10 @@ class Stepping:
         ):
             self._placement.adapter.backward(loss, last=len(self._losses) == self.config.accumulate)
         self._writes.mark()
+        if len(self._losses) == self.config.accumulate:
+            self._visible.show_complete(self._finish_gradients, self.loss_scale.value)
+        else:
+            self._visible.show_partial(self._usage.flagged)
 
     def step(
         self,
@@ -93,6 +110,9 @@ class Stepping:
         if self._pending is not None or len(self._losses) != self.config.accumulate:
             raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
         self.state.rules.set_rates(lr, momentum)
+        groups = [group.current() for group in self.state.rules.groups]
+        settings = StepSettings(groups, clip_norm=clip_norm, clip_value=clip_value)
+        self._take_edited_gradients()
         (losses, shares), self._losses = zip(*self._losses, strict=True), []
         adapter, scale = self._placement.adapter, self.loss_scale.value
         gradients = {name: part for name, part in adapter.gradients().items() if name in self._usage.flagged}
@@ -103,7 +123,12 @@ class Stepping:
         )
         own_loss = sum(float(part.total) * share for part, share in zip(self.last_losses, shares, strict=True) if share)
         own = float(own_squares), own_loss, self._writes.collect(), bool(self._placement.hooks.names), *map(any, flags)
-        squares, loss, wrote, hooked, spoilt, changed, reshaped, *tallies = ranks.all_sum(*own, *self._usage.tally())
+        news = settings.digest, self._placement.structure.has_unchecked_newcomers
+        totals = ranks.all_sum(*news, *own, *self._usage.tally())
+        digests, newcomers, squares, loss, wrote, hooked, spoilt, changed, reshaped, *tallies = totals
+        settings.check(digests)
+        if newcomers:
+            self._placement.structure.compare_newcomers()
         used = self._usage.used(tallies)
         if wrote:
             self._writes.settle()
@@ -121,13 +146,36 @@ class Stepping:
         self._buffers.share(bool(changed), bool(reshaped))
         self.state.move_buffers_average()
         self.loss_scale.after_update()
+        self._visible.show_spent(used)
         return StepResult(applied=True, loss=loss, grad_norm=norm)
 
     def _meet_if_sharded(self) -> None:
         if self._placement.gathers:
             self._writes.meet()
 
+    def _finish_gradients(self) -> set[str]:
+        """For the user's `p.grad`: run the hooks on gradients now, and tell which parameters any rank has used."""
+        hooks = self._placement.hooks
+        hooked, *tallies = ranks.all_sum(bool(hooks.names), *self._usage.tally())
+        used = self._usage.used(tallies)
+        if hooked:
+            gradients = self._placement.adapter.gradients()
+            shared.through_hooks(gradients, self._placement, used, self.state.masks, self.loss_scale.value)
+            hooks.names = set()
+        return used
+
+    def _take_edited_gradients(self) -> None:
+        if self.has_own_loop:
+            # Another rank may still be asking for a gradient.
+            self._writes.meet()
+        self._usage.overrule(self._visible.take_back())
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise InputError("This engine is closed. Use the model itself, or give it to zerotrain.wrap again.")
+
     def _check_between_steps(self, method: str) -> None:
+        self._check_open()
         if self._losses or self.state.is_swapped:
             raise InputError(f"Call {method} between steps, and not inside `averaged`.")
 
@@ -139,6 +187,7 @@ class Stepping:
         self._placement.adapter.discard()
         self._writes.mark()
         self._buffers.undo()
+        self._visible.show_spent(self._usage.flagged)
         if overflow:
             self.loss_scale.after_overflow()
         return StepResult(

@@ -1,7 +1,7 @@
 """Follows `requires_grad` as torch would: which parameters an engine must hold, and which a step has used."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from zerotrain.checkpoint.snapshot import EMA, WEIGHT
@@ -75,6 +75,12 @@ class Usage:
         outside = (placement.faces[name] for name in placement.faces.keys() - placement.trainable)
         with placement.resident.hosting(last=True), flagged(outside, False), placement.passes.backward():
             yield
+
+    def overrule(self, has_gradient: Mapping[str, bool]) -> None:
+        """The user has set these parameters' `grad`, or seen it, alike on all ranks."""
+        given = {name for name, has in has_gradient.items() if has}
+        self.flagged |= given
+        self._used = (self._used - has_gradient.keys()) | given
 
     def tally(self) -> list[int]:
         """One number for each parameter, to be summed over the ranks and given to `used`."""

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import EmaConfig, EngineConfig, OptimizerConfig
-from zerotrain.engines import reuse, support
-from zerotrain.engines.arrival import check_built, check_frozen, set_training
+from zerotrain.engines import support
+from zerotrain.engines.arrival import check_built, check_frozen
 from zerotrain.engines.average import Average
 from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.engine import Engine
@@ -19,13 +19,16 @@ from zerotrain.engines.gating.first_weights import FirstWeights
 from zerotrain.engines.gating.guests import check_unsharded
 from zerotrain.engines.live import LiveSource
 from zerotrain.engines.loading import take_rest
+from zerotrain.engines.modes import Modes
 from zerotrain.engines.optim.built import take_state
 from zerotrain.engines.optim.rules import Rules
 from zerotrain.engines.placement import Placement
+from zerotrain.engines.reuse import AsBuilt
 from zerotrain.engines.state import State
 from zerotrain.engines.transforms.compile import take_compilers
 from zerotrain.engines.transforms.order import transform
 from zerotrain.errors import InputError
+from zerotrain.protocols import Model, refuse_near_misses
 from zerotrain.runtime import devices, ranks
 
 
@@ -51,15 +54,17 @@ def open_engine(
     check_unsharded(model)
     model, compilers = take_compilers(model)
     check_built(model)
-    reuse.remember(model)
+    refuse_near_misses(model, Model, "model")
+    as_built = AsBuilt(model)
     first_weights.unread.read_all_but(model.parameters())
     _check_scripted(model, config)
-    in_eval, (entries, _) = set_training(model), read_entries(model)
+    modes = Modes(model)
+    entries, _ = read_entries(model)
     _place_buffers(model)
     done = transform(model, config, compilers)
-    placement = Placement(model, config, done.lockstep, done.units)
+    placement = Placement(model, config, done.lockstep, done.units, as_built)
     check_frozen(placement.too_wide)
-    placement.notes += _notes(model, in_eval, done.synchronised)
+    placement.notes += _notes(model, modes.left_in_eval(), done.synchronised)
     every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
     average = Average(ema) if ema else None
     state = State(model, entries, placement, Rules(settings, placement, every_name), average)
@@ -74,7 +79,7 @@ def open_engine(
     if settings.built:
         slots = {name: kept.slots for name, kept in earlier.items()}
         take_rest(state, LiveSource(slots, {name: kept.record for name, kept in earlier.items()}))
-    return Engine(model, Buffers(model, done.synchronised, config.accumulate, placement.note), state, ema)
+    return Engine(model, Buffers(model, done.synchronised, config.accumulate, placement.note), state, modes, ema)
 
 
 def _notes(model: nn.Module, in_eval: list[str], synchronised: set[nn.Module]) -> Iterator[str]:

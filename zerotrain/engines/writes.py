@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from zerotrain.data.batches import to_host_at_once
+from zerotrain.engines.agreement import checksum
 from zerotrain.engines.gating.lending import as_lent
 from zerotrain.engines.gating.watching import Watched, listening, mix_in, plain_data, stamp, unmix
+from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
 
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from zerotrain.engines.placement import Placement
 
 _NONE = -1
+# Ranks keep close together in a backward pass, so one that has not asked for a weight by then never will.
+_SECONDS_IN_BACKWARD = 60.0
 
 
 class Writes:
@@ -64,15 +68,28 @@ class Writes:
     def borrow(self, name: str) -> torch.Tensor:
         """A sharded weight, between passes. Ranks that do not ask for it serve when they come to `meet`."""
         while name not in self._borrowed:
+            self._ask(self._names.index(name), name)
+        return self._borrowed[name][0]
+
+    def ask_for_gradient(self, name: str) -> None:
+        """In the same way. Another rank's wish may be served first."""
+        self._ask(len(self._names) + self._names.index(name), f"The gradient of {name}")
+
+    def fetch(self, name: str) -> torch.Tensor:
+        """A sharded weight in the backward pass. No rank can serve another there, so all must ask for it."""
+        placement = self._placement
+        asked = None
+        while asked != name:
             try:
-                asked = ranks.side_vote(self._names.index(name), False, True)[0]
+                seconds = min(_SECONDS_IN_BACKWARD, placement.config.timeout / 2)
+                asked = self._names[ranks.side_vote_within(seconds, self._names.index(name), False, True)[0]]
             except RuntimeError as error:
                 raise InputError(
-                    f"{name} is sharded, and was read here after the other ranks had gone on without the engine. "
-                    "Call engine.state_dict() on all ranks, and use that."
+                    f"{name} is sharded, and a backward hook reads it from outside its unit on some ranks only. "
+                    "Read it in forward and give the hook that value, or set engine.units=[]."
                 ) from error
-            self._lend(asked)
-        return self._borrowed[name][0]
+            weight = self._gathered(asked)
+        return self.written.get(name, weight).to(weight_dtype(placement.config))
 
     def meet(self, last: bool = False) -> None:
         """Serve the ranks that borrow, and then settle. For the `last` time after a hook, which may itself meet."""
@@ -94,7 +111,7 @@ class Writes:
         """All ranks call this, after `collect`, if any has something to settle."""
         placement, written = self._placement, dict(self.written)
         self.written.clear()
-        sums = to_host_at_once({name: _checksum(self._fitting(name, values)) for name, values in written.items()})
+        sums = to_host_at_once({name: checksum(self._fitting(name, values)) for name, values in written.items()})
         everyones = ranks.all_gather_object({name: float(value) for name, value in sums.items()})
         names = [name for name in self._names if any(name in of_rank for of_rank in everyones)]
         for name in names:
@@ -149,7 +166,21 @@ class Writes:
         marks = zip(self._whole.values(), self._marks, strict=True)
         return bool(self.written) or any(stamp(weight) != before for weight, (before, _) in marks)
 
+    def _ask(self, number: int, what: str) -> None:
+        try:
+            asked = ranks.side_vote(number, False, True)[0]
+        except RuntimeError as error:
+            raise InputError(
+                f"{what} is sharded, and was read here after the other ranks had gone on without the engine. "
+                "Read it on all ranks, or call engine.state_dict() on all of them for the weights."
+            ) from error
+        self._lend(asked)
+
     def _lend(self, number: int) -> None:
+        """The numbers after those of the weights stand for their gradients."""
+        if number >= len(self._names):
+            self._placement.visible_gradients.lend(self._names[number - len(self._names)])
+            return
         name = self._names[number]
         weight = self._gathered(name)
         if name not in self._borrowed:
@@ -178,9 +209,3 @@ class Writes:
                 )
             placement.note(f"{name} is written differently on each rank, and follows rank 0.", "weights")
         return own.copy_(first)
-
-
-def _checksum(values: torch.Tensor) -> torch.Tensor:
-    """The sum of the bit patterns, which no order of summing changes."""
-    values = plain_data(values).reshape(-1)
-    return values.view({4: torch.int32, 2: torch.int16}.get(values.itemsize, torch.uint8)).sum() % 2**52

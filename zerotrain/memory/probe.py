@@ -24,9 +24,9 @@ from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.datasets import indexable, is_stream
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
-from zerotrain.engines.arrival import set_training
 from zerotrain.engines.gating.units import choose_units, group_parameters
 from zerotrain.engines.losses import Objective
+from zerotrain.engines.modes import Modes
 from zerotrain.engines.transforms.compile import take_compilers
 from zerotrain.engines.transforms.precision import autocast, keep_fp32, weight_dtype
 from zerotrain.engines.wrapping import open_engine
@@ -140,7 +140,7 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
                 lambda buffer: torch.empty_like(buffer, device=device),
                 weight_dtype(engine),
             )
-    set_training(model)
+    Modes(model)
     keep_fp32(model, engine)
     thaw_ahead(model, config.train.epochs or 1)
 

@@ -120,6 +120,14 @@ def side_vote(*values: int) -> list[int]:
     return all_max(*values, group=_side)
 
 
+def side_vote_within(seconds: float, *values: int) -> list[int]:
+    """For ranks that may not all come. It raises RuntimeError after the time, and the job must then end."""
+    tensor = torch.tensor(values, dtype=torch.int64)
+    if size() > 1:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=_side, async_op=True).wait(timedelta(seconds=seconds))
+    return tensor.tolist()
+
+
 def all_gather(tensor: torch.Tensor) -> torch.Tensor:
     """Every rank's `tensor`, along a new first axis."""
     if size() == 1:

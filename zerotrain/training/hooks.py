@@ -94,11 +94,17 @@ class Hooks:
         arguments = run, *details
         for hook in self.built_in:
             getattr(hook, event, lambda *_: None)(*arguments)
+        if not self.listen_to(event):
+            return
+        placement = run.engine.state.placement
+        before = placement.structure.remember()
         for hook in self.hooks:
             if has(hook, event):
                 guard.attempt(f"running {type(hook).__name__}.{event}", getattr(hook, event), *arguments)
-        if self.listen_to(event):
-            guard.attempt("taking what the hooks wrote", run.engine.state.placement.writes.meet, True)
+        # Once the weights are written, the model may be changed at will.
+        if event != "after_train":
+            guard.attempt("checking the model after the hooks", placement.structure.check_or_undo, before)
+        guard.attempt("taking what the hooks wrote", placement.writes.meet, True)
 
     def listen_to(self, event: str) -> bool:
         return any(has(hook, event) for hook in self.hooks)

@@ -1,4 +1,4 @@
-"""One rank of the plain loop: its own model and hooks, with nothing of the engines'."""
+"""One rank of the plain loop: its own model and hooks. Of the engines' it has only the rule for modes."""
 
 import contextlib
 import fnmatch
@@ -15,6 +15,8 @@ from zerotrain.config.patterns import ancestors, uncompiled
 from zerotrain.config.schema import Config
 from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.fetcher import MicroBatch
+from zerotrain.engines.gating.graph import Graph
+from zerotrain.engines.modes import Modes
 from zerotrain.runtime import devices, seeds
 from zerotrain.training.job import build_seeded
 
@@ -25,9 +27,7 @@ class Replica:
         self.hooks = [build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)]
         with devices.as_default(config.engine.build_on_device):
             self.model = model = build_seeded(config, config.model, "model").to(devices.current())
-        holders = [module for module in model.modules() if list(module.parameters(recurse=False))]
-        with _modes_kept([m for m in model.modules() if not m.training] if any(m.training for m in holders) else []):
-            model.train()
+        self.modes = Modes(model)
         for parameter in model.parameters():
             if parameter.dtype in (torch.float16, torch.bfloat16):
                 parameter.data = parameter.data.float()
@@ -63,6 +63,10 @@ class Replica:
     def losses(self, micro_batch: MicroBatch, place: tuple[int, int, int]) -> dict[str, torch.Tensor]:
         """The entries to sum."""
         seeds.seed_forward(self.config.train.seed, *place)
+        self.modes.begin_step(lambda: {name for name, weight in self.parameters.items() if weight.requires_grad})
+        return self.modes.run(lambda: self._entries(micro_batch), _total, _PlainPass(self.parameters))
+
+    def _entries(self, micro_batch: MicroBatch) -> dict[str, torch.Tensor]:
         with self._autocast():
             output = self.model(to_device(micro_batch.batch, devices.current()))
         given, patterns = output if isinstance(output, Mapping) else {"loss": output}, self.config.train.loss
@@ -81,6 +85,27 @@ class Replica:
         with _modes_kept(list(self.model.modules())), torch.no_grad(), self._autocast():
             self.model.eval()
             return work()
+
+
+class _PlainPass:
+    """Shows `Modes` which parts train. Each replica decides by its own batch."""
+
+    def __init__(self, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._parameters = parameters
+
+    def used_by(self, loss: torch.Tensor) -> set[str]:
+        leaves = {id(leaf.variable) for _, leaf, _ in Graph(loss).used}
+        return {name for name, parameter in self._parameters.items() if id(parameter) in leaves}
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        return flags
+
+    def start_over(self) -> None:
+        return None
+
+
+def _total(entries: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    return sum(entries.values(), torch.zeros(()))
 
 
 def _matches(names: list[str], patterns: list[str]) -> bool:

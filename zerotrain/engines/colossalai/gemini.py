@@ -124,9 +124,16 @@ class Gemini(Adapter):
 
     def pieces(self) -> dict[str, Piece]:
         return {
-            name: Piece(start, (chunk.paired_chunk if self.module.master_weights else chunk).payload[run])
+            name: Piece(start, self._shard_of(chunk.paired_chunk if self.module.master_weights else chunk)[run])
             for name, (chunk, run, start) in self._places.items()
         }
+
+    def _shard_of(self, chunk: Any) -> torch.Tensor:
+        """In a pass, or after one that has failed, the chunk may be whole or on its way to be."""
+        if not chunk.is_gathered:
+            return chunk.payload
+        self.module.gemini_manager.wait_chunks([chunk])
+        return chunk.payload[chunk.shard_begin : chunk.shard_end]
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {

@@ -1,14 +1,16 @@
 """What the model has in place of a parameter whose weights are sharded."""
 
+import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from zerotrain.engines.gating.watching import mix_in
+from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 
 WeightOf = Callable[[torch.Tensor], torch.Tensor | None]
@@ -23,7 +25,7 @@ _WITHOUT_VALUES = {
 }
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 # By a face's id, the engine's method that gives its weights.
-_sources: dict[int, "weakref.WeakMethod[WeightOf]"] = {}
+_sources: dict[int, Callable[[], WeightOf | None]] = {}
 
 
 class Face:
@@ -53,7 +55,8 @@ class Face:
 
     @data.setter
     def data(self: Any, values: torch.Tensor) -> None:
-        _weights(self).data = values
+        if values is not self:
+            _weights(self).data = values
 
     @property
     def requires_grad(self: Any) -> bool:
@@ -67,15 +70,29 @@ class Face:
 
 
 class _NoWeights(RuntimeError):
-    """The engine is gone, or cannot gather now. The face's own NaN then shows that."""
+    """The engine itself is using the face, and needs none of its values."""
 
 
 @torch._disable_dynamo
 def _weights(face: Any) -> torch.Tensor:
     source = _sources[id(face)]()
-    if source is None or (weights := source(face)) is None:
+    if source is None:
+        _refuse_closed("This parameter")
+    if (weights := source(face)) is None:
         raise _NoWeights("This parameter is sharded, and its engine cannot gather it now.")
     return weights
+
+
+def _refuse_closed(name: str, *_face: Any) -> NoReturn:
+    raise InputError(
+        f"{name} was sharded, and its engine has closed without putting the weights together: they were too many for "
+        "one rank, or another rank had failed. Load them from the run folder into a new model, or call "
+        "engine.state_dict() on all ranks before engine.close()."
+    )
+
+
+def leave_without_weights(face: torch.Tensor, name: str) -> None:
+    _sources[id(face)] = lambda: functools.partial(_refuse_closed, name)
 
 
 def twin_of(face: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
@@ -102,6 +119,10 @@ class Parameters(dict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         """`functional_call` puts back what it read, and those weights will be gone when their unit closes."""
         super().__setitem__(key, getattr(value, "_face", value))
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        """A copy or a pickle is a plain table."""
+        return dict, (), None, None, iter(super().items())
 
     def items(self) -> Any:
         return ((key, self[key]) for key in self)

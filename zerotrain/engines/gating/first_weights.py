@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from zerotrain.engines.gating.unread import Unread
 from zerotrain.runtime import ranks
 
-_WHOLE_BYTES = 48 * 2**20
+WHOLE_BYTES = 48 * 2**20
 _SMALLEST_BYTES = 2**18
 _METADATA = {
     *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_")),
@@ -79,7 +79,7 @@ class FirstWeights(TorchFunctionMode):
         return _in_memory(tensor) and (tensor.untyped_storage()._cdata in self._parked or tensor in self.unread)
 
     def _make_room(self) -> None:
-        while len(self._whole) > 1 and sum(storage.nbytes() for storage in self._whole.values()) > _WHOLE_BYTES:
+        while len(self._whole) > 1 and sum(storage.nbytes() for storage in self._whole.values()) > WHOLE_BYTES:
             self._park(self._whole.pop(next(iter(self._whole))))
 
     def _register(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,16 +31,24 @@ class GatheredPasses(WholePasses):
         units: Sequence[Unit],
         written: dict[str, torch.Tensor],
         borrow: Callable[[str], torch.Tensor],
+        fetch: Callable[[str], torch.Tensor],
     ) -> None:
-        """`written` gets what the model writes into its weights, and `borrow` gathers one between passes."""
+        """`written` gets what the model writes into its weights.
+
+        `borrow` gathers a weight between passes, and `fetch` does so in the backward pass.
+        """
         super().__init__(model, faces, resident)
         self._written, self._borrow, self._lending = written, borrow, Lending(faces, written)
+        self._fetch = fetch
+        # The modules that open a gate, with their unit's name.
+        self._doors: dict[nn.Module, str] = {}
         # A function that the user has compiled may call a unit, or read a weight.
         unit_forward, look_up = map(torch.compiler.disable, (self._unit_forward, self._look_up))
         self._groups = group_parameters(model, units)
         for unit in units:
             for module in map(model.get_submodule, unit if unit_name(unit) in self._groups else ()):
                 module.forward = functools.partial(unit_forward, unit_name(unit), module.forward)
+                self._doors[module] = unit_name(unit)
         self.hold([], set())
         for module in (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)):
             module.__dict__["_parameters"] = Parameters(module._parameters, look_up)
@@ -81,13 +89,18 @@ class GatheredPasses(WholePasses):
         frozen = {name for name, face in self.faces.items() if not face.requires_grad}
         for gate in self.root.all_gates():
             gate.frozen = frozen
-        loss, self.used = self._in_root(token, loss_of), set()
+        loss = self._in_root(token, loss_of)
+        self.used = self.used_by(loss)
+        return Close.apply(self.root, loss, self.lockstep.token)
+
+    def used_by(self, loss: torch.Tensor) -> set[str]:
+        used = set()
         for _, end, output in Graph(loss).used:
             if hasattr(end, "gate"):
-                self.used.add(end.gate.names[output])
+                used.add(end.gate.names[output])
             elif name := self._names.get(id(end.variable)):
                 refusals.hidden_reference(name)
-        return Close.apply(self.root, loss, self.lockstep.token)
+        return used
 
     def _start_afresh(self) -> None:
         self._closed: list[Gate] = []
@@ -102,7 +115,8 @@ class GatheredPasses(WholePasses):
     def _in_root(self, token: torch.Tensor, work: Work) -> Any:
         self._lend(self.root, token)
         try:
-            result = work()
+            with self._opening_for_backward_hooks():
+                result = work()
             self._notice_thaw()
             self.lockstep.finish()
             # A unit that no rank used still owes the engine its zero gradients.
@@ -117,6 +131,20 @@ class GatheredPasses(WholePasses):
             self._start_afresh()
         self._take_back(self.root)
         return result
+
+    @contextlib.contextmanager
+    def _opening_for_backward_hooks(self) -> Iterator[None]:
+        """A module's backward hook runs at a node that is made before its `forward`, so the gate must open earlier."""
+        with contextlib.ExitStack() as hooks:
+            for module, name in self._doors.items():
+                if module._backward_hooks and name in self._numbers:
+                    visit = torch.compiler.disable(functools.partial(self._visit, self._numbers[name]))
+                    hooks.enter_context(module.register_forward_pre_hook(visit))
+            yield
+
+    def _visit(self, unit: int, *_call: Any) -> None:
+        """The unit then stays open until another is wanted."""
+        self._inside(unit, lambda: None)
 
     def _lend(self, gate: Gate, token: torch.Tensor) -> Opening:
         """Show the model the parameters of `gate`, which the engine has just gathered."""
@@ -218,6 +246,9 @@ class GatheredPasses(WholePasses):
         if self._replaying():
             if builds_a_graph_of_its_own() and name not in gate.frozen:
                 refusals.inner_backward(name)
+            if gate.visible is None and not torch.is_grad_enabled() and not checkpoint_region():
+                # This is no replay, but a hook or an autograd function that reads another unit's weight.
+                return self._fetch(name)
             weights = gate.visible if unit is None else self._inside(unit, lambda: gate.visible)
             return None if weights is None else as_lent(weights[name], self.faces[name])
         if not self.lockstep.running:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from zerotrain.engines.gating.faces import Parameters
+from zerotrain.engines.gating.faces import Face, Parameters
 from zerotrain.engines.gating.flags import flagged
 from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.errors import InputError
@@ -42,7 +42,7 @@ def is_held(model: nn.Module) -> bool:
 
 def check_unsharded(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(module._parameters, Parameters):
+        if isinstance(module._parameters, Parameters) or any(isinstance(p, Face) for p in module.parameters(False)):
             raise InputError(f"Another engine has sharded the weights of {name or 'this model'}. {_WAY_OUT}")
 
 
@@ -55,6 +55,11 @@ class Resident:
         self._lost: str | None = None
         self._lent: Weights | None = None
         self._call: int | None = None
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a later engine has taken any of the parameters."""
+        return self._lost is not None
 
     def claim(self, held: dict[str, torch.Tensor], parameters: Iterable[torch.Tensor]) -> None:
         """The engine takes `held`, and may move any of `parameters`. Another engine that had one is of no more use."""

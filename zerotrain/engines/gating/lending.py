@@ -16,6 +16,11 @@ class Lent(Watched, torch.Tensor):
     _is_param = True
     _face: torch.Tensor
 
+    @property
+    def grad(self) -> None:  # type: ignore[override]
+        """A pass begins with none. torch's own would warn that this is no leaf, as when `Module.to` asks."""
+        return None
+
 
 class _Copied(Lent):
     """Weights that were read from outside their unit, which has computed with other tensors."""

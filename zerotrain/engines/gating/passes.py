@@ -14,7 +14,7 @@ from zerotrain.engines.gating.gates import Close, Gate
 from zerotrain.engines.gating.gradient_order import settle_order
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.gating.guests import Resident
-from zerotrain.runtime import devices
+from zerotrain.runtime import devices, ranks
 
 Work = Callable[[], Any]
 
@@ -61,13 +61,26 @@ class WholePasses:
         with self._running(training=False):
             return work()
 
+    def used_by(self, loss: torch.Tensor) -> set[str]:
+        return self._leaves_of(Graph(loss))
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        self.lockstep.finish()
+        return list(map(bool, ranks.all_max(*flags)))
+
+    def start_over(self) -> None:
+        self.lockstep.begin(training=True)
+
+    def _leaves_of(self, graph: Graph) -> set[str]:
+        return {self._names[key] for _, leaf, _ in graph.used if (key := id(leaf.variable)) in self._names}
+
     def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
         self.lockstep.token = token = token.clone()
         parameters = list(self.root.own().values())
         loss = loss_of()
         self.lockstep.finish()
         graph = Graph(loss, self.lockstep.token)
-        self.used = {self._names[key] for _, leaf, _ in graph.used if (key := id(leaf.variable)) in self._names}
+        self.used = self._leaves_of(graph)
         with flagged(parameters, True):
             last = settle_order(parameters, graph, token)
         loss = Close.apply(None, loss, self.lockstep.token, last)

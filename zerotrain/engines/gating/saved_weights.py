@@ -70,6 +70,8 @@ class Opening:
             return output
         return tree_map_only(torch.Tensor, lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)
 
+    # Autograd calls these inside compiled code too, where the compiler would trace them.
+    @torch._disable_dynamo
     def _pack(self, tensor: torch.Tensor) -> Any:
         if found := self._as_view(tensor) or self._as_cast(tensor):
             return _Recipe(found[0], tensor.dtype, tensor.shape, tensor.stride(), found[1])
@@ -91,6 +93,7 @@ class Opening:
                 return i, tensor.storage_offset() - base.storage_offset()
         return None
 
+    @torch._disable_dynamo
     def _unpack(self, packed: Any) -> torch.Tensor:
         if isinstance(packed, _Recipe):
             copy = self._copy_of(packed.parameter)

@@ -4,14 +4,19 @@ Autograd counts the writes into a tensor, but not those through `.data`. So a wa
 """
 
 import contextlib
+import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 _DATA: Any = torch.Tensor.data
+_GRAD: Any = torch.Tensor.grad
+# The answer of an `Account` when the engine itself is using `grad`.
+ENGINES_OWN = object()
 # What `.data` has given and somebody still holds, by the weight's id and its own.
 _given: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
 _listeners: list[Callable[[Any], None]] = []
@@ -38,8 +43,21 @@ def listening(listener: Callable[[Any], None]) -> Iterator[None]:
         _listeners.pop()
 
 
+@dataclass
+class Account:
+    """What an engine keeps for one parameter: the user's own attributes of it, and the way to its gradient."""
+
+    attributes: dict[str, Any]
+    get_gradient: Callable[[], Any]
+    set_gradient: Callable[[torch.Tensor | None], Any]
+
+
+# By the parameter's id.
+accounts: "weakref.WeakValueDictionary[int, Account]" = weakref.WeakValueDictionary()
+
+
 class StandsFor:
-    """Mixed into a parameter's own class, which a copy of the parameter has again."""
+    """Mixed into a parameter's own class, which a copy or a pickle of the parameter has again."""
 
     __slots__ = ()
     own_class: Any
@@ -47,11 +65,48 @@ class StandsFor:
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls.own_class(*args, **kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        plain = self._plain()
+        # The memo goes by ids, so this must live as long as the memo does.
+        memo.setdefault(id(memo), []).append(plain)
+        return copy.deepcopy(plain, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self._plain()
+        # An engine's weights are views of a larger buffer.
+        plain.data = plain.data.clone()
+        return plain.__reduce_ex__(protocol)
+
+    def _plain(self: Any) -> Any:
+        """Another parameter of the same weights, in fp32, with nothing of the engine's."""
+        plain = torch.Tensor._make_subclass(self.own_class, self.data.float(), self.requires_grad)
+        if account := accounts.get(id(self)):
+            vars(plain).update(account.attributes)
+        return plain
+
+    @property
+    def grad(self: Any) -> Any:
+        account = accounts.get(id(self))
+        gradient = account.get_gradient() if account else ENGINES_OWN
+        return _GRAD.__get__(self) if gradient is ENGINES_OWN else gradient
+
+    @grad.setter
+    def grad(self: Any, gradient: torch.Tensor | None) -> None:
+        account = accounts.get(id(self))
+        if not account or account.set_gradient(gradient) is ENGINES_OWN:
+            _GRAD.__set__(self, gradient)
+
+    @grad.deleter
+    def grad(self: Any) -> None:
+        self.grad = None
+
 
 class Watched:
     __slots__ = ()
 
+    # Compiled code may come here, as `Module.to` does. The compiler would take the bookkeeping for the model's own.
     @property
+    @torch._disable_dynamo
     def data(self: Any) -> torch.Tensor:
         _announce(self)
         # All that is handed out shares one count, and autograd's own check does not see it.
@@ -62,7 +117,11 @@ class Watched:
         return given
 
     @data.setter
+    @torch._disable_dynamo
     def data(self: Any, values: torch.Tensor) -> None:
+        if values is self:
+            # `Module.to` with nothing to convert.
+            return
         torch.autograd.graph.increment_version(self.data)
         # The engine will want the old memory back, and the model may keep the old values to restore them.
         for (owner, _), given in list(_given.items()):
@@ -71,6 +130,7 @@ class Watched:
         _DATA.__set__(self, values)
         self._through_data.data = values
 
+    @torch._disable_dynamo
     def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
         """torch's own would give the weight a new gradient accumulator, which lacks the engine's hooks."""
         self.data = plain_data(self).set_(*args, **kwargs)

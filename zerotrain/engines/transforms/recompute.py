@@ -15,6 +15,8 @@ from zerotrain.engines.gating.watching import stamp
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 
+_TORCHS_OWN = frozenset(vars(nn.Module()))
+
 
 def is_container(module: nn.Module) -> bool:
     """Whether it cannot be called."""
@@ -48,7 +50,7 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
     # The module may edit a dict that it is given, and the replay must start from the dict as it was.
     as_given = map_tensors((args, kwargs), note)
     rewind_generators = seeds.remember()
-    first_call, moments, stamps = [(args, kwargs)], [_Moment.of(module).apart() for module in modules], _stamps(modules)
+    first_call, moments, stamps = [(args, kwargs)], [Moment.of(module).apart() for module in modules], _stamps(modules)
 
     def run() -> Any:
         if first_call:
@@ -75,7 +77,7 @@ def _stamps(modules: list[nn.Module]) -> list[tuple[torch.Tensor, int]]:
     return [(w, stamp(w)) for module in modules for _, w in module._parameters.items() if w is not None]
 
 
-class _Moment(NamedTuple):
+class Moment(NamedTuple):
     """One module's attributes and buffers, and the tensors that `functional_call` has put in its parameters' place."""
 
     module: nn.Module
@@ -84,15 +86,21 @@ class _Moment(NamedTuple):
     parameters: dict[str, Any]
 
     @classmethod
-    def of(cls, module: nn.Module) -> "_Moment":
+    def of(cls, module: nn.Module) -> "Moment":
         table = module._parameters
         parameters = dict(dict.items(table)) if isinstance(table, dict) else {}
         return cls(module, dict(vars(module)), dict(module._buffers.items()), parameters)
 
-    def apart(self) -> "_Moment":
-        return self._replace(buffers={key: b if b is None else b.clone() for key, b in self.buffers.items()})
+    def apart(self) -> "Moment":
+        """With copies of what a call may change in place."""
+        buffers = {key: b if b is None else b.clone() for key, b in self.buffers.items()}
+        attributes = {
+            key: value.copy() if type(value) in (list, dict, set) and key not in _TORCHS_OWN else value
+            for key, value in self.attributes.items()
+        }
+        return self._replace(attributes=attributes, buffers=buffers)
 
-    def enact(self, other: "_Moment") -> None:
+    def enact(self, other: "Moment") -> None:
         """Go from the `other` moment to this one."""
         vars(self.module).clear()
         vars(self.module).update(self.attributes)
@@ -106,13 +114,13 @@ class _Moment(NamedTuple):
 
 
 @contextlib.contextmanager
-def _as_it_was(moments: list[_Moment]) -> Iterator[None]:
+def _as_it_was(moments: list[Moment]) -> Iterator[None]:
     """A replay must find the modules as the first call did, and leave no trace on them."""
-    pairs = [(then.apart(), _Moment.of(then.module)) for then in moments]
+    pairs = [(then.apart(), Moment.of(then.module)) for then in moments]
     for then, now in pairs:
         then.enact(now)
     try:
         yield
     finally:
         for _, now in pairs:
-            now.enact(_Moment.of(now.module))
+            now.enact(Moment.of(now.module))
