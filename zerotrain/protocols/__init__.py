@@ -28,6 +28,8 @@ from zerotrain.protocols.model import (
     ConvertsWeights,
     DrawsPredictions,
     FollowsEpochs,
+    HasGeometry,
+    KnowsForeignGeometry,
     LoadsWeights,
     Metric,
     Model,
@@ -35,8 +37,10 @@ from zerotrain.protocols.model import (
     WeighsLoss,
     WritesResults,
 )
+from zerotrain.protocols.validation import ChecksModel, HoldsOut, ServesEvaluation
 
 __all__ = [
+    "ChecksModel",
     "Closes",
     "Collates",
     "ConvertsWeights",
@@ -45,8 +49,11 @@ __all__ = [
     "DrawsBatches",
     "DrawsPredictions",
     "FollowsEpochs",
+    "HasGeometry",
+    "HoldsOut",
     "Hook",
     "KeepsItsPlace",
+    "KnowsForeignGeometry",
     "LoadsWeights",
     "Metric",
     "Model",
@@ -58,6 +65,7 @@ __all__ = [
     "Sampler",
     "Schedule",
     "SchedulesMomentum",
+    "ServesEvaluation",
     "Shards",
     "Stream",
     "Surveys",
@@ -69,9 +77,10 @@ __all__ = [
 ]
 
 _OF_ANY_DATA: list[type] = [Collates, FollowsEpochs, NamesClasses, Surveys, DrawsBatches, ReadsInputs, WritesBatches]
+_OF_ANY_DATA += [HasGeometry, ChecksModel, ServesEvaluation, HoldsOut]
 # The methods that zerotrain looks for in each kind of object.
 _OPTIONAL: dict[type, list[type]] = {
-    Model: [WeighsLoss, Predicts, FollowsEpochs, ConvertsWeights],
+    Model: [WeighsLoss, Predicts, FollowsEpochs, ConvertsWeights, HasGeometry, KnowsForeignGeometry],
     Dataset: [*_OF_ANY_DATA, DescribesSamples],
     Stream: [*_OF_ANY_DATA, Shards, KeepsItsPlace],
     Sampler: [FollowsEpochs],
