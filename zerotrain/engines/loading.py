@@ -43,6 +43,8 @@ def load_weights(state: State, source: Source, strict: bool, choice: Choice | No
     parameters = {other for other, name in first_names.items() if name in state.placement.parameters}
     naming = find_names(source.shapes, shapes, parameters, choice or Choice(), source.path)
     source = source.renamed(naming.saved)
+    if isinstance(source, FileSource):
+        source.apply_scales(shapes)
     match = _match(state, source, strict, naming)
     match.check(parameters, source.path, strict)
     flaws = _take(state, source, match)

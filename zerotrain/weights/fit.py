@@ -9,6 +9,7 @@ import torch
 
 from zerotrain.errors import InputError
 from zerotrain.phrases import some
+from zerotrain.weights import float8
 from zerotrain.weights.names import Naming, Shapes
 
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -82,6 +83,8 @@ def flaw(name: str, values: torch.Tensor, is_parameter: bool, wants_floats: bool
     """What is wrong with some of a tensor's saved values. A buffer such as a mask may rightly hold an infinity."""
     if is_parameter and wants_floats and not values.is_floating_point():
         return f"{name} is quantised to {values.dtype}"
+    if is_parameter and float8.looks_scaled(values):
+        return f"{name} is quantised to {values.dtype}, with no scale beside it"
     if values.dtype in _FLOATS and values.numel() and (is_parameter or "running_" in name):
         # NaN and infinity both show in the extremes, and those need no copy.
         return None if all(map(math.isfinite, values.aminmax())) else f"{name} holds NaN or infinity"

@@ -44,32 +44,44 @@ def with_scales(
     `keys` maps the model's names to the file's. A scale that is among the model's `own` names is the model's to apply.
     """
     taken = {key for name, key in keys.items() if name in own}
-    spare_scales = defaultdict(list)
+    scales_by_module = defaultdict(list)
     for key in tensors:
         module, _, last = key.rpartition(".")
-        if key not in taken and "scale" in last:
-            spare_scales[module].append(key)
+        if "scale" in last:
+            scales_by_module[module].append(key)
     stored = dict(tensors.stored)
     used = set[str]()
     for key in sorted(taken):
-        beside = spare_scales.get(key.rpartition(".")[0])
-        if not beside or not is_float8(tensors[key].dtype) or not taken.isdisjoint(scale_names(key)):
+        beside = scales_by_module[key.rpartition(".")[0]]
+        if not beside or key in beside or not is_float8(tensors[key].dtype):
             continue
-        scale = next((name for name in scale_names(key) if name in beside), None)
-        if scale is None:
+        spare = [name for name in beside if name not in taken]
+        if scale := next((name for name in scale_names(key) if name in spare), None):
+            stored[key] = _scaled(stored[key], stored[scale], f"{origin} holds {key} in float8")
+            used |= {scale, *(name for name in spare if name.endswith(_OF_INPUTS))}
+        elif spare == beside:
             raise InputError(
-                f"{origin} holds {key} in float8, and it is not clear which of {', '.join(beside)} is its scale. "
+                f"{origin} holds {key} in float8, and it is not clear which of {', '.join(spare)} is its scale. "
                 f"Save that one as {key}_scale, or use the unquantised weights."
             )
-        blocks = _blocks(stored[key].shape, stored[scale].shape)
-        if blocks is None:
-            raise InputError(
-                f"{origin} holds {key} in float8, and it is not clear how its scales of shape "
-                f"{list(stored[scale].shape)} cover its shape {list(stored[key].shape)}. Use the unquantised weights."
-            )
-        stored[key] = Stored(stored[key].shape, functools.partial(_product, stored[key], stored[scale], blocks))
-        used |= {scale, *(name for name in beside if name.endswith(_OF_INPUTS))}
+        else:
+            # Widened, the codes no longer look as if they lacked their scale.
+            stored[key] = Stored(stored[key].shape, functools.partial(_widened, stored[key]))
     return replace(tensors, stored=stored), {name: key for name, key in keys.items() if key not in used}
+
+
+def _widened(codes: Stored) -> torch.Tensor:
+    return codes.read().float()
+
+
+def _scaled(codes: Stored, scales: Stored, what: str) -> Stored:
+    blocks = _blocks(codes.shape, scales.shape)
+    if blocks is None:
+        raise InputError(
+            f"{what}, and it is not clear how its scales of shape {list(scales.shape)} cover its shape "
+            f"{list(codes.shape)}. Use the unquantised weights."
+        )
+    return Stored(codes.shape, functools.partial(_product, codes, scales, blocks))
 
 
 def _blocks(shape: tuple[int, ...], scales: tuple[int, ...]) -> list[int] | None:
@@ -81,7 +93,7 @@ def _blocks(shape: tuple[int, ...], scales: tuple[int, ...]) -> list[int] | None
         return [1] * len(scales) + list(shape[len(scales) :]) if scales == shape[: len(scales)] else None
     if len(scales) > len(shape) or 0 in scales:
         return None
-    blocks = []
+    blocks = list[int]()
     for length, count in zip(shape, scales, strict=True):
         sides = _sides(length, count)
         if len(sides) != 1:
@@ -109,4 +121,4 @@ def _product(codes: Stored, scales: Stored, blocks: list[int]) -> torch.Tensor:
     for axis, (length, side) in enumerate(zip(codes.shape, blocks, strict=True)):
         if 1 < side < length:
             factors = factors.repeat_interleave(side, axis).narrow(axis, 0, length)
-    return codes.read().float().mul_(factors)
+    return _widened(codes).mul_(factors)

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from zerotrain.weights import float8
 from zerotrain.weights.choice import Choice
 from zerotrain.weights.files import open_tensors
 from zerotrain.weights.fit import Fit, flaw, refuse_flaws
@@ -23,7 +24,9 @@ def fill(module: nn.Module, tensors: Tensors, origin: object) -> Fit:
     parameters = [name for name, tensor in own.items() if isinstance(tensor, nn.Parameter)]
     shapes = {name: tuple(tensor.shape) for name, tensor in own.items()}
     fit = Fit(find_names(tensors.shapes, shapes, parameters, Choice(), origin))
-    saved, tied = {name: tensors.stored[key].shape for name, key in fit.naming.saved.items()}, defaultdict(list)
+    tensors, keys = float8.with_scales(tensors, fit.naming.saved, own, origin)
+    saved = {name: tensors.stored[key].shape for name, key in keys.items()}
+    tied = defaultdict(list)
     for name, tensor in own.items():
         tied[id(tensor)].append(name)
     for names in tied.values():
