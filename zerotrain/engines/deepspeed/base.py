@@ -68,6 +68,8 @@ class ZeroAdapter(DeepSpeedAdapter):
     def never_update(self, norm_method: str, infinite: Any) -> None:
         patch(self.zero, norm_method, lambda: infinite)
         patch(self.zero, "check_overflow", lambda *_args, **_kwargs: None)
+        # Its loss scale is fixed, so all that this would do is report an overflow at every step.
+        patch(self.zero, "_update_scale", lambda _overflow: None)
 
     def discard(self) -> None:
         self.engine.step()
