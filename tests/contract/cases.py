@@ -3,6 +3,7 @@
 import copy
 
 from tests.contract.models import BATCH
+from zerotrain.engines import support
 
 STEPS = 5
 ADAMW = dict(type="adamw", lr=0.01, weight_decay=0.1)
@@ -63,6 +64,36 @@ LEAN = dict(model=spec("Lean", "lean"), data=spec("Scenes", "lean"), optimizer=d
 EIGHT = dict(state_bits=8)
 OVERFLOWING = dict(loss_scale=2.0**19)
 IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
+# Between them, these two set all that engine.options allows. `values_of` leaves out what a stage does not take.
+OPTIONS = dict(
+    deepspeed={
+        "log_level": "error",
+        "steps_per_print": 1,
+        "zero_optimization.reduce_bucket_size": 37,
+        "zero_optimization.allgather_bucket_size": 30,
+        "zero_optimization.overlap_comm": True,
+        "zero_optimization.round_robin_gradients": True,
+        "zero_optimization.use_multi_rank_bucket_allreduce": False,
+        "zero_optimization.sub_group_size": 1e9,
+        "zero_optimization.stage3_prefetch_bucket_size": 500,
+        "zero_optimization.stage3_max_live_parameters": 1e9,
+        "zero_optimization.stage3_max_reuse_distance": 1e9,
+        "zero_optimization.stage3_param_persistence_threshold": 20,
+    },
+    colossalai=dict(
+        bucket_cap_mb=1e-4, reduce_bucket_size_in_m=3e-5, overlap_communication=True, communication_dtype=None
+    ),
+    torch=dict(bucket_cap_mb=1e-4, reshard_after_forward=False),
+)
+OTHER_OPTIONS = dict(
+    deepspeed={
+        "zero_optimization.contiguous_gradients": False,
+        "zero_optimization.reduce_scatter": False,
+        "zero_optimization.round_robin_gradients": True,
+    },
+    colossalai=dict(gradient_as_bucket_view=False, extra_dp_size=2),
+    torch=dict(gradient_as_bucket_view=False, reshard_after_forward=True),
+)
 
 
 def staged(epochs, frozen, **settings):
@@ -87,6 +118,10 @@ EXACT = {
     "sgd": case(spec("Odd"), optimizer=dict(type="sgd", momentum=0.9, nesterov=True, groups=GROUPS)),
     "offload_optimizer": case(spec("Odd"), optimizer=dict(groups=GROUPS), engine=dict(offload="optimizer")),
     "offload_all": case(spec("Odd"), engine=dict(offload="all"), train=BY_VALUE),
+    "options": case(spec("Odd"), engine=dict(options=OPTIONS), resume_at=3),
+    "options_other": case(spec("Odd"), engine=dict(options=OTHER_OPTIONS), resume_at=3),
+    "options_offload": case(spec("Odd"), engine=dict(options=OPTIONS, offload="optimizer")),
+    "options_branch": case(spec("Branching", mode="order"), engine=dict(options=OPTIONS)),
     **{f"branch_{mode}": case(spec("Branching", mode=mode)) for mode in BRANCHES},
     "branch_in_replay": case(spec("Surprising", "paths"), spec("Samples", count=6 * BATCH), train=dict(steps=6)),
     "sync_bn_in_replay": case(spec("LateNorm", "paths"), engine=SYNC),
@@ -174,6 +209,7 @@ ROUNDED = {
     **{name: case(spec("Odd"), engine=half) for name, half in HALF.items()},
     "lean_layers_bf16_weights": case(**LEAN, engine=SYNC | HALF["bf16_weights"]),
     "bf16_weights_offload": case(spec("Odd"), engine=HALF["bf16_weights"] | dict(offload="optimizer", accumulate=1)),
+    "bf16_weights_options": case(spec("Odd"), engine=HALF["bf16_weights"] | dict(options=OPTIONS)),
     "fp16_weights_nonfinite": case(
         spec("Poisoned"), engine=HALF["fp16_weights"] | dict(accumulate=1), train=dict(on_nonfinite="skip")
     ),
@@ -201,6 +237,7 @@ OTHER = {
     "never_trained": case(spec("Tabled", "updates"), probe="cost"),
     "shares": case(spec("Even", "updates"), optimizer=dict(type="sgd"), engine=dict(bucket_size=2**15), probe="shares"),
     "refusals": case(spec("Odd"), probe="refusals"),
+    "misplaced": case(spec("Odd"), probe="misplaced"),
     "noisy": case(spec("Noisy")),
     "noisy_recomputed": case(spec("Noisy"), engine=dict(recompute=["body"])),
     "own_checkpointing": case(spec("Noisy", own=True)),
@@ -219,10 +256,13 @@ _VARIANTS = {
     *("thaw_offload", "thaw_offload_all"),
     *("lean_layers", "lean_layers_recomputed", "lean_layers_in_parts", "lean_layers_bf16_weights"),
     *("eight_bits_unbroken", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity"),
+    *("options_other", "options_offload", "options_branch", "bf16_weights_options"),
 }
 _QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
 _ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
-_ON_THREE |= {"branch_in_replay", "idle_mixed"}
+_ON_THREE |= {"branch_in_replay", "idle_mixed", "options"}
+# These mean nothing on one rank.
+_ONLY_ON_TWO = {"options_other", "misplaced"}
 # Saved on two ranks, these are also resumed on three, by the next backend at the next stage.
 MOVED = {"idle_mixed", "thaw_resumed", "freeze_thaw_resumed", "nadam", "adafactor", "muon"}
 MOVED |= {"hook_thaws", "own_loop_thaws", "built", "eight_bits"}
@@ -233,6 +273,8 @@ _ON_TWO_GPUS |= {"branch_repeat", "sync_bn_in_replay", "experts", "defaults", "l
 
 
 def runs_on(name, ranks):
+    if name in _ONLY_ON_TWO:
+        return ranks == 2
     return name in {3: _ON_THREE, "moved": MOVED, "simulated_2": _ON_TWO_GPUS}.get(ranks, CASES)
 
 
@@ -245,4 +287,8 @@ def is_slow(name, ranks):
 def values_of(name, **engine):
     values = copy.deepcopy({key: value for key, value in CASES[name].items() if key not in _NOT_CONFIG})
     values["engine"] |= engine
+    for backend, options in values["engine"].get("options", {}).items():
+        known = support.facts(backend).options
+        for key in [key for key in options if engine.get("zero") not in known[key].stages]:
+            del options[key]
     return values

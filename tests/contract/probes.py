@@ -1,7 +1,10 @@
 """Cases that look at what a rank holds, does or refuses. None of them asks zerotrain for its own account."""
 
 import contextlib
+import dataclasses
 import gc
+import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from tests.contract.models import Odd
 from tests.contract.updates import two_groups
 from zerotrain.config.resolving import check_config
+from zerotrain.engines import support
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
-from zerotrain.training.job import Job
+from zerotrain.training.job import Job, build_engine
 
 
 def tensor_bytes():
@@ -71,4 +75,33 @@ def refusals(values):
         with pytest.raises(InputError) as refusal:
             Job(check_config(values | dict(optimizer=optimizer)))
         texts[name] = ranks.all_gather_object(str(refusal.value))
+    return texts
+
+
+def misplaced(values):
+    """What each rank is told when the last one's engine shows a weight in another order, fresh or for a resume."""
+    backend = values["engine"]["backend"]
+    adapters = importlib.import_module(support.adapter_module(backend))
+    real_wrap = adapters.wrap
+
+    def wrap(setup):
+        adapter = real_wrap(setup)
+        pieces = adapter.pieces()
+        if ranks.rank() == ranks.size() - 1:
+            name = max(pieces, key=lambda name: len(pieces[name].weight))
+            pieces[name] = dataclasses.replace(pieces[name], weight=pieces[name].weight.roll(1))
+        adapter.pieces = lambda: pieces
+        return adapter
+
+    faults = [(mock.patch.object(adapters, "wrap", wrap), {})]
+    if backend == "deepspeed" and values["engine"]["zero"] in (1, 2):
+        # DeepSpeed's own map of the pieces is wrong under this option.
+        options = dict(deepspeed=dict(zero_optimization=dict(round_robin_gradients=True)))
+        faults.append((mock.patch.object(adapters.Stage12, "_link_pieces"), dict(options=options)))
+    texts = []
+    for fault, keys in faults:
+        for blank in (False, True):
+            with fault, pytest.raises(InputError) as refusal:
+                build_engine(check_config(values | dict(engine=values["engine"] | keys)), blank)
+            texts += ranks.all_gather_object(str(refusal.value))
     return texts

@@ -168,6 +168,13 @@ def test_an_optimizer_that_cannot_be_sharded_is_refused_on_every_rank(launched, 
     assert all("the very model that the optimizer was built on" in text for text in texts["another_model"])
 
 
+@runs_of("misplaced")
+def test_a_piece_that_is_not_its_stretch_is_refused_on_every_rank(launched, backend, ranks, zero, name):
+    texts = launched(backend, ranks, zero, name)
+    assert len(texts) == (8 if backend == "deepspeed" and zero in (1, 2) else 4)
+    assert all("does not keep these weights where it says" in text and "on rank 1" in text for text in texts)
+
+
 def test_only_offload_and_half_weights_keep_a_case_from_an_engine():
     for name, backend, zero in itertools.product(CASES, support.BACKENDS, support.STAGES):
         config = check_config(values_of(name, backend=backend, zero=zero, offload="none", half_weights=False))

@@ -9,8 +9,8 @@ import torch
 
 from zerotrain.checkpoint.snapshot import Slot
 from zerotrain.config.schema import EngineConfig
+from zerotrain.engines import options, support
 from zerotrain.engines.gating.gates import Gate
-from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
 
 # By parameter name, where this rank's piece starts and stops.
@@ -39,8 +39,8 @@ class Setup:
 
     @property
     def options(self) -> dict[str, Any]:
-        """The user's pass-through settings for this engine."""
-        return dict(self.engine.options.get(self.engine.backend or "torch", {}))
+        """The user's pass-through settings for this engine, by their dotted keys."""
+        return options.checked(self.engine, support.facts(self.engine.backend))
 
     @property
     def bucket_elements(self) -> int:
@@ -53,12 +53,7 @@ class Setup:
 
     def call_with_options(self, function: Callable[..., Any], *args: Any, **defaults: Any) -> Any:
         """Call one of the engine's constructors, with the user's pass-through settings over `defaults`."""
-        try:
-            return function(*args, **(defaults | self.options))
-        except TypeError as error:
-            if not any(repr(key) in str(error) for key in self.options):
-                raise
-            raise InputError(f"engine.options.{self.engine.backend} at zero={self.engine.zero}: {error}") from None
+        return function(*args, **(defaults | self.options))
 
     def placeholder(self) -> Placeholder:
         return Placeholder([p for p in self.root.all_parameters().values() if p.requires_grad])

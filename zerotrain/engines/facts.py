@@ -2,8 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from zerotrain.engines.footprints import Bytes, Footprint
+
+
+class Option(NamedTuple):
+    """One of the engine's own settings: the type of its value, and the stages at which it takes effect."""
+
+    hint: Any
+    stages: tuple[int, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,5 +32,9 @@ class Facts:
     shards_frozen_weights: bool
     # The lowest stage for each value of `engine.offload` that it has.
     offloads_from: Mapping[str, int]
+    # What `engine.options` may set. A case of the contract suite must set each of these.
+    options: Mapping[str, Option]
+    # Its settings, or sections of them, for which zerotrain's config has these keys.
+    replaced_options: Mapping[str, str]
     # What it holds at each stage.
     footprints: Sequence[Callable[[Bytes], Footprint]]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import get_args
 
 from zerotrain.config.schema import Backend, EngineConfig
+from zerotrain.engines import options
 from zerotrain.engines.facts import Facts
 from zerotrain.engines.footprints import Bytes, Footprint, Sizes, SlotBytes
 from zerotrain.errors import InputError
@@ -79,7 +80,12 @@ def refusal(engine: EngineConfig) -> str | None:
         return f"engine.half_weights needs fp32 master weights, and {where} keeps none. Use zero={lowest}."
     if engine.offload != "none" and (reason := _offload_refusal(engine)):
         return f"{where} {reason}"
-    return None
+    return options.refusal(engine, facts(engine.backend))
+
+
+def without_refused_options(engine: EngineConfig) -> EngineConfig:
+    """For a stored run that began with options which are not allowed."""
+    return options.without_refused(engine, facts(engine.backend))
 
 
 def _offload_refusal(engine: EngineConfig) -> str | None:

@@ -1,6 +1,7 @@
 """What is known of ColossalAI without importing it."""
 
-from zerotrain.engines.facts import Facts
+from zerotrain.config.hints import Count, Positive
+from zerotrain.engines.facts import Facts, Option
 from zerotrain.engines.footprints import Bytes, Footprint, ddp, with_gradients, with_units
 
 _VERSION = "0.5.0"
@@ -28,5 +29,29 @@ FACTS = Facts(
     gathers_from=3,
     shards_frozen_weights=False,
     offloads_from={"optimizer": 1, "all": 3},
+    options={
+        "bucket_cap_mb": Option(Positive, (0,)),
+        "gradient_as_bucket_view": Option(bool, (0,)),
+        "reduce_bucket_size_in_m": Option(Positive, (1, 2)),
+        "overlap_communication": Option(bool, (1, 2)),
+        # Any other type would round the gradients.
+        "communication_dtype": Option(type(None), (1, 2)),
+        "extra_dp_size": Option(Count, (1, 2)),
+    },
+    replaced_options={
+        "stage": "engine.zero",
+        "precision": "engine.precision",
+        "mixed_precision": "engine.precision",
+        "master_weights": "engine.half_weights",
+        "initial_scale": "engine.loss_scale",
+        "growth_interval": "engine.loss_scale_window",
+        "max_norm": "train.clip_norm",
+        "cpu_offload": "engine.offload",
+        "offload_optim_frac": "engine.offload",
+        "offload_param_frac": "engine.offload",
+        "enable_gradient_accumulation": "engine.accumulate",
+        "max_prefetch": "engine.overlap",
+        "enable_async_reduce": "engine.overlap",
+    },
     footprints=[ddp, _low_level_zero, _low_level_zero, _gemini],
 )

@@ -14,7 +14,8 @@ from zerotrain.engines.colossalai.hybrid_adam import hybrid_adam
 from zerotrain.engines.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
 from zerotrain.engines.patching import patch
 from zerotrain.engines.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
-from zerotrain.runtime import devices
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices, ranks
 
 # A bucket copies each weight three times. On a CPU that costs a larger piece more than a gather of its own.
 _LARGEST_IN_A_HOST_BUCKET = 2**16
@@ -60,6 +61,8 @@ class DDP(Replicated, Boosted):
 class LowLevelZero(Boosted):
     def __init__(self, setup: Setup) -> None:
         config = setup.engine
+        if ranks.size() % setup.options.get("extra_dp_size", 1):
+            raise InputError(f"engine.options.colossalai.extra_dp_size must divide the {ranks.size()} ranks.")
         setup.restore(setup.root, even_runs(setup.root))
         plugin = setup.call_with_options(
             LowLevelZeroPlugin,

@@ -1,8 +1,10 @@
 """What is known of DeepSpeed without importing it."""
 
 from dataclasses import replace
+from typing import Literal
 
-from zerotrain.engines.facts import Facts
+from zerotrain.config.hints import Count, Natural
+from zerotrain.engines.facts import Facts, Option
 from zerotrain.engines.footprints import Bytes, Footprint, with_gradients, with_units
 
 
@@ -38,5 +40,36 @@ FACTS = Facts(
     gathers_from=3,
     shards_frozen_weights=True,
     offloads_from={"optimizer": 1, "all": 3},
+    options={
+        "log_level": Option(Literal["debug", "info", "warning", "error", "critical"], (0, 1, 2, 3)),
+        "steps_per_print": Option(Count, (0, 1, 2, 3)),
+        "zero_optimization.reduce_bucket_size": Option(Count, (1, 2, 3)),
+        "zero_optimization.overlap_comm": Option(bool, (1, 2, 3)),
+        "zero_optimization.contiguous_gradients": Option(bool, (1, 2, 3)),
+        "zero_optimization.reduce_scatter": Option(bool, (1, 2, 3)),
+        "zero_optimization.allgather_bucket_size": Option(Count, (1, 2)),
+        "zero_optimization.use_multi_rank_bucket_allreduce": Option(bool, (1, 2)),
+        "zero_optimization.round_robin_gradients": Option(bool, (1, 2)),
+        "zero_optimization.sub_group_size": Option(Count, (3,)),
+        "zero_optimization.stage3_prefetch_bucket_size": Option(Natural, (3,)),
+        "zero_optimization.stage3_max_live_parameters": Option(Natural, (3,)),
+        "zero_optimization.stage3_max_reuse_distance": Option(Natural, (3,)),
+        "zero_optimization.stage3_param_persistence_threshold": Option(Natural, (3,)),
+    },
+    replaced_options={
+        "bf16": "engine.precision",
+        "fp16": "engine.precision",
+        "torch_autocast": "engine.precision",
+        "gradient_accumulation_steps": "engine.accumulate",
+        "gradient_clipping": "train.clip_norm",
+        "optimizer": "optimizer",
+        "scheduler": "schedule",
+        "train_batch_size": "data.batch_size",
+        "train_micro_batch_size_per_gpu": "data.batch_size_per_rank",
+        "activation_checkpointing": "engine.recompute",
+        "zero_optimization.stage": "engine.zero",
+        "zero_optimization.offload_optimizer": "engine.offload",
+        "zero_optimization.offload_param": "engine.offload",
+    },
     footprints=[_stage_0, _stage_1_2, _stage_1_2, _stage_3],
 )

@@ -3,25 +3,12 @@
 from typing import Any
 
 from zerotrain.engines.contract import Setup
-from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-
-# zerotrain decides these, so that they mean the same on every engine.
-_RESERVED = {
-    "bf16",
-    "fp16",
-    "gradient_accumulation_steps",
-    "gradient_clipping",
-    "optimizer",
-    "scheduler",
-    "torch_autocast",
-    "train_batch_size",
-    "train_micro_batch_size_per_gpu",
-}
 
 
 def deepspeed_config(setup: Setup) -> dict[str, Any]:
-    engine, bucket, options = setup.engine, setup.bucket_elements, setup.options
+    engine = setup.engine
+    bucket = setup.bucket_elements
     zero: dict[str, Any] = {
         "stage": engine.zero,
         # The defaults are 500M elements, which is more than many whole models.
@@ -49,15 +36,12 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
         zero["offload_optimizer"] = on_host
     if engine.offload == "all":
         zero["offload_param"] = on_host
-    zero_options = options.pop("zero_optimization", {})
-    for key in sorted(_RESERVED & set(options) | {"stage", "offload_optimizer", "offload_param"} & set(zero_options)):
-        raise InputError(f"engine.options.deepspeed may not set {key}. zerotrain's own config has a key for it.")
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": engine.accumulate,
         # DeepSpeed clips at 1.0 unless told otherwise.
         "gradient_clipping": 0.0,
-        "zero_optimization": zero | zero_options,
+        "zero_optimization": zero,
         # Its optimizer is a placeholder.
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
@@ -66,4 +50,7 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
     }
     if engine.half_weights:
         config[engine.precision] = {"enabled": True} | ({"loss_scale": 1.0} if engine.precision == "fp16" else {})
-    return config | options
+    for key, value in setup.options.items():
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = value
+    return config

@@ -17,6 +17,7 @@ class Stage12(ZeroAdapter):
         patch(self.zero, "check_grad_overflow", True)
         if not setup.engine.half_weights and setup.engine.offload == "none":
             self._drop_master_copy()
+        self._link_pieces()
         self.mine = {name: p for name, p in self.parameters.items() if p._hp_mapping is not None}
 
     def _drop_master_copy(self) -> None:
@@ -24,7 +25,11 @@ class Stage12(ZeroAdapter):
         working = self.zero.parallel_partitioned_bit16_groups
         for master, partitions in zip(self.zero.single_partition_of_fp32_groups, working, strict=True):
             master.data = partitions[ranks.rank()].data
-        self.zero._link_all_hp_params()
+
+    def _link_pieces(self) -> None:
+        """DeepSpeed maps the parameters in the model's order, even where round_robin_gradients has laid them anew."""
+        with patched(self.zero, "bit16_groups", self.zero.round_robin_bit16_groups):
+            self.zero._link_all_hp_params()
 
     def pieces(self) -> dict[str, Piece]:
         places = {name: parameter._hp_mapping for name, parameter in self.mine.items()}

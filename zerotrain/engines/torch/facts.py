@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from zerotrain.engines.facts import Facts
+from zerotrain.config.hints import Positive
+from zerotrain.engines.facts import Facts, Option
 from zerotrain.engines.footprints import Bytes, Footprint, ddp, with_gradients, with_units
 
 _VERSION = "2.5.1"
@@ -33,5 +34,15 @@ FACTS = Facts(
     gathers_from=2,
     shards_frozen_weights=True,
     offloads_from={"all": 2},
+    options={
+        "bucket_cap_mb": Option(Positive, (0, 1)),
+        "gradient_as_bucket_view": Option(bool, (0, 1)),
+        "reshard_after_forward": Option(bool, (2, 3)),
+    },
+    replaced_options={
+        "mixed_precision": "engine.precision",
+        "mp_policy": "engine.precision",
+        "offload_policy": "engine.offload",
+    },
     footprints=[ddp, ddp, _fsdp, _fsdp],
 )
