@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
+from zerotrain.text_files import open_text, text_files, text_name
 
 _MOST_BYTES = 2**20
 
@@ -15,19 +16,23 @@ class Prompts:
     """Each file is one prompt. A batch has a list of `prompts`, and the model predicts a list of their new tokens."""
 
     def __init__(self, path: Path, encode: Callable[[str], Sequence[int]], decode: Callable[[list[int]], str]) -> None:
-        self.files = sorted(path.glob("[!.]*.[tT][xX][tT]")) if path.is_dir() else [path]
-        self.files = [file for file in self.files if path.is_file() or not file.name.endswith(".continued.txt")]
-        self.encode, self.decode = encode, decode
+        self.files = [file for file in text_files(path) if path.is_file() or not file.name.endswith(".continued.txt")]
+        self.encode = encode
+        self.decode = decode
         if not self.files:
             raise InputError(f"{path} holds no .txt file. Put each text to be continued into one.")
+        by_name: dict[str, Path] = {}
         for file in self.files:
             _read(file)
+            first = by_name.setdefault(text_name(file), file)
+            if first != file:
+                raise InputError(f"{first} and {file} would both give {text_name(file)}.continued.txt. Rename one.")
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[str, str]:
-        return self.files[index].stem, _read(self.files[index])
+        return text_name(self.files[index]), _read(self.files[index])
 
     def collate(self, samples: list[tuple[str, str]]) -> dict[str, Any]:
         return {
@@ -50,12 +55,14 @@ def refuse_a_split(inputs: Path | None) -> Path:
 
 
 def _read(file: Path) -> str:
+    too_long = InputError(f"{file} is over 1 MiB. A prompt is the few lines that the model is to go on from.")
     if file.stat().st_size > _MOST_BYTES:
-        raise InputError(f"{file} is over 1 MiB. A prompt is the few lines that the model is to go on from.")
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+        raise too_long
+    with open_text(file) as opened:
+        text = opened.read(_MOST_BYTES)
+        # A compressed file may be far longer than it looks.
+        if opened.read(1):
+            raise too_long
     if not text.strip():
         raise InputError(f"{file} is empty. Write the beginning of a text into it.")
     # Editors end a file with a line break, which is not meant as part of the prompt.

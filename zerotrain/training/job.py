@@ -13,6 +13,7 @@ from torch import nn
 from zerotrain import departures
 from zerotrain.config.building import add_import_paths, build
 from zerotrain.config.schema import Config
+from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.data.datasets import check_dataset, indexable, open_source
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher, MicroBatch
@@ -47,7 +48,7 @@ def build_seeded(config: Config, spec: Any, key: str) -> Any:
     add_import_paths(config.import_paths)
     departures.accept(config.train.accept)
     seeds.seed_all(config.train.seed)
-    return build(spec, key)
+    return build(with_models_tokenizer(spec, config.model), key)
 
 
 def build_dataset(config: Config, split: str, classes: Sequence[str] | None = None) -> Any:

@@ -1,7 +1,8 @@
 """A text file as windows of tokens, for a causal language model."""
 
 import functools
-from collections.abc import Iterator
+import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +11,36 @@ import torch
 
 from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
-from zerotrain.integrations.huggingface.loading import load_pretrained
+from zerotrain.integrations.huggingface.repository import load_tokenizer
 from zerotrain.prompts import Prompts, refuse_a_split
+from zerotrain.text_files import open_text, pieces_of_text, text_files
 
 _TOKEN = np.dtype("<u4")
-_PIECE_CHARACTERS = 2**20
+_RECORD_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.IGNORECASE)
+_RECORD_KEYS = {"messages", "conversations", "prompt", "instruction", "text"}
+_LONGEST_RECORD = 2**20
 
 
 class TokenisedText:
-    """`root` is a UTF-8 file, or a folder of .txt files. The last `val_fraction` of its tokens is the "val" split."""
+    """`root` is a text file, or a folder of .txt files. The last `val_fraction` of its tokens is the "val" split."""
 
     def __init__(
-        self, root: str, tokenizer: str, length: int = 128, split: str = "train", val_fraction: float = 0.1
+        self,
+        root: str,
+        tokenizer: str | dict[str, Any],
+        length: int = 128,
+        split: str = "train",
+        val_fraction: float = 0.1,
     ) -> None:
         if split not in ("train", "val") or not 0 <= val_fraction <= 1 or length < 2:
             raise InputError('huggingface_text takes split "train" or "val", val_fraction 0 to 1, and length from 2.')
-        files = sorted(Path(root).glob("*.txt")) if Path(root).is_dir() else [Path(root)]
-        if not files or not files[0].is_file():
+        files = text_files(Path(root))
+        if not files:
             raise InputError(f"{root} must be a text file, or a folder of .txt files. Set it with --data-root.")
-        self.path, self.length = _tokenised(files, load_pretrained("AutoTokenizer", tokenizer)), length
+        for file in files:
+            _refuse_records(file)
+        self.path = _tokenised(files, load_tokenizer(tokenizer))
+        self.length = length
         count = self.path.stat().st_size // _TOKEN.itemsize
         cut = count - round(count * val_fraction)
         self.start, stop = (0, cut) if split == "train" else (cut, count)
@@ -37,8 +49,8 @@ class TokenisedText:
             raise InputError(f"{root} has {count} tokens, too few for one {split} sample of length {length}.")
 
     @classmethod
-    def for_inputs(cls, inputs: Path | None, *, tokenizer: str, **_settings: Any) -> Prompts:
-        built = load_pretrained("AutoTokenizer", tokenizer)
+    def for_inputs(cls, inputs: Path | None, *, tokenizer: str | dict[str, Any], **_settings: Any) -> Prompts:
+        built = load_tokenizer(tokenizer)
         # As in training, with no special tokens.
         encode = functools.partial(built.encode, add_special_tokens=False)
         return Prompts(refuse_a_split(inputs), encode, functools.partial(built.decode, skip_special_tokens=True))
@@ -61,19 +73,28 @@ def _tokenised(files: list[Path], tokenizer: Any) -> Path:
             for i, file in enumerate(files):
                 if i and tokenizer.eos_token_id is not None:
                     out.write(np.array([tokenizer.eos_token_id], _TOKEN).tobytes())
-                for piece in _pieces(file):
+                for piece in pieces_of_text(file):
                     tokens = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
                     out.write(np.array(tokens, _TOKEN).tobytes())
 
-    identity = stamps(files), tokenizer.name_or_path, sorted(tokenizer.get_vocab().items())
+    # Two revisions of one name may share a vocabulary, and differ in their merges or their normaliser.
+    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
+    vocabulary = sorted(tokenizer.get_vocab().items())
+    identity = stamps(files), tokenizer.name_or_path, vocabulary, rules, tokenizer.eos_token_id
     return built_once("tokens", identity, ".u32", write)
 
 
-def _pieces(file: Path) -> Iterator[str]:
-    """Runs of whole lines, so that a large file never has to fit in memory."""
+def _refuse_records(file: Path) -> None:
+    with open_text(file) as text:
+        first_line = text.readline(_LONGEST_RECORD)
     try:
-        with file.open(encoding="utf-8-sig") as text:
-            while lines := text.readlines(_PIECE_CHARACTERS):
-                yield "".join(lines)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{file} is not UTF-8 text ({error.reason}). Convert it, for example with iconv.") from None
+        record = json.loads(first_line)
+    except (ValueError, RecursionError):
+        record = None
+    is_record = isinstance(record, dict) and not _RECORD_KEYS.isdisjoint(record)
+    if is_record or _RECORD_NAME.search(file.name):
+        raise InputError(
+            f"{file} holds JSON records, and huggingface_text would train on their braces and keys. Write the texts "
+            "themselves into .txt files. For conversations, give data.train a data set that applies the tokenizer's "
+            "chat template, and sets the labels of all but the answers to -100."
+        )

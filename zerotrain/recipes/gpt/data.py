@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
 from zerotrain.prompts import Prompts, refuse_a_split
+from zerotrain.text_files import is_compressed, pieces_of_text, text_files
 
 
 class _Bytes(Dataset[torch.Tensor]):
@@ -50,7 +52,7 @@ class TextFile(_Bytes):
         self.start, stop = (0, cut) if split == "train" else (cut, size)
         self.windows = max(stop - self.start - 1, 0) // length
         if self.windows == 0:
-            raise InputError(f"{self.path} has {size} bytes, too few for one {split} sample of length {length}.")
+            raise InputError(f"{root} has {size} bytes, too few for one {split} sample of length {length}.")
 
     def __len__(self) -> int:
         return self.windows
@@ -61,10 +63,16 @@ class TextFile(_Bytes):
 
 
 def text_file(root: str) -> Path:
-    path = Path(root)
-    files = sorted(path.glob("*.txt")) if path.is_dir() else [path]
-    if len(files) != 1 or not files[0].is_file():
+    """The file whose bytes are learned. Compressed text is first unpacked into the cache."""
+    files = text_files(Path(root))
+    if len(files) != 1:
+        found = f" It has {', '.join(file.name for file in files[:10])}." if files else ""
         raise InputError(
-            f"{path} must be a text file, or a folder with exactly one .txt file. Set it with --data-root."
+            f"{root} must be a text file, or a folder with exactly one .txt file.{found} Set it with --data-root."
         )
-    return files[0]
+
+    def write(path: Path) -> None:
+        with path.open("w", encoding="utf-8") as out:
+            out.writelines(pieces_of_text(files[0]))
+
+    return built_once("texts", stamps(files), ".txt", write) if is_compressed(files[0]) else files[0]
