@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 
 from tests.integrations.conftest import MM
 from tests.integrations.runner import parse
+from zerotrain import departures
 from zerotrain.cli import options
 from zerotrain.config.building import build, locate
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
+from zerotrain.training.job import build_seeded
 from zerotrain.training.schedules import Schedule
 
 
@@ -32,7 +34,7 @@ def load(tmp_path, monkeypatch):
 
 
 def test_all_that_is_not_honoured_is_named_and_nothing_else(load, capsys):
-    load("""
+    config = load("""
 custom_hooks = [dict(type="MeanTeacherHook"), dict(type="EMAHook", begin_epoch=2), dict(type="EMAHook")]
 custom_hooks += [dict(type="SyncNormHook", priority=48), dict(type="mmdet.DetVisualizationHook")]
 default_hooks = dict(timer=dict(type="IterTimerHook"), checkpoint=dict(out_dir="elsewhere", _scope_="mmdet"))
@@ -44,20 +46,103 @@ compile, resume, a_variable = True, False, 3
 """)
     out, err = capsys.readouterr()
     assert out == ""
-    lists = [[line.strip().partition(": ")[0] for line in part.splitlines()[1:]] for part in err.split("These parts")]
-    assert set(lists[0]) == {
+    with pytest.raises(InputError, match='add "mmengine_settings"') as refusal:
+        build_seeded(config, config.hooks[0], "hooks[0]")
+    assert listed(str(refusal.value)) == {
         "custom_hooks[0] (MeanTeacherHook)",
         "custom_hooks[1].begin_epoch=2",
         "custom_hooks[1].momentum",
         "custom_hooks[2] (EMAHook)",
-        "default_hooks.checkpoint.out_dir='elsewhere'",
         "train_dataloader.sampler.type=TrackImgSampler",
         "train_dataloader.batch_sampler.type=ByVideo",
         "optim_wrapper.clip_grad.norm_type=1",
         "param_scheduler[1].type=ReduceOnPlateauLR",
-        "compile",
     }
-    assert set(lists[1]) == {"custom_hooks[4] (DetVisualizationHook)", "test_dataloader", "test_evaluator"}
+    assert listed(err) == {
+        "custom_hooks[4] (DetVisualizationHook)",
+        "default_hooks.checkpoint.out_dir='elsewhere'",
+        "compile",
+        "test_dataloader",
+        "test_evaluator",
+    }
+
+
+def listed(text):
+    return {line.strip().partition(": ")[0] for line in text.splitlines() if line.startswith("  ")}
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [("", ["train.accept=[mmengine_settings]"]), ("train = dict(accept=['mmengine_settings'])", ["train.seed=1"])],
+)
+def test_what_is_not_honoured_may_be_accepted(load, caplog, lines, words):
+    departures.accept([])
+    config = load(f"custom_hooks = [dict(type='MeanTeacherHook')]\n{lines}", "--cfg-options", *words)
+    build_seeded(config, config.hooks[0], "hooks[0]")
+    assert "MeanTeacherHook" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("lines", "is_refused"),
+    [
+        ("model_wrapper_cfg = dict(type='MMDistributedDataParallel', find_unused_parameters=True)", False),
+        ("model_wrapper_cfg = dict(type='MMSeparateDistributedDataParallel')", True),
+        ("resume, work_dir = True, 'nowhere'", False),
+        ("resume, work_dir, load_from = True, 'nowhere', 'epoch_3.pth'", True),
+        ("randomness = dict(deterministic=True)\ntrain_dataloader = dict(prefetch_factor=4)", False),
+        ("train_dataloader = dict(worker_init_fn=dict(type='Own'))", True),
+        ("optim_wrapper = dict(type='AmpOptimWrapper', loss_scale=512.0)", False),
+        ("train_cfg = dict(max_iters=15)", True),
+    ],
+)
+def test_only_what_changes_the_training_is_refused(load, lines, is_refused):
+    assert ("unhonoured" in load(lines).hooks[0]) == is_refused
+
+
+@pytest.mark.parametrize(("lines", "expected"), [("", False), ("sync_bn = 'torch'", True)])
+def test_batch_norm_is_synchronised_only_where_the_runner_would(load, lines, expected):
+    assert load(lines).engine.sync_bn is expected
+
+
+@pytest.mark.parametrize("moves_weights", [False, True])
+def test_a_train_step_may_only_log_after_its_update(load, moves_weights):
+    config = load()
+    model = build_seeded(config, config.model, "model")
+    dataset = build(config.data.train, "data.train")
+    usual = type(model.original)
+
+    class WithTeacher(usual):
+        def train_step(self, data, optim_wrapper):
+            logged = super().train_step(data, optim_wrapper)
+            if moves_weights:
+                self.temperature.data.lerp_(self.head.bias.data[:1], 0.1)
+            return logged | {"norm": self.head.weight.norm()}
+
+    model.original.__class__ = WithTeacher
+    batch = dataset.collate([dataset[0], dataset[1], dataset[2]])
+    assert model.loss_weight(batch) == 3
+    if moves_weights:
+        with pytest.raises(InputError, match="would see the old weights"):
+            model(batch)
+    else:
+        assert "norm" in model(batch)
+
+
+def test_a_metrics_own_evaluate_gives_the_scores(load):
+    config = load()
+    build(config.evaluation.metric, "metric")
+    from mmengine.registry import METRICS
+
+    @METRICS.register_module(force=True)
+    class Doubled(METRICS.get("Errors")):
+        def compute_metrics(self, results):
+            return dict(total=sum(results))
+
+        def evaluate(self, size):
+            return {name: 2 * value / size for name, value in super().evaluate(size).items()}
+
+    metric = build(config.evaluation.metric | {"config": dict(type="Doubled")}, "metric")
+    assert metric.compute([[[1.0, 2.0]], None, [[6.0]]]) == {"toy/total": 6.0}
 
 
 @pytest.mark.parametrize(("words", "epoch"), [([], 6), (["--epochs", 20], 16), (["--steps", 5], 6)])

@@ -25,11 +25,10 @@ from zerotrain.runtime.answers import ChildFailure
 
 
 def unhonoured(path):
-    """The lines of the warning that the command prints for this config."""
-    with contextlib.redirect_stderr(io.StringIO()) as printed:
-        options.load_config(parse([path, "--backend", "torch"]))
-    warning = re.search(r"^warning: zerotrain does not honour.*\n((?:  .*\n)+)", printed.getvalue(), re.MULTILINE)
-    return [line.strip().rpartition(": ")[0] for line in warning[1].splitlines()] if warning else []
+    """The parts of this config for which training is refused."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        config = options.load_config(parse([path, "--backend", "torch"]))
+    return [line.rpartition(": ")[0] for line in config.hooks[0].get("unhonoured", [])]
 
 
 def why_no_runner_trains(path):

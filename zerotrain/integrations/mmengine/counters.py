@@ -4,14 +4,26 @@ from typing import Any
 
 from mmengine.logging import MessageHub
 
+from zerotrain import departures
 from zerotrain.protocols import Hook
 
 
 class MMEngineCounters(Hook):
-    """`counts` of the Runner's iterations make a step. A loop by iterations has one epoch."""
+    """`counts` of the Runner's iterations make a step. A loop by iterations has one epoch.
 
-    def __init__(self, counts: int = 1, max_epochs: int = 1) -> None:
-        self._counts, self._max_epochs = counts, max_epochs
+    `unhonoured` names the parts of the Runner's config that would change the training, and have no counterpart.
+    """
+
+    def __init__(self, counts: int = 1, max_epochs: int = 1, unhonoured: list[str] | None = None) -> None:
+        self._counts = counts
+        self._max_epochs = max_epochs
+        if unhonoured:
+            parts = "".join(f"\n  {line}" for line in unhonoured)
+            departures.current().require(
+                "mmengine_settings",
+                f"zerotrain does not honour these parts of the config:{parts}\nThe Runner would train another model.",
+                "Take them out of the config, or write what they did as a zerotrain hook.",
+            )
 
     def before_train(self, run: Any) -> None:
         found = {"max_iters": run.total_steps * self._counts, "max_epochs": self._max_epochs}

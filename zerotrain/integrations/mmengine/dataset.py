@@ -51,7 +51,7 @@ class MMEngineDataset:
         return (self._switched if self.augmentations_off else self.dataset)[index]
 
     def collate(self, samples: list[Any]) -> dict[str, Any]:
-        return {"data": self._collate(samples), "metainfo": self._metainfo}
+        return {"data": self._collate(samples), "metainfo": self._metainfo, "samples": len(samples)}
 
 
 def _switched(dataset: Any, switch: dict[str, Any]) -> Any:

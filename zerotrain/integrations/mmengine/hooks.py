@@ -10,7 +10,10 @@ _BUILT_IN = {
     *("RuntimeInfoHook", "IterTimerHook", "DistSamplerSeedHook", "ParamSchedulerHook"),
     *("SyncBuffersHook", "SyncNormHook", "CheckInvalidLossHook"),
 }
-_ONLY_WATCH = ("VisualizationHook", "BenchmarkHook", "EmptyCacheHook", "NumClassCheckHook", "ProfilerHook")
+_ONLY_WATCH = (
+    *("VisualizationHook", "BenchmarkHook", "EmptyCacheHook", "NumClassCheckHook", "ProfilerHook"),
+    *("LoggerHook", "PrepareTTAHook"),
+)
 _YOLOX_SKIPS = ("Mosaic", "RandomAffine", "MixUp")
 
 
@@ -32,7 +35,7 @@ def translate_hooks(runner: Section, values: Values, library: Values, counts: in
             _checkpoints(hook, values, counts)
         elif kind == "LoggerHook":
             values["train"]["log_every"] = -(-hook.count("interval", 10) // counts)
-            hook.close(log_metric_by_epoch=...)
+            hook.close(trains=False, log_metric_by_epoch=...)
         elif kind == "EMAHook" and "ema" not in values:
             _average(hook, values, library, counts)
         elif kind in ("YOLOXModeSwitchHook", "PipelineSwitchHook") and "augmentations_off" not in values["data"]:
@@ -58,7 +61,7 @@ def _checkpoints(hook: Section, values: Values, counts: int) -> None:
     checkpoint["keep"] = keep if keep > 0 else 10**6
     if (best := hook.take("save_best")) and "val" in values["data"]:
         _best(hook, values, listed(best), listed(hook.take("rule"))[0])
-    hook.close(save_last=True, save_optimizer=True, save_param_scheduler=True)
+    hook.close(trains=False, save_last=True, save_optimizer=True, save_param_scheduler=True)
 
 
 def _best(hook: Section, values: Values, keys: list[str], rule: str | None) -> None:

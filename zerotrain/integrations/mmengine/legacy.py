@@ -22,13 +22,13 @@ def upgrade(values: Values, dropped: list[str]) -> Values:
         "logger": {"type": "LoggerHook", "interval": logs.take("interval", 10)},
         "checkpoint": {"type": "CheckpointHook", "by_epoch": by_epoch, **old.section("checkpoint_config").left},
     }
-    logs.close()
+    logs.close(trains=False)
     new["randomness"] = {"seed": old.take("seed")}
     new["env_cfg"] = {"cudnn_benchmark": old.take("cudnn_benchmark"), **old.section("env_cfg").left}
     if old.take("resume_from"):
         old.drop("resume_from", "pass --resume, which continues zerotrain's own checkpoints")
     if len(old.take("workflow", [])) > 1:
-        old.drop("workflow", "only training and evaluation run")
+        old.drop("workflow", "only training and evaluation run", trains=False)
     return old.left | new
 
 
@@ -41,8 +41,9 @@ def _data(old: Section, new: Values) -> None:
         new["train_cfg"]["val_interval"] = evaluation.take("interval", 1)
         for key in ("save_best", "rule", "start", "by_epoch"):
             if evaluation.take(key) is not None:
-                evaluation.drop(key, "has no effect")
+                evaluation.drop(key, "has no effect", trains=False)
         new["val_evaluator"] = {"dataset": val, **evaluation.left}
+    data.pass_over("test", "val_dataloader", "test_dataloader")
     data.close(persistent_workers=...)
 
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import mmengine.dist.utils
 from mmengine.logging import MMLogger
 from mmengine.registry import init_default_scope
 from mmengine.utils import import_modules_from_strings
@@ -67,3 +68,14 @@ def moved(config: Any, data_root: str | None, root: str | None) -> Any:
     if isinstance(config, str) and config.startswith(prefix):
         return root.rstrip(os.sep) + os.sep + config.removeprefix(prefix).lstrip(os.sep)
     return config
+
+
+@contextlib.contextmanager
+def as_one_rank() -> Iterator[None]:
+    """mmengine's samplers would keep this rank's share, and its metrics gather the others'. zerotrain does both."""
+    original = mmengine.dist.utils.is_distributed
+    mmengine.dist.utils.is_distributed = lambda: False
+    try:
+        yield
+    finally:
+        mmengine.dist.utils.is_distributed = original

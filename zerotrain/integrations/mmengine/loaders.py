@@ -22,6 +22,7 @@ def translate_training(loader: Section, values: Values, library: Values, counts:
     else:
         spec = {"type": "mmengine_sampler", "sampler": pack(sampler), "batch_sampler": pack(batches or None)}
         values["data"]["sampler"] = spec | {"drop_last": drop_last, "counts": counts} | library
+    loader.pass_over("prefetch_factor", "timeout", "multiprocessing_context", "pin_memory_device")
     loader.close(persistent_workers=..., pin_memory=...)
 
 
@@ -36,12 +37,12 @@ def translate_validation(runner: Section, values: Values, library: Values) -> bo
         roots = {key: dataset[key] for key in ("root", "data_root")}
         values["evaluation"]["metric"] = {"type": "mmengine_metric", "config": pack(evaluator), **library, **roots}
     if (kind := loader.section("sampler").kind("DefaultSampler")) != "DefaultSampler":
-        loader.drop(f"sampler.type={kind}", "each sample is evaluated once, in order")
-    loader.close(persistent_workers=..., pin_memory=..., num_workers=..., drop_last=False)
+        loader.drop(f"sampler.type={kind}", "each sample is evaluated once, in order", trains=False)
+    loader.close(trains=False, persistent_workers=..., pin_memory=..., num_workers=..., drop_last=False)
     loop = runner.section("val_cfg")
     if (kind := loop.kind("ValLoop")) != "ValLoop":
-        loop.drop(f"type={kind}", "zerotrain runs its own loop")
-    loop.close(fp16=False)
+        loop.drop(f"type={kind}", "zerotrain runs its own loop", trains=False)
+    loop.close(trains=False, fp16=False)
     return True
 
 

@@ -10,7 +10,7 @@ from mmengine.evaluator import BaseMetric, Evaluator
 from mmengine.registry import DATASETS, EVALUATOR
 
 from zerotrain.integrations.mmengine.hooks import AUTO_SCORE, is_loss
-from zerotrain.integrations.mmengine.library import building, moved
+from zerotrain.integrations.mmengine.library import as_one_rank, building, moved
 from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.runtime import console
 
@@ -35,9 +35,8 @@ class MMEngineMetric:
         self._first_score = first_score
         with building("val_evaluator", scope, imports):
             self.evaluator = _evaluator(unpack(moved(config, data_root, root)))
-        for part in (self.evaluator, *self.evaluator.metrics):
-            if type(part).evaluate not in (Evaluator.evaluate, BaseMetric.evaluate):
-                log.warning(f"{type(part).__name__}.evaluate is not honoured: scores come from compute_metrics.")
+        parts = (self.evaluator, *self.evaluator.metrics)
+        self._has_own_evaluate = any(type(p).evaluate not in (Evaluator.evaluate, BaseMetric.evaluate) for p in parts)
 
     def process(self, predictions: Sequence[Any], batch: dict[str, Any]) -> list[Any]:
         """A metric may keep any number of results for a batch, so they all travel with its first sample."""
@@ -51,16 +50,29 @@ class MMEngineMetric:
 
     def compute(self, records: list[Any]) -> dict[str, float]:
         scores: dict[str, float] = {}
-        for i, metric in enumerate(self.evaluator.metrics):
-            with console.chatter():
-                found = metric.compute_metrics([result for kept in records if kept for result in kept[i]])
-            for name, value in found.items():
-                scores |= _numbers(f"{metric.prefix}/{name}" if metric.prefix else name, value)
+        with console.chatter():
+            found = self._evaluate(records)
+        for name, value in found.items():
+            scores |= _numbers(name, value)
         if self._first_score:
             # A metric may give no score at all, as when nothing was detected.
             name, first = next(iter(scores.items()), ("", math.nan))
             scores[AUTO_SCORE] = -first if self._first_score == "rising" and is_loss(name) else first
         return scores
+
+    def _evaluate(self, records: list[Any]) -> dict[str, Any]:
+        metrics = self.evaluator.metrics
+        results = [[result for kept in records if kept for result in kept[i]] for i in range(len(metrics))]
+        if self._has_own_evaluate:
+            for metric, own in zip(metrics, results, strict=True):
+                metric.results = own
+            with as_one_rank():
+                return dict(self.evaluator.evaluate(len(records)))
+        found = {}
+        for metric, own in zip(metrics, results, strict=True):
+            for name, value in metric.compute_metrics(own).items():
+                found[f"{metric.prefix}/{name}" if metric.prefix else name] = value
+        return found
 
 
 class _ScoredByDataset(BaseMetric):

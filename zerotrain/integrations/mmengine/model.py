@@ -2,14 +2,16 @@
 
 import contextlib
 import inspect
-import logging
 from typing import Any, NoReturn
 
 import torch
 from mmengine.logging import MessageHub
 from mmengine.model import BaseDataPreprocessor, BaseModel
 from mmengine.registry import MODELS
+from torch.overrides import TorchFunctionMode
 
+from zerotrain import departures
+from zerotrain.data.batches import map_tensors
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine import weights
 from zerotrain.integrations.mmengine.library import building
@@ -17,20 +19,48 @@ from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.integrations.shell import Shell
 from zerotrain.runtime import devices
 
-log = logging.getLogger(__name__)
+_WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+
+
+class _Sequel(TorchFunctionMode):
+    """Watches what a `train_step` of the model's own does after `update_params`. Only logging is harmless there."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights: set[int] = set()
+        self._uses_weights = False
+        self._writes = False
+
+    @property
+    def depends_on_update(self) -> bool:
+        return self._uses_weights and self._writes
+
+    def __torch_function__(self, function: Any, _types: Any, arguments: Any = (), named: Any = None) -> Any:
+        tensors: list[torch.Tensor] = []
+        map_tensors((arguments, named), tensors.append)
+        name = getattr(function, "__name__", "")
+        self._uses_weights |= any(isinstance(t, torch.nn.Parameter) or id(t) in self.weights for t in tensors)
+        self._writes |= name in _WRITES or (name.endswith("_") and not name.endswith("__"))
+        return function(*arguments, **named or {})
 
 
 class _LossCatcher:
     """Takes the OptimWrapper's place in `train_step`, and leaves backward and update to the engine."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: Any) -> None:
         self.losses: list[torch.Tensor] = []
+        self.sequel = _Sequel()
+        self.watching = contextlib.ExitStack()
+        self._model = model
 
     def optim_context(self, _model: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def update_params(self, loss: torch.Tensor) -> None:
         self.losses.append(loss)
+        if len(self.losses) == 1 and type(self._model).train_step is not BaseModel.train_step:
+            self.sequel.weights = set(map(id, self._model.parameters()))
+            self.watching.enter_context(self.sequel)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InputError(f"The model's train_step uses optim_wrapper.{name}. zerotrain offers only update_params.")
@@ -70,8 +100,6 @@ class MMEngineModel(Shell):
         name = type(model).__name__
         if not self._is_legacy and not hasattr(model, "train_step"):
             raise InputError(f"model: {name} has neither mmengine's train_step nor the older forward_train.")
-        if not self._is_legacy and type(model).train_step is not BaseModel.train_step:
-            log.warning(f"{name}.train_step runs whole before the update, even what follows its update_params.")
         for module in model.modules():
             if isinstance(module, BaseDataPreprocessor):
                 # The engine moves the tensors, and never calls the `to` that would set this.
@@ -85,11 +113,23 @@ class MMEngineModel(Shell):
         if self._is_legacy:
             losses = model.forward_train(**batch["data"])
             return _entries(*model._parse_losses(losses)) if hasattr(model, "_parse_losses") else losses
-        catcher = _LossCatcher()
-        logged = model.train_step(batch["data"], optim_wrapper=catcher)
+        catcher = _LossCatcher(model)
+        with catcher.watching:
+            logged = model.train_step(batch["data"], optim_wrapper=catcher)
+        if catcher.sequel.depends_on_update:
+            departures.current().require(
+                "mmengine_settings",
+                f"{type(model).__name__}.train_step goes on to work with the weights after update_params. zerotrain "
+                "runs all of it before the update, so that part would see the old weights.",
+                "Move it into the after_step of a zerotrain hook.",
+            )
         if len(catcher.losses) != 1:
             raise InputError(f"The model's train_step must call update_params once, not {len(catcher.losses)} times.")
         return _entries(catcher.losses[0], logged or {})
+
+    def loss_weight(self, batch: dict[str, Any]) -> int:
+        """The Runner takes the plain mean of its ranks' and iterations' losses, whatever they are a mean over."""
+        return int(batch.get("samples", 1))
 
     def predict(self, batch: dict[str, Any]) -> Any:
         model, data = self.original, batch["data"]

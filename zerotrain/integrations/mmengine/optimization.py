@@ -14,6 +14,7 @@ _ARGUMENTS = {"Adam": _ADAM, "AdamW": _ADAM, "SGD": ("lr", "weight_decay", "mome
 # What the short types do anyway. `...` stands for any value.
 _HARMLESS = {"foreach": ..., "fused": ..., "dampening": 0, "maximize": False}
 _PRECISIONS = {"float16": "fp16", "bfloat16": "bf16", "float32": "fp32"}
+_ENGINES_WRAPPERS = ("DeepSpeedOptimWrapper", "ColossalAIOptimWrapper")
 _ABSOLUTE_RATES = ("eta_min", "eta_max")
 
 
@@ -82,9 +83,12 @@ def _precision(wrapper: Section, values: Values) -> None:
             raise InputError(f"optim_wrapper.dtype must be one of {', '.join(_PRECISIONS)}, not {dtype}.")
         values["engine"]["precision"] = _PRECISIONS[dtype]
         if (scale := wrapper.take("loss_scale", "dynamic")) != "dynamic":
-            wrapper.drop(f"loss_scale={scale!r}", "the scale is dynamic, and starts from engine.loss_scale")
+            wrapper.drop(
+                f"loss_scale={scale!r}", "the scale is dynamic, and starts from engine.loss_scale", trains=False
+            )
     elif kind != "OptimWrapper":
-        wrapper.drop(f"type={kind}", "engine.backend, engine.zero and engine.precision take its place")
+        instead = "engine.backend, engine.zero and engine.precision take its place"
+        wrapper.drop(f"type={kind}", instead, trains=kind not in _ENGINES_WRAPPERS)
 
 
 def _schedulers(runner: Section, optimizer: Values) -> list[Values]:

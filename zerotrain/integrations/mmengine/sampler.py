@@ -1,19 +1,16 @@
 """mmengine's own sampler and batch sampler give each epoch's order."""
 
-import contextlib
 import functools
 import itertools
 import logging
 import numbers
-from collections.abc import Iterator
 from typing import Any
 
-import mmengine.dist.utils
 from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import BatchSampler
 
 from zerotrain.errors import InputError
-from zerotrain.integrations.mmengine.library import building
+from zerotrain.integrations.mmengine.library import as_one_rank, building
 from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.integrations.mmengine.section import type_name
 from zerotrain.runtime import seeds
@@ -39,7 +36,7 @@ class MMEngineSampler:
         self._made_for: tuple[Any, int] | None = None
 
     def __call__(self, dataset: Any, epoch: int, seed: int) -> list[int]:
-        with _as_one_rank(), seeds.state_kept(gpu=False):
+        with as_one_rank(), seeds.state_kept(gpu=False):
             if self._made_for != (dataset, seed) or (self._endless and epoch < self._next):
                 self._start(dataset, seed)
             if not self._endless:
@@ -112,14 +109,3 @@ class _Sizes:
     def _size(self, index: int) -> dict[str, int]:
         info = self._dataset.get_data_info(index)
         return {key: info[key] for key in ("width", "height")}
-
-
-@contextlib.contextmanager
-def _as_one_rank() -> Iterator[None]:
-    """mmengine's samplers would keep this rank's share, and zerotrain divides each step itself."""
-    original = mmengine.dist.utils.is_distributed
-    mmengine.dist.utils.is_distributed = lambda: False
-    try:
-        yield
-    finally:
-        mmengine.dist.utils.is_distributed = original

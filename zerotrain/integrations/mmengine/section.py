@@ -47,14 +47,21 @@ class Section:
 
     def drop(self, key: str, instead: str, trains: bool = True) -> None:
         """`trains` says whether the key may have a bearing on the training."""
-        self.dropped.append((str if trains else Harmless)(f"{self.name(key)}: {instead}"))
+        line = f"{self.name(key)}: {instead}"
+        self.dropped.append(line if trains else Harmless(line))
 
-    def close(self, **as_zerotrain_does: Any) -> None:
+    def close(self, trains: bool = True, **as_zerotrain_does: Any) -> None:
         """List the keys that are left, but for those that ask what happens anyway. `...` stands for any value."""
         for key, value in self.left.items():
             # mmengine adds `_scope_` to what comes from another package's config.
             if key != "_scope_" and as_zerotrain_does.get(key) not in (value, ...):
-                self.dropped.append(f"{self.name(key)}={value!r}"[:110] + ": has no effect")
+                self.drop(f"{key}={value!r}"[:80], "has no effect", trains)
+
+    def pass_over(self, *keys: str) -> None:
+        """List those of these keys that are set, which have no bearing on the training."""
+        for key in keys:
+            if (value := self.take(key)) is not None:
+                self.drop(f"{key}={value!r}"[:80], "has no effect", trains=False)
 
 
 def period(count: int, by_epoch: bool, counts: int) -> dict[str, int]:

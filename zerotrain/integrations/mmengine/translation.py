@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from zerotrain.config.checking import suggestion
@@ -13,7 +14,7 @@ from zerotrain.integrations.mmengine import legacy, loaders
 from zerotrain.integrations.mmengine.hooks import translate_hooks
 from zerotrain.integrations.mmengine.optimization import translate_optimization
 from zerotrain.integrations.mmengine.portable import pack
-from zerotrain.integrations.mmengine.section import Harmless, Section, Values, period
+from zerotrain.integrations.mmengine.section import Harmless, Section, Values, period, type_name
 from zerotrain.runtime import console
 
 # What the Runner reads. Like the Runner, zerotrain takes any other name for one of the file's own variables.
@@ -27,6 +28,8 @@ _LOGS = "the run folder has zerotrain's own logs"
 _BESIDE_THE_TRAINING = {
     "test_dataloader": "zerotrain eval uses val_dataloader",
     "test_evaluator": "zerotrain eval uses val_evaluator",
+    "compile": "the model is not compiled",
+    "efficient_conv_bn_eval": "the layers run as they are",
     **dict.fromkeys(["visualizer", "log_processor", "log_level", "experiment_name"], _LOGS),
 }
 _NO_COUNTERPART = {
@@ -34,9 +37,12 @@ _NO_COUNTERPART = {
     "model_wrapper_cfg": "engine.backend and engine.zero choose the wrapper",
     "strategy": "engine.backend and engine.zero choose the strategy",
     "runner_type": "zerotrain runs its own loop",
-    "compile": "the model is not compiled",
-    "efficient_conv_bn_eval": "the layers run as they are",
     **_BESIDE_THE_TRAINING,
+}
+# These only say how the work is shared, which leaves the result as it is.
+_ONLY_SHARE = {
+    *("Runner", "FlexibleRunner", "SingleDeviceStrategy", "DDPStrategy", "FSDPStrategy"),
+    *("DistributedDataParallel", "MMDistributedDataParallel", "MMFullyShardedDataParallel"),
 }
 
 
@@ -48,17 +54,17 @@ def translate(file: Values, options: Mapping[str, Any], flags: Mapping[str, Any]
     if "train_dataloader" not in runner and "data" in runner:
         runner = legacy.upgrade(runner, dropped)
     translated = _translate(Section(runner, "", dropped), flags.get("train.epochs", ours.get("train.epochs")))
+    if unhonoured := [line for line in dropped if not isinstance(line, Harmless)]:
+        # Only training builds that hook, so the config still serves to evaluate and to predict.
+        translated["hooks"][0]["unhonoured"] = unhonoured
     values = override(override(translated, ours), flags)
     if (schedule := values["schedule"].get("custom", {})).get("base_batch_size"):
         # It scales the rate by the batch as the command line left it.
         schedule |= {key: values["data"].get(key) for key in ("batch_size", "batch_size_per_rank")}
-    for heading, harmless in [
-        ("warning: zerotrain does not honour these parts of the config:", False),
-        ("These parts of the config are not used, and have no bearing on the training:", True),
-    ]:
-        lines = [line for line in dropped if isinstance(line, Harmless) == harmless]
-        if lines and os.environ.get("RANK", "0") == "0":
-            console.announce("\n  ".join([heading, *lines]))
+    harmless = [line for line in dropped if isinstance(line, Harmless)]
+    if harmless and os.environ.get("RANK", "0") == "0":
+        heading = "These parts of the config are not used, and have no bearing on the training:"
+        console.announce("\n  ".join([heading, *harmless]))
     return values
 
 
@@ -92,10 +98,25 @@ def _translate(runner: Section, epochs: Any) -> Values:
     translate_hooks(runner, values, library, counts, max_epochs)
     _environment(runner, values)
     values["engine"] |= runner.section("engine").left
+    own = runner.left.get("train")
+    if isinstance(own, Mapping) and "accept" in own:
+        values["train"]["accept"] = own["accept"]
     for key, instead in _NO_COUNTERPART.items():
-        if runner.take(key) not in (None, False, "INFO"):
-            runner.drop(key, instead, trains=key not in _BESIDE_THE_TRAINING)
+        value = runner.take(key)
+        if value not in (None, False, "INFO"):
+            runner.drop(key, instead, _bears_on_training(key, value, values))
     return values
+
+
+def _bears_on_training(key: str, value: Any, values: Values) -> bool:
+    if key == "resume":
+        # With nothing to resume, the Runner starts anew too.
+        folder = values["work_dir"]
+        return bool(values["model"]["load_from"]) or folder is None or Path(folder, "last_checkpoint").exists()
+    if key in _BESIDE_THE_TRAINING:
+        return False
+    kind = value.get("type", "MMDistributedDataParallel") if isinstance(value, Mapping) else value
+    return type_name(kind) not in _ONLY_SHARE
 
 
 def _counts_epochs(loop: Section) -> bool:
@@ -137,9 +158,9 @@ def _environment(runner: Section, values: Values) -> None:
     if environment.take("cudnn_benchmark") and not randomness.left.get("deterministic"):
         values["engine"]["cudnn_benchmark"] = True
     # Each sample, and each rank's forward pass, has a seed of its own anyway.
-    randomness.close(deterministic=False, diff_rank_seed=...)
-    environment.close(dist_cfg=..., mp_cfg=...)
-    if runner.take("sync_bn"):
-        values["engine"]["sync_bn"] = True
+    randomness.close(trains=False, deterministic=False, diff_rank_seed=...)
+    environment.close(trains=False, dist_cfg=..., mp_cfg=...)
+    # Unless it is asked to, the Runner leaves each rank's BatchNorm its own statistics.
+    values["engine"]["sync_bn"] = bool(runner.take("sync_bn"))
     if modules := runner.take("activation_checkpointing"):
         values["engine"]["recompute"] = [modules] if isinstance(modules, str) else list(modules)
