@@ -77,8 +77,8 @@ class Jittered(Rows):
 class Files(Rows):
     """File f holds the samples 100 f, 100 f + 1 and so on."""
 
-    def __init__(self, sizes):
-        super().__init__()
+    def __init__(self, sizes, broken=None):
+        super().__init__(broken=broken)
         self.files = [range(100 * file, 100 * file + size) for file, size in enumerate(sizes)]
 
     def shard(self, index, count):
@@ -159,3 +159,28 @@ def _of_json(sample):
 
 def growing(dataset, epoch, seed, first=5):
     return np.random.default_rng([seed, epoch]).choice(len(dataset), first + 2 * epoch)
+
+
+class Ahead:
+    """Its state is that of the records that it has read, of which five wait in a buffer."""
+
+    def __init__(self, shuffles=False, count=60):
+        self.shuffles = shuffles
+        self.count = count
+        self.read = 0
+        self.buffer = []
+
+    def __iter__(self):
+        draw = random.Random(0)
+        while self.read < self.count or self.buffer:
+            while self.read < self.count and len(self.buffer) < 6:
+                self.buffer.append(self.read)
+                self.read += 1
+            yield row(self.buffer.pop(draw.randrange(len(self.buffer)) if self.shuffles else 0))
+        self.read = 0
+
+    def state_dict(self):
+        return {"read": self.read}
+
+    def load_state_dict(self, state):
+        self.read = state["read"]

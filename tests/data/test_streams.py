@@ -80,14 +80,16 @@ def test_a_step_that_is_undone_is_read_again(project):
 
 
 @pytest.mark.parametrize("kind", ["Files", "Bookmarked"])
-def test_each_rank_reads_its_part_alone_and_an_uneven_end_does_not_hang(project, kind):
+def test_a_rank_whose_part_has_ended_gets_its_samples_from_the_others(project, kind):
     configure(project, own(kind, sizes=[10, 4, 7]))
     for steps in (2, 5):
         project.train("--steps", steps, "--resume", "--nproc", 2)
-    first, second = (list(itertools.chain(*parts)) for parts in taken(project.folder))
-    assert first == [*range(10), *range(200, 205)] and second == [100 + i % 4 for i in range(15)]
-    # Without a state, the first rank passes over its 6 samples again, and the second over 2 of its second pass.
-    assert len(read_so_far(project.folder)) == 30 + (8 if kind == "Files" else 0)
+    steps = steps_of(taken(project.folder))
+    assert steps[:2] == [[0, 1, 2, 100, 101, 102], [3, 4, 5, 6, 7, 8]]
+    assert steps[2:] == [[9, 200, 201, 202, 203, 204], [205, 206, 103, 0, 1, 2], [3, 4, 5, 100, 101, 102]]
+    assert [record["epoch"] for record in project.records()] == [0, 0, 0, 0, 1]
+    # The second part's last sample had been read, and not taken. Without a state, the 12 taken ones are read too.
+    assert len(read_so_far(project.folder)) == 30 + 1 + (12 if kind == "Files" else 0)
 
 
 def test_workers_take_turns_and_an_empty_part_is_passed_over(project):
@@ -95,31 +97,37 @@ def test_workers_take_turns_and_an_empty_part_is_passed_over(project):
     for steps in (3, 5):
         project.train("--steps", steps, "--resume", "--nproc", 2)
     first, second = ([part[0] for part in parts] for parts in taken(project.folder))
-    assert first == [0, 200, 3, 203, 6] and second == [100, 103, 106, 100, 103]
+    assert first == [0, 200, 3, 203, 206] and second == [100, 103, 106, 6, 0]
 
 
-def test_another_rank_count_says_that_it_is_not_exact(project):
-    configure(project, own("Bookmarked", sizes=[30, 30]))
-    project.train("--steps", 2, "--nproc", 2)
-    taken(project.folder)
-    done = project.train("--steps", 4, "--resume", "--cfg-options", "data.workers=2")
-    assert "goes on where it stood" in done.stdout
-    assert taken(project.folder) == [[list(range(6, 12)), list(range(106, 112))]]
-    done = project.train("--steps", 5, "--resume")
-    assert "was read in 2 parts, and is now read in 1, so the resume is not exact" in done.stdout
+def test_a_resume_on_another_rank_count_keeps_the_parts(project):
+    configure(project, own("Bookmarked", sizes=[11, 25]))
+    found = []
+    for steps, ranks in [(2, 2), (4, 1), (6, 3)]:
+        project.train("--steps", steps, "--resume", "--nproc", ranks)
+        found += itertools.chain(*steps_of(taken(project.folder)))
+    assert sorted(found) == [*range(11), *range(100, 125)]
 
 
-def test_a_resume_notices_another_order(project):
+def test_a_resume_refuses_another_order_and_loses_nothing(project):
     configure(project, own("Unseeded"))
     project.train("--steps", 2)
-    assert "yields other samples on rank 0 than before the resume" in project.train("--resume").stderr
+    one_message(project.train("--resume", ok=False), "yields other samples than before the resume", "stream_order")
+    assert project.saved() == [2]
+    project.train("--resume", "--cfg-options", "train.accept=[stream_order]")
+
+
+def test_an_error_in_reading_for_another_rank_stops_all(project):
+    configure(project, own("Files", sizes=[20, 3], broken=7))
+    done = project.train("--nproc", 2, ok=False)
+    assert "a torn record" in done.stderr and project.saved() == [1]
 
 
 @pytest.mark.parametrize(
     ("stream", "changes", "words"),
     [
         (own("ByRank"), {}, "yields other samples on one rank than on another"),
-        (own("Files", sizes=[9]), {}, "yields no sample for rank 1"),
+        (own("Files", sizes=[0]), {}, "data.train has no samples"),
         (own("Rows", count=0), {}, "data.train has no samples"),
         (own("Rows"), {"train__epochs": 2}, "train.epochs does not go with an iterable data.train"),
         (own("Rows"), {"data__on_error": "skip"}, "Catch that in its __iter__"),

@@ -72,7 +72,7 @@ def read_once(
     if is_stream(dataset):
         check_repeatable(dataset, key)
         rounds = count and -(-count // split.batch_size)
-        reader = Reader(stream_of(dataset, key), key, seed, split, rounds, endless=False, joins=joined)
+        reader = Reader(stream_of(dataset, key), key, seed, split, steps=rounds, endless=False, joins=joined)
         with contextlib.closing(reader), load(reader, itertools.repeat(()), min(workers, 1)) as items:
             steps = (item for item in itertools.takewhile(bool, items) if isinstance(item, Step))
             yield ((micro_batch, step.mark) for step in steps for micro_batch in step.micro_batches)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from zerotrain.data.samplers import Described
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import seeds
@@ -56,6 +57,9 @@ class Epochs:
         epoch, offset = divmod(position, self.length)
         return Draw(epoch, int(_shuffled(self.length, self.seed + epoch)[offset]) if self.shuffle else offset)
 
+    def revise(self, epoch: int) -> None:
+        """The data set is now as this epoch will read it."""
+
 
 class Sampled(Epochs):
     """The orders that `sampler(dataset, epoch, seed)` gives. They may differ in length."""
@@ -86,6 +90,18 @@ class Sampled(Epochs):
             for old in list(self._orders)[: -2 - _KEPT_SAMPLES // len(order)]:
                 del self._orders[old]
         return self._orders[epoch]
+
+    def revise(self, epoch: int) -> None:
+        if isinstance(self.sampler, Described):
+            self.sampler.forget()
+        self._orders.pop(epoch, None)
+        count = len(self.order(epoch))
+        planned = self.start(epoch + 1) - self.start(epoch)
+        if count != planned:
+            raise InputError(
+                f"data.sampler gave {planned:,} indices for epoch {epoch} when the run was planned, and gives "
+                f"{count:,} now that data.train has changed. Let their number follow from its argument `epoch` alone."
+            )
 
     def check_repeatable(self) -> None:
         if not np.array_equal(self._indices(0), self.order(0)[:, 0]):
@@ -149,6 +165,9 @@ class Iterated(Sampled):
                 )
             self._next += 1
         return self._orders[epoch]
+
+    def revise(self, epoch: int) -> None:
+        self.order(epoch)
 
     def check_repeatable(self) -> None:
         """Asking again would change its later orders."""

@@ -7,6 +7,7 @@ from torch.utils.data import default_collate
 
 from zerotrain.config.checking import suggestion
 from zerotrain.data.epochs import Draw
+from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.opened import opened_files
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks, seeds
@@ -63,18 +64,27 @@ class Fetcher:
         *,
         key: str = "data.train",
         skip: bool = False,
+        joins: bool = True,
     ) -> None:
         self.dataset, self.seed, self.off, self.off_from = dataset, seed, frozenset(off), off_from
-        self.key, self.skip = key, skip
+        self.key = key
+        self.skip = skip
+        self.joins = joins
+        self._generators = OwnGenerators(None)
+        self._reads = 0
         known = list(getattr(dataset, "augmentations", ()))
         for name in sorted(self.off.difference(known)):
             raise InputError(f'data.augmentations_off: data.train has no "{name}". {suggestion(name, known)}')
 
     def fetch(self, draws: list[Draw]) -> MicroBatch:
         replaced: list[Replaced] = []
+        if self._generators or not self._reads:
+            # A hook may have seeded or replaced them.
+            self._generators = OwnGenerators(self.dataset)
         with seeds.state_kept(gpu=False):
             found = [self._read_or_replace(draw, replaced) for draw in draws]
-            return collate(self.dataset, self.key, found)._replace(replaced=tuple(replaced))
+            with self._generators.seeded("collate", self.seed, *draws[-1].key):
+                return collate(self.dataset, self.key, found, self.joins)._replace(replaced=tuple(replaced))
 
     def name(self, draws: list[Draw]) -> str:
         return name_samples(self.dataset, self.key, [draw.sample for draw in draws])
@@ -100,11 +110,22 @@ class Fetcher:
             raise
 
     def _read(self, draw: Draw) -> Any:
+        sample = self._read_seeded(draw)
+        self._reads += 1
+        # A data set may make its generator only when it first needs one. Looking for that grows ever rarer.
+        if self._reads.bit_count() == 1:
+            known = len(self._generators)
+            self._generators = OwnGenerators(self.dataset)
+            if len(self._generators) > known:
+                return self._read_seeded(draw)
+        return sample
+
+    def _read_seeded(self, draw: Draw) -> Any:
         if self.off:
             # The epoch comes with each request, so long-lived workers need no message.
             self.dataset.augmentations_off = self.off if draw.epoch >= self.off_from else frozenset()
         seeds.seed_host(seeds.derive("sample", self.seed, *draw.key))
-        with opened_files() as files:
+        with self._generators.seeded(self.seed, *draw.key), opened_files() as files:
             try:
                 return self.dataset[draw.sample]
             except Exception as error:

@@ -1,23 +1,29 @@
 """Training on a map-style data set."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import xxhash
+from torch.utils.data import ConcatDataset
 
+from zerotrain import protocols
 from zerotrain.config.building import build, locate
 from zerotrain.config.schema import Config
+from zerotrain.data import members
+from zerotrain.data.changes import ChangeWatch
 from zerotrain.data.epochs import Draw, Epochs, Iterated, Sampled
-from zerotrain.data.fetcher import Fetcher, MicroBatch
+from zerotrain.data.fetcher import Fetcher, MicroBatch, collate
+from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split
 from zerotrain.errors import InputError
 from zerotrain.phrases import many
-from zerotrain.runtime import ranks
+from zerotrain.runtime import ranks, seeds
 
 
 class IndexedSource(Source):
@@ -26,7 +32,16 @@ class IndexedSource(Source):
     length: int
 
     def __init__(self, config: Config, dataset: Any, split: Split) -> None:
-        self.config, self.dataset, self.split = config, dataset, split
+        self.config = config
+        self.dataset = dataset
+        self.split = split
+        self._followers = epoch_followers(dataset)
+        # If the data set changes, nothing of an epoch is drawn or read before the epoch has been entered.
+        self._changes = bool(self._followers)
+        self._entered = 0
+        self._tell_epoch(0)
+        self._samples = len(dataset)
+        self._joined = members.find(dataset, lambda value: isinstance(value, ConcatDataset), _may_wrap)
         if len(lengths := set(ranks.all_gather_object(len(dataset)))) > 1:
             raise InputError(f"data.train differs between ranks, which count {sorted(lengths)} samples.")
         is_plain = config.data.sampler is None
@@ -50,26 +65,113 @@ class IndexedSource(Source):
     def draws(self, position: int) -> list[list[Draw]]:
         return [list(map(self.epochs.draw, run)) for run in self.split.runs(position)]
 
-    @contextlib.contextmanager
-    def batches(self, position: int, steps: int) -> Iterator[Iterator[list[MicroBatch]]]:
-        starts = range(position, position + steps * self.split.batch_size, self.split.batch_size)
-        with load(
-            self.fetcher, (part for start in starts for part in self.draws(start)), self.config.data.workers
-        ) as loaded:
-            yield (list(itertools.islice(loaded, self.split.accumulate)) for _ in starts)
+    def batches(self, position: int, steps: int) -> contextlib.AbstractContextManager[Iterator[list[MicroBatch]]]:
+        return contextlib.closing(self._steps(position, position + steps * self.split.batch_size))
 
     def epoch_at(self, position: int) -> int:
         return self.epochs.at(position)
 
     def name(self, position: int) -> str:
+        if self._changes and position + self.split.batch_size > self.epochs.start(self._entered + 1):
+            return self.fetcher.name([])
         return self.fetcher.name([draw for part in self.draws(position) for draw in part])
 
     def describe(self) -> str:
         drawn = f", {self.length:,} draws in an epoch" if isinstance(self.epochs, Sampled) else ""
         return many(len(self.dataset), "sample") + drawn
 
+    def _steps(self, position: int, end: int) -> Generator[list[MicroBatch], None, None]:
+        size = self.split.batch_size
+        while position < end:
+            stop = end
+            if self._changes:
+                self._enter(self.epoch_at(position))
+                stop = min(end, self.epochs.start(self._entered + 1) - size + 1)
+            if position < stop:
+                position = yield from self._steps_while_unchanged(range(position, stop, size))
+            else:
+                yield self._step_across_epochs(position)
+                position += size
+
+    def _steps_while_unchanged(self, starts: range) -> Generator[list[MicroBatch], None, int]:
+        """One set of workers reads them, from copies of the data set as it is now. Return where they end."""
+        workers = self.config.data.workers
+        has_hooks = bool(self.config.hooks)
+        self._check_length()
+        watch = None
+        if workers or (has_hooks and isinstance(self.epochs, Sampled) and not self._changes):
+            watch = ChangeWatch(self.dataset, thorough=has_hooks and workers > 0)
+        with load(self.fetcher, (part for start in starts for part in self.draws(start)), workers) as loaded:
+            for start in starts:
+                self._check_length()
+                if watch and start != starts[0] and watch.has_changed(start == starts[-1] or self._is_at_edge(start)):
+                    self._entered = self.epoch_at(start - 1)
+                    self._changes = True
+                    return start
+                yield list(itertools.islice(loaded, self.split.accumulate))
+        return starts[-1] + starts.step
+
+    def _step_across_epochs(self, position: int) -> list[MicroBatch]:
+        """Each epoch's samples are read while the data set is in that epoch, and are then joined."""
+        runs = self.split.runs(position)
+        pieces: list[list[MicroBatch]] = [[] for _ in runs]
+        fetcher = copy.copy(self.fetcher)
+        fetcher.joins = False
+        end = position + self.split.batch_size
+        while position < end:
+            self._enter(self.epoch_at(position))
+            stop = min(end, self.epochs.start(self._entered + 1))
+            wanted = {i: range(max(run.start, position), min(run.stop, stop)) for i, run in enumerate(runs)}
+            requests = {i: list(map(self.epochs.draw, run)) for i, run in wanted.items() if run}
+            with load(fetcher, requests.values(), min(self.config.data.workers, len(requests))) as loaded:
+                for i, piece in zip(requests, loaded, strict=True):
+                    pieces[i].append(piece)
+            position = stop
+        return [self._join(parts, run) for parts, run in zip(pieces, runs, strict=True)]
+
+    def _join(self, pieces: list[MicroBatch], run: range) -> MicroBatch:
+        found = [pair for piece in pieces for pair in zip(piece.samples, piece.batch, strict=True)]
+        replaced = tuple(sample for piece in pieces for sample in piece.replaced)
+        key = ("collate", self.config.train.seed, run.start)
+        with seeds.state_kept(gpu=False), OwnGenerators(self.dataset).seeded(*key):
+            seeds.seed_host(seeds.derive(*key))
+            return collate(self.dataset, "data.train", found)._replace(replaced=replaced)
+
+    def _is_at_edge(self, position: int) -> bool:
+        """Whether this step is an epoch's last or first, between which a hook most likely changes the data."""
+        size = self.split.batch_size
+        return position + size >= self.epochs.start(self.epoch_at(position - size) + 1)
+
+    def _enter(self, epoch: int) -> None:
+        """A resume goes through the earlier epochs too, since a `set_epoch` may build on what the last one did."""
+        while self._entered < epoch:
+            self._entered += 1
+            self._tell_epoch(self._entered)
+            self._check_length()
+            self.epochs.revise(self._entered)
+        self._check_length()
+
+    def _tell_epoch(self, epoch: int) -> None:
+        with seeds.state_kept(gpu=False):
+            seeds.seed_host(seeds.derive("set_epoch", self.config.train.seed, epoch))
+            for follower in self._followers:
+                follower.set_epoch(epoch)
+
+    def _check_length(self) -> None:
+        lengths = [(self._samples, len(self.dataset))]
+        # It keeps the lengths that its members had at first.
+        lengths += [(len(joined), sum(map(len, joined.datasets))) for joined in self._joined]
+        for before, now in lengths:
+            if now != before:
+                raise InputError(
+                    f"The length of data.train ({type(self.dataset).__name__}) has changed from {before:,} to {now:,}, "
+                    "and the run's epochs and schedule are laid out for the first. Let it hold all its samples from "
+                    "the start, and choose each epoch's with data.sampler, whose epochs may differ in length."
+                )
+
     def _sampled(self) -> Sampled:
         sampler, seed = _build_sampler(self.config.data.sampler, self.split.batch_size), self.config.train.seed
+        protocols.refuse_near_misses(sampler, protocols.Sampler, "data.sampler")
         if isinstance(sampler, Iterable):
             epochs: Sampled = Iterated(sampler, self.dataset, seed, self.split.batch_size)
         elif callable(sampler) and _takes(sampler, self.dataset, 0, 0):
@@ -83,6 +185,23 @@ class IndexedSource(Source):
                 "from the same seed, and zerotrain deals them out."
             )
         return epochs
+
+
+def epoch_followers(dataset: Any) -> list[Any]:
+    """The data set if it has `set_epoch`, and otherwise those with one that it wraps, as Subset does."""
+    return members.find(dataset, lambda value: _is_dataset(value) and protocols.has(value, "set_epoch"), _may_wrap)
+
+
+def _is_dataset(value: Any) -> bool:
+    return hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__") and not _is_container(value)
+
+
+def _is_container(value: Any) -> bool:
+    return type(value) in (list, tuple, dict)
+
+
+def _may_wrap(value: Any) -> bool:
+    return _is_dataset(value) or _is_container(value)
 
 
 def _build_sampler(spec: Any, batch_size: int) -> Any:

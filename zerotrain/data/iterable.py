@@ -2,55 +2,81 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
-from collections.abc import Iterator
-from typing import Any
+import pickle
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
+from zerotrain import departures
 from zerotrain.config.schema import Config
+from zerotrain.data.changes import ChangeWatch
+from zerotrain.data.cursor import Place
 from zerotrain.data.fetcher import MicroBatch, name_samples
+from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.loader import load
-from zerotrain.data.reader import CaughtUp, Place, Reader, Step
+from zerotrain.data.parts import Exchange, Part, Parts, Share
+from zerotrain.data.reader import CaughtUp, PartReader, Reader, forget_worker
 from zerotrain.data.source import Source, Split
-from zerotrain.data.streams import stream_of
+from zerotrain.data.streams import Stream, stream_of
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, guard, ranks, watchdog
+from zerotrain.phrases import many
+from zerotrain.runtime import guard, ranks, seeds, watchdog
 
 log = logging.getLogger(__name__)
 
 _KEY = "data.train"
+# A resume keeps the stream's parts, and starts up to this many workers on a rank for that.
+_MOST_WORKERS = 32
+
+
+class _Standing(NamedTuple):
+    """The pass that the stream is in, and the places of this rank's parts."""
+
+    epoch: int
+    places: dict[int, Place]
 
 
 class IterableSource(Source):
-    """Each rank takes its steps from its own parts in turn. Without parts, all read all and keep their share."""
+    """The stream is read in `count` parts. If that is one, all ranks read all of it, and each keeps its share."""
 
     length = None
 
     def __init__(self, config: Config, dataset: Any, split: Split) -> None:
         _refuse_what_needs_a_length(config)
-        self.config, self.dataset, self.split = config, dataset, split
+        self.config = config
+        self.dataset = dataset
+        self.split = split
         self.stream = stream_of(dataset, _KEY)
-        own = int(min(max(config.data.workers, 1), self.stream.most_parts / split.ranks))
-        self.is_dealt, self.count = not own, own * split.ranks or 1
-        self._parts = list(range(split.rank, self.count, split.ranks)) if own else [0]
-        self._first = {index: Place() for index in self._parts}
+        if isinstance(config.data.train, dict):
+            self.stream.check_same_when_rebuilt(_KEY)
+        self._why_whole = self.stream.why_whole
+        self.count = self._choose_count()
+        self._first = _Standing(0, {index: Place() for index in self._own_indices()})
         # By position. A step that is read may yet be left out, or be undone.
-        self._places: dict[int, dict[int, Place]] = {}
-        self._epoch, self._read = 0, (0, 0)
+        self._standings: dict[int, _Standing] = {}
+        self._parts: Parts | None = None
+        self._epoch = 0
+        self._epoch_read = 0
+        self._mark_read = 0
+        self._step_read: list[MicroBatch] = []
 
     @contextlib.contextmanager
     def batches(self, position: int, steps: int) -> Iterator[Iterator[list[MicroBatch]]]:
-        config, split = self.config, self.split
-        own = split if self.is_dealt else Split(split.share, accumulate=split.accumulate)
+        # One process cannot hold several parts, which are shallow copies of one object.
+        workers = int(self.config.data.workers > 0 or len(self._first.places) > 1)
+        insists = "stream_order" not in self.config.train.accept
+        starts = range(position, position + steps * self.split.batch_size, self.split.batch_size)
         with contextlib.ExitStack() as cleanup:
-            parts = {}
-            for index, place in self._first.items():
-                reader = Reader(self.stream, _KEY, config.train.seed, own, steps, (index, self.count), place)
-                parts[index] = cleanup.enter_context(load(reader, itertools.repeat(()), min(config.data.workers, 1)))
-            yield self._steps(parts, position, steps)
+            if self.count == 1:
+                found = self._steps_of_whole(starts, workers, insists, cleanup)
+            else:
+                found = self._steps_of_parts(starts, workers, insists, cleanup)
+            yield self._while_unchanged(found, len(starts)) if workers and self.stream.is_users else found
 
     def epoch_at(self, position: int) -> int:
-        """The pass that every part had reached when the latest step began."""
+        """The pass in which the latest step began."""
         return self._epoch
 
     def name(self, position: int) -> str:
@@ -59,84 +85,231 @@ class IterableSource(Source):
     def describe(self) -> str:
         if self.count > 1:
             return f"a stream in {self.count} parts"
-        if self.split.ranks == 1:
-            return "a stream"
-        few = f", as it has only {self.stream.most_parts} shards" if self.stream.most_parts else ""
-        return f"a stream, all of which each rank reads{few}"
+        why = f", as {self._why_whole}" if self._why_whole else ""
+        if self.split.ranks > 1:
+            return f"a stream, all of which each rank reads{why}"
+        return f"a stream that one worker reads{why}" if self.config.data.workers > 1 else "a stream"
 
     def begin_step(self, position: int) -> None:
-        epoch, mark = self._read
-        earliest, highest, lowest = ranks.all_max(-epoch, mark, -mark)
-        if self.is_dealt and highest != -lowest:
+        mark = self._mark_read
+        earliest, highest, lowest, any_lacks = ranks.all_max(-self._epoch_read, mark, -mark, self._is_lacking)
+        if highest != -lowest:
             raise guard.Halted(differs_between_ranks(_KEY))
         self._epoch = -earliest
+        if any_lacks:
+            _run_on_ranks(self._complete_step(position))
 
     def state(self, position: int) -> dict[str, Any]:
         """Every part's place. All ranks call this."""
-        everyones = ranks.all_gather_object(self._places.get(position, self._first))
+        standing = self._standings.get(position, self._first)
+        everyones = ranks.all_gather_object(standing.places)
         places = {index: vars(place) for of_rank in everyones for index, place in of_rank.items()}
-        readers = 1 if self.is_dealt else self.split.ranks
-        return {"epoch": self._epoch, "readers": readers, "parts": [places[index] for index in range(self.count)]}
+        return {"epoch": self._epoch, "pass": standing.epoch, "parts": [places[index] for index in range(self.count)]}
 
     def restore(self, state: dict[str, Any]) -> None:
-        places, self._epoch = [Place(**place) for place in state["parts"]], state["epoch"]
+        """The parts stay as they were cut, on any number of ranks and workers."""
+        places = [Place.stored(place) for place in state["parts"]]
+        self._epoch = state["epoch"]
+        epoch = state.get("pass", min((place.epoch for place in places if place.offset), default=0))
         if not self.stream.keeps_place:
             places = [dataclasses.replace(place, state=None) for place in places]
-        if len(places) != self.count:
-            log.warning(
-                f"{_KEY} was read in {len(places)} parts, and is now read in {self.count}, so the resume is not exact: "
-                "in this pass some samples may come twice, and some not at all. Each part passes over its share of "
-                f"what has been read. To lose nothing, keep the ranks times data.workers (or 1) at {len(places)}."
+        if len(places) > 1 and (obstacle := self._obstacle_to(len(places))):
+            departures.current().require(
+                "stream_order",
+                f"{_KEY} was read in {len(places)} parts, and cannot be now, since {obstacle}. So in this pass some "
+                "samples would come twice, and some not at all.",
+                "Resume with the data and the ranks that the run had, or start a run from it with --finetune.",
             )
-            offset = sum(place.offset for place in places) // self.count
-            places = [Place(min(place.epoch for place in places), offset)] * self.count
-        elif self.count > 1 and state["readers"] != self.split.ranks:
-            log.warning(
-                f"Each part of {_KEY} goes on where it stood. On another number of ranks the steps take the samples "
-                "in another order, so the resume is not exact."
-            )
-        self._first = {index: places[index] for index in self._parts}
-        if count := sum(place.offset for place in places if place.state is None):
+            places = [Place(epoch, sum(place.offset for place in places) // self.count)] * self.count
+        elif len(places) != self.count:
+            log.info(f"{_KEY} stays in the {many(len(places), 'part')} that the run began with.")
+            self._why_whole = "the run began so"
+        self.count = len(places)
+        self._first = _Standing(epoch, {index: places[index] for index in self._own_indices()})
+        count = sum(place.offset for place in places)
+        if count and not self.stream.keeps_place:
             log.info(f"To go on at the same sample, {_KEY} is read again up to there: {count:,} samples.")
 
-    def _steps(self, parts: dict[int, Iterator[Any]], position: int, steps: int) -> Iterator[list[MicroBatch]]:
-        self._catch_up(parts)
-        places, epochs = self._first, {index: place.epoch for index, place in self._first.items()}
-        for _ in range(steps):
-            index, step = self._next_step(parts, places)
-            epochs[index] = step.epoch
-            self._read = min(epochs[index] for index in parts), step.mark
-            self._places = {position: places, position + self.split.batch_size: places | {index: step.place}}
-            position += self.split.batch_size
-            places = self._places[position]
+    def _choose_count(self) -> int:
+        own = int(min(max(self.config.data.workers, 1), self.stream.most_parts / self.split.ranks))
+        count = own * self.split.ranks
+        if not own and self.stream.most_parts:
+            self._why_whole = f"it has only {many(int(self.stream.most_parts), 'shard')}"
+        if count > 1 and self.stream.is_users and self._parts_would_draw_alike(count):
+            self._why_whole = "its parts would draw the same random numbers. Let shard() seed its generator by index"
+            return 1
+        return count or 1
+
+    def _parts_would_draw_alike(self, count: int) -> bool:
+        """They may rely on that to agree on an order, so a generator that all ranks have alike is never reseeded."""
+        with load(_Probe(self.stream, self.config.train.seed, count), [0, 1], workers=2) as marks:
+            shared = set.intersection(*map(set, marks))
+        if set.intersection(*ranks.all_gather_object(shared)):
+            return True
+        self.stream.has_unseeded_generators = bool(shared)
+        return False
+
+    def _obstacle_to(self, count: int) -> str | None:
+        if count > self.stream.most_parts:
+            return self.stream.why_whole or "it cannot be cut into so many"
+        if count > max(_MOST_WORKERS, self.config.data.workers) * self.split.ranks:
+            return f"each rank would need over {_MOST_WORKERS} loader workers, and data.workers is lower"
+        return None
+
+    def _own_indices(self) -> range:
+        return range(self.split.rank, self.count, self.split.ranks) if self.count > 1 else range(1)
+
+    def _steps_of_whole(
+        self, starts: range, workers: int, insists: bool, cleanup: contextlib.ExitStack
+    ) -> Iterator[list[MicroBatch]]:
+        standing = self._first
+        seed = self.config.train.seed
+        reader = Reader(self.stream, _KEY, seed, self.split, place=standing.places[0], insists=insists)
+        reader.steps = len(starts)
+        items = cleanup.enter_context(load(reader, itertools.repeat(()), workers))
+        _catch_up([items])
+        for start in starts:
+            step = next(items)
+            if step is None:
+                raise InputError(f"{_KEY} has no samples.")
+            self._epoch_read = step.epoch
+            self._mark_read = step.mark
+            self._standings = {start: standing}
+            standing = _Standing(step.place.epoch, {0: step.place})
+            self._standings[start + starts.step] = standing
             yield step.micro_batches
 
-    def _next_step(self, parts: dict[int, Iterator[Any]], places: dict[int, Place]) -> tuple[int, Step]:
-        while parts:
-            index = min(parts, key=lambda index: places[index].steps)
-            if (step := next(parts[index])) is not None:
-                return index, step
-            del parts[index]
-        if self.count == 1:
-            raise InputError(f"{_KEY} has no samples.")
-        raise InputError(
-            f"{_KEY} yields no sample for rank {self.split.rank}, in its parts {self._parts} of {self.count}. "
-            "Cut the data into at least as many files as there are ranks, or use fewer ranks."
-        )
+    def _steps_of_parts(
+        self, starts: range, workers: int, insists: bool, cleanup: contextlib.ExitStack
+    ) -> Iterator[list[MicroBatch]]:
+        """A step is empty if this rank's parts have ended, and `begin_step` then fills it."""
 
-    def _catch_up(self, parts: dict[int, Iterator[Any]]) -> None:
-        """That may take far longer than engine.timeout, so the readers give signs of life."""
-        behind, watch = dict(parts), watchdog.current()
-        while behind:
-            for index, items in list(behind.items()):
-                if isinstance(item := next(items), CaughtUp):
-                    del behind[index]
-                    if not item.is_same:
-                        console.announce(
-                            f"warning: {_KEY} yields other samples on rank {self.split.rank} than before the resume, "
-                            "so that is not exact. Give its shuffle a seed, or give it state_dict and load_state_dict."
-                        )
-            watch.at(watch.doing)
+        def start_reading(reader: PartReader, requests: Iterator[Any]) -> Iterator[Any]:
+            return cleanup.enter_context(load(reader, requests, workers))
+
+        share = Split(self.split.share, accumulate=self.split.accumulate)
+        pattern = PartReader(self.stream, _KEY, self.config.train.seed, share, insists=insists)
+        own = {}
+        for index, place in self._first.places.items():
+            reader = dataclasses.replace(pattern, part=(index, self.count), place=place)
+            own[index] = Part(place, self._first.epoch, functools.partial(start_reading, reader))
+        parts = self._parts = Parts(own, self.count, self.split.rank, self._first.epoch, pattern)
+        _catch_up([part.items for part in own.values()])
+        for start in starts:
+            self._standings = {start: _standing_of(parts)}
+            taken = parts.take_share()
+            self._epoch_read = parts.epoch
+            self._standings[start + starts.step] = _standing_of(parts)
+            self._step_read = taken.micro_batches if taken else []
+            yield self._step_read
+
+    @property
+    def _is_lacking(self) -> bool:
+        return self.count > 1 and not self._step_read
+
+    def _complete_step(self, position: int) -> Exchange[None]:
+        parts = self._parts
+        assert parts is not None
+        share = yield from parts.complete_step(None if self._is_lacking else Share(parts.epoch, self._step_read))
+        self._step_read[:] = share.micro_batches
+        self._standings[position + self.split.batch_size] = _standing_of(parts)
+        self._epoch = min((yield share.epoch))
+
+    def _while_unchanged(self, steps: Iterator[list[MicroBatch]], count: int) -> Iterator[list[MicroBatch]]:
+        watch = ChangeWatch(self.dataset, thorough=bool(self.config.hooks))
+        for step in range(count):
+            if step and watch.has_changed(now=step == count - 1):
+                raise InputError(
+                    f"{_KEY} ({type(self.dataset).__name__}) has been changed, and the loader workers read copies of "
+                    "it that have not. Make the change in its method set_epoch(epoch), or set data.workers=0."
+                )
+            yield next(steps)
+
+
+def begin_step_in_one_process(sources: Sequence[Source], position: int) -> None:
+    """What `begin_step` does on the ranks, where one process has the source of each."""
+    streams = [source for source in sources if isinstance(source, IterableSource)]
+    for source in streams:
+        source._epoch = min(other._epoch_read for other in streams)
+    if not any(source._is_lacking for source in streams):
+        return
+    exchanges = [source._complete_step(position) for source in streams]
+    told: Any = None
+    while True:
+        messages = [_advance(exchange, told) for exchange in exchanges]
+        if messages[0] is None:
+            return
+        told = [pickle.loads(message) for message in messages if message]
+
+
+def _run_on_ranks(exchange: Exchange[None]) -> None:
+    """It reads samples between its rounds, so the ranks vote on errors before each."""
+    told: Any = None
+    while True:
+        message = guard.attempt(f"reading samples of {_KEY} for another rank", _advance, exchange, told)
+        guard.agree(may_stop=False)
+        if message is None:
+            return
+        told = [pickle.loads(message) for message in ranks.all_gather_object(message)]
+
+
+def _advance(exchange: Exchange[None], told: Any) -> bytes | None:
+    """The next message, or None at the end."""
+    try:
+        message = exchange.send(told)
+    except StopIteration:
+        return None
+    try:
+        return pickle.dumps(message)
+    except Exception as error:
+        raise InputError(
+            f"A part of {_KEY} has ended before the others, and their samples cannot be sent to its rank: {error}. "
+            "Let the samples and batches hold only what can be pickled, or take the method shard away."
+        ) from None
+
+
+def _standing_of(parts: Parts) -> _Standing:
+    return _Standing(parts.epoch, {index: part.place for index, part in parts.own.items()})
+
+
+def _catch_up(readers: list[Iterator[Any]]) -> None:
+    """That may take far longer than engine.timeout, so the readers give signs of life."""
+    watch = watchdog.current()
+    while readers:
+        for items in list(readers):
+            item = next(items)
+            if isinstance(item, CaughtUp):
+                readers.remove(items)
+                if not item.is_same:
+                    departures.current().require(
+                        "stream_order",
+                        f"{_KEY} yields other samples than before the resume, so some may come twice, and some not "
+                        "at all.",
+                        "If its files have changed, put them back. If it draws random numbers, take them from a "
+                        "seeded generator or the global ones, and start a run from this one with --finetune.",
+                    )
+            elif item.again:
+                log.info(f"{_KEY} did not lead to the same samples, so it is read again {item.again}.")
+        watch.at(watch.doing)
+
+
+@dataclasses.dataclass
+class _Probe:
+    """Gives the states of a part's own generators. It runs in a worker, so that the rank's stream stays uncut."""
+
+    stream: Stream
+    seed: int
+    count: int
+
+    def fetch(self, index: int) -> list[int]:
+        forget_worker()
+        seeds.seed_host(seeds.derive("stream", self.seed))
+        part = self.stream.part(index, self.count)
+        self.stream.set_epoch(part, 0)
+        return OwnGenerators(part).marks
+
+    def name(self, index: int) -> str:
+        return f"part {index} of {_KEY}"
 
 
 def differs_between_ranks(key: str) -> InputError:

@@ -12,14 +12,19 @@ from zerotrain.errors import InputError
 from zerotrain.protocols import has
 
 
-class _Described:
+class Described:
     """Takes one value for each sample from the config's `key`, or else from the data set's `method`."""
 
     key: str
     method: str
 
     def __init__(self, values: Any) -> None:
+        self._given = values
         self._values = values
+
+    def forget(self) -> None:
+        """Ask the data set again, which may have changed."""
+        self._values = self._given
 
     def values(self, dataset: Any) -> Any:
         if self._values is None:
@@ -46,7 +51,7 @@ class _Described:
         return numbers
 
 
-class Weighted(_Described):
+class Weighted(Described):
     """Draws `samples` samples in each epoch, by default as many as there are, in proportion to their weights."""
 
     key, method = "weights", "sample_weight"
@@ -64,7 +69,7 @@ class Weighted(_Described):
         )
 
 
-class ClassBalanced(_Described):
+class ClassBalanced(Described):
     """Draws equally often from the samples that show each class (Zhu et al., 2019), and never one that shows none.
 
     An epoch has about one draw for each class of each sample, unless `samples` gives its length.
@@ -92,7 +97,7 @@ class ClassBalanced(_Described):
         return rng.permutation(drawn)[: self.samples]
 
 
-class GroupedBySize(_Described):
+class GroupedBySize(Described):
     """Each step takes samples of much the same size, so that little is padded.
 
     The shuffled samples are sorted in pools of `pool` steps, and the steps are shuffled again. An epoch's last step

@@ -60,4 +60,4 @@ class Source(ABC):
     def describe(self) -> str: ...
 
     def begin_step(self, position: int) -> None:  # noqa: B027
-        """All ranks call this once they have read a step, and will take it."""
+        """All ranks call this once they have read a step, and will take it. It fills a step that came empty."""

@@ -6,13 +6,13 @@ from typing import Any, Protocol
 
 
 class Dataset(Protocol):
-    """A map-style data set."""
+    """A map-style data set. It may also be `FollowsEpochs` and `Collates`."""
 
     def __len__(self) -> int:
-        """The number of samples, which must be the same on all ranks."""
+        """The number of samples, which must be the same on all ranks, and throughout the run."""
 
     def __getitem__(self, index: int, /) -> Any:
-        """One sample. `random`, `numpy.random` and torch have just been seeded from the seed, epoch and index."""
+        """One sample. The global generators and its own have just been seeded from the seed, epoch and index."""
 
 
 class Stream(Protocol):

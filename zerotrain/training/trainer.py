@@ -120,7 +120,9 @@ class Trainer:
         """The data come before the vote, so that one vote a step covers them and the last step's hooks."""
         job, progress, started = self.job, self.progress, time.perf_counter()
         samples = guard.attempt("running data.sampler", job.source.name, progress.position, dispensable=True)
-        micro_batches = (samples and guard.attempt(f"reading {samples}", next, batches, dispensable=True)) or []
+        read = guard.attempt(f"reading {samples}", next, batches, dispensable=True) if samples else None
+        # An empty list must stay the source's own, which fills it as the step begins.
+        micro_batches = [] if read is None else read
         replaced = self._confer(any(part.replaced for part in micro_batches))
         if self._ending:
             return

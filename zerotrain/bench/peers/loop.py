@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, Protocol
@@ -77,4 +78,10 @@ def time_loop(
     per_epoch = Fraction(source.length, source.split.batch_size) if source.length else Fraction(steps)
     rates = map(Schedule(config.schedule, lr, steps, per_epoch).lr, range(steps))
     with source.batches(0, steps) as batches:
-        return stopwatch.measure(lambda data, after: step(data[0].batch, next(rates), after), batches, parameters)
+        positions = itertools.count(0, source.split.batch_size)
+
+        def take(micro_batches: list[Any], after: Callable[[str], None]) -> Any:
+            source.begin_step(next(positions))
+            return step(micro_batches[0].batch, next(rates), after)
+
+        return stopwatch.measure(take, batches, parameters)

@@ -1,0 +1,123 @@
+"""Notices that a data set has changed in the rank, where the copies that its loader workers read have not."""
+
+import collections
+import marshal
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from zerotrain.data import generators, members
+from zerotrain.errors import InputError
+
+# Effort is counted in objects looked at, each of which takes a microsecond or two.
+_GLANCE = 1_000
+_WHOLE_AT_EVERY_STEP = 20_000
+_MEAN_FOR_A_STEP = 2_000
+_BYTES_FOR_AN_OBJECT = 2**13
+_NUMBERS_FOR_AN_OBJECT = 32
+_SMALL_BYTES = 2**16
+# A larger tensor may map a file. torch counts the writes into it anyway.
+_HASHED_TENSOR_BYTES = 2**22
+
+
+class _Digest(NamedTuple):
+    value: int
+    effort: int
+
+
+class ChangeWatch:
+    """Each look takes in the attributes. If it is `thorough`, it takes in long lists and large arrays too.
+
+    Where that is costly, it is done only every so many steps, and a change that it finds may have come too late.
+    """
+
+    def __init__(self, dataset: Any, thorough: bool) -> None:
+        self._dataset = dataset
+        self._glance = _digest(dataset, whole=False)
+        self._whole = _digest(dataset, whole=True) if thorough else None
+        self._steps_unseen = 0
+
+    def has_changed(self, now: bool = False) -> bool:
+        """Call it before each step. `now` asks for the thorough look, whatever it costs."""
+        if _digest(self._dataset, whole=False) != self._glance:
+            return True
+        if self._whole is None:
+            return False
+        is_cheap = self._whole.effort <= _WHOLE_AT_EVERY_STEP
+        if not (now or is_cheap or self._steps_unseen * _MEAN_FOR_A_STEP >= self._whole.effort):
+            self._steps_unseen += 1
+            return False
+        if _digest(self._dataset, whole=True) == self._whole:
+            self._steps_unseen = 0
+            return False
+        if self._steps_unseen:
+            raise InputError(
+                f"A long list or a large array of data.train was written into during the last {self._steps_unseen + 1} "
+                "steps, and the loader workers did not see that. Assign a new one to the attribute, make the change "
+                "in a method set_epoch(epoch) of the data set, or set data.workers=0."
+            )
+        return True
+
+
+def _digest(root: Any, whole: bool) -> _Digest:
+    """It goes breadth first, so that a glance spends its effort on the outermost attributes."""
+    digest = xxhash.xxh3_64()
+    waiting = collections.deque([root])
+    seen: set[int] = set()
+    effort = 0
+    while waiting and effort < (math.inf if whole else _GLANCE):
+        value = waiting.popleft()
+        effort += 1
+        if isinstance(value, members.PLAIN):
+            digest.update(repr(hash(value) if isinstance(value, str | bytes) else value).encode(errors="replace"))
+            continue
+        digest.update(id(value).to_bytes(8))
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if generators.is_generator(value):
+            # The global ones move with every step, and are seeded for every sample.
+            digest.update(b"" if value in generators.GLOBAL else generators.mark(value).to_bytes(8))
+        elif isinstance(value, np.ndarray | torch.Tensor):
+            effort += _add_array(digest, value, whole) // _BYTES_FOR_AN_OBJECT
+        else:
+            waiting.extend(members.attributes(value))
+            held = members.entries(value)
+            digest.update(len(held).to_bytes(8))
+            if len(held) <= members.LONG:
+                waiting.extend(held)
+            elif whole and set(map(type, held)) <= {int, float, str, bool}:
+                # Later versions of the format depend on the counts of references.
+                digest.update(marshal.dumps(list(held), 2))
+                effort += len(held) // _NUMBERS_FOR_AN_OBJECT
+            elif whole:
+                waiting.extend(held)
+    return _Digest(digest.intdigest(), effort)
+
+
+def _add_array(digest: Any, array: Any, whole: bool) -> int:
+    """Return the bytes that were read. Shared memory is left out, since the workers see it and may write into it."""
+    if isinstance(array, torch.Tensor):
+        if type(array) is not torch.Tensor or array.layout is not torch.strided or not array.is_cpu:
+            return 0
+        digest.update(b"" if array.is_inference() else array._version.to_bytes(8))
+        if array.is_shared() or array.nbytes > (_HASHED_TENSOR_BYTES if whole else _SMALL_BYTES):
+            return 0
+        dense = array.detach().flatten().clone(memory_format=torch.contiguous_format)
+        digest.update(dense.view(torch.uint8).numpy().data)
+        return array.nbytes
+    if not _has_private_memory(array) or (array.nbytes > _SMALL_BYTES and not whole):
+        return 0
+    pieces = np.nditer(array, ["external_loop", "buffered", "zerosize_ok", "refs_ok"], buffersize=_SMALL_BYTES)
+    for piece in pieces:
+        digest.update(piece.tobytes())  # type: ignore[attr-defined]
+    return int(array.nbytes)
+
+
+def _has_private_memory(array: Any) -> bool:
+    while isinstance(array.base, np.ndarray):
+        array = array.base
+    return array.base is None or (isinstance(array.base, torch.Tensor) and not array.base.is_shared())

@@ -1,0 +1,91 @@
+"""The random generators that a data set owns. Each rank and worker has a copy, and all would draw the same numbers."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from zerotrain.data import members
+from zerotrain.runtime import seeds
+
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GLOBAL = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
+
+
+def is_generator(value: Any) -> bool:
+    if not isinstance(value, _KINDS) or isinstance(value, random.SystemRandom):
+        return False
+    # A forked worker must not touch a GPU's.
+    return not isinstance(value, torch.Generator) or value.device.type == "cpu"
+
+
+def mark(generator: Any) -> int:
+    """A number that is the same for generators in the same state."""
+    state = _state(generator)
+    return xxhash.xxh3_64_intdigest(state.numpy().data if isinstance(state, torch.Tensor) else pickle.dumps(state))
+
+
+class OwnGenerators:
+    """Those that `dataset` has now, with the states that they are in."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._generators = [found for found in members.find(dataset, is_generator) if found not in GLOBAL]
+        self._states = [_state(generator) for generator in self._generators]
+        self.marks = [mark(generator) for generator in self._generators]
+
+    def __len__(self) -> int:
+        return len(self._generators)
+
+    def seed(self, *key: int | str) -> None:
+        """The user's own seed still counts, so two generators that were in step stay in step, and no others are."""
+        for generator, own in zip(self._generators, self.marks, strict=True):
+            _seed(generator, seeds.derive("own generator", own, *key))
+
+    def restore(self) -> None:
+        for generator, state in zip(self._generators, self._states, strict=True):
+            _set_state(generator, state)
+
+    @contextlib.contextmanager
+    def seeded(self, *key: int | str) -> Iterator[None]:
+        self.seed(*key)
+        try:
+            yield
+        finally:
+            self.restore()
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        # Its own seed() serves only the default algorithm.
+        algorithm = type(generator._bit_generator)
+        generator.set_state(np.random.RandomState(algorithm(seed)).get_state(legacy=False))
+    else:
+        generator.manual_seed(seed)
