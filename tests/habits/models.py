@@ -48,6 +48,8 @@ class Base(nn.Module):
 
 
 class EvalTeacher(Base):
+    in_eval = "teacher"
+
     def build(self):
         self.teacher = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout()).eval()
 
@@ -59,8 +61,82 @@ class ArrivesInEval(Base):
     def build(self):
         self.eval()
 
+    def set_plain_modes(self):
+        self.train()
+
     def middle(self, hidden, batch):
         return hidden * (2 if self.a.training else 1)
+
+
+class _Loadable(nn.Module):
+    """Its loader leaves it in eval mode, as that of transformers does. `scale` shows the mode as dropout would."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH).requires_grad_(False)
+
+    @classmethod
+    def from_pretrained(cls):
+        return cls().eval()
+
+    def forward(self, x):
+        return self.norm(self.layer(x)) * (0.5 if self.training else 1)
+
+
+class LoadedBackbone(Base):
+    """It trains, but for its frozen norm. Beside it are a frozen teacher, and one that is only asked."""
+
+    resumes, in_eval = True, "backbone.norm, frozen, asked.norm"
+
+    def build(self):
+        self.backbone = _Loadable.from_pretrained()
+        self.frozen = _Loadable.from_pretrained().requires_grad_(False)
+        self.asked = _Loadable.from_pretrained()
+
+    def set_plain_modes(self):
+        self.backbone.training = True
+
+    def middle(self, hidden, batch):
+        with torch.no_grad():
+            answer = self.asked(batch["x"])
+        return self.backbone(hidden) + self.frozen(hidden) + answer
+
+
+class DetachedTeacher(LoadedBackbone):
+    """Only the graph shows which of them trains, so the first pass is made twice. That must leave no trace."""
+
+    def build(self):
+        super().build()
+        self.register_buffer("calls", torch.zeros(()))
+        self.norm = nn.SyncBatchNorm(WIDTH)
+
+    def middle(self, hidden, batch):
+        self.calls += self.training
+        return self.backbone(self.norm(hidden)) * self.calls.clone() + self.asked(hidden).detach()
+
+
+class LoadedAndThawed(Base):
+    """A frozen backbone that trains from the second epoch on."""
+
+    resumes, in_eval = True, "backbone"
+
+    def build(self):
+        self.backbone = _Loadable.from_pretrained().requires_grad_(False)
+        self.is_plain = False
+        self.steps = 0
+
+    def set_plain_modes(self):
+        self.is_plain = True
+
+    def after_step(self, is_first_rank):
+        self.steps += 1
+        if self.steps == 2:
+            self.backbone.layer.requires_grad_(True)
+            if self.is_plain:
+                self.backbone.training = True
+
+    def middle(self, hidden, batch):
+        return self.backbone(hidden)
 
 
 class MomentumTeacher(Base):
@@ -195,6 +271,22 @@ class RecomputedState(Base):
         return self.block(self.block(hidden))
 
 
+class _Listing(nn.Linear):
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.calls = []
+
+    def forward(self, x):
+        if self.training:
+            self.calls.append("call")
+        return super().forward(x * len(self.calls)).tanh()
+
+
+class RecomputedList(RecomputedState):
+    def build(self):
+        self.block = _Listing()
+
+
 class Penalty(Base):
     def forward(self, batch):
         with torch.enable_grad():
@@ -226,6 +318,58 @@ class GradientHooks(Base):
     @staticmethod
     def mask(parameter):
         parameter.grad[:3] = 0
+
+
+class BackwardHooks(Base):
+    """They read their own module's weight, another module's, and one through a tensor's hook."""
+
+    def build(self):
+        self.c = nn.Linear(WIDTH, WIDTH)
+        self.b.register_full_backward_hook(lambda b, inputs, _: (inputs[0] * -b.weight.detach().norm(),))
+        self.c.register_full_backward_pre_hook(lambda _, outputs: (outputs[0] * self.a.weight.abs().mean(),))
+
+    def middle(self, hidden, batch):
+        if hidden.requires_grad:
+            hidden.register_hook(lambda gradient: gradient * self.b.bias)
+        return self.c(hidden)
+
+
+class BackwardHookInABranch(Base):
+    def build(self):
+        self.c = nn.Linear(WIDTH, WIDTH)
+        self.c.register_full_backward_hook(lambda c, inputs, _: (inputs[0] * c.weight.norm(),))
+
+    def middle(self, hidden, batch):
+        # The second rank has none of these samples.
+        chosen = batch["i"] % BATCH < 2
+        return hidden.index_put((chosen,), self.c(hidden[chosen])) if chosen.any() else hidden
+
+
+class KeptViews(Base):
+    def build(self):
+        self.transposed, self.rows = self.b.weight.data.T, [self.a.weight.detach()[1:3]]
+
+    def middle(self, hidden, batch):
+        return hidden @ self.transposed.clone() + self.rows[0].sum(0)
+
+    def after_step(self, is_first_rank):
+        self.rows[0].mul_(0.5)
+
+
+class WrittenThroughNumpy(Base):
+    def after_step(self, is_first_rank):
+        self.b.weight.detach().numpy()[-1] = 0.1
+
+
+class SwappedActivation(Base):
+    def build(self):
+        self.activation = nn.Tanh()
+
+    def middle(self, hidden, batch):
+        return self.activation(hidden)
+
+    def after_step(self, is_first_rank):
+        self.activation = nn.Sigmoid()
 
 
 class KeptReferences(Base):
@@ -367,6 +511,23 @@ class CompiledMethod(Base):
     @_compiled
     def middle(self, hidden, batch):
         return self.a(hidden.tanh()) * self.b.bias
+
+
+class _Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classifier = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        self.classifier = self.classifier.to(torch.float32)
+        return self.classifier(x) * self.classifier.weight.data.abs().max()
+
+
+class CompiledCast(Base):
+    """Switch Transformers casts a layer in each call, and I-BERT reads `.data`."""
+
+    def build(self):
+        self.a = _compiled(_Router())
 
 
 class _Block(nn.Module):

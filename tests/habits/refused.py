@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from tests.habits.models import SAMPLES, WIDTH, Base
@@ -42,6 +43,58 @@ class Replaced(Base):
     def middle(self, hidden, batch):
         self.b.bias = nn.Parameter(torch.zeros_like(hidden[0]))
         return hidden
+
+
+class HeadReplaced(Base):
+    words = ["b.weight has been replaced", "Build the model with all that it will need"]
+
+    def after_step(self, is_first_rank):
+        self.b = nn.Linear(WIDTH, WIDTH)
+
+
+class LayerAdded(Base):
+    words = ["extra.weight has been added"]
+
+    def set_epoch(self, epoch):
+        if epoch:
+            self.extra = nn.Linear(WIDTH, WIDTH)
+
+
+class RemovedOnOneRank(Base):
+    words = ["a.weight has been removed"]
+
+    def after_step(self, is_first_rank):
+        if not is_first_rank:
+            self.a = nn.Identity()
+
+
+class Pruned(Base):
+    words = ["b.weight has been renamed to b.weight_orig"]
+
+    def after_step(self, is_first_rank):
+        prune.l1_unstructured(self.b, "weight", 0.5)
+
+
+class FrozenAndUnequal(Base):
+    words = ["extra has been added", "not the same on all ranks"]
+
+    def after_step(self, is_first_rank):
+        self.extra = nn.Parameter(torch.full((2,), float(is_first_rank)), requires_grad=False)
+
+
+class SharedMemory(Base):
+    words = ["b.weight lies in the memory of a.weight"]
+
+    def build(self):
+        self.b.weight.data = self.a.weight.data.T
+
+
+class GradientAfterTheStep(Base):
+    words = ["b.bias.grad is used after the update", "grad_norm"]
+
+    def after_step(self, is_first_rank):
+        if self.b.bias.grad is not None:
+            self.b.bias.grad.data.norm()
 
 
 class _Writing(nn.Linear):

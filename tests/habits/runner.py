@@ -15,6 +15,7 @@ from pathlib import Path
 import torch
 from torch._dynamo.utils import counters
 
+from tests.habits.loops import LOOPS, MISTAKES
 from tests.habits.models import BATCH, HABITS, Samples
 from tests.habits.refused import REFUSED
 from zerotrain.config.resolving import check_config, override
@@ -67,8 +68,19 @@ def train(config, result, first, last, folder):
         result |= dict(notes=engine.notes, states=ranks.all_gather_object(engine.state_dict()))
 
 
+def run_loop(loop, backend, zero, folder):
+    try:
+        return dict(found=ranks.all_gather_object(loop.wrapped(dict(backend=backend, zero=zero), folder)))
+    except InputError as error:
+        return dict(errors=ranks.all_gather_object(str(error)))
+    except Exception:
+        return dict(crash=traceback.format_exc())
+
+
 def run_case(backend, out, word):
     zero, name, *how = word.split(":")
+    if "loop" in how:
+        return run_loop((LOOPS | MISTAKES)[name](), backend, int(zero), out / word)
     precision = dict(precision="bf16", half_weights=True) if "half" in how else {}
     config, result = check_config(values_of(name, backend=backend, zero=int(zero), **precision)), {}
     result |= dict(losses=[], scores=[])
@@ -99,7 +111,7 @@ if __name__ == "__main__":
     parser.add_argument("backend")
     parser.add_argument("ranks", type=int)
     parser.add_argument("out", type=Path)
-    parser.add_argument("cases", nargs="+", metavar="ZERO:HABIT[:half|:inductor]")
+    parser.add_argument("cases", nargs="+", metavar="ZERO:HABIT[:half|:inductor|:loop]")
     given = parser.parse_args()
     launch = check_config(values_of("Base", backend=given.backend))
     sys.exit(run_on_new_ranks(functools.partial(run_cases, given), launch, given.ranks))

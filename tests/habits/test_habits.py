@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.habits.loops import LOOPS, MISTAKES
 from tests.habits.models import BATCH, HABITS, SAMPLES, Samples
 from tests.habits.refused import REFUSED
 from tests.habits.runner import EVALUATED_AT, EVERY, SGD, STEPS
@@ -33,7 +34,8 @@ def plain_run(name, autocast=False):
         model = EVERY[name]()
         for norm in (module for module in model.modules() if isinstance(module, nn.SyncBatchNorm)):
             norm.__class__ = nn.BatchNorm1d
-        return model.train() if name == "ArrivesInEval" else model
+        getattr(model, "set_plain_modes", bool)()
+        return model
 
     model, losses, scores = built(), [], []
     optimizer = torch.optim.SGD(model.parameters(), **SGD)
@@ -115,8 +117,9 @@ def assert_as_plain(ours, name):
 def test_a_habit_trains_as_in_plain_torch(habit_run, backend, ranks, word):
     ours, name = habit_run(backend, ranks, word), word.split(":")[1]
     assert_as_plain(ours, name)
-    expected = ["Left in eval mode, as built: teacher. Call train() on the model to change that."]
-    assert ours["notes"] == expected * (name == "EvalTeacher")
+    in_eval = getattr(HABITS[name], "in_eval", None)
+    expected = f"Left in eval mode, as built: {in_eval}. Call train() on the model to change that."
+    assert ours["notes"] == ([expected] if in_eval else [])
 
 
 @runs_of(["OwnSyncNorm", "MomentumTeacher", "Rescaled", "Clamped"], ranks=1)
@@ -142,9 +145,13 @@ def test_torchs_default_compiler_gives_the_same(habit_run, backend, ranks, word)
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 
-@runs_of([name for name in HABITS if not name.startswith(("Compiled", "Sparse"))], ranks="simulated", stages=(2, 3))
+@runs_of(
+    [name for name in HABITS if not name.startswith(("Compiled", "Sparse", "WrittenThroughNumpy"))],
+    ranks="simulated",
+    stages=(2, 3),
+)
 def test_simulated_gpus_give_the_same_with_no_hazard(habit_run, backend, ranks, word):
-    """The simulated device has neither sparse tensors nor a compiler."""
+    """The simulated device has no sparse tensors, no compiler and no numpy."""
     assert_as_plain(habit_run(backend, ranks, word), word.split(":")[1])
 
 
@@ -155,3 +162,17 @@ def test_what_cannot_be_right_is_refused_by_name_on_every_rank(habit_run, backen
         assert_as_plain(ours, name)
     else:
         assert all(part in error for error in ours["errors"] for part in REFUSED[name].words), ours["errors"]
+
+
+@runs_of(LOOPS, how=":loop")
+def test_an_own_loop_does_what_it_does_in_plain_torch(habit_run, backend, ranks, word):
+    ours, expected = habit_run(backend, ranks, word), LOOPS[word.split(":")[1]]().plain()
+    assert "errors" not in ours, ours["errors"][0]
+    for of_rank in ours["found"]:
+        torch.testing.assert_close(of_rank, expected, atol=2e-5, rtol=0)
+
+
+@runs_of(MISTAKES, how=":loop")
+def test_a_mistake_in_an_own_loop_is_named_on_every_rank(habit_run, backend, ranks, word):
+    errors, words = habit_run(backend, ranks, word)["errors"], MISTAKES[word.split(":")[1]].words
+    assert all(part in error for error in errors for part in words), errors

@@ -68,6 +68,7 @@ def close(state: State, owner: Owner) -> None:
     is_wanted = owner is Owner.GIVER or (owner is Owner.BUILDER and has_room)
     masters_are_apart = placement.gathers or placement.config.half_weights
     pieces = _own_pieces(state) if is_wanted and masters_are_apart else {}
+    pieces_came = bool(pieces)
     placement.close()
     placement.as_built.restore()
     for name, face in placement.faces.items():
@@ -79,7 +80,7 @@ def close(state: State, owner: Owner) -> None:
         # The engines are full of cycles.
         gc.collect()
     device = devices.current()
-    if placement.gathers and pieces and not (has_room and placement.config.offload == "none"):
+    if placement.gathers and pieces_came and not (has_room and placement.config.offload == "none"):
         device = torch.device("cpu")
     for name in placement.runs:
         face = placement.faces[name]
@@ -94,6 +95,8 @@ def close(state: State, owner: Owner) -> None:
             face.data = plain_data(face).to(torch.float32, copy=True)
     if device != devices.current():
         state.model.to(device)
+    if pieces_came or not placement.gathers:
+        placement.views.release()
 
 
 def _bytes_of(state: State, names: set[str]) -> int:

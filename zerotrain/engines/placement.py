@@ -28,6 +28,7 @@ from zerotrain.engines.reuse import AsBuilt
 from zerotrain.engines.runs import NOTHING, Move, Run, move
 from zerotrain.engines.structure import Structure
 from zerotrain.engines.transforms.precision import weight_dtype
+from zerotrain.engines.views import Views
 from zerotrain.engines.visible_gradients import VisibleGradients
 from zerotrain.engines.writes import Writes
 from zerotrain.runtime import console, devices, ranks
@@ -68,6 +69,7 @@ class Placement:
         self.resident = Resident(lockstep, self._whole_weights if self.gathers else None)
         arguments = model, self.faces, self.resident
         self.writes, self.hooks = Writes(self), GradientHooks(self.faces)
+        self.views = Views(model, self.faces)
         self.visible_gradients = VisibleGradients(self)
         self.structure = Structure(model, lambda: self.runs)
         self.passes = (

@@ -75,6 +75,7 @@ def open_engine(
     placement.hold(
         state.trainable() | state.trained, first_weights, entries.keys() - placement.unsaved if blank else ()
     )
+    placement.views.follow(placement.gathers)
     state.rules.assign()
     if settings.built:
         slots = {name: kept.slots for name, kept in earlier.items()}

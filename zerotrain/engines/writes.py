@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+import xxhash
 
 from zerotrain.data.batches import to_host_at_once
 from zerotrain.engines.agreement import checksum
 from zerotrain.engines.gating.lending import as_lent
-from zerotrain.engines.gating.watching import Watched, listening, mix_in, plain_data, stamp, unmix
+from zerotrain.engines.gating.watching import Watched, is_shown_to_numpy, listening, mix_in, plain_data, stamp, unmix
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
@@ -54,13 +55,13 @@ class Writes:
     def collect(self) -> bool:
         """Note what has been written since `mark`. Return whether anything waits for `settle`."""
         for (name, weight), (before, home) in zip(self._whole.items(), self._marks, strict=True):
-            if stamp(weight) != before:
+            if stamp(weight) != before or self._differs_from_master(name, weight):
                 self.written[name] = weight
             # Engines update views of their own buffers. An assignment, or cuDNN, moves a weight out of those.
             if name in self._placement.runs and weight.data_ptr() != home.data_ptr():
                 weight.data = home.copy_(self._fitting(name, plain_data(weight)))
         for name, (weight, before) in self._borrowed.items():
-            if stamp(weight) != before:
+            if _loan_stamp(weight) != before:
                 self.written[name] = plain_data(weight).contiguous()
         self._borrowed = {}
         return bool(self.written)
@@ -95,7 +96,7 @@ class Writes:
         """Serve the ranks that borrow, and then settle. For the `last` time after a hook, which may itself meet."""
         while True:
             # Loans must stand while another rank still asks, since the pieces do not have what was written into them.
-            wrote = any(stamp(weight) != before for weight, before in self._borrowed.values())
+            wrote = any(_loan_stamp(weight) != before for weight, before in self._borrowed.values())
             asked, any_wrote, inside = ranks.side_vote(_NONE, wrote or self._has_whole_writes(), not last)
             if asked != _NONE:
                 self._lend(asked)
@@ -163,8 +164,17 @@ class Writes:
         self.mark()
 
     def _has_whole_writes(self) -> bool:
-        marks = zip(self._whole.values(), self._marks, strict=True)
-        return bool(self.written) or any(stamp(weight) != before for weight, (before, _) in marks)
+        marks = zip(self._whole.items(), self._marks, strict=True)
+        changed = (stamp(w) != before or self._differs_from_master(name, w) for (name, w), (before, _) in marks)
+        return bool(self.written) or any(changed)
+
+    def _differs_from_master(self, name: str, weight: torch.Tensor) -> bool:
+        """For a write through numpy, which only the values show."""
+        if name not in self._placement.runs or not is_shown_to_numpy(weight):
+            return False
+        piece = self._placement.held_pieces()[name]
+        own = plain_data(weight).reshape(-1)[piece.start : piece.stop]
+        return not torch.equal(own, piece.weight.to(own))
 
     def _ask(self, number: int, what: str) -> None:
         try:
@@ -185,7 +195,7 @@ class Writes:
         weight = self._gathered(name)
         if name not in self._borrowed:
             weight = as_lent(self.written.get(name, weight).detach(), self._placement.faces[name])
-            self._borrowed[name] = weight, stamp(weight)
+            self._borrowed[name] = weight, _loan_stamp(weight)
 
     def _gathered(self, name: str) -> torch.Tensor:
         return self._placement.joined({name: self._placement.held_pieces()[name].weight})[name]
@@ -209,3 +219,10 @@ class Writes:
                 )
             placement.note(f"{name} is written differently on each rank, and follows rank 0.", "weights")
         return own.copy_(first)
+
+
+def _loan_stamp(weight: torch.Tensor) -> int:
+    """On the host it covers the values too, which numpy can write unseen."""
+    if not weight.is_cpu:
+        return stamp(weight)
+    return stamp(weight) + xxhash.xxh3_64_intdigest(plain_data(weight).reshape(-1).view(torch.uint8).numpy().data)

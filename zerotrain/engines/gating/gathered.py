@@ -114,6 +114,7 @@ class GatheredPasses(WholePasses):
 
     def _in_root(self, token: torch.Tensor, work: Work) -> Any:
         self._lend(self.root, token)
+        self._lending.training = self.lockstep.training
         try:
             with self._opening_for_backward_hooks():
                 result = work()

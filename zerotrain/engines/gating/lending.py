@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
-from zerotrain.engines.gating.watching import Watched, plain_data, stamp
+from zerotrain.engines.gating.watching import Watched, is_shown_to_numpy, plain_data, stamp
 
 
 class Lent(Watched, torch.Tensor):
@@ -59,6 +59,7 @@ class Lending:
 
     def __init__(self, faces: dict[str, Any], written: dict[str, torch.Tensor]) -> None:
         self._faces, self._written = faces, written
+        self.training = False
         self._loans: dict[str, _Loan] = {}
         self._uses: dict[str, dict[GradientEdge, None]] = {}
 
@@ -87,14 +88,18 @@ class Lending:
         for name in names:
             if (loan := self._loans.get(name)) and not loan.is_copy:
                 del self._loans[name]
-                if stamp(loan.weight) != loan.stamp:
+                if self._is_written(loan):
                     self._written[name] = plain_data(loan.weight).clone(memory_format=torch.contiguous_format)
 
     def end(self) -> None:
         for name, loan in self._loans.items():
-            if loan.is_copy and stamp(loan.weight) != loan.stamp:
+            if loan.is_copy and self._is_written(loan):
                 self._written[name] = plain_data(loan.weight).contiguous()
         self._loans, self._uses = {}, {}
+
+    def _is_written(self, loan: _Loan) -> bool:
+        """What an evaluation writes is dropped anyway."""
+        return stamp(loan.weight) != loan.stamp or (self.training and is_shown_to_numpy(loan.weight))
 
 
 def as_lent(weight: torch.Tensor, face: torch.Tensor, cls: type = Lent) -> torch.Tensor:

@@ -33,6 +33,11 @@ def stamp(tensor: torch.Tensor) -> int:
     return tensor._version + (0 if through_data is None else through_data._version)
 
 
+def is_shown_to_numpy(tensor: torch.Tensor) -> bool:
+    """Writes through an array leave no stamp. But torch never resizes memory again once it has made an array of it."""
+    return tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
 @contextlib.contextmanager
 def listening(listener: Callable[[Any], None]) -> Iterator[None]:
     """Inside, `listener` is given a watched tensor before any of its methods that could lead to a write."""
