@@ -5,6 +5,7 @@ asked, so such a part follows what it does: it is in training mode once the loss
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +21,8 @@ T = TypeVar("T")
 
 # The libraries whose loaders end with `eval()`. The second holds a repository's own code.
 _LOADING_PACKAGES = ("transformers", "transformers_modules", "diffusers")
+# A part of such a name is first tried in eval mode. A wrong guess costs one more pass, and changes no result.
+_TEACHERS_NAME = re.compile(r"teacher|(^|[._])(ref|reference|ema|target)[._]")
 
 
 class Pass(Protocol):
@@ -42,8 +45,8 @@ class _Part:
         self.members = members
         self.weights = weights
         self.training = False
-        # Whether a pass has shown that it gets no gradient.
-        self.was_idle = False
+        # Whether it is expected to get no gradient.
+        self.seems_idle = all(_TEACHERS_NAME.search(name) for name in weights)
         self.was_called = False
         self._frozen_norms: set[nn.Module] = set()
 
@@ -117,7 +120,7 @@ class Modes:
             del result
             rewind()
         for part in parts:
-            part.was_idle = not trains[part]
+            part.seems_idle = not trains[part]
             part.set_mode(trains[part])
         self._settle([part for part in parts if trains[part]])
         if was_wrong:
@@ -128,7 +131,7 @@ class Modes:
     def _guess(self, trainable: set[str]) -> None:
         for part in self._undecided:
             part.find_frozen_norms()
-            part.set_mode(not part.was_idle and not part.weights.isdisjoint(trainable))
+            part.set_mode(not part.seems_idle and not part.weights.isdisjoint(trainable))
         self._on_trial = [part for part in self._undecided if not part.weights.isdisjoint(trainable)]
         # Something must train.
         self._settle([part for part in self._on_trial if trainable <= part.weights])

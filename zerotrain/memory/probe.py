@@ -24,6 +24,7 @@ from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.datasets import indexable, is_stream
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
+from zerotrain.data.indexed import epoch_followers
 from zerotrain.engines.gating.units import choose_units, group_parameters
 from zerotrain.engines.losses import Objective
 from zerotrain.engines.modes import Modes
@@ -98,6 +99,8 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, 
         importlib.import_module("torch.utils.tensorboard")
     # The run will hold both, so they stay alive until the process is measured.
     holdings = build_dataset(config, "train"), Evaluator(config) if config.data.val is not None else None
+    for follower in epoch_followers(holdings[0]):
+        follower.set_epoch(0)
     fetcher = Fetcher(indexable(holdings[0], "data.train", config.train.seed, _SAMPLES_SEEN), config.train.seed)
     length = len(fetcher.dataset)
     draws = [Draw(0, int(i)) for i in np.unique(np.linspace(0, length - 1, _SAMPLES_SEEN).astype(int))]
