@@ -58,7 +58,16 @@ def wrapped():
     return ConcatDataset([Subset(first, [0, 1]), Subset(first, [4]), Numbers(2, 50), second]), [first, second]
 
 
-@pytest.mark.parametrize("make", [bare, shorter_than_a_step, wrapped])
+class Resized(Numbers):
+    def set_epoch(self, epoch):
+        self.values = list(range(100 * epoch, 100 * epoch + (4, 9, 2)[epoch % 3]))
+
+
+def resized():
+    return (inner := Resized()), [inner]
+
+
+@pytest.mark.parametrize("make", [bare, shorter_than_a_step, wrapped, resized])
 @pytest.mark.parametrize(("ranks", "workers", "first"), [(1, 0, 0), (2, 0, 3), (1, 2, 2)])
 def test_each_sample_is_read_in_its_own_epoch(make, ranks, workers, first):
     reading = Reading(lambda: make()[0], ranks, first, data__shuffle=False, data__workers=workers, engine__accumulate=2)
@@ -113,6 +122,26 @@ def test_a_changed_length_is_refused(wrap):
     inner = Numbers()
     with pytest.raises(InputError, match=r"has changed from \d+ to \d+.*data\.sampler"):
         Reading(lambda: wrap(inner)).values(3, after_step=inner.values.append)
+
+
+@pytest.mark.parametrize("first", [0, 3])
+def test_a_sampler_follows_the_length_that_set_epoch_gives(first):
+    reading = Reading(Resized, first=first, data__sampler=lambda dataset, epoch, seed: range(len(dataset)))
+    assert reading.values(5 - first) == by_plain_loop(*resized(), 30)[6 * first :]
+
+
+def test_a_run_in_epochs_cannot_follow_a_length():
+    with pytest.raises(InputError, match="has changed from 4 to 9"):
+        Reading(Resized, train__epochs=3).values(2)
+
+
+def test_settings_that_answer_for_any_attribute_are_left_alone():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    dataset = Numbers()
+    dataset.settings = Settings(size=3)
+    assert len(Reading(lambda: dataset, data__workers=1, hooks=HOOKS).values(2)) == 12
 
 
 class Noisy(Numbers):

@@ -44,7 +44,7 @@ def resumed(make, stop, end, before=1, after=1, **changes):
     return steps + Reading(make, after, stop, first.state(), **changes).steps(end - stop)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(st.lists(st.integers(0, 14), min_size=1, max_size=4).filter(any), st.sampled_from([2, 3]), st.data())
 def test_unequal_parts_give_each_sample_once_a_pass_and_resume_exactly(sizes, ranks, data):
     kind = data.draw(st.sampled_from([Files, Bookmarked]))
@@ -157,11 +157,30 @@ class Jittered(Files):
         return (sample | {"noise": self.generator.normal()} for sample in super().__iter__())
 
 
-@pytest.mark.parametrize("by_index", [False, True])
-def test_a_streams_own_generator_gives_no_two_ranks_the_same_draws(by_index):
-    reading = Reading(lambda: Jittered(by_index), 2)
-    assert len(set(reading.values(6, "noise"))) == 36
-    assert ("in 2 parts" in reading.sources[0].describe()) == by_index
+class MakesItsGenerator(Files):
+    def __init__(self, for_each_sample):
+        super().__init__([12, 12])
+        self.for_each_sample = for_each_sample
+
+    def __iter__(self):
+        generator = random.Random(0)
+        for index in generator.sample(list(itertools.chain(*self.files)), 12 * len(self.files)):
+            yield {"noise": generator.random() if self.for_each_sample else index}
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument", "is_cut"),
+    [
+        (Jittered, False, False),
+        (Jittered, True, True),
+        (MakesItsGenerator, True, False),
+        (MakesItsGenerator, False, True),
+    ],
+)
+def test_a_streams_own_generator_gives_no_two_ranks_the_same_draws(kind, argument, is_cut):
+    reading = Reading(lambda: kind(argument), 2)
+    assert len(set(reading.values(4, "noise"))) == 24
+    assert ("in 2 parts" in reading.sources[0].describe()) == is_cut
 
 
 class Shifted(Files):

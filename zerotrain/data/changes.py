@@ -1,6 +1,7 @@
 """Notices that a data set has changed in the rank, where the copies that its loader workers read have not."""
 
 import collections
+import functools
 import marshal
 import math
 from typing import Any, NamedTuple
@@ -32,17 +33,18 @@ class ChangeWatch:
     """Each look takes in the attributes. If it is `thorough`, it takes in long lists and large arrays too.
 
     Where that is costly, it is done only every so many steps, and a change that it finds may have come too late.
+    With `skips_caches`, it leaves out the dicts of a library's objects, such as a tokenizer's, which mere use fills.
     """
 
-    def __init__(self, dataset: Any, thorough: bool) -> None:
-        self._dataset = dataset
-        self._glance = _digest(dataset, whole=False)
-        self._whole = _digest(dataset, whole=True) if thorough else None
+    def __init__(self, dataset: Any, thorough: bool, skips_caches: bool = False) -> None:
+        self._look = functools.partial(_digest, dataset, skips_caches)
+        self._glance = self._look(whole=False)
+        self._whole = self._look(whole=True) if thorough else None
         self._steps_unseen = 0
 
     def has_changed(self, now: bool = False) -> bool:
         """Call it before each step. `now` asks for the thorough look, whatever it costs."""
-        if _digest(self._dataset, whole=False) != self._glance:
+        if self._look(whole=False) != self._glance:
             return True
         if self._whole is None:
             return False
@@ -50,7 +52,7 @@ class ChangeWatch:
         if not (now or is_cheap or self._steps_unseen * _MEAN_FOR_A_STEP >= self._whole.effort):
             self._steps_unseen += 1
             return False
-        if _digest(self._dataset, whole=True) == self._whole:
+        if self._look(whole=True) == self._whole:
             self._steps_unseen = 0
             return False
         if self._steps_unseen:
@@ -62,7 +64,7 @@ class ChangeWatch:
         return True
 
 
-def _digest(root: Any, whole: bool) -> _Digest:
+def _digest(root: Any, skips_caches: bool, whole: bool) -> _Digest:
     """It goes breadth first, so that a glance spends its effort on the outermost attributes."""
     digest = xxhash.xxh3_64()
     waiting = collections.deque([root])
@@ -84,7 +86,10 @@ def _digest(root: Any, whole: bool) -> _Digest:
         elif isinstance(value, np.ndarray | torch.Tensor):
             effort += _add_array(digest, value, whole) // _BYTES_FOR_AN_OBJECT
         else:
-            waiting.extend(members.attributes(value))
+            attributes = members.attributes(value)
+            if skips_caches and not members.is_users(type(value).__module__):
+                attributes = [attribute for attribute in attributes if not isinstance(attribute, dict)]
+            waiting.extend(attributes)
             held = members.entries(value)
             digest.update(len(held).to_bytes(8))
             if len(held) <= members.LONG:

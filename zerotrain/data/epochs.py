@@ -45,20 +45,33 @@ class Epochs:
     """Each sample once. `length` is that of the first epoch."""
 
     def __init__(self, length: int, seed: int = 0, shuffle: bool = True) -> None:
-        self.length, self.seed, self.shuffle = length, seed, shuffle
+        self.length = length
+        self.seed = seed
+        self.shuffle = shuffle
+        # Where the epochs begin and end. All that come after them are taken to be as long as the last.
+        self._starts = [0, length]
 
     def start(self, epoch: int) -> int:
-        return epoch * self.length
+        known = min(epoch, len(self._starts) - 1)
+        return self._starts[known] + (epoch - known) * (self._starts[-1] - self._starts[-2])
 
     def at(self, position: int) -> int:
-        return position // self.length
+        later = max(0, position - self._starts[-1]) // (self._starts[-1] - self._starts[-2])
+        return bisect.bisect_right(self._starts, position) - 1 + later
 
     def draw(self, position: int) -> Draw:
-        epoch, offset = divmod(position, self.length)
-        return Draw(epoch, int(_shuffled(self.length, self.seed + epoch)[offset]) if self.shuffle else offset)
+        epoch = self.at(position)
+        offset = position - self.start(epoch)
+        length = self.start(epoch + 1) - self.start(epoch)
+        return Draw(epoch, int(_shuffled(length, self.seed + epoch)[offset]) if self.shuffle else offset)
 
-    def revise(self, epoch: int) -> None:
-        """The data set is now as this epoch will read it."""
+    def revise(self, epoch: int, samples: int) -> None:
+        """The data set is now as this epoch will read it, and has so many `samples`."""
+        self._resize(epoch, samples)
+
+    def _resize(self, epoch: int, length: int) -> None:
+        if length != self.start(epoch + 1) - self.start(epoch):
+            self._starts = [*map(self.start, range(epoch + 1)), self.start(epoch) + length]
 
 
 class Sampled(Epochs):
@@ -91,17 +104,11 @@ class Sampled(Epochs):
                 del self._orders[old]
         return self._orders[epoch]
 
-    def revise(self, epoch: int) -> None:
+    def revise(self, epoch: int, samples: int) -> None:
         if isinstance(self.sampler, Described):
             self.sampler.forget()
-        self._orders.pop(epoch, None)
-        count = len(self.order(epoch))
-        planned = self.start(epoch + 1) - self.start(epoch)
-        if count != planned:
-            raise InputError(
-                f"data.sampler gave {planned:,} indices for epoch {epoch} when the run was planned, and gives "
-                f"{count:,} now that data.train has changed. Let their number follow from its argument `epoch` alone."
-            )
+        self._orders = {earlier: order for earlier, order in self._orders.items() if earlier < epoch}
+        self._resize(epoch, len(self.order(epoch)))
 
     def check_repeatable(self) -> None:
         if not np.array_equal(self._indices(0), self.order(0)[:, 0]):
@@ -166,7 +173,7 @@ class Iterated(Sampled):
             self._next += 1
         return self._orders[epoch]
 
-    def revise(self, epoch: int) -> None:
+    def revise(self, epoch: int, samples: int) -> None:
         self.order(epoch)
 
     def check_repeatable(self) -> None:

@@ -1,6 +1,7 @@
 """The random generators that a data set owns. Each rank and worker has a copy, and all would draw the same numbers."""
 
 import contextlib
+import inspect
 import pickle
 import random
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from zerotrain.data import members
 from zerotrain.runtime import seeds
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_MAKERS = {"Random", "default_rng", "RandomState", "Generator"}
 GLOBAL = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
 
 
@@ -22,6 +24,14 @@ def is_generator(value: Any) -> bool:
         return False
     # A forked worker must not touch a GPU's.
     return not isinstance(value, torch.Generator) or value.device.type == "cpu"
+
+
+def may_make_one(dataset: Any) -> bool:
+    """Whether a method of its own, other than the constructor, names a way to make a generator."""
+    classes = [kind for kind in type(dataset).__mro__ if members.is_users(kind.__module__)]
+    methods = [method for kind in classes for name, method in vars(kind).items() if name != "__init__"]
+    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
+    return any(not _MAKERS.isdisjoint(members.names_in(code)) for code in codes)
 
 
 def mark(generator: Any) -> int:

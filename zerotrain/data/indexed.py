@@ -39,6 +39,9 @@ class IndexedSource(Source):
         # If the data set changes, nothing of an epoch is drawn or read before the epoch has been entered.
         self._changes = bool(self._followers)
         self._entered = 0
+        # Nothing of such a run is laid out by the lengths of epochs that are yet to come.
+        off = config.data.augmentations_off
+        self._is_open_ended = not config.train.epochs and not (off and off.last_epochs)
         self._tell_epoch(0)
         self._samples = len(dataset)
         self._joined = members.find(dataset, lambda value: isinstance(value, ConcatDataset), _may_wrap)
@@ -47,7 +50,6 @@ class IndexedSource(Source):
         is_plain = config.data.sampler is None
         self.epochs = Epochs(len(dataset), config.train.seed, config.data.shuffle) if is_plain else self._sampled()
         self.length = self.epochs.length
-        off = config.data.augmentations_off
         self.fetcher = Fetcher(
             dataset, config.train.seed, off.names if off else (), skip=config.data.on_error == "skip"
         )
@@ -66,6 +68,9 @@ class IndexedSource(Source):
         return [list(map(self.epochs.draw, run)) for run in self.split.runs(position)]
 
     def batches(self, position: int, steps: int) -> contextlib.AbstractContextManager[Iterator[list[MicroBatch]]]:
+        if self._followers:
+            # Only then is it known in which epoch a resumed run stands.
+            self._enter(position - 1)
         return contextlib.closing(self._steps(position, position + steps * self.split.batch_size))
 
     def epoch_at(self, position: int) -> int:
@@ -85,7 +90,7 @@ class IndexedSource(Source):
         while position < end:
             stop = end
             if self._changes:
-                self._enter(self.epoch_at(position))
+                self._enter(position)
                 stop = min(end, self.epochs.start(self._entered + 1) - size + 1)
             if position < stop:
                 position = yield from self._steps_while_unchanged(range(position, stop, size))
@@ -119,7 +124,7 @@ class IndexedSource(Source):
         fetcher.joins = False
         end = position + self.split.batch_size
         while position < end:
-            self._enter(self.epoch_at(position))
+            self._enter(position)
             stop = min(end, self.epochs.start(self._entered + 1))
             wanted = {i: range(max(run.start, position), min(run.stop, stop)) for i, run in enumerate(runs)}
             requests = {i: list(map(self.epochs.draw, run)) for i, run in wanted.items() if run}
@@ -142,14 +147,23 @@ class IndexedSource(Source):
         size = self.split.batch_size
         return position + size >= self.epochs.start(self.epoch_at(position - size) + 1)
 
-    def _enter(self, epoch: int) -> None:
+    def _enter(self, position: int) -> None:
         """A resume goes through the earlier epochs too, since a `set_epoch` may build on what the last one did."""
-        while self._entered < epoch:
+        self._check_length()
+        while self.epochs.start(self._entered + 1) <= position:
             self._entered += 1
             self._tell_epoch(self._entered)
+            if self._is_open_ended and len(self.dataset):
+                self._samples = len(self.dataset)
             self._check_length()
-            self.epochs.revise(self._entered)
-        self._check_length()
+            planned = None if self._is_open_ended else self.epochs.start(self._entered + 1)
+            self.epochs.revise(self._entered, self._samples)
+            if planned not in (None, self.epochs.start(self._entered + 1)):
+                raise InputError(
+                    f"data.sampler gives another number of indices for epoch {self._entered} than when the run was "
+                    "planned, since data.train has changed. Let their number follow from its argument `epoch` alone, "
+                    "or give the run's length as train.steps."
+                )
 
     def _tell_epoch(self, epoch: int) -> None:
         with seeds.state_kept(gpu=False):
@@ -164,9 +178,10 @@ class IndexedSource(Source):
         for before, now in lengths:
             if now != before:
                 raise InputError(
-                    f"The length of data.train ({type(self.dataset).__name__}) has changed from {before:,} to {now:,}, "
-                    "and the run's epochs and schedule are laid out for the first. Let it hold all its samples from "
-                    "the start, and choose each epoch's with data.sampler, whose epochs may differ in length."
+                    f"The length of data.train ({type(self.dataset).__name__}) has changed from {before:,} to {now:,}. "
+                    "That is followed only if its own set_epoch(epoch) does it, in a run of train.steps. Otherwise let "
+                    "it hold all its samples, and choose each epoch's with data.sampler, whose epochs may differ in "
+                    "length."
                 )
 
     def _sampled(self) -> Sampled:
@@ -193,11 +208,13 @@ def epoch_followers(dataset: Any) -> list[Any]:
 
 
 def _is_dataset(value: Any) -> bool:
-    return hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__") and not _is_container(value)
+    is_indexed = hasattr(type(value), "__getitem__") and hasattr(type(value), "__len__")
+    return is_indexed and not _is_container(value)
 
 
 def _is_container(value: Any) -> bool:
-    return type(value) in (list, tuple, dict)
+    # A dict of settings that answers for its keys as attributes must not be asked for a method.
+    return type(value) in (list, tuple) or (isinstance(value, dict) and not hasattr(type(value), "set_epoch"))
 
 
 def _may_wrap(value: Any) -> bool:

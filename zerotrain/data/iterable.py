@@ -1,5 +1,6 @@
 """Training on a stream: which part each rank and worker reads, and where each stands."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from zerotrain import departures
 from zerotrain.config.schema import Config
+from zerotrain.data import generators
 from zerotrain.data.changes import ChangeWatch
 from zerotrain.data.cursor import Place
 from zerotrain.data.fetcher import MicroBatch, name_samples
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 _KEY = "data.train"
 # A resume keeps the stream's parts, and starts up to this many workers on a rank for that.
 _MOST_WORKERS = 32
+_PROBED_SAMPLES = 2
 
 
 class _Standing(NamedTuple):
@@ -136,7 +139,7 @@ class IterableSource(Source):
         if not own and self.stream.most_parts:
             self._why_whole = f"it has only {many(int(self.stream.most_parts), 'shard')}"
         if count > 1 and self.stream.is_users and self._parts_would_draw_alike(count):
-            self._why_whole = "its parts would draw the same random numbers. Let shard() seed its generator by index"
+            self._why_whole = "its parts would draw the same random numbers, unless their seeds depend on the part"
             return 1
         return count or 1
 
@@ -216,7 +219,7 @@ class IterableSource(Source):
         self._epoch = min((yield share.epoch))
 
     def _while_unchanged(self, steps: Iterator[list[MicroBatch]], count: int) -> Iterator[list[MicroBatch]]:
-        watch = ChangeWatch(self.dataset, thorough=bool(self.config.hooks))
+        watch = ChangeWatch(self.dataset, thorough=bool(self.config.hooks), skips_caches=True)
         for step in range(count):
             if step and watch.has_changed(now=step == count - 1):
                 raise InputError(
@@ -306,7 +309,15 @@ class _Probe:
         seeds.seed_host(seeds.derive("stream", self.seed))
         part = self.stream.part(index, self.count)
         self.stream.set_epoch(part, 0)
-        return OwnGenerators(part).marks
+        marks = OwnGenerators(part).marks
+        if not generators.may_make_one(part):
+            return marks
+        # One that it makes as it begins may only order the files. It counts if the next samples draw from it.
+        samples = iter(part)
+        next(samples, None)
+        at_first = OwnGenerators([part, samples]).marks
+        collections.deque(itertools.islice(samples, _PROBED_SAMPLES), maxlen=0)
+        return marks + [mark for mark in OwnGenerators([part, samples]).marks if mark not in at_first]
 
     def name(self, index: int) -> str:
         return f"part {index} of {_KEY}"

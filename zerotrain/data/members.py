@@ -83,10 +83,11 @@ def find(root: Any, is_wanted: Callable[[Any], bool], may_enter: Callable[[Any],
             visit(attribute, depth + 1)
         held = entries(value)
         found_before = len(found)
-        for count, entry in enumerate(held):
-            if count == _FIRST_FEW and len(held) > LONG and len(found) == found_before:
-                break
+        for entry in list(itertools.islice(held, _FIRST_FEW)):
             visit(entry, depth + 1)
+        if len(held) <= LONG or len(found) > found_before:
+            for entry in list(held)[_FIRST_FEW:]:
+                visit(entry, depth + 1)
 
     visit(root, 0)
     return found
@@ -110,7 +111,7 @@ def _field_names(kind: type) -> list[str]:
 
 
 def _class_attributes(kind: type) -> list[Any]:
-    if not _is_users(kind.__module__):
+    if not is_users(kind.__module__):
         return []
     own = [
         value
@@ -128,22 +129,23 @@ def _variables(function: types.FunctionType) -> list[Any]:
         except ValueError:
             # The variable has no value yet.
             continue
-    if not _is_users(function.__module__):
+    if not is_users(function.__module__):
         return found
-    names = _names(function.__code__)
+    names = names_in(function.__code__)
     read = [function.__globals__[name] for name in names if name in function.__globals__]
-    modules = [vars(value) for value in read if isinstance(value, types.ModuleType) and _is_users(value.__name__)]
+    modules = [vars(value) for value in read if isinstance(value, types.ModuleType) and is_users(value.__name__)]
     return [*found, *read, *(module[name] for module in modules for name in names if name in module)]
 
 
 @functools.lru_cache(maxsize=1024)
-def _names(code: types.CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if isinstance(constant, types.CodeType) for name in _names(constant)]
-    return [*code.co_names, *inner]
+def names_in(code: types.CodeType) -> list[str]:
+    """The global variables and the attributes that it uses."""
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [*code.co_names, *itertools.chain.from_iterable(inner)]
 
 
 @functools.cache
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     """A library's globals lead to all of the process, and to nothing that belongs to the data set."""
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     if file is None:

@@ -9,7 +9,7 @@ class Dataset(Protocol):
     """A map-style data set. It may also be `FollowsEpochs` and `Collates`."""
 
     def __len__(self) -> int:
-        """The number of samples, which must be the same on all ranks, and throughout the run."""
+        """The number of samples, which must be the same on all ranks. Only `set_epoch` may change it."""
 
     def __getitem__(self, index: int, /) -> Any:
         """One sample. The global generators and its own have just been seeded from the seed, epoch and index."""

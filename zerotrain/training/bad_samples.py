@@ -21,7 +21,10 @@ def count(job: Job, micro_batches: Sequence[MicroBatch]) -> int:
     epoch, in_epoch = progress.bad_epoch, progress.bad_in_epoch
     for replaced in everyones:
         log.warning(f"A bad sample in step {progress.step + 1}: {replaced.report}")
-        epoch, in_epoch = replaced.epoch, 1 + in_epoch * (replaced.epoch == epoch)
+        if replaced.epoch != epoch:
+            epoch = replaced.epoch
+            in_epoch = 0
+        in_epoch += 1
         if in_epoch >= _FEWEST and in_epoch > _SHARE * length:
             raise guard.Halted(
                 TrainingError(
