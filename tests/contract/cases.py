@@ -68,7 +68,6 @@ IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
 OPTIONS = dict(
     deepspeed={
         "log_level": "error",
-        "steps_per_print": 1,
         "zero_optimization.reduce_bucket_size": 37,
         "zero_optimization.allgather_bucket_size": 30,
         "zero_optimization.overlap_comm": True,
@@ -80,9 +79,7 @@ OPTIONS = dict(
         "zero_optimization.stage3_max_reuse_distance": 1e9,
         "zero_optimization.stage3_param_persistence_threshold": 20,
     },
-    colossalai=dict(
-        bucket_cap_mb=1e-4, reduce_bucket_size_in_m=3e-5, overlap_communication=True, communication_dtype=None
-    ),
+    colossalai=dict(bucket_cap_mb=1e-4, reduce_bucket_size_in_m=3e-5, communication_dtype=None),
     torch=dict(bucket_cap_mb=1e-4, reshard_after_forward=False),
 )
 OTHER_OPTIONS = dict(

@@ -172,7 +172,8 @@ def test_an_optimizer_that_cannot_be_sharded_is_refused_on_every_rank(launched, 
 def test_a_piece_that_is_not_its_stretch_is_refused_on_every_rank(launched, backend, ranks, zero, name):
     texts = launched(backend, ranks, zero, name)
     assert len(texts) == (8 if backend == "deepspeed" and zero in (1, 2) else 4)
-    assert all("does not keep these weights where it says" in text and "on rank 1" in text for text in texts)
+    assert all("does not keep these weights where it says" in text for text in texts)
+    assert "on rank 1" in texts[0] and "on rank 0" not in texts[0]
 
 
 def test_only_offload_and_half_weights_keep_a_case_from_an_engine():

@@ -33,7 +33,6 @@ FACTS = Facts(
         "bucket_cap_mb": Option(Positive, (0,)),
         "gradient_as_bucket_view": Option(bool, (0,)),
         "reduce_bucket_size_in_m": Option(Positive, (1, 2)),
-        "overlap_communication": Option(bool, (1, 2)),
         # Any other type would round the gradients.
         "communication_dtype": Option(type(None), (1, 2)),
         "extra_dp_size": Option(Count, (1, 2)),
@@ -50,6 +49,7 @@ FACTS = Facts(
         "offload_optim_frac": "engine.offload",
         "offload_param_frac": "engine.offload",
         "enable_gradient_accumulation": "engine.accumulate",
+        "overlap_communication": "engine.overlap",
         "max_prefetch": "engine.overlap",
         "enable_async_reduce": "engine.overlap",
     },

@@ -42,7 +42,6 @@ FACTS = Facts(
     offloads_from={"optimizer": 1, "all": 3},
     options={
         "log_level": Option(Literal["debug", "info", "warning", "error", "critical"], (0, 1, 2, 3)),
-        "steps_per_print": Option(Count, (0, 1, 2, 3)),
         "zero_optimization.reduce_bucket_size": Option(Count, (1, 2, 3)),
         "zero_optimization.overlap_comm": Option(bool, (1, 2, 3)),
         "zero_optimization.contiguous_gradients": Option(bool, (1, 2, 3)),
@@ -66,6 +65,7 @@ FACTS = Facts(
         "scheduler": "schedule",
         "train_batch_size": "data.batch_size",
         "train_micro_batch_size_per_gpu": "data.batch_size_per_rank",
+        "steps_per_print": "train.log_every",
         "activation_checkpointing": "engine.recompute",
         "zero_optimization.stage": "engine.zero",
         "zero_optimization.offload_optimizer": "engine.offload",
