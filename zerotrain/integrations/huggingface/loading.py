@@ -1,47 +1,275 @@
-"""Calls `from_pretrained`, with an error that a user can act on."""
+"""Makes a transformers model from the keys of `model`. Each key of `from_pretrained` takes effect, or is refused."""
 
+import copy
 import logging
 import os
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 from unittest import mock
 
 import torch
+from torch import nn
 
+from zerotrain.config.checking import check_section, suggestion
+from zerotrain.config.hints import Count
+from zerotrain.config.tokenizer import HUB_KEYS
 from zerotrain.engines.gating.first_weights import from_mapped_files
 from zerotrain.errors import InputError, require
+from zerotrain.integrations.huggingface.repository import Repository, transformers_class
+from zerotrain.phrases import many, some
+from zerotrain.weights.float8 import scale_names
 
 log = logging.getLogger(__name__)
 
+_PLACED = "The engine places the weights. See engine.zero and engine.offload."
+_QUANTISED = "The weights train and stay in full precision. To save memory, see model.lora and engine.half_weights."
+_OWN_CODE = "The model runs its own torch code, with no kernels from the hub."
+_REFUSED = {
+    **dict.fromkeys(["device_map", "max_memory", "offload_folder", "low_cpu_mem_usage", "tp_plan", "tp_size"], _PLACED),
+    **dict.fromkeys(["quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file"], _QUANTISED),
+    **dict.fromkeys(["use_kernels", "kernel_config"], _OWN_CODE),
+}
+_LABEL_KEYS = {"num_labels", "id2label", "label2id"}
+_TAKE_WHAT_FITS = "To take only what fits, set model.pretrained=False and give the folder to --finetune."
 
-def load_pretrained(class_name: str, name: str, **arguments: Any) -> Any:
-    """`name` is a folder, or a model on the hub."""
-    cls = transformers_class(class_name)
-    folder = Path(name).expanduser()
-    try:
-        return cls.from_pretrained(str(folder) if folder.is_dir() else name, **arguments)
-    except (OSError, ValueError) as error:
+
+@dataclass(frozen=True)
+class WeightKeys:
+    """The keys of `model` that say how the saved weights are taken."""
+
+    dtype: Literal["float32", "bfloat16", "float16", "auto"] = "float32"
+    variant: str | None = None
+    use_safetensors: bool | None = None
+    ignore_mismatched_sizes: bool = False
+    resize_token_embeddings: Count | None = None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    repository: Repository
+    keys: WeightKeys
+    # The weights that the files lacked, and those that have got another number of tokens.
+    fresh: list[str]
+    resized: list[str]
+    # The tensors that came in half precision. The engine widens them.
+    half: dict[str, torch.dtype]
+
+
+def load_model(name: str, architecture: str | None, pretrained: bool, settings: Mapping[str, Any]) -> Loaded:
+    """`settings` are the keys of the repository and of the weights, and changes to the model's config."""
+    if refused := [f"model.{key} cannot take effect. {_REFUSED[key]}" for key in _REFUSED if settings.get(key)]:
+        raise InputError("\n".join(refused))
+    changes = {key: value for key, value in settings.items() if key not in _REFUSED}
+    repository = Repository.from_keys({"name": name} | _take(changes, HUB_KEYS), "model")
+    keys = _weight_keys(changes)
+    saved = _config(repository, {})
+    _check_inner_keys(saved, changes, "model")
+    config = _config(repository, changes)
+    architecture = _architecture(repository, config, architecture)
+    if pretrained:
+        model, fresh = _with_saved_vocabulary(repository, architecture, saved, keys, changes)
+    else:
+        model, fresh = _with_random_weights(repository, architecture, config, keys), []
+    resized = _resize(model, keys.resize_token_embeddings or (changes.get("vocab_size") if pretrained else None))
+    return Loaded(model, repository, keys, fresh, resized, _widen_buffers(model))
+
+
+def _take(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
+    taken = {key: settings.pop(key) for key in keys if key in settings}
+    return {key: value for key, value in taken.items() if value is not None}
+
+
+def _weight_keys(settings: dict[str, Any]) -> WeightKeys:
+    given = _take(settings, [item.name for item in fields(WeightKeys)])
+    if earlier_name := settings.pop("torch_dtype", None):
+        given.setdefault("dtype", earlier_name)
+    if "dtype" in given:
+        given["dtype"] = str(given["dtype"]).removeprefix("torch.")
+    keys = check_section(WeightKeys, given, "model")
+    if keys.resize_token_embeddings and "vocab_size" in settings:
+        raise InputError("Set at most one of model.vocab_size and model.resize_token_embeddings.")
+    return keys
+
+
+def _config(repository: Repository, changes: Mapping[str, Any]) -> Any:
+    config, unknown = repository.load("AutoConfig", return_unused_kwargs=True, **changes)
+    known = [*config.to_dict(), *HUB_KEYS, *(item.name for item in fields(WeightKeys))]
+    for key in changes.keys() & unknown.keys():
+        raise InputError(f"Unknown key model.{key}. {suggestion(key, known)}")
+    return config
+
+
+def _check_inner_keys(config: Any, changes: Mapping[str, Any], place: str) -> None:
+    """The library takes any key for a config inside a config, such as `text_config`."""
+    for name, inner_changes in changes.items():
+        inner = getattr(config, name, None)
+        if not isinstance(inner, transformers_class("PreTrainedConfig")) or not isinstance(inner_changes, Mapping):
+            continue
+        if inner_changes.get("model_type", inner.model_type) != inner.model_type:
+            continue
+        for key in inner_changes:
+            if not hasattr(inner, key) and not hasattr(inner, f"_{key}"):
+                raise InputError(f"Unknown key {place}.{name}.{key}. {suggestion(key, inner.to_dict())}")
+        _check_inner_keys(inner, inner_changes, f"{place}.{name}")
+
+
+def _architecture(repository: Repository, config: Any, given: str | None) -> str:
+    """The name of a class of transformers. A class in the repository's own code is reached through its Auto class."""
+    architecture = given or next(iter(config.architectures or ()), None)
+    if architecture is None:
         raise InputError(
-            f'{class_name} cannot load "{name}": {str(error).splitlines()[0]}\n'
-            "Give a model's name on the Hugging Face hub, or a folder that save_pretrained wrote."
-        ) from None
+            f'{repository.name} names no architecture. Set model.architecture, such as "AutoModelForCausalLM".'
+        )
+    for auto_class, reference in getattr(config, "auto_map", {}).items():
+        if str(reference).endswith(f".{architecture}"):
+            if repository.trust_remote_code:
+                return auto_class
+            if not hasattr(require("transformers", "huggingface"), architecture):
+                raise repository.needs_trust()
+    return architecture
 
 
-def with_saved_weights(architecture: str, name: str, config: Any) -> tuple[Any, list[str]]:
-    """The model, and the names of the weights that start anew."""
-    arguments = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+def _with_random_weights(repository: Repository, architecture: str, config: Any, keys: WeightKeys) -> Any:
+    vars(config).pop("quantization_config", None)
+    dtype = (config.dtype or torch.float32) if keys.dtype == "auto" else getattr(torch, keys.dtype)
+    reference = getattr(config, "auto_map", {}).get(architecture)
+    if reference and repository.trust_remote_code:
+        # `from_config` would look for the code without the keys that choose the files.
+        cls = repository.own_class(reference)
+        cls.register_for_auto_class(architecture)
+    else:
+        cls = transformers_class(architecture)
+    if hasattr(cls, "from_config"):
+        return cls.from_config(config, dtype=dtype, trust_remote_code=False)
+    return cls._from_config(config, dtype=dtype)
+
+
+def _with_saved_vocabulary(
+    repository: Repository, architecture: str, saved: Any, keys: WeightKeys, changes: Mapping[str, Any]
+) -> tuple[Any, list[str]]:
+    """The model with the tokens that were saved, if it has an embedding of them, and the weights that start anew."""
+    tokens = getattr(saved.get_text_config(), "vocab_size", None)
+    if tokens and (keys.resize_token_embeddings or changes.get("vocab_size", tokens) != tokens):
+        # A new token may be the one that pads, for which the saved embedding has no row.
+        later = {key: value for key, value in changes.items() if key.endswith("_token_id") and _is_past(value, tokens)}
+        first = {key: value for key, value in changes.items() if key != "vocab_size" and key not in later}
+        model, report = _read(repository, architecture, _config(repository, first), keys)
+        if _token_embedding(model) is not None:
+            for key, value in later.items():
+                setattr(model.config, key, value)
+            return model, _fresh(model, report, saved, keys, first)
+    model, report = _read(repository, architecture, _config(repository, changes), keys)
+    return model, _fresh(model, report, saved, keys, changes)
+
+
+def _is_past(token: Any, count: int) -> bool:
+    return isinstance(token, int) and token >= count
+
+
+def _read(repository: Repository, architecture: str, config: Any, keys: WeightKeys) -> tuple[Any, dict[str, Any]]:
+    arguments = {
+        "config": _dequantising(config),
+        "dtype": "auto" if keys.dtype == "auto" else getattr(torch, keys.dtype),
+        "variant": keys.variant,
+        "use_safetensors": keys.use_safetensors,
+        # `_fresh` judges them, and can name a way out.
+        "ignore_mismatched_sizes": True,
+        "output_loading_info": True,
+        # Otherwise the first eval() on a GPU fetches kernels from the hub, and swaps them in while the run goes on.
+        "use_kernels": False,
+    }
     # The library's own threads would each read whole tensors, out of the engine's sight.
     with from_mapped_files(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
-        # Otherwise the first eval() on a GPU fetches kernels from the hub, and swaps them in while the run goes on.
-        model, report = load_pretrained(architecture, name, config=config, use_kernels=False, **arguments)
-    if fresh := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
-        log.warning(
-            f"{name} has no fitting weights for {len(fresh)} tensors, which start anew: {', '.join(fresh[:12])}"
+        model, report = repository.load(architecture, **arguments)
+    for name, _ in model.named_parameters():
+        if scale := next((key for key in scale_names(name) if key in report["unexpected_keys"]), None):
+            raise InputError(
+                f"{repository.name} holds {scale}, and its config.json does not tell transformers to apply it. "
+                "Set model.pretrained=False and give the folder to --finetune, which applies float8 scales."
+            )
+    return model, report
+
+
+def _dequantising(config: Any) -> Any:
+    """On a GPU, the library would keep float8 weights in layers that cannot train."""
+    quantisation = getattr(config, "quantization_config", None)
+    if isinstance(quantisation, dict) and quantisation.get("quant_method") == "fp8":
+        config = copy.deepcopy(config)
+        config.quantization_config["dequantize"] = True
+    return config
+
+
+def _fresh(
+    model: Any, report: Mapping[str, Any], saved: Any, keys: WeightKeys, changes: Mapping[str, Any]
+) -> list[str]:
+    """The weights that start anew. A head may, but the body only as far as the user has asked for it."""
+    name = model.config.name_or_path
+    prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+    body = [key for key, _ in model.named_parameters() if key.startswith(prefix)]
+    reshaped = [
+        f"{key} (saved {list(before)}, now {list(now)})"
+        for key, before, now in sorted(report["mismatched_keys"])
+        if key in body and not _follows_labels(before, now, saved.num_labels, model.config.num_labels)
+    ]
+    if reshaped and not keys.ignore_mismatched_sizes:
+        raise InputError(
+            f"{name} holds trained weights of another shape, which would be lost: {some(reshaped, 4)}. Keep the saved "
+            "sizes, or for more tokens use model.resize_token_embeddings. To draw these weights anew, set "
+            "model.ignore_mismatched_sizes=True."
         )
-    return model, fresh
+    missing = [key for key in body if key in report["missing_keys"]]
+    in_blocks = [key for key in missing if re.search(r"\.\d+\.", key)]
+    is_as_saved = changes.keys() <= _LABEL_KEYS and type(model).__name__ in (saved.architectures or ())
+    is_another_model = len(missing) == len(body) or (2 * len(missing) > len(body) and report["unexpected_keys"])
+    if missing and (is_another_model or (in_blocks and is_as_saved)):
+        raise InputError(
+            f"{name} lacks {len(missing)} of the {len(body)} weights in the body of {type(model).__name__}: "
+            f"{some(missing, 4)}. Check model.architecture and the files. {_TAKE_WHAT_FITS}"
+        )
+    fresh = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    if fresh:
+        log.warning(f"{name} has no fitting weights for {many(len(fresh), 'tensor')}, which start anew: {some(fresh)}")
+    return fresh
 
 
-def transformers_class(name: str) -> Any:
-    if (cls := getattr(require("transformers", "huggingface"), name, None)) is None:
-        raise InputError(f'transformers has no class {name}. Set model.architecture, such as "AutoModelForCausalLM".')
-    return cls
+def _follows_labels(before: torch.Size, now: torch.Size, labels_before: int, labels_now: int) -> bool:
+    """Detectors have layers for their classes inside the body, some with one more row for the background."""
+    return len(before) == len(now) and all(
+        old == new or new - old == labels_now - labels_before or old * labels_now == new * labels_before
+        for old, new in zip(before, now, strict=True)
+    )
+
+
+def _token_embedding(model: Any) -> nn.Embedding | None:
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:
+        return None
+    return embedding if isinstance(embedding, nn.Embedding) else None
+
+
+def _resize(model: Any, tokens: int | None) -> list[str]:
+    """Give the model so many tokens, keeping the rows that it has. Return the weights that this changed."""
+    embedding = _token_embedding(model) if tokens else None
+    if embedding is None:
+        if tokens and tokens != getattr(model.config, "vocab_size", None):
+            raise InputError(f"model.resize_token_embeddings: {type(model).__name__} has no embedding of tokens.")
+        return []
+    if tokens == embedding.num_embeddings:
+        return []
+    before = {name: parameter.shape for name, parameter in model.named_parameters()}
+    model.resize_token_embeddings(tokens)
+    return [name for name, parameter in model.named_parameters() if parameter.shape != before.get(name)]
+
+
+def _widen_buffers(model: nn.Module) -> dict[str, torch.dtype]:
+    """Buffers must suit the weights once those are fp32. Return the types of the tensors that came in half."""
+    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    half = {name: tensor.dtype for name, tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)}
+    for name, buffer in model.named_buffers():
+        if name in half:
+            buffer.data = buffer.data.float()
+    return half

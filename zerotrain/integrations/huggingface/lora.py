@@ -7,17 +7,57 @@ from typing import Any
 
 import torch
 import xxhash
+from safetensors.torch import load, save_file
 from torch import nn
 
 from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError, require
+from zerotrain.integrations.huggingface.loading import Loaded
 
 # The others rewrite the base, or need data.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
-_SAMPLES, _SAMPLE_BYTES = 256, 4096
+_SAMPLES = 256
+_SAMPLE_BYTES = 4096
+_PEFT_PREFIX = "base_model.model."
 
 
-def add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str]) -> Any:
+class Adapters:
+    """Adds them to the model in place. This is no module, since as a child it would give every weight a second name."""
+
+    def __init__(self, loaded: Loaded, settings: Mapping[str, Any]) -> None:
+        model = loaded.model
+        resized = {id(model.get_parameter(name)) for name in loaded.resized}
+        self._wrapper = _add_adapters(model, {"revision": loaded.repository.revision, **settings}, loaded.fresh)
+        frozen = {name: weight for name, weight in model.named_parameters() if not weight.requires_grad}
+        # The base's files lack the rows of new tokens, so such weights are stored though they are frozen.
+        self.base_weights = [name for name, weight in frozen.items() if id(weight) not in resized]
+        self._resized = [name for name in frozen if name not in self.base_weights]
+        buffers = dict(model.named_buffers())
+        self._first_buffers = {name: buffers[name].to("cpu", copy=True) for name in model.state_dict().keys() & buffers}
+
+    def save(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
+        """Write peft's folder. It also gets all else in which the run's model differs from the base's files."""
+        if not weights.keys().isdisjoint(self.base_weights):
+            raise InputError(
+                "The run has changed the base model, so its adapters alone would give other results. "
+                'model.safetensors holds both. Leave the base frozen, or leave out the hook "huggingface_folder".'
+            )
+        named = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
+        self._wrapper.save_pretrained(folder, state_dict=named, save_embedding_layers=False)
+        changed = [name for name, first in self._first_buffers.items() if not _equal(first, weights.get(name, first))]
+        # peft stores the copies of modules_to_save itself, under other names.
+        beside = [name for name in (*changed, *self._resized) if ".modules_to_save." not in name]
+        if beside:
+            path = folder / "adapter_model.safetensors"
+            tensors = load(path.read_bytes()) | {_PEFT_PREFIX + name: weights[name].clone() for name in beside}
+            save_file(tensors, path, metadata={"format": "pt"})
+
+
+def _equal(first: torch.Tensor, last: torch.Tensor) -> bool:
+    return torch.equal(first.to(last.dtype), last)
+
+
+def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str]) -> Any:
     """Change `model` in place, and return peft's wrapper of it. `fresh` are the weights that its files lacked."""
     peft = require("peft", "huggingface")
     known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
@@ -50,9 +90,10 @@ def add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str]
 class BaseIdentity(nn.Module):
     """Goes into checkpoints in place of the base, and refuses to be loaded on top of another one."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, loaded: Loaded) -> None:
         super().__init__()
-        self.name, self.digest = name, _digest(name)
+        self.name = loaded.repository.name
+        self.digest = _digest(loaded)
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(list(self.digest), dtype=torch.uint8, device="cpu")
@@ -61,17 +102,20 @@ class BaseIdentity(nn.Module):
         if bytes(state.tolist()) != self.digest:
             raise InputError(
                 f"These adapters were trained on other weights than {self.name} holds now. "
-                "Set model.name to a folder with the base that the run began with."
+                "Set model.name and model.revision to the base that the run began with."
             )
 
 
-def _digest(name: str) -> bytes:
+def _digest(loaded: Loaded) -> bytes:
     """Of the weight files' sizes and of samples from all over them, so a large model is not read whole."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = Path(require("transformers.utils", "huggingface").cached_file(name, "config.json")).parent
+    config_file = loaded.repository.find("config.json")
+    assert config_file is not None
+    variant = f"*.{loaded.keys.variant}[.-]*" if loaded.keys.variant else "*."
+    paths = sorted(config_file.parent.glob(f"{variant}safetensors"))
+    if not paths or loaded.keys.use_safetensors is False:
+        paths = sorted(config_file.parent.glob(f"pytorch_model{variant}bin"))
     digest = xxhash.xxh3_128()
-    for path in sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin")):
+    for path in paths:
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
         with path.open("rb") as file:

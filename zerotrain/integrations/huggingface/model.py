@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import audit
 from zerotrain.integrations.huggingface.heads import Counts, Terms
 from zerotrain.integrations.huggingface.lazy_logits import defer_logits
-from zerotrain.integrations.huggingface.loading import load_pretrained, transformers_class, with_saved_weights
-from zerotrain.integrations.huggingface.lora import BaseIdentity, add_adapters
+from zerotrain.integrations.huggingface.loading import load_model
+from zerotrain.integrations.huggingface.lora import Adapters, BaseIdentity
 from zerotrain.integrations.huggingface.matching import counting_own_objects
 from zerotrain.integrations.huggingface.tasks import generates, head_of, takes
 from zerotrain.integrations.shell import Shell
@@ -28,7 +27,8 @@ _AUDITED_BATCHES = 20
 class HuggingFaceModel(Shell):
     """A batch is a dict of the model's own arguments, labels among them.
 
-    `architecture` is a transformers class, by default the one that was saved. `settings` change the model's config.
+    `architecture` is a transformers class, by default the one that was saved. `settings` are arguments of
+    `from_pretrained`, such as `revision` and `dtype`, and changes to the model's config.
     `gradient_checkpointing` switches on the library's own recomputing, and `lora` holds peft's arguments for adapters.
     `generation` holds the arguments of `generate`, with which a language model continues a text.
     """
@@ -43,29 +43,20 @@ class HuggingFaceModel(Shell):
         generation: dict[str, Any] | None = None,
         **settings: Any,
     ) -> None:
-        config, unknown = load_pretrained("AutoConfig", name, return_unused_kwargs=True, **settings)
-        for key in settings.keys() & unknown.keys():
-            raise InputError(f"Unknown key model.{key}. {suggestion(key, config.to_dict())}")
-        architecture = architecture or next(iter(config.architectures or ()), None)
-        if architecture is None:
-            raise InputError(f'{name} names no architecture. Set model.architecture, such as "AutoModelForCausalLM".')
-        if pretrained:
-            model, fresh = with_saved_weights(architecture, name, config)
-        elif lora is not None:
+        if lora is not None and not pretrained:
             raise InputError("model.lora adapts saved weights. Leave it out, or set model.pretrained=True.")
-        else:
-            cls = transformers_class(architecture)
-            model = (cls.from_config if hasattr(cls, "from_config") else cls._from_config)(config, dtype=torch.float32)
+        loaded = load_model(name, architecture, pretrained, settings)
+        model = loaded.model
         if gradient_checkpointing:
             _enable_checkpointing(model)
-        # In a list, since as a child it would give every weight a second name.
-        adapted = [] if lora is None else [add_adapters(model, lora, fresh)]
+        adapters = None if lora is None else Adapters(loaded, lora)
         super().__init__(model)
-        self.adapted, self._output = adapted, defer_logits(model) if generates(model) else None
-        if adapted:
-            self.lora_base = BaseIdentity(name)
-            frozen = (key for key, parameter in self.named_parameters() if not parameter.requires_grad)
-            self.not_in_checkpoints = list(frozen)
+        self.adapters = adapters
+        self._output = defer_logits(model) if generates(model) else None
+        if adapters:
+            self.lora_base = BaseIdentity(loaded)
+            self.not_in_checkpoints = adapters.base_weights
+        self.saved_dtypes = loaded.half
         # A cache of keys and values only costs memory here, and a recomputed block would fill it twice.
         self._fixed = {"use_cache": False} if takes(model, "use_cache") else {}
         self._for_loss = {"return_loss": True} if takes(model, "return_loss") else {}

@@ -48,11 +48,10 @@ class Repository:
 
     def load(self, class_name: str, **arguments: Any) -> Any:
         cls = transformers_class(class_name)
-        if not class_name.startswith("Auto"):
-            # Only these classes look for code, and the others warn of the two keys or refuse them.
-            arguments = self._file_arguments() | arguments
-        else:
-            arguments = self._file_arguments() | self._code_arguments() | arguments
+        arguments = self._file_arguments() | arguments
+        if class_name.startswith("Auto"):
+            # Only these classes look for code, and the others warn of these keys or refuse them.
+            arguments |= self._code_arguments()
         with self._explaining(class_name):
             return cls.from_pretrained(self.location, **arguments)
 
