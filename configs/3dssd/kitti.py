@@ -10,7 +10,7 @@ data = dict(
         crop_first=True,
         redraw_empty=True,
         augmentations=dict(
-            paste=dict(counts=dict(Car=15), min_points=5, top_up=True, skip_beyond_hard=True),
+            paste=dict(counts=dict(Car=15), min_points=5, top_up=True),
             flip=dict(probability=0.5),
             jitter=dict(std=1.0, degrees=60, tries=100),
             rotate=dict(degrees=45),

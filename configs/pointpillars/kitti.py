@@ -6,7 +6,7 @@ _view = dict(
     classes=["Car", "Pedestrian", "Cyclist"],
     point_range=[0, -39.68, -3, 69.12, 39.68, 1],
 )
-model = dict(type="pointpillars", train_pillars=16000, test_pillars=40000)
+model = dict(type="pointpillars")
 data = dict(
     train=dict(
         **_view,
@@ -17,7 +17,6 @@ data = dict(
                 counts=dict(Car=15, Pedestrian=15, Cyclist=15),
                 min_points=5,
                 on_road=True,
-                skip_beyond_hard=True,
                 drop_both=True,
             ),
             flip=dict(probability=0.5),

@@ -39,7 +39,9 @@ def test_openpcdets_pointpillars(pillars, caplog):
         torch.testing.assert_close(ours, layer(torch.cat(scales, dim=1)).permute(0, 2, 3, 1).reshape(8 * 4 * 6, -1))
 
     assert not caplog.text
-    filled(PointPillars(["Cyclist", "Car", "Pedestrian"]), pillars)
+    with pytest.raises(InputError, match=r"do not record their classes.*changed_geometry"):
+        filled(PointPillars(["Cyclist", "Car", "Pedestrian"]), pillars)
+    filled(PointPillars(["Car", "Pedestrian", "Bike"], anchors=dict(Bike=dict(size=[2, 1, 2], bottom=0))), pillars)
     assert "do not record their classes" in caplog.text
 
 

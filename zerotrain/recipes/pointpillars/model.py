@@ -18,7 +18,7 @@ from zerotrain.perception.ops.pillars import Pillars, grid_shape, make_pillars
 from zerotrain.recipes.pointpillars.anchors import YAWS, anchor_kinds, decode, make_anchors, match
 from zerotrain.recipes.pointpillars.losses import frame_losses
 from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs, Backbone, Head, pillar_encoder
-from zerotrain.recipes.pointpillars.published import from_openpcdet
+from zerotrain.recipes.pointpillars.published import from_openpcdet, geometry_of_openpcdet
 
 logger = logging.getLogger(__name__)
 
@@ -81,6 +81,9 @@ class PointPillars(nn.Module):
 
     def convert_weights(self, tensors: Mapping[str, Tensor], beside: Mapping[str, Any]) -> dict[str, Tensor] | None:
         return from_openpcdet(tensors, self.classes)
+
+    def geometry_of_weights(self, names: Sequence[str]) -> Mapping[str, Mapping[str, Any]] | None:
+        return geometry_of_openpcdet(names)
 
     def geometry_settings(self) -> dict[str, Any]:
         named = zip(self.classes, self.kinds, strict=True)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from zerotrain import departures
+from zerotrain.perception.datasets.kitti.dataset import intensity_geometry
 from zerotrain.recipes.pointpillars.anchors import KINDS
 
 logger = logging.getLogger(__name__)
@@ -25,13 +27,33 @@ def from_openpcdet(tensors: Mapping[str, Tensor], classes: Sequence[str]) -> dic
     if _ENCODER not in tensors or not any(name.startswith(_STAGES) for name in tensors):
         return None
     logger.info("Converting the weights of OpenPCDet's PointPillars.")
-    if list(classes) != list(KINDS):
-        logger.warning(
-            "OpenPCDet's files do not record their classes. Its published model has %s, in that order, and this model "
-            "has %s. Unless the file was trained on these, its head gives wrong classes and boxes.",
-            *(list(KINDS), list(classes)),
-        )
+    _check_classes(classes)
     return {_our_name(name): tensor for name, tensor in tensors.items() if name != "global_step"}
+
+
+def geometry_of_openpcdet(names: Sequence[str]) -> dict[str, dict[str, str]] | None:
+    """What the published weights expect of the data, if these are their names."""
+    if not any(name.endswith(_ENCODER) for name in names):
+        return None
+    return {"data": intensity_geometry(1.0)}
+
+
+def _check_classes(classes: Sequence[str]) -> None:
+    ours = [name.capitalize() for name in classes]
+    published = list(KINDS)
+    if ours == published:
+        return
+    problem = (
+        f"OpenPCDet's files do not record their classes. Its published model has {published}, in that order, and this "
+        f"model has {list(classes)}."
+    )
+    is_reordered = any(name in published and name != theirs for name, theirs in zip(ours, published, strict=False))
+    # With another number of classes, the published head does not fit, and so is not loaded.
+    if is_reordered and len(ours) == len(published):
+        way_out = "Unless the file was trained on yours, give model.classes and the data sets the published order."
+        departures.current().require("changed_geometry", problem, way_out)
+    else:
+        logger.warning(f"{problem} A head that fits is taken to be for this model's classes, in their order.")
 
 
 def _our_name(name: str) -> str:

@@ -2,12 +2,13 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from zerotrain.errors import InputError
+from zerotrain.perception.datasets.kitti.dataset import intensity_geometry
 
 logger = logging.getLogger(__name__)
 
@@ -47,6 +48,13 @@ def from_mmdetection3d(tensors: Mapping[str, Tensor], meta: Any, assume_1: bool)
     logger.info("Converting the weights of mmdetection3d's 3DSSD, with the boxes of its version 1.0 and later.")
     # Its pointwise layers are convolutions, whose kernels end in one or two axes of size 1.
     return {_our_name(name): tensor.flatten(1) if tensor.ndim > 2 else tensor for name, tensor in tensors.items()}
+
+
+def geometry_of_mmdetection3d(names: Sequence[str]) -> dict[str, dict[str, str]] | None:
+    """What the published weights expect of the data, if these are their names."""
+    if not all(any(mark in name for name in names) for mark in _MARKS):
+        return None
+    return {"data": intensity_geometry(1.0)}
 
 
 def _refuse_old_boxes(meta: Mapping[str, Any]) -> None:
