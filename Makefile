@@ -27,9 +27,10 @@ setup-openmmlab: .openmmlab/.installed
 	sh requirements/openmmlab.sh .openmmlab
 	touch $@
 
-# make train ARGS="configs/gpt/synthetic.py --zero 3 --nproc 2"
+# Trains pointpillars/first_run, unless ARGS names a config: make train ARGS="gpt/synthetic --zero 3 --nproc 2"
+NAMED_CONFIG = $(filter %.py %.yaml %.yml %.json,$(ARGS))$(wildcard $(ARGS:%=configs/%.py))
 train: setup
-	$(BIN)/python launch/train.py $(ARGS)
+	$(BIN)/python launch/train.py $(if $(NAMED_CONFIG),,pointpillars/first_run) $(ARGS)
 
 # Most tests keep one core busy. A file stays in one process, since its tests share launches.
 test: setup

@@ -57,7 +57,14 @@ CONTESTS = {
     ),
     "3dssd": Contest(
         "3dssd/synthetic",
-        {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "engine.zero": 2},
+        {
+            "model.samples": [4096, 512, 256],
+            "data.train.num_points": 16384,
+            "data.train.objects": 6,
+            "data.train.point_range": [0, -16, -3, 32, 16, 1],
+            "data.val": None,
+            "engine.zero": 2,
+        },
         ranks=1,
         grown="data.batch_size",
         first=(1, 4),

@@ -20,7 +20,13 @@ from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.runtime import answers, children, host_memory
 
-FULL_3DSSD = {"model.samples": [4096, 512, 256], "data.train.num_points": 16384, "data.batch_size_per_rank": 2}
+FULL_3DSSD = {
+    "model.samples": [4096, 512, 256],
+    "data.train.num_points": 16384,
+    "data.train.objects": 6,
+    "data.train.point_range": [0, -16, -3, 32, 16, 1],
+    "data.batch_size_per_rank": 2,
+}
 BATCH_16 = {"data.batch_size_per_rank": 16}
 HALF = {"engine.precision": "bf16", "engine.half_weights": True}
 MATRICES = ["*.qkv.weight", "*.up.weight", "*.out.weight"]

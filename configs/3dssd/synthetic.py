@@ -1,12 +1,9 @@
 """3DSSD on generated scenes: the whole network, with few enough points to learn in minutes on a CPU."""
 
-model = dict(type="3dssd", samples=[256, 64, 32])
-data = dict(
-    train=dict(type="synthetic_kitti", size=512, num_points=1024),
-    val=dict(type="synthetic_kitti", size=16, seed=1, num_points=1024),
-    batch_size=2,
-)
-optimizer = dict(type="adamw", lr=2e-3, weight_decay=0.0)
-schedule = dict(type="cosine")
-train = dict(steps=200, clip_norm=35)
-evaluation = dict(metric=dict(type="kitti_ap"))
+_scenes = dict(type="synthetic_kitti", objects=2, point_range=[4, -6, -3, 16, 6, 1], num_points=256)
+model = dict(type="3dssd", samples=[128, 32, 12], init="short_run")
+data = dict(train=dict(**_scenes, size=4096), val=dict(**_scenes, size=64, seed=1), batch_size=4)
+optimizer = dict(type="adamw", lr=1e-3, betas=[0.9, 0.99], weight_decay=0.0)
+schedule = dict(type="linear", warmup=20)
+train = dict(steps=360, clip_norm=10, log_every=20)
+evaluation = dict(metric=dict(type="kitti_ap"), pictures=1)

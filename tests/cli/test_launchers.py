@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import signal
+import sys
 from pathlib import Path
 
 import psutil
@@ -89,3 +91,33 @@ def test_the_readmes_launcher_commands(tmp_path, command, expected):
     info = json.loads((tmp_path / "run.json").read_text())
     assert (info["backend"], info["world_size"], info["optimizer"].rpartition(".")[2]) == expected
     assert len(records(tmp_path)) == info["steps"] and info["parameters"] == 2_513_858
+    if expected[0] == "deepspeed":
+        assert records(tmp_path, "val")[-1]["Car/3d/moderate/R40"] >= 50
+
+
+def make_train(arguments):
+    """What `make train` gives to Python."""
+    planned = launch.run("make", "--dry-run", "--no-print-directory", "train", f"ARGS={arguments}")
+    return planned.stdout.splitlines()[-1].split()[1:]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("", "pointpillars/first_run"),
+        ("--steps 3", "pointpillars/first_run --steps 3"),
+        ("--zero 3 gpt/synthetic", "--zero 3 gpt/synthetic"),
+        ("mine.yaml", "mine.yaml"),
+    ],
+)
+def test_make_train_takes_the_first_run_unless_a_config_is_named(arguments, expected):
+    assert make_train(arguments) == ["launch/train.py", *expected.split()]
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_make_train_finds_the_cars_of_unseen_scenes_and_names_a_picture(tmp_path):
+    done = launch.run(sys.executable, *make_train(f"--work-dir {tmp_path}"))
+    assert records(tmp_path, "val")[-1]["Car/3d/moderate/R40"] >= 80
+    picture = Path(re.search(r"A picture of the predictions is in (.*)\.", done.stdout)[1])
+    assert picture.is_relative_to(tmp_path) and picture.read_bytes().startswith(b"\x89PNG")

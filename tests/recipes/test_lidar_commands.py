@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from tests.launch import records
 from tests.perception.datasets.lidar_files import FORMATS, plain_frame, points_in, rig_frame, save_scan
@@ -53,6 +54,21 @@ def test_own_scans_from_training_to_results(recipe, tmp_path):
     assert (tmp_path / "found/yard 3.txt").read_text().split()[7] in ("Vehicle", "Pedestrian")
     scores = quick("score", "lidar", "labels", "found", "--min-iou", "Vehicle=0", "--json", cwd=tmp_path)
     assert "Pedestrian/3d/all/R40" in json.loads(scores.stdout).keys() & logged.keys()
+
+
+def test_a_short_run_of_the_template_scores_what_it_has_learned_and_resumes_exactly(tmp_path):
+    config, words = "pointpillars/own_lidar", yard(tmp_path / "yard", "pointpillars", frames=2)
+    words += ["data.train.split=trainval", "data.val.split=trainval", "data.train.augmentations=None"]
+    words += ["evaluation.every_epochs=None", "model.pillar_size=0.32", "checkpoint.every_steps=37"]
+    train = ["train", config, "--backend", "torch", "--zero", 0, "--steps", 40, *words]
+    quick(*train, "--work-dir", "run", cwd=tmp_path)
+    assert records(tmp_path / "run", "val")[-1]["Vehicle/3d/all/recall"] == 100
+    exported = quick("eval", config, "run/model.safetensors", "--json", *words, cwd=tmp_path)
+    assert json.loads(exported.stdout)["Vehicle/3d/all/recall"] == 100
+
+    quick(*train, "--work-dir", "resumed", "--resume", "run/checkpoints/step_00000037", cwd=tmp_path)
+    resumed, unbroken = (load_file(tmp_path / run / "model.safetensors") for run in ("resumed", "run"))
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 @pytest.mark.slow
@@ -104,3 +120,5 @@ def test_mmdetection3ds_file_is_taken_or_refused_by_its_version(tmp_path):
     one_message(quick("predict", "3dssd/kitti", "old.pth", *words, cwd=tmp_path, ok=False), "old.pth", "0.13.0")
     quick("predict", "3dssd/kitti", "new.pth", *words, cwd=tmp_path)
     assert (tmp_path / "found/street.txt").read_text().split()[7] == "Car"
+    refused = quick("predict", "3dssd/kitti", "new.pth", *words, "data.val.max_intensity=255", cwd=tmp_path, ok=False)
+    one_message(refused, "data.val.max_intensity")

@@ -167,6 +167,16 @@ def test_suppression_across_classes_is_refused():
         SSD3D(nms_per_class=False)
 
 
+def test_the_first_weights_of_a_short_run_favour_the_offsets_and_give_boxes_of_a_cars_size():
+    torch.manual_seed(0)
+    model = SSD3D(samples=(64, 16, 8), init="short_run")
+    for branch in model.head.group.branches:
+        squares = branch.layers[0].weight.square()
+        assert squares[:, :3].sum() > squares[:, 3:].sum()
+    sizes = model.predict(make_batch())[0].boxes[:, 3:6]
+    assert sizes.mean(dim=0).tolist() == pytest.approx([3.9, 1.6, 1.56], abs=0.2)
+
+
 def test_the_published_first_weights():
     torch.manual_seed(0)
     layers = {name: each for name, each in SSD3D().named_modules() if isinstance(each, torch.nn.Linear)}

@@ -1,7 +1,6 @@
 """The detector as the trainer sees it."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -13,9 +12,10 @@ from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
 from zerotrain.recipes.ssd3d.backbone import WIDTHS, Backbone
+from zerotrain.recipes.ssd3d.first_weights import init_as_published, init_for_a_short_run
 from zerotrain.recipes.ssd3d.head import Candidates, Head
 from zerotrain.recipes.ssd3d.losses import detection_losses
-from zerotrain.recipes.ssd3d.published import from_mmdetection3d
+from zerotrain.recipes.ssd3d.published import from_mmdetection3d, geometry_of_mmdetection3d
 
 
 class SSD3D(nn.Module):
@@ -35,7 +35,7 @@ class SSD3D(nn.Module):
         score_threshold: float = 0.0,
         nms_threshold: float = 0.1,
         max_boxes: int = 100,
-        init: Literal["torch", "kaiming"] = "kaiming",
+        init: Literal["kaiming", "torch", "short_run"] = "kaiming",
         nms_per_class: bool = True,
         assume_mmdet3d_1: bool = False,
     ) -> None:
@@ -50,7 +50,9 @@ class SSD3D(nn.Module):
         self.backbone = Backbone(samples)
         self.head = Head(WIDTHS[-1], num_classes)
         if init == "kaiming":
-            _init_before_norms(self)
+            init_as_published(self)
+        elif init == "short_run":
+            init_for_a_short_run(self, self.head)
 
     @settles_norms
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -67,6 +69,9 @@ class SSD3D(nn.Module):
     def convert_weights(self, tensors: Mapping[str, Tensor], beside: Mapping[str, Any]) -> dict[str, Tensor] | None:
         return from_mmdetection3d(tensors, beside.get("meta"), self.assume_mmdet3d_1)
 
+    def geometry_of_weights(self, names: Sequence[str]) -> Mapping[str, Mapping[str, Any]] | None:
+        return geometry_of_mmdetection3d(names)
+
     def _candidates(self, batch: Mapping[str, Any]) -> Candidates:
         if len({len(cloud) for cloud in batch["points"]}) > 1:
             raise InputError("3DSSD needs clouds of one size. Set num_points in data.train and data.val.")
@@ -78,11 +83,3 @@ class SSD3D(nn.Module):
         kept = nms(boxes, scores, self.nms_threshold, self.max_boxes, labels)
         kept = kept[scores[kept] >= self.score_threshold]
         return Detections(boxes[kept], scores[kept], labels[kept])
-
-
-def _init_before_norms(model: nn.Module) -> None:
-    for stack in model.modules():
-        for layer, following in pairwise(stack.children()):
-            if isinstance(layer, nn.Linear) and isinstance(following, nn.BatchNorm1d):
-                nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
-                nn.init.zeros_(layer.bias)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import logging
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,10 +17,12 @@ from zerotrain.runtime import guard, ranks, seeds, watchdog
 from zerotrain.training.evaluation import Pictures
 from zerotrain.training.job import Job, build_seeded
 from zerotrain.training.meters import Meters, Record
-from zerotrain.training.run_folder import RunFolder
+from zerotrain.training.run_folder import RunFolder, shown
 from zerotrain.training.writers.apart import Apart
 from zerotrain.training.writers.display import ProgressDisplay
 from zerotrain.training.writers.files import JsonLines, TensorBoard
+
+log = logging.getLogger(__name__)
 
 # How long the config's writers may hold up a run's start or its end, and its end after a signal.
 _PATIENCE_SECONDS, _HURRIED_SECONDS = 30.0, 10.0
@@ -75,6 +78,7 @@ class Reports:
             chosen = [path for _, paths in by_set for path in itertools.islice(paths, drawn.first)]
             if named := {path.relative_to(drawn.folder).with_suffix("").as_posix(): path for path in chosen}:
                 self._hand_over("write_pictures", self.job.progress.step, named)
+                log.info(f"A picture of the predictions is in {shown(chosen[0])}.")
 
     def _build(self, spec: Any, key: str) -> Apart:
         writer = build_seeded(self.job.config, spec, key)
