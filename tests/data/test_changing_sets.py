@@ -183,8 +183,10 @@ NOISY = {
 
 @pytest.mark.parametrize("kind", NOISY)
 def test_an_own_generator_gives_each_sample_its_own_draws_on_any_split(kind):
-    alone = Reading(NOISY[kind]).values(4, "noise")
+    reading = Reading(NOISY[kind])
+    alone = reading.values(4, "noise")
     assert len(set(alone)) == 24
+    assert "generator of its own" in reading.sources[0].notes()[0]
     assert Reading(NOISY[kind], 2, first=1, data__workers=1).values(3, "noise") == alone[6:]
 
 

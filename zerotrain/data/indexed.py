@@ -85,6 +85,14 @@ class IndexedSource(Source):
         drawn = f", {self.length:,} draws in an epoch" if isinstance(self.epochs, Sampled) else ""
         return many(len(self.dataset), "sample") + drawn
 
+    def notes(self) -> list[str]:
+        if not OwnGenerators(self.dataset):
+            return []
+        return [
+            "data.train has a random generator of its own, which is seeded anew for each sample. So its draws are the "
+            "same on any ranks and workers, and are other numbers than one unbroken sequence would give."
+        ]
+
     def _steps(self, position: int, end: int) -> Generator[list[MicroBatch], None, None]:
         size = self.split.batch_size
         while position < end:

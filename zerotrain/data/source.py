@@ -59,5 +59,9 @@ class Source(ABC):
     @abstractmethod
     def describe(self) -> str: ...
 
+    def notes(self) -> list[str]:
+        """What the start of a run should say of how the data are read."""
+        return []
+
     def begin_step(self, position: int) -> None:  # noqa: B027
         """All ranks call this once they have read a step, and will take it. It fills a step that came empty."""

@@ -112,6 +112,7 @@ class Job:
         self.source = open_source(config, self.dataset, ranks.size(), ranks.rank())
         self.total_steps, self.steps_per_epoch = self._lengths()
         self.engine = build_engine(config, progress is not None, self.dataset)
+        self.engine.notes += self.source.notes()
         try:
             self.schedule = self._build_schedule()
         except Exception:
