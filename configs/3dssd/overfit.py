@@ -8,7 +8,7 @@ _frames = dict(
     point_range=[0, -6.4, -1.35, 51.2, 6.4, 1],
     num_points=4096,
 )
-model = dict(type="3dssd", samples=[384, 128, 64], score_threshold=0.1)
+model = dict(type="3dssd", samples=[384, 128, 64], init="torch", score_threshold=0.1)
 data = dict(train=_frames, val=_frames, batch_size=3)
 optimizer = dict(type="adamw", lr=3e-3, weight_decay=0.0)
 schedule = dict(type="cosine")
