@@ -11,7 +11,7 @@ from tests.integrations.conftest import ENGINES
 from tests.integrations.test_huggingface import batch_of, plain_loop
 from tests.integrations.tiny_transformers import LongSentences, Sentences
 from tests.quick import quick
-from zerotrain.engines.arrival import set_training
+from zerotrain.engines.modes import Modes
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel
 
@@ -55,7 +55,7 @@ def test_adapters_are_refused_on_another_base(two_ranks, tiny, tmp_path):
 
 
 def test_the_bases_dropout_is_on_in_training(tiny):
-    assert set_training(HuggingFaceModel(str(tiny / "mixtral"), lora=LORA)) == []
+    assert Modes(HuggingFaceModel(str(tiny / "mixtral"), lora=LORA)).left_in_eval() == []
 
 
 def test_a_new_head_must_be_saved_with_the_adapter(tiny):
