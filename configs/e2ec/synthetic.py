@@ -8,7 +8,7 @@ model = dict(
     head_width=32,
     refiner_width=16,
     vertices=32,
-    dml_start_epoch=0,
+    dml_start_epoch=2,  # the last epoch: matching rough contours to key vertices would slow the learning
     clamp_contours=False,  # it would cut a sixteenth off pictures this small
 )
 data = dict(

@@ -29,7 +29,7 @@ SMALL = {
         "data.batch_size": 2,
         "data.val.size": 2,
     },
-    "e2ec": {"model.max_detections": 5, "data.batch_size": 2, "data.val.length": 2},
+    "e2ec": {"model.max_detections": 5, "model.dml_start_epoch": 0, "data.batch_size": 2, "data.val.length": 2},
     "motion": {"data.batch_size": 2, "data.train.scenes": 8, "data.val.scenes": 2},
 }
 

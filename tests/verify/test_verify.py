@@ -138,5 +138,6 @@ RECIPES = ["3dssd", "pointpillars", "lsk3dnet", "e2ec", "motion", "gpt"]
 @pytest.mark.ci
 @pytest.mark.parametrize("recipe", [pytest.param(r, marks=() if r == "gpt" else pytest.mark.slow) for r in RECIPES])
 def test_each_recipe_passes_on_all_three_backends(recipe):
-    report = json.loads(quick("verify", f"{recipe}/synthetic", "--zero", "2,3", "--json", *SMALL, cwd=REPO).stdout)
+    words = [*SMALL, "--cfg-options", "model.dml_start_epoch=0"] if recipe == "e2ec" else SMALL
+    report = json.loads(quick("verify", f"{recipe}/synthetic", "--zero", "2,3", "--json", *words, cwd=REPO).stdout)
     assert [row["result"] for row in report["results"]] == ["same"] * 6
