@@ -19,7 +19,7 @@ from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engines import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.translation import translate
-from zerotrain.runtime import answers, console, host_memory, launching, slurm
+from zerotrain.runtime import answers, console, host_memory, launching, slurm, users_warnings
 from zerotrain.weights.choice import Choice
 
 if TYPE_CHECKING:
@@ -74,12 +74,14 @@ def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
     """Join the job that a launcher started, or make one of a single rank. The result names the ranks' backend."""
     import torch
 
-    from zerotrain.runtime import ranks
+    from zerotrain.runtime import failure, ranks
 
     console.show_messages()
     if tunes_memory:
         host_memory.tune_allocator(engine.allocator)
     ranks.join(engine.timeout)
+    if ranks.size() > 1:
+        console.show_all_ranks_warnings(failure.lasting_store())
     if slurm.is_task() and "OMP_NUM_THREADS" not in os.environ:
         # torchrun would have limited the threads before the user's script imported torch.
         launching.share_cores()
@@ -131,7 +133,7 @@ def inside_program(config: Config) -> Iterator[Config]:
 
     with surroundings.kept(), watchdog.watching(config.engine.timeout, interactive=True):
         engine = join(config.engine)
-        with console.captured():
+        with console.captured(), users_warnings.python_warnings_to(console.log.warning):
             yield dataclasses.replace(config, engine=engine)
 
 
@@ -174,6 +176,7 @@ def _rank_main(work: Work, config: Config, setup: Setup) -> None:
     with watchdog.watching(config.engine.timeout, setup.stop_on) if setup.stop_on else contextlib.nullcontext():
         engine = join(config.engine, setup.tunes_memory)
         console.capture(setup.stdout_is_reserved)
-        with failure.fail_together():
+        users_warnings.send_logged_warnings_to(console.log.warning)
+        with failure.fail_together(), users_warnings.python_warnings_to(console.log.warning):
             work(dataclasses.replace(config, engine=engine))
     torch.distributed.destroy_process_group()

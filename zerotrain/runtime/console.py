@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import hashlib
 import io
 import logging
 import os
 import shutil
+import socket
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -36,20 +39,56 @@ class _Screen(io.FileIO):
 
 
 class _Handler(logging.Handler):
+    """Rank 0 prints the news. A warning is printed by the first rank on each host that comes to it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.store: Any = None
+        self.process = os.getpid()
+        self._said = Counter[str]()
+
     def emit(self, record: logging.LogRecord) -> None:
-        text = ("warning: " if record.levelno >= logging.WARNING else "") + hide(record.getMessage())
+        is_warning = record.levelno >= logging.WARNING
+        text = hide(record.getMessage())
+        if is_warning:
+            text = f"warning: {text}"
         log_only(text)
-        if os.environ.get("RANK", "0") == "0":
+        if is_warning and self.store is not None:
+            is_shown = self._is_first_to_say(text)
+        else:
+            is_shown = os.environ.get("RANK", "0") == "0"
+        if is_shown:
             tqdm.write(text, file=sys.stdout)
             sys.stdout.flush()
 
+    def _is_first_to_say(self, text: str) -> bool:
+        # A loader's worker cannot use its rank's connection, and speaks of samples of its own.
+        if os.getpid() != self.process:
+            return True
+        key = hashlib.sha256(f"{socket.gethostname()} {text}".encode(errors="replace")).hexdigest()
+        self._said[key] += 1
+        try:
+            return bool(self.store.add(f"warning/{key}/{self._said[key]}", 1) == 1)
+        except RuntimeError:
+            # The store has gone with a rank or a launcher.
+            return True
+
+
+_handler = _Handler()
+
 
 def show_messages() -> None:
-    """Print what zerotrain's loggers say, once, on rank 0."""
+    """Print what zerotrain's loggers say."""
     if not log.handlers:
-        log.addHandler(_Handler())
+        log.addHandler(_handler)
         log.setLevel(logging.INFO)
         log.propagate = False
+
+
+def show_all_ranks_warnings(store: Any) -> None:
+    """Through the job's `store`, the ranks learn whether another has said the same."""
+    _handler.store = store
+    _handler.process = os.getpid()
 
 
 def silence() -> None:

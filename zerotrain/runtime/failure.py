@@ -33,7 +33,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 def fail_together() -> Iterator[None]:
     """Run the body on a joined rank. If it raises on any rank, all exit with a non-zero status."""
     finished = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(_store(), finished), daemon=True)
+    watcher = threading.Thread(target=_watch, args=(lasting_store(), finished), daemon=True)
     if ranks.size() > 1:
         watcher.start()
     try:
@@ -53,8 +53,8 @@ def shared_store(prefix: str = "failure") -> Any:
     return dist.PrefixStore(f"zerotrain/{prefix}", store.clone() if hasattr(store, "clone") else store)
 
 
-# Opening a connection to a store that is gone takes minutes, so the one for ending a job is opened once.
-_store = functools.cache(shared_store)
+# Opening a connection to a store that is gone takes minutes, so the one for warnings and errors is opened once.
+lasting_store = functools.cache(shared_store)
 
 
 def _watch(store: Any, finished: threading.Event) -> None:
@@ -86,7 +86,7 @@ def fail(error: BaseException) -> NoReturn:
         # The peer's own error says more, so let it come first.
         time.sleep(2 * _POLL_SECONDS)
     with contextlib.suppress(RuntimeError):
-        store = _store()
+        store = lasting_store()
         first = store.add("failures", 1) == 1
         answered.set()
         if first:
@@ -121,9 +121,9 @@ def _describe(error: BaseException) -> str:
 def leave(status: int) -> NoReturn:
     with contextlib.suppress(RuntimeError):
         if ranks.has_joined():
-            _store().add("left", 1)
+            lasting_store().add("left", 1)
             # Rank 0 may host the store, which the others need to learn that the job is ending.
-            _wait_until(lambda: ranks.rank() > 0 or _store().add("left", 0) >= ranks.size())
+            _wait_until(lambda: ranks.rank() > 0 or lasting_store().add("left", 0) >= ranks.size())
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     # An ordinary exit would wait for collectives that can no longer finish.
