@@ -57,7 +57,7 @@ def folder(tmp_path_factory):
     quick("train", "config.json", "--work-dir", "run", cwd=folder)
     checkpoint = checkpoint_path(shutil.copytree(folder / "run", folder / "earlier"), 1)
     manifest = read_manifest(checkpoint)
-    progress = manifest.progress | {"checks_agreement": False}
+    progress = manifest.progress | {"began_with": 1}
     write_manifest(checkpoint, dataclasses.replace(manifest, geometry={}, progress=progress))
     quick("export", "run", "run.pth", cwd=folder)
     return folder

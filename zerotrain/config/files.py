@@ -1,5 +1,6 @@
 """Finds a config file and reads it, with its bases, into a plain dict."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,12 @@ def find_config(name: str | Path) -> Path:
             return path.resolve()
     shipped = [f"{path.parent.name}/{path.stem}" for path in _SHIPPED.glob("[!_]*/*.py")]
     raise InputError(f"The config {name} is neither a file nor a shipped config. {suggestion(str(name), shipped)}")
+
+
+def shipped_config(run_name: str, folders: Sequence[str]) -> Path | None:
+    """The shipped config that gives a run this name, if it lies in one of a config's `folders`."""
+    paths = (path for path in _SHIPPED.glob("*/*.py") if str(path.resolve().parent) in folders)
+    return next((path for path in paths if f"{path.parent.name}_{path.stem}" == run_name), None)
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from zerotrain.config import typed_keys
+from zerotrain.config import typed_keys, upgrade
 from zerotrain.config.checking import check_section
 from zerotrain.config.environment import with_references
 from zerotrain.config.hints import Typed, keys_of
@@ -87,6 +87,8 @@ def check_config(values: Mapping[str, Any]) -> Config:
     except InputError as error:
         raise InputError(_without_values(str(error), marks)) from None
     typed_keys.refuse_unused(values)
+    if upgrade.is_stored_by_version_1(values):
+        config = upgrade.with_former_defaults(config, {})
     if not marks:
         return config
     origins = {}

@@ -1,7 +1,7 @@
 """The config's keys, with their types and defaults. docs/configuration.md is tested against them."""
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 
 from zerotrain.config.builtins import BLOCKS
 from zerotrain.config.data import DataConfig
@@ -53,7 +53,7 @@ class EngineConfig:
     keep_fp32: list[str] = field(default_factory=list)
     offload: Literal["none", "optimizer", "all"] = "none"
     accumulate: Count = 1
-    sync_bn: bool = False
+    sync_bn: bool | None = None
     recompute: list[str] = field(default_factory=list)
     compile: list[str] = field(default_factory=list)
     units: list[str] | None = None
@@ -71,6 +71,9 @@ class EngineConfig:
             parse_size(self.memory, "engine.memory")
         if self.half_weights and self.precision == "fp32":
             raise InputError('engine.half_weights needs engine.precision "bf16" or "fp16".')
+
+    def synchronises_norms(self, ranks: int) -> bool:
+        return ranks > 1 if self.sync_bn is None else self.sync_bn
 
     @property
     def bucket_bytes(self) -> int:
@@ -157,6 +160,8 @@ class SparsityConfig:
     until: NonNegative = 1.0
 
 
+# It rises when a default changes. config/upgrade.py maps what earlier ones stored.
+CONFIG_VERSION: Final = 2
 _ALL_BLOCKS = ("blocks", "blocks.*")
 
 
@@ -176,6 +181,7 @@ class Config:
     writers: list[Spec] = field(default_factory=list)
     import_paths: list[str] = field(default_factory=list)
     work_dir: str | None = None
+    config_version: Literal[2] = CONFIG_VERSION
     # The keys that the user has set, such as "engine" and "engine.zero". The others hold defaults or later choices.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata=NO_KEY)
 

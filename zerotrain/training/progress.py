@@ -1,6 +1,10 @@
 """How far a run has come, as its checkpoints have it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+from zerotrain.config.schema import CONFIG_VERSION
 
 
 @dataclass
@@ -23,12 +27,15 @@ class Progress:
     bad_in_epoch: int = 0
     # What trackers know the run by.
     id: str | None = None
-    # It began before the shipped configs were revised.
-    keeps_old_recipe: bool = False
     # The names of the labels, if data.train has them.
     classes: list[str] | None = None
-    # The run's model and data sets were checked against each other when it began, so they must go on agreeing.
-    checks_agreement: bool = False
+    # The `config_version` that the run began with.
+    began_with: int = CONFIG_VERSION
+
+    @classmethod
+    def of_checkpoint(cls, stored: Mapping[str, Any]) -> "Progress":
+        # Version 1 noted no version, and had a key that nothing needs.
+        return cls(**{"began_with": 1} | {key: value for key, value in stored.items() if key != "keeps_old_recipe"})
 
     def fit_to(self, samples: int) -> None:
         """On a data set of another size, go on in the same epoch."""

@@ -65,7 +65,7 @@ def train(
     in_place = resume is True or (isinstance(resume, Path) and run_of(resume).resolve() == path.resolve())
     with contextlib.closing(RunFolder(path, may_hold_a_run=in_place)) as folder:
         source = _find_checkpoint(folder.path, resume)
-        config, progress = resuming.starting_point(config, source) if source else (config, None)
+        config, progress = resuming.starting_point(config, name, source) if source else (config, None)
         weights = store.open_weights(finetune, wanted=choice.first_parts) if finetune and source is None else None
         evaluator = Evaluator(config) if config.data.val is not None else None
         hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
@@ -75,9 +75,8 @@ def train(
             validation = evaluator.use_classes(job.progress.classes) if evaluator else {}
             datasets = {"data.train": job.dataset} | validation
             contents = surveys.of_all(datasets)
-            job.progress.checks_agreement |= source is None
             geometry = agreement.for_training(
-                config, job.engine.model, datasets, source or weights, job.progress.checks_agreement
+                config, job.engine.model, datasets, source or weights, job.progress.began_with > 1
             )
             if config.sparsity:
                 hooks.built_in = [

@@ -1,0 +1,110 @@
+"""Runs that the earlier releases stored go on with the settings that they began with."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests import launch
+from tests.project import assert_same_weights, one_message
+from tests.quick import quick
+from zerotrain.config.building import check_spec
+from zerotrain.config.resolving import check_config, to_json
+
+RELEASES = ["c26fe7f", "d298f06"]
+IN_CI = pytest.mark.slow, pytest.mark.ci
+
+
+@pytest.fixture(scope="module")
+def release(tmp_path_factory):
+    """`release(commit, *words, cwd=folder)` runs Python with that release in place of the checkout."""
+
+    @functools.cache
+    def copy_of(commit):
+        folder = tmp_path_factory.mktemp(commit)
+        archive = subprocess.run(["git", "archive", commit], cwd=launch.REPO, capture_output=True, check=False)
+        if archive.returncode:
+            pytest.skip(f"this copy of the repository lacks the commit {commit}")
+        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+        return folder
+
+    def run(commit, *words, cwd=None):
+        return launch.run(sys.executable, *words, cwd=cwd or copy_of(commit), env={"PYTHONPATH": str(copy_of(commit))})
+
+    return run
+
+
+STORE_ALL = """
+import json, pathlib
+from zerotrain.config.files import read_config
+from zerotrain.config.resolving import check_config, to_json
+paths = sorted(pathlib.Path("configs").glob("*/*.py"))
+print(json.dumps({str(path): to_json(check_config(read_config(path.resolve()))) for path in paths}))
+"""
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_each_stored_config_is_read_with_the_defaults_of_its_release(release, commit):
+    stored = json.loads(release(commit, "-c", STORE_ALL).stdout)
+    configs = {name: check_config(values) for name, values in stored.items()}
+    for name, config in configs.items():
+        for spec in (config.model, config.data.train, *config.data.val_sets.values()):
+            check_spec(spec, name)
+        assert config.engine.sync_bn == stored[name]["engine"]["sync_bn"] and not config.train.accept
+        assert "nms_per_class" not in config.model and "published_targets" not in config.data.train
+        assert to_json(check_config(to_json(config))) == to_json(config)
+    assert configs["configs/pointpillars/kitti.py"].model["train_pillars"] == 16000
+    assert configs["configs/e2ec/coco.py"].model["clamp_contours"] is (commit == "d298f06")
+    assert configs["configs/3dssd/synthetic.py"].model["init"] == "torch"
+
+
+OWN_MODEL = """
+import torch
+from torch import nn
+
+class Net(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        self.register_buffer("highest", torch.zeros(()))
+
+    def forward(self, x):
+        self.highest = torch.maximum(self.highest, x.max())
+        out, mask = super().forward(x)[:, 0], x[:, 0] > 0
+        return dict(loss=(out.square() * mask).sum() / mask.sum().clamp(min=1), size_loss=out.abs().mean())
+
+def rows():
+    return list(torch.randn(48, 4))
+"""
+
+
+@pytest.mark.parametrize("commit", [pytest.param(RELEASES[0], marks=IN_CI), RELEASES[1]])
+def test_a_run_that_would_be_refused_today_ends_as_its_release_ends_it(release, project, commit):
+    (project.folder / "mine.py").write_text(OWN_MODEL)
+    changes = {"model": dict(type="mine:Net"), "data.train": dict(type="mine:rows"), "data.batch_size": 12}
+    changes |= {"optimizer": dict(type="sgd", lr=0.05), "schedule": dict(warmup=0.5), "checkpoint.every_steps": 1}
+    project.configure(changes | {"checkpoint.keep": 9})
+    release(commit, "-m", "zerotrain", "train", "toy.json", "--nproc", 2, "--work-dir", "old", cwd=project.folder)
+    one_message(project.train("--nproc", 2, into="anew", ok=False), "train.accept")
+    first = project.train("--nproc", 2, "--steps", 2, "--resume", "old/checkpoints/step_00000001")
+    second = project.train("--nproc", 2, "--resume")
+    assert all("An earlier release began this run" in done.stdout for done in (first, second))
+    assert_same_weights(project.weights(), project.weights("old"), 1e-6)
+
+
+SMALL = {
+    "3dssd/synthetic": "data.batch_size=2",
+    "pointpillars/synthetic": "model.pillar_size=0.32",
+    "e2ec/synthetic": "data.batch_size=2",
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=IN_CI[: 1 + (name[0] == "3")]) for name in SMALL])
+def test_a_run_of_a_shipped_config_keeps_what_was_shipped(release, tmp_path, name):
+    keys = f"{SMALL[name]} data.val=None evaluation.every_epochs=None checkpoint.every_steps=1 checkpoint.best=None"
+    words = ["train", name, "--backend", "torch", "--zero", 0, "--steps", 3, "--cfg-options", *keys.split()]
+    release(RELEASES[1], "-m", "zerotrain", *words, "--work-dir", "old", cwd=tmp_path)
+    quick(*words, "--work-dir", "new", "--resume", "old/checkpoints/step_00000001", cwd=tmp_path)
+    old, new = ([record["loss"] for record in launch.records(tmp_path / run)] for run in ("old", "new"))
+    assert new[0] == pytest.approx(old[1], rel=1e-4) and new[1] == pytest.approx(old[2], rel=0.03)
