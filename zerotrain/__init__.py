@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from zerotrain.api import evaluate, predict, train, wrap
     from zerotrain.engines.engine import Engine
     from zerotrain.engines.step_result import StepResult
+    from zerotrain.means import global_mean
     from zerotrain.training.hooks import Run
     from zerotrain.training.start import TrainResult
 
@@ -25,6 +26,7 @@ __all__ = [
     "TrainingError",
     "__version__",
     "evaluate",
+    "global_mean",
     "predict",
     "protocols",
     "train",
@@ -38,6 +40,7 @@ _MODULES = {
     "StepResult": "engines.step_result",
     "TrainResult": "training.start",
     "evaluate": "api",
+    "global_mean": "means",
     "predict": "api",
     "train": "api",
     "wrap": "api",

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn, optim
 
-from zerotrain import session
-from zerotrain.config.checking import check_section
+from zerotrain import departures, session
+from zerotrain.config.checking import check_section, check_value
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config, EmaConfig, EngineConfig, OptimizerConfig
 from zerotrain.engines.closing import for_a_program
 from zerotrain.engines.engine import Engine
+from zerotrain.engines.losses import Objective
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.runtime import surroundings
@@ -142,6 +143,8 @@ def wrap(
     engine: Mapping[str, Any] | None = None,
     optimizer: Mapping[str, Any] | optim.Optimizer | None = None,
     ema: Mapping[str, Any] | None = None,
+    loss: Sequence[str] | None = None,
+    accept: Sequence[str] = (),
 ) -> Engine:
     """Put a model under an engine, for a loop of your own. Under a launcher, all ranks call it alike.
 
@@ -152,6 +155,8 @@ def wrap(
         optimizer: The config's `optimizer` section, or an optimizer that you built on this very model. Its groups are
             read at each step, so your scheduler goes on working. `Engine.step` takes the place of its `step`.
         ema: The config's `ema` section, for a moving average of the weights.
+        loss: The config's `train.loss`: patterns of the entries that are summed and optimised.
+        accept: The config's `train.accept`: the departures from the plain loop that you accept.
 
     Raises:
         InputError: A setting cannot be used, or the optimizer cannot be sharded.
@@ -173,8 +178,11 @@ def wrap(
     rule = check_section(OptimizerConfig, optimizer or {}, "optimizer")
     average = None if ema is None else check_section(EmaConfig, ema, "ema")
     build = (lambda: model) if isinstance(model, nn.Module) else model
+    patterns = check_value(list[str] | None, loss, "loss")
+    departures.accept(check_value(list[departures.Departure], accept, "accept"))
     with for_a_program(model):
         wrapped = open_engine(build, session.join(settings), rule, ema=average)
+    wrapped.objective = Objective(patterns)
     wrapped.has_own_loop = True
     return wrapped
 

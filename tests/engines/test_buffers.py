@@ -35,7 +35,7 @@ class Writer(nn.Module):
 @pytest.mark.parametrize("hidden", [False, True])
 def test_a_skipped_step_leaves_no_trace(project, hidden):
     settings = {"model": dict(type=f"{__name__}:Writer", hidden=hidden), "data.shuffle": False, "engine.units": []}
-    project.configure(settings)
+    project.configure(settings | {"train.accept": ["split_state"]})
     error = project.train("--nproc", 2, ok=False).stderr
     assert "the buffers in_place, new_data, replaced, through_data" in error
     project.train("--resume", "--nproc", 2, "--cfg-options", "train.on_nonfinite=skip")

@@ -31,14 +31,13 @@ def train(project, name, *flags, changes=(), **settings):
     return project.train(*flags, **settings)
 
 
-def test_state_that_depends_on_the_split_gets_a_note_and_follows_rank_0(project):
-    done = train(project, "Base", "--nproc", 2, "--zero", 3, changes=dict(model=dict(type=f"{__name__}:Centred")))
-    notes, weights = project.info()["notes"], project.weights()
-    assert [note.split(",")[0] for note in notes] == [
-        "codes is written differently on each rank",
-        "The buffer centre differs between ranks",
-    ]
-    assert all(note in done.stdout + done.stderr for note in notes)
+def test_state_that_depends_on_the_split_is_refused_or_follows_rank_0(project):
+    flags, changes = ["--nproc", 2, "--zero", 3], dict(model=dict(type=f"{__name__}:Centred"))
+    refused = train(project, "Base", *flags, changes=changes, into="refused", ok=False)
+    one_message(refused, "codes is written differently on each rank", '"split_state"')
+    done = train(project, "Base", *flags, "--cfg-options", "train.accept=[split_state]", changes=changes)
+    (note,), weights = project.info()["notes"], project.weights()
+    assert note.startswith("codes is written differently on each rank") and done.stdout.count(note) == 1
     torch.testing.assert_close(weights["codes"], 2 * weights["centre"])
 
 

@@ -28,11 +28,11 @@ RAND = torch.rand
 MODULE = "tests.integrations.joined_batch"
 
 
-def steadied(model):
-    """Without dropout and batch statistics, which depend on the split whatever the loss does."""
+def steadied(model, keeps_norms):
+    """Without dropout, and without the batch statistics that micro-batches would take apart."""
     for module in list(model.modules()):
         for name, child in module.named_children():
-            if isinstance(child, nn.BatchNorm2d):
+            if isinstance(child, nn.BatchNorm2d) and not keeps_norms:
                 setattr(module, name, nn.GroupNorm(1, child.num_features))
             elif isinstance(child, nn.Dropout) or "DropPath" in type(child).__name__:
                 child.p = child.drop_prob = 0.0
@@ -45,7 +45,7 @@ def steadied(model):
 def model(name, with_accelerate=False, **settings):
     if with_accelerate:
         importlib.import_module("accelerate").PartialState(cpu=True)
-    built = steadied(HuggingFaceModel(name, **settings))
+    built = steadied(HuggingFaceModel(name, **settings), ranks.size() > 1)
     for layer in built.modules():
         if isinstance(layer, transformers.GradientCheckpointingLayer) and settings.get("gradient_checkpointing"):
             first = next(part for part in layer.modules() if isinstance(part, nn.Linear | nn.Conv1d))
@@ -75,7 +75,8 @@ def save(case, folder):
 def errors(job, folder):
     """How far the run's first loss and its weights' movement are from a plain loop's, relative to those."""
     case, run = job["case"], folder / job["name"]
-    plain = steadied(getattr(transformers, CASES[case].architecture).from_pretrained(folder / "models" / case)).train()
+    plain = getattr(transformers, CASES[case].architecture).from_pretrained(folder / "models" / case)
+    plain = steadied(plain, job["ranks"] > 1).train()
     batch = Samples.collate(Samples(case)) | ({"return_loss": True} if case == "contrastive" else {})
     first, losses = parameters_to_vector(plain.parameters()).detach(), []
     optimizer = torch.optim.SGD(plain.parameters(), lr=job["lr"])
@@ -96,7 +97,7 @@ def config_of(job, folder):
         data=dict(train=dict(type=f"{Samples.__module__}:Samples", case=job["case"]), batch_size=4, shuffle=False),
         optimizer=dict(type="sgd", lr=job["lr"], momentum=0.0, weight_decay=0.0),
         engine=job["engine"],
-        train=dict(steps=job["steps"], log_every=1, tensorboard=False),
+        train=dict(steps=job["steps"], log_every=1, tensorboard=False, accept=["split_loss"] * job["accepts"]),
         work_dir=str(folder / job["name"]),
     )
 

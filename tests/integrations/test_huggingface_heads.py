@@ -1,4 +1,4 @@
-"""A step that is split over ranks or micro-batches has the library's own gradient on the joined batch, or says not."""
+"""A step split over ranks or micro-batches has the library's own gradient on the joined batch, or is refused."""
 
 import importlib.util
 import json
@@ -14,8 +14,8 @@ from zerotrain.integrations.huggingface import HuggingFaceModel
 
 transformers = pytest.importorskip("transformers")
 
-NOTE = "can depend on how a step is split"
-NEED_SCIPY = set() if importlib.util.find_spec("scipy") else {*heads.MATCHED, *heads.NOTED_MATCHED}
+ACCEPTED = 'train.accept has "split_loss"'
+NEED_SCIPY = set() if importlib.util.find_spec("scipy") else {*heads.MATCHED, *heads.REFUSED_MATCHED}
 SLOW = {"semantic, ignoring 0", "semantic, with a second head", "masked image, in windows", "DETR, with masks"}
 SLOW |= {"Deformable DETR", "RT-DETR", "MaskFormer", "denoising", "experts", "next sentence", "audio"}
 SLOW |= {"YOLOS", "Conditional DETR", "semantic, binary", "load-balancing"}
@@ -25,20 +25,22 @@ def job(case, ranks=1, backend="torch", slow=False, steps=1, lr=100.0, **model):
     """The one large step keeps the gradient well above the rounding of the weights."""
     engine = dict(backend=backend, zero=3) if ranks > 1 else dict(backend=backend, zero=0, accumulate=2)
     name = " ".join([case, str(ranks), backend, *model])
-    return dict(
-        name=name, case=case, ranks=ranks, engine=engine, model=model, steps=steps, lr=lr, slow=slow or case in SLOW
+    settings = dict(
+        engine=engine, model=model, steps=steps, lr=lr, accepts=case in heads.REFUSED | heads.REFUSED_MATCHED
     )
+    return dict(name=name, case=case, ranks=ranks, slow=slow or case in SLOW, **settings)
 
 
-EXACT = [job(case) for case in heads.EXACT | heads.MATCHED]
-EXACT += [job(case, 2) for case in ("CTC, sum", "DETR, half without objects")]
+EXACT = [job(case) for case in heads.EXACT | heads.MATCHED if case != "semantic, with BatchNorm"]
+EXACT += [job(case, 2) for case in ("CTC, sum", "DETR, half without objects", "semantic, with BatchNorm")]
+EXACT += [job("Deformable DETR, half without objects", 2)]
 EXACT += [job("question answering", 2, slow=True), job("DETR", 2, slow=True, with_accelerate=True)]
 CHECKPOINTED = [
     job(case, 2, backend, slow=(case, backend) != ("causal", "torch"), steps=3, lr=0.05, gradient_checkpointing=True)
     for backend in filter(support.is_installed, support.BACKENDS)
     for case in ("causal", "seq2seq", "image", "CTC, mean")
 ]
-NOTED = [job(case) for case in heads.NOTED | heads.NOTED_MATCHED]
+REFUSED = [job(case) for case in heads.REFUSED | heads.REFUSED_MATCHED]
 
 
 def each(jobs):
@@ -61,9 +63,8 @@ def trained(request, tmp_path_factory):
 
 @each(EXACT)
 def test_the_parts_add_up_to_the_joined_batch(trained, job):
-    errors, log = trained(job)
+    errors, _ = trained(job)
     assert errors["loss"] < 1e-5 and errors["gradient"] < 5e-5
-    assert NOTE not in log
 
 
 @each(CHECKPOINTED)
@@ -73,11 +74,11 @@ def test_the_librarys_gradient_checkpointing_at_stage_3(trained, job):
     assert "A layer ran again during backward" in log
 
 
-@each(NOTED)
-def test_a_gradient_that_depends_on_the_split_is_announced(trained, job):
+@each(REFUSED)
+def test_a_gradient_that_depends_on_the_split_has_to_be_accepted(trained, job):
     errors, log = trained(job)
     assert errors["gradient"] > 1e-4
-    assert NOTE in log and job["case"] in log.partition(NOTE)[2].splitlines()[0]
+    assert any(ACCEPTED in line and job["case"] in line for line in log.splitlines())
 
 
 def built(case, folder, **settings):
@@ -86,7 +87,7 @@ def built(case, folder, **settings):
     return HuggingFaceModel(str(folder), architecture, pretrained=False, **settings)
 
 
-def test_a_loss_that_is_not_what_its_task_suggests_is_found_out(tmp_path, caplog):
+def test_a_loss_that_is_not_what_its_task_suggests_is_found_out(tmp_path):
     batch, usual = heads.Samples.collate(heads.Samples("causal")), built("causal", tmp_path).original.loss_function
     for reason, loss in {
         "a mean over 20 labels where zerotrain counted 16": lambda logits, labels, **rest: usual(
@@ -97,8 +98,8 @@ def test_a_loss_that_is_not_what_its_task_suggests_is_found_out(tmp_path, caplog
         model = built("causal", tmp_path)
         model.original.loss_function = loss
         assert model.depends_on_split is None
-        model(batch), model(batch)
-        assert caplog.text.count(reason) == 1
+        model(batch)
+        assert reason in model.depends_on_split
 
 
 def test_errors_name_the_way_out(tmp_path, tiny):

@@ -93,6 +93,8 @@ class Case(NamedTuple):
     sample: object
 
 
+DPT = dict(VIT, num_hidden_layers=4, backbone_out_indices=[0, 1, 2, 3], neck_hidden_sizes=[8] * 4, fusion_hidden_size=8)
+
 EXACT = {
     "causal": Case("LlamaForCausalLM", LLAMA, tokens),
     "causal, shifted by the user": Case("BartForCausalLM", BART, tokens),
@@ -134,6 +136,7 @@ EXACT = {
         dict(THREE, backbone_config=RESNET, hidden_size=8, auxiliary_in_channels=16, auxiliary_channels=8),
         pixels(3),
     ),
+    "semantic, with BatchNorm": Case("DPTForSemanticSegmentation", DPT | THREE, pixels(3)),
 }
 # The library matches queries to objects with scipy.
 MATCHED = {
@@ -143,24 +146,27 @@ MATCHED = {
     "YOLOS": Case("YolosForObjectDetection", dict(VIT | THREE, image_size=[32, 32], num_detection_tokens=4), CROWD),
     "Conditional DETR": Case("ConditionalDetrForObjectDetection", DETR, CROWD),
     "Deformable DETR": Case("DeformableDetrForObjectDetection", dict(DETR, backbone_config=LAST_THREE), CROWD),
+    "Deformable DETR, half without objects": Case(
+        "DeformableDetrForObjectDetection", dict(DETR, backbone_config=LAST_THREE), HALF_EMPTY
+    ),
+    "Conditional DETR, half without objects": Case("ConditionalDetrForObjectDetection", DETR, HALF_EMPTY),
     "RT-DETR": Case("RTDetrForObjectDetection", dict(RT_DETR, num_denoising=0), CROWD),
     "MaskFormer": Case("MaskFormerForInstanceSegmentation", MASKFORMER, REGIONS),
     "Mask2Former": Case("Mask2FormerForUniversalSegmentation", MASK2FORMER, REGIONS),
 }
-NOTED = {
+REFUSED = {
     "contrastive": Case("CLIPModel", dict(text_config=TEXT, vision_config=VIT, projection_dim=8), pair),
     "load-balancing": Case(
         "MixtralForCausalLM",
         dict(LLAMA, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.1),
         tokens,
     ),
-    "does not know": Case("BertForPreTraining", TEXT, lambda i: dict(tokens(i), next_sentence_label=i % 2)),
+    "over different things": Case("BertForPreTraining", TEXT, lambda i: dict(tokens(i), next_sentence_label=i % 2)),
 }
-NOTED_MATCHED = {
+REFUSED_MATCHED = {
     "denoising": Case("RTDetrForObjectDetection", dict(RT_DETR, num_denoising=10), CROWD),
-    "no objects at all": Case("ConditionalDetrForObjectDetection", DETR, HALF_EMPTY),
 }
-CASES = EXACT | MATCHED | NOTED | NOTED_MATCHED
+CASES = EXACT | MATCHED | REFUSED | REFUSED_MATCHED
 
 
 class Samples(list):

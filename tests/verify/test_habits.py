@@ -14,8 +14,9 @@ from zerotrain.engines.gating import faces, gathered
 from zerotrain.engines.gradient_hooks import GradientHooks
 from zerotrain.engines.modes import Modes
 from zerotrain.engines.transforms import recompute, sync_bn
+from zerotrain.engines.weighting import shares
 from zerotrain.engines.writes import Writes
-from zerotrain.training import job, weighting
+from zerotrain.training import job
 
 _LOST_WRITES = Writes, "settle", lambda self: self.written.clear()
 # By habit: what is replaced, and what `verify` then says. Without the last ones the engine's run stops.
@@ -36,7 +37,7 @@ FAULTS = {
     "RecomputedState": (recompute, "_as_it_was", contextlib.nullcontext, "at step 1, the gradient of"),
     "GradientHooks": (GradientHooks, "apply", lambda self, name, gradient: gradient, "at step 1, the gradient norm"),
     "OtherWeights": (faces.Parameters, "__setitem__", lambda *_: None, "at step 1, the gradient of"),
-    "TotalAndParts": (losses, "_independent", list, "at step 1, the gradient of"),
+    "TotalAndParts": (losses, "_independent", lambda values, means: list(values), ""),
     "ChosenLoss": (job, "Objective", lambda patterns: losses.Objective(), "at step 1, the gradient of spread"),
     "ExtraState": (
         state,
@@ -48,7 +49,7 @@ FAULTS = {
     "Penalty": (gathered.GatheredPasses, "_inner_copy", lambda *_: None, "it stopped"),
     "KeptReferences": (gathered.GatheredPasses, "_behind", lambda *_: None, ""),
     "Lazy": (job, "size_lazy_layers", lambda *_: None, ""),
-    "OddAttributes": (weighting, "has", hasattr, "it stopped"),
+    "OddAttributes": (shares, "has", hasattr, "it stopped"),
 }
 _QUICK = ("MomentumTeacher", "TotalAndParts")
 
@@ -81,4 +82,9 @@ def test_a_habit_is_flagged_without_its_fix(tmp_path, name):
         (row,) = json.loads(done.stdout)["results"]
         assert FAULTS[name][3] in (row.get("first_departure") or row["reason"])
     else:
-        assert {"KeptReferences": "a reference that it kept", "Lazy": "a lazy layer"}[name] in done.stderr
+        refusals = {
+            "KeptReferences": "a reference that it kept",
+            "Lazy": "a lazy layer",
+            "TotalAndParts": "no part of it",
+        }
+        assert refusals[name] in done.stderr

@@ -46,7 +46,7 @@ def with_former_defaults(config: Config, stored: Mapping[str, Any]) -> Config:
     if engine.sync_bn is None:
         engine = dataclasses.replace(engine, sync_bn=stored.get("engine", {}).get("sync_bn", False))
     schedule = config.schedule
-    if schedule.unit == "steps" and 0 < schedule.warmup < 1:
+    if schedule.unit == "steps" and 0 < (schedule.warmup or 0) < 1:
         schedule = dataclasses.replace(schedule, warmup=1)
     model = _upgraded(config.model, stored.get("model"))
     return dataclasses.replace(config, model=model, data=data, engine=engine, schedule=schedule)

@@ -57,7 +57,10 @@ class Group(NamedTuple):
                 list(map(torch.Tensor.copy_, targets, sources))
 
     def differing(self, other: torch.Tensor) -> list[str]:
-        pairs = zip(self.slots, self.parts(self.now()), self.parts(other), strict=True)
+        now = self.now()
+        if torch.equal(now.view(torch.uint8), other.view(torch.uint8)):
+            return []
+        pairs = zip(self.slots, self.parts(now), self.parts(other), strict=True)
         return [slot.name for slot, *both in pairs if not torch.equal(*(t.reshape(-1).view(torch.uint8) for t in both))]
 
     def spoilt(self, now: torch.Tensor, before: torch.Tensor) -> torch.Tensor:

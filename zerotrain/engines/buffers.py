@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -23,11 +23,10 @@ from zerotrain.engines.buffer_groups import (
     role_of,
 )
 from zerotrain.engines.entries import make_buffer
+from zerotrain.engines.placement import Placement
 from zerotrain.runtime import ranks
 
 _PLAIN = (bool, int, float, str, tuple, torch.Size, type(None))
-# For so many steps after buffers have come or changed their shape, the ranks compare them.
-_STEPS_COMPARED = 3
 
 # The shape and type of each saved buffer, by name.
 Layout = dict[str, tuple[torch.Size, torch.dtype]]
@@ -41,19 +40,20 @@ class _Snapshot(NamedTuple):
 
 
 class Buffers:
-    def __init__(
-        self, model: nn.Module, synchronised: set[nn.Module], accumulate: int, note: Callable[[str, str], None]
-    ) -> None:
+    def __init__(self, model: nn.Module, synchronised: set[nn.Module], placement: Placement) -> None:
         self._modules = [(f"{name}." * bool(name), module) for name, module in model.named_modules()]
         norms = [module for _, module in self._modules if isinstance(module, _NormBase)]
         self._averaged = any(norm not in synchronised for norm in norms) and ranks.size() > 1
-        self._accumulates, self._note, self._comparisons = accumulate > 1, note, _STEPS_COMPARED
+        self.synchronised = synchronised
+        self._placement = placement
+        self._accumulates = placement.config.accumulate > 1
         self._step, self._agreed, self._own = _Snapshot([], {}, {}), self._layout(), set[str]()
 
     def remember(self) -> None:
         """Note all buffers as a step begins."""
         self._step = _Snapshot([], {}, {})
-        self._step = self._snapshot()
+        # A step of several micro-batches may have to be repeated.
+        self._step = self._snapshot(every_module=self._accumulates)
 
     def inspect(self) -> tuple[list[torch.Tensor], list[torch.Tensor], list[bool]]:
         """Flags: that the step spoilt a saved buffer, that it changed one which ranks share, and their layout."""
@@ -71,8 +71,31 @@ class Buffers:
         slots = [(g, slot, before) for g in groups for slot, before in zip(g.slots, g.parts(g.before), strict=True)]
         return [slot.name for group, slot, before in slots if group.spoilt(slot.now(), before)]
 
-    def undo(self) -> None:
-        self._restore(self._step)
+    def undo(self, with_attributes: bool = False) -> None:
+        self._restore(self._step, with_attributes)
+
+    def check(self, changed: bool, reshaped: bool) -> None:
+        """Before an update: no saved buffer but a norm's may follow the parts of the batch. All ranks call this."""
+        if reshaped:
+            self._agree()
+        if not (changed or reshaped) or "split_state" in self._placement.departed:
+            return
+        if changed and self._accumulates:
+            name = _first_of_any_rank(group.differing(group.before) for group in _saved(self._step))
+            self._placement.depart(
+                "split_state",
+                f"The buffer {name} changes with each micro-batch, so it does not see the step's batch as a whole.",
+                "Set engine.accumulate=1, update it in a hook, or register it with persistent=False if it is a cache.",
+            )
+        elif ranks.size() > 1:
+            groups = _saved(self._snapshot() if reshaped else self._step)
+            if name := _first_of_any_rank(group.differing(_of_first_rank(group)) for group in groups):
+                self._placement.depart(
+                    "split_state",
+                    f"The buffer {name} differs between ranks, and only rank 0's value can be kept.",
+                    "Give it one value on all ranks, as with an all_reduce of what goes into it, train on one rank, "
+                    "or register it with persistent=False if it is a cache.",
+                )
 
     def share(self, changed: bool, reshaped: bool) -> None:
         """After an update, give all ranks the same buffers. So it never matters when a run saves or evaluates.
@@ -85,15 +108,8 @@ class Buffers:
             changes = ranks.all_reduce(torch.cat([(g.now() - g.before) * shares[g.role] for g in norms])) / ranks.size()
             for group, change in zip(norms, changes.split([len(g.before) for g in norms]), strict=True):
                 group.write(group.before + change.to(group.before.dtype))
-        if reshaped:
-            self._agree()
-            self._comparisons = _STEPS_COMPARED
         if changed or reshaped:
-            groups = [g for g in (self._snapshot() if reshaped else self._step).groups if g.role == SAVED]
-            if self._comparisons:
-                self._comparisons -= 1
-                self._compare(groups)
-            _take_first(groups)
+            _take_first(_saved(self._snapshot() if reshaped else self._step))
 
     def equalise(self) -> None:
         """Take rank 0's value of every saved buffer, as a hook may have written on one rank."""
@@ -122,15 +138,6 @@ class Buffers:
         layouts = ranks.all_gather_object(self._agreed)
         self._own = {name for layout in layouts for name in layout if len({of.get(name) for of in layouts}) > 1}
         return layouts[0]
-
-    def _compare(self, groups: list[Group]) -> None:
-        differing = []
-        for group in groups:
-            ranks.broadcast(first := group.now())
-            differing += group.differing(group.before if ranks.size() == 1 else first)
-        if name := next((name for of_rank in ranks.all_gather_object(differing) for name in of_rank), None):
-            how = "changes with each micro-batch" if ranks.size() == 1 else "differs between ranks, and follows rank 0"
-            self._note(f"The buffer {name} {how}.", "buffers")
 
     def _layout(self) -> Layout:
         return {
@@ -168,7 +175,21 @@ class Buffers:
             group.write(group.before)
 
 
+def _saved(snapshot: _Snapshot) -> list[Group]:
+    return [group for group in snapshot.groups if group.role == SAVED]
+
+
+def _first_of_any_rank(names: Iterable[list[str]]) -> str | None:
+    own = [name for of_group in names for name in of_group]
+    return next((name for of_rank in ranks.all_gather_object(own[:1]) for name in of_rank), None)
+
+
+def _of_first_rank(group: Group) -> torch.Tensor:
+    flat = group.now()
+    ranks.broadcast(flat)
+    return flat
+
+
 def _take_first(groups: Iterable[Group]) -> None:
     for group in groups if ranks.size() > 1 else ():
-        ranks.broadcast(flat := group.now())
-        group.write(flat)
+        group.write(_of_first_rank(group))

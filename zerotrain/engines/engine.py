@@ -136,6 +136,7 @@ class Engine(Stepping):
             **self.state.rules.describe(),
             "ema": self.ema and self.ema.decay,
             "units": [gate.name for gate in self._placement.passes.root.all_gates()[1:]],
+            "sync_bn": bool(self._buffers.synchronised),
             "notes": self.notes,
             **self._arithmetic,
         }

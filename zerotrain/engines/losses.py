@@ -1,25 +1,44 @@
 """Reads what a model's forward returns, and decides which of its entries are optimised."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from zerotrain.errors import InputError
+from zerotrain.means import Mean, has_gradient
 
 _WAY_OUT = 'Name the entries to optimise, as in train.loss=["loss"].'
 
 
+class Weighted(NamedTuple):
+    """What one micro-batch adds to an entry of the step. `share` is its weight, unless that was found by counting."""
+
+    amount: float
+    share: float | None
+
+
 @dataclass(frozen=True)
 class Losses:
-    """Every scalar entry by name, and the total of those in `summed`."""
+    """Every scalar entry by name, and the total of those in `summed`. `weighted` is known once the step has ended."""
 
     total: torch.Tensor
     entries: dict[str, torch.Tensor]
     summed: tuple[str, ...] = ()
+    weighted: dict[str, Weighted] = field(default_factory=dict)
+
+    def named(self) -> dict[str, torch.Tensor]:
+        """The entries. A lone tensor is called "loss"."""
+        return self.entries or {"loss": self.total}
+
+    def optimised(self) -> tuple[str, ...]:
+        return self.summed or ("loss",)
+
+    def part_of_step(self) -> float:
+        return sum(self.weighted[name].amount for name in self.optimised() if name in self.weighted)
 
     def detached(self) -> "Losses":
         return Losses(self.total.detach(), {name: value.detach() for name, value in self.entries.items()}, self.summed)
@@ -33,11 +52,9 @@ class Objective:
         # What the graph has shown so far. It decides where there is none, as in an evaluation.
         self.optimised: set[str] = set()
 
-    def read(
-        self, output: Any, device: torch.device, traced: bool = True, scales: Mapping[str, float] | None = None
-    ) -> Losses:
-        """`traced` tells that the model ran with gradients on. `scales` multiply single entries."""
-        if isinstance(output, torch.Tensor) and not scales:
+    def read(self, output: Any, device: torch.device, traced: bool = True, means: Sequence[Mean] = ()) -> Losses:
+        """`traced` tells that the model ran with gradients on, and `means` are the global ones that it took."""
+        if isinstance(output, torch.Tensor):
             self.optimised.add("loss")
             return Losses(_mean(output, "loss", device), {})
         values = {str(name): value for name, value in output.items()} if isinstance(output, Mapping) else {}
@@ -50,14 +67,8 @@ class Objective:
             for name, value in values.items()
             if name in names or isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
         }
-        for name, scale in (scales or {}).items():
-            if name in entries:
-                # A mean over nothing may well be NaN.
-                entries[name] = entries[name] * scale if scale else torch.zeros((), device=device)
-            elif scale:
-                raise InputError(f'The model\'s loss_weight counts for "{name}", and its forward returned {got}.')
         if not self.patterns:
-            found = _independent({name: values[name] for name in names}) if traced else []
+            found = _independent({name: values[name] for name in names}, means) if traced else []
             self.optimised.update(found)
             names = found or [name for name in names if name in self.optimised] or names
         return Losses(torch.stack([entries[name] for name in names]).sum(), entries, tuple(names))
@@ -66,9 +77,9 @@ class Objective:
         return [name for name in names if any(fnmatchcase(name, pattern) for pattern in self.patterns or ["*loss*"])]
 
 
-def _independent(values: dict[str, Any]) -> list[str]:
+def _independent(values: dict[str, Any], means: Sequence[Mean]) -> list[str]:
     """The entries that have a gradient, and that no other entry was computed from."""
-    terms = {name: [term for term in _terms(value) if term.requires_grad] for name, value in values.items()}
+    terms = {name: [term for term in _terms(value) if has_gradient(term, means)] for name, value in values.items()}
     # Of one tensor under two names, the first counts.
     names = sorted(filter(terms.get, terms), key=lambda name: name != "loss")
     if len(names) < 2:
@@ -116,10 +127,15 @@ def _terms(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
+# Even an evaluation has a graph above its global means.
+@torch.enable_grad()
 def _mean(value: Any, name: str, device: torch.device) -> torch.Tensor:
     if isinstance(value, list | tuple):
         return sum((_mean(item, name, device) for item in value), torch.zeros((), device=device))
     if not isinstance(value, torch.Tensor | Real):
         raise InputError(f"The model's {name} must be a tensor or a list of tensors, not {type(value).__name__}.")
+    number = torch.as_tensor(value).as_subclass(torch.Tensor).float()
+    if number.ndim:
+        number = number.mean()
     # A blocking copy would wait for the device.
-    return torch.as_tensor(value).float().mean().to(device, non_blocking=True)
+    return number.to(device, non_blocking=True)

@@ -2,13 +2,13 @@
 
 import gc
 import importlib
-import logging
 import math
 from collections.abc import Container, Iterable, Mapping
 
 import torch
 from torch import nn
 
+from zerotrain import departures
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 from zerotrain.engines.arrival import is_too_wide, unsaved_weights
@@ -32,8 +32,6 @@ from zerotrain.engines.views import Views
 from zerotrain.engines.visible_gradients import VisibleGradients
 from zerotrain.engines.writes import Writes
 from zerotrain.runtime import console, devices, ranks
-
-log = logging.getLogger(__name__)
 
 
 class Placement:
@@ -80,15 +78,16 @@ class Placement:
         self.as_built = as_built
         as_built.note_changes()
         # Departures from what was asked, or from a plain loop.
-        self.notes, self._noted = list[str](), set[str]()
+        self.notes: list[str] = []
+        self.departed: set[str] = set()
+        self._departures = departures.current()
 
-    def note(self, text: str, kind: str) -> None:
-        """Say, once for each kind, what only the steps have shown."""
-        if kind not in self._noted:
-            self._noted.add(kind)
-            self.notes.append(f"{text} So the result depends on how the batch is split.")
-            if ranks.rank() == 0:
-                log.warning(self.notes[-1])
+    def depart(self, name: departures.Departure, problem: str, way_out: str) -> None:
+        """Refuse a departure from the plain loop, or note the first of a kind that the user accepts."""
+        if name not in self.departed:
+            self._departures.require(name, problem, way_out)
+            self.departed.add(name)
+            self.notes.append(problem)
 
     def changing(self, names: Iterable[str]) -> None:
         """All ranks call this when weights are written other than by the optimizer."""

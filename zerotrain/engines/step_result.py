@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from zerotrain.errors import InputError
+
+
+class StepUndone(InputError):
+    """All ranks refuse a step together, and leave the training state as that step found it."""
+
 
 @dataclass(frozen=True)
 class StepResult:

@@ -27,6 +27,7 @@ from zerotrain.engines.reuse import AsBuilt
 from zerotrain.engines.state import State
 from zerotrain.engines.transforms.compile import take_compilers
 from zerotrain.engines.transforms.order import transform
+from zerotrain.engines.weighting.step_loss import split_problem
 from zerotrain.errors import InputError
 from zerotrain.protocols import Model, refuse_near_misses
 from zerotrain.runtime import devices, ranks
@@ -64,7 +65,9 @@ def open_engine(
     done = transform(model, config, compilers)
     placement = Placement(model, config, done.lockstep, done.units, as_built)
     check_frozen(placement.too_wide)
-    placement.notes += _notes(model, modes.left_in_eval(), done.synchronised)
+    placement.notes += _notes(model, modes.left_in_eval(), done.synchronised, config.accumulate)
+    if (remark := getattr(model, "depends_on_split", None)) and ranks.size() * config.accumulate > 1:
+        placement.depart("split_loss", *split_problem(remark))
     every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
     average = Average(ema) if ema else None
     state = State(model, entries, placement, Rules(settings, placement, every_name), average)
@@ -80,16 +83,18 @@ def open_engine(
     if settings.built:
         slots = {name: kept.slots for name, kept in earlier.items()}
         take_rest(state, LiveSource(slots, {name: kept.record for name, kept in earlier.items()}))
-    return Engine(model, Buffers(model, done.synchronised, config.accumulate, placement.note), state, modes, ema)
+    return Engine(model, Buffers(model, done.synchronised, placement), state, modes, ema)
 
 
-def _notes(model: nn.Module, in_eval: list[str], synchronised: set[nn.Module]) -> Iterator[str]:
+def _notes(model: nn.Module, in_eval: list[str], synchronised: set[nn.Module], accumulate: int) -> Iterator[str]:
     if in_eval:
         names = ", ".join(in_eval[:3]) + f" and {len(in_eval) - 3} more" * (len(in_eval) > 3)
         yield f"Left in eval mode, as built: {names}. Call train() on the model to change that."
-    apart = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training and m not in synchronised]
-    if apart and ranks.size() > 1:
-        yield "BatchNorm sees each rank's samples alone, so the result depends on their number. See engine.sync_bn."
+    norms = {module for module in model.modules() if isinstance(module, _BatchNorm) and module.training}
+    if norms - synchronised and ranks.size() > 1:
+        yield "With engine.sync_bn=False, BatchNorm sees each rank's samples alone, so their number counts."
+    if norms and accumulate > 1:
+        yield "BatchNorm normalises each micro-batch apart, as in any loop that accumulates gradients."
 
 
 def _check_scripted(model: nn.Module, config: EngineConfig) -> None:

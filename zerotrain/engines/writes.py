@@ -115,9 +115,10 @@ class Writes:
         sums = to_host_at_once({name: checksum(self._fitting(name, values)) for name, values in written.items()})
         everyones = ranks.all_gather_object({name: float(value) for name, value in sums.items()})
         names = [name for name in self._names if any(name in of_rank for of_rank in everyones)]
+        differing: list[str] = []
         for name in names:
             if len({of_rank.get(name) for of_rank in everyones}) > 1:
-                written[name] = self._of_first_rank(name, written.get(name))
+                written[name] = self._of_first_rank(name, written.get(name), differing)
         placement.changing(names)
         pieces, rounded = placement.held_pieces(), len(names)
         for i, name in enumerate(names):
@@ -134,6 +135,12 @@ class Writes:
             )
         if placement.gathers and not pieces.keys().isdisjoint(names):
             placement.adapter.refresh()
+        if differing:
+            placement.depart(
+                "split_state",
+                f"{differing[0]} is written differently on each rank, and only rank 0's value can be kept.",
+                "Write it alike on every rank, as after an all_reduce of what goes into it, or train on one rank.",
+            )
 
     @contextlib.contextmanager
     def undone(self, found: set[str]) -> Iterator[None]:
@@ -205,8 +212,8 @@ class Writes:
             raise InputError(f"{name} has been given another shape. Make it as large as it will get, and mask it.")
         return values
 
-    def _of_first_rank(self, name: str, values: torch.Tensor | None) -> torch.Tensor:
-        """A frozen weight follows rank 0, as a buffer does. One that trains has no right value."""
+    def _of_first_rank(self, name: str, values: torch.Tensor | None, differing: list[str]) -> torch.Tensor:
+        """A frozen weight follows rank 0, and joins `differing`. One that trains has no right value."""
         placement = self._placement
         earlier = self._whole[name] if name in self._whole else self._gathered(name)
         own = plain_data(earlier if values is None else values)
@@ -217,7 +224,7 @@ class Writes:
                     f"The ranks write different values into {name}, as max_norm does to each rank's own rows. "
                     "Write all of it alike on every rank, in forward or in a hook, or train on one rank."
                 )
-            placement.note(f"{name} is written differently on each rank, and follows rank 0.", "weights")
+            differing.append(name)
         return own.copy_(first)
 
 

@@ -110,7 +110,8 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, 
     epochs = config.train.epochs or -(-(config.train.steps or 1) * data.global_batch(ranks) // length)
     epochs = 1 if is_stream(holdings[0]) else epochs
     train = dataclasses.replace(config.train, steps=None, epochs=epochs)
-    bare = Config(config.model, data, train, engine=config.engine, import_paths=config.import_paths)
+    engine = dataclasses.replace(config.engine, sync_bn=config.engine.synchronises_norms(ranks))
+    bare = Config(config.model, data, train, engine=engine, import_paths=config.import_paths)
     # BatchNorm may refuse a single sample.
     for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
         batch = fetcher.fetch([largest] * count).batch
@@ -153,7 +154,7 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
         return Objective(config.train.loss).read(output, device).total
 
     with contextlib.nullcontext() if is_real else mode:
-        trace = trace_pass(model, loss_of, count, engine.sync_bn)
+        trace = trace_pass(model, loss_of, count, bool(engine.sync_bn))
     own = [recomputing.resolve(model, trace, engine.recompute)]
     options = recomputing.ladder(model, trace, samples) if choose_recompute else own
     return _describe(model, trace, [_layout(model, engine, option) for option in options], is_real)

@@ -1,6 +1,7 @@
 """Scores the model on each set of data.val."""
 
 import copy
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import guard, ranks, seeds
 from zerotrain.training.inference import Collected, Inference, build_metric, process, require
 from zerotrain.training.job import build_dataset, build_seeded, ready
-from zerotrain.training.own_loss import learn_objective, loss_record, mean_losses
+from zerotrain.training.own_loss import learn_objective, loss_record, mean_losses, with_means
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,8 @@ class ValidationSet(Inference):
     ) -> Collected:
         def take(output: Any, batch: Any, micro_batch: MicroBatch) -> list[Any]:
             if self.metric is None:
-                return [loss_record(engine, output, micro_batch)]
+                entries, means = output
+                return [loss_record(engine, entries, means, micro_batch)]
             records = process(self.metric, output, batch, micro_batch)
             if pictures and (pictures.first is None or micro_batch.samples[0] < pictures.first):
                 self._draw(output, batch, pictures)
@@ -95,7 +97,7 @@ class ValidationSet(Inference):
             return self.collect(engine, getattr(engine.model, "predict", engine.model), take, count, bar)
         with engine.evaluating(), seeds.state_kept():
             learn_objective(engine, self._first_batch, f"the first samples of {self.key}")
-        return self.collect(engine, engine.model, take, count, bar)
+        return self.collect(engine, functools.partial(with_means, engine.model), take, count, bar)
 
     def compute(self, records: Sequence[Any]) -> Any:
         return mean_losses(records) if self.metric is None else self.metric.compute(records)

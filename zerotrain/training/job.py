@@ -24,23 +24,22 @@ from zerotrain.engines.arrival import size_lazy_layers
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import Losses, Objective
 from zerotrain.engines.step_result import StepResult
+from zerotrain.engines.weighting.shares import shares_of
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import ranks, seeds
 from zerotrain.training.progress import Progress
 from zerotrain.training.schedules import Schedule
-from zerotrain.training.weighting import shares_of
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """One step. `result` is the same on all ranks; `losses` and `shares` are this rank's, by micro-batch."""
+    """One step. `result` is the same on all ranks; `losses` are this rank's, by micro-batch."""
 
     result: StepResult
     lr: float
     losses: list[Losses]
-    shares: list[float]
 
 
 def build_seeded(config: Config, spec: Any, key: str) -> Any:
@@ -91,8 +90,6 @@ def build_engine(config: Config, blank: bool = False, dataset: Any = None) -> En
     model = functools.partial(build_model, config, example)
     engine = open_engine(model, config.engine, config.optimizer, blank, config.ema)
     engine.objective = Objective(config.train.loss)
-    if (remark := getattr(engine.model, "depends_on_split", None)) and ranks.size() * config.engine.accumulate > 1:
-        engine.notes.append(str(remark))
     return engine
 
 
@@ -140,7 +137,7 @@ class Job:
         shares = shares_of(engine.model, micro_batches, self.batch_size)
         for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
             seeds.seed_forward(train.seed, progress.step, ranks.rank(), i)
-            engine.forward(micro_batch.batch, share.part, scales=share.scales)
+            engine.forward(micro_batch.batch, share)
             after("forward")
             engine.backward()
             after("backward")
@@ -151,7 +148,7 @@ class Job:
         progress.step += 1
         progress.position += self.batch_size
         progress.skips_in_a_row = 0 if result.applied else progress.skips_in_a_row + 1
-        return Outcome(result, lr, engine.last_losses, [share.part for share in shares])
+        return Outcome(result, lr, engine.last_losses)
 
     def _lengths(self) -> tuple[int, Fraction]:
         """The steps of the run, and of an epoch. Where a sampler's epochs differ, that is their mean."""

@@ -44,11 +44,12 @@ class Meters:
         ]
 
 
-def _weighted_entries(outcome: Outcome) -> list[tuple[str, float, float, bool]]:
+def _weighted_entries(outcome: Outcome) -> list[tuple[str, float, float | None]]:
+    """Loss entries add up to the loss, even if only some ranks had them. Others are means where they exist."""
     return [
-        (name, float(value), share, "loss" in name or name in losses.summed)
-        for losses, share in zip(outcome.losses, outcome.shares, strict=True)
-        for name, value in (losses.entries.items() if share else ())
+        (name, amount, None if "loss" in name or name in losses.summed else share)
+        for losses in outcome.losses
+        for name, (amount, share) in losses.weighted.items()
     ]
 
 
@@ -58,10 +59,9 @@ def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record
     sums: dict[str, float] = defaultdict(float)
     shares: dict[str, float] = defaultdict(float)
     for entries, _ in of_ranks:
-        for name, value, share, is_loss in entries:
-            sums[name] += value * share
-            # Loss entries add up to the loss, even if only some ranks had them. Others are means where they exist.
-            shares[name] = 1 if is_loss else shares[name] + share
+        for name, amount, share in entries:
+            sums[name] += amount
+            shares[name] = 1 if share is None else shares[name] + share
     for name, total in sums.items():
         if name != "loss":
             record[f"model_{name}" if name in record else name] = total / shares[name]

@@ -11,9 +11,9 @@ from zerotrain.training.job import Outcome
 def explain(step: int, outcome: Outcome, micro_batches: Sequence[MicroBatch]) -> str:
     """The same words on every rank. All ranks must call this."""
     in_loss, taken = [], []
-    for micro_batch, losses, share in zip(micro_batches, outcome.losses, outcome.shares, strict=True):
+    for micro_batch, losses in zip(micro_batches, outcome.losses, strict=True):
         taken += micro_batch.samples
-        if share and not math.isfinite(losses.total):
+        if not math.isfinite(losses.part_of_step()):
             entries = {name: losses.entries[name] for name in losses.summed} or {"loss": losses.total}
             # A total's parts tell more than it does.
             entries |= {name: value for name, value in losses.entries.items() if "loss" in name}

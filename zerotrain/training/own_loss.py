@@ -1,23 +1,38 @@
 """Scores a model that has no metric by its own loss entries."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from zerotrain import means
 from zerotrain.data.batches import to_device
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.engine import Engine
+from zerotrain.engines.weighting.shares import share_alone
+from zerotrain.engines.weighting.terms import split_off_means
 from zerotrain.runtime import devices, guard, ranks
-from zerotrain.training.weighting import counts_of
+
+# The place of what is left of an entry without its global means.
+_REST = -1
+
+
+class Sum(NamedTuple):
+    """One term of an entry, summed over so many things."""
+
+    amount: float
+    things: float
+    # A global mean over nothing is its total.
+    fewest: float = 0.0
 
 
 class Record(NamedTuple):
-    """One batch's entries, each as a sum and the count that it is over. `apart` are summed with counts of their own."""
+    """One batch's terms, by their entry and their place in it. Those of the entries in `optimised` make up the loss."""
 
-    sums: dict[str, tuple[float, float]]
-    apart: tuple[str, ...]
+    sums: dict[tuple[str, int], Sum]
+    optimised: tuple[str, ...]
 
 
 def learn_objective(engine: Engine, example: Callable[[], Any], samples: str) -> None:
@@ -34,30 +49,48 @@ def learn_objective(engine: Engine, example: Callable[[], Any], samples: str) ->
         engine.infer(lambda: guard.attempt(f"predicting {samples}", trace))
 
 
-def loss_record(engine: Engine, output: Any, micro_batch: MicroBatch) -> Record:
-    losses, counts = engine.objective.read(output, devices.current(), False), counts_of(engine.model, micro_batch)
-    sums: dict[str, tuple[float, float]] = {}
-    entries = losses.entries if counts.entries else {**losses.entries, "loss": losses.total}
-    for name, value in entries.items():
+def with_means(model: Callable[[Any], Any], batch: Any) -> tuple[Any, list[means.Mean]]:
+    """The model's output, and the global means that it took."""
+    with means.recorded() as taken:
+        return model(batch), taken
+
+
+def loss_record(engine: Engine, output: Any, taken: list[means.Mean], micro_batch: MicroBatch) -> Record:
+    losses = engine.objective.read(output, devices.current(), traced=False)
+    share = share_alone(engine.model, micro_batch)
+    sums = {}
+    for name, entry in losses.named().items():
+        with torch.enable_grad():
+            found = split_off_means(entry, taken) or []
+        rest = float(entry.detach())
+        for place, (value, mean) in enumerate(found):
+            count = float(mean.count)
+            sums[name, place] = Sum(float(value.detach()) * max(count, 1), count, fewest=1)
+            rest -= float(value.detach())
+        own = share.count_of(name).own
         is_loss = "loss" in name or name in losses.summed
-        count = counts.entries.get(name, counts.whole)
-        if count is None:
+        if own is None:
             # A sum is reported per sample, which does not depend on the batches.
             size = len(micro_batch.samples)
-            sums[name] = float(value) * (1 if is_loss else size), size
-        elif count:
-            sums[name] = float(value) * count, count
-    return Record(sums, losses.summed if counts.entries else ())
+            sums[name, _REST] = Sum(rest if is_loss else rest * size, size)
+        elif own:
+            sums[name, _REST] = Sum(rest * own, own)
+        elif is_loss and math.isfinite(rest):
+            # A focal loss with no positives.
+            sums[name, _REST] = Sum(rest, 0)
+    return Record(sums, losses.optimised())
 
 
 def mean_losses(records: Sequence[Record]) -> dict[str, float]:
-    sums: dict[str, float] = defaultdict(float)
-    counts: dict[str, float] = defaultdict(float)
+    terms = defaultdict(list)
     for record in records:
-        for name, (value, count) in record.sums.items():
-            sums[name] += value
-            counts[name] += count
-    means = {name: sums[name] / counts[name] for name in sums}
-    if apart := {name for record in records for name in record.apart}:
-        means["loss"] = sum(mean for name, mean in means.items() if name in apart)
-    return means
+        for key, found in record.sums.items():
+            terms[key].append(found)
+    entries: dict[str, float] = defaultdict(float)
+    for (name, _), sums in terms.items():
+        if count := max(sum(found.things for found in sums), sums[0].fewest):
+            entries[name] += sum(found.amount for found in sums) / count
+    optimised = {name for record in records for name in record.optimised}
+    if parts := [mean for name, mean in entries.items() if name in optimised]:
+        entries["loss"] = sum(parts)
+    return dict(entries)

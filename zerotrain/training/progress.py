@@ -35,7 +35,9 @@ class Progress:
     @classmethod
     def of_checkpoint(cls, stored: Mapping[str, Any]) -> "Progress":
         # Version 1 noted no version, and had a key that nothing needs.
-        return cls(**{"began_with": 1} | {key: value for key, value in stored.items() if key != "keeps_old_recipe"})
+        values = {"began_with": 1, **stored}
+        values.pop("keeps_old_recipe", None)
+        return cls(**values)
 
     def fit_to(self, samples: int) -> None:
         """On a data set of another size, go on in the same epoch."""

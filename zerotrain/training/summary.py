@@ -45,7 +45,7 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
     extras = {
         "half weights": engine.half_weights,
         f"offload {engine.offload}": engine.offload != "none",
-        "synchronised BatchNorm": engine.sync_bn,
+        "synchronised BatchNorm": run["sync_bn"],
         "TF32": run["tf32"] and devices.on_gpu(),
         f"recompute {' '.join(engine.recompute)}": engine.recompute,
         f"compile {' '.join(engine.compile)}": engine.compile,
@@ -82,6 +82,5 @@ def say_what_is_optimised(engine: Engine, outcome: Outcome) -> None:
     if len(names) > 1:
         logged = ", ".join(name for name in names if name not in summed)
         optimised = " + ".join(name for name in names if name in summed)
-        # An entry called "loss" is usually meant to be the only one.
-        say = log.warning if "loss" in summed and len(summed) > 1 else log.info
-        say(f"Optimising {optimised}." + f" Only logged: {logged}." * bool(logged) + " train.loss can change that.")
+        only_logged = f" Only logged: {logged}." if logged else ""
+        log.info(f"Optimising {optimised}.{only_logged} train.loss can change that.")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.iterable import IterableSource
+from zerotrain.engines.step_result import StepUndone
 from zerotrain.errors import TrainingError
 from zerotrain.runtime import guard, watchdog
 from zerotrain.training import bad_samples, nonfinite, summary, trials
@@ -130,7 +131,11 @@ class Trainer:
         bad = bad_samples.count(job, micro_batches) if replaced else 0
         started, doing = time.perf_counter(), f"computing step {progress.step + 1}"
         self._watch.at(doing)
-        outcome = job.step(micro_batches, after=lambda _phase: self._watch.at(doing))
+        try:
+            outcome = job.step(micro_batches, after=lambda _phase: self._watch.at(doing))
+        except StepUndone as refusal:
+            vars(progress).update(vars(before))
+            raise guard.Halted(refusal) from None
         result = outcome.result
         if not result.applied and (reason := self._reason_to_stop(outcome, micro_batches)):
             # The weights are as the step before left them, so that step is worth keeping.

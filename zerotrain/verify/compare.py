@@ -73,11 +73,13 @@ def _follow(
     used, trained = set[str](), set[str]()
     for step in range(len(list(folder.glob("[0-9]*.pt")))):
         engine, when = trace.load_step(folder, step), f"at step {step + 1}"
-        loss, gradients = loop.backward(step)
+        loss, gradients, totals = loop.backward(step, engine.totals)
         used |= gradients.keys()
         trained |= {name for name, parameter in loop.parameters.items() if parameter.requires_grad}
         for name, difference in _gradient_differences(loop, gradients, engine.gradients):
             found.note("gradients", difference, f"{when}, the gradient of {name}", allowance)
+        for key, count in totals.items():
+            found.note("loss", abs(engine.totals.get(key, 0) - count) / max(count, 1), f"{when}, a count of {key[0]}")
         norm = loop.update(gradients, engine)
         found.note("loss", abs(engine.loss - loss) / max(abs(loss), 1e-6), f"{when}, the loss")
         found.note("grad_norm", abs(engine.grad_norm - norm) / max(norm, 1e-30), f"{when}, the gradient norm")

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from zerotrain.engines.transforms.own_norms import call_own_forward, has_own_forward
 from zerotrain.moments import Moments
 from zerotrain.runtime import seeds
 
@@ -27,7 +28,7 @@ class JoinedNorms:
         self._waiting: dict[int, tuple[int, torch.Tensor]] = {}
         self._outputs: dict[int, torch.Tensor | Exception] = {}
         for i, layer in (pair for of_rank in layers for pair in enumerate(of_rank)):
-            layer.forward = functools.partial(self._forward, i, layer.forward)  # type: ignore[method-assign]
+            layer.forward = functools.partial(self._forward, i, layer, layer.forward)  # type: ignore[method-assign]
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Any]:
         if not self.layers:
@@ -46,9 +47,14 @@ class JoinedNorms:
                 self._running -= 1
                 self._join_if_all_wait()
 
-    def _forward(self, index: int, plain: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
-        if not self.layers[index].training:
-            return plain(x)
+    def _forward(self, index: int, layer: _BatchNorm, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
+        if not layer.training:
+            return plain(*args)
+        if has_own_forward(layer):
+            return call_own_forward("A norm", layer, lambda x, _weight, _bias: self._wait_for_all(index, x), *args)
+        return self._wait_for_all(index, *args)
+
+    def _wait_for_all(self, index: int, x: torch.Tensor) -> torch.Tensor:
         me, restore_generators = threading.get_ident(), seeds.remember()
         self._waiting[me] = index, x
         self._join_if_all_wait()

@@ -1,10 +1,13 @@
-"""A plain data-parallel loop in one process. It shares the data and the seeds with the trainer, and no step code."""
+"""A plain data-parallel loop in one process.
+
+It shares with the trainer the data, the seeds and the reading of a loss's means, and no step code.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +19,17 @@ from zerotrain.config.patterns import uncompiled
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import is_stream, open_source
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.data.indexed import IndexedSource
+from zerotrain.data.indexed import IndexedSource, epoch_followers
+from zerotrain.data.iterable import begin_step_in_one_process
+from zerotrain.engines.losses import Losses
+from zerotrain.engines.weighting import pooling
+from zerotrain.engines.weighting.shares import Count, Share
+from zerotrain.engines.weighting.terms import terms_of
 from zerotrain.runtime import devices
 from zerotrain.training.job import build_dataset
 from zerotrain.verify.joined_norms import JoinedNorms
 from zerotrain.verify.optimizers import PlainOptimizers
-from zerotrain.verify.replica import Replica
+from zerotrain.verify.replica import Counted, Replica
 from zerotrain.verify.trace import Start, StepTrace, Tensors
 
 
@@ -47,42 +55,55 @@ class PlainLoop:
         # A built optimizer may leave some out.
         optimized = set(self.optimizers.parameters)
         self.parameters = {name: p for name, p in self.replicas[0].parameters.items() if p in optimized}
-        joined = _BatchNorm if config.engine.sync_bn else nn.SyncBatchNorm
+        joined = _BatchNorm if config.engine.synchronises_norms(rank_count) else nn.SyncBatchNorm
         self.norms = JoinedNorms([[m for m in r.model.modules() if isinstance(m, joined)] for r in self.replicas])
 
     def call_hooks(self, event: str, step: int, *details: Any) -> list[str]:
         epoch = self.source.epoch_at(self.position)
         return [remark for replica in self.replicas for remark in replica.call_hooks(event, step, epoch, *details)]
 
-    def backward(self, step: int) -> tuple[float, Tensors]:
-        """Over the micro-batches of all ranks. Return the loss, and the gradients of the parameters that were used."""
-        rounds, total, epoch = list(zip(*next(self._steps), strict=True)), 0.0, self.source.epoch_at(self.position)
+    def backward(self, step: int, totals: pooling.Totals) -> tuple[float, Tensors, pooling.Totals]:
+        """Over the micro-batches of all ranks, dividing by the engine's `totals` where only `forward` knows a count.
+
+        Return the loss, the gradients of the parameters that were used, and what those counts came to here.
+        """
+        rounds = list(zip(*next(self._steps), strict=True))
+        epoch = self.source.epoch_at(self.position)
         for replica in self.replicas:
             getattr(replica.model, "set_epoch", int)(epoch)
             replica.model.zero_grad()
-        counts: list[Any] = [list(map(Replica.count, self.replicas, together)) for together in rounds]
+        counts = [list(map(Replica.count, self.replicas, together)) for together in rounds]
+        is_split = len(rounds) * len(self.replicas) > 1
 
-        def share(count: Any, name: str) -> float:
-            if count(name) is None:
-                return 1.0
-            return float(count(name)) and float(count(name) / sum(other(name) for row in counts for other in row))
+        def share_of(count: Callable[[str], Counted], names: Iterable[str], samples: int) -> Share:
+            stated = {
+                name: Count(count(name).number, sum(other(name).number or 0 for row in counts for other in row))
+                for name in names
+                if count(name).is_stated
+            }
+            return Share(Count(samples, self.source.split.batch_size), False, stated, samples)
 
+        total = 0.0
+        bases = []
         for i, together in enumerate(rounds):
             passes = [functools.partial(r.losses, together[k], (step, k, i)) for k, r in enumerate(self.replicas)]
-            parts = [
-                value * share(count, name)
-                for count, entries in zip(counts[i], self.norms.run(passes), strict=True)
-                for name, value in entries.items()
-                if share(count, name)
-            ]
-            if (loss := sum(parts, torch.zeros(()))).requires_grad:
+            loss = torch.zeros(())
+            for micro_batch, count, (entries, taken) in zip(together, counts[i], self.norms.run(passes), strict=True):
+                share = share_of(count, entries, len(micro_batch.samples))
+                terms = terms_of(Losses(loss, entries, tuple(entries)), taken if is_split else [], share, is_split)
+                bases.append([term.basis for term in terms])
+                for value, basis in terms:
+                    if weight := pooling.weight_of(basis, totals):
+                        loss = loss + value * weight
+            if loss.requires_grad:
                 with self._without_gradient_hooks():
                     loss.backward()
             total += loss.item()
         self.position += self.source.split.batch_size
         found = {name: [replica.parameters[name].grad for replica in self.replicas] for name in self.parameters}
         used = {name: [part.to_dense() for part in parts if part is not None] for name, parts in found.items()}
-        return total, {name: sum(parts[1:], parts[0]) for name, parts in used.items() if parts}
+        gradients = {name: sum(parts[1:], parts[0]) for name, parts in used.items() if parts}
+        return total, gradients, pooling.totals_of(bases)
 
     def update(self, gradients: Tensors, engine: StepTrace) -> float:
         """`gradients` say which parameters have one, and the engine's trace gives the values. Return their norm."""
@@ -121,15 +142,15 @@ class PlainLoop:
         if not is_stream(dataset):
             config = dataclasses.replace(config, data=dataclasses.replace(config.data, workers=0))
         for rank in range(rank_count):
-            own = build_dataset(config, "train") if rank and is_stream(dataset) else dataset
+            own = (
+                build_dataset(config, "train") if rank and (is_stream(dataset) or epoch_followers(dataset)) else dataset
+            )
             sources.append(source := open_source(config, own, rank_count, rank))
             if isinstance(source, IndexedSource):
                 source.end_at(steps * source.split.batch_size)
         self.source = sources[0]
         for step in zip(*(cleanup.enter_context(s.batches(self.position, steps)) for s in sources), strict=True):
-            for source in sources:
-                source.begin_step(self.position)
-            self.source = min(sources, key=lambda source: source.epoch_at(self.position))
+            begin_step_in_one_process(sources, self.position)
             yield step
 
     def _share_buffers(self) -> None:

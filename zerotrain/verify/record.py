@@ -79,7 +79,9 @@ def _step(job: Job, micro_batches: list[MicroBatch], hooks: Hooks, run: Run) -> 
     if not result.applied:
         raise TrainingError(nonfinite.explain(job.progress.step, outcome, micro_batches))
     _call(hooks, "after_step", run, result)
-    return trace.StepTrace(result.loss, result.grad_norm, *scheduled, gradients, engine.state_dict())
+    return trace.StepTrace(
+        result.loss, result.grad_norm, *scheduled, gradients, engine.state_dict(), engine.last_totals
+    )
 
 
 def _save(folder: Path, name: str, part: trace.Start | trace.StepTrace) -> None:

@@ -6,11 +6,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from zerotrain import means
 from zerotrain.config.patterns import ancestors, uncompiled
 from zerotrain.config.schema import Config
 from zerotrain.data.batches import map_tensors, to_device
@@ -19,6 +20,13 @@ from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.modes import Modes
 from zerotrain.runtime import devices, seeds
 from zerotrain.training.job import build_seeded
+
+
+class Counted(NamedTuple):
+    """None stands for a sum."""
+
+    number: float | None
+    is_stated: bool
 
 
 class Replica:
@@ -54,20 +62,31 @@ class Replica:
                 self.hooks.remove(hook)
                 yield f"The plain loop goes on without {type(hook).__name__}, which failed there: {error!r}"
 
-    def count(self, micro_batch: MicroBatch) -> Callable[[str], float | None]:
+    def count(self, micro_batch: MicroBatch) -> Callable[[str], Counted]:
         """By a loss entry's name, how many things it is a mean over."""
-        counter, samples = getattr(self.model, "loss_weight", None), len(micro_batch.samples)
-        found = counter(micro_batch.batch) if callable(counter) and not isinstance(counter, nn.Module) else samples
-        return lambda name: found.get(name, samples) if isinstance(found, Mapping) else found
+        counter = getattr(self.model, "loss_weight", None)
+        found = counter(micro_batch.batch) if callable(counter) and not isinstance(counter, nn.Module) else {}
 
-    def losses(self, micro_batch: MicroBatch, place: tuple[int, int, int]) -> dict[str, torch.Tensor]:
-        """The entries to sum."""
+        def count(name: str) -> Counted:
+            if isinstance(found, Mapping) and name not in found:
+                return Counted(len(micro_batch.samples), is_stated=False)
+            number = found[name] if isinstance(found, Mapping) else found
+            return Counted(None if number is None else float(number), is_stated=True)
+
+        return count
+
+    def losses(
+        self, micro_batch: MicroBatch, place: tuple[int, int, int]
+    ) -> tuple[dict[str, torch.Tensor], list[means.Mean]]:
+        """The entries to sum, and the global means that the model took."""
         seeds.seed_forward(self.config.train.seed, *place)
         self.modes.begin_step(lambda: {name for name, weight in self.parameters.items() if weight.requires_grad})
-        return self.modes.run(lambda: self._entries(micro_batch), _total, _PlainPass(self.parameters))
+        return self.modes.run(
+            lambda: self._entries(micro_batch), lambda found: _total(found[0]), _PlainPass(self.parameters)
+        )
 
-    def _entries(self, micro_batch: MicroBatch) -> dict[str, torch.Tensor]:
-        with self._autocast():
+    def _entries(self, micro_batch: MicroBatch) -> tuple[dict[str, torch.Tensor], list[means.Mean]]:
+        with self._autocast(), means.recorded() as taken:
             output = self.model(to_device(micro_batch.batch, devices.current()))
         given, patterns = output if isinstance(output, Mapping) else {"loss": output}, self.config.train.loss
         terms = {
@@ -75,8 +94,9 @@ class Replica:
             for name, value in given.items()
             if _matches([str(name)], patterns or ["*loss*"])
         }
-        chosen = list(terms) if patterns else _outermost(terms)
-        return {name: sum((term.float().mean() for term in terms[name]), torch.zeros(())) for name in chosen}
+        chosen = list(terms) if patterns else _outermost(terms, taken)
+        entries = {name: sum((term.float().mean() for term in terms[name]), torch.zeros(())) for name in chosen}
+        return {name: entry.as_subclass(torch.Tensor) for name, entry in entries.items()}, taken
 
     def _autocast(self) -> Any:
         return torch.autocast(devices.current().type, torch.bfloat16, self.config.engine.precision == "bf16", False)
@@ -112,9 +132,13 @@ def _matches(names: list[str], patterns: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(name, uncompiled(pattern)) for name in names for pattern in patterns)
 
 
-def _outermost(terms: dict[str, list[torch.Tensor]]) -> list[str]:
+def _outermost(terms: dict[str, list[torch.Tensor]], taken: list[means.Mean]) -> list[str]:
     """Those that have a gradient, and of which no other has a derivative. Failing that, all."""
-    live = {name: found for name, own in terms.items() if (found := [term for term in own if term.requires_grad])}
+    live = {
+        name: found
+        for name, own in terms.items()
+        if (found := [term for term in own if means.has_gradient(term, taken)])
+    }
     for name in sorted(reversed(live), key=lambda name: name == "loss"):
         others = [term.sum() for other in live if other != name for term in live[other]]
         slopes = torch.autograd.grad(others, live[name], retain_graph=True, allow_unused=True) if others else ()

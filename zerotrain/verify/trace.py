@@ -11,7 +11,10 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass
 class StepTrace:
-    """`gradients` are before hooks, masks and clipping. `state` is the state_dict after the run's hooks."""
+    """`gradients` are before hooks, masks and clipping. `state` is the state_dict after the run's hooks.
+
+    `totals` are the counts of the loss's means over the whole step, which the plain loop must arrive at too.
+    """
 
     loss: float
     grad_norm: float
@@ -19,6 +22,7 @@ class StepTrace:
     momentum: float | None
     gradients: Tensors
     state: dict[str, Any]
+    totals: dict[Any, float]
 
 
 @dataclass

@@ -10,6 +10,7 @@ from torch import nn
 
 from zerotrain.config.patterns import ancestors, outermost
 from zerotrain.engines.gating.faces import Parameters
+from zerotrain.engines.weighting.compiled import with_counted_labels
 
 # What `torch.compile` returns when it is given only settings.
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -55,8 +56,13 @@ def _compiler_of(function: Any) -> Compiler | None:
     return context if type(context).__name__ == "OptimizeContext" else None
 
 
-def compile_modules(model: nn.Module, compilers: Mapping[str, Compiler], boundaries: Sequence[str]) -> None:
-    """No graph can span a gate or a recomputed module. So a module's inner `boundaries` are compiled in its place."""
+def compile_modules(
+    model: nn.Module, compilers: Mapping[str, Compiler], boundaries: Sequence[str], counts_labels: bool
+) -> None:
+    """No graph can span a gate or a recomputed module. So a module's inner `boundaries` are compiled in its place.
+
+    With `counts_labels`, a cross-entropy keeps its count in sight, unless the user has forbidden a break in the graph.
+    """
     chosen: dict[str, Compiler] = {}
     for name in outermost(list(compilers)) if "" not in compilers else [""]:
         inside = [other for other in boundaries if not name or name in ancestors(other)]
@@ -64,7 +70,20 @@ def compile_modules(model: nn.Module, compilers: Mapping[str, Compiler], boundar
         chosen |= dict.fromkeys(leaves or [name], compilers[name])
     for name, compiler in chosen.items():
         module, limit = model.get_submodule(name), _VERSIONS_OF_EACH * len(chosen)
-        module.forward = functools.partial(_compiled, list(module.modules()), compiler(module.forward), limit)
+        forward = compiler(module.forward)
+        if counts_labels and not allows_no_break(compiler) and _may_hold_the_loss(name, module):
+            forward = functools.partial(with_counted_labels, forward)
+        module.forward = functools.partial(_compiled, list(module.modules()), forward, limit)
+
+
+def allows_no_break(compiler: Compiler) -> bool:
+    return bool(getattr(compiler, "fullgraph", False))
+
+
+def _may_hold_the_loss(name: str, module: nn.Module) -> bool:
+    """The whole model may, and so may a library's model that is given labels. Its blocks do not."""
+    arguments = inspect.signature(type(module).forward).parameters
+    return not name or any(argument.startswith(("label", "target")) for argument in arguments)
 
 
 def _compiled(modules: list[nn.Module], forward: Callable[..., Any], limit: int, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,10 +10,13 @@ from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.engines.gating.units import Unit, choose_units
-from zerotrain.engines.transforms.compile import Compiler, compile_modules
+from zerotrain.engines.transforms.compile import Compiler, allows_no_break, compile_modules
 from zerotrain.engines.transforms.precision import keep_fp32
 from zerotrain.engines.transforms.recompute import callable_modules, recompute
 from zerotrain.engines.transforms.sync_bn import synchronise_norms
+from zerotrain.errors import InputError
+from zerotrain.protocols import has
+from zerotrain.runtime import ranks
 
 
 @dataclass
@@ -30,7 +33,8 @@ class Transformed:
 
 
 def _sync_bn(done: Transformed) -> None:
-    done.synchronised = synchronise_norms(done.model, done.lockstep, everywhere=done.config.sync_bn)
+    everywhere = done.config.synchronises_norms(ranks.size())
+    done.synchronised = synchronise_norms(done.model, done.lockstep, everywhere)
 
 
 def _precision(done: Transformed) -> None:
@@ -39,7 +43,16 @@ def _precision(done: Transformed) -> None:
 
 def _compile(done: Transformed) -> None:
     gated = [name for unit in done.units for name in unit] if support.gathers_weights(done.config) else []
-    compile_modules(done.model, done.compilers, [*gated, *done.recomputed])
+    for name, compiler in done.compilers.items():
+        inside = [module for module in done.model.get_submodule(name).modules() if module in done.synchronised]
+        if allows_no_break(compiler) and any(module.training for module in inside):
+            raise InputError(
+                f"{name or 'The model'} is compiled with fullgraph=True, and no graph can span a BatchNorm that is "
+                "synchronised over the ranks. Leave out fullgraph, or set engine.sync_bn=False."
+            )
+    is_split = ranks.size() * done.config.accumulate > 1
+    counts_labels = is_split and not has(done.model, "loss_weight")
+    compile_modules(done.model, done.compilers, [*gated, *done.recomputed], counts_labels)
 
 
 def _recompute(done: Transformed) -> None:

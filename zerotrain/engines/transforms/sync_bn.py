@@ -11,6 +11,7 @@ from zerotrain.data.batches import map_tensors
 from zerotrain.engines.gating.gates import in_backward
 from zerotrain.engines.gating.guests import is_guest
 from zerotrain.engines.gating.lockstep import Lockstep
+from zerotrain.engines.transforms.own_norms import call_own_forward, cannot_synchronise, has_own_forward
 from zerotrain.engines.transforms.sync_nodes import Statistics, SyncAffine, SyncNorm, other_axes
 from zerotrain.errors import InputError
 from zerotrain.moments import Affine, Moments
@@ -22,34 +23,53 @@ class _Synchronised:
 
     def __init__(self, name: str, layer: _BatchNorm, lockstep: Lockstep) -> None:
         self.name, self.layer, self.lockstep = name, layer, lockstep
+        self.has_own_forward = has_own_forward(layer)
         self.call = lockstep.register(self._stand_in)
         self.pass_number = self.stood_in_at = -1
         self.history: list[tuple[torch.Tensor, Statistics]] = []
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A compiler can trace this far, so a layer in eval mode breaks no graph.
+        if not self.layer.training:
+            return self._plain(*args, **kwargs)
+        return self._in_training(*args, **kwargs)
+
+    def _plain(self, *args: Any, **kwargs: Any) -> Any:
+        # SyncBatchNorm's own refuses a CPU.
+        cls = type(self.layer) if self.has_own_forward else _BatchNorm
+        return cls.forward(self.layer, *args, **kwargs)
+
     @torch._disable_dynamo
-    def __call__(self, x: Any) -> Any:
-        alone = ranks.size() == 1 and x.numel() > self.layer.num_features
-        if self.layer.training and not alone and is_guest(self.lockstep):
+    def _in_training(self, *args: Any, **kwargs: Any) -> Any:
+        x = next(iter([*args, *kwargs.values()]))
+        if ranks.size() == 1 and (self.has_own_forward or x.numel() > self.layer.num_features):
+            return self._plain(*args, **kwargs)
+        if is_guest(self.lockstep):
             raise InputError(
                 f"{self.name} is a synchronised BatchNorm in another engine's pass, where it cannot see the whole "
                 "batch. Put it in eval mode for that pass, or wrap its model with sync_bn=False."
             )
-        if alone or not self.layer.training or not (self.lockstep.running or in_backward()):
-            # SyncBatchNorm's own refuses a CPU.
-            return _BatchNorm.forward(self.layer, x)
+        if not (self.lockstep.running or in_backward()):
+            return self._plain(*args, **kwargs)
+        if self.has_own_forward:
+            return call_own_forward(self.name, self.layer, self._over_all_ranks, *args, **kwargs)
+        return self._over_all_ranks(x, self.layer.weight, self.layer.bias)
+
+    def _over_all_ranks(self, x: Any, weight: Any, bias: Any) -> Any:
         if in_backward():
-            return self._normalise(self.lockstep.token.detach().requires_grad_(), self._remembered(x), x)[1]
+            token = self.lockstep.token.detach().requires_grad_()
+            return self._normalise(token, self._remembered(x), x, weight, bias)[1]
         self.lockstep.meet(self.call)
         if self.stood_in_at == self.lockstep.passes:
             raise InputError(
-                f"engine.sync_bn: ranks reached {self.name} at different times, so it cannot see the whole batch. "
+                f"The ranks reached {self.name} at different times, so that BatchNorm cannot see the whole batch. "
                 "Create the model's branches before the layers that follow them, or set engine.sync_bn=False."
             )
         if self.pass_number != self.lockstep.passes:
             self.pass_number, self.history = self.lockstep.passes, []
         local = self._local_row(x)
         self.history.append((local, self._exchange(local)))
-        self.lockstep.token, output = self._normalise(self.lockstep.token, self.history[-1][1], x)
+        self.lockstep.token, output = self._normalise(self.lockstep.token, self.history[-1][1], x, weight, bias)
         return output
 
     def _stand_in(self) -> None:
@@ -58,9 +78,9 @@ class _Synchronised:
         with torch.set_grad_enabled(self.lockstep.training):
             self.lockstep.token = SyncNorm.apply(self.lockstep.token, stats, self.layer.eps, None, None, None)[0]
 
-    def _normalise(self, token: torch.Tensor, stats: Statistics, x: torch.Tensor | Moments) -> tuple[Any, Any]:
+    def _normalise(self, token: torch.Tensor, stats: Statistics, x: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
         as_called = (lambda t: t) if torch.is_grad_enabled() else functools.partial(map_tensors, function=torch.detach)
-        x, weight, bias = as_called((x, self.layer.weight, self.layer.bias))
+        x, weight, bias = as_called((x, weight, bias))
         with torch.set_grad_enabled(self.lockstep.training):
             if isinstance(x, Moments):
                 token, *both = SyncAffine.apply(token, stats, self.layer.eps, x.values, *x[:2], weight, bias)
@@ -107,12 +127,18 @@ def synchronise_norms(model: nn.Module, lockstep: Lockstep, everywhere: bool) ->
     """Synchronise all BatchNorm layers, or else only the model's own SyncBatchNorm. Return those layers."""
     layers: set[nn.Module] = set()
     for name, layer in model.named_modules():
+        if everywhere and ranks.size() > 1 and _is_scripted_norm(layer) and layer.training:
+            raise cannot_synchronise(name, "it is scripted")
         if isinstance(layer, _BatchNorm if everywhere else nn.SyncBatchNorm):
-            if type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward):
+            if isinstance(layer, nn.SyncBatchNorm) and has_own_forward(layer):
                 raise InputError(
-                    f"engine.sync_bn cannot synchronise {name}: {type(layer).__name__} has a forward of its own. "
-                    "Use torch's BatchNorm there, or set engine.sync_bn=False."
+                    f"{name} is a SyncBatchNorm with a forward of its own, whose exchanges zerotrain cannot order. "
+                    "Leave the model's BatchNorm layers unconverted, and zerotrain synchronises them."
                 )
-            layer.forward = _Synchronised(name, layer, lockstep)  # type: ignore[method-assign, assignment]
+            layer.forward = _Synchronised(name, layer, lockstep)  # type: ignore[method-assign]
             layers.add(layer)
     return layers
+
+
+def _is_scripted_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, torch.jit.ScriptModule) and "BatchNorm" in getattr(layer, "original_name", "")

@@ -28,9 +28,12 @@ class Head:
         """The model's output, and the terms of its loss if their counts differ."""
         return forward(batch), {}
 
-    def caveat(self, batch: Batch) -> str | None:
-        """Why the count is not exact for this batch, though it is for others."""
-        return None
+
+class Unknown(Head):
+    """The engine reads what its loss is a mean over from the graph, as for any model that does not say."""
+
+    def count(self, batch: Batch) -> Counts:
+        return {}
 
 
 class Summed(Head):

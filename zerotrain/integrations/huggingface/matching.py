@@ -15,12 +15,7 @@ class Objects(Head):
     """Every term is divided by the number of objects, as with a focal loss."""
 
     def count(self, batch: Batch) -> Counts:
-        return max(sum(_objects(batch)), 1)
-
-    def caveat(self, batch: Batch) -> str | None:
-        if sum(_objects(batch)):
-            return None
-        return "a rank's or micro-batch's images have no objects at all, which its loss counts as one object"
+        return sum(_objects(batch))
 
 
 class Queries(Head):

@@ -113,17 +113,14 @@ class HuggingFaceModel(Shell):
                 f"The loss of {type(self.original).__name__} is not the sum of {' and '.join(terms)}, as it is for "
                 "other heads of its kind. Wrap it in a model of your own, whose forward returns its loss."
             )
-        if self.depends_on_split:
-            return
-        reason = audit.miscount(self._head, batch, terms or {"loss": loss}) if audited else None
-        if reason := reason or self._head.caveat(batch):
-            self.depends_on_split = self._note(reason)
-            log.warning(self.depends_on_split)
+        if audited and not self.depends_on_split:
+            reason = audit.miscount(self._head, batch, terms or {"loss": loss})
+            self.depends_on_split = reason and self._note(reason)
 
     def _note(self, reason: str) -> str:
         return (
-            f"The gradient of {type(self.original).__name__} can depend on how a step is split over ranks and "
-            f"micro-batches: {reason}. One rank with engine.accumulate=1 gives that of the joined batch."
+            f"The gradient of {type(self.original).__name__} depends on how a step is split over ranks and "
+            f"micro-batches: {reason}."
         )
 
 

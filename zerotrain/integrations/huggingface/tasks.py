@@ -20,7 +20,6 @@ _COUPLING = {
     "contrastive_temperature": "its contrastive term compares each sample only with those in the same part",
 }
 _CONTRASTIVE = "its contrastive loss compares each sample only with those in the same part"
-_UNKNOWN = "zerotrain does not know what its loss is a mean over, and weights the parts by their labels or samples"
 
 
 def head_of(model: Any) -> tuple[Head, str | None]:
@@ -28,9 +27,9 @@ def head_of(model: Any) -> tuple[Head, str | None]:
     head, configs = _known_head(model), (model.config, model.config.get_text_config())
     reasons = [reason for key, reason in _COUPLING.items() if any(getattr(c, key, None) for c in configs)]
     if head is None:
-        head = matching.Objects() if hasattr(model.config, "num_denoising") else Labels(shifted=_shifts_labels(model))
-        contrastive = takes(model, "return_loss") and not takes(model, "labels") and hasattr(model, "logit_scale")
-        reasons.append(_CONTRASTIVE if contrastive else _UNKNOWN)
+        head = heads.Unknown()
+        if takes(model, "return_loss") and not takes(model, "labels") and hasattr(model, "logit_scale"):
+            reasons.append(_CONTRASTIVE)
     return head, next(iter(reasons), None)
 
 

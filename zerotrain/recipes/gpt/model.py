@@ -99,6 +99,9 @@ class GPT(nn.Module):
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
         return self.head(self._hidden(batch[:, :-1]), batch[:, 1:])
 
+    def loss_weight(self, batch: torch.Tensor) -> int:
+        return batch[:, 1:].numel()
+
     def predict(self, batch: Any) -> Any:
         """The negative log-likelihood of each token, shaped (samples, length). For `Prompts`, their new tokens."""
         if isinstance(batch, dict):

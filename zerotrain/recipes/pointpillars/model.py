@@ -74,6 +74,10 @@ class PointPillars(nn.Module):
             ]
             return {name: torch.stack([frame[name] for frame in losses]).mean() for name in losses[0]}
 
+    def loss_weight(self, batch: Mapping[str, Any]) -> int:
+        """The frames. Each one's losses are divided by its own positives, as published."""
+        return len(batch["points"])
+
     def predict(self, batch: Mapping[str, Any]) -> list[Detections]:
         anchors, frames = self._anchors(batch), self._outputs(batch["points"])
         with full_precision(anchors):

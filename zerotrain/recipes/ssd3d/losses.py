@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from zerotrain.means import global_mean
 from zerotrain.perception.ops.boxes import box_corners, points_in_boxes, to_box_frame
 from zerotrain.perception.ops.no_wait import constant
 from zerotrain.recipes.ssd3d.head import Candidates, encode_heading
 
 _MAX_DISTANCE = 10.0
 _SEED_MARGIN = 0.05
-_EPS = 1e-6
 
 
 def detection_losses(found: Candidates, boxes: Sequence[Tensor], labels: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -72,5 +72,5 @@ def _smooth_l1(predicted: Tensor, target: Tensor) -> Tensor:
 
 
 def _mean(errors: Tensor, counted: Tensor) -> Tensor:
-    """The sum of the counted candidates' errors (B, N, ...), over their number."""
-    return (errors.reshape(*counted.shape, -1).sum(dim=-1) * counted).sum() / (counted.sum() + _EPS)
+    """The sum of the counted candidates' errors (B, N, ...), over their number in the whole step."""
+    return global_mean((errors.reshape(*counted.shape, -1).sum(dim=-1) * counted).sum(), counted.sum())

@@ -1,0 +1,15 @@
+"""The shipped recipes with their own settings, on a batch that 2 and 3 ranks can share."""
+
+from zerotrain.config.resolving import check_config
+from zerotrain.session import read_values
+
+BATCH = 6
+_COMMON = {"data.batch_size": BATCH, "data.shuffle": False, "data.workers": 0}
+_OWN = {"e2ec": {"model.dml_start_epoch": 0}}
+# Of the whole gradient. Rounding tips some ReLUs and maxima the other way, as it does between fp32 and fp64.
+TOLERANCES = {"3dssd": 1e-2, "pointpillars": 1e-2, "lsk3dnet": 1e-2, "e2ec": 1e-2, "motion": 1e-5, "gpt": 1e-5}
+
+
+def config_of(name, **engine):
+    changes = _COMMON | _OWN.get(name, {}) | {f"engine.{key}": value for key, value in engine.items()}
+    return check_config(read_values(f"{name}/synthetic", changes, {}))

@@ -1,0 +1,135 @@
+"""Reads from autograd's graph what a loss was divided by."""
+
+import math
+from collections.abc import Container, Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+_MEAN, _SUM = 1, 2
+# They add, move or retype single numbers.
+_LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias"}
+_OVER_ELEMENTS = {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss", "BinaryCrossEntropy"}
+_OVER_ELEMENTS |= {"BinaryCrossEntropyWithLogits"}
+_OVER_LABELS = {"NllLoss", "NllLoss2D"}
+_NONLINEAR = {"Sqrt": "result", "Exp": "result", "Log": "self", "Log1P": "self", "Log10": "self", "Pow": "self"}
+
+
+class Finding(NamedTuple):
+    """What one node says of the loss.
+
+    A "mean" is one of torch's own, over `value` things. A "divisor" is one of the model's. An "operand" is a
+    reduction that went through a function that is not linear. A "sum" is a loss function's unscaled sum,
+    and the rest is "opaque".
+    """
+
+    kind: Literal["mean", "divisor", "operand", "sum", "opaque"]
+    operation: str
+    value: torch.Tensor | float = 0.0
+    # Whether a divisor stands above it.
+    is_divided: bool = False
+
+
+def read_divisors(loss: torch.Tensor, samples: int | None, ends: Container[Any]) -> list[Finding]:
+    """From the single number `loss` down to its reductions, or to the nodes `ends`."""
+    found: list[Finding] = []
+    pending: list[tuple[Any, bool, bool]] = [(loss.grad_fn, False, False)]
+    while pending:
+        node, is_scaled, is_divided = pending.pop()
+        if node is None or node in ends:
+            continue
+        operation = _operation(node)
+        finding, below = _read_node(node, operation, samples)
+        if finding is not None:
+            if finding.kind == "sum" and is_scaled:
+                finding = finding._replace(kind="opaque")
+            is_vague = finding.kind in ("sum", "opaque")
+            if not (is_vague and is_divided):
+                found.append(finding._replace(is_divided=is_divided))
+            is_divided |= finding.kind in ("divisor", "operand")
+        pending += [(source, is_scaled or operation == "Mul", is_divided) for source in below]
+    return found
+
+
+def _read_node(node: Any, operation: str, samples: int | None) -> tuple[Finding | None, list[Any]]:
+    """What the node itself shows, and the nodes to go on with."""
+    sources = [source for source, _ in node.next_functions if source is not None]
+    if operation in _LINEAR:
+        return None, sources
+    if operation == "Mul":
+        return None, [] if _multiplies_by_zero(node) else sources
+    if operation == "Div":
+        return _divided(operation, node._saved_other.detach(), [node.next_functions[0][0]], samples)
+    if operation in _NONLINEAR and any(map(_is_reduced, sources)):
+        return Finding("operand", operation, getattr(node, f"_saved_{_NONLINEAR[operation]}").detach()), []
+    if operation in ("Mean", "Sum"):
+        return _read_reduction(node, operation, samples)
+    return _read_loss_function(node, operation), []
+
+
+def _is_reduced(node: Any) -> bool:
+    """Whether this number was made from many, and is not one sample's own."""
+    operation = _operation(node)
+    if operation in _LINEAR | {"Mul", "Div"}:
+        return any(_is_reduced(source) for source, _ in node.next_functions if source is not None)
+    return operation in {"Mean", "Sum"} | _OVER_ELEMENTS | _OVER_LABELS
+
+
+def _operation(node: Any) -> str:
+    return type(node).__name__.rpartition("Backward")[0]
+
+
+def _read_reduction(node: Any, operation: str, samples: int | None) -> tuple[Finding | None, list[Any]]:
+    shape = _operand_shape(node)
+    count = float(math.prod(shape))
+    source = node.next_functions[0][0]
+    if not shape:
+        return None, [source]
+    if type(source).__name__ == "StackBackward0" and len(shape) == 1:
+        terms = [term for term, _ in source.next_functions]
+        return _divided(operation, count, terms, samples) if operation == "Mean" else (None, terms)
+    if operation == "Mean":
+        return Finding("mean", operation, count), []
+    return Finding("opaque", operation) if count else None, []
+
+
+def _read_loss_function(node: Any, operation: str) -> Finding:
+    if operation == "CountedMean":
+        return Finding("mean", "NllLoss", node.counted)
+    if operation == "LinearCrossEntropy":
+        if node.targets.reduction == "mean":
+            return Finding("mean", "NllLoss", node.counted)
+        return Finding("sum", "NllLoss")
+    reduction = node._saved_reduction if operation in _OVER_LABELS | _OVER_ELEMENTS else None
+    if reduction == _SUM:
+        return Finding("sum", operation)
+    if reduction != _MEAN:
+        return Finding("opaque", operation)
+    if operation in _OVER_LABELS:
+        return Finding("mean", operation, node._saved_total_weight.detach())
+    return Finding("mean", operation, float(math.prod(_operand_shape(node))))
+
+
+def _divided(
+    operation: str, divisor: torch.Tensor | float, terms: list[Any], samples: int | None
+) -> tuple[Finding, list[Any]]:
+    """A mean over the samples' own losses is right whatever those are. Two terms may as well be two heads."""
+    is_on_host = not isinstance(divisor, torch.Tensor) or divisor.is_cpu
+    is_over_samples = is_on_host and float(divisor) in (1, samples) and float(divisor) != 2
+    return Finding("divisor", operation, divisor), [] if is_over_samples else terms
+
+
+def _multiplies_by_zero(node: Any) -> bool:
+    """As a model does that has no targets, and keeps its head in the graph."""
+    return any(factor.is_cpu and float(factor) == 0 for factor in _constant_factors(node))
+
+
+def _constant_factors(node: Any) -> Iterator[torch.Tensor]:
+    for (source, _), name in zip(node.next_functions, ("_saved_self", "_saved_other"), strict=False):
+        if source is None:
+            yield getattr(node, name)
+
+
+def _operand_shape(node: Any) -> list[int]:
+    source, output = next(edge for edge in node.next_functions if edge[0] is not None)
+    return list(source._input_metadata[output].shape)
