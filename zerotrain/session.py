@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from zerotrain.config import upgrade
+from zerotrain.config.checking import check_section
 from zerotrain.config.files import find_config, is_runner_config, read_config
 from zerotrain.config.references import hide
 from zerotrain.config.resolving import override, with_engine
@@ -50,6 +52,8 @@ def read_values(name: str | Path, options: Mapping[str, Any], flags: Mapping[str
     """The keys of a config file or a shipped config, not yet checked, with these dotted keys set."""
     path = find_config(name)
     values = read_config(path)
+    if upgrade.is_stored_by_version_1(values):
+        values = _without_refused_options(values)
     values = (
         translate(values, options, flags) if is_runner_config(values) else override(override(values, options), flags)
     )
@@ -62,7 +66,8 @@ def for_inference(config: Config) -> Config:
     """One set of weights is run, so the engine keeps no average. There is no optimizer, and torch starts fastest."""
     if config.engine.backend is None and config.engine.offload == "none":
         config = with_engine(config, backend="torch")
-    return with_backend(dataclasses.replace(config, ema=None))
+    # No norm is in training mode.
+    return with_backend(dataclasses.replace(with_engine(config, sync_bn=False), ema=None))
 
 
 def with_backend(config: Config) -> Config:
@@ -149,6 +154,18 @@ def report(error: Exception) -> int:
             raise error
     print(hide(f"error: {error}"), file=sys.stderr)
     return 2 if isinstance(error, InputError) else 1
+
+
+def _without_refused_options(values: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release handed any option on to its engine."""
+    engine = check_section(
+        EngineConfig, {key: values["engine"][key] for key in ("backend", "zero", "options")}, "engine"
+    )
+    allowed = support.without_refused_options(engine)
+    if allowed == engine:
+        return values
+    console.log.warning("This stored config has engine.options that are not allowed any more, and goes without them.")
+    return override(values, {"engine.options": allowed.options})
 
 
 def _choose_backend(engine: EngineConfig) -> EngineConfig:

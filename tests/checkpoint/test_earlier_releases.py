@@ -91,6 +91,12 @@ def test_a_run_that_would_be_refused_today_ends_as_its_release_ends_it(release, 
     second = project.train("--nproc", 2, "--resume")
     assert all("An earlier release began this run" in done.stdout for done in (first, second))
     assert_same_weights(project.weights(), project.weights("old"), 1e-6)
+    stored = json.loads((project.folder / "old" / "config.json").read_text())
+    stored["engine"]["options"] = dict(torch=dict(static_graph=False))
+    (project.folder / "old" / "config.json").write_text(json.dumps(stored))
+    words = ["--nproc", 2, "--work-dir", "again", "--resume", "old/checkpoints/step_00000002"]
+    assert "goes without them" in project.zerotrain("train", "old/config.json", *words).stdout
+    assert_same_weights(project.weights("again"), project.weights("old"), 1e-6)
 
 
 SMALL = {

@@ -23,7 +23,9 @@ def tensor_bytes():
     """Of all tensors that Python can reach, whoever holds them."""
     gc.collect()
     tensors = [thing for thing in gc.get_objects() if issubclass(type(thing), torch.Tensor)]
-    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    # The engine's own, and not what a user is shown in its place.
+    gradients = [torch.Tensor.grad.__get__(tensor) for tensor in tensors if tensor.is_leaf]
+    tensors += [gradient for gradient in gradients if gradient is not None]
     storages = [getattr(tensor, "_local_tensor", tensor).untyped_storage() for tensor in tensors]
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages if storage.data_ptr()}.values())
 

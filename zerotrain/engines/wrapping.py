@@ -27,7 +27,6 @@ from zerotrain.engines.reuse import AsBuilt
 from zerotrain.engines.state import State
 from zerotrain.engines.transforms.compile import take_compilers
 from zerotrain.engines.transforms.order import transform
-from zerotrain.engines.weighting.step_loss import split_problem
 from zerotrain.errors import InputError
 from zerotrain.protocols import Model, refuse_near_misses
 from zerotrain.runtime import devices, ranks
@@ -66,8 +65,6 @@ def open_engine(
     placement = Placement(model, config, done.lockstep, done.units, as_built)
     check_frozen(placement.too_wide)
     placement.notes += _notes(model, modes.left_in_eval(), done.synchronised, config.accumulate)
-    if (remark := getattr(model, "depends_on_split", None)) and ranks.size() * config.accumulate > 1:
-        placement.depart("split_loss", *split_problem(remark))
     every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
     average = Average(ema) if ema else None
     state = State(model, entries, placement, Rules(settings, placement, every_name), average)

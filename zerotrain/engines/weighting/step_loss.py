@@ -118,7 +118,7 @@ class StepLoss:
         early = [basis for of_rank, _ in everyones for part in of_rank[:-1] for basis in part if basis.is_optimised]
         self.shares_were_right = all(math.isclose(pooling.weight_of(b, self.totals), b.weight) for b in early)
         if remark := next((remark for _, remark in everyones if remark), None):
-            self.problem = split_problem(remark)
+            self.problem = remark, "One rank with engine.accumulate=1 gives the result of the joined batch."
         elif problem := next(pooling.problems(parts, self.totals), None):
             self.problem = f"The loss depends on how the batch is split: {problem}", _WAY_OUT
         elif isinstance(self.guess, dict) and not pooling.agree(self.guess, self.totals):
@@ -126,11 +126,6 @@ class StepLoss:
                 "The loss's counts came out differently when the step's micro-batches ran a second time.",
                 "Draw random numbers from the global generators, or set engine.accumulate=1.",
             )
-
-
-def split_problem(depends_on_split: object) -> tuple[str, str]:
-    """For a model which says that its loss cannot be put together from parts."""
-    return str(depends_on_split), "One rank with engine.accumulate=1 gives the result of the joined batch."
 
 
 def _summed_with_loss(part: pooling.Part) -> str | None:
