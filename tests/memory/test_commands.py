@@ -49,9 +49,10 @@ def test_the_least_budget_is_kept(tmp_path, ranks):
     train = ["zerotrain", "train", config, "--nproc", ranks, "--work-dir", tmp_path / "run", "--memory"]
     refused, _ = measured(*train, "100MiB", ok=False)
     least = int(re.search(r"least budget that would is (\d+)MiB", refused.stderr)[1])
-    done, peak = measured(*train, f"{least}MiB")
+    refused, _ = measured(*train, f"{least}MiB", ok=False)
+    assert "BatchNorm sees fewer samples" in refused.stderr and "engine.accumulate=2 yourself" in refused.stderr
+    _, peak = measured(*train, f"{least}MiB", "--cfg-options", "engine.accumulate=2")
     assert 0.85 * least < peak / 2**20 <= least
-    assert done.stdout.count("BatchNorm sees fewer samples") == 1
     assert engine_of(tmp_path / "run")["accumulate"] == 2 and engine_of(tmp_path / "run")["recompute"]
 
 

@@ -35,11 +35,24 @@ def apply_budget(config: Config, name: str, resume: bool | Path = False) -> Conf
     outcome: dict[str, Any] | str = {}
     if ranks.rank() == 0:
         plan = make_plan(config, given_keys(config), ranks.size(), on_gpu)
-        choice = _as_before(config, plan, _resumed_folder(config.work_dir, name, resume)) or plan.recommended
-        outcome = _announce(plan, choice) if choice else plan.shortfall()
+        before = _as_before(config, plan, _resumed_folder(config.work_dir, name, resume))
+        outcome = _announce(plan, before) if before else _choose(plan)
     if isinstance(outcome := ranks.broadcast_object(outcome), str):
         raise InputError(outcome)
     return with_engine(config, **settings, **outcome)
+
+
+def _choose(plan: Plan) -> dict[str, Any] | str:
+    """The settings, or why there are none."""
+    choice = plan.recommended
+    if choice is None:
+        return plan.shortfall()
+    if choice.change and plan.probe.has_batch_norm:
+        return (
+            f"Only a choice that changes the result fits {format_size(plan.budget or 0)} per rank. {choice.change} "
+            f"Raise engine.memory, or set engine.accumulate={choice.engine.accumulate} yourself."
+        )
+    return _announce(plan, choice)
 
 
 def _announce(plan: Plan, choice: Choice) -> dict[str, Any]:
