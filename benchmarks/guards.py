@@ -21,14 +21,16 @@ from zerotrain.engines.gating.passes import WholePasses
 from zerotrain.engines.gating.saved_weights import Opening
 from zerotrain.engines.gradient_hooks import GradientHooks
 from zerotrain.engines.losses import Objective
-from zerotrain.engines.placement import Placement
+from zerotrain.engines.structure import Structure
+from zerotrain.engines.weighting.step_loss import StepLoss
 from zerotrain.engines.writes import Writes
 from zerotrain.runtime import ranks
 
 _EFFORT = Effort(steps=10, warmup=2)
 _GUARDS: dict[Any, list[str]] = {
     Writes: ["mark", "collect", "meet"],
-    Placement: ["check_in_place"],
+    Structure: ["check"],
+    StepLoss: ["add", "weigh", "weighted"],
     GradientHooks: ["_tables"],
     WholePasses: ["_arrived"],
     Buffers: ["remember", "inspect"],

@@ -10,11 +10,12 @@ def train(architecture, backend, zero):
     model, rank, record = architecture.build(), dist.get_rank(), Record()
     # No unit is split that fits a bucket. With this one, a tiny model is cut as a large one is with the default.
     bucket_size = sum(parameter.nbytes for parameter in model.parameters()) // 16
-    settings = dict(backend=backend, zero=zero, bucket_size=bucket_size)
-    engine = zerotrain.wrap(model, engine=settings, optimizer=dict(type="sgd", **SGD))
+    # The oracle is data parallel by hand: it averages the ranks' losses, and each has its own statistics.
+    settings = dict(backend=backend, zero=zero, bucket_size=bucket_size, sync_bn=False)
+    engine = zerotrain.wrap(model, engine=settings, optimizer=dict(type="sgd", **SGD), accept=["split_state"])
     assert zero < 3 or len(engine.describe()["units"]) > 2, "the model was not cut into several units"
     for step in range(STEPS):
-        record.losses.append(engine.forward(architecture.batch(step, rank)).total.item())
+        record.losses.append(engine.forward(architecture.batch(step, rank), 1 / dist.get_world_size()).total.item())
         engine.backward()
         engine.step()
         # The second evaluation shows what the first one left behind, such as a cache made from the weights.

@@ -53,12 +53,16 @@ def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> 
     The last two may be None, for the config's own. A backend may be a peer.
     """
     cells = []
+    has_peers = any(Cell({"backend": backend}).peer for backend in axes["backend"])
     for combination in itertools.product(*axes.values()):
         cell = Cell(dict(zip(axes, combination, strict=True)))
         changes = {f"engine.{key}": value for key, value in cell.settings.items() if key not in ("ranks", *_ELSEWHERE)}
         changes |= {key: cell.settings[axis] for axis, key in _ELSEWHERE.items() if cell.settings.get(axis)}
         # A peer's ranks join as torch's do.
         changes |= {"engine.backend": "torch"} if cell.peer else {}
+        if has_peers and not values.get("engine", {}).get("sync_bn"):
+            # The peers' loops keep BatchNorm by rank, and all cells must do the same work.
+            changes["engine.sync_bn"] = False
         try:
             cell.config = check_config(override(values, changes))
             cell.settings["batch_size"] = cell.config.data.global_batch(cell.settings["ranks"])
