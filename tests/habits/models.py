@@ -345,6 +345,28 @@ class BackwardHookInABranch(Base):
         return hidden.index_put((chosen,), self.c(hidden[chosen])) if chosen.any() else hidden
 
 
+class _AddedToSome(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, bias, chosen):
+        ctx.chosen = chosen
+        return x + bias * chosen[:, None]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient[ctx.chosen].sum(0) if ctx.chosen.any() else None, None
+
+
+class NoGradientOnOneRank(Base):
+    def build(self):
+        self.first, self.second = nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.ones(WIDTH))
+
+    def middle(self, hidden, batch):
+        on_first_rank = batch["i"] % BATCH < 2
+        return _AddedToSome.apply(
+            2 * _AddedToSome.apply(hidden, self.first, on_first_rank), self.second, ~on_first_rank
+        )
+
+
 class KeptViews(Base):
     def build(self):
         self.transposed, self.rows = self.b.weight.data.T, [self.a.weight.detach()[1:3]]

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from zerotrain.engines.gating import faces
 from zerotrain.engines.gating.first_weights import WHOLE_BYTES
-from zerotrain.engines.gating.watching import plain_data, unmix
+from zerotrain.engines.gating.watching import unmix
 from zerotrain.engines.state import State
 from zerotrain.runtime import devices, ranks
 
@@ -64,9 +64,13 @@ def close(state: State, owner: Owner) -> None:
         placement.close()
         return
     whole_bytes = _bytes_of(state, set(placement.runs))
-    has_room = not placement.gathers or whole_bytes <= max(_bytes_held(state), WHOLE_BYTES)
-    is_wanted = owner is Owner.GIVER or (owner is Owner.BUILDER and has_room)
+    has_room = whole_bytes <= max(_bytes_held(state), WHOLE_BYTES)
+    is_wanted = owner is Owner.GIVER or (owner is Owner.BUILDER and (has_room or not placement.gathers))
     masters_are_apart = placement.gathers or placement.config.half_weights
+    for rule in state.rules.all():
+        rule.clear()
+    if state.average:
+        state.average.runs = {}
     pieces = _own_pieces(state) if is_wanted and masters_are_apart else {}
     pieces_came = bool(pieces)
     placement.close()
@@ -76,11 +80,11 @@ def close(state: State, owner: Owner) -> None:
             unmix(face)
             face.grad = None
         face.__dict__ = dict(placement.attributes[name])
-    if is_wanted and whole_bytes > WHOLE_BYTES:
+    if pieces_came and whole_bytes > WHOLE_BYTES:
         # The engines are full of cycles.
         gc.collect()
     device = devices.current()
-    if placement.gathers and pieces_came and not (has_room and placement.config.offload == "none"):
+    if pieces_came and not (has_room and placement.config.offload == "none"):
         device = torch.device("cpu")
     for name in placement.runs:
         face = placement.faces[name]
@@ -91,8 +95,7 @@ def close(state: State, owner: Owner) -> None:
         elif placement.gathers:
             faces.leave_without_weights(face, name)
         elif is_wanted:
-            # It is a view of the engine's flat buffer, which a file of the model's weights would have to take whole.
-            face.data = plain_data(face).to(torch.float32, copy=True)
+            face.data = face.data.float()
     if device != devices.current():
         state.model.to(device)
     if pieces_came or not placement.gathers:
@@ -124,10 +127,6 @@ def _own_pieces(state: State) -> dict[str, torch.Tensor]:
     except RuntimeError:
         # Another rank has died, and its own error tells why.
         return {}
-    for rule in state.rules.all():
-        rule.clear()
-    if state.average:
-        state.average.runs = {}
     return {name: piece.weight.to("cpu", copy=True) for name, piece in placement.held_pieces().items()}
 
 

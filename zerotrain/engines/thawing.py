@@ -71,10 +71,10 @@ class Usage:
     def backward(self) -> Iterator[None]:
         placement, trainable = self._placement, self._state.trainable() & self._placement.trainable
         self.flagged |= trainable
-        self._used |= trainable if self._state.rules.idle == "zero" else trainable & placement.passes.used
         outside = (placement.faces[name] for name in placement.faces.keys() - placement.trainable)
         with placement.resident.hosting(last=True), flagged(outside, False), placement.passes.backward():
             yield
+        self._used |= trainable if self._state.rules.idle == "zero" else trainable & placement.passes.used
 
     def overrule(self, has_gradient: Mapping[str, bool]) -> None:
         """The user has set these parameters' `grad`, or seen it, alike on all ranks."""

@@ -93,7 +93,11 @@ class WholePasses:
     def _arrived(self, parameter: Any) -> None:
         if torch._C._current_graph_task_id() != self._task:
             refusals.inner_backward(self._names[id(parameter)])
-        if parameter.grad is not None and parameter.grad.is_sparse:
+        if parameter.grad is None:
+            # An autograd function has returned None. The engines count on every rank's gradients in one order.
+            self.used.discard(self._names[id(parameter)])
+            parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
 
     @contextlib.contextmanager
