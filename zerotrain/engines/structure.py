@@ -110,7 +110,9 @@ class Structure:
 
 def _items(table: Any) -> list[tuple[str, Any]]:
     """What a module's table holds. A sharded module's own `items` would gather its weights."""
-    return list(dict.items(table) if isinstance(table, Parameters) else table.items())
+    if isinstance(table, Parameters):
+        return list(dict.items(table))
+    return list(table.items())
 
 
 def _contents(modules: list[nn.Module]) -> list[tuple[str, int]]:

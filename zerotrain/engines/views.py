@@ -10,9 +10,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from zerotrain.engines.transforms.recompute import MODULE_TABLES
 from zerotrain.errors import InputError
-
-_TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class _Follower(torch.Tensor):
@@ -23,20 +22,20 @@ class _Follower(torch.Tensor):
     carries_gradient: bool
 
     @classmethod
-    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.real, (args, kwargs or {}))
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(cls, cls.current, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def real(self) -> torch.Tensor:
+    def current(self) -> torch.Tensor:
         shape, stride, offset = self.layout_in_parameter
         flat = (self.parameter if self.carries_gradient else self.parameter.detach()).view(-1)
         return flat[offset:].as_strided(shape, stride)
 
     def __deepcopy__(self, _memo: Any) -> torch.Tensor:
-        return self.real().detach().clone()
+        return self.current().detach().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.real().detach().clone().__reduce_ex__(protocol)
+        return self.current().detach().clone().__reduce_ex__(protocol)
 
 
 class _Span(NamedTuple):
@@ -68,9 +67,9 @@ class Views:
             if (span := _span_of(face)) and face.is_contiguous():
                 self._by_storage.setdefault(span.storage, []).append((name, span))
         self._kept = [
-            _Kept(holder, key, _follower(tensor, faces[name]))
+            _Kept(holder, key, _follower(tensor, faces[under]))
             for holder, key, tensor in _attributes(model)
-            if (name := self._parameter_under(tensor))
+            if (under := self._parameter_under(tensor))
         ]
         # Other entries of the state_dict that lie in a parameter's memory.
         self._sharing = [
@@ -99,7 +98,7 @@ class Views:
         for holder, key, follower in self._kept:
             places = holder.items() if isinstance(holder, dict) else enumerate(holder)
             if any(place == key and value is follower for place, value in places):
-                holder[key] = follower.real()
+                holder[key] = follower.current()
 
     def _parameter_under(self, tensor: torch.Tensor) -> str | None:
         span = _span_of(tensor)
@@ -131,7 +130,7 @@ def _attributes(model: nn.Module) -> Iterator[tuple[Any, Any, torch.Tensor]]:
     for module in model.modules():
         for key, value in vars(module).items():
             # torch's older spectral norm leaves such a view, and replaces it in each call.
-            if key in _TORCHS_OWN or f"{key}_orig" in module._parameters:
+            if key in MODULE_TABLES or f"{key}_orig" in module._parameters:
                 continue
             if type(value) is torch.Tensor:
                 yield vars(module), key, value

@@ -53,7 +53,7 @@ class _OutOfReach(torch.Tensor):
     clear: Callable[[], None]
 
     @classmethod
-    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         found = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
         if name in ("zero_", "_foreach_zero_"):

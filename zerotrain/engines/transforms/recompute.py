@@ -15,7 +15,8 @@ from zerotrain.engines.gating.watching import stamp
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 
-_TORCHS_OWN = frozenset(vars(nn.Module()))
+# The attributes that every module has.
+MODULE_TABLES = frozenset(vars(nn.Module()))
 
 
 def is_container(module: nn.Module) -> bool:
@@ -95,7 +96,7 @@ class Moment(NamedTuple):
         """With copies of what a call may change in place."""
         buffers = {key: b if b is None else b.clone() for key, b in self.buffers.items()}
         attributes = {
-            key: value.copy() if type(value) in (list, dict, set) and key not in _TORCHS_OWN else value
+            key: value.copy() if type(value) in (list, dict, set) and key not in MODULE_TABLES else value
             for key, value in self.attributes.items()
         }
         return self._replace(attributes=attributes, buffers=buffers)
