@@ -111,7 +111,7 @@ class Structure:
 def _items(table: Any) -> list[tuple[str, Any]]:
     """What a module's table holds. A sharded module's own `items` would gather its weights."""
     if isinstance(table, Parameters):
-        return list(dict.items(table))
+        return list(super(Parameters, table).items())
     return list(table.items())
 
 

@@ -13,7 +13,7 @@ from zerotrain.engines.gating.lending import as_lent
 from zerotrain.engines.gating.watching import Watched, is_shown_to_numpy, listening, mix_in, plain_data, stamp, unmix
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime import devices, ranks
 
 if TYPE_CHECKING:
     from zerotrain.engines.placement import Placement
@@ -79,6 +79,8 @@ class Writes:
     def fetch(self, name: str) -> torch.Tensor:
         """A sharded weight in the backward pass. No rank can serve another there, so all must ask for it."""
         placement = self._placement
+        # The engine's own streams may be moving the pieces.
+        devices.synchronize()
         asked = None
         while asked != name:
             try:
