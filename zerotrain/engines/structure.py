@@ -117,7 +117,7 @@ def _items(table: Any) -> list[tuple[str, Any]]:
 
 def _contents(modules: list[nn.Module]) -> list[tuple[str, int]]:
     """It runs twice in each pass, so it only tells whether anything has changed. A scripted module cannot change."""
-    tables = [table for module in modules for table in (module._modules, module._parameters)]
+    tables: list[Any] = [table for module in modules for table in (module._modules, module._parameters)]
     return [(key, id(value)) for table in tables if isinstance(table, dict) for key, value in dict.items(table)]
 
 
