@@ -68,4 +68,6 @@ if __name__ == "__main__":
     last = safetensors.torch.load_file(thawed.work_dir / "model.safetensors")
     assert not torch.equal(last["frozen.weight"], first["frozen.weight"])
     example("TrainingError", config=trained["config"] | dict(model=toy.Net(fault="always_nan")))
+    matching = dict(predicted=torch.tensor([1.0, 5.0, 4.0]), boxes=1.0, matched=torch.tensor([True, False, True]))
+    assert float(example("global_mean", **matching)["box_loss"]) == 1.5
     assert not untried, untried

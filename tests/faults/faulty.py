@@ -19,6 +19,8 @@ from tests import toy
 
 UNREADABLE, POISONED = 11, 21
 _calls = Counter()
+# Apart from those, since workers start anew when a variable that their data set reads has changed.
+_reads = Counter()
 
 
 def fault(point, action, nth=1, rank=0):
@@ -38,6 +40,7 @@ def config(**engine):
         "evaluation": dict(metric=part("Metric"), every_steps=3, batch_size=2),
         "hooks": [part("Diary")],
         "train.steps": 12,
+        "train.accept": ["split_state"],
         "train.on_nonfinite": "skip",
         "schedule.type": "cosine",
         **{f"engine.{key}": value for key, value in engine.items()},
@@ -45,14 +48,18 @@ def config(**engine):
 
 
 def trip(point):
+    _count(point, _calls)
+
+
+def _count(point, calls):
     plan = json.loads(os.environ.get("FAULT", "{}"))
-    _calls[point] += 1
-    if plan == dict(point=point, action=plan.get("action"), nth=_calls[point], rank=int(os.environ.get("RANK", 0))):
+    calls[point] += 1
+    if plan == dict(point=point, action=plan.get("action"), nth=calls[point], rank=int(os.environ.get("RANK", 0))):
         Path("tripped").touch()
-        _act(plan["action"], point)
+        _act(plan["action"], point, calls)
 
 
-def _act(action, point):
+def _act(action, point, calls):
     if action == "raise":
         raise ValueError(f"planted in {point}")
     if action in ("hang", "SIGTERM and hang", "SIGUSR1 and hang"):
@@ -67,14 +74,14 @@ def _act(action, point):
         os.kill(os.getpgid(0), signal.SIGKILL)
         time.sleep(600)
     elif action == "kill all soon":
-        threading.Timer(_calls[point] % 7 / 200, os.killpg, (0, signal.SIGKILL)).start()
+        threading.Timer(calls[point] % 7 / 200, os.killpg, (0, signal.SIGKILL)).start()
     elif action == "kill the workers":
         for worker in psutil.Process().children():
             worker.kill()
     elif action == "move":
         Path("run").rename("moved")
     elif action == "fill":
-        _calls["full"] = 1
+        calls["full"] = 1
     else:
         os.kill(os.getpid(), signal.Signals[action])
 
@@ -109,7 +116,7 @@ class Points(toy.Points):
         self.point, self.unreadable = point, unreadable
 
     def __getitem__(self, i):
-        trip(self.point)
+        _count(self.point, _reads)
         if self.unreadable and i == UNREADABLE:
             raise OSError("image file is truncated")
         return super().__getitem__(i)

@@ -31,7 +31,8 @@ def test_the_trainer_waits_once_a_step_and_an_engine_at_most_once_a_backward_pas
 
 def test_host_collectives_do_not_grow_with_depth(counts):
     shallow, deep = (counts[key]["host_collectives"] for key in ("steps 3", "steps deep"))
-    assert len(shallow) == len(deep) <= 4 * COUNTED * ACCUMULATE
+    # The last one of each step is for the counts of its loss.
+    assert len(shallow) == len(deep) <= COUNTED * (4 * ACCUMULATE + 1)
     assert sum("lockstep.py" in place for place in deep) == COUNTED * ACCUMULATE
 
 
