@@ -42,6 +42,10 @@ class _Traced(Tensor):
             return super().__torch_function__(func, types, args, kwargs)
 
 
+def is_evaluating() -> bool:
+    return _recording.evaluates
+
+
 def traced(value: Tensor) -> Tensor:
     return value.as_subclass(_Traced)
 

@@ -124,6 +124,11 @@ class FocalWithLossWeight(Base):
         return 2 * focal(logits, mask) / mask.sum().clamp(min=1)
 
 
+class MeanWithLossWeight(FocalWithLossWeight):
+    def loss(self, logits, y, mask):
+        return (logits[..., 0].square() * mask).sum() / mask.sum()
+
+
 class CrossEntropy(Base):
     def loss(self, logits, y, mask):
         return cross_entropy(logits, y)
@@ -216,7 +221,7 @@ class Stateful(CrossEntropy):
 
 EXACT = [SeveralCounts, OneTotal, LeftOutWhenEmpty, LearntFactors, CountsByItsOutput, Compiled, RecomputedLoss]
 EXACT += [FocalWithLossWeight, CrossEntropy, TwoHeads, WeightedClasses, ChunkedLogits, MaskedMeans, MeanOfSamples]
-EXACT += [CompiledCrossEntropy, SometimesMore, Norms, Stateful]
+EXACT += [CompiledCrossEntropy, SometimesMore, MeanWithLossWeight, Norms, Stateful]
 
 
 class OwnDivisor(Base):

@@ -39,7 +39,7 @@ def exact_cases():
         yield case(3, f"deepspeed:3:{3 if accumulate > 1 else 1}:{model.__name__}")
     for engine in ENGINES:
         yield case(2, f"{engine}:3:LearntFactors")
-    for name in ("OneTotal", "CrossEntropy"):
+    for name in ("OneTotal", "CrossEntropy", "FocalWithLossWeight", "MeanWithLossWeight"):
         yield case(2, f"torch:2:2:{name}:own")
 
 
@@ -102,7 +102,8 @@ def test_the_weights_and_the_log_are_those_of_the_joined_batch(result_of, ranks,
     for logged, record in zip(found["records"], records, strict=True):
         keys = ["loss"] if how else record
         assert {key: logged[key] for key in keys} == pytest.approx({key: record[key] for key in keys}, 1e-4, 1e-6)
-    if name in ("SeveralCounts", "OneTotal", "LeftOutWhenEmpty", "LearntFactors", "FocalWithLossWeight") and not how:
+    # An evaluation has no graph, so of torch's own means it counts only the cross-entropies.
+    if name not in ("MaskedMeans", "ChunkedLogits") and not how:
         assert {key: found["scores"][key] for key in scores} == pytest.approx(scores, 1e-4, 1e-6)
     if name == "Stateful":
         assert found["calls"] == STEPS * int(accumulate)

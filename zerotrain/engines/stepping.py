@@ -22,7 +22,7 @@ from zerotrain.engines.thawing import Usage, follow_flags
 from zerotrain.engines.transforms.precision import autocast
 from zerotrain.engines.weighting.pooling import Totals
 from zerotrain.engines.weighting.repeating import KeptBatch
-from zerotrain.engines.weighting.shares import Count, Share
+from zerotrain.engines.weighting.shares import Share, share_in_own_loop
 from zerotrain.engines.weighting.step_loss import StepLoss
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
@@ -72,10 +72,8 @@ class Stepping:
             follow_flags(self.state)
             self._usage = Usage(self.state)
             self._buffers.remember()
-        if share is None:
-            share = Share(Count(1, self.config.accumulate * ranks.size()), stated=False)
-        elif not isinstance(share, Share):
-            share = Share(Count(float(share)), stated=True)
+        if not isinstance(share, Share):
+            share = share_in_own_loop(self.model, batch, share, self._loss.parts)
         if self.config.accumulate > 1:
             self._kept.append(KeptBatch(batch, share))
         return self._forward(batch, share)

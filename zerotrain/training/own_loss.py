@@ -11,8 +11,11 @@ from zerotrain import means
 from zerotrain.data.batches import to_device
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.engine import Engine
+from zerotrain.engines.weighting.divisors import certain_count, read_divisors
+from zerotrain.engines.weighting.labels import with_counted_labels
 from zerotrain.engines.weighting.shares import share_alone
 from zerotrain.engines.weighting.terms import split_off_means
+from zerotrain.protocols import has
 from zerotrain.runtime import devices, guard, ranks
 
 # The place of what is left of an entry without its global means.
@@ -52,7 +55,8 @@ def learn_objective(engine: Engine, example: Callable[[], Any], samples: str) ->
 def with_means(model: Callable[[Any], Any], batch: Any) -> tuple[Any, list[means.Mean]]:
     """The model's output, and the global means that it took."""
     with means.recorded() as taken:
-        return model(batch), taken
+        output = model(batch) if has(model, "loss_weight") else with_counted_labels(model, batch)
+    return output, taken
 
 
 def loss_record(engine: Engine, output: Any, taken: list[means.Mean], micro_batch: MicroBatch) -> Record:
@@ -68,6 +72,10 @@ def loss_record(engine: Engine, output: Any, taken: list[means.Mean], micro_batc
             sums[name, place] = Sum(float(value.detach()) * max(count, 1), count, fewest=1)
             rest -= float(value.detach())
         own = share.count_of(name).own
+        if not share.states(name):
+            findings = read_divisors(entry, share.samples, {mean.value.grad_fn for mean in taken})
+            counted = certain_count(findings)
+            own = own if counted is None else counted
         is_loss = "loss" in name or name in losses.summed
         if own is None:
             # A sum is reported per sample, which does not depend on the batches.

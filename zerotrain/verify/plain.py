@@ -73,7 +73,7 @@ class PlainLoop:
             getattr(replica.model, "set_epoch", int)(epoch)
             replica.model.zero_grad()
         counts = [list(map(Replica.count, self.replicas, together)) for together in rounds]
-        is_split = len(rounds) * len(self.replicas) > 1
+        parts = len(rounds) * len(self.replicas)
 
         def share_of(count: Callable[[str], Counted], names: Iterable[str], samples: int) -> Share:
             stated = {
@@ -90,7 +90,7 @@ class PlainLoop:
             loss = torch.zeros(())
             for micro_batch, count, (entries, taken) in zip(together, counts[i], self.norms.run(passes), strict=True):
                 share = share_of(count, entries, len(micro_batch.samples))
-                terms = terms_of(Losses(loss, entries, tuple(entries)), taken if is_split else [], share, is_split)
+                terms = terms_of(Losses(loss, entries, tuple(entries)), taken if parts > 1 else [], share, parts)
                 bases.append([term.basis for term in terms])
                 for value, basis in terms:
                     if weight := pooling.weight_of(basis, totals):
@@ -101,8 +101,8 @@ class PlainLoop:
             total += loss.item()
         self.position += self.source.split.batch_size
         found = {name: [replica.parameters[name].grad for replica in self.replicas] for name in self.parameters}
-        used = {name: [part.to_dense() for part in parts if part is not None] for name, parts in found.items()}
-        gradients = {name: sum(parts[1:], parts[0]) for name, parts in used.items() if parts}
+        used = {name: [part.to_dense() for part in own if part is not None] for name, own in found.items()}
+        gradients = {name: sum(own[1:], own[0]) for name, own in used.items() if own}
         return total, gradients, pooling.totals_of(bases)
 
     def update(self, gradients: Tensors, engine: StepTrace) -> float:

@@ -10,7 +10,7 @@ from torch import nn
 
 from zerotrain.config.patterns import ancestors, outermost
 from zerotrain.engines.gating.faces import Parameters
-from zerotrain.engines.weighting.compiled import with_counted_labels
+from zerotrain.engines.weighting.labels import with_counted_labels
 
 # What `torch.compile` returns when it is given only settings.
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -1,7 +1,7 @@
 """Reads from autograd's graph what a loss was divided by."""
 
 import math
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -49,6 +49,13 @@ def read_divisors(loss: torch.Tensor, samples: int | None, ends: Container[Any])
             is_divided |= finding.kind in ("divisor", "operand")
         pending += [(source, is_scaled or operation == "Mul", is_divided) for source in below]
     return found
+
+
+def certain_count(findings: Sequence[Finding]) -> float | None:
+    """How many things a loss is a mean over, if it is made of torch's own means and of nothing unknown."""
+    means = [found for found in findings if found.kind == "mean"]
+    is_plain = all(found.kind not in ("sum", "opaque") and not found.is_divided for found in findings)
+    return float(means[0].value) if means and is_plain else None
 
 
 def _read_node(node: Any, operation: str, samples: int | None) -> tuple[Finding | None, list[Any]]:

@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from zerotrain.engines.weighting.terms import Basis
+from zerotrain.engines.weighting.divisors import certain_count
+from zerotrain.engines.weighting.terms import STATED, Basis
 
 # A part is one micro-batch of one rank.
 Part = Sequence[Basis]
@@ -35,9 +36,7 @@ def _count_of(basis: Basis) -> float | None:
     """How many things the term is a mean over, if that is certain."""
     if basis.place is not None:
         return float(basis.counted)
-    means = [found for found in basis.findings if found.kind == "mean"]
-    is_plain = all(found.kind not in ("sum", "opaque") and not found.is_divided for found in basis.findings)
-    return float(means[0].value) if means and is_plain else None
+    return certain_count(basis.findings)
 
 
 def weight_of(basis: Basis, totals: Totals) -> float:
@@ -45,7 +44,7 @@ def weight_of(basis: Basis, totals: Totals) -> float:
     if count is None:
         return basis.weight
     total = totals.get(basis.key, 0.0)
-    if basis.place is not None:
+    if basis.place is not None or basis.is_clamped:
         return max(count, 1) / max(total, 1)
     return count / total if total else basis.weight
 
@@ -59,7 +58,7 @@ def problems(parts: Sequence[Part], totals: Totals) -> Iterator[str]:
             yield basis.problem
         if basis.place is not None:
             sizes[basis.entry].add(basis.place[1])
-        elif basis.findings:
+        elif any(found.operation != STATED for found in basis.findings):
             rests[basis.entry].append(basis)
     for entry, found in sizes.items():
         if len(found) > 1:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from zerotrain.data.fetcher import MicroBatch
@@ -12,15 +12,20 @@ from zerotrain.runtime import ranks
 
 
 class Count(NamedTuple):
-    """How many things a loss is a mean over, in one micro-batch and in the whole step. None stands for a sum."""
+    """How many things a loss is a mean over, in one micro-batch and in the whole step.
+
+    With no `own` count the loss is a sum. A loop of the user's own knows no `total` before the step's last pass.
+    """
 
     own: float | None
-    total: float = 1.0
+    total: float | None = None
 
-    @property
-    def weight(self) -> float:
+    def weight(self, parts: int) -> float:
+        """With no total, a guess that each of the step's `parts` has as many."""
         if self.own is None:
             return 1.0
+        if self.total is None:
+            return 1 / parts if self.own else 0.0
         return self.own / self.total if self.total else 0.0
 
 
@@ -33,6 +38,8 @@ class Share:
     entries: Mapping[str, Count] = field(default_factory=dict)
     # A loop of the user's own does not tell.
     samples: int | None = None
+    # The user has given the weight itself, so 0 means that the micro-batch is to be left out.
+    is_weight: bool = False
 
     def count_of(self, entry: str) -> Count:
         return self.entries.get(entry, self.whole)
@@ -43,21 +50,30 @@ class Share:
 
 def share_alone(model: Any, micro_batch: MicroBatch) -> Share:
     """With its own counts, and no totals yet."""
+    samples = len(micro_batch.samples)
+    return _as_stated(
+        model, micro_batch.batch, f"samples {micro_batch.samples}", Share(Count(samples), False, {}, samples)
+    )
 
+
+def share_in_own_loop(model: Any, batch: Any, weight: float | None, parts: int) -> Share:
+    if weight is not None:
+        return Share(Count(float(weight), 1), stated=True, is_weight=True)
+    return _as_stated(model, batch, "a batch", Share(Count(1, parts), stated=False))
+
+
+def _as_stated(model: Any, batch: Any, what: str, guess: Share) -> Share:
     def checked(count: Any) -> Count:
         if count is None:
             return Count(None)
         if not 0 <= float(count) < math.inf:
-            raise InputError(
-                f"The model's loss_weight is {float(count)} for samples {micro_batch.samples}. It must be a count."
-            )
+            raise InputError(f"The model's loss_weight is {float(count)} for {what}. It must be a count.")
         return Count(float(count))
 
-    samples = len(micro_batch.samples)
-    found = model.loss_weight(micro_batch.batch) if has(model, "loss_weight") else {}
+    found = model.loss_weight(batch) if has(model, "loss_weight") else {}
     if isinstance(found, Mapping):
-        return Share(Count(samples), False, {name: checked(count) for name, count in found.items()}, samples)
-    return Share(checked(found), True, {}, samples)
+        return replace(guess, entries={name: checked(count) for name, count in found.items()})
+    return replace(guess, whole=checked(found), stated=True)
 
 
 def shares_of(model: Any, micro_batches: Sequence[MicroBatch], batch_size: int) -> list[Share]:
@@ -76,5 +92,5 @@ def shares_of(model: Any, micro_batches: Sequence[MicroBatch], batch_size: int) 
     shares = []
     for share in own:
         entries = {name: with_total(name, count) for name, count in share.entries.items()}
-        shares.append(Share(Count(share.whole.own, total), share.stated, entries, share.samples))
+        shares.append(replace(share, whole=Count(share.whole.own, total), entries=entries))
     return shares

@@ -34,7 +34,8 @@ class StepLoss:
     def __init__(self, accumulate: int, guess: pooling.Totals | Literal["shares", "counting"]) -> None:
         self.accumulate = accumulate
         self.guess = guess
-        self.is_split = accumulate * ranks.size() > 1
+        self.parts = accumulate * ranks.size()
+        self.is_split = self.parts > 1
         self.totals: pooling.Totals = {}
         self.shares_were_right = True
         # What is wrong, and the way out.
@@ -64,7 +65,7 @@ class StepLoss:
 
     def add(self, losses: Losses, means: Sequence[Mean], share: Share) -> Tensor:
         """The tensor for this micro-batch's backward pass. It has its right gradient once `weigh` has been called."""
-        terms = terms_of(losses, means, share, self.is_split)
+        terms = terms_of(losses, means, share, self.parts)
         self.losses.append(losses.detached())
         self.values.append([term.value.detach() for term in terms])
         self._bases.append([term.basis for term in terms])

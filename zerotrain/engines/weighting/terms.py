@@ -13,6 +13,9 @@ from zerotrain.engines.weighting.shares import Share
 from zerotrain.errors import InputError
 from zerotrain.means import Mean
 
+# In place of an operation, for a count that the model has stated.
+STATED = "loss_weight"
+
 
 class Basis(NamedTuple):
     """All that a term's weight rests on. It is free of the term's value, so equal micro-batches have equal ones."""
@@ -26,8 +29,10 @@ class Basis(NamedTuple):
     # Of an entry's global means: which this is, of how many, and its count.
     place: tuple[int, int] | None = None
     counted: Tensor | float = 0.0
-    # Of the rest of an entry: what the graph shows, unless the user has stated the weight.
+    # Of the rest of an entry: what the graph shows, or the count that an own loop must still pool.
     findings: tuple[Finding, ...] = ()
+    # Its count is 0, and it was divided by 1.
+    is_clamped: bool = False
     # Why no weight is right.
     problem: str | None = None
 
@@ -42,9 +47,9 @@ class Term(NamedTuple):
     basis: Basis
 
 
-def terms_of(losses: Losses, means: Sequence[Mean], share: Share, is_split: bool) -> list[Term]:
-    """An entry is the sum of its terms: its global means, each with its factor, and the rest."""
-    if unknown := [name for name, count in share.entries.items() if count.weight and name not in losses.entries]:
+def terms_of(losses: Losses, means: Sequence[Mean], share: Share, parts: int) -> list[Term]:
+    """An entry is the sum of its global means, each with its factor, and a rest. The step has so many `parts`."""
+    if unknown := [name for name, count in share.entries.items() if count.own != 0 and name not in losses.entries]:
         raise InputError(
             f'The model\'s loss_weight counts for "{unknown[0]}", and its forward returned '
             + (f"a dict of {', '.join(losses.entries)}." if losses.entries else "a tensor.")
@@ -52,7 +57,7 @@ def terms_of(losses: Losses, means: Sequence[Mean], share: Share, is_split: bool
     terms = []
     for name, entry in losses.named().items():
         is_optimised = name in losses.optimised()
-        basis = Basis(name, is_optimised, entry.requires_grad, share.count_of(name).weight, share.samples)
+        basis = Basis(name, is_optimised, entry.requires_grad, share.count_of(name).weight(parts), share.samples)
         found = split_off_means(entry, means)
         if found is None:
             found = []
@@ -62,15 +67,14 @@ def terms_of(losses: Losses, means: Sequence[Mean], share: Share, is_split: bool
             terms.append(Term(value, basis._replace(place=(i, len(found)), counted=mean.count)))
         if found and found[0][0] is entry:
             continue
-        findings = []
-        if is_split and not share.states(name):
-            findings = read_divisors(entry, share.samples, {mean.value.grad_fn for mean in means})
         rest = entry
         for value, _ in found:
             rest = rest - value
-        if not basis.weight and share.samples is not None and is_optimised and not found:
-            basis = _with_no_count(entry, basis, share, is_split)
-        terms.append(Term(rest, basis._replace(findings=tuple(findings))))
+        if not basis.weight and not share.is_weight and is_optimised and not found:
+            basis = _with_no_count(entry, basis, share, parts)
+        if parts > 1:
+            basis = basis._replace(findings=_findings(entry, basis, share, means))
+        terms.append(Term(rest, basis))
     return terms
 
 
@@ -93,14 +97,23 @@ def split_off_means(entry: Tensor, means: Sequence[Mean]) -> list[tuple[Tensor, 
     return [((factor * mean.value).to(entry), mean) for factor, mean in pairs if factor is not None]
 
 
-def _with_no_count(entry: Tensor, basis: Basis, share: Share, is_split: bool) -> Basis:
+def _findings(entry: Tensor, basis: Basis, share: Share, means: Sequence[Mean]) -> tuple[Finding, ...]:
+    if not share.states(basis.entry):
+        return tuple(read_divisors(entry, share.samples, {mean.value.grad_fn for mean in means}))
+    own, total = share.count_of(basis.entry)
+    if own is not None and total is None and basis.weight:
+        return (Finding("mean", STATED, own),)
+    return ()
+
+
+def _with_no_count(entry: Tensor, basis: Basis, share: Share, parts: int) -> Basis:
     """A mean over nothing is 0 or NaN, and is left out. A focal loss with no positives is neither, and counts."""
     value = float(entry.detach())
     if not entry.requires_grad or value == 0 or not math.isfinite(value):
         return basis
     outermost = [found for found in read_divisors(entry, share.samples, ()) if not found.is_divided]
-    if not is_split or all(found.kind == "divisor" and float(found.value) == 1 for found in outermost):
-        return basis._replace(weight=1 / max(share.count_of(basis.entry).total, 1))
+    if parts == 1 or all(found.kind == "divisor" and float(found.value) == 1 for found in outermost):
+        return basis._replace(weight=1 / max(share.count_of(basis.entry).total or 0, 1), is_clamped=True)
     return basis._replace(
         problem=f'The model\'s loss_weight is 0 for a part of the batch whose "{basis.entry}" is {value:.3g}, so that '
         "is not a mean over what loss_weight counts."

@@ -1,4 +1,4 @@
-"""Keeps the count of a cross-entropy in sight, where a compiled function would hide it in one node of the graph."""
+"""Keeps a cross-entropy's count in sight in a compiled model and in an evaluation, whose graphs do not show it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.means import traced
+from zerotrain.means import is_evaluating, traced
 
 _CROSS_ENTROPY = F.cross_entropy
 _NLL_LOSS = F.nll_loss
@@ -41,6 +41,9 @@ def _label_loss(func: Any, input: Tensor, target: Tensor, *rest: Any, **settings
 
 @torch._disable_dynamo
 def _divide(total: Tensor, count: Tensor) -> Tensor:
+    if is_evaluating():
+        with torch.enable_grad():
+            return traced(CountedMean.apply(total.detach().requires_grad_(), count))
     return traced(CountedMean.apply(total, count))
 
 
