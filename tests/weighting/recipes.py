@@ -6,7 +6,7 @@ from zerotrain.session import read_values
 BATCH = 6
 _COMMON = {"data.batch_size": BATCH, "data.shuffle": False, "data.workers": 0}
 _OWN = {"e2ec": {"model.dml_start_epoch": 0}}
-# Of the whole gradient. Rounding tips some ReLUs and maxima the other way, as it does between fp32 and fp64.
+# Of the whole gradient. In a network of ReLUs and maxima, rounding can tip some the other way.
 TOLERANCES = {"3dssd": 1e-2, "pointpillars": 1e-2, "lsk3dnet": 1e-2, "e2ec": 1e-2, "motion": 1e-5, "gpt": 1e-5}
 
 

@@ -134,7 +134,7 @@ def test_a_recipes_gradient_is_that_of_one_process(result_of, ranks, word):
     loss, gradients = plain_gradient(word.split(":")[3])
     expected = torch.cat([gradient.flatten() for gradient in gradients.values()])
     error = (torch.cat([found["gradients"][key].flatten() for key in gradients]) - expected).norm() / expected.norm()
-    print("ERR", ranks, word, float(error))
+    print(f"{word} on {ranks} ranks: {error:.2g}")
     assert found["loss"] == pytest.approx(loss, rel=1e-5)
     assert error < recipes.TOLERANCES[word.split(":")[3]]
 
