@@ -79,7 +79,9 @@ def rows():
 """
 
 
-@pytest.mark.parametrize("commit", [pytest.param(RELEASES[0], marks=IN_CI), RELEASES[1]])
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("commit", RELEASES)
 def test_a_run_that_would_be_refused_today_ends_as_its_release_ends_it(release, project, commit):
     (project.folder / "mine.py").write_text(OWN_MODEL)
     changes = {"model": dict(type="mine:Net"), "data.train": dict(type="mine:rows"), "data.batch_size": 12}

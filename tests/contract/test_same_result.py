@@ -19,6 +19,14 @@ _OWN_ADAM = {"deepspeed": "FusedAdam", "colossalai": "HybridAdam", "torch": "Ada
 _SLOW = [pytest.mark.slow, pytest.mark.ci]
 
 
+def _marks(backend, ranks, zero, name):
+    """Each case waits one suite longer at the stages that do least: stage 1, and stage 0 of the other engines."""
+    does_least = zero == 1 or (zero == 0 and backend != "torch")
+    if is_slow(name, ranks):
+        return [pytest.mark.slow] if does_least and ranks in (2, "simulated_1") else [*_SLOW]
+    return [*_SLOW] if does_least and ranks == 2 else []
+
+
 def runs_of(*names):
     """Parametrise a test over all that does not refuse these cases."""
     found = []
@@ -28,7 +36,7 @@ def runs_of(*names):
                 for name in names:
                     config = check_config(values_of(name, backend=backend, zero=zero))
                     if runs_on(name, ranks) and not support.refusal(config.engine):
-                        marks = [pytest.mark.gpu] if ranks == "gpu" else _SLOW * is_slow(name, ranks)
+                        marks = [pytest.mark.gpu] if ranks == "gpu" else _marks(backend, ranks, zero, name)
                         marks += [needs_simulator] * (ranks in SIMULATED)
                         found.append(pytest.param(backend, ranks, zero, name, marks=marks))
     if not torch.cuda.is_available():

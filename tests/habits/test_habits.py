@@ -19,7 +19,8 @@ from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 
 # Each way of holding the weights, and each engine that gathers them.
-_QUICK, _IN_CI = [("torch", 1), ("torch", 3)], [("deepspeed", 2), ("deepspeed", 3), ("colossalai", 3)]
+_QUICK = [("torch", 3)]
+_IN_CI = [("torch", 1), ("deepspeed", 2), ("deepspeed", 3), ("colossalai", 3)]
 
 
 @functools.cache

@@ -43,7 +43,8 @@ def test_the_papers_model_is_planned_without_allocating_it(tmp_path):
     assert peak < 2**30
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.ci), 2])
 def test_the_least_budget_is_kept(tmp_path, ranks):
     config = write(tmp_path, values(rows=16384, batch=2, layers=6, inner="norm", picks_rows=True))
     train = ["zerotrain", "train", config, "--nproc", ranks, "--work-dir", tmp_path / "run", "--memory"]

@@ -56,6 +56,8 @@ def test_own_scans_from_training_to_results(recipe, tmp_path):
     assert "Pedestrian/3d/all/R40" in json.loads(scores.stdout).keys() & logged.keys()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_short_run_of_the_template_scores_what_it_has_learned_and_resumes_exactly(tmp_path):
     config, words = "pointpillars/own_lidar", yard(tmp_path / "yard", "pointpillars", frames=2)
     words += ["data.train.split=trainval", "data.val.split=trainval", "data.train.augmentations=None"]

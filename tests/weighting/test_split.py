@@ -23,7 +23,7 @@ ENGINES = [f"{backend}:{zero}" for backend in ("torch", "deepspeed", "colossalai
 
 
 def case(ranks, word):
-    is_quick = ranks == 2 and word.startswith("torch") and word.split(":")[3] in MODELS
+    is_quick = ranks == 2 and word.startswith(("torch:0", "torch:2")) and word.split(":")[3] in MODELS
     return pytest.param(ranks, word, id=f"{ranks}:{word}", marks=() if is_quick else IN_CI)
 
 
@@ -36,7 +36,8 @@ def exact_cases():
         accumulate = 1 if hasattr(model, "needs_one_micro_batch") else 2
         yield case(2, f"torch:0:1:{model.__name__}")
         yield case(2, f"torch:3:{accumulate}:{model.__name__}")
-        yield case(3, f"deepspeed:3:{3 if accumulate > 1 else 1}:{model.__name__}")
+    for word in ("3:SeveralCounts", "3:CrossEntropy", "3:MeanOfSamples", "3:RecomputedLoss", "1:Norms"):
+        yield case(3, f"deepspeed:3:{word}")
     for engine in ENGINES:
         yield case(2, f"{engine}:3:LearntFactors")
     for name in ("OneTotal", "CrossEntropy", "FocalWithLossWeight", "MeanWithLossWeight"):
@@ -139,6 +140,8 @@ def test_a_recipes_gradient_is_that_of_one_process(result_of, ranks, word):
     assert error < recipes.TOLERANCES[word.split(":")[3]]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_refusal_in_mid_run_saves_the_run_and_accepting_it_goes_on(project):
     values = values_of("OwnDivisor", backend="torch", zero=3)
     values["data"] |= dict(train=dict(type="tests.weighting.models:Samples", first=2 * BATCH), val=None)
