@@ -14,6 +14,7 @@ MIB = 2**20
 GIB = 2**30
 MAX_DEPTH = 64
 
+_PIECE = MIB
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
@@ -79,8 +80,8 @@ def _is_too_deep(text: str) -> bool:
     """It looks at the brackets outside strings, a piece at a time, so a large file is not held twice."""
     marks = bytearray()
     open_escape = b""
-    for start in range(0, len(text), MIB):
-        piece = (open_escape + text[start : start + MIB].encode("ascii", "replace")).replace(b"\\\\", b"")
+    for start in range(0, len(text), _PIECE):
+        piece = (open_escape + text[start : start + _PIECE].encode("ascii", "replace")).replace(b"\\\\", b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
         marks += piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).replace(b'""', b"")
     brackets = itertools.chain.from_iterable(marks.split(b'"')[::2])
