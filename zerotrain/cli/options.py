@@ -12,6 +12,7 @@ from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.errors import InputError
+from zerotrain.opened import opened_files
 from zerotrain.weights.choice import Choice, Weights
 
 # Flag -> the key that it overrides, and argparse's settings.
@@ -79,6 +80,10 @@ def weights(arguments: argparse.Namespace) -> Weights:
     return Weights(arguments.weights, arguments.best, arguments.ema, choice(arguments))
 
 
+def add_overwrite_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace files that this command did not write")
+
+
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
 
@@ -102,11 +107,16 @@ def list_of(choices: Sequence[Any]) -> Callable[[str], list[Any]]:
 
 
 def config_values(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Just the keys that the user gave, in the file or on the command line, not yet checked."""
+    """Just the keys that the user gave, in the file or on the command line, not yet checked.
+
+    It leaves the config's file and its bases in `arguments.config_files`, so that no output replaces them.
+    """
     flags = {name[4:]: value for name, value in vars(arguments).items() if name[:4] == "set:" and value is not None}
     if "train.steps" in flags and "train.epochs" in flags:
         raise InputError("Give --steps or --epochs, not both.")
-    values = session.read_values(arguments.config, parse_overrides(arguments.cfg_options), flags)
+    with opened_files(with_code=True) as files:
+        values = session.read_values(arguments.config, parse_overrides(arguments.cfg_options), flags)
+    arguments.config_files = files
     if arguments.data_root:
         values = override(values, _data_roots(values, Path(arguments.data_root).expanduser().absolute()))
     return values

@@ -20,8 +20,8 @@ import xxhash
 from zerotrain.data import generators, members
 from zerotrain.data.fetcher import blame
 from zerotrain.data.generators import OwnGenerators
-from zerotrain.data.opened import opened_files
 from zerotrain.data.streams import Stream
+from zerotrain.opened import opened_files
 from zerotrain.runtime import seeds
 
 END = object()

@@ -13,9 +13,9 @@ from zerotrain.data.batches import map_tensors
 from zerotrain.data.datasets import indexable, is_stream, open_source
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.opened import opened_files
 from zerotrain.doctor.finding import Finding
 from zerotrain.errors import InputError
+from zerotrain.opened import opened_files
 from zerotrain.protocols import has
 from zerotrain.training.job import build_dataset, classes_of
 from zerotrain.training.surveys import survey

@@ -16,6 +16,7 @@ from zerotrain.protocols.data import (
     DrawsBatches,
     KeepsItsPlace,
     NamesClasses,
+    NamesOutputs,
     ReadsInputs,
     Sampler,
     Shards,
@@ -58,6 +59,7 @@ __all__ = [
     "Metric",
     "Model",
     "NamesClasses",
+    "NamesOutputs",
     "Opens",
     "Predicts",
     "ReadsInputs",
@@ -77,14 +79,14 @@ __all__ = [
 ]
 
 _OF_ANY_DATA: list[type] = [Collates, FollowsEpochs, NamesClasses, Surveys, DrawsBatches, ReadsInputs, WritesBatches]
-_OF_ANY_DATA += [HasGeometry, ChecksModel, ServesEvaluation, HoldsOut]
+_OF_ANY_DATA += [HasGeometry, ChecksModel, ServesEvaluation, HoldsOut, NamesOutputs]
 # The methods that zerotrain looks for in each kind of object.
 _OPTIONAL: dict[type, list[type]] = {
     Model: [WeighsLoss, Predicts, FollowsEpochs, ConvertsWeights, HasGeometry, KnowsForeignGeometry],
     Dataset: [*_OF_ANY_DATA, DescribesSamples],
     Stream: [*_OF_ANY_DATA, Shards, KeepsItsPlace],
     Sampler: [FollowsEpochs],
-    Metric: [Metric, WritesResults, DrawsPredictions],
+    Metric: [Metric, WritesResults, DrawsPredictions, NamesOutputs],
     Schedule: [SchedulesMomentum],
     Hook: [Hook],
     Writer: [Writer, Opens, TakesPictures, Closes],

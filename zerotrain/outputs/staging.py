@@ -1,0 +1,81 @@
+"""The hidden folder that results are first written into, by code that chooses their names itself."""
+
+import contextlib
+import itertools
+import logging
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from zerotrain.errors import InputError
+from zerotrain.opened import before_each_open
+from zerotrain.outputs.files import checksum, file_name
+
+log = logging.getLogger(__name__)
+
+
+class Staging:
+    """Files are written into `new`. One that is about to be written over is kept, as it may be another sample's."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.new = root / "new"
+        self._earlier = root / "earlier"
+        # Code that reads a file and writes it again is only changing it.
+        self._read: set[Path] = set()
+
+    def clear(self) -> None:
+        """A killed command leaves its files behind."""
+        for folder in (self.new, self._earlier):
+            if folder.exists():
+                shutil.rmtree(folder)
+        self.new.mkdir()
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Each process that writes does so within this."""
+        with before_each_open(self._before_open):
+            yield
+
+    def finish(self) -> list[str]:
+        """The names of all new files. Those that were written over are among them, as NAME~1, NAME~2 and so on."""
+        kept = []
+        for version in sorted(self._earlier.glob("*")):
+            for name in _names_in(version):
+                if other := self._keep_if_different(version / name, self.new / name):
+                    kept.append((name, other.name))
+        if kept:
+            name, other_name = kept[0]
+            log.warning(f"Several samples gave the file name {name}. The earlier ones got such names as {other_name}.")
+        return _names_in(self.new)
+
+    def _before_open(self, given: str, flags: int) -> None:
+        if not given.startswith(f"{self.root}{os.sep}"):
+            return
+        path = Path(os.path.normpath(given))
+        if not flags & (os.O_WRONLY | os.O_RDWR):
+            self._read.add(path)
+        elif self.new not in path.parents:
+            name = os.path.relpath(path, self.new)
+            raise InputError(f"A result was to be written as {name}, outside its folder. Give it a plain file name.")
+        elif path in self._read:
+            self._read.remove(path)
+        elif flags & os.O_TRUNC and path.is_file():
+            earlier = self._earlier / f"{time.time_ns()}-{os.getpid()}" / path.relative_to(self.new)
+            earlier.parent.mkdir(parents=True)
+            # Another rank may have been quicker.
+            with contextlib.suppress(FileNotFoundError):
+                path.rename(earlier)
+
+    def _keep_if_different(self, earlier: Path, last: Path) -> Path | None:
+        if not last.is_file() or not earlier.stat().st_size or checksum(earlier) == checksum(last):
+            return None
+        names = (last.with_name(file_name(f"{last.stem}~{number}", last.suffix)) for number in itertools.count(1))
+        return earlier.rename(next(name for name in names if not name.exists()))
+
+
+def _names_in(folder: Path) -> list[str]:
+    paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
