@@ -97,12 +97,11 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
 
 
 def _rank_main(target: Callable[[], Any], rank: int, count: int, folder: str) -> None:
-    from zerotrain.runtime.ranks import INIT_METHOD_VARIABLE
+    from zerotrain.runtime.rendezvous import INIT_METHOD_VARIABLE
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ[INIT_METHOD_VARIABLE] = f"file://{folder}/store"
     os.environ[_WORD_VARIABLE] = f"{folder}/word"
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     target()
 
 

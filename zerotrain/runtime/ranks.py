@@ -9,12 +9,9 @@ import torch
 import torch.distributed as dist
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, slurm
-from zerotrain.runtime.attempts import attempt_store
+from zerotrain.runtime import devices, rendezvous, slurm
 
 T = TypeVar("T")
-
-INIT_METHOD_VARIABLE = "ZEROTRAIN_INIT_METHOD"
 
 # Decisions travel on a gloo group of their own, so they neither wait for the GPU nor queue behind gradients.
 _control: Any = None
@@ -22,13 +19,16 @@ _control: Any = None
 _votes: Any = None
 # A hook may ask for weights on some ranks, while the others have gone on to any other exchange.
 _side: Any = None
+_on_one_host = False
 # The watchdog names the rank that holds a job up, so it must come before a collective's own timeout.
 _HEAD_START_SECONDS = 10
+# Hosts may be slow to start, however short the limit for a step is.
+_LEAST_MEETING_TIME = timedelta(minutes=5)
 
 
 def join(timeout_seconds: float) -> None:
     """Join the job that a launcher started, or make a job of one rank. A second call only sets the variables."""
-    global _control, _votes, _side
+    global _control, _votes, _side, _on_one_host
     timeout = timedelta(seconds=timeout_seconds + _HEAD_START_SECONDS)
     backend = "nccl" if devices.on_gpu() else "gloo"
     slurm.adopt_task()
@@ -36,7 +36,6 @@ def join(timeout_seconds: float) -> None:
     if not launched and size() == 1:
         # The engines read these variables even when the group exists.
         os.environ.update(RANK="0", WORLD_SIZE="1")
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     local_rank = int(os.environ.setdefault("LOCAL_RANK", "0"))
     if devices.on_gpu():
         # A scheduler may show each rank its own GPU alone. The engines take this variable for the GPU's number.
@@ -47,11 +46,15 @@ def join(timeout_seconds: float) -> None:
         # this scheduling class, which they inherit, do not preempt. Small collectives get about 3 times quicker.
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    store = None
+    if not has_joined():
+        store, _on_one_host = _meet(launched, max(timeout, _LEAST_MEETING_TIME))
+    if _on_one_host:
+        rendezvous.keep_collectives_on_loopback()
     if has_joined():
         return
-    if not dist.is_initialized():
+    if store is not None:
         place, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-        store = _launchers_store(place, count, timeout) if launched else dist.HashStore()
         dist.init_process_group(backend, store=store, rank=place, world_size=count, timeout=timeout)
     _control, _votes, _side = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(3))
     if devices.on_gpu() and all_max(local_rank >= devices.count())[0]:
@@ -72,11 +75,13 @@ def _refuse_shared_gpus() -> None:
             )
 
 
-def _launchers_store(place: int, count: int, timeout: timedelta) -> dist.Store:
-    method = os.environ.get(INIT_METHOD_VARIABLE, "env://")
-    timeout = max(timeout, timedelta(minutes=5))
-    store, _, _ = next(dist.rendezvous(method, place, count, timeout=timeout))
-    return attempt_store(store, place, count, timeout.total_seconds())
+def _meet(launched: bool, timeout: timedelta) -> tuple[dist.Store | None, bool]:
+    """The store for the process group, unless the program has made that, and whether all ranks are on one host."""
+    if dist.is_initialized():
+        return None, rendezvous.group_is_on_one_host(timeout)
+    if launched:
+        return rendezvous.meet(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), timeout)
+    return dist.HashStore(), True
 
 
 def rank() -> int:

@@ -29,10 +29,16 @@ def is_task(default: bool = False) -> bool:
 
 def cores_per_task(allowed: int) -> int:
     """Of the `allowed` cores. SLURM may have bound the task to its own, or left all tasks on all of the job's."""
-    counts = tasks_per_host(os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ["SLURM_STEP_NUM_TASKS"])
-    host = min(int(os.environ.get("SLURM_NODEID", 0)), len(counts) - 1)
-    even = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed)) // counts[host]
+    tasks = tasks_on_this_host() or int(os.environ["SLURM_STEP_NUM_TASKS"])
+    even = int(os.environ.get("SLURM_CPUS_ON_NODE", allowed)) // tasks
     return min(allowed, int(os.environ.get("SLURM_CPUS_PER_TASK", even)))
+
+
+def tasks_on_this_host() -> int | None:
+    counts = tasks_per_host(os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    if not counts:
+        return None
+    return counts[min(int(os.environ.get("SLURM_NODEID", 0)), len(counts) - 1)]
 
 
 def first_host(hosts: str) -> str:
