@@ -69,6 +69,7 @@ def test_a_link_in_the_folder_is_followed_and_gives_no_way_up(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/link").symlink_to(tmp_path / "elsewhere/pictures")
     assert inside(tmp_path / "data", "./link/a", "index.json").read_text() == "linked"
+    assert inside(tmp_path / "data/link", str(tmp_path / "elsewhere/pictures/a"), "index.json").read_text() == "linked"
     assert not inside(tmp_path / "data", "link/../private", "index.json").exists()
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import stat
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ KIB = 2**10
 MIB = 2**20
 GIB = 2**30
 MAX_DEPTH = 64
+MOST_EXPANSION = 100
+FREE_EXPANSION = 64 * MIB
 
 _PIECE = MIB
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
@@ -38,13 +41,33 @@ class Limit:
             raise InputError(f"{what} takes {size:,} bytes, and the limit for {self.kind} is {self}.")
 
 
-def read_bytes(path: Path, limit: Limit) -> bytes:
+def size_of(path: Path) -> int:
     """An `OSError` is left to the caller, who knows what a missing file means."""
     status = path.stat()
     # A link to a device or a pipe has no size, and may have no end.
-    if not path.is_file():
-        raise InputError(f"{path} is not a plain file, which {limit.kind} must be.")
-    limit.check(status.st_size, path)
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(f"{path} is not a plain file.")
+    return status.st_size
+
+
+def check_file(path: Path, limit: Limit) -> int:
+    """Its size, for a file that another library opens."""
+    size = size_of(path)
+    limit.check(size, path)
+    return size
+
+
+def check_expansion(size: int, packed: int, what: str | Path) -> None:
+    """For content of any size, of which `packed` bytes stand for `size`."""
+    if size > max(FREE_EXPANSION, MOST_EXPANSION * packed):
+        raise InputError(
+            f"{what} expands from {packed:,} bytes to more than {MOST_EXPANSION} times that, which is the limit. "
+            "If that is meant, store it in full and without compression."
+        )
+
+
+def read_bytes(path: Path, limit: Limit) -> bytes:
+    check_file(path, limit)
     return path.read_bytes()
 
 
@@ -56,13 +79,12 @@ def read_json(path: Path, limit: Limit, **hooks: Any) -> Any:
 def parse_json(content: str | bytes, what: str | Path, **hooks: Any) -> Any:
     if isinstance(content, bytes):
         content = content.decode(json.detect_encoding(content))
-    if _is_too_deep(content):
-        raise too_deep(what)
+    check_depth(content, what)
     return json.loads(content, **hooks)
 
 
-def too_deep(what: str | Path) -> InputError:
-    return InputError(f"{what} is nested more than {MAX_DEPTH} levels deep, which is the limit.")
+def too_deep(what: str | Path, depth: int = MAX_DEPTH) -> InputError:
+    return InputError(f"{what} is nested more than {depth} levels deep, which is the limit.")
 
 
 def inside(folder: Path, name: str, named_by: str | Path) -> Path:
@@ -70,20 +92,32 @@ def inside(folder: Path, name: str, named_by: str | Path) -> Path:
 
     Links that stand in the folder are followed, since data sets and model caches are built from them.
     """
-    relative = os.path.relpath(folder / name, folder) if "\0" not in name else os.pardir
-    if Path(relative).parts[:1] == (os.pardir,):
-        raise InputError(f"{named_by} names {name!r}, which lies outside {folder}. Move or link the file into it.")
-    return folder / relative
+    if "\0" not in name:
+        relative = os.path.relpath(folder / name, folder)
+        if _leads_up(relative) and Path(name).is_absolute():
+            # The folder itself may have been given through a link.
+            relative = os.path.relpath(name, folder.resolve())
+        if not _leads_up(relative):
+            return folder / relative
+    raise InputError(f"{named_by} names {name!r}, which lies outside {folder}. Move or link the file into it.")
 
 
-def _is_too_deep(text: str) -> bool:
-    """It looks at the brackets outside strings, a piece at a time, so a large file is not held twice."""
-    marks = bytearray()
+def _leads_up(relative: str) -> bool:
+    return relative.partition(os.sep)[0] == os.pardir
+
+
+def check_depth(text: str, what: str | Path, most: int = MAX_DEPTH) -> None:
+    """Of JSON. It looks at the brackets outside strings, a piece at a time, so a large file is not held twice."""
+    depth = 0
     open_escape = b""
+    open_quote = b""
     for start in range(0, len(text), _PIECE):
         piece = (open_escape + text[start : start + _PIECE].encode("ascii", "replace")).replace(b"\\\\", b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
-        marks += piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).replace(b'""', b"")
-    brackets = itertools.chain.from_iterable(marks.split(b'"')[::2])
-    depths = itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, brackets))
-    return any(map(MAX_DEPTH.__lt__, depths))
+        marks = open_quote + piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+        parts = marks.replace(b'""', b"").split(b'"')
+        open_quote = b"" if len(parts) % 2 else b'"'
+        depths = list(itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, b"".join(parts[::2])), initial=depth))
+        if max(depths) > most:
+            raise too_deep(what, most)
+        depth = depths[-1]
