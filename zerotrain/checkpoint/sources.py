@@ -23,6 +23,8 @@ from zerotrain.weights.stored import SafetensorsFile, Stored, Tensors
 # The keys in an exported file's metadata, whose values are JSON.
 CLASSES = "zerotrain.classes"
 GEOMETRY = "zerotrain.geometry"
+# False in an export without masks, since m.pth and m.safetensors would both look for m.masks.safetensors.
+HAS_MASKS = "zerotrain.has_masks"
 # In a torch file, the metadata stand under this name among the state dict's notes on its modules.
 NOTES = "zerotrain"
 
@@ -133,7 +135,8 @@ class FileSource(Source):
     def __init__(self, path: Path, wanted: Collection[str] = ()) -> None:
         self.path = path
         self._take(open_tensors(path, wanted))
-        has_masks = path.is_file() and masks_file(path).exists()
+        self.takes_masks = self._recorded(HAS_MASKS, bool) is not False
+        has_masks = self.takes_masks and path.is_file() and masks_file(path).exists()
         self._masks = SafetensorsFile(masks_file(path)).tensors() if has_masks else Tensors({})
         self.classes = self._recorded(CLASSES, list)
         self.geometry = self._recorded(GEOMETRY, dict) or {}
