@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from zerotrain.config import trust
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.checking import check_value, suggestion
 from zerotrain.config.references import hide
@@ -26,20 +27,24 @@ def add_import_paths(folders: Iterable[str]) -> None:
 def locate(name: str, key: str) -> Callable[..., Any]:
     """The callable that a `type` names."""
     module_name, colon, attribute = BUILTINS.get(name, name).partition(":")
-    if not colon or not module_name:
+    if not colon or not module_name or module_name.startswith("."):
         raise InputError(f'{key}.type="{name}" is not a built-in, nor "module:callable". {suggestion(name, BUILTINS)}')
+    named = f'{key}.type="{name}"'
+    trust.check_module(module_name, named)
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         raise InputError(
-            f'{key}.type="{name}": {error}. Modules are looked up among the installed packages, '
+            f"{named}: {error}. Modules are looked up among the installed packages, "
             "in the working folder and beside the config."
         ) from None
     try:
-        return functools.reduce(getattr, attribute.split("."), typing.cast(Any, module))
+        found = functools.reduce(getattr, attribute.split("."), typing.cast(Any, module))
     except AttributeError:
         public = [item for item in vars(module) if not item.startswith("_")]
-        raise InputError(f'{key}.type="{name}": there is no {attribute}. {suggestion(attribute, public)}') from None
+        raise InputError(f"{named}: there is no {attribute}. {suggestion(attribute, public)}") from None
+    trust.check_callable(found, named, None if "." in attribute else module_name)
+    return found
 
 
 def build(spec: Any, key: str) -> Any:

@@ -37,7 +37,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if path.stat().st_size == 0 and path.suffix.islower():
         raise InputError(f"The config {path} is empty. It needs model, data.train, a batch size and a length.")
     add_import_paths([str(path.parent)])
-    reader = Reader()
+    reader = Reader(_SHIPPED)
     values = reader.read(path)
     if is_runner_config(values):
         return values

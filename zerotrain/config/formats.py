@@ -1,21 +1,24 @@
-"""Parses YAML and JSON so that a value means what was typed, and no key hides another."""
+"""Parses YAML and JSON as data, so that a value means what was typed, and no key hides another."""
 
+import contextlib
 import itertools
-import json
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
+from zerotrain.config import limits
 from zerotrain.config.numbers import plain_number, small_padded
 from zerotrain.errors import InputError
+from zerotrain.untrusted import MAX_DEPTH, parse_json, too_deep
 
 _TAG = "tag:yaml.org,2002:"
 _GUESSES = {_TAG + name for name in ("str", "int", "float", "timestamp", "value")}
 _SPELT_OUT = re.compile(r"[-+]?(0x[0-9a-fA-F_]+|0b[01_]+|\.(inf|nan))", re.IGNORECASE)
-_JSON_STRING = re.compile(r'"(?:\\.|[^"\\])*"')
-# It is mmengine's choice, so tags such as !!python/tuple work.
-_Base: Any = getattr(yaml, "CLoader", yaml.Loader)
+_JSON_STRING = re.compile(r'"(?:\\.|[^"\\]++)*+"?')
+_Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 class _Loader(_Base):
@@ -28,7 +31,7 @@ class _Loader(_Base):
         return _TAG + {int: "int", float: "float"}.get(type(plain_number(value)), "str")
 
     def construct_document(self, node: yaml.Node) -> Any:
-        _refuse_repeats(node, "", set())
+        _refuse_repeats(node, (), set())
         return super().construct_document(node)
 
     def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Any:
@@ -41,6 +44,18 @@ class _Loader(_Base):
         return super().construct_mapping(node, deep)
 
 
+# mmengine writes its tuples so, and some of its models take no list in their place.
+_Loader.add_constructor(_TAG + "python/tuple", lambda loader, node: tuple(loader.construct_sequence(node)))
+
+
+@dataclass
+class _Extent:
+    """Of a node whose aliases are written out."""
+
+    values: int = 1
+    depth: int = 0
+
+
 def _tag_small_padded(nodes: list[yaml.Node]) -> None:
     plain = [node for node in nodes if isinstance(node, yaml.ScalarNode) and not node.style]
     for node in itertools.compress(plain, small_padded([node.value for node in plain])):
@@ -49,9 +64,19 @@ def _tag_small_padded(nodes: list[yaml.Node]) -> None:
 
 def parse(text: str, suffix: str) -> Any:
     if suffix == ".json":
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        value = parse_json(text, "it", object_pairs_hook=_without_repeats)
+    else:
+        with _explained(text):
+            _check_extent(text)
+            value = yaml.load(text, _Loader)
+    limits.check_values(value, len(text))
+    return value
+
+
+@contextlib.contextmanager
+def _explained(text: str) -> Iterator[None]:
     try:
-        return yaml.load(text, _Loader)
+        yield
     except yaml.MarkedYAMLError as error:
         # Its own message quotes the line, which may hold a variable's value.
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
@@ -63,8 +88,65 @@ def quoted_parts(text: str, suffix: str) -> list[str]:
     """The strings that are text whatever they hold."""
     if suffix == ".json":
         return _JSON_STRING.findall(text)
-    tokens = yaml.scan(text, _Loader)
-    return [token.value for token in tokens if isinstance(token, yaml.ScalarToken) and not token.plain]
+    with _explained(text):
+        return [event.value for event in _events(text) if isinstance(event, yaml.ScalarEvent) and event.style]
+
+
+def _events(text: str) -> Iterator[yaml.Event]:
+    """It stops at the deepest level allowed. libyaml slows down with each level, and its composer would crash."""
+    limits.YAML_CONFIG.check(len(text), "it")
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise too_deep("it")
+        yield event
+
+
+def _check_extent(text: str) -> None:
+    """Before anything is built, since merge keys are copied while it is."""
+    anchored: dict[str | None, _Extent] = {}
+    unclosed: list[tuple[str | None, _Extent]] = [(None, _Extent())]
+    for event in _events(text):
+        _check_tag(event)
+        if isinstance(event, yaml.CollectionStartEvent):
+            unclosed.append((event.anchor, _Extent(depth=1)))
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, extent = unclosed.pop()
+            anchored[anchor] = extent
+        elif isinstance(event, yaml.ScalarEvent):
+            extent = anchored[event.anchor] = _Extent(limits.count_of(event.value))
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchored:
+                raise InputError(f"{_line(event)}: the alias *{event.anchor} stands for no value that ends before it.")
+            extent = anchored[event.anchor]
+        else:
+            continue
+        parent = unclosed[-1][1]
+        parent.values += extent.values
+        parent.depth = max(parent.depth, extent.depth + 1)
+        limits.check_count(parent.values, len(text))
+        if extent.depth > MAX_DEPTH:
+            raise too_deep("it")
+
+
+def _check_tag(event: Any) -> None:
+    tag = getattr(event, "tag", None)
+    if tag in (None, "!", _TAG + "merge"):
+        return
+    if tag not in _Loader.yaml_constructors:
+        raise InputError(
+            f"{_line(event)}: the tag {tag.replace(_TAG, '!!')} is not plain data, and a YAML config runs no code. "
+            'Name a class as type: "module:Class", or write a Python config.'
+        )
+    # These may be in base 60, whose cost grows with the square of their length.
+    if tag in (_TAG + "int", _TAG + "float") and len(getattr(event, "value", "")) > limits.MOST_DIGITS:
+        raise limits.too_many_digits()
+
+
+def _line(event: Any) -> str:
+    return f"line {event.start_mark.line + 1}"
 
 
 def given_twice(key: str, *lines: int) -> InputError:
@@ -72,21 +154,22 @@ def given_twice(key: str, *lines: int) -> InputError:
     return InputError(f"{key} is given twice{where}. The second would replace the first, so merge them into one.")
 
 
-def _refuse_repeats(node: yaml.Node, prefix: str, visited: set[yaml.Node]) -> None:
+def _refuse_repeats(node: yaml.Node, place: tuple[Any, ...], visited: set[yaml.Node]) -> None:
     if node in visited:
         return
     visited.add(node)
     if isinstance(node, yaml.SequenceNode):
         for i, item in enumerate(node.value):
-            _refuse_repeats(item, f"{prefix}{i}.", visited)
+            _refuse_repeats(item, (*place, i), visited)
     elif isinstance(node, yaml.MappingNode):
         lines: dict[tuple[str, str], int] = {}
         for key, item in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
                 if (key.tag, key.value) in lines:
-                    raise given_twice(prefix + key.value, lines[key.tag, key.value], key.start_mark.line + 1)
+                    name = ".".join(map(str, (*place, key.value)))
+                    raise given_twice(name, lines[key.tag, key.value], key.start_mark.line + 1)
                 lines[key.tag, key.value] = key.start_mark.line + 1
-            _refuse_repeats(item, f"{prefix}{key.value}.", visited)
+            _refuse_repeats(item, (*place, key.value), visited)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

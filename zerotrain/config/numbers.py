@@ -33,7 +33,7 @@ def small_padded(words: Sequence[str]) -> list[bool]:
     Beside a larger one, such as 000010, they are all names.
     """
     padded = [word for word in words if re.fullmatch("0[0-9]+", word)]
-    numbers = set(padded) if max(map(int, padded), default=0) < 8 else set()
+    numbers = set(padded) if all(re.fullmatch("0{1,300}[0-7]", word) for word in padded) else set()
     return [word in numbers for word in words]
 
 

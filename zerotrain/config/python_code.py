@@ -8,6 +8,8 @@ from zerotrain.config.formats import given_twice
 from zerotrain.errors import InputError
 
 BASE = "_base_"
+_PLAIN = (ast.Module, ast.Assign, ast.Expr, ast.Name, ast.expr_context, ast.keyword)
+_VALUES = (ast.Constant, ast.Dict, ast.List, ast.Tuple, ast.UnaryOp, ast.USub)
 
 
 def helper_names(tree: ast.Module) -> set[str]:
@@ -58,12 +60,23 @@ def repeats(tree: ast.Module, sections: Collection[str]) -> Iterator[InputError]
                 lines[key.value] = key.lineno
 
 
-def take_bases(tree: ast.Module) -> object:
+def refuse_code(tree: ast.Module) -> None:
+    """For the base of a YAML or JSON config, which may only assign values."""
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            if not isinstance(node, _PLAIN + _VALUES) and not _is_dict(node):
+                raise InputError(
+                    f"line {statement.lineno} is code, and a YAML or JSON config runs none, not even in its {BASE}. "
+                    "Write the config that builds on this one in Python too, or give its keys with --cfg-options."
+                )
+
+
+def take_bases(tree: ast.Module, names: dict[str, object]) -> object:
     """The value of `_base_`. Its line is removed, since the name stands for the bases' keys from then on."""
     for target, statement in _assignments(iter(tree.body)):
         if target.id == BASE and statement.value:
             tree.body.remove(statement)
-            return eval(compile(ast.Expression(statement.value), BASE, "eval"), {})
+            return eval(compile(ast.Expression(statement.value), BASE, "eval"), dict(names))
     return []
 
 
@@ -76,7 +89,7 @@ def _assignments(nodes: Iterator[ast.AST]) -> Iterator[tuple[ast.Name, ast.Assig
 
 
 def _is_dict(node: ast.AST | None) -> bool:
-    return isinstance(node, ast.Dict) or (isinstance(node, ast.Call) and ast.unparse(node.func) == "dict")
+    return isinstance(node, ast.Dict) or (isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict")
 
 
 def _changed_name(node: ast.AST) -> ast.AST | None:

@@ -5,6 +5,7 @@ mmengine's own reader prints variables' values and takes no other parser, so onl
 
 import ast
 import inspect
+import io
 import os
 import re
 from pathlib import Path
@@ -12,12 +13,14 @@ from typing import Any
 
 import mmengine
 
-from zerotrain.config import environment, python_code, typed_keys
+from zerotrain.config import environment, limits, python_code, typed_keys
 from zerotrain.config.hints import keys_of
 from zerotrain.config.python_code import BASE
 from zerotrain.config.references import hide, map_leaves, resolve
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
+from zerotrain.phrases import some
+from zerotrain.untrusted import read_bytes
 
 Values = dict[str, Any]
 
@@ -25,6 +28,7 @@ SECTIONS = [item.name for item in keys_of(Config)]
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
 _READ_BASE = re.compile(r"^with read_base\(\)", re.MULTILINE)
 _FILE_NAME = re.compile(r"\{\{\s*file(Dirname|Basename|BasenameNoExtension|Extname)\s*\}\}")
+_VARIABLE = re.compile(r"""\{\{['"]?\s*\$(\w+)""")
 _BASE_VALUE = re.compile(r"\{\{\s*_base_\.([\w.]+)\s*\}\}")
 
 
@@ -35,34 +39,48 @@ class _FileError(InputError):
 class Reader:
     """One for each config. It gathers what the files' syntax tells."""
 
-    def __init__(self) -> None:
+    def __init__(self, shipped: Path) -> None:
+        """`shipped` is the folder of zerotrain's own configs."""
         self.helpers: set[str] = set()
         self.repeats: list[InputError] = []
         self._watch = environment.Watch()
+        self._shipped = shipped.resolve()
+        self._files = 0
+        self._characters = 0
 
     def read(self, path: Path) -> Values:
         with self._watch.reads():
-            values, inherited = self._read(path.absolute(), ())
+            values, inherited = self._read(path.absolute(), (), may_run=True)
         return typed_keys.remember(map_leaves(_plain(values), self._watch.recognise), inherited)
 
-    def _read(self, path: Path, children: tuple[Path, ...]) -> tuple[Values, typed_keys.Inherited]:
+    def _read(self, path: Path, children: tuple[Path, ...], may_run: bool) -> tuple[Values, typed_keys.Inherited]:
+        """Without `may_run`, a Python file is held to plain values."""
         try:
             if path.suffix not in _SUFFIXES:
                 raise InputError("a config's name ends in .py, .yaml or .json, in lower case.")
             if path.resolve() in children:
                 raise InputError(f"it is its own {BASE}.")
-            text = path.read_text(encoding="utf-8-sig")
+            self._files += 1
+            if self._files > limits.MOST_FILES or len(children) > limits.LONGEST_CHAIN:
+                raise InputError(
+                    f"a config may be read from {limits.MOST_FILES} files, with {limits.LONGEST_CHAIN} bases one "
+                    "below the other, and this one is past that limit."
+                )
+            text = io.TextIOWrapper(io.BytesIO(read_bytes(path, limits.CONFIG)), "utf-8-sig").read()
             if path.suffix == ".py" and _READ_BASE.search(text) and not children:
                 # Lazy imports would turn a value such as math.pi into a string, but read_base works only with them.
                 self._study(text, path)
                 return mmengine.Config.fromfile(str(path), lazy_import=True).to_dict(), {}
-            return self._merge(text, path, (*children, path.resolve()))
+            return self._merge(text, path, (*children, path.resolve()), may_run and path.suffix == ".py")
         except _FileError:
             raise
         except Exception as error:
             raise self._error(path, error) from None
 
-    def _merge(self, text: str, path: Path, chain: tuple[Path, ...]) -> tuple[Values, typed_keys.Inherited]:
+    def _merge(
+        self, text: str, path: Path, chain: tuple[Path, ...], may_run: bool
+    ) -> tuple[Values, typed_keys.Inherited]:
+        self._count_characters(text, path)
         names = {"Dirname": path.parent, "Basename": path.name, "BasenameNoExtension": path.stem}
         text = _FILE_NAME.sub(lambda match: str(names.get(match[1], path.suffix)), text)
         borrowed = {f"{BASE}:{key}": key for key in _BASE_VALUE.findall(text)}
@@ -71,28 +89,48 @@ class Reader:
         if path.suffix == ".py":
             self._study(environment.with_defaults(text), path)
             tree = self._watch.parse_code(text, path.name)
-            base, inherited = self._bases(python_code.take_bases(tree), path, chain)
-            own = _run(tree, path, base)
+            scope: Values = {}
+            if not may_run:
+                python_code.refuse_code(tree)
+                scope = {"__builtins__": {"dict": dict}}
+            base, inherited = self._bases(python_code.take_bases(tree, scope), path, chain, may_run)
+            own = _run(tree, path, scope | {BASE: base})
         else:
             own = self._watch.parse_data(text, path.suffix)
             if not isinstance(own, dict):
                 raise InputError("it must hold keys and their values, such as model, data and train.")
-            base, inherited = self._bases(own.pop(BASE, []), path, chain)
+            base, inherited = self._bases(own.pop(BASE, []), path, chain, may_run)
         own.pop("_deprecation_", None)
+        if not may_run:
+            # Substituting copies what the file has written, and merging copies what has been substituted.
+            limits.check_values(own, self._characters)
         own = mmengine.Config._substitute_base_vars(own, borrowed, base)
+        if not may_run:
+            limits.check_values([*own.values(), *base.values()], self._characters)
         inherited = typed_keys.inherit(inherited, base, own)
         return dict(mmengine.Config._merge_a_into_b(own, base)), inherited
 
-    def _bases(self, names: Any, path: Path, chain: tuple[Path, ...]) -> tuple[Values, typed_keys.Inherited]:
+    def _count_characters(self, text: str, path: Path) -> None:
+        """With what its placeholders stand for, before they are filled in."""
+        from_variables = sum(len(os.environ.get(name, "")) for name in _VARIABLE.findall(text))
+        self._characters += len(text) + from_variables + len(_FILE_NAME.findall(text)) * len(str(path))
+        limits.CONFIG.check(self._characters, "it")
+
+    def _bases(
+        self, names: Any, path: Path, chain: tuple[Path, ...], may_run: bool
+    ) -> tuple[Values, typed_keys.Inherited]:
         merged = mmengine.ConfigDict()
         inherited: typed_keys.Inherited = {}
         for name in names if isinstance(names, list) else [names]:
             if not isinstance(name, str):
                 raise InputError(f"{BASE} must be a file's name or a list of them, not {names!r}.")
             file, scope = mmengine.Config._get_cfg_path(name, str(path))
-            values, its_inherited = self._read(Path(os.path.normpath(file)), chain)
-            if shared := sorted(merged.keys() & values.keys()):
-                raise InputError(f"two of its bases give {', '.join(shared)}. Keep each key in one of them.")
+            base = Path(os.path.normpath(file))
+            # Configs that came with zerotrain or with an OpenMMLab package are as trusted as its code.
+            is_installed = base.resolve().is_relative_to(self._shipped) or (scope is not None and ".." not in name)
+            values, its_inherited = self._read(base, chain, may_run or is_installed)
+            if shared := sorted(map(str, merged.keys() & values.keys())):
+                raise InputError(f"two of its bases give {some(shared)}. Keep each key in one of them.")
             merged.update(mmengine.Config._dict_to_config_dict(values, scope))
             inherited |= its_inherited
         return merged, inherited
@@ -107,8 +145,7 @@ class Reader:
         return _FileError(hide(f"Cannot read the config {path}: {cause}", self._watch.secrets()))
 
 
-def _run(tree: ast.Module, path: Path, base: Values) -> Values:
-    names: Values = {BASE: base}
+def _run(tree: ast.Module, path: Path, names: Values) -> Values:
     exec(compile(tree, path, "exec"), names)
     return {
         name: value

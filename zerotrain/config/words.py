@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from zerotrain.config.numbers import plain_number, small_padded
+from zerotrain.untrusted import MAX_DEPTH
 
 _BRACKETS = {"[": "]", "(": ")"}
 # A quote opens a string only where an item starts, so that an apostrophe is a letter.
@@ -49,6 +50,8 @@ def _items(text: str) -> list[str]:
     items, depth = [""], 0
     for token in _TOKEN.findall(text):
         depth += (token in _BRACKETS) - (token in _BRACKETS.values())
+        if depth > MAX_DEPTH:
+            raise ValueError(f"the brackets are more than {MAX_DEPTH} levels deep, which is the limit")
         if token == "," and depth == 0:
             items.append("")
         else:

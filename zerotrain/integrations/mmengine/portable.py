@@ -1,9 +1,11 @@
 """Carries mmengine configs through config.json. JSON has no tuples, number keys or classes, and models need them."""
 
 import pkgutil
+import re
 from collections.abc import Mapping
 from typing import Any
 
+from zerotrain.config import trust
 from zerotrain.config.references import Marked, mark
 from zerotrain.config.resolving import to_json
 
@@ -32,11 +34,24 @@ def unpack(value: Any) -> Any:
         case {"_tuple_": items}:
             return tuple(unpack(items))
         case {"_items_": items}:
-            return ConfigDict(dict(unpack(items)))
+            return _with_checked_type(ConfigDict(dict(unpack(items))))
         case {"_import_": name}:
             return pkgutil.resolve_name(name)
         case dict():
-            return ConfigDict({key: unpack(item) for key, item in value.items()})
+            return _with_checked_type(ConfigDict({key: unpack(item) for key, item in value.items()}))
         case list():
             return [unpack(item) for item in value]
     return value
+
+
+def _with_checked_type(spec: Any) -> Any:
+    """mmengine's registries call any object that stands under `type`, and import any dotted name."""
+    from mmengine.utils import get_object_from_string
+
+    kind = found = spec.get("type")
+    if isinstance(kind, str) and re.fullmatch(r"\w+(\.\w+)+", kind):
+        trust.check_module(kind.rpartition(".")[0], f"type={kind!r}")
+        found = get_object_from_string(kind)
+    if callable(found):
+        trust.check_callable(found, f"type={kind!r}", with_openmmlab=True)
+    return spec
