@@ -7,6 +7,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from zerotrain import redaction
+from zerotrain.config import references
+
 REPO = Path(__file__).resolve().parent.parent
 SAMPLES = Path(os.environ.get("ZEROTRAIN_SAMPLES", REPO.parent / "shared" / "data"))
 
@@ -51,6 +54,13 @@ def _is_small_cpu_case(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def with_nothing_to_hide(monkeypatch):
+    """As in a new process. One test's secrets would be taken out of another's messages."""
+    monkeypatch.setattr(references, "_hidden", {})
+    monkeypatch.setattr(redaction, "_known", set())
 
 
 @pytest.fixture

@@ -72,3 +72,7 @@ def one_message(done, *words):
     assert len([line for line in done.stderr.splitlines() if line.startswith("error")]) == 1, done.stderr
     for word in words:
         assert word in done.stderr, done.stderr
+
+
+def files_with(folder, word):
+    return [path for path in folder.rglob("*") if path.is_file() and word.encode() in path.read_bytes()]

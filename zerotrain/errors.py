@@ -3,8 +3,18 @@
 import importlib
 from types import ModuleType
 
+from zerotrain.redaction import redact
 
-class InputError(Exception):
+
+class _RedactedError(Exception):
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+    def __repr__(self) -> str:
+        return redact(super().__repr__())
+
+
+class InputError(_RedactedError):
     """Something the user gave (a config, a flag, a file) cannot be used. The message says what, and the way out.
 
     Example:
@@ -15,7 +25,7 @@ class InputError(Exception):
     """
 
 
-class TrainingError(Exception):
+class TrainingError(_RedactedError):
     """Training cannot go on. Every rank raises it at the same step, with the same message.
 
     Example:

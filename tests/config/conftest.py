@@ -3,13 +3,7 @@ import json
 import pytest
 
 from tests.project import BASE
-from zerotrain.config import references
 from zerotrain.config.files import read_config
-
-
-@pytest.fixture(autouse=True)
-def as_a_new_process(monkeypatch):
-    monkeypatch.setattr(references, "_hidden", {})
 
 
 @pytest.fixture

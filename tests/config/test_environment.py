@@ -43,7 +43,7 @@ def test_a_stored_reference_is_resolved_anew(read, monkeypatch, capfd, name):
     for again in (check_config(read("config.json", json.dumps(stored))), check_config(stored)):
         assert again.model["token"] == "key another" and to_json(again) == stored
     monkeypatch.delenv("TOKEN")
-    assert to_json(check_config(read(name, QUOTED[name])))["model"]["token"] == "key none"
+    assert check_config(read(name, QUOTED[name])).model["token"] == "key none"
     with pytest.raises(InputError, match=r"config\.json: model\.token needs the environment variable TOKEN"):
         read("config.json", json.dumps(stored))
 
@@ -105,10 +105,10 @@ model = dict(key=[KEY], path=pathlib.Path(os.environ['ROOT']) / 'kitti', pin=int
 
 
 def test_an_override_may_bring_a_reference_or_replace_one(read):
-    values = override(read("a.py", QUOTED["a.py"]), parse_overrides(["model.token=open", "model.key={{$TOKEN:x}}"]))
+    values = override(read("a.py", QUOTED["a.py"]), parse_overrides(["model.token=None", "model.key={{$TOKEN:x}}"]))
     config = check_config(values)
     assert config.model["key"] == SECRET
-    assert to_json(config)["model"] == BASE["model"] | dict(token="open", key="{{$TOKEN:}}")
+    assert to_json(config)["model"] == BASE["model"] | dict(token=None, key="{{$TOKEN:}}")
 
 
 def test_a_rank_that_gets_the_config_by_pickle_hides_the_value_too(read):

@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from zerotrain.config import references
+from tests.project import files_with
 from zerotrain.training import provenance
 
 
@@ -27,14 +27,9 @@ def commit(folder, files):
     git(folder, "commit", "-qm", "first")
 
 
-def files_with(folder, word):
-    return [path for path in folder.rglob("*") if path.is_file() and word.encode() in path.read_bytes()]
-
-
 @pytest.fixture
 def record(tmp_path, monkeypatch):
     """Record a start in `code/src`, with these modules of that folder loaded."""
-    monkeypatch.setattr(references, "_hidden", {})
 
     def recorded(*modules):
         monkeypatch.chdir(tmp_path / "code" / "src")
@@ -61,6 +56,24 @@ def test_ignored_and_secret_files_stay_out_and_the_diff_still_applies(tmp_path, 
     git(code, "checkout", "-q", ".")
     git(code, "apply", start / "git.diff")
     assert (code / "src/net.py").read_text() == (code / "é b.md").read_text() == "b\n"
+
+
+def test_secrets_in_the_source_and_the_diff_are_masked_and_the_rest_still_applies(tmp_path, record):
+    code = tmp_path / "code"
+    key = "-----BEGIN PRIVATE KEY-----\nPLANTEDPLANTEDPLANTED\nPLANTEDPLANTEDPLANTE==\n-----END PRIVATE KEY-----\n"
+    commit(code, {"src/net.py": "", "job.sh": "", "é.yaml": "", "notes.md": "", "src/old.py": 'TOKEN = "PLANTED"\n'})
+    net = 'login(token="PLANTED", eos_token="end")\nload(\n    token=token\n)\n'
+    job = "export HF_TOKEN=PLANTED\npython train.py --api-key PLANTED --cfg-options model.token=PLANTED max_tokens=5\n"
+    write(code, {"src/net.py": net, "job.sh": job, "é.yaml": "password: PLANTED\n", "notes.md": key, "src/old.py": ""})
+    start = record("net")
+    assert not files_with(start, "PLANTED")
+    assert '-TOKEN = "{{secret}}"' in (start / "masked.diff").read_text()
+    assert "src/old.py: it is in masked.diff" in (start / "left_out.txt").read_text()
+    git(code, "checkout", "-q", ".")
+    git(code, "apply", start / "git.diff")
+    assert (code / "job.sh").read_text() == job.replace("PLANTED", "{{secret}}")
+    for copy in (code / "src/net.py", start / "source/net.py"):
+        assert copy.read_text() == net.replace("PLANTED", "{{secret}}")
 
 
 def test_the_size_limits_keep_the_small_changes(tmp_path, record):

@@ -5,8 +5,11 @@ import socket
 
 import pytest
 
-from tests.project import assert_same_weights, one_message, toy
+from tests.project import assert_same_weights, files_with, one_message, toy
 from tests.training.my_writers import own
+from zerotrain.errors import InputError
+from zerotrain.integrations.trackers.mlflow import MlflowWriter
+from zerotrain.protocols import RunStart
 
 PRIVATE = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
 SCORED = {"data.val": toy("Points", count=9), "evaluation.metric": own("Drawing"), "evaluation.every_steps": 2}
@@ -76,10 +79,11 @@ def test_mlflow_keeps_one_run_over_a_kill(project, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     mlflow = pytest.importorskip("mlflow")
     uri = f"sqlite:///{project.folder}/tracked.db"
-    writers = [dict(type="mlflow", tracking_uri=uri, experiment="toys")]
+    tags = dict(source="https://me:PLANTED-1@data.example/a")
+    writers = [dict(type="mlflow", tracking_uri=uri, experiment="toys", tags=tags)]
     secret = {"data.train.root": "{{$TOKEN:}}", "checkpoint.every_steps": 2}
     project.configure(SCORED | secret | {"writers": writers})
-    variables = PRIVATE | {"TOKEN": "a secret token"}
+    variables = PRIVATE | {"TOKEN": "PLANTED-2"}
     project.train("--steps", 3, env=variables)
     # As after a kill, the tracker has a step that the checkpoint lacks.
     done = project.train("--steps", 6, "--resume", project.checkpoint(2), env=variables)
@@ -92,6 +96,12 @@ def test_mlflow_keeps_one_run_over_a_kill(project, monkeypatch):
     assert (run.data.params["optimizer.lr"], run.data.params["data.train.root"]) == ("0.01", "{{$TOKEN:}}")
     assert len(client.list_artifacts(run.info.run_id, "pictures/step_00000006")) == 4
     assert mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/config/step_00000002.json")["train"]["steps"] == 6
+    assert run.data.tags["source"] == "https://me:{{secret}}@data.example/a"
+    assert files_with(project.folder, "PLANTED") == [project.folder / "toy.json"]
+
+    client.delete_experiment(run.info.experiment_id)
+    with pytest.raises(InputError, match=r'"toys" is deleted. Restore it .* or give the writer another'):
+        MlflowWriter(uri, "toys").open(RunStart("other", project.run, {}, 0))
 
 
 def offline_records(path):
@@ -110,7 +120,8 @@ def offline_records(path):
 
 def test_wandb_offline_keeps_one_run_over_a_stop(project):
     pytest.importorskip("wandb")
-    project.configure(SCORED | STOPPED | {"writers": [dict(type="wandb", project="toys", mode="offline")]})
+    writer = dict(type="wandb", project="toys", mode="offline", config=dict(api_key="PLANTED-1"))
+    project.configure(SCORED | STOPPED | {"writers": [writer], "data.train.root": "https://me:PLANTED-2@data.example"})
     variables = PRIVATE | {"HOME": str(project.folder)}
     assert (
         "warning"
@@ -126,6 +137,13 @@ def test_wandb_offline_keeps_one_run_over_a_stop(project):
     assert [row["_step"] for row in rows if "val/error" in row and "pictures/3" in row] == [2, 4, 6]
     configs = {item.key: item.value_json for r in records for item in r.config.update}
     assert json.loads(configs["optimizer"])["lr"] == 0.01
+    ends = [r.exit.exit_code if r.HasField("exit") else "preempting" for r in records if _is_an_end(r)]
+    assert ends == ["preempting", 1, 0]
+    assert not files_with(project.run, "PLANTED")
+
+
+def _is_an_end(record):
+    return record.WhichOneof("record_type") in ("exit", "preempting")
 
 
 @pytest.mark.slow

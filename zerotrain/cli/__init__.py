@@ -3,10 +3,12 @@
 import argparse
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from zerotrain.errors import InputError, TrainingError
+from zerotrain.redaction import redact, redact_command
 from zerotrain.version import __version__
 
 COMMANDS = ("train", "eval", "predict", "export", "verify", "plan", "bench", "score", "doctor")
@@ -14,6 +16,8 @@ COMMANDS = ("train", "eval", "predict", "export", "verify", "plan", "bench", "sc
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # It may quote a flag that is unknown here, such as --token, with its value.
+        message = " ".join(redact_command(message.split(" ")))
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
@@ -38,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return report(error)
     except KeyboardInterrupt:
         return 130
+    except Exception:
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
+        return 1
 
 
 def _command_first(words: Sequence[str]) -> list[str]:

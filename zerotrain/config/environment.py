@@ -14,7 +14,8 @@ from typing import Any
 
 from zerotrain.config import formats
 from zerotrain.config.numbers import as_number
-from zerotrain.config.references import Marked, Place, map_leaves, mark, not_set, reference_to, replace_all, resolve
+from zerotrain.config.references import Marked, Place, leaves, map_leaves, mark, not_set, reference_to, resolve
+from zerotrain.redaction import replace_all
 
 # mmengine's {{$NAME:default}}.
 _PLACEHOLDER = re.compile(r"""\{\{['"]?\s*\$(\w+)\s*:\s*(\S*?)\s*['"]?\}\}""")
@@ -42,8 +43,7 @@ class Watch:
 
     def parse_data(self, text: str, suffix: str) -> Any:
         """YAML or JSON, with its placeholders filled in."""
-        written: dict[Place, Any] = {}
-        map_leaves(formats.parse(with_defaults(text), suffix), lambda leaf, place: written.setdefault(place, leaf))
+        written = dict(leaves(formats.parse(with_defaults(text), suffix)))
         self._note_written(written.values())
         quoted = formats.quoted_parts(_numbered(text), suffix)
         values = formats.parse(self._paste(text, quoted, lambda name, _: reference_to(name)), suffix)

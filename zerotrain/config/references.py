@@ -5,19 +5,18 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from zerotrain import redaction
 from zerotrain.config.numbers import as_number
 from zerotrain.errors import InputError
 
 Place = tuple[str, ...]
 
 _REFERENCE = re.compile(r"\{\{\$(\w+)(?::|\|(int|float|strip|part))\}\}")
-# A shorter value, such as "train", turns up in messages by chance.
-_SHORTEST_HIDDEN = 6
 _hidden: dict[str, str] = {}
 
 
 class Marked:
-    """A value on its way from a file to `check_config`. It passes for text or a number, and knows its origin."""
+    """A value on its way from a file to `check_config`. It passes for text or a number, and knows how it is stored."""
 
     plain: Any
     reference: str
@@ -26,7 +25,11 @@ class Marked:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Unpickling calls this too, which is how a rank that was not forked learns what to hide.
         vars(self).update(state)
-        _hidden.update(self.secrets)
+        for text, stand_in in self.secrets.items():
+            if stand_in == redaction.MASK:
+                redaction.learn([text])
+            else:
+                _hidden[text] = stand_in
 
 
 class _Text(Marked, str):
@@ -41,7 +44,7 @@ class _Float(Marked, float): ...
 
 
 def mark(plain: Any, reference: str, secrets: Mapping[str, str]) -> Any:
-    """`plain` is text, a path or a number. `secrets` maps the variables' texts in it to their references."""
+    """`plain` is text, a path or a number. `secrets` maps the texts in it that are not stored to their stand-ins."""
     marked = (_Int if isinstance(plain, int) else _Float if isinstance(plain, float) else _Text)(plain)
     marked.__setstate__({"plain": plain, "reference": reference, "secrets": dict(secrets)})
     return marked
@@ -51,17 +54,13 @@ def reference_to(name: str, reading: str = "") -> str:
     return f"{{{{${name}{f'|{reading}' if reading else ':'}}}}}"
 
 
-def hide(text: str, also: Mapping[str, str] | None = None) -> str:
-    """`text` with a reference in place of each variable's value that a config of this process holds."""
-    known = {**(also or {}), **_hidden}
-    secrets = {secret: reference for secret, reference in known.items() if len(secret) >= _SHORTEST_HIDDEN}
-    return replace_all(text, {repr(secret)[1:-1]: reference for secret, reference in secrets.items()} | secrets)
+def has_reference(text: str) -> bool:
+    return bool(_REFERENCE.search(text))
 
 
-def replace_all(text: str, replacements: Mapping[str, str]) -> str:
-    """In one pass and the longest first, since one value may lie within another, or within a reference."""
-    choices = [_REFERENCE.pattern, *map(re.escape, sorted(replacements, key=len, reverse=True))]
-    return re.sub("|".join(choices), lambda match: replacements.get(match[0], match[0]), text)
+def hide(text: str, also: Mapping[str, str] | None = None, is_code: bool = True) -> str:
+    """`text` without secrets, and with a reference in place of each variable's value that a config here holds."""
+    return redaction.redact(text, {**(also or {}), **_hidden}, is_code=is_code)
 
 
 def map_leaves(value: Any, change: Callable[[Any, Place], Any], place: Place = ()) -> Any:
@@ -73,6 +72,17 @@ def map_leaves(value: Any, change: Callable[[Any, Place], Any], place: Place = (
     if all(after[key] is item for key, item in before.items()):
         return value
     return after if isinstance(value, dict) else type(value)(after.values())
+
+
+def leaves(value: Any) -> list[tuple[Place, Any]]:
+    found = []
+
+    def note(leaf: Any, place: Place) -> Any:
+        found.append((place, leaf))
+        return leaf
+
+    map_leaves(value, note)
+    return found
 
 
 def resolve(leaf: Any, place: Place) -> Any:

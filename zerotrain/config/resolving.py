@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from zerotrain.config import typed_keys, upgrade
+from zerotrain import redaction
+from zerotrain.config import typed_keys, upgrade, withheld
 from zerotrain.config.checking import check_section
 from zerotrain.config.environment import with_references
 from zerotrain.config.hints import Typed, keys_of
-from zerotrain.config.references import Marked, Place, hide, map_leaves, resolve
+from zerotrain.config.references import Marked, Place, hide, leaves, map_leaves, resolve
 from zerotrain.config.schema import RIVALS, Config
 from zerotrain.config.words import parse_word
 from zerotrain.errors import InputError
@@ -17,7 +18,7 @@ from zerotrain.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class _ReferringConfig(Config):
-    """A config with values from the environment. For each place, it has the value as checked and its origin."""
+    """A config with secrets or values from the environment. For each, it has the value as checked and its origin."""
 
     origins: dict[Place, tuple[Any, Marked]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
@@ -27,6 +28,10 @@ class _ReferringConfig(Config):
     def stored(self, leaf: Any, place: Place) -> Any:
         value, origin = self.origins.get(place, (None, None))
         return origin.reference if origin is not None and leaf == value else leaf
+
+    def marked(self, leaf: Any, place: Place) -> Any:
+        _, origin = self.origins.get(place, (None, None))
+        return origin if origin is not None and leaf == origin.reference else leaf
 
 
 def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
@@ -39,7 +44,7 @@ def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
         try:
             overrides[key] = map_leaves(parse_word(with_references(text)), resolve, (key,))
         except ValueError as error:
-            raise InputError(f"--cfg-options {option}: {error}.") from None
+            raise InputError(f"--cfg-options {redaction.redact_command([option])[0]}: {error}.") from None
     return overrides
 
 
@@ -70,7 +75,7 @@ def _with(node: Any, path: list[str], value: Any, key: str) -> Any:
 
 
 def check_config(values: Mapping[str, Any]) -> Config:
-    """The values, checked and with their references resolved. Only `to_json` tells which came from the environment."""
+    """The values, checked and with their references resolved. Only `to_json` tells which must not be stored."""
     marks: dict[Place, Marked] = {}
 
     def unmark(leaf: Any, place: Place) -> Any:
@@ -82,6 +87,9 @@ def check_config(values: Mapping[str, Any]) -> Config:
     if not isinstance(values, Mapping):
         raise InputError(f"The config must be a dict, not {values!r}.")
     plain = map_leaves(typed_keys.without_refused(values), unmark)
+    if missing := withheld.masked_keys(plain):
+        raise withheld.ask_for(missing, "use the run's original config")
+    redaction.learn(withheld.secrets_of(plain))
     try:
         config = dataclasses.replace(check_section(Config, plain), given=_given_keys(plain))
     except InputError as error:
@@ -89,16 +97,23 @@ def check_config(values: Mapping[str, Any]) -> Config:
     typed_keys.refuse_unused(values)
     if upgrade.is_stored_by_version_1(values):
         config = upgrade.with_former_defaults(config, {})
-    if not marks:
-        return config
     origins = {}
+    for place, leaf in leaves(to_json(config)):
+        if (origin := withheld.origin_of(leaf, place, marks.get(place))) is not None:
+            origins[place] = (leaf, origin)
+    return _ReferringConfig(**vars(config), origins=origins) if origins else config
 
-    def note(leaf: Any, place: Place) -> None:
-        if place in marks:
-            origins[place] = (leaf, marks[place])
 
-    map_leaves(to_json(config), note)
-    return _ReferringConfig(**vars(config), origins=origins)
+def to_values(config: Config) -> dict[str, Any]:
+    """Like `to_json`, but with its secrets, so that `check_config` takes it again."""
+    stored = to_json(config)
+    return map_leaves(stored, config.marked) if isinstance(config, _ReferringConfig) else stored
+
+
+def variables_checksums(config: Config, salt: str) -> dict[str, str]:
+    """By these, a resume tells that a setting from the environment has changed."""
+    origins = config.origins if isinstance(config, _ReferringConfig) else {}
+    return withheld.checksums({place: origin for place, (_, origin) in origins.items()}, salt)
 
 
 def _given_keys(values: Mapping[str, Any]) -> frozenset[str]:
@@ -122,7 +137,7 @@ def with_engine(config: Config, **changes: Any) -> Config:
 def to_json(value: Any) -> Any:
     """A config, or any part of it, as JSON values. An object built in Python is recorded by its class.
 
-    In a whole config, a value from the environment is recorded by its reference.
+    In a whole config, a value from the environment is recorded by its reference, and a secret by a mask.
     """
     if value is None or isinstance(value, str | int | float):
         return value
@@ -134,7 +149,7 @@ def to_json(value: Any) -> Any:
     if type(value).__module__.startswith("zerotrain.config."):
         return {item.name: to_json(getattr(value, item.name)) for item in keys_of(value)}
     if isinstance(value, dict):
-        return {str(key): to_json(item) for key, item in value.items()}
+        return {redaction.mask_by_form(str(key)): to_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [to_json(item) for item in value]
     if isinstance(value, PurePath):

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from zerotrain.redaction import redact
 
-@dataclass(frozen=True)
+
+@dataclass
 class Finding:
     """A "warning" costs speed or a feature, and what is "absent" is optional. Only "failed" stops a job."""
 
@@ -12,3 +14,7 @@ class Finding:
     status: Literal["ok", "absent", "warning", "failed"]
     detail: str
     fix: str | None = None
+
+    def __post_init__(self) -> None:
+        # People paste the report when they ask for help.
+        self.detail = redact(self.detail)

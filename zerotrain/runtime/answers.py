@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from zerotrain.config.references import hide
 from zerotrain.errors import InputError, TrainingError
 
 T = TypeVar("T")
@@ -50,8 +51,8 @@ def _portable(error: BaseException) -> BaseException:
     for kind in _SENT_AS_THEY_ARE:
         if isinstance(error, kind):
             return kind(str(error))
-    stand_in = RuntimeError(f"{type(error).__name__}: {error}")
-    stand_in.add_note("It was raised in a child process.\n" + "".join(traceback.format_exception(error)))
+    stand_in = RuntimeError(hide(f"{type(error).__name__}: {error}"))
+    stand_in.add_note("It was raised in a child process.\n" + hide("".join(traceback.format_exception(error))))
     return stand_in
 
 

@@ -18,6 +18,7 @@ from typing import IO, Any, TextIO
 from tqdm import tqdm
 
 from zerotrain.config.references import hide
+from zerotrain.runtime import log_secrets
 
 log = logging.getLogger("zerotrain")
 
@@ -117,6 +118,7 @@ def capture(stdout_is_reserved: bool = False) -> None:
     _terminal = (out, err)
     _early_log = tempfile.TemporaryFile()  # noqa: SIM115
     _point_at(_early_log.fileno())
+    log_secrets.filter_streams()
     sys.stdout = err if stdout_is_reserved else out
 
 
@@ -139,7 +141,8 @@ def captured() -> Iterator[None]:
     try:
         yield
     finally:
-        _flush()
+        finish_log()
+        log_secrets.release_streams()
         for handler, stream in zip(handlers, streams, strict=True):
             handler.setStream(stream or handler.stream)
         for fd, screen in zip((1, 2), _terminal, strict=True):
@@ -155,10 +158,18 @@ def log_to(path: Path) -> None:
     _flush()
     path.parent.mkdir(exist_ok=True)
     with _early_log, path.open("ab") as file:
+        log_secrets.follow(path)
         _early_log.seek(0)
         shutil.copyfileobj(_early_log, file)
         file.flush()
         _point_at(file.fileno())
+    log_secrets.blot()
+
+
+def finish_log() -> None:
+    """Before the process ends, or leaves the job."""
+    _flush()
+    log_secrets.blot()
 
 
 @contextlib.contextmanager
@@ -194,7 +205,7 @@ def log_only(text: str) -> None:
     if _terminal:
         # A full disk is reported by whatever cannot do without it.
         with contextlib.suppress(OSError):
-            os.write(1, text.encode(errors="replace") + b"\n")
+            os.write(1, hide(text).encode(errors="replace") + b"\n")
 
 
 def announce(text: str) -> None:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from zerotrain.config.references import hide
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import console, ranks
+from zerotrain.runtime import console, log_secrets, ranks
 
 _POLL_SECONDS = 0.5
 _LINGER_SECONDS = 5.0
@@ -45,6 +45,7 @@ def fail_together() -> Iterator[None]:
     finished.set()
     if watcher.is_alive():
         watcher.join()
+    console.finish_log()
 
 
 def shared_store(prefix: str = "failure") -> Any:
@@ -77,6 +78,7 @@ def fail(error: BaseException) -> NoReturn:
     def leave_alone() -> NoReturn:
         if not answered.is_set():
             console.announce(_describe(error))
+        log_secrets.blot()
         os._exit(status)
 
     # A call to a store on a host that has gone silent waits for as long as TCP does.
@@ -126,6 +128,7 @@ def leave(status: int) -> NoReturn:
             _wait_until(lambda: ranks.rank() > 0 or lasting_store().add("left", 0) >= ranks.size())
     with contextlib.suppress(OSError):
         sys.stdout.flush()
+    log_secrets.blot()
     # An ordinary exit would wait for collectives that can no longer finish.
     os._exit(status)
 

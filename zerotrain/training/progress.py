@@ -1,7 +1,7 @@
 """How far a run has come, as its checkpoints have it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from zerotrain.config.schema import CONFIG_VERSION
@@ -31,6 +31,8 @@ class Progress:
     classes: list[str] | None = None
     # The `config_version` that the run began with.
     began_with: int = CONFIG_VERSION
+    # A checksum for each key of the config whose value came from an environment variable.
+    variables: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of_checkpoint(cls, stored: Mapping[str, Any]) -> "Progress":

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from zerotrain.config.references import hide
+from zerotrain.redaction import redact_command
 from zerotrain.version import __version__
 
 T = TypeVar("T")
@@ -35,6 +36,8 @@ _DIFF = (
     *("diff", "HEAD", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--submodule=short"),
     *("--src-prefix=a/", "--dst-prefix=b/"),
 )
+_OLD_LINE = re.compile(rb"(?m)^[- ].*")
+_CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh", ".js", ".ts", ".rs")
 _GIT_ERRORS = (OSError, subprocess.SubprocessError)
 
 
@@ -46,7 +49,7 @@ def versions(backend: str) -> dict[str, str]:
 def record_start(folder: Path, source_folders: Iterable[str], objects: Iterable[Any]) -> None:
     """Write the command line, the git state and copies of the user's source files into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "command.txt", os.fsencode(shlex.join(map(hide, sys.argv)) + "\n"))
+    _write(folder / "command.txt", os.fsencode(shlex.join(redact_command(list(map(hide, sys.argv)))) + "\n"))
     roots = [Path(name).resolve() for name in (*source_folders, ".")]
     left_out = _record_git(folder, roots[::-1]) + _record_sources(folder, _source_files(roots, objects))
     if left_out:
@@ -64,12 +67,29 @@ def _record_git(folder: Path, places: list[Path]) -> list[str]:
             diff, left_out = _diff(Path(os.fsdecode(top)))
         except _GIT_ERRORS as error:
             return [f"git.diff: git failed with {type(error).__name__}"]
-        _write(folder / "git.diff", diff)
-        return [f"git.diff: {line}" for line in left_out]
+        return [f"git.diff: {line}" for line in left_out + _record_diff(folder, diff)]
     return []
 
 
-def _diff(top: Path) -> tuple[bytes, list[str]]:
+def _record_diff(folder: Path, parts: list[bytes]) -> list[str]:
+    """A mask in a line that the commit has would keep the whole diff from applying, so such a file stands apart."""
+    applying = []
+    apart = {}
+    for part in parts:
+        name = _name_in(part)
+        masked = _without_secrets(part, is_code=name.endswith(_CODE))
+        if _OLD_LINE.findall(masked) == _OLD_LINE.findall(part):
+            applying.append(masked)
+        else:
+            apart[name] = masked
+    (folder / "git.diff").write_bytes(b"".join(applying))
+    if apart:
+        (folder / "masked.diff").write_bytes(b"".join(apart.values()))
+    return [f"{name}: it is in masked.diff, since committed lines of it hold a secret" for name in apart]
+
+
+def _diff(top: Path) -> tuple[list[bytes], list[str]]:
+    """The changes of each file, and what was left out."""
     changed = _names(_git(top, *_DIFF, "--name-only", "-z"))
     private = _private(top, changed)
     excluded = [f":(exclude,literal){name}" for name in private]
@@ -81,9 +101,13 @@ def _diff(top: Path) -> tuple[bytes, list[str]]:
     kept = _within_limit(texts)
     left_out = [f"{name}: {reason}" for name, reason in private.items()]
     for i in sorted(set(range(len(parts))) - kept):
-        name = os.fsdecode(parts[i].splitlines()[0]).rpartition(" b/")[2]
-        left_out.append(f"{name}: {'' if i in texts else 'binary, or '}{_TOO_LARGE}")
-    return b"".join(parts[i] for i in sorted(kept)), left_out
+        left_out.append(f"{_name_in(parts[i])}: {'' if i in texts else 'binary, or '}{_TOO_LARGE}")
+    return [parts[i] for i in sorted(kept)], left_out
+
+
+def _name_in(part: bytes) -> str:
+    """Git puts a name with odd characters in quotes."""
+    return re.split(' "?b/', os.fsdecode(part.splitlines()[0]))[-1].removesuffix('"')
 
 
 def _record_sources(folder: Path, files: dict[str, Path]) -> list[str]:
@@ -139,7 +163,11 @@ def _names(output: bytes) -> list[str]:
 
 
 def _write(path: Path, content: bytes) -> None:
-    path.write_bytes(os.fsencode(hide(os.fsdecode(content))))
+    path.write_bytes(_without_secrets(content))
+
+
+def _without_secrets(content: bytes, is_code: bool = True) -> bytes:
+    return os.fsencode(hide(os.fsdecode(content), is_code=is_code))
 
 
 def _source_files(roots: list[Path], objects: Iterable[Any]) -> dict[str, Path]:

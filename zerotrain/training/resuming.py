@@ -1,7 +1,6 @@
 """Puts a run back as a checkpoint has it, and says what has changed since."""
 
 import dataclasses
-import json
 import logging
 from collections.abc import Iterator
 from typing import Any
@@ -10,26 +9,24 @@ from zerotrain.checkpoint import store
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config import upgrade
 from zerotrain.config.files import read_config, shipped_config
-from zerotrain.config.resolving import check_config, override, to_json
+from zerotrain.config.resolving import check_config, override, to_json, to_values
 from zerotrain.config.schema import CONFIG_VERSION, Config
 from zerotrain.engines.loading import load_checkpoint
 from zerotrain.errors import InputError
+from zerotrain.training import config_changes
 from zerotrain.training.progress import Progress
 from zerotrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_UNSET = object()
-_PLACES = ("work_dir", "import_paths")
-_EXPECTED = ("train.steps", "train.epochs", "engine.")
 # The sections that decide what is learnt, and how it is scored.
 _RECIPE = ("model", "data", "train", "optimizer", "schedule", "ema", "evaluation", "checkpoint", "sparsity")
-_LEAST = {"model": {"type": ""}, "data": {"train": {"type": ""}, "batch_size": 1}, "train": {"steps": 1}}
 
 
 def starting_point(config: Config, name: str, source: CheckpointSource) -> tuple[Config, Progress]:
     """The config to go on with, and how far the run has come. `name` is the config's."""
     stored = source.manifest.config
+    config_changes.ask_for_secrets(config, stored)
     progress = Progress.of_checkpoint(source.manifest.progress)
     if progress.began_with == CONFIG_VERSION or not stored:
         return config, progress
@@ -63,7 +60,7 @@ def _refuse_scrambled(source: CheckpointSource) -> None:
 
 def _as_it_was_shipped(config: Config, shipped: Config, stored: dict[str, Any]) -> Config:
     """The stored settings, with the changes that `config` makes to the `shipped` one of today."""
-    now = to_json(config)
+    now = to_values(config)
     changes = dict(_differences(to_json(shipped), now, ""))
     values = override(now | {section: stored[section] for section in _RECIPE if section in stored}, changes)
     return dataclasses.replace(check_config(values), given=config.given)
@@ -83,13 +80,7 @@ def resume(trainer: Trainer, source: CheckpointSource) -> None:
         raise InputError(f"{source.path} is already past step {job.total_steps}. Raise --steps.")
     trainer.hooks.load_state_dict(load_checkpoint(job.engine.state, source))
     now = to_json(job.config)
-    # A key that is newer than the checkpoint had its default then.
-    changes = list(_changes(saved, now, to_json(check_config(_LEAST)), ""))
-    if "config_version" not in saved:
-        changes = [change for change in changes if not upgrade.is_its_own_doing(change.partition(":")[0])]
-    if changes:
-        say = log.info if all(change.startswith(_EXPECTED) for change in changes) else log.warning
-        say("The config differs from the checkpoint's, and the new values apply:\n  " + "\n  ".join(changes))
+    config_changes.say_what_differs(job.config, source.manifest)
     if (before := source.manifest.progress.get("samples")) not in (None, job.progress.samples):
         log.warning(
             f"data.train had {before} samples, and now has {job.progress.samples}. The run goes on in epoch "
@@ -101,21 +92,6 @@ def resume(trainer: Trainer, source: CheckpointSource) -> None:
             'decays. Set optimizer.idle="skip" to leave it alone, as torch does.'
         )
     _review_checkpoints(trainer, saved["checkpoint"], now["checkpoint"])
-
-
-def _changes(old: Any, new: Any, default: Any, key: str) -> Iterator[str]:
-    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and dict in map(type, new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in (name for name in {**old, **new} if key or name not in _PLACES):
-            usual = default.get(name, _UNSET) if isinstance(default, dict) else _UNSET
-            yield from _changes(old.get(name, usual), new.get(name, usual), usual, f"{key}.{name}".lstrip("."))
-    elif old != new and _shown(old) != _shown(new):
-        yield f"{key}: {_shown(old)} -> {_shown(new)}"
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is _UNSET or value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _review_checkpoints(trainer: Trainer, old: dict[str, Any], new: dict[str, Any]) -> None:

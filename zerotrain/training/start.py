@@ -12,7 +12,7 @@ from typing import Any
 
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.sources import CheckpointSource
-from zerotrain.config.resolving import to_json
+from zerotrain.config.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
 from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
@@ -72,6 +72,7 @@ def train(
         job = Job(config, progress, weights.classes if weights else None)
         with contextlib.closing(job.engine):
             job.progress.id = job.progress.id or ranks.broadcast_object(uuid.uuid4().hex)
+            job.progress.variables = variables_checksums(job.config, job.progress.id)
             validation = evaluator.use_classes(job.progress.classes) if evaluator else {}
             datasets = {"data.train": job.dataset} | validation
             contents = surveys.of_all(datasets)

@@ -9,7 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.errors import require
+from zerotrain.config.references import map_leaves
+from zerotrain.config.withheld import masked
+from zerotrain.errors import InputError, require
 from zerotrain.protocols import RunStart
 from zerotrain.training.meters import numbers_of
 
@@ -39,9 +41,14 @@ class MlflowWriter:
     def open(self, start: RunStart) -> None:
         self.client = client = self.mlflow.MlflowClient(self.tracking_uri)
         known = client.get_experiment_by_name(self.experiment)
+        if known and known.lifecycle_stage != "active":
+            raise InputError(
+                f'MLflow\'s experiment "{self.experiment}" is deleted. Restore it with `mlflow experiments restore '
+                f"--experiment-id {known.experiment_id}`, or give the writer another `experiment`."
+            )
         experiment = known.experiment_id if known else client.create_experiment(self.experiment)
         earlier = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{start.id}'", max_results=1)
-        tags = {**self.tags, _ID_TAG: start.id}
+        tags = {**map_leaves(dict(self.tags), masked), _ID_TAG: start.id}
         run = (
             earlier[0]
             if earlier

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.config.checking import suggestion
+from zerotrain.config.references import map_leaves
+from zerotrain.config.withheld import masked
 from zerotrain.errors import InputError, require
 from zerotrain.protocols import RunStart
 from zerotrain.training.meters import numbers_of
@@ -15,6 +17,8 @@ log = logging.getLogger(__name__)
 
 # Its service would otherwise keep the program from ending, for as long as the server is out of reach.
 _FINISH_SECONDS = 25.0
+# The arguments that it shows with the run.
+_PUBLISHED = {"config", "notes", "tags"}
 
 
 class WandbWriter:
@@ -31,7 +35,9 @@ class WandbWriter:
         settings = {"console": "off", "x_disable_meta": True, "finish_timeout": _FINISH_SECONDS}
         usual = {"id": start.id, "resume": "allow", "name": start.work_dir.name, "dir": start.work_dir}
         arguments = usual | {"reinit": "create_new"} | self.arguments
-        arguments["settings"] = settings | self.arguments.get("settings", {})
+        arguments["settings"] = settings | (self.arguments.get("settings") or {})
+        for key in _PUBLISHED & arguments.keys():
+            arguments[key] = map_leaves(arguments[key], masked)
         self.run = self.wandb.init(**arguments)
         self.run.config.update(start.config, allow_val_change=True)
         log.info(f"Weights & Biases has this run at {self.run.url or Path(self.run.dir).parent}.")
@@ -46,4 +52,5 @@ class WandbWriter:
     def close(self, status: str) -> None:
         if status == "stopped":
             self.run.mark_preempting()
-        self.run.finish(exit_code=int(status == "failed"))
+        # With 0, it would take a run that was stopped for a finished one.
+        self.run.finish(exit_code=0 if status == "finished" else 1)

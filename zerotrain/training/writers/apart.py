@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.references import hide
 from zerotrain.protocols import RunStart, has
 from zerotrain.runtime import console
 from zerotrain.training.meters import Record
@@ -112,4 +111,4 @@ class Apart:
         if kind not in self._said:
             self._said.add(kind)
             log.warning(f"{self.name} {text.rstrip('.')}. Training goes on, and metrics.jsonl has every record.")
-            console.log_only(hide(details))
+            console.log_only(details)
