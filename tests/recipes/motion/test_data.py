@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 from shapely import LineString, Point
 
@@ -13,7 +14,7 @@ from tests.perception.datasets.waymo.records import scenario, write_shard
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.waymo import Lane, Signal
 from zerotrain.perception.metrics.motion import MotionMetrics
-from zerotrain.perception.metrics.motion.drawing import scene_figure
+from zerotrain.perception.metrics.motion.drawing import draw_scene
 from zerotrain.perception.metrics.motion.forecast import forecasts_by_scene
 from zerotrain.recipes.motion import MotionTransformer, SyntheticMotion, WaymoMotion
 from zerotrain.recipes.motion.junctions import junction_scene
@@ -113,9 +114,11 @@ def test_pictures_show_each_mode_and_the_truth_over_the_lanes(tmp_path):
         predictions = MotionTransformer(width=16, depth=1).predict(batch)
     MotionMetrics().draw(predictions, batch, tmp_path / "new")
     (picture,) = (tmp_path / "new").iterdir()
-    assert picture.name == "___a_b.png" and imread(picture).std() > 0.05
+    assert picture.name.startswith("_._a$b-") and imread(picture).std() > 0.05
 
-    panels = scene_figure("a", forecasts_by_scene(predictions, batch)[1], batch).axes
+    figure = Figure()
+    draw_scene(figure, "a", forecasts_by_scene(predictions, batch)[1], batch)
+    panels = figure.axes
     for panel, view, modes in zip(panels, sample.views, predictions["trajectories"].numpy(), strict=True):
         for path in [*modes, view["future"]]:
             assert any(np.array_equal(line.get_xydata(), path) for line in panel.lines)

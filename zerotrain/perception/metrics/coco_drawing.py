@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.figure import Figure
+from matplotlib.axes import Axes
 from torch import Tensor
+
+from zerotrain.figures import saved_figure
 
 FIGURE_INCHES = 6.4
 
@@ -32,23 +34,26 @@ def draw_shapes(
     """Show the area from (0, 0) to `size`. The RGB `image` spans `extent`: left, right, bottom and top."""
     width, height = size
     across, down = (max(FIGURE_INCHES * side / max(size), 0.1) for side in size)
-    figure = Figure(figsize=(across, down))
-    axes = figure.add_axes((0, 0, 1, 1))
-    axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu().numpy(), extent=extent)
-    for polygon in dotted:
-        axes.fill(polygon[::2], polygon[1::2], fill=False, edgecolor="white", linestyle=":")
-    for shape in shapes:
-        colour, region = colormaps["tab10"](shape.label % 10), shape.region.cpu().numpy()
-        if shape.is_mask:
-            axes.contour(region, levels=[0.5], colors=[colour], linewidths=2, origin="lower")
-            y, x = np.nonzero(region)
-        else:
-            x, y = region.T
-            axes.fill(x, y, fill=False, edgecolor=colour, linewidth=2)
-        if len(x):
-            box = {"facecolor": colour, "linewidth": 0, "pad": 1}
-            axes.text(x.mean(), y.mean(), shape.caption, color="white", size=9, ha="center", bbox=box, parse_math=False)
-    axes.set(xlim=(0, width), ylim=(height, 0))
-    axes.set_axis_off()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=100)
+    with saved_figure(path, dpi=100, figsize=(across, down)) as figure:
+        axes = figure.add_axes((0, 0, 1, 1))
+        axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu().numpy(), extent=extent)
+        for polygon in dotted:
+            axes.fill(polygon[::2], polygon[1::2], fill=False, edgecolor="white", linestyle=":")
+        for shape in shapes:
+            _draw_shape(axes, shape)
+        axes.set(xlim=(0, width), ylim=(height, 0))
+        axes.set_axis_off()
+
+
+def _draw_shape(axes: Axes, shape: Shape) -> None:
+    colour = colormaps["tab10"](shape.label % 10)
+    region = shape.region.cpu().numpy()
+    if shape.is_mask:
+        axes.contour(region, levels=[0.5], colors=[colour], linewidths=2, origin="lower")
+        y, x = np.nonzero(region)
+    else:
+        x, y = region.T
+        axes.fill(x, y, fill=False, edgecolor=colour, linewidth=2)
+    if len(x):
+        box = {"facecolor": colour, "linewidth": 0, "pad": 1}
+        axes.text(x.mean(), y.mean(), shape.caption, color="white", size=9, ha="center", bbox=box)

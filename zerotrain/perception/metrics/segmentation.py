@@ -14,6 +14,7 @@ from zerotrain.perception.datasets.point_labels import IGNORED, UNLABELLED
 from zerotrain.perception.datasets.semantickitti import SEMANTICKITTI
 from zerotrain.perception.metrics.scan_drawing import draw_labels
 from zerotrain.perception.ops.nearest import borrowed_labels
+from zerotrain.perception.sample_files import OutputNames, files_of_samples, sample_file
 
 NAMED_CLASSES = {"nuscenes": list(NUSCENES.classes), "semantickitti": list(SEMANTICKITTI.classes)}
 
@@ -67,6 +68,9 @@ class SegmentationIoU:
         }
         return {"mIoU": sum(ious.values()) / len(ious), "accuracy": float(100 * hits.sum() / confusion.sum()), **ious}
 
+    def output_names(self, method: str, dataset: Any) -> OutputNames:
+        return files_of_samples(dataset, ".png")
+
     def draw(self, predictions: Sequence[Tensor], batch: Mapping[str, Any], folder: Path) -> None:
         """Write ID.png for each scan: the prediction and, where there are labels, the truth and the wrong points."""
         scans = zip(batch["ids"], batch["points"].split(batch["sizes"]), strict=True)
@@ -77,7 +81,8 @@ class SegmentationIoU:
                 wrong = scored & (truth != predicted)
                 errors = f"in black, the {wrong.sum():,} wrong points of {scored.sum():,}"
                 panels = {f"{name}: truth": truth, "prediction": predicted, errors: truth}
-            draw_labels(folder / f"{name}.png", points.cpu().numpy(), [UNLABELLED, *self.classes], panels, wrong)
+            path = folder / sample_file(name, ".png")
+            draw_labels(path, points.cpu().numpy(), [UNLABELLED, *self.classes], panels, wrong)
 
     def _check_names(self, theirs: Sequence[str]) -> None:
         """The metric may call a class by a name of its own, but not by another class's."""

@@ -95,6 +95,9 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
             "truth": [sample["truth"] for sample in samples],
         }
 
+    def output_names(self, method: str, dataset: Any) -> list[str]:
+        return ["*.png"]
+
     def draw_batch(self, batch: dict[str, Any], folder: Path) -> None:
         """Writes `<image id>.png` for each canvas, with the contours that the model is taught."""
         names, counts = self.class_names, batch["counts"]

@@ -40,6 +40,9 @@ class LoosePictures(_Unlabelled):
     def __len__(self) -> int:
         return len(self.paths)
 
+    def named_inputs(self) -> list[tuple[str, Path]]:
+        return [(path.name, path) for path in self.paths]
+
     def annotated_picture(self, index: int) -> tuple[Image.Image, CocoImage]:
         path = self.paths[index]
         width, height = upright_size(path)

@@ -13,6 +13,7 @@ from zerotrain.perception.datasets import nuscenes, semantickitti
 from zerotrain.perception.datasets.held_out import refuse_shared
 from zerotrain.perception.datasets.point_labels import IGNORED, LabelFormat, ScanFiles
 from zerotrain.perception.metrics.scan_drawing import draw_labels
+from zerotrain.perception.sample_files import sample_file
 from zerotrain.recipes.lsk3dnet.samples import Sample as Sample
 from zerotrain.recipes.lsk3dnet.samples import Scans
 from zerotrain.recipes.lsk3dnet.survey import survey_scans
@@ -96,12 +97,16 @@ class LabelledScans(Scans):
     def survey(self, training: bool) -> str:
         return survey_scans(self, training)
 
+    def output_names(self, method: str, dataset: Any) -> list[str]:
+        return ["*.png"]
+
     def draw_batch(self, batch: dict[str, Any], folder: Path) -> None:
         """Writes ID.png for each scan: its labels from above."""
         names = self.label_names(int(batch["labels"].max()) if len(batch["labels"]) else IGNORED)
         scans = batch["ids"], batch["points"].split(batch["sizes"]), batch["labels"].split(batch["sizes"])
         for name, points, labels in zip(*scans, strict=True):
-            draw_labels(folder / f"{name}.png", points.cpu().numpy(), names, {name: labels.cpu().numpy()})
+            path = folder / sample_file(name, ".png")
+            draw_labels(path, points.cpu().numpy(), names, {name: labels.cpu().numpy()})
 
 
 class _ScansOnDisk(LabelledScans):
@@ -111,6 +116,9 @@ class _ScansOnDisk(LabelledScans):
 
     def __len__(self) -> int:
         return len(self.files)
+
+    def named_inputs(self) -> list[tuple[str, Path]]:
+        return [(each.id, each.scan) for each in self.files]
 
     def load(self, index: int) -> tuple[str, np.ndarray, np.ndarray]:
         return self.files[index].id, *self.layout.read(self.files[index])

@@ -84,6 +84,9 @@ class _WithoutLabels(UnlabelledScans):
     def __len__(self) -> int:
         return len(self.streets)
 
+    def output_names(self, method: str, dataset: Any) -> list[str]:
+        return ["*.label"]
+
     def load(self, index: int) -> tuple[str, np.ndarray, Path]:
         name, points, _ = self.streets.load(index)
         return name, points, Path(f"{name}.label")

@@ -18,6 +18,7 @@ from zerotrain.perception.datasets.kitti.labels import DONT_CARE, places_in
 from zerotrain.perception.datasets.kitti.paste import ObjectBank, Paste
 from zerotrain.perception.datasets.kitti.scene import Frame, Scene
 from zerotrain.perception.ops.boxes import wrap_angle
+from zerotrain.perception.sample_files import OutputNames, files_of_samples, sample_file
 
 _MOST_REDRAWS = 1000
 _SCENES_CHECKED = 32
@@ -137,17 +138,18 @@ class DetectionDataset(Dataset, ABC):
     def collate(samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
         return {key: [sample[key] for sample in samples] for key in samples[0]}
 
+    def output_names(self, method: str, dataset: Any) -> OutputNames:
+        return ["*.png"] if method == "draw_batch" else files_of_samples(dataset, ".txt")
+
     def draw_batch(self, batch: Mapping[str, Any], folder: Path) -> None:
         """One picture per sample, from above, with its targets."""
-        folder.mkdir(parents=True, exist_ok=True)
         drawn: Counter[str] = Counter()
         for index, frame in enumerate(batch["frame"]):
             boxes, names = batch["boxes"][index], [self.classes[label] for label in batch["labels"][index].tolist()]
-            figure = draw_from_above(batch["points"][index], boxes, boxes[:0], [], names)
-            figure.suptitle(f"Frame {frame.id}")
             drawn[frame.id] += 1
             again = f" ({drawn[frame.id]})" if drawn[frame.id] > 1 else ""
-            figure.savefig(folder / f"{frame.id}{again}.png", dpi=120)
+            path = folder / sample_file(f"{frame.id}{again}", ".png")
+            draw_from_above(path, frame.id, batch["points"][index], boxes, boxes[:0], [], names)
 
     def in_range(self, coordinates: np.ndarray) -> np.ndarray:
         """A mask of the rows of (x, y) or (x, y, z) that lie in `point_range`."""

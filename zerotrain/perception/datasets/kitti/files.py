@@ -69,6 +69,10 @@ class ScanFiles(DetectionDataset):
         boxes = frame.lidar_boxes(objects)
         return objects, boxes, np.ones(len(boxes), dtype=bool) if frame.camera is None else frame.camera.covers(boxes)
 
+    def named_inputs(self) -> list[tuple[str, Path]]:
+        """A list may name a scan twice, and it still has one result."""
+        return list(dict.fromkeys((frame.id, scan) for frame, scan in zip(self.frames, self.scans, strict=True)))
+
     def sample_classes(self, index: int) -> set[str]:
         objects, boxes, covered = self.annotations(index)
         places = places_in(objects.names[covered & self.in_range(boxes[:, :2])], self.classes)

@@ -10,6 +10,7 @@ from zerotrain.perception.datasets.kitti.plain_labels import write_frame
 from zerotrain.perception.metrics.kitti.drawing import draw_predictions
 from zerotrain.perception.metrics.kitti.protocol import average_precisions, least_overlaps
 from zerotrain.perception.ops.boxes import Detections
+from zerotrain.perception.sample_files import OutputNames, files_of_samples
 
 
 @dataclass
@@ -41,6 +42,9 @@ class KittiAP:
     def compute(self, records: Sequence[Record]) -> dict[str, float]:
         frames = [(record.labels, record.detections) for record in records]
         return average_precisions(frames, records[0].classes, self.min_iou, records[0].has_camera)
+
+    def output_names(self, method: str, dataset: Any) -> OutputNames:
+        return files_of_samples(dataset, ".png" if method == "draw" else ".txt")
 
     def write(self, records: Sequence[Record], folder: Path) -> None:
         """One result file per frame, in the format of its labels."""

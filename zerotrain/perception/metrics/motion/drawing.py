@@ -1,7 +1,6 @@
 """Pictures of forecasts over the map: a file for each scene, a panel for each agent."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
+from zerotrain.figures import saved_figure
+from zerotrain.outputs import file_name
 from zerotrain.perception.datasets.waymo import ObjectType
 from zerotrain.perception.metrics.motion.forecast import Forecast
 
@@ -22,23 +23,21 @@ MARGIN_METRES = 12
 
 
 def draw_scenes(scenes: Sequence[Sequence[Forecast]], batch: Mapping[str, Any], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for name, forecasts in zip(batch["scene_id"], scenes, strict=True):
         if forecasts:
-            # The id comes from a data file, and must not lead out of the folder.
-            scene_figure(name, forecasts, batch).savefig(folder / (re.sub(r"[^\w-]", "_", name) + ".png"))
+            with saved_figure(folder / file_name(name, ".png"), dpi=100, layout="constrained") as figure:
+                draw_scene(figure, name, forecasts, batch)
 
 
-def scene_figure(name: str, forecasts: Sequence[Forecast], batch: Mapping[str, Any]) -> Figure:
+def draw_scene(figure: Figure, name: str, forecasts: Sequence[Forecast], batch: Mapping[str, Any]) -> None:
     columns = min(len(forecasts), PANELS_IN_A_ROW)
     rows = math.ceil(len(forecasts) / columns)
-    figure = Figure(figsize=(PANEL_INCHES * columns, PANEL_INCHES * rows + 0.5), layout="constrained")
-    figure.suptitle(f"{name}, in metres", parse_math=False)
+    figure.set_size_inches(PANEL_INCHES * columns, PANEL_INCHES * rows + 0.5)
+    figure.suptitle(f"{name}, in metres")
     for number, forecast in enumerate(forecasts, start=1):
         axes = figure.add_subplot(rows, columns, number)
         _draw_surroundings(axes, batch, forecast.row)
         _draw_forecast(axes, forecast)
-    return figure
 
 
 def _draw_surroundings(axes: Axes, batch: Mapping[str, Any], row: int) -> None:

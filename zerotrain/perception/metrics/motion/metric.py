@@ -17,6 +17,8 @@ from zerotrain.perception.metrics.motion.drawing import draw_scenes
 from zerotrain.perception.metrics.motion.forecast import forecasts_by_scene
 from zerotrain.perception.metrics.motion.scoring import HORIZONS, OUTCOME, mean_average_precision, score
 from zerotrain.perception.metrics.motion.submission import (
+    ARCHIVE,
+    FILE,
     FORECASTS,
     Track,
     header,
@@ -57,6 +59,9 @@ class MotionMetrics:
         tracks = [[in_the_world(one, ids[one.row], poses[one.row]) for one in scene] for scene in scenes]
         whole = batch.get("whole_split", True)
         return [Record(*scene, whole) for scene in zip(outcomes, batch["scene_id"], tracks, strict=True)]
+
+    def output_names(self, method: str, dataset: Any) -> list[str]:
+        return ["*.png"] if method == "draw" else [FILE, ARCHIVE, FORECASTS]
 
     def write(self, records: Sequence[Record], folder: Path) -> None:
         """Write submission.binproto and the archive that the server takes, or for a part of a split only forecasts."""

@@ -16,6 +16,7 @@ from zerotrain.perception.metrics.motion.forecast import Forecast
 logger = logging.getLogger(__name__)
 
 FILE = "submission.binproto"
+ARCHIVE = "submission.tar.gz"
 FORECASTS = "forecasts.binproto"
 # Every half second, from 0.5 s on.
 _STEPS = slice(4, None, 5)
@@ -69,7 +70,7 @@ def write_forecasts(scenes: Iterable[tuple[str, Sequence[Track]]], details: Mapp
 
 def write_submission(scenes: Iterable[tuple[str, Sequence[Track]]], details: Mapping[str, Any], folder: Path) -> None:
     write_forecasts(scenes, details, folder / FILE)
-    with tarfile.open(folder / "submission.tar.gz", "w:gz", compresslevel=1) as archive:
+    with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=1) as archive:
         archive.add(folder / FILE, FILE)
     if missing := [key for key in _REQUIRED if not details.get(key)]:
         logger.warning("Waymo's server also asks for %s. Set them in evaluation.metric.submission.", ", ".join(missing))
