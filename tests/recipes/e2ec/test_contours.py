@@ -6,8 +6,8 @@ import shapely
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zerotrain.perception.datasets.coco import signed_area
-from zerotrain.recipes.e2ec.contours import align, clip, gaussian_radius, key_vertices, make_targets
+from zerotrain.perception.datasets.coco import clip, signed_area
+from zerotrain.recipes.e2ec.contours import align, gaussian_radius, key_vertices, make_targets
 
 SEEDS = st.integers(0, 10_000)
 

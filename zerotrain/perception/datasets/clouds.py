@@ -1,6 +1,7 @@
 """Scans in any of the formats that people keep them in, as rows of x, y, z and intensity."""
 
 import contextlib
+import tokenize
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,9 @@ import numpy as np
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.pcd import check_pcd, read_pcd
-from zerotrain.perception.datasets.scans import check_scan, finite_rows, read_scan
+from zerotrain.perception.datasets.scans import check_scan, check_unpacked, finite_rows, read_scan
+from zerotrain.perception.limits import SCAN
+from zerotrain.untrusted import check_file
 
 SUFFIXES = (".bin", ".npy", ".pcd")
 _AXES = ("x", "y", "z")
@@ -32,14 +35,15 @@ class CloudReader:
 
     def read(self, path: Path) -> np.ndarray:
         """The finite points, as float32 (N, 4). Their intensity is 0 if the file has none."""
-        with _reading(path) as suffix:
+        # What does not fit float32 becomes infinite, and is dropped with the rest.
+        with _reading(path) as suffix, np.errstate(over="ignore", invalid="ignore"):
             if suffix == ".bin":
                 values = read_scan(path, self.columns)
             else:
                 values = _from_fields(read_pcd(path), path) if suffix == ".pcd" else _from_array(path)
-        points = np.zeros((len(values), 4), dtype=np.float32)
-        points[:, : values.shape[1]] = values[:, :4]
-        points[:, 3] /= self.max_intensity
+            points = np.zeros((len(values), 4), dtype=np.float32)
+            points[:, : values.shape[1]] = values[:, :4]
+            points[:, 3] /= self.max_intensity
         return points.compress(finite_rows(points, path), axis=0)
 
     def check(self, path: Path) -> None:
@@ -67,6 +71,7 @@ def _reading(path: Path) -> Iterator[str]:
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"{path} is not a scan that can be read. Expected a file that ends in {', '.join(SUFFIXES)}.")
     try:
+        check_file(path, SCAN)
         yield path.suffix.lower()
     except OSError as error:
         raise InputError(f"Cannot read the scan {path}: {error.strerror}. Check the data root.") from None
@@ -75,15 +80,28 @@ def _reading(path: Path) -> Iterator[str]:
 def _mapped_array(path: Path) -> np.ndarray:
     layout = "Expected one array of floats as numpy.save writes it, with a row of x, y, z and intensity per point."
     try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+        with np.errstate(over="raise"):
+            array = np.lib.format.open_memmap(path, mode="r")
+    # The header is a Python literal, and numpy passes on whatever parsing it raises.
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        ArithmeticError,
+        SyntaxError,
+        RuntimeError,
+        tokenize.TokenError,
+    ) as error:
         raise InputError(f"Cannot read the scan {path}: {str(error).rstrip('.')}. {layout}") from None
     if array.dtype.names:
-        _wanted_fields(array.dtype.names, path)
+        for name in _wanted_fields(array.dtype.names, path):
+            if array[name].dtype.kind not in "fiub" or array[name].size != array.size:
+                raise InputError(f"The field {name} of the scan {path} holds {array.dtype[name]}, and not one number.")
     elif array.ndim != 2 or not len(_AXES) <= array.shape[1] <= _MOST_COLUMNS or array.dtype.kind != "f":
         raise InputError(f"The scan {path} holds {array.dtype} of shape {array.shape}. {layout}")
     if array.size == 0:
         raise InputError(f"The scan {path} holds no points. Remove it, or record it again.")
+    check_unpacked(array.size if array.dtype.names else len(array), array.itemsize, path)
     return array
 
 

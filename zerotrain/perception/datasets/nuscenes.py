@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,9 @@ from zerotrain.perception.datasets.listing import files_in
 from zerotrain.perception.datasets.nuscenes_tables import TABLES as TABLES
 from zerotrain.perception.datasets.nuscenes_tables import UNPACK, Row, category_names, read_index
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanFiles, ScanToLabel
+from zerotrain.perception.sample_files import sample_file
 from zerotrain.phrases import some
+from zerotrain.untrusted import inside
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,7 @@ VAL_SCENES = {
     "v1.0-mini": "103 916",
 }
 TEST_VERSION = "v1.0-test"
+_RESULT = "_lidarseg.bin"
 # Two of nuScenes' own ids, by which its table of categories is known.
 _LANDMARKS = {17: "vehicle.car", 24: "flat.driveable_surface"}
 
@@ -89,8 +93,9 @@ def list_scans(root: Path, split: str, version: str, val_scenes: Sequence[str] |
             f"nuScenes-lidarseg has labels for the splits 'train' and 'val' of the versions {list(VAL_SCENES)}, "
             f"not for split={split!r} of version={version!r}."
         )
-    rows = _present(root, version, split, _of_split(root / version, split, val_scenes, labelled=True))
-    return [ScanFiles(row.token, root / row.scan, root / row.labels) for row in rows]
+    present = _present(root, version, split, _of_split(root / version, split, val_scenes, labelled=True))
+    table = root / version / "lidarseg.json"
+    return [ScanFiles(row.token, scan, inside(root, row.labels, table)) for row, scan in present]
 
 
 def list_inputs(
@@ -102,7 +107,7 @@ def list_inputs(
     """
     if inputs is not None and not any((inputs / name).is_dir() for name in (version, TEST_VERSION, *VAL_SCENES)):
         scans = [(scan.stem.removesuffix(".pcd"), scan) for scan in files_in(inputs, (".bin",), "scan")]
-        return [ScanToLabel(name, scan, Path(f"{name}_lidarseg.bin")) for name, scan in scans], None
+        return [ScanToLabel(name, scan, sample_file(name, _RESULT)) for name, scan in scans], None
     if inputs is not None:
         root, split = inputs, "test"
     if split == "test":
@@ -113,7 +118,7 @@ def list_inputs(
     name = f"mini_{split}" if version == "v1.0-mini" else split
     present = _present(root, version, split, rows)
     results = Path("lidarseg", name)
-    listed = [ScanToLabel(row.token, root / row.scan, results / f"{row.token}_lidarseg.bin") for row in present]
+    listed = [ScanToLabel(row.token, scan, results / sample_file(row.token, _RESULT)) for row, scan in present]
     if len(present) < len(rows):
         log.warning("A part of a split is no submission, so no submission.json is written.")
         return listed, None
@@ -147,17 +152,21 @@ def _of_split(folder: Path, split: str, chosen: Sequence[str] | None, labelled: 
     return rows
 
 
-def _present(root: Path, version: str, split: str, rows: list[Row]) -> list[Row]:
-    present = [row for row in rows if (root / row.scan).exists()]
+def _present(root: Path, version: str, split: str, rows: list[Row]) -> list[tuple[Row, Path]]:
+    """The rows whose scans are there, each with its scan."""
+    table = root / version / "sample_data.json"
+    scans = [inside(root, row.scan, table) for row in rows]
+    # `Path.exists` raises for a name that is too long.
+    present = [(row, scan) for row, scan in zip(rows, scans, strict=True) if os.path.exists(scan)]  # noqa: PTH110
     if not present:
-        folder = (root / rows[0].scan).parent if rows else root
+        folder = scans[0].parent if rows else root
         raise InputError(
             f"The tables in {root / version} list {len(rows):,} {split} scans, and none is in {folder}. {UNPACK}."
         )
     if len(present) < len(rows) and split == "test":
         raise InputError(
             f"{root} holds only {len(present):,} of its {len(rows):,} test scans. A submission needs the whole split. "
-            f"Unpack the scans again, or give {(root / present[0].scan).parent} to predict on those that are there."
+            f"Unpack the scans again, or give {present[0][1].parent} to predict on those that are there."
         )
     if len(present) < len(rows):
         log.warning("%s holds only %d of its %d %s scans. Using those.", root, len(present), len(rows), split)

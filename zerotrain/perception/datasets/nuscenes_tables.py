@@ -2,12 +2,15 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
+from zerotrain.perception.limits import MAX_ID, NUSCENES_TABLE
+from zerotrain.untrusted import read_json
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +22,14 @@ TABLES = {
     "lidarseg": ("sample_data_token", "filename"),
 }
 UNPACK = "Unpack the nuScenes metadata, its lidar scans and then nuScenes-lidarseg, all of one version, into one folder"
-# Raise it when the index gets another layout.
-_CACHE_VERSION = 2
+# JSON can spell a null and half a character, which no path can hold.
+_NOT_IN_A_PATH = re.compile(r"[\0\ud800-\udfff]")
+# Raise it when the index gets another layout, or is checked in another way.
+_CACHE_VERSION = 3
 
 
 class Row(NamedTuple):
-    """Paths are under the data root. Scans are named by time, so rows sort by scene and time."""
+    """Paths are as the tables give them. Scans are named by time, so rows sort by scene and time."""
 
     scene: str
     scan: str
@@ -63,8 +68,9 @@ def category_names(folder: Path) -> dict[int, str]:
     if not path.is_file():
         return {}
     try:
-        return {int(record["index"]): record["name"] for record in json.loads(path.read_bytes()) if "index" in record}
-    except (OSError, ValueError, TypeError, KeyError) as error:
+        records = read_json(path, NUSCENES_TABLE)
+        return {int(record["index"]): record["name"] for record in records if "index" in record}
+    except (OSError, ValueError, TypeError, KeyError, OverflowError) as error:
         raise InputError(f"Cannot read {path} as a JSON list of categories with names: {error}. {UNPACK}.") from None
 
 
@@ -87,9 +93,27 @@ def _join_tables(folder: Path, labelled: bool) -> Index:
         sample, scan_file = follow("sample_data", token)
         (scene,) = follow("sample", sample)
         (name,) = follow("scene", scene)
-        # Converters on Windows write backslashes.
-        rows.append(Row(name, scan_file.replace("\\", "/"), label_file.replace("\\", "/"), token))
+        _check_token(token, folder / "sample_data.json")
+        rows.append(
+            Row(name, _path(scan_file, folder / "sample_data.json"), _path(label_file, folder / "lidarseg.json"), token)
+        )
     return Index(sorted(name for (name,) in tables["scene"].values()), sorted(rows))
+
+
+def _path(name: str, table: Path) -> str:
+    if _NOT_IN_A_PATH.search(name):
+        raise InputError(f"{table} has the filename {name!r}, which no file can have. {UNPACK}.")
+    # Converters on Windows write backslashes.
+    return name.replace("\\", "/")
+
+
+def _check_token(token: str, table: Path) -> None:
+    """A scan's result and its picture are named after its token."""
+    if _NOT_IN_A_PATH.search(token) or len(token.encode()) > MAX_ID or {"", ".", ".."} & set(token.split("/")):
+        raise InputError(
+            f"{table} has the token {token!r}, which cannot name a file inside the folder of results. "
+            f"Use a plain name of up to {MAX_ID} bytes."
+        )
 
 
 def _is_key_scan(record: dict[str, Any]) -> bool:
@@ -111,7 +135,7 @@ def _read_table(
         return values if wanted(record) else ()
 
     try:
-        records = json.loads(path.read_bytes(), object_hook=cut)
+        records = read_json(path, NUSCENES_TABLE, object_hook=cut)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path}: {error}. {layout}") from None
     if not isinstance(records, list) or not all(isinstance(record, tuple) for record in records):

@@ -10,9 +10,13 @@ import numba
 import numpy as np
 
 from zerotrain.errors import InputError
+from zerotrain.perception.datasets.scans import check_unpacked
 
 _ENCODINGS = ("ascii", "binary", "binary_compressed")
+_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 _LONGEST_HEADER = 1 << 16
+# The largest of PCL's own descriptors has 1,980 values in a field.
+_MOST_VALUES = 1 << 16
 _PACKED_SIZES = struct.Struct("<II")
 # LZF's longest back reference takes 3 bytes, and stands for 264.
 _BEST_RATIO = 88
@@ -57,8 +61,7 @@ def _checked_header(file: BinaryIO, path: Path) -> _Header:
     header, start = _read_header(file, path), file.tell()
     left, needed = path.stat().st_size - start, header.points * header.row.itemsize
     if header.encoding == "ascii":
-        rows = file.read().strip().splitlines()
-        whole = len(rows) >= header.points and len(rows[-1].split()) >= sum(kind.shape[0] for kind in header.types)
+        whole = _has_rows(file.read().strip(), header.points, sum(kind.shape[0] for kind in header.types))
     elif header.encoding == "binary":
         whole = left >= needed
     else:
@@ -68,6 +71,14 @@ def _checked_header(file: BinaryIO, path: Path) -> _Header:
         raise _damaged(path, f"it does not hold the {header.points} points that its header promises")
     file.seek(start)
     return header
+
+
+def _has_rows(text: bytes, rows: int, values: int) -> bool:
+    """Whether there is room for the rows, and the last one is whole. A value takes a digit and a space at least."""
+    last = text[text.rfind(b"\n") + 1 :]
+    return (
+        text.count(b"\n") + 1 >= rows and len(text) + 1 >= 2 * rows * values and len(last.split(None, values)) >= values
+    )
 
 
 def _read_header(file: BinaryIO, path: Path) -> _Header:
@@ -82,15 +93,21 @@ def _read_header(file: BinaryIO, path: Path) -> _Header:
         raise _damaged(path, f"its DATA is {encoding!r}, and not one of {', '.join(_ENCODINGS)}")
     try:
         fields = zip(names, entries["TYPE"], entries["SIZE"], entries.get("COUNT", ["1"] * len(names)), strict=True)
-        types = [np.dtype((f"<{kind.lower()}{int(size)}", (int(count),))) for _, kind, size, count in fields]
-        points = int(entries["POINTS"][0])
-        if any(kind.base.kind not in "fiu" or kind.itemsize == 0 for kind in types):
-            raise ValueError
-    except (TypeError, ValueError):
+        types = [_field_type(kind, size, count) for _, kind, size, count in fields]
+        points = int(np.int64(entries["POINTS"][0]))
+    except (ValueError, OverflowError):
         raise _damaged(path, "its lines FIELDS, SIZE, TYPE, COUNT and POINTS do not describe a table") from None
     if points < 1:
         raise InputError(f"The scan {path} holds no points. Remove it, or record it again.")
+    check_unpacked(points, sum(kind.itemsize for kind in types), path)
     return _Header(names, types, points, encoding)
+
+
+def _field_type(kind: str, size: str, count: str) -> np.dtype:
+    code = f"{kind.lower()}{int(size)}"
+    if code not in _TYPES or not 0 < int(count) <= _MOST_VALUES:
+        raise ValueError
+    return np.dtype((f"<{code}", (int(count),)))
 
 
 def _from_text(body: bytes, header: _Header, path: Path) -> np.ndarray:

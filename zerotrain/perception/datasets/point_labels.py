@@ -9,6 +9,8 @@ import numpy as np
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.scans import finite_rows, read_scan
+from zerotrain.perception.limits import POINT_LABELS
+from zerotrain.untrusted import read_bytes
 
 IGNORED, UNLABELLED = 0, "unlabelled"
 
@@ -60,7 +62,7 @@ class LabelFormat:
         dtype = np.dtype(self.dtype)
         layout = f"A {self.name} label file holds one {dtype.name} for each point of its scan, and nothing else."
         try:
-            content = files.labels.read_bytes()
+            content = read_bytes(files.labels, POINT_LABELS)
         except OSError as error:
             raise InputError(
                 f"Cannot read {files.labels}: {error.strerror}. {layout} The labels are a download of their own: "

@@ -7,10 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from zerotrain.errors import InputError
+from zerotrain.perception.limits import MAX_NUMBER, SCAN
+from zerotrain.untrusted import check_file
 
 logger = logging.getLogger(__name__)
 
 _INTENSITY = 3
+_POINT_BYTES = 16
 # A turn or two of the sensor, so that coordinates of both signs are among them.
 _HEAD_ROWS = 4096
 
@@ -25,26 +28,39 @@ def check_scan(path: Path, columns: int) -> None:
     _read(path, columns, max_rows=_HEAD_ROWS)
 
 
+def check_unpacked(points: int, row_bytes: int, path: Path) -> None:
+    """Refuse a header whose points would pass the limit, as they are stored or as four float32 values each."""
+    SCAN.check(points * max(row_bytes, _POINT_BYTES), f"What the header of {path} describes")
+
+
+def is_measured(points: np.ndarray) -> np.ndarray:
+    """A mask of the points that the lidar really saw. Drivers mark the others with NaN, infinity or a vast number."""
+    usable = np.isfinite(points)
+    # Further columns may hold a time in nanoseconds.
+    usable[:, : _INTENSITY + 1] = np.abs(points[:, : _INTENSITY + 1]) <= MAX_NUMBER
+    return np.ones(len(points), dtype=bool) if usable.all() else usable.all(axis=1)
+
+
 def finite_rows(points: np.ndarray, path: Path) -> np.ndarray:
-    """A mask of the points that hold no NaN or infinity. The count of the others is logged, once per file."""
-    finite = np.isfinite(points)
-    if finite.all():
-        return np.ones(len(points), dtype=bool)
-    keep = finite.all(axis=1)
-    _report_dropped(path, int((~keep).sum()), len(keep))
+    """As `is_measured`, but the count of the other points is logged, once per file."""
+    keep = is_measured(points)
+    if not keep.all():
+        _report_dropped(path, int((~keep).sum()), len(keep))
     return keep
 
 
 @functools.cache
 def _report_dropped(path: Path, dropped: int, total: int) -> None:
-    logger.warning("%s: dropped %d of %d points that hold NaN or infinity", path, dropped, total)
+    logger.warning(
+        "%s: dropped %d of %d points that hold NaN, infinity or a value past %g", path, dropped, total, MAX_NUMBER
+    )
 
 
 def _read(path: Path, columns: int, max_rows: int | None) -> np.ndarray:
     row_bytes = 4 * columns
     layout = f"Expected {columns} float32 values ({row_bytes} bytes) per point, starting with x, y, z and intensity."
     try:
-        size = path.stat().st_size
+        size = check_file(path, SCAN)
         values = np.fromfile(path, dtype="<f4", count=-1 if max_rows is None else max_rows * columns)
     except OSError as error:
         raise InputError(f"Cannot read the scan {path}: {error.strerror}. {layout} Check the data root.") from None

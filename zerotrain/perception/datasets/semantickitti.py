@@ -8,6 +8,9 @@ from pathlib import Path
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.listing import files_in
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanFiles, ScanToLabel
+from zerotrain.perception.limits import FRAME_LIST
+from zerotrain.perception.sample_files import sample_file
+from zerotrain.untrusted import read_bytes
 
 log = logging.getLogger(__name__)
 
@@ -65,11 +68,12 @@ def list_inputs(inputs: Path | None, root: Path, split: str) -> list[ScanToLabel
     scans = [Path(os.path.abspath(scan)) for scan in files_in(folder, (".bin",), "scan")]  # noqa: PTH100
     if scans[0].parent.name == "velodyne" and scans[0].parents[1].name.isdecimal():
         return [_in_sequence(scan.parents[1].name, scan) for scan in scans]
-    return [ScanToLabel(scan.stem, scan, Path(f"{scan.stem}.label")) for scan in scans]
+    return [ScanToLabel(scan.stem, scan, sample_file(scan.stem, ".label")) for scan in scans]
 
 
 def _in_sequence(name: str, scan: Path) -> ScanToLabel:
-    return ScanToLabel(f"{name}_{scan.stem}", scan, Path("sequences", name, "predictions", f"{scan.stem}.label"))
+    result = Path("sequences", name, "predictions", sample_file(scan.stem, ".label"))
+    return ScanToLabel(f"{name}_{scan.stem}", scan, result)
 
 
 def _sequences(root: Path) -> Path:
@@ -105,5 +109,5 @@ def _length(sequence: Path, scans: Sequence[Path]) -> int:
     lengths = [int(scan.stem) + 1 for scan in scans if len(scan.stem) == 6 and scan.stem.isdecimal()]
     for path in (sequence / "times.txt", sequence / "poses.txt"):
         if path.is_file():
-            lengths.append(len(path.read_bytes().strip().splitlines()))
+            lengths.append(len(read_bytes(path, FRAME_LIST).strip().splitlines()))
     return max(lengths, default=0)

@@ -11,9 +11,12 @@ import numpy as np
 from torch import Tensor
 
 from zerotrain.errors import require
-from zerotrain.perception.datasets.coco import MAX_COORDINATE
+from zerotrain.perception.datasets.coco.objects import MIN_MASK_POINTS, clip
+from zerotrain.perception.datasets.coco.runs import read_counts, union
+from zerotrain.perception.limits import MAX_COORDINATE
 from zerotrain.perception.metrics.coco_drawing import FIGURE_INCHES as FIGURE_INCHES
 from zerotrain.perception.metrics.coco_drawing import Shape, draw_shapes
+from zerotrain.perception.sample_files import OutputNames, files_of_samples, sample_file
 
 SUMMARY_KEYS = ("AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100")
 RESULT_FILE = "segm_results.json"
@@ -50,6 +53,11 @@ class MaskAP:
             evaluation.summarize()
         return {key: float(value) for key, value in zip(SUMMARY_KEYS, evaluation.stats, strict=False) if value >= 0}
 
+    def output_names(self, method: str, dataset: Any) -> OutputNames:
+        if method == "draw":
+            return files_of_samples(dataset, ".png")
+        return [RESULT_FILE, IMAGES_FILE] if getattr(dataset, "loose", True) else [RESULT_FILE]
+
     def write(self, records: Sequence[Record], folder: Path) -> None:
         """Writes the detections in the format of COCO's evaluation server, and for loose pictures what the ids mean."""
         folder.mkdir(parents=True, exist_ok=True)
@@ -84,8 +92,8 @@ class MaskAP:
             masks = [annotation["segmentation"] for annotation in truth["annotations"]]
             dotted = [polygon for mask in masks if isinstance(mask, list) for polygon in mask]
             image = truth["image"]
-            name = image.get("file_name", f"{image['id']:012d}")
-            draw_shapes(folder / f"{name}.png", pixels, extent, (image["width"], image["height"]), shapes, dotted)
+            path = folder / sample_file(image.get("file_name", f"{image['id']:012d}"), ".png")
+            draw_shapes(path, pixels, extent, (image["width"], image["height"]), shapes, dotted)
 
 
 def _category(truth: dict[str, Any], label: int) -> tuple[int | None, str]:
@@ -120,12 +128,31 @@ def _encode(shape: Tensor | list[list[float]] | dict[str, Any], image: dict[str,
     if isinstance(shape, Tensor):
         rle = masks.encode(np.asfortranarray(shape.numpy(), dtype=np.uint8))
     elif isinstance(shape, list):
-        rle = masks.merge(masks.frPyObjects(shape, height, width))
+        rle = _filled(shape, height, width)
     elif isinstance(shape["counts"], list):
         rle = masks.frPyObjects(shape, height, width)
     else:
         return shape
     return {"size": rle["size"], "counts": rle["counts"].decode()}
+
+
+def _filled(polygons: list[list[float]], height: int, width: int) -> dict[str, Any]:
+    masks = require("pycocotools.mask", "coco")
+    near = [_near_part(np.reshape(polygon, (-1, 2)), max(height, width)) for polygon in polygons]
+    flat = [polygon.ravel().tolist() for polygon in near if len(polygon) >= MIN_MASK_POINTS]
+    parts = masks.frPyObjects(flat, height, width) if flat else []
+    if len(parts) == 1:
+        return parts[0]
+    # pycocotools' own merge takes four bytes for each pixel, and time by the square of the parts.
+    counts = [read_counts(part | {"counts": part["counts"].decode()}, height, width) for part in parts]
+    return masks.frPyObjects({"size": [height, width], "counts": union(counts, height * width)}, height, width)
+
+
+def _near_part(polygon: np.ndarray, side: int) -> np.ndarray:
+    """pycocotools walks every edge pixel by pixel, so a polygon is cut where it is over a `side` from the picture."""
+    if -side <= polygon.min() and polygon.max() <= 2 * side:
+        return polygon
+    return clip(polygon + side, 3 * side, 3 * side) - side
 
 
 def _index(records: Sequence[Record], kind: str) -> Any:

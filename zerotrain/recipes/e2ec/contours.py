@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zerotrain.errors import require
-from zerotrain.perception.datasets.coco import signed_area
+from zerotrain.perception.datasets.coco import clip, signed_area
 
 STRIDE = 4
 VERTICES = 128
@@ -17,20 +17,6 @@ MIN_AREA = 5 * STRIDE**2
 KEY_TOLERANCE = 3 * STRIDE
 GAUSSIAN_OVERLAP = 0.7
 DIRECTIONS = np.array([[0, 1], [1, 0], [0, -1], [-1, 0]])
-
-
-def clip(polygon: np.ndarray, width: int, height: int) -> np.ndarray:
-    """The part of a polygon that lies on the canvas (Sutherland-Hodgman). It may have no points."""
-    for axis, sign, limit in ((0, 1, 0), (0, -1, width), (1, 1, 0), (1, -1, height)):
-        depth = sign * (polygon[:, axis] - limit)
-        inside = depth >= 0
-        if inside.all():
-            continue
-        crosses = inside != np.roll(inside, -1)
-        share = depth / np.where(crosses, depth - np.roll(depth, -1), 1)
-        crossings = polygon + share[:, None] * (np.roll(polygon, -1, axis=0) - polygon)
-        polygon = np.stack([polygon, crossings], axis=1)[np.stack([inside, crosses], axis=1)]
-    return polygon
 
 
 def box_centre(polygon: np.ndarray) -> np.ndarray:

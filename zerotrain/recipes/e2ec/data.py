@@ -90,7 +90,8 @@ class CocoContours(ContourDataset):
 
     def use_classes(self, names: Sequence[str]) -> None:
         counts = {self.categories[category]: count for category, count in self._tally().scored.items()}
-        unknown = {name: count for name, count in counts.items() if name not in names}
+        learned = set(names)
+        unknown = {name: count for name, count in counts.items() if name not in learned}
         if unknown:
             found = f"{self.file} has objects of classes that the model does not know: {survey.listed(unknown)}."
             advice = f"Classes are matched by name, and the model's are {', '.join(names)}."
@@ -104,7 +105,8 @@ class CocoContours(ContourDataset):
             refuse_shared(self._pictures(), training._pictures(), may_repeat=self.split == training.split)
 
     def survey(self, training: bool) -> str:
-        tally, names = self._tally(), self.class_names
+        tally = self._tally()
+        names = set(self.class_names)
         counts = {name: (tally.outlined if training else tally.scored)[key] for key, name in self.categories.items()}
         known = {name: count for name, count in counts.items() if name in names}
         if not any(known.values()):

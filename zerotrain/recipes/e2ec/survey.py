@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco import CocoImage, signed_area
+from zerotrain.perception.datasets.coco import CocoImage, clip, signed_area
 from zerotrain.perception.datasets.coco.objects import Tally
-from zerotrain.recipes.e2ec.contours import MIN_AREA, clip
+from zerotrain.recipes.e2ec.contours import MIN_AREA
 
 SURVEYED_IMAGES = 200
 

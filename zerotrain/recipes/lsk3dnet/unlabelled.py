@@ -11,8 +11,9 @@ from torch import Tensor
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanToLabel
-from zerotrain.perception.datasets.scans import read_scan
+from zerotrain.perception.datasets.scans import is_measured, read_scan
 from zerotrain.perception.ops.nearest import borrowed_labels
+from zerotrain.perception.sample_files import OutputNames
 from zerotrain.recipes.lsk3dnet.samples import Sample, Scans
 
 logger = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ class UnlabelledScans(Scans):
 
     def __getitem__(self, index: int) -> Sample:
         name, points, result = self.load(index)
-        finite = np.isfinite(points).all(1)
+        finite = is_measured(points)
         seen = finite & self.in_range(points)
         if not seen.any():
             logger.warning("No point of the scan %s is in the point_range, so its labels are mere guesses.", name)
@@ -74,6 +75,12 @@ class ScanFilesToLabel(UnlabelledScans):
 
     def __len__(self) -> int:
         return len(self.files)
+
+    def named_inputs(self) -> list[tuple[str, Path]]:
+        return [(each.id, each.scan) for each in self.files]
+
+    def output_names(self, method: str, dataset: Any) -> OutputNames:
+        return [*((str(each.result), each.scan) for each in self.files), *map(str, self.notes)]
 
     def load(self, index: int) -> tuple[str, np.ndarray, Path]:
         name, scan, result = self.files[index]

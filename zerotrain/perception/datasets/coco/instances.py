@@ -15,7 +15,7 @@ from zerotrain.perception.datasets.coco.parsing import check_present, parse_inst
 logger = logging.getLogger(__name__)
 
 # Raise it when parsing gives another result, or the packed file gets another layout.
-_CACHE_VERSION = 2
+_CACHE_VERSION = 3
 
 
 def map_instances(

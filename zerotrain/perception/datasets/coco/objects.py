@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zerotrain.errors import require
+from zerotrain.perception.datasets.coco.runs import read_counts, trace, union
+from zerotrain.perception.limits import MAX_COORDINATE, MAX_OUTLINE, MAX_PIXELS
 
 MIN_MASK_POINTS = 3
 MIN_OUTLINE_POINTS = 4
-# pycocotools walks a polygon's edges pixel by pixel, so a wild coordinate would exhaust the memory.
-MAX_COORDINATE = 1e5
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,10 +78,24 @@ def signed_area(polygon: np.ndarray) -> float:
     return float(x[:-1] @ y[1:] - y[:-1] @ x[1:]) / 2
 
 
+def clip(polygon: np.ndarray, width: int, height: int) -> np.ndarray:
+    """The part of a polygon that lies on the canvas (Sutherland-Hodgman). It may have no points."""
+    for axis, sign, limit in ((0, 1, 0), (0, -1, width), (1, 1, 0), (1, -1, height)):
+        depth = sign * (polygon[:, axis] - limit)
+        inside = depth >= 0
+        if inside.all():
+            continue
+        crosses = inside != np.roll(inside, -1)
+        share = depth / np.where(crosses, depth - np.roll(depth, -1), 1)
+        crossings = polygon + share[:, None] * (np.roll(polygon, -1, axis=0) - polygon)
+        polygon = np.stack([polygon, crossings], axis=1)[np.stack([inside, crosses], axis=1)]
+    return polygon
+
+
 def pack_polygons(entry: dict[str, Any]) -> dict[str, Any]:
     """A JSON hook that makes arrays of polygons as they are read. As Python floats, COCO's would take gigabytes."""
     if isinstance(entry.get("segmentation"), list):
-        with suppress(TypeError, ValueError):  # `parse_object` reports these, and can say where.
+        with suppress(TypeError, ValueError, OverflowError):  # `parse_object` reports these, and can say where.
             arrays = [np.array(numbers, dtype=np.float64) for numbers in entry["segmentation"]]
             entry["segmentation"] = [array for array in arrays if array.size]
     return entry
@@ -100,15 +113,19 @@ def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: 
     mask: dict[str, Any] | list[np.ndarray]
     runs = [segmentation] if isinstance(segmentation, dict) else segmentation
     if all(isinstance(part, dict) for part in runs):
-        pixels = np.maximum.reduce([_decode(part, height, width) for part in runs])
-        if not pixels.any():
+        given = [read_counts(part, height, width) for part in runs]
+        counts = union(given, height * width)
+        if len(counts) == 1:
             left_out["empty segmentations"] += 1
             return None
-        counts = runs[0]["counts"] if len(runs) == 1 else _encode(pixels)
-        mask, parts = {"size": [height, width], "counts": counts}, _trace(pixels)
+        # The compressed form takes less room in the cache.
+        is_kept = isinstance(runs[0]["counts"], str) and np.array_equal(given[0], counts)
+        mask = {"size": [height, width], "counts": runs[0]["counts"] if is_kept else counts.tolist()}
+        parts = [] if crowd else trace(counts, height, width)
     else:
         parts = [_polygon(numbers) for numbers in segmentation]
         mask = [part for part in parts if len(part) >= MIN_MASK_POINTS]
+        _check_outline(mask)
 
     outlines = []
     if crowd:
@@ -123,39 +140,26 @@ def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: 
                 outlines.append(part)
     if not mask:
         return None
-    return CocoObject(
-        int(annotation["category_id"]), bool(crowd), None if area is None else float(area), mask, outlines
-    )
+    return CocoObject(int(annotation["category_id"]), bool(crowd), _area(area), mask, outlines)
+
+
+def _area(given: Any) -> float | None:
+    """None has it measured. COCO's scoring would silently ignore an object whose area is negative or vast."""
+    return float(given) if given is not None and 0 <= float(given) <= MAX_PIXELS else None
 
 
 def _polygon(numbers: Any) -> np.ndarray:
     values = np.asarray(numbers, dtype=np.float64)
     if values.ndim != 1 or len(values) % 2 or not (np.abs(values) < MAX_COORDINATE).all():
-        raise ValueError("a segmentation must be a list of polygons, each a list of pixels x1, y1, x2, y2, ...")
+        raise ValueError(
+            "a segmentation must be a list of polygons, each a list of pixels x1, y1, x2, y2, ... within the limit of "
+            f"{MAX_COORDINATE:,}"
+        )
     return values.reshape(-1, 2)
 
 
-def _decode(rle: dict[str, Any], height: int, width: int) -> np.ndarray:
-    masks = require("pycocotools.mask", "coco")
-    size, counts = rle["size"], rle["counts"]
-    if size != [height, width]:
-        raise ValueError(f"its RLE has size {size}, but the image's [height, width] is {[height, width]}")
-    # pycocotools leaves the rest of a mask uninitialised when the runs end early.
-    if isinstance(counts, str):
-        pixels = masks.decode(rle)
-        if _encode(pixels) == counts:
-            return pixels
-    elif sum(counts) == height * width and all(count >= 0 and count % 1 == 0 for count in counts):
-        return masks.decode(masks.frPyObjects(rle, height, width))
-    raise ValueError(f"its RLE counts do not cover the image's {height} x {width} pixels")
-
-
-def _encode(pixels: np.ndarray) -> str:
-    return require("pycocotools.mask", "coco").encode(np.asfortranarray(pixels))["counts"].decode()
-
-
-def _trace(pixels: np.ndarray) -> list[np.ndarray]:
-    """The outer border of each part of a mask, through the centres of its pixels."""
-    cv2 = require("cv2", "coco")
-    borders, _ = cv2.findContours(np.ascontiguousarray(pixels), cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
-    return [border[:, 0] + 0.5 for border in borders]
+def _check_outline(polygons: Sequence[np.ndarray]) -> None:
+    """pycocotools walks each edge pixel by pixel, along its longer axis."""
+    length = sum((np.abs(part - part[np.arange(-1, len(part) - 1)]).max(axis=1) + 1).sum() for part in polygons)
+    if length > MAX_OUTLINE:
+        raise ValueError(f"its polygons are {length:,.0f} pixels long, and the limit is {MAX_OUTLINE:,}")

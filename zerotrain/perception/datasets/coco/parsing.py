@@ -1,6 +1,5 @@
 """Reads and checks a COCO instances file."""
 
-import json
 import os
 import unicodedata
 from collections import Counter
@@ -12,14 +11,19 @@ from typing import Any
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.coco.objects import CocoImage, pack_polygons, parse_object
-from zerotrain.perception.datasets.coco.pictures import find_picture, upright_size
+from zerotrain.perception.datasets.coco.pictures import find_picture, picture_path, upright_size
+from zerotrain.perception.datasets.picture_files import SIZE_LIMIT, is_too_large
+from zerotrain.perception.limits import COCO_FILE, MAX_CATEGORIES, MAX_CATEGORY_NAME, MAX_OBJECTS_IN_PICTURE
 from zerotrain.phrases import some
+from zerotrain.untrusted import read_json
 
 LAYOUT = (
     "The data root should hold annotations/instances_train2017.json, annotations/instances_val2017.json, train2017/ "
     "and val2017/, as downloaded from cocodataset.org. Name it with --data-root; for another layout, also set the "
     "data set's `annotations` and `images`."
 )
+# Some tools make an id from a UUID.
+_LARGEST_ID = 2**128
 
 
 def parse_instances(
@@ -47,6 +51,8 @@ def parse_instances(
                 left_out["annotations of unlisted images"] += 1
             elif (image := images.get(image_id)) and (item := parse_object(entry, image.height, image.width, left_out)):
                 image.objects.append(item)
+                if len(image.objects) > MAX_OBJECTS_IN_PICTURE:
+                    raise ValueError(f"its image has more than {MAX_OBJECTS_IN_PICTURE:,} objects, which is the limit")
 
     summary = _summary(list(images.values()), left_out)
     if left_out and not any(image.objects for image in images.values()) and image_ids is None:
@@ -70,7 +76,7 @@ def reading(path: Path) -> Iterator[None]:
 def _read_json(file: Path) -> dict[str, list[Any]]:
     try:
         with reading(file):
-            content = json.loads(file.read_bytes(), object_hook=pack_polygons)
+            content = read_json(file, COCO_FILE, object_hook=pack_polygons)
     except ValueError as error:
         raise InputError(f"{file} is not whole, valid JSON ({error}). Download or export it again.") from None
     # The files of COCO's test sets have no annotations.
@@ -85,7 +91,7 @@ def _read_json(file: Path) -> dict[str, list[Any]]:
 def _blame(file: Path, section: str, position: int) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{file}, {section}[{position}]: {reason}. Correct or remove that entry.") from None
 
@@ -94,23 +100,34 @@ def _integer(entry: dict[str, Any], key: str) -> int:
     value = entry[key]
     if not isinstance(value, int | float) or value % 1:
         raise ValueError(f"its {key} must be a whole number, not {value!r}")
+    if abs(value) > _LARGEST_ID:
+        raise ValueError(f"its {key} has more than 128 bits, which is the limit")
     return int(value)
 
 
 def _parse_categories(file: Path, entries: list[Any]) -> dict[int, str]:
     """Of the categories that share a name, one keeps it, and the others are called `name (id N)`."""
+    if len(entries) > MAX_CATEGORIES:
+        raise InputError(f"{file} has {len(entries):,} categories, and the limit is {MAX_CATEGORIES:,}.")
     names, has_parent = dict[int, str](), {}
     for position, entry in enumerate(entries):
         with _blame(file, "categories", position):
             category = _integer(entry, "id")
-            # Classes are matched by name, so two spellings that look the same must be the same.
-            name = unicodedata.normalize("NFC", str(entry.get("name") or category)).strip()
+            name = _category_name(str(entry.get("name") or category))
             if names.setdefault(category, name) != name:
                 raise ValueError(f"the earlier category {names[category]!r} has the same id, {category}")
             has_parent[category] = entry.get("supercategory") not in (None, "", "none")
     # Roboflow lists a parent with no objects first, often under the name of one of its children.
     keepers = {names[category]: category for category in sorted(names, key=lambda key: (has_parent[key], key))}
     return {key: name if keepers[name] == key else f"{name} (id {key})" for key, name in sorted(names.items())}
+
+
+def _category_name(given: str) -> str:
+    # Encoding also refuses the half characters that JSON can spell, and that no log or result file could hold.
+    if len(given.encode()) > MAX_CATEGORY_NAME:
+        raise ValueError(f"its name has more than {MAX_CATEGORY_NAME:,} bytes, which is the limit")
+    # Classes are matched by name, so two spellings that look the same must be the same.
+    return unicodedata.normalize("NFC", given).strip()
 
 
 def _parse_images(file: Path, entries: list[Any]) -> dict[int, CocoImage]:
@@ -126,13 +143,15 @@ def _parse_images(file: Path, entries: list[Any]) -> dict[int, CocoImage]:
                 raise ValueError(f"an earlier image has the same id, {image_id}")
             if known and min(height, width) < 1:
                 raise ValueError(f"its size is {width} x {height}")
+            if is_too_large(width, height):
+                raise ValueError(f"its size is {width} x {height}, and {SIZE_LIMIT}")
             # Labelling tools on Windows write backslashes.
             images[image_id] = CocoImage(image_id, str(entry["file_name"]).replace("\\", "/"), height, width, [])
     return images
 
 
 def _measured(folder: Path, image: CocoImage) -> CocoImage:
-    width, height = upright_size(find_picture(folder, image.file_name) or folder / image.file_name)
+    width, height = upright_size(picture_path(folder, image))
     return replace(image, height=height, width=width)
 
 
@@ -146,8 +165,9 @@ def check_present(file: Path, folder: Path, names: Iterable[str]) -> None:
     found = {name: find_picture(folder, name) for name in names if name not in listed}
     if missing := [name for name, path in found.items() if path is None]:
         raise InputError(
-            f"{folder} lacks {len(missing)} of the images that {file} lists: {some(missing, 3)}. Unpack the download "
-            "again, take them off the list, or set the data set's `images` to the folder that holds them."
+            f"{folder} lacks {len(missing)} of the images that {file} lists: {some(missing, 3)}. No picture "
+            "outside that folder is read. Unpack the download again, take them off the list, or set the data set's "
+            "`images` to the folder that holds them."
         )
     if shortened := {name: path for name, path in found.items() if path != folder / name}:
         owners: dict[Path | None, str] = {folder / name: name for name in names if name not in shortened}

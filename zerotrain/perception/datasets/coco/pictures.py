@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -12,24 +11,36 @@ from PIL import ExifTags, Image, ImageOps
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.coco.objects import CocoImage
+from zerotrain.perception.datasets.picture_files import open_picture
+from zerotrain.untrusted import inside
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 _QUARTER_TURNS = (5, 6, 7, 8)
+_MOST_ENDS = 64
 
 
 def find_picture(folder: Path, name: str) -> Path | None:
     """The file that a `file_name` means. Of a server's path or address, the longest end that is in `folder` counts."""
     for spelling in dict.fromkeys([name, unquote(name).replace("\\", "/"), unquote(name.partition("?")[0])]):
         # A server may name the file in the query, as in /local-files/?d=a.png.
-        for start in (0, *(mark.end() for mark in re.finditer(r"/|[?&]\w+=", spelling))):
-            if os.path.isfile(path := folder / spelling[start:]):  # noqa: PTH113 (`is_file` raises for a long address)
-                return path
+        starts = [mark.end() for mark in re.finditer(r"/|[?&]\w+=", spelling)]
+        for start in (0, *starts[-_MOST_ENDS:]):
+            # A longer end may leave the folder where a shorter one does not.
+            with suppress(InputError):
+                path = inside(folder, spelling[start:], "An annotation")
+                if os.path.isfile(path):  # noqa: PTH113 (`is_file` raises for a long address)
+                    return path
     return None
+
+
+def picture_path(folder: Path, image: CocoImage) -> Path:
+    """Where the image's picture is, or should be."""
+    return find_picture(folder, image.file_name) or inside(folder, image.file_name, f"The image {image.id}")
 
 
 def upright_size(path: Path) -> tuple[int, int]:
     """The width and height that a viewer shows."""
-    with _opened(path) as stored:
+    with open_picture(path) as stored:
         turned = stored.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         # Pillow itself turns a TIFF.
         return (stored.height, stored.width) if turned and stored.format != "TIFF" else stored.size
@@ -37,26 +48,21 @@ def upright_size(path: Path) -> tuple[int, int]:
 
 def read_picture(folder: Path, image: CocoImage) -> Image.Image:
     """The picture in RGB. Its EXIF rotation is applied, unless only the stored pixels have the annotated size."""
-    path, size = find_picture(folder, image.file_name) or folder / image.file_name, (image.width, image.height)
-    with _opened(path) as stored:
-        upright = ImageOps.exif_transpose(stored)
-        picture = _to_rgb(upright if upright.size == size else stored)
-    if picture.size != size:
-        raise InputError(
-            f"{path} is {picture.width} x {picture.height}, but its annotations are for {image.width} x "
-            f"{image.height}. Use the original image, or scale the annotations with it."
-        )
-    return picture
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as stored:
-            yield stored
-    # Pillow raises SyntaxError for some damaged files.
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {path}: {error}. Replace it with a whole copy.") from None
+    path = picture_path(folder, image)
+    size = (image.width, image.height)
+    with open_picture(path) as stored:
+        found = stored.size
+        # A picture that no turn can make fit is not decoded.
+        if sorted(found) == sorted(size):
+            upright = ImageOps.exif_transpose(stored)
+            picture = upright if upright.size == size else stored
+            found = picture.size
+            if found == size:
+                return _to_rgb(picture)
+    raise InputError(
+        f"{path} is {found[0]} x {found[1]}, but its annotations are for {image.width} x {image.height}. "
+        "Use the original image, or scale the annotations with it."
+    )
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:

@@ -9,12 +9,15 @@ import torch
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.labels import Objects
 from zerotrain.perception.datasets.kitti.text import read_lines
+from zerotrain.perception.limits import CALIBRATION, MAX_NUMBER
 from zerotrain.perception.ops.boxes import box_corners
 
 USUAL_IMAGE_SIZE = (1242, 375)
 _MATRICES = {"P2": (3, 4), "R0_rect": (3, 3), "Tr_velo_to_cam": (3, 4)}
 _LAYOUT = "KITTI's calibration: the lines 'P2:' and 'Tr_velo_to_cam:' with 12 numbers each, and 'R0_rect:' with 9"
 _IN_TRACKING_SET = {"R_rect": "R0_rect", "Tr_velo_cam": "Tr_velo_to_cam"}
+# A matrix may turn millimetres into metres. One that shrinks much more has lost a direction.
+_LEAST_SCALE = 1e-4
 _NEAREST_DEPTH = 0.1
 _USUAL_AXES = np.array([[0.0, -1, 0], [0, 0, -1], [1, 0, 0]])
 # About 2 degrees. KITTI's own lidar is about 1 degree off these axes, which the published recipes disregard.
@@ -91,7 +94,7 @@ def image_areas(image_boxes: np.ndarray) -> np.ndarray:
 def read_camera(path: Path, image_size: tuple[int, int], bounds_labels: bool = True, may_turn: bool = True) -> Camera:
     """Read a calibration file."""
     matrices = {}
-    for line in read_lines(path, _LAYOUT):
+    for line in read_lines(path, _LAYOUT, CALIBRATION):
         name = line.fields[0].removesuffix(":")
         name = _IN_TRACKING_SET.get(name, name)
         if name in _MATRICES:
@@ -101,9 +104,11 @@ def read_camera(path: Path, image_size: tuple[int, int], bounds_labels: bool = T
     for name in _MATRICES:
         if name not in matrices:
             raise InputError(f"{path} has no line for {name}. Expected {_LAYOUT}.")
-        if np.linalg.det(matrices[name]) == 0:
+        if np.linalg.norm(matrices[name][:3, :3], -2) < _LEAST_SCALE:
             raise InputError(f"{path}: {name} cannot be inverted. Expected {_LAYOUT}.")
     from_lidar = matrices["R0_rect"] @ matrices["Tr_velo_to_cam"]
+    if np.abs(from_lidar).max() > MAX_NUMBER or np.linalg.norm(from_lidar[:3, :3], -2) < _LEAST_SCALE:
+        raise InputError(f"{path}: R0_rect and Tr_velo_to_cam do not place a camera. Expected {_LAYOUT}.")
     turn = _USUAL_AXES.T @ from_lidar[:3, :3]
     if not may_turn or np.abs(turn - np.eye(3)).max() < _NEARLY_USUAL:
         return Camera(from_lidar, matrices["P2"][:3], image_size, None, bounds_labels)
@@ -114,9 +119,9 @@ def read_camera(path: Path, image_size: tuple[int, int], bounds_labels: bool = T
 def read_road(path: Path, camera: Camera) -> np.ndarray:
     """Read a file of planes/, as (a, b, c) such that the road is at z = a x + b y + c in the lidar's frame."""
     layout = "a header, then a last line with the 4 coefficients of the road's plane"
-    lines = read_lines(path, layout)
+    lines = list(read_lines(path, layout, CALIBRATION))
     plane = np.array(lines[-1].numbers(0, [4])) @ camera.from_lidar if lines else np.zeros(4)
-    if plane[2] == 0:
+    if np.abs(plane).max() >= MAX_NUMBER * abs(plane[2]):
         raise InputError(f"{path} holds no road plane. Expected {layout}. Mend the file or remove it.")
     return -plane[[0, 1, 3]] / plane[2]
 

@@ -1,15 +1,19 @@
 """KITTI's label and result files, which describe objects as the left colour camera sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from zerotrain.perception.datasets.kitti.text import read_lines
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.kitti.text import Line, read_lines
+from zerotrain.perception.limits import BOX_FILE, MAX_DETECTIONS, MAX_LABELS, MAX_TYPE_NAME
 
 DONT_CARE = "DontCare"
 TYPES = ("Car", "Pedestrian", "Cyclist", "Van", "Truck", "Person_sitting", "Tram", "Misc", DONT_CARE)
+# In metres. A smaller side may round to 0, whose logarithm is a box's target.
+SMALLEST_SIDE = 1e-9
 _SPELLING = {name.lower(): name for name in TYPES}
 _FIELDS = "type, truncation, occlusion, alpha, 2D box (4), height, width, length, x, y, z, rotation"
 
@@ -36,7 +40,7 @@ class Objects:
     def __len__(self) -> int:
         return len(self.names)
 
-    def __getitem__(self, rows: np.ndarray) -> "Objects":
+    def __getitem__(self, rows: np.ndarray | slice) -> "Objects":
         return Objects(self.names[rows], self.values[rows])
 
     @property
@@ -95,14 +99,25 @@ def places_in(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     return np.array([places.get(name.lower(), -1) for name in names.tolist()], dtype=np.int64)
 
 
+def object_lines(path: Path, layout: str, scored: bool) -> Iterator[Line]:
+    """The lines of a label file, or with `scored` of a result file, of which each describes an object."""
+    most = MAX_DETECTIONS if scored else MAX_LABELS
+    for count, line in enumerate(read_lines(path, layout, BOX_FILE), start=1):
+        if count > most:
+            raise InputError(f"{path} has more than {most:,} objects, which is the limit for one frame.")
+        if max(map(len, line.fields)) > MAX_TYPE_NAME:
+            raise line.error(f"a field is past the limit of {MAX_TYPE_NAME} characters")
+        yield line
+
+
 def read_objects(path: Path, scored: bool = False) -> Objects:
     """Read a label file, or with `scored` a result file, in which the score may not be left out."""
     layout = f"{'16' if scored else '15'} fields per object, between spaces: {_FIELDS}{', score' if scored else ''}"
     names, rows = [], []
-    for line in read_lines(path, layout):
+    for line in object_lines(path, layout, scored):
         values = line.numbers(start=1, counts=[15] if scored else [14, 15])
         names.append(_SPELLING.get(line.fields[0].lower(), line.fields[0]))
-        if not scored and names[-1] != DONT_CARE and min(values[7:10]) <= 0:
+        if not scored and names[-1] != DONT_CARE and min(values[7:10]) < SMALLEST_SIDE:
             raise line.error("a height, width or length is not positive")
         rows.append(values if scored else [*values[:14], 0.0])
     return Objects.of(names, rows)

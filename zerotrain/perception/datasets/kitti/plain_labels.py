@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from zerotrain.perception.datasets.kitti.labels import Objects, write_results
-from zerotrain.perception.datasets.kitti.text import read_lines
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets.kitti.labels import SMALLEST_SIDE, Objects, object_lines, write_results
+from zerotrain.perception.sample_files import sample_file
 
 _FIELDS = "x, y and z of the centre, length, width, height, heading in radians, class"
 # Tools count headings from -pi or from 0, and some add a turn.
@@ -17,11 +18,11 @@ def read_boxes(path: Path, scored: bool = False) -> Objects:
     """Read a label file, or with `scored` a result file, in which the score may not be left out."""
     layout = f"{'9' if scored else '8'} fields per object, between spaces: {_FIELDS}{', score' if scored else ''}"
     names, rows = [], []
-    for line in read_lines(path, layout):
+    for line in object_lines(path, layout, scored):
         if len(line.fields) not in ((9,) if scored else (8, 9)):
             raise line.error(f"it has {len(line.fields)} fields")
         values = [line.number_in(field) for field in line.fields[:7] + line.fields[8:]]
-        if not scored and min(values[3:6]) <= 0:
+        if not scored and min(values[3:6]) < SMALLEST_SIDE:
             raise line.error("a length, width or height is not positive")
         if abs(values[6]) > _LARGEST_HEADING:
             raise line.error(f"the heading {line.fields[6]} seems to be in degrees")
@@ -42,5 +43,10 @@ def write_boxes(objects: Objects, path: Path) -> None:
 
 def write_frame(objects: Objects, folder: Path, frame_id: str, has_camera: bool) -> None:
     """Write a frame's results in KITTI's format, or in this one if it has no camera."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (write_results if has_camera else write_boxes)(objects, folder / f"{frame_id}.txt")
+    for name in set(objects.names.tolist()):
+        # KITTI's lines begin with the class, and one that begins with # is a comment.
+        if name.split() != [name] or (has_camera and name.startswith("#")):
+            raise InputError(f"The class {name!r} cannot stand in a line of a result file. Rename it to a plain word.")
+    path = folder / sample_file(frame_id, ".txt")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (write_results if has_camera else write_boxes)(objects, path)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.camera import USUAL_IMAGE_SIZE, Camera, read_camera
+from zerotrain.perception.datasets.picture_files import open_picture
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +38,8 @@ def read_cameras(
 
 
 def _size_of(path: Path) -> tuple[int, int]:
-    try:
-        with Image.open(path) as image:
-            return image.size
-    except OSError:
-        raise InputError(f"Cannot read the size of {path}. Expected a PNG or JPEG image: copy it again.") from None
+    with open_picture(path) as image:
+        return image.size
 
 
 def _check_size(camera: Camera, calibration: Path, picture: Path | None, assumed: bool) -> None:

@@ -10,6 +10,9 @@ from zerotrain.perception.datasets.kitti.camera import Camera
 from zerotrain.perception.datasets.kitti.labels import Objects
 from zerotrain.perception.ops.boxes import Detections, points_in_boxes
 
+# Testing a point against a box takes about 50 bytes, and the answer takes one.
+_PAIRS_AT_ONCE = 2**21
+
 
 @dataclass
 class Frame:
@@ -43,4 +46,6 @@ class Scene:
 
     def points_in(self, boxes: np.ndarray) -> np.ndarray:
         """A mask (points, boxes)."""
-        return points_in_boxes(torch.from_numpy(self.points), torch.from_numpy(boxes)).numpy()
+        points = torch.from_numpy(self.points)
+        groups = torch.from_numpy(boxes).split(max(_PAIRS_AT_ONCE // max(len(points), 1), 1))
+        return torch.cat([points_in_boxes(points, group) for group in groups], dim=1).numpy()

@@ -1,12 +1,13 @@
 """Which frames belong to a split."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.clouds import SUFFIXES, files_by_name
 from zerotrain.perception.datasets.kitti.text import read_lines
+from zerotrain.perception.limits import FRAME_LIST
 
 logger = logging.getLogger(__name__)
 
@@ -54,8 +55,8 @@ def scans_of_split(
     return paths
 
 
-def read_listing(path: Path) -> list[str]:
-    return [" ".join(line.fields) for line in read_lines(path, _LAYOUT)]
+def read_listing(path: Path) -> Iterator[str]:
+    return (" ".join(line.fields) for line in read_lines(path, _LAYOUT, FRAME_LIST))
 
 
 def by_any_name(files: Mapping[str, Path]) -> Callable[[str], Path | None]:

@@ -1,11 +1,14 @@
 """What KITTI's text files have in common: lines of fields between white space."""
 
+import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from zerotrain.errors import InputError
+from zerotrain.perception.limits import MAX_LINE, MAX_NUMBER
+from zerotrain.untrusted import Limit, read_bytes
 
 
 @dataclass
@@ -31,16 +34,21 @@ class Line:
             raise self.error(f"{field!r} is not a number") from None
         if not math.isfinite(value):
             raise self.error(f"{field!r} is not finite")
+        if abs(value) > MAX_NUMBER:
+            raise self.error(f"{field!r} is past the limit of {MAX_NUMBER:g}")
         return value
 
 
-def read_lines(path: Path, layout: str) -> list[Line]:
+def read_lines(path: Path, layout: str, limit: Limit) -> Iterator[Line]:
     """The lines that are neither blank nor a comment. `layout` says in error messages what the file should hold."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        for number, text in enumerate(io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), "utf-8-sig"), start=1):
+            if text.isspace() or text.lstrip().startswith("#"):
+                continue
+            if len(text) > MAX_LINE:
+                raise Line(path, number, [], layout).error(f"it is past the limit of {MAX_LINE:,} characters")
+            yield Line(path, number, text.split(), layout)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Expected a file with {layout}.") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8, with {layout}.") from None
-    lines = (Line(path, number, line.split(), layout) for number, line in enumerate(text.splitlines(), start=1))
-    return [line for line in lines if line.fields and not line.fields[0].startswith("#")]

@@ -68,6 +68,10 @@ class MalformedRecordError(Exception):
     """A payload with a sound checksum does not hold what it should. The message says what is wrong."""
 
 
+class PastLimitError(Exception):
+    """A record holds more than is read. The message says of what."""
+
+
 def parse(name: str, payload: bytes) -> Any:
     """The payload as the message of that name."""
     decode_error = require("google.protobuf.message", "waymo").DecodeError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.waymo.decode import decode_example, decode_scenario
-from zerotrain.perception.datasets.waymo.messages import MalformedRecordError
+from zerotrain.perception.datasets.waymo.messages import MalformedRecordError, PastLimitError
 from zerotrain.perception.datasets.waymo.scene import Scene
 from zerotrain.perception.datasets.waymo.tfrecord import RecordIndex, read_record
 
@@ -44,6 +44,8 @@ class WaymoScenes:
         path, offset = self.index[index]
         try:
             return DECODERS[self.records](read_record(path, offset))
+        except PastLimitError as error:
+            raise InputError(f"{path}: the record at offset {offset} has {error}.") from None
         except MalformedRecordError as error:
             other = next(kind for kind in DECODERS if kind != self.records)
             raise InputError(

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError, require
+from zerotrain.perception.limits import WAYMO_RECORD
 
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")
@@ -73,6 +74,9 @@ class RecordIndex:
 @contextmanager
 def _opened(path: Path) -> Iterator[BinaryIO]:
     try:
+        # Opening a pipe would wait for a writer.
+        if path.is_fifo():
+            raise InputError(f"{path} is a pipe, which allows no random access. Save the shard as a file.")
         with path.open("rb") as file:
             yield file
     except OSError as error:
@@ -93,6 +97,7 @@ def _read_length(file: BinaryIO, path: Path, offset: int) -> int:
     missing = offset + HEADER.size + length + FOOTER.size - os.fstat(file.fileno()).st_size
     if missing > 0:
         raise _damaged(path, offset, f"is cut short by {missing} bytes")
+    WAYMO_RECORD.check(length, f"{path}: the record at offset {offset}")
     return length
 
 

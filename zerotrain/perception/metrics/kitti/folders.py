@@ -9,6 +9,7 @@ from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.labels import DONT_CARE, TYPES, Objects, read_objects
 from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
 from zerotrain.perception.datasets.kitti.splits import by_any_name, read_listing
+from zerotrain.perception.limits import MAX_SCORED_CLASSES
 from zerotrain.perception.metrics.kitti.protocol import MIN_IOU, average_precisions
 from zerotrain.phrases import some
 
@@ -57,6 +58,11 @@ def score_folders(
         classes.setdefault(name.lower(), name)
     if not classes:
         raise InputError(f"No file of {label_dir} or {result_dir} holds an object, so there is nothing to score.")
+    if len(classes) > MAX_SCORED_CLASSES:
+        raise InputError(
+            f"The files of {label_dir} and {result_dir} name {len(classes):,} classes, and the limit is "
+            f"{MAX_SCORED_CLASSES}. Check that the class is in the right column."
+        )
     return average_precisions(frames, list(classes.values()), min_iou, has_camera)
 
 

@@ -1,7 +1,7 @@
 """The benchmark's rules: which objects count, how they overlap, and where precision is sampled."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.camera import image_areas
 from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, places_in
-from zerotrain.perception.metrics.kitti.matching import COUNTS, IGNORED, OTHER, count_hits, matched_scores
+from zerotrain.perception.metrics.kitti.matching import COUNTS, IGNORED, OTHER, Pairs, count_hits, matched_scores
 from zerotrain.perception.ops.box_overlap import bev_iou, iou_3d
 
 logger = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ _LOOKALIKES = {"car": ["Van"], "pedestrian": ["Person_sitting"]}
 _DIFFICULTIES = {"easy": Difficulty(40, 0, 0.15), "moderate": Difficulty(25, 1, 0.3), "hard": Difficulty(25, 2, 0.5)}
 _ALL = Difficulty(-np.inf, np.inf, np.inf)
 _RECALL_STEPS = 40
+_PAIRS_AT_ONCE = 2**18
 
 
 def average_precisions(
@@ -42,10 +43,8 @@ def average_precisions(
     rest on the image. Where that cannot rate every label, there is the level `all`, at which each one counts.
     """
     labels, detections = (_joined(side) for side in zip(*frames, strict=True))
-    sizes = [(len(truth), len(found), len(truth) * len(found)) for truth, found in frames]
-    starts = np.cumsum([(0, 0, 0), *sizes], axis=0)
     views = {"3d": _volume_iou, "bev": _ground_iou} | ({"2d": _image_iou} if has_camera else {})
-    overlaps = {view: np.concatenate([iou(*frame).ravel() for frame in frames]) for view, iou in views.items()}
+    overlaps = {view: _overlapping(frames, iou) for view, iou in views.items()}
     covered = np.concatenate([_share_in_dont_care(*frame) for frame in frames])
 
     scores = {}
@@ -57,11 +56,11 @@ def average_precisions(
         levels = _levels(own, name) if has_camera else {"all": _ALL}
         roles = {level: _roles(labels, detections, name, limits) for level, limits in levels.items()}
         for view, overlap in overlaps.items():
-            close = np.where(overlap > least, overlap, 0.0)
+            close = overlap.above(least)
             # DontCare regions have no 3D extent.
             excused = (covered > least) & (view == "2d")
             for level in _DIFFICULTIES if view == "2d" else levels:
-                precision, recall = _curve(starts, close, *roles[level], detections.scores, excused)
+                precision, recall = _curve(close, *roles[level], detections.scores, excused)
                 for kind, value in (("R40", precision[1:].mean()), ("R11", precision[::4].mean()), ("recall", recall)):
                     scores[f"{name}/{view}/{level}/{kind}"] = 100 * float(value)
     return scores
@@ -77,6 +76,30 @@ def least_overlaps(classes: Sequence[str], min_iou: Mapping[str, float]) -> dict
             )
     known = {name.lower(): least for name, least in [*MIN_IOU.items(), *min_iou.items()]}
     return {name: known.get(name.lower(), _OTHER_MIN_IOU) for name in classes}
+
+
+def _overlapping(frames: Sequence[tuple[Objects, Objects]], iou: Callable[[Objects, Objects], np.ndarray]) -> Pairs:
+    """Only the pairs that touch are kept, since all pairs would grow with the square of a frame's objects."""
+    counts = []
+    detections = []
+    overlaps = []
+    first = 0
+    for truth, found in frames:
+        for labels in _in_groups(truth, found):
+            overlap = iou(labels, found)
+            touch = overlap > 0
+            counts.append(touch.sum(axis=1))
+            detections.append(first + np.nonzero(touch)[1])
+            overlaps.append(overlap[touch])
+        first += len(found)
+    return Pairs(np.append(0, np.concatenate(counts).cumsum()), np.concatenate(detections), np.concatenate(overlaps))
+
+
+def _in_groups(labels: Objects, detections: Objects) -> Iterator[Objects]:
+    """As many labels at a time as can be compared with all the detections in little memory. There is always a group."""
+    step = max(_PAIRS_AT_ONCE // max(len(detections), 1), 1)
+    for start in range(0, max(len(labels), 1), step):
+        yield labels[start : start + step]
 
 
 def _levels(own: Objects, name: str) -> dict[str, Difficulty]:
@@ -102,23 +125,18 @@ def _within(labels: Objects, limits: Difficulty) -> np.ndarray:
 
 
 def _curve(
-    starts: np.ndarray,
-    close: np.ndarray,
-    label_roles: np.ndarray,
-    roles: np.ndarray,
-    scores: np.ndarray,
-    excused: np.ndarray,
+    close: Pairs, label_roles: np.ndarray, roles: np.ndarray, scores: np.ndarray, excused: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """The precision envelope at the 41 recall samples, and the highest recall."""
     total = int((label_roles == COUNTS).sum())
-    matched = matched_scores(starts, close, label_roles, roles, scores)
+    matched = matched_scores(close, label_roles, roles, scores)
     precision = np.zeros(_RECALL_STEPS + 1)
     for sample, threshold in enumerate(_thresholds(matched, total)):
         # A label takes an ignored detection only for want of another, which changes neither count.
         free = (roles == COUNTS) & (scores >= threshold)
-        hits = count_hits(starts, close, label_roles, free)
+        hits = count_hits(close, label_roles, free)
         precision[sample] = hits / max(hits + (free & ~excused).sum(), 1)
-    recall = count_hits(starts, close, label_roles, roles == COUNTS) / max(total, 1)
+    recall = count_hits(close, label_roles, roles == COUNTS) / max(total, 1)
     return np.maximum.accumulate(precision[::-1])[::-1], recall
 
 
@@ -162,8 +180,9 @@ def _image_iou(labels: Objects, detections: Objects) -> np.ndarray:
 
 
 def _share_in_dont_care(labels: Objects, detections: Objects) -> np.ndarray:
-    shared = _shared_pixels(labels.image_boxes[labels.names == DONT_CARE], detections.image_boxes)
-    return shared.max(axis=0, initial=0) / np.maximum(image_areas(detections.image_boxes), 1e-9)
+    groups = _in_groups(labels[labels.names == DONT_CARE], detections)
+    shared = [_shared_pixels(group.image_boxes, detections.image_boxes).max(axis=0, initial=0) for group in groups]
+    return np.max(shared, axis=0) / np.maximum(image_areas(detections.image_boxes), 1e-9)
 
 
 def _ground_iou(labels: Objects, detections: Objects) -> np.ndarray:
