@@ -1,0 +1,349 @@
+"""Damages valid files at random, and reads them. Each must give a sound value, or an error that names the file.
+
+For a longer run than the tests make: python -m tests.perception.datasets.fuzzing SECONDS [READER ...]
+"""
+
+import itertools
+import json
+import logging
+import os
+import random
+import re
+import resource
+import signal
+import struct
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import google_crc32c
+import numpy as np
+import torch
+
+from tests.perception.datasets import coco_files, lidar_files
+from tests.perception.datasets.test_nuscenes import TRAINVAL, write_download
+from tests.perception.datasets.waymo import records
+from zerotrain.errors import InputError
+from zerotrain.perception.datasets import nuscenes
+from zerotrain.perception.datasets.clouds import CloudReader
+from zerotrain.perception.datasets.coco import read_picture
+from zerotrain.perception.datasets.coco.parsing import parse_instances
+from zerotrain.perception.datasets.kitti.camera import read_camera, read_road
+from zerotrain.perception.datasets.kitti.labels import read_objects
+from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
+from zerotrain.perception.datasets.point_labels import ScanFiles
+from zerotrain.perception.datasets.semantickitti import SEMANTICKITTI
+from zerotrain.perception.datasets.waymo import WaymoScenes
+from zerotrain.perception.metrics.coco import MaskAP
+from zerotrain.perception.metrics.kitti.protocol import average_precisions
+from zerotrain.perception.ops.normals import scrambled_normals, surface_normals
+from zerotrain.recipes.e2ec.contours import make_targets
+from zerotrain.recipes.motion.views import make_sample
+
+NUMBERS = [0, -1, 1, 2, 3, 255, 60_000, 99_999, 2**31 - 1, 2**31, 2**32, 2**63, 10**30, 10**400, 0.5, 1e-30, 1e-320]
+NUMBERS += [1e7, 1e19, 3e38, -1e39, 1e300, float("inf"), float("nan")]
+WORDS = [*map(str, NUMBERS), "", "9" * 5000, "1_0", "0x10", "٣", "²", "\0", "#", "F", "U", "I", "V", "4,4", "(2,)f"]
+NAMES = ["", ".", "..", "../a", "/a", "a/b", "a\0", "\ud800", "x" * 300, "a/" * 3000, "$_$", "a\nb", "%00", "P" * 9]
+VALUES = [*NUMBERS, *NAMES, None, True, [], {}, [[]], [{}], [None], [1, 2], {"size": 1}]
+POINTS = lidar_files.points_in((10, 0, 0, 4, 2, 1.5, 0.3), count=24)
+BOX = np.array([[20, 0, -1, 4, 1.6, 1.5, 0.3]], np.float32)
+
+
+def damaged_bytes(content, rng):
+    content = bytearray(content)
+    for _ in range(rng.choice([1, 1, 2, 5])):
+        start = rng.randrange(len(content) + 1)
+        stop = start + rng.choice([1, 2, 4, 8, 40])
+        number = rng.choice([number for number in NUMBERS if isinstance(number, float)])
+        with np.errstate(over="ignore"):
+            patterns = [rng.randbytes(stop - start), np.float32(number).tobytes(), np.float64(number).tobytes()]
+        pattern = rng.choice([*patterns, b"\xff\xff\xff\x7f", bytes(4), bytes([rng.randrange(256)])])
+        match rng.randrange(8):
+            case 0:
+                del content[start:stop]
+            case 1:
+                content[start:start] = content[start:stop] * rng.choice([1, 2, 100])
+            case 2:
+                del content[start:]
+            case _:
+                content[start : start + len(pattern)] = pattern[: len(content) - start]
+    return bytes(content)
+
+
+def damaged_text(content, rng, head=None):
+    """It mostly replaces words, among the first `head` bytes if that is given."""
+    if rng.random() < 0.25:
+        return damaged_bytes(content, rng)
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        start, stop = rng.choice([word.span() for word in re.finditer(rb"[^\s(),']+", content[:head])])
+        content = content[:start] + rng.choice(WORDS).encode() + content[stop:]
+    return content
+
+
+def places(holder):
+    """Each list or dict within it, with each of its keys. Of a long list, only the first few count."""
+    for key in list(holder) if isinstance(holder, dict) else range(min(len(holder), 11)):
+        yield holder, key
+        if isinstance(holder[key], list | dict):
+            yield from places(holder[key])
+
+
+def damaged_json(content, rng):
+    if rng.random() < 0.1:
+        return damaged_text(content, rng)
+    top = [json.loads(content)]
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        holder, key = rng.choice(list(places(top)))
+        if isinstance(holder[key], str) and rng.random() < 0.4:
+            holder[key] = damaged_bytes(holder[key].encode(errors="replace"), rng).decode("latin-1")
+        elif holder is not top and rng.random() < 0.1:
+            del holder[key]
+        else:
+            holder[key] = json.loads(json.dumps(rng.choice(VALUES)))
+    return json.dumps(top[0]).encode()
+
+
+def assert_finite(*arrays):
+    assert all(np.isfinite(np.asarray(array)).all() for array in arrays)
+
+
+def scans(name, content, head=None):
+    def reader(folder):
+        def case(rng):
+            yield folder / name, damaged_text(content, rng, head) if rng.random() < 0.5 else damaged_bytes(content, rng)
+            CloudReader().check(folder / name)
+            points = CloudReader().read(folder / name)
+            assert points.shape[1] == 4
+            assert_finite(np.square(points))
+
+        return case
+
+    return reader
+
+
+def pcd(encoding):
+    content = lidar_files.pcd_bytes(POINTS, encoding)
+    return scans("a.pcd", content, None if encoding == "ascii" else content.index(b"DATA") + 10)
+
+
+def npy(folder):
+    return scans("a.npy", lidar_files.save_scan(POINTS, folder, "a", "npy").read_bytes(), 70)(folder)
+
+
+def point_labels(folder):
+    files = ScanFiles("a", folder / "a.bin", folder / "a.label")
+    valid = {files.scan: POINTS.tobytes(), files.labels: np.full(len(POINTS), 10, "<u4").tobytes()}
+
+    def case(rng):
+        for path, content in valid.items():
+            path.write_bytes(content)
+        path = rng.choice(list(valid))
+        yield path, damaged_bytes(valid[path], rng)
+        points, labels = SEMANTICKITTI.read(files)
+        assert len(points) == len(labels)
+        assert set(labels.tolist()) <= set(range(20))
+        assert_finite(np.square(points), scrambled_normals(points[:, :3]))
+        if rng.random() < 0.02:
+            assert_finite(surface_normals(points[:, :3]))
+
+    return case
+
+
+def labels(read, line):
+    def reader(folder):
+        def case(rng):
+            scored = rng.random() < 0.5
+            yield folder / "a.txt", damaged_text(2 * (line + (b" 0.9\n" if scored else b"\n")), rng)
+            objects = read(folder / "a.txt", scored)
+            assert_finite(np.square(objects.upright_boxes.astype(np.float32)))
+            assert_finite(list(average_precisions([(objects, objects)], ["Car"], None, read is read_objects).values()))
+
+        return case
+
+    return reader
+
+
+def calibration(folder):
+    lidar_files.rig_frame(folder, picture=None)
+    files = [folder / "calib" / "000000.txt", folder / "plane.txt"]
+    valid = {files[0]: files[0].read_bytes(), files[1]: b"# Plane\nWidth 4\nHeight 1\n0.01 -1 0.02 1.7\n"}
+    objects = read_objects(folder / "label_2" / "000000.txt")
+
+    def case(rng):
+        for path, content in valid.items():
+            path.write_bytes(content)
+        path = rng.choices(files, [3, 1])[0]
+        yield path, damaged_text(valid[path], rng)
+        camera = read_camera(files[0], (1920, 1200))
+        found = camera.objects(BOX, np.array(["Car"]), np.ones(1))
+        assert_finite(np.square(camera.lidar_boxes(objects)), np.square(camera.prepare(POINTS)), found.values)
+        if path == files[1]:
+            assert_finite(np.square(read_road(path, camera).astype(np.float32)))
+
+    return case
+
+
+def framed(payload):
+    def checked(data):
+        crc = google_crc32c.value(data)
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    return checked(struct.pack("<Q", len(payload))) + checked(payload)
+
+
+def waymo(kind):
+    def payload(rng):
+        def number(usual):
+            return rng.choice([1e7, 1e19, 3e38, -1e9, float("nan"), 0.5]) if rng.random() < 0.02 else usual
+
+        row = [number(value) for value in (1.0, 2.0, 3.0, 0.0, 0.1)] + [1]
+        tracks = [(1, [row] * 11), (2, [(5, 5, 0, 0, 0, 1)] * 11)]
+        lanes = [(7, 2, [(number(0), 0), (number(30), 1), (60, number(2))])]
+        if kind == "scenario":
+            return records.scenario("a", tracks, [0], lanes=lanes, lights=[(7, 4)])
+        features = records.example_features("a", tracks, [0], lanes, [(7, 4)])
+        if rng.random() < 0.5:
+            key = rng.choice(list(features))
+            shape = np.shape(features[key])
+            features[key] = rng.choice([b"a", [], np.full(shape, np.nan), np.full(shape, 1e30), np.full(shape, 2**62)])
+        return records.example(features)
+
+    def reader(folder):
+        def case(rng):
+            content = payload(rng)
+            if rng.random() < 0.6:
+                content = damaged_bytes(content, rng)
+            shard = damaged_bytes(framed(content), rng) if rng.random() < 0.1 else framed(content)
+            yield folder / "a.tfrecord", shard
+            scenes = WaymoScenes(folder / "a.tfrecord", records=kind, anywhere=True)
+            try:
+                for index in range(len(scenes)):
+                    sample = make_sample(scenes[index], 8, 8)
+                    assert_finite(*(np.square(values) for view in sample.views for values in view.values()))
+                    assert all(-(2**31) <= track < 2**31 for track in sample.track_ids)
+            finally:
+                # The next shard may have this one's size and time.
+                scenes.index.path.unlink()
+
+        return case
+
+    return reader
+
+
+def coco(folder):
+    file, pictures = coco_files.write_coco(folder)
+    valid = file.read_bytes()
+    metric = MaskAP()
+    square = torch.tensor(coco_files.box(4.0, 4, 24, 24)).view(1, 4, 2)
+    found = {"labels": torch.zeros(1, dtype=torch.long), "scores": torch.ones(1), "contours": square}
+
+    def case(rng):
+        yield file, damaged_json(valid, rng)
+        categories, images, summary = parse_instances(file, pictures, None)
+        " ".join([summary, *categories.values()]).encode()
+        for image in images:
+            read_picture(pictures, image)
+            outlines = [(0, part) for item in image.objects for part in item.outlines]
+            assert_finite(*make_targets(outlines, image.width, image.height).values())
+        truths = [image.to_json(categories) for image in images]
+        results = metric.process([found] * len(images), {"truth": truths})
+        assert_finite(list(metric.compute(results).values()))
+
+    return case
+
+
+def nuscenes_tables(folder):
+    write_download(folder)
+    (folder / TRAINVAL / "category.json").write_text(
+        json.dumps([{"index": 17, "name": "vehicle.car"}, {"index": 24, "name": "flat.driveable_surface"}])
+    )
+    valid = {path: path.read_bytes() for path in sorted((folder / TRAINVAL).iterdir())}
+    times = itertools.count()
+
+    def case(rng):
+        for path, content in valid.items():
+            path.write_bytes(content)
+        path = rng.choice(list(valid))
+        yield path, damaged_json(valid[path], rng)
+        # The index is cached by the tables' sizes and times.
+        os.utime(folder / TRAINVAL / "scene.json", (0, next(times)))
+        nuscenes.check_categories(folder / TRAINVAL)
+        for files in nuscenes.list_scans(folder, "val", TRAINVAL):
+            assert files.scan.resolve().is_relative_to(folder)
+            assert files.labels.resolve().is_relative_to(folder)
+            nuscenes.NUSCENES.read(files)
+        for scan in nuscenes.list_inputs(None, folder, "val", TRAINVAL)[0]:
+            assert (folder / scan.result).resolve().is_relative_to(folder / "lidarseg/val")
+            (folder / scan.result.name).touch()
+
+    return case
+
+
+READERS = {
+    "pcd_ascii": pcd("ascii"),
+    "pcd_binary": pcd("binary"),
+    "pcd_compressed": pcd("binary_compressed"),
+    "npy": npy,
+    "point_labels": point_labels,
+    "kitti_labels": labels(read_objects, b"Car 0 0 0.1 800 620 1100 760 1.5 1.6 4 0.5 1.7 20 -1.8"),
+    "plain_labels": labels(read_boxes, b"20 0.5 -0.9 4 1.6 1.5 0.3 Car"),
+    "calibration": calibration,
+    "scenario": waymo("scenario"),
+    "tf_example": waymo("tf_example"),
+    "coco": coco,
+    "nuscenes": nuscenes_tables,
+}
+# Their files name other files, so an error may rightly be about one of those.
+NAME_OTHERS = ("coco", "nuscenes")
+
+
+def outcome(name, case, seed, folder):
+    """It is "read" or "refused". Any other outcome raises."""
+    steps = case(random.Random(seed))
+    path, content = next(steps)
+    path.write_bytes(content)
+    try:
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            next(steps, None)
+    except InputError as error:
+        if str(folder if name in NAME_OTHERS else path) not in str(error):
+            raise
+        return "refused"
+    return "read"
+
+
+def _out_of_time(*_):
+    raise TimeoutError
+
+
+def main(seconds, names):
+    logging.disable()
+    resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
+    signal.signal(signal.SIGVTALRM, _out_of_time)
+    for name in names or READERS:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch).resolve()
+            os.environ["ZEROTRAIN_CACHE"] = str(folder / "cache")
+            case = READERS[name](folder)
+            counts = Counter()
+            start = time.monotonic()
+            while time.monotonic() < start + seconds:
+                seed = counts.total()
+                signal.setitimer(signal.ITIMER_VIRTUAL, 10)
+                try:
+                    found = outcome(name, case, seed, folder)
+                except Exception as error:
+                    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-" not in frame[0]]
+                    found = f"{type(error).__name__} at {Path(frames[-1].filename).name}:{frames[-1].lineno}"
+                    if found not in counts:
+                        print(f"{name}, seed {seed}: {found}: {str(error)[:150]!a}", flush=True)
+                counts[found] += 1
+            print(f"{name}: {counts.total():,} cases in {seconds:g} s: {dict(counts)}", flush=True)
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]), sys.argv[2:])
