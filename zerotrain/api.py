@@ -15,6 +15,7 @@ from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import Objective
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
+from zerotrain.opened import opened_files
 from zerotrain.runtime import surroundings
 from zerotrain.training import applying
 from zerotrain.training.start import TrainResult
@@ -71,6 +72,7 @@ def evaluate(
     exclude: Sequence[str] = (),
     results: str | Path | None = None,
     draw: str | Path | None = None,
+    overwrite: bool = False,
 ) -> dict[str, float]:
     """Return the scores on `data.val`, as `zerotrain eval` prints them. Under a launcher, all ranks call it alike.
 
@@ -83,19 +85,22 @@ def evaluate(
         exclude: Patterns of tensors or modules that are not loaded.
         results: A folder for the metric's result files.
         draw: A folder for the metric's pictures.
+        overwrite: Replace files there that were not written for this purpose.
 
     Raises:
-        InputError: The config or the weights cannot be used.
+        InputError: The config or the weights cannot be used, or a file is in the way.
 
     Example:
         scores = zerotrain.evaluate(config, "runs/first")
     """
-    checked = session.for_inference(_checked(config, {}))
+    with opened_files(with_code=True) as config_files:
+        checked = session.for_inference(_checked(config, {}))
     if checked.data.val is None:
         raise InputError("The config has no data.val to evaluate on.")
     wanted = Weights(Path(weights), best, ema, Choice(rename or {}, exclude))
     with session.inside_program(checked) as joined, for_a_program(checked.model):
-        return applying.evaluate(joined, wanted, Path(results) if results else None, Path(draw) if draw else None)
+        folders = Path(results) if results else None, Path(draw) if draw else None
+        return applying.evaluate(joined, wanted, *folders, overwrite, config_files)
 
 
 def predict(
@@ -109,6 +114,7 @@ def predict(
     rename: Mapping[str, str] | None = None,
     exclude: Sequence[str] = (),
     draw: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """Write results as `zerotrain predict` does, and return their folder. Under a launcher, all ranks call it alike.
 
@@ -122,18 +128,20 @@ def predict(
         rename: The beginnings of saved names, and what the model calls them.
         exclude: Patterns of tensors or modules that are not loaded.
         draw: Also draw the results, into `out / "pictures"`.
+        overwrite: Replace files there that were not written for this purpose.
 
     Raises:
-        InputError: The config, the weights or the inputs cannot be used.
+        InputError: The config, the weights or the inputs cannot be used, or a file is in the way.
 
     Example:
         folder = zerotrain.predict(config, "runs/first", unlabelled, "results")
         rows = torch.load(folder / "predictions.pt")
     """
     wanted = Weights(Path(weights), best, ema, Choice(rename or {}, exclude))
-    checked = session.for_inference(_checked(config, {}))
+    with opened_files(with_code=True) as config_files:
+        checked = session.for_inference(_checked(config, {}))
     with session.inside_program(checked) as joined, for_a_program(checked.model):
-        applying.predict(joined, wanted, inputs, Path(out), draw)
+        applying.predict(joined, wanted, inputs, Path(out), draw, overwrite, config_files)
     return Path(out)
 
 

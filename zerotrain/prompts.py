@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
+from zerotrain.outputs import file_name
 from zerotrain.text_files import open_text, text_files, text_name
 
 _MOST_BYTES = 2**20
+_CONTINUED = ".continued.txt"
 
 
 class Prompts:
     """Each file is one prompt. A batch has a list of `prompts`, and the model predicts a list of their new tokens."""
 
     def __init__(self, path: Path, encode: Callable[[str], Sequence[int]], decode: Callable[[list[int]], str]) -> None:
-        self.files = [file for file in text_files(path) if path.is_file() or not file.name.endswith(".continued.txt")]
+        self.files = [file for file in text_files(path) if path.is_file() or not file.name.endswith(_CONTINUED)]
         self.encode = encode
         self.decode = decode
         if not self.files:
@@ -40,12 +42,15 @@ class Prompts:
             "prompts": [torch.tensor(list(self.encode(text))) for _, text in samples],
         }
 
+    def output_names(self, _method: str, _dataset: Any) -> list[tuple[str, Path]]:
+        return [(file_name(text_name(file), _CONTINUED), file) for file in self.files]
+
     def write_results(self, predictions: Sequence[torch.Tensor], batch: dict[str, Any], folder: Path) -> None:
         """NAME.continued.txt is the prompt and then its continuation."""
         for name, prompt, tokens in zip(batch["names"], batch["prompts"], predictions, strict=True):
             # Together, since a tokenizer's spaces depend on what comes before.
             text = self.decode([*prompt.tolist(), *tokens.tolist()])
-            (folder / f"{name}.continued.txt").write_text(text, encoding="utf-8")
+            (folder / file_name(name, _CONTINUED)).write_text(text, encoding="utf-8")
 
 
 def refuse_a_split(inputs: Path | None) -> Path:

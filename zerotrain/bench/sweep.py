@@ -22,6 +22,7 @@ from zerotrain.bench.peers.loop import measure_peer
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
+from zerotrain.outputs import file_name
 from zerotrain.runtime import host_memory
 
 _ELSEWHERE = {"batch_size": "data.batch_size", "state_bits": "optimizer.state_bits"}
@@ -44,7 +45,15 @@ class Cell:
     @property
     def name(self) -> str:
         words = [f"{key}-{value}" for key, value in self.settings.items() if value]
-        return re.sub(r"[^\w-]+", "", "_".join(words))[:200]
+        return re.sub(r"[^\w-]+", "", "_".join(words))
+
+    @property
+    def log(self) -> str:
+        return f"logs/{file_name(self.name, '.log')}"
+
+    @property
+    def trace(self) -> str:
+        return file_name(self.name, ".trace.json")
 
 
 def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> list[Cell]:
@@ -75,6 +84,11 @@ def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> 
     return cells
 
 
+def file_names(cells: Sequence[Cell], profile: bool) -> list[str]:
+    """What `sweep` may write. Cells of the same settings share their files."""
+    return sorted({cell.log for cell in cells} | {cell.trace for cell in cells if profile})
+
+
 def sweep(cells: Sequence[Cell], effort: Effort, repeats: int, folder: Path, profile: bool) -> None:
     """Fill in the cells. Repeats are interleaved, so that a busy spell of the machine falls on all alike."""
     # A thread must not be alive when ranks are forked.
@@ -85,7 +99,7 @@ def sweep(cells: Sequence[Cell], effort: Effort, repeats: int, folder: Path, pro
                 continue
             nproc = cell.settings["ranks"]
             runs.set_postfix_str(f"{cell.settings['backend']} {cell.config.engine.zero}")
-            trace = folder / f"{cell.name}.trace.json" if profile and repeat == 0 else None
+            trace = folder / cell.trace if profile and repeat == 0 else None
             threads = effort.threads or max(1, len(os.sched_getaffinity(0)) // nproc)
             try:
                 cell.repeats.append(
@@ -97,7 +111,7 @@ def sweep(cells: Sequence[Cell], effort: Effort, repeats: int, folder: Path, pro
 
 def measure_cell(cell: Cell, effort: Effort, folder: Path) -> Measurement:
     assert cell.config is not None
-    where = cell.config, cell.settings["ranks"], folder / "logs" / f"{cell.name}.log"
+    where = cell.config, cell.settings["ranks"], folder / cell.log
     if not cell.peer:
         return run_fresh(functools.partial(measure_job, effort), *where)
     module, is_tuned = f"{peers.__name__}.with_{cell.peer}", cell.settings["backend"] != cell.peer

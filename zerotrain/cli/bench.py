@@ -12,10 +12,12 @@ from zerotrain import session
 from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
+from zerotrain.config.files import find_config
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.errors import InputError
+from zerotrain.outputs import Inputs, OutputFolder, Purpose, named_paths, seen_from
 
 _CHOICES: dict[str, Sequence[Any]] = {
     "backend": support.BACKENDS,
@@ -24,6 +26,7 @@ _CHOICES: dict[str, Sequence[Any]] = {
     "offload": ("none", "optimizer", "all"),
 }
 _SETTINGS = (*_CHOICES, "recompute", "state_bits", "batch_size", "ranks")
+_RESULT_FILES = ("bench.json", "bench.txt", "bench.csv", "bench.png")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=options.count, default=3, metavar="N", help="runs per cell (3)")
     parser.add_argument("--profile", action="store_true", help="write a torch profiler trace of one step per cell")
     parser.add_argument("--out", "--work-dir", type=Path, metavar="DIR", help="the folder for the results")
+    options.add_overwrite_argument(parser)
     options.add_json_argument(parser)
 
 
@@ -50,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
     if launching.under_launcher():
         raise InputError("bench starts its own ranks. Run it without a launcher, and give --nproc.")
     values = options.config_values(arguments)
-    axes = _axes(arguments, session.with_backend(check_config(values)))
-    folder = _make_folder(arguments)
+    config = session.with_backend(check_config(values))
+    axes = _axes(arguments, config)
     threads = os.environ.get("OMP_NUM_THREADS", "")
     # Both must come before torch is imported.
     host_memory.prefer_huge_pages()
@@ -65,11 +69,17 @@ def run(arguments: argparse.Namespace) -> int:
     bits = [32] if arguments.state_bits != [None] else [None]
     cells = sweep.make_cells(values, axes) + sweep.make_cells(values, {**axes, "backend": peers, "state_bits": bits})
     effort = measure.Effort(arguments.steps, arguments.warmup, int(threads) if threads.isdigit() else None)
-    sweep.sweep(cells, effort, arguments.repeats, folder.absolute(), arguments.profile)
-    results = [rows.make_row(cell) for cell in cells]
-    table, document = _write(results, arguments, folder)
+    output = _output_folder(arguments, config)
+    output.check([*_RESULT_FILES, *sweep.file_names(cells, arguments.profile)])
+    with output.written() as folder:
+        sweep.sweep(cells, effort, arguments.repeats, folder, arguments.profile)
+        results = [rows.make_row(cell) for cell in cells]
+        for row in results:
+            # A reason names its log, which is about to be moved.
+            row["reason"] = row["reason"] and row["reason"].replace(str(folder), str(output.path.absolute()))
+        table, document = _write(results, arguments, folder)
     console.print_result(document if arguments.json else table)
-    print(f"The results are in {folder}.", file=sys.stderr)
+    print(f"The results are in {output.path}.", file=sys.stderr)
     statuses = {row["status"] for row in results}
     return int("failed" in statuses or rows.OK not in statuses)
 
@@ -84,13 +94,12 @@ def _axes(arguments: argparse.Namespace, config: Config) -> dict[str, Sequence[A
     return axes | {"state_bits": arguments.state_bits, "batch_size": arguments.batch_size, "ranks": arguments.nproc}
 
 
-def _make_folder(arguments: argparse.Namespace) -> Path:
-    folder = arguments.out or Path("runs", f"bench_{options.run_name(arguments)}_{time.strftime('%Y%m%d_%H%M%S')}")
-    try:
-        (folder / "logs").mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another folder with --out.") from None
-    return folder
+def _output_folder(arguments: argparse.Namespace, config: Config) -> OutputFolder:
+    name = options.run_name(arguments)
+    folder = arguments.out or Path("runs", f"bench_{name}_{time.strftime('%Y%m%d_%H%M%S')}")
+    inputs = Inputs(named_paths(arguments.config_files, config.data, config.model))
+    purpose = Purpose.of("results of bench", seen_from(folder, find_config(arguments.config)))
+    return OutputFolder(folder, purpose, inputs, arguments.overwrite, "Choose another folder with --out")
 
 
 def _write(results: list[dict[str, Any]], arguments: argparse.Namespace, folder: Path) -> tuple[str, str]:
@@ -107,7 +116,6 @@ def _write(results: list[dict[str, Any]], arguments: argparse.Namespace, folder:
     (folder / "bench.json").write_text(document + "\n")
     (folder / "bench.txt").write_text(table + "\n")
     rows.write_csv(results, folder / "bench.csv")
-    (folder / "bench.png").unlink(missing_ok=True)
     if ran := [row for row in results if row["status"] == rows.OK]:
         title = f"{options.run_name(arguments)}, {ran[0]['parameters'] / 1e6:,.3g}M parameters"
         ranks = "" if "ranks" in named else f", ranks: {ran[0]['ranks']}"

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--samples", type=options.count, metavar="N", help="read only N samples of each split")
     parser.add_argument("--draw", type=Path, metavar="DIR", help="draw some training samples as the model sees them")
     parser.add_argument("--timeout", type=options.count, default=600, metavar="SECONDS", help="for each engine")
+    options.add_overwrite_argument(parser)
     options.add_json_argument(parser)
 
 
@@ -62,7 +63,7 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
 
 
 def _check_config(arguments: argparse.Namespace) -> Iterator[Finding]:
-    from zerotrain.doctor.data import check_data
+    from zerotrain.doctor.data import Drawings, check_data
 
     config = None
     try:
@@ -72,7 +73,8 @@ def _check_config(arguments: argparse.Namespace) -> Iterator[Finding]:
     except InputError as error:
         yield Finding("config", "failed", str(error))
     if config:
-        yield from check_data(config, arguments.samples, arguments.draw)
+        drawings = arguments.draw and Drawings(arguments.draw, arguments.overwrite, arguments.config_files)
+        yield from check_data(config, arguments.samples, drawings)
 
 
 def _format(finding: Finding) -> str:

@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_weights_arguments(parser)
     parser.add_argument("--results", type=Path, metavar="DIR", help="write result files in the benchmark's own format")
     parser.add_argument("--draw", type=Path, metavar="DIR", help="draw the predictions")
+    options.add_overwrite_argument(parser)
     options.add_json_argument(parser)
 
 
@@ -31,6 +32,6 @@ def _evaluate(arguments: argparse.Namespace, weights: options.Weights, config: C
     from zerotrain.runtime import console, ranks
     from zerotrain.training.applying import evaluate
 
-    scores = evaluate(config, weights, arguments.results, arguments.draw)
+    scores = evaluate(config, weights, arguments.results, arguments.draw, arguments.overwrite, arguments.config_files)
     if ranks.rank() == 0:
         console.print_result(format_scores(scores, arguments.json))

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the folder for the results")
     parser.add_argument("--draw", action="store_true", help="also draw them, into DIR/pictures")
+    options.add_overwrite_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -28,4 +29,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _predict(arguments: argparse.Namespace, weights: options.Weights, config: Config) -> None:
     from zerotrain.training.applying import predict
 
-    predict(config, weights, arguments.input, arguments.out, arguments.draw)
+    predict(
+        config, weights, arguments.input, arguments.out, arguments.draw, arguments.overwrite, arguments.config_files
+    )

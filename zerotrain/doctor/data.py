@@ -1,8 +1,8 @@
 """Reads a config's samples as training would, and names those that are bad."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
@@ -16,7 +16,9 @@ from zerotrain.data.fetcher import Fetcher
 from zerotrain.doctor.finding import Finding
 from zerotrain.errors import InputError
 from zerotrain.opened import opened_files
+from zerotrain.outputs import OutputFolder, declared_names
 from zerotrain.protocols import has
+from zerotrain.training.destinations import inputs_of, purpose_of
 from zerotrain.training.job import build_dataset, classes_of
 from zerotrain.training.surveys import survey
 
@@ -24,7 +26,15 @@ _MOST_NAMED, _FROM_A_STREAM, _DRAWN = 50, 256, 8
 _BAD_FILE = "Replace the file, or take its sample out of the split."
 
 
-def check_data(config: Config, limit: int | None, drawings: Path | None = None) -> Iterator[Finding]:
+class Drawings(NamedTuple):
+    """Where to draw training samples, and what may be replaced there."""
+
+    folder: Path
+    overwrite: bool = False
+    config_files: Sequence[str] = ()
+
+
+def check_data(config: Config, limit: int | None, drawings: Drawings | None = None) -> Iterator[Finding]:
     """`limit` is the number of samples to read from each split: evenly spread, or the first of a stream."""
     classes = None
     for split in ("train", *map(val_split, config.data.val_sets)):
@@ -41,6 +51,7 @@ def check_data(config: Config, limit: int | None, drawings: Path | None = None) 
         except Exception as error:
             yield Finding(key, "failed", _describe(error, files), f"Correct {key} or the file, or give --data-root.")
             continue
+        output = _checked_folder(config, dataset, files, drawings) if drawings and split == "train" else None
         if contents:
             yield Finding(f"{key} holds", "ok", contents)
         total = len(samples)
@@ -55,22 +66,37 @@ def check_data(config: Config, limit: int | None, drawings: Path | None = None) 
             f"read the first {count:,} samples" if is_stream(dataset) else f"read {count:,} of {total:,} samples",
             bad,
         )
-        if drawings and split == "train":
-            yield _draw(dataset, fetcher, drawings)
+        if output:
+            yield _draw(dataset, fetcher, output)
 
 
-def _draw(dataset: Any, fetcher: Fetcher, folder: Path) -> Finding:
+def _checked_folder(config: Config, dataset: Any, read: list[str], drawings: Drawings) -> OutputFolder:
+    inputs = inputs_of(config, dataset)
+    inputs.add([*drawings.config_files, *read])
+    purpose = purpose_of("pictures of doctor", drawings.folder, [_which_data(config.data.train)], config)
+    output = OutputFolder(drawings.folder, purpose, inputs, drawings.overwrite, "Choose another folder with --draw")
+    if has(dataset, "draw_batch"):
+        output.check(declared_names(dataset, "draw_batch", dataset))
+    return output
+
+
+def _which_data(spec: Any) -> Any:
+    """Trying other settings on the same data is what these pictures are for."""
+    return {key: spec.get(key) for key in ("type", "root", "split")} if isinstance(spec, dict) else spec
+
+
+def _draw(dataset: Any, fetcher: Fetcher, output: OutputFolder) -> Finding:
     if not has(dataset, "draw_batch"):
         fix = "Give it a method draw_batch(batch, folder), or leave out --draw."
         return Finding("pictures", "failed", f"data.train ({type(dataset).__name__}) cannot draw its samples", fix)
     total = len(fetcher.dataset)
     count = min(_DRAWN, total)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        dataset.draw_batch(fetcher.fetch([Draw(0, i * total // count) for i in range(count)]).batch, folder)
+        with output.written() as folder, output.staging.watched():
+            dataset.draw_batch(fetcher.fetch([Draw(0, i * total // count) for i in range(count)]).batch, folder)
     except Exception as error:
         return Finding("pictures", "failed", _describe(error, []))
-    return Finding("pictures", "ok", f"drew {count} training samples into {folder}")
+    return Finding("pictures", "ok", f"drew {count} training samples into {output.path}")
 
 
 def _summary(key: str, read: str, bad: list[Finding]) -> Finding:

@@ -44,10 +44,19 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def set_aside(path: Path) -> Path:
-    """Rename it to the first of NAME.aside1, NAME.aside2 and so on that is free."""
+def aside_name(path: Path) -> Path:
+    """The first of NAME.aside1, NAME.aside2 and so on that is free."""
     names = (path.with_name(f"{path.name}.aside{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not os.path.lexists(name)))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def set_aside(path: Path) -> Path:
+    return path.rename(aside_name(path))
+
+
+def seen_from(folder: Path, path: Path) -> str:
+    """A name for `path` that is the same however it was spelt, and stays so when both are moved together."""
+    return os.path.relpath(os.path.realpath(path.expanduser()), os.path.realpath(folder))
 
 
 def files_under(folder: Path) -> Iterator[Path]:

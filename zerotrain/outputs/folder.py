@@ -1,6 +1,5 @@
 """A folder for results: it is checked before the work, and the results move into it once they are complete."""
 
-import collections
 import contextlib
 import errno
 import fcntl
@@ -16,7 +15,7 @@ import xxhash
 
 from zerotrain.errors import InputError
 from zerotrain.outputs import marks
-from zerotrain.outputs.files import OWN_PREFIX, checksum, files_under, replacing, set_aside
+from zerotrain.outputs.files import OWN_PREFIX, checksum, files_under, replacing, seen_from, set_aside
 from zerotrain.outputs.protection import Inputs, not_ours_to_write, owner_of, refuse_if_protected
 from zerotrain.outputs.staging import Staging
 from zerotrain.phrases import many
@@ -24,28 +23,36 @@ from zerotrain.phrases import many
 log = logging.getLogger(__name__)
 
 
+# A file's name, with the input file that it is of if there is one.
+Name = str | tuple[str, Path]
+
+
 class Purpose(NamedTuple):
-    """What files are written for. `kind` is such as "results of eval", and `origin` is a digest of what they are of."""
+    """What files are written for. `kind` is such as "results of eval", and `origin` is a digest of what they are of.
+
+    Unless it `is_certain`, other inputs may have the same digest, and so no file is removed as stale. If it
+    `is_per_file`, a result may also replace one of the same input file that came from a larger or smaller set of them.
+    """
 
     kind: str
     origin: str = ""
+    is_certain: bool = True
+    is_per_file: bool = False
 
     @classmethod
-    def of(cls, kind: str, origin: Any) -> "Purpose":
+    def of(cls, kind: str, origin: Any, is_certain: bool = True, is_per_file: bool = False) -> "Purpose":
         """`origin` is plain values. Only their digest is stored, since they may hold a secret."""
-        return cls(kind, xxhash.xxh3_64_hexdigest(json.dumps(origin, sort_keys=True).encode()))
+        return cls(kind, _digest(origin), is_certain, is_per_file)
 
-    def is_in(self, mark: marks.Mark | None) -> bool:
-        return mark is not None and (mark.kind, mark.origin) == self
+    def is_in(self, mark: marks.Mark | None, source: str = "") -> bool:
+        if mark is None or mark.kind != self.kind:
+            return False
+        return mark.origin == self.origin or (source != "" and mark.source == source)
 
-    def mark(self, file: Path, name: str) -> marks.Mark:
-        return marks.Mark(self.kind, self.origin, name, checksum(file))
 
-
-def declared_names(writer: Any, method: str, dataset: Any) -> list[str] | None:
+def declared_names(writer: Any, method: str, dataset: Any) -> Iterable[Name] | None:
     """The files that a metric or a data set will write in `method`, if it can tell. See `protocols.NamesOutputs`."""
-    names = writer.output_names(method, dataset) if hasattr(writer, "output_names") else None
-    return None if names is None else [str(name) for name in names]
+    return writer.output_names(method, dataset) if hasattr(writer, "output_names") else None
 
 
 def in_the_way(path: Path, why: str, way_out: str) -> InputError:
@@ -53,34 +60,27 @@ def in_the_way(path: Path, why: str, way_out: str) -> InputError:
     return InputError(f"{path} {why}, and would be replaced. {way_out}, or give --overwrite.")
 
 
-def check_target(path: Path, purpose: Purpose, inputs: Inputs, overwrite: bool, way_out: str) -> None:
-    """Raise unless a file may be written at `path`."""
-    refuse_if_protected(path, inputs, way_out)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder, where a file is to be written. {way_out}.")
-    if not os.path.lexists(path):
-        parent = next(parent for parent in path.absolute().parents if os.path.lexists(parent))
-        if not parent.is_dir():
-            raise InputError(f"Cannot write {path}, since {parent} is no folder. {way_out}.")
-    elif not overwrite and not purpose.is_in(marks.of(path)):
-        raise in_the_way(path, _whose(path, purpose), way_out)
-
-
 class OutputFolder:
     """One process calls `open`, `publish` and `close`. In between, any may write into `staging`."""
 
-    def __init__(self, path: Path, purpose: Purpose, inputs: Inputs, overwrite: bool, flag: str) -> None:
+    def __init__(
+        self, path: Path, purpose: Purpose, inputs: Inputs, overwrite: bool, way_out: str, label: str = ""
+    ) -> None:
+        """`way_out` is such as "Choose another folder with --out".
+
+        Commands of one purpose may write into one folder at the same time only if they differ in their `label`.
+        """
         self.path = path
         self.purpose = purpose
         self.inputs = inputs
         self.overwrite = overwrite
-        # Results and pictures may share a folder, and so may commands that run at the same time.
-        self.staging = Staging(Path(os.path.realpath(path), f"{OWN_PREFIX}-{Purpose.of('', purpose).origin}"))
-        self._way_out = f"Choose another folder with {flag}"
+        self.staging = Staging(Path(os.path.realpath(path), f"{OWN_PREFIX}-{_digest([*purpose, label])}"))
+        self._way_out = way_out
+        self._sources: dict[Path, str] = {}
         self._lock: IO[str] | None = None
         self._made: list[Path] = []
 
-    def check(self, names: Iterable[str] | None, within: str = "") -> None:
+    def check(self, names: Iterable[Name] | None, within: str = "") -> None:
         """Before the work. `names` are the files to come in the subfolder `within`, and None if they are unknown.
 
         A name with a `*` is a pattern.
@@ -92,13 +92,20 @@ class OutputFolder:
             if names is None:
                 self._check_for_any_name(folder)
                 return
-            for name, count in collections.Counter(names).items():
-                if "*" in name:
-                    self._check_for_pattern(folder, name)
-                elif count > 1:
-                    raise InputError(f"{count} samples would all be written to {folder / name}. Rename the inputs.")
-                else:
-                    self._check_target(folder / name)
+            taken: dict[Path, Path | None] = {}
+            for item in names:
+                name, source = item if isinstance(item, tuple) else (item, None)
+                target = folder / name
+                if "*" in str(name) and source is None:
+                    self._check_for_pattern(folder, str(name))
+                    continue
+                if target in taken:
+                    both = f"{taken[target]} and {source}" if source else "Two samples"
+                    raise InputError(f"{both} would both be written to {target}. Rename one, or leave it out.")
+                taken[target] = source
+                if source and self.purpose.is_per_file:
+                    self._sources[target] = seen_from(self.path, Path(source))
+                self._check_target(target)
 
     def open(self) -> None:
         with self._writing():
@@ -121,20 +128,31 @@ class OutputFolder:
         With `sets_aside`, a file that is in the way is renamed, where it would otherwise be refused.
         """
         with self._writing():
-            names = self.staging.finish()
-            for name in names:
-                target = self.path / name
-                if sets_aside and os.path.lexists(target) and not self.purpose.is_in(marks.of(target)):
-                    log.warning(f"{target} {_whose(target, self.purpose)}. It is kept as {set_aside(target).name}.")
-                try:
+            try:
+                names = self.staging.finish()
+                for target in (self.path / name for name in names):
+                    if sets_aside and os.path.lexists(target) and not self.purpose.is_in(marks.of(target)):
+                        log.warning(f"{target} {_whose(target, self.purpose)}. It is kept as {set_aside(target).name}.")
                     self._check_target(target)
-                except InputError as error:
-                    self._unlock()
-                    raise InputError(f"{error} Until the next try, the new files are in {self.staging.new}.") from None
+            except InputError as error:
+                self._unlock()
+                raise InputError(f"{error} Until the next try, the new files are in {self.staging.new}.") from None
             # These go first, so that a kill cannot leave a complete set of new results with old ones among them.
-            self._remove_stale(set(names))
+            if self.purpose.is_certain:
+                self._remove_stale(set(names))
             for name in names:
                 self._move_in(name)
+
+    def remove_if_ours(self, path: Path, of_any_origin: bool = False) -> bool:
+        """Only if it was written into this folder for this purpose, and is unchanged."""
+        name = path.relative_to(self.path).as_posix()
+        own = [mark for mark in marks.recorded(path) if mark.name == name and mark.kind == self.purpose.kind]
+        own = [mark for mark in own if of_any_origin or self.purpose.is_in(mark)]
+        if not own or marks.of(path) not in own or self.inputs.names(path) or owner_of(path):
+            return False
+        path.unlink()
+        marks.forget(path)
+        return True
 
     def close(self) -> None:
         """Drop whatever was not published, and the folders that were made for it."""
@@ -151,12 +169,22 @@ class OutputFolder:
         """The folder to write into, for work that is done by one process."""
         self.open()
         with contextlib.closing(self):
-            with self.staging.watched():
-                yield self.staging.new
+            yield self.staging.new
             self.publish(sets_aside)
 
     def _check_target(self, path: Path) -> None:
-        check_target(path, self.purpose, self.inputs, self.overwrite, self._way_out)
+        mark = marks.of(path)
+        # What zerotrain has put into a data folder is not data, so that folder need not be searched.
+        is_result = mark is not None and not self.inputs.names(path)
+        refuse_if_protected(path, Inputs() if is_result else self.inputs, self._way_out)
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, where a file is to be written. {self._way_out}.")
+        if not os.path.lexists(path):
+            parent = next(parent for parent in path.parents if os.path.lexists(parent))
+            if not parent.is_dir():
+                raise InputError(f"Cannot write to {parent}: it is no folder. {self._way_out}.")
+        elif not self.overwrite and not self.purpose.is_in(mark, self._sources.get(path, "")):
+            raise in_the_way(path, _whose(path, self.purpose), self._way_out)
 
     def _check_for_pattern(self, folder: Path, pattern: str) -> None:
         for path in sorted(folder.glob(pattern)):
@@ -185,15 +213,9 @@ class OutputFolder:
         return any(mark.name != name or not mark.kind.startswith(sort) for mark in marks.recorded(path))
 
     def _remove_stale(self, written: set[str]) -> None:
-        stale = []
-        for path in files_under(self.path):
-            name = path.relative_to(self.path).as_posix()
-            once_ours = any(self.purpose.is_in(mark) and mark.name == name for mark in marks.recorded(path))
-            if once_ours and name not in written and marks.of(path) and not self.inputs.holds(path):
-                stale.append(path)
+        left = [path for path in files_under(self.path) if path.relative_to(self.path).as_posix() not in written]
+        stale = [path for path in left if self.remove_if_ours(path)]
         for path in stale:
-            path.unlink()
-            marks.forget(path)
             with contextlib.suppress(OSError):
                 for folder in path.relative_to(self.path).parents[:-1]:
                     (self.path / folder).rmdir()
@@ -208,7 +230,9 @@ class OutputFolder:
             # A linked subfolder may lie on another disk.
             shutil.move(new, partial)
             if partial.is_file() and not partial.is_symlink():
-                marks.put(self.purpose.mark(partial, name), partial, target)
+                source = self._sources.get(target, "")
+                mark = marks.Mark(self.purpose.kind, self.purpose.origin, name, checksum(partial), source)
+                marks.put(mark, partial, target)
 
     def _unlock(self) -> None:
         if self._lock is not None:
@@ -221,6 +245,10 @@ class OutputFolder:
             yield
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror or error}. {self._way_out}.") from None
+
+
+def _digest(values: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(values, sort_keys=True).encode())
 
 
 def _is_hidden(path: Path, folder: Path) -> bool:

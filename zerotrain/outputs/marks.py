@@ -19,12 +19,16 @@ _LIMIT = untrusted.Limit("the mark of a result", untrusted.MIB)
 
 
 class Mark(NamedTuple):
-    """`name` is the file's path in the output folder, so a copy that the user has made is not zerotrain's."""
+    """`name` is the file's path in the output folder, so a copy that the user has made is not zerotrain's.
+
+    `source` is the one input file that it is of, where that is known.
+    """
 
     kind: str
     origin: str
     name: str
     checksum: str
+    source: str = ""
 
 
 def put(mark: Mark, new: Path, target: Path) -> None:

@@ -18,8 +18,8 @@ from zerotrain.outputs.files import files_under
 
 # As paths within a run folder.
 _OF_A_RUN = re.compile(
-    r"(config|run)\.json|metrics\.jsonl|\.lock|model(_ema)?(\.masks)?\.safetensors"
-    r"|(checkpoints|starts|tensorboard|pictures/step_\d+)(/.*)?|logs/rank\d+\.log"
+    r"(config|run)\.json|metrics\.jsonl|\.lock|\.zerotrain-run\.json|model(_ema)?(\.masks)?\.safetensors"
+    r"|(checkpoints|pictures)/step_\d+.*|(starts|tensorboard|weights\.aside\d+)/.*|logs/rank\d+\.log"
 )
 # Their values are words, though a folder may be called "val" or "gpt".
 _NOT_PATHS = {"type", "split", "classes", "class_names"}
@@ -43,12 +43,12 @@ class Inputs:
         vars(self).pop("_in_folders", None)
 
     def holds(self, path: Path) -> bool:
+        return self.names(path) or (_identity(path) is not None and marks.of(path) is None and self.is_data(path))
+
+    def names(self, path: Path) -> bool:
+        """Whether it is one of the paths themselves."""
         identity = _identity(path)
-        if identity is None:
-            return False
-        if identity in self._named:
-            return True
-        return marks.of(path) is None and self.is_data(path)
+        return identity is not None and identity in self._named
 
     def is_data(self, path: Path) -> bool:
         """Whether the file lies in one of the folders, or a link there leads to it."""
@@ -106,7 +106,7 @@ def not_ours_to_write(path: Path, owner: str, way_out: str) -> InputError:
 
 def _is_run(folder: Path) -> bool:
     found = [name for name in ("run.json", "config.json", "metrics.jsonl", "checkpoints") if _identity(folder / name)]
-    return len(found) > 2
+    return len(found) > 2 or _identity(folder / ".zerotrain-run.json") is not None
 
 
 def _identity(path: Path) -> tuple[int, int] | None:

@@ -21,17 +21,18 @@ class Staging:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.new = root / "new"
+        # It is called as the output folder is, since a writer may name an archive after that.
+        self.new = root / "new" / (root.parent.name or "results")
         self._earlier = root / "earlier"
         # Code that reads a file and writes it again is only changing it.
         self._read: set[Path] = set()
 
     def clear(self) -> None:
         """A killed command leaves its files behind."""
-        for folder in (self.new, self._earlier):
+        for folder in (self.new.parent, self._earlier):
             if folder.exists():
                 shutil.rmtree(folder)
-        self.new.mkdir()
+        self.new.mkdir(parents=True)
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
@@ -41,6 +42,10 @@ class Staging:
 
     def finish(self) -> list[str]:
         """The names of all new files. Those that were written over are among them, as NAME~1, NAME~2 and so on."""
+        # Native code opens files unseen.
+        for path in self.new.parent.iterdir():
+            if path != self.new:
+                raise self._outside(path)
         kept = []
         for version in sorted(self._earlier.glob("*")):
             for name in _names_in(version):
@@ -58,8 +63,7 @@ class Staging:
         if not flags & (os.O_WRONLY | os.O_RDWR):
             self._read.add(path)
         elif self.new not in path.parents:
-            name = os.path.relpath(path, self.new)
-            raise InputError(f"A result was to be written as {name}, outside its folder. Give it a plain file name.")
+            raise self._outside(path)
         elif path in self._read:
             self._read.remove(path)
         elif flags & os.O_TRUNC and path.is_file():
@@ -68,6 +72,10 @@ class Staging:
             # Another rank may have been quicker.
             with contextlib.suppress(FileNotFoundError):
                 path.rename(earlier)
+
+    def _outside(self, path: Path) -> InputError:
+        name = os.path.relpath(path, self.new)
+        return InputError(f"A result has the name {name}, which leads out of its folder. Give it a plain file name.")
 
     def _keep_if_different(self, earlier: Path, last: Path) -> Path | None:
         if not last.is_file() or not earlier.stat().st_size or checksum(earlier) == checksum(last):

@@ -103,10 +103,11 @@ class ReadsInputs(Protocol):
 class NamesOutputs(Protocol):
     """A metric or a data set that can tell its files' names before the work, so that they may share a folder."""
 
-    def output_names(self, method: str, dataset: Any, /) -> Iterable[str] | None:
+    def output_names(self, method: str, dataset: Any, /) -> Iterable[str | tuple[str, Path]] | None:
         """The files that "write", "draw", "write_results" or "draw_batch" may write for the samples of `dataset`.
 
-        They are paths within the folder, or patterns such as "*.png". None means that they are not known.
+        They are paths within the folder, or patterns such as "*.png". A name may be paired with the input file
+        that it is of. None means that they are not known.
         """
 
 

@@ -2,47 +2,119 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from zerotrain.checkpoint.sources import Source
+from zerotrain.checkpoint.sources import Source, masks_file
 from zerotrain.checkpoint.store import open_weights
 from zerotrain.config.schema import Config
 from zerotrain.engines import reuse
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
+from zerotrain.opened import opened_files
+from zerotrain.outputs import OutputFolder
+from zerotrain.phrases import many
 from zerotrain.protocols import has
 from zerotrain.runtime import guard, watchdog
 from zerotrain.training import agreement
+from zerotrain.training.destinations import Destination, Producer, inputs_of, purpose_of, staging
 from zerotrain.training.evaluation import Evaluator, Pictures
+from zerotrain.training.inference import require
 from zerotrain.training.job import build_engine, build_seeded, classes_of, ready
-from zerotrain.training.prediction import Predictor
+from zerotrain.training.prediction import PICTURES, PREDICTIONS, AsTheyAre, Predictor
+from zerotrain.training.run_folder import shown
 from zerotrain.weights.choice import Choice, Weights
 
 log = logging.getLogger(__name__)
 
 
-def evaluate(config: Config, weights: Weights, results: Path | None, draw: Path | None) -> dict[str, float]:
-    source = _open(weights)
-    evaluator = Evaluator(config)
-    if any(has(part.dataset, "use_classes") for part in evaluator.sets):
-        evaluator.use_classes(source.classes or _classes_of_training(config))
+def evaluate(
+    config: Config,
+    weights: Weights,
+    results: Path | None,
+    draw: Path | None,
+    overwrite: bool = False,
+    config_files: Sequence[str] = (),
+) -> dict[str, float]:
+    with opened_files() as read:
+        source = _open(weights)
+        evaluator = Evaluator(config)
+        if any(has(part.dataset, "use_classes") for part in evaluator.sets):
+            evaluator.use_classes(source.classes or _classes_of_training(config))
     datasets = {part.key: part.dataset for part in evaluator.sets}
-    with _loaded(config, source, weights.choice, datasets) as engine:
-        return evaluator.run(engine, results, Pictures(draw) if draw else None, bar=True)
+    inputs = inputs_of(config, *datasets.values())
+    inputs.add([*config_files, *read, *_files_of(source)])
+    specs = [value for pair in config.data.val_sets.items() for value in pair]
+
+    def destination(folder: Path | None, kind: str, method: str, flag: str) -> Destination | None:
+        if folder is None:
+            return None
+        for part in evaluator.sets:
+            require(part.metric, method, flag)
+        purpose = purpose_of(kind, folder, specs, config)
+        output = OutputFolder(folder, purpose, inputs, overwrite, f"Choose another folder with {flag}")
+        return Destination(output, [Producer(part.metric, method, part.dataset, part.name) for part in evaluator.sets])
+
+    written = destination(results, "results of eval", "write", "--results")
+    drawn = destination(draw, "pictures of eval", "draw", "--draw")
+    with (
+        staging([each for each in (written, drawn) if each], inputs),
+        _loaded(config, source, weights.choice, datasets) as engine,
+    ):
+        pictures = Pictures(drawn.staged) if drawn else None
+        return evaluator.run(engine, written.staged if written else None, pictures, bar=True)
 
 
-def predict(config: Config, weights: Weights, inputs: Any, out: Path, draw: bool) -> None:
-    source = _open(weights)
-    predictor = Predictor(config, inputs, out, draw)
-    if has(predictor.dataset, "use_classes"):
-        ready(predictor.dataset, predictor.key, source.classes or _classes_of_training(config))
-    with _loaded(config, source, weights.choice, {predictor.origin: predictor.dataset}) as engine:
-        predictor.run(engine)
+def predict(
+    config: Config,
+    weights: Weights,
+    given: Any,
+    out: Path,
+    draw: bool,
+    overwrite: bool = False,
+    config_files: Sequence[str] = (),
+) -> None:
+    """`given` is a path, the name of a split, or a data set."""
+    with opened_files() as read:
+        source = _open(weights)
+        predictor = Predictor(config, given)
+        if has(predictor.dataset, "use_classes"):
+            ready(predictor.dataset, predictor.key, source.classes or _classes_of_training(config))
+    inputs = inputs_of(config, given, predictor.dataset)
+    inputs.add([*config_files, *read, *_files_of(source)])
+
+    def destination(folder: Path, kind: str, producer: Producer) -> Destination:
+        purpose = purpose_of(kind, folder, predictor.specs, config, is_per_file=True)
+        return Destination(
+            OutputFolder(folder, purpose, inputs, overwrite, "Choose another folder with --out"), [producer]
+        )
+
+    written = destination(out, "results of predict", predictor.writer)
+    drawn = None
+    if draw:
+        require(predictor.metric, "draw", "--draw")
+        drawn = destination(
+            out / PICTURES, "pictures of predict", Producer(predictor.metric, "draw", predictor.dataset)
+        )
+    with (
+        staging([each for each in (written, drawn) if each], inputs),
+        _loaded(config, source, weights.choice, {predictor.origin: predictor.dataset}) as engine,
+    ):
+        count = predictor.run(engine, written.staged, drawn.staged if drawn else None)
+    place = out / PREDICTIONS if isinstance(predictor.writer.owner, AsTheyAre) else out
+    log.info(f"Wrote the results for {many(count, 'sample')} to {shown(place)}.")
+
+
+def _files_of(source: Source) -> list[Path]:
+    """Native code opens weights, so `opened_files` does not see them."""
+    path = source.path
+    if path.name.endswith(".index.json"):
+        return [path, *path.parent.glob("*.safetensors"), *path.parent.glob("*.bin")]
+    return [path] if path.is_dir() else [path, masks_file(path)]
 
 
 def _open(weights: Weights) -> Source:

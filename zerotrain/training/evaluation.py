@@ -70,10 +70,7 @@ class ValidationSet(Inference):
         self, engine: Engine, results: Path | None = None, pictures: Pictures | None = None, bar: bool = False
     ) -> dict[str, float]:
         if results:
-            require(self.metric, "write", "--results")
             results.mkdir(parents=True, exist_ok=True)
-        if pictures and pictures.first is None:
-            require(self.metric, "draw", "--draw")
         found = self.records(engine, None, pictures if hasattr(self.metric, "draw") else None, bar)
         with seeds.state_kept():
             scores = guard.attempt("computing the scores", self._score, found, results, dispensable=True)
@@ -156,7 +153,8 @@ def as_scores(found: Any, seconds_per_sample: float) -> dict[str, float]:
                 f'evaluation.metric\'s score "{name}" must be one number, not a {type(value).__name__}. '
                 f'Give each value a name of its own, such as "{name}/0".'
             ) from None
-    return scores | {"inference_seconds_per_sample": seconds_per_sample}
+    scores.setdefault("inference_seconds_per_sample", seconds_per_sample)
+    return scores
 
 
 def of_the_average(scores: Mapping[str, float]) -> dict[str, float]:

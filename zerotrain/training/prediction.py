@@ -1,7 +1,7 @@
 """Results for unlabelled data."""
 
+import functools
 import inspect
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,74 +17,84 @@ from zerotrain.data.batches import self_contained
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.engine import Engine
 from zerotrain.errors import InputError
-from zerotrain.phrases import many
 from zerotrain.protocols import has
 from zerotrain.runtime import guard, ranks, seeds
 from zerotrain.signatures import with_defaults
-from zerotrain.training.inference import Inference, build_metric, process, require
+from zerotrain.training.destinations import Producer
+from zerotrain.training.inference import Inference, build_metric, process
 from zerotrain.training.job import build_seeded, ready
-from zerotrain.training.run_folder import shown
-
-log = logging.getLogger(__name__)
 
 PREDICTIONS, PICTURES = "predictions.pt", "pictures"
 _SPLITS = ("test", "val")
 _KEY = "the inputs"
 
 
+class AsTheyAre:
+    """Saves the model's output, where neither the data set nor the metric writes results."""
+
+    def output_names(self, _method: str, _dataset: Any) -> list[str]:
+        return [PREDICTIONS]
+
+    def write(self, records: list[Any], folder: Path) -> None:
+        torch.save(records, folder / PREDICTIONS)
+
+
 class Predictor(Inference):
     """The inputs' data set writes the results if it can, or else the metric. Failing both, the output is saved."""
 
-    def __init__(self, config: Config, inputs: Any, out: Path, draw: bool) -> None:
+    def __init__(self, config: Config, inputs: Any) -> None:
         dataset = inputs
         # Where the data set's settings come from.
         self.origin = "inputs"
+        # What tells these inputs from others.
+        self.specs = [inputs]
         if isinstance(inputs, str | Path):
-            dataset = _read_as_the_config_does(config, Path(inputs))
+            path = Path(inputs).expanduser()
+            dataset = _read_as_the_config_does(config, path)
             self.origin = _reader_key(config)
+            self.specs = [path] if path.exists() else [str(path), _reader(config)[1]]
         super().__init__(config, ready(dataset, _KEY), _KEY)
-        self.out, self.draw, self.metric = out, draw, build_metric(config)
-        self._by_dataset = has(self.dataset, "write_results")
-        self._by_metric = not self._by_dataset and hasattr(self.metric, "write")
-        if draw:
-            require(self.metric, "draw", "--draw")
-        try:
-            (out / PICTURES if draw else out).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another folder with --out.") from None
+        self.metric = build_metric(config)
+        if has(self.dataset, "write_results"):
+            self.writer = Producer(self.dataset, "write_results", self.dataset)
+        else:
+            self.writer = Producer(self.metric if hasattr(self.metric, "write") else AsTheyAre(), "write", self.dataset)
 
-    def run(self, engine: Engine) -> None:
-        found = self.collect(engine, getattr(engine.model, "predict", engine.model), self._take, bar=True)
-        if ranks.rank() == 0 and self._by_metric:
-            guard.attempt("writing the results", self.metric.write, found.records, self.out)
-        elif ranks.rank() == 0 and not self._by_dataset:
-            guard.attempt("writing the results", torch.save, found.records, self.out / PREDICTIONS)
+    def run(self, engine: Engine, out: Path, pictures: Path | None) -> int:
+        """Return the number of samples."""
+        take = functools.partial(self._take, out, pictures)
+        found = self.collect(engine, getattr(engine.model, "predict", engine.model), take, bar=True)
+        if ranks.rank() == 0 and self.writer.method == "write":
+            guard.attempt("writing the results", self.writer.owner.write, found.records, out)
         guard.agree()
-        place = self.out if self._by_dataset or self._by_metric else self.out / PREDICTIONS
-        log.info(f"Wrote the results for {many(found.samples, 'sample')} to {shown(place)}.")
+        return found.samples
 
-    def _take(self, output: Any, batch: Any, micro_batch: MicroBatch) -> list[Any]:
-        if self.draw:
-            self.metric.draw(output, batch, self.out / PICTURES)
-        if self._by_dataset:
-            self.dataset.write_results(output, batch, self.out)
+    def _take(self, out: Path, pictures: Path | None, output: Any, batch: Any, micro_batch: MicroBatch) -> list[Any]:
+        if pictures:
+            self.metric.draw(output, batch, pictures)
+        if self.writer.method == "write_results":
+            self.dataset.write_results(output, batch, out)
             return []
-        if self._by_metric:
+        if self.writer.owner is self.metric:
             return process(self.metric, output, batch, micro_batch)
         return self_contained(_by_sample(output, len(micro_batch.samples)))
 
 
+def _reader(config: Config) -> tuple[str | None, Any]:
+    """The name and the settings of the first validation set, or else None and those of data.train."""
+    return next(iter(config.data.val_sets.items()), (None, config.data.train))
+
+
 def _reader_key(config: Config) -> str:
-    name = next(iter(config.data.val_sets), None)
+    name, _ = _reader(config)
     return "data.train" if name is None else f"data.{val_split(name)}"
 
 
 def _read_as_the_config_does(config: Config, path: Path) -> Any:
-    """With the class and the settings of the first validation set, or else of data.train."""
-    name, spec = next(iter(config.data.val_sets.items()), (None, config.data.train))
+    name, spec = _reader(config)
     spec = with_models_tokenizer(spec, config.model)
     key = _reader_key(config)
-    split = None if (path := path.expanduser()).exists() else str(path)
+    split = None if path.exists() else str(path)
     if split not in (None, *_SPLITS):
         raise InputError(f'{path} does not exist. Give a file, a folder, or "test" or "val" for a split of {key}.')
     add_import_paths(config.import_paths)

@@ -9,9 +9,12 @@ import torch
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface.model import HuggingFaceModel
 from zerotrain.integrations.huggingface.repository import load_tokenizer
+from zerotrain.outputs import Inputs, OutputFolder, Purpose
 from zerotrain.weights.files import read_state_dict
 
 log = logging.getLogger(__name__)
+
+_WAY_OUT = "Choose another --work-dir"
 
 
 class PretrainedFolder:
@@ -23,12 +26,12 @@ class PretrainedFolder:
     def before_train(self, run: Any) -> None:
         if not isinstance(run.engine.model, HuggingFaceModel):
             raise InputError('The hook "huggingface_folder" needs model.type="huggingface".')
+        self._output(run)
 
     def after_train(self, run: Any) -> None:
         if run.rank != 0:
             return
         model = run.engine.model
-        folder = run.work_dir / "huggingface"
         weights = read_state_dict(run.work_dir / "model.safetensors")
         if not model.adapters:
             for name in weights.keys() & model.saved_dtypes.keys():
@@ -37,14 +40,23 @@ class PretrainedFolder:
             if name in weights:
                 # save_pretrained tells tied weights by their shared memory.
                 weights |= dict.fromkeys(entry.aliases, weights[name])
-        if model.adapters:
-            model.adapters.save(weights, folder)
-            log.info(f"PeftModel.from_pretrained loads {folder}.")
-        else:
-            _save_model(model.original, weights, folder)
-            log.info(f"from_pretrained loads {folder}.")
-        if self.tokenizer:
-            self.tokenizer.save_pretrained(folder)
+        output = self._output(run)
+        # By now the work is done, so a file that the user has changed is set aside, and not a reason to stop.
+        with output.written(sets_aside=True) as folder:
+            if model.adapters:
+                model.adapters.save(weights, folder)
+            else:
+                _save_model(model.original, weights, folder)
+            if self.tokenizer:
+                self.tokenizer.save_pretrained(folder)
+        log.info(f"{'PeftModel.from_pretrained' if model.adapters else 'from_pretrained'} loads {output.path}.")
+
+    def _output(self, run: Any) -> OutputFolder:
+        folder = run.work_dir / "huggingface"
+        base = Path(run.engine.model.original.name_or_path)
+        if folder.is_dir() and base.is_dir() and folder.samefile(base):
+            raise InputError(f'The hook "huggingface_folder" would write over {folder}, the model itself. {_WAY_OUT}.')
+        return OutputFolder(folder, Purpose("the model of a run"), Inputs(), False, _WAY_OUT)
 
 
 def _save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:

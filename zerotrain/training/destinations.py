@@ -1,0 +1,116 @@
+"""The folders that `eval` and `predict` write into, for all ranks together."""
+
+import contextlib
+import os
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from zerotrain.config.resolving import to_json
+from zerotrain.config.schema import Config
+from zerotrain.errors import InputError
+from zerotrain.opened import opened_files
+from zerotrain.outputs import Inputs, OutputFolder, Purpose, declared_names, named_paths, seen_from
+from zerotrain.runtime import guard, ranks
+
+# A network file system may take this long to show a new folder to another host.
+_SHARING_SECONDS = 10.0
+
+
+class Producer(NamedTuple):
+    """`method` of a metric or a data set, which writes files for `dataset` into the subfolder `within`."""
+
+    owner: Any
+    method: str
+    dataset: Any
+    within: str = ""
+
+
+class Destination(NamedTuple):
+    folder: OutputFolder
+    producers: Sequence[Producer]
+
+    @property
+    def staged(self) -> Path:
+        return self.folder.staging.new
+
+    def prepare(self) -> None:
+        for producer in self.producers:
+            self.folder.check(declared_names(producer.owner, producer.method, producer.dataset), producer.within)
+        self.folder.open()
+
+
+def inputs_of(config: Config, *more: Any) -> Inputs:
+    """What the config names to be read, and what `more` names: paths, and data sets that have been built."""
+    return Inputs(named_paths(*more, config.data, config.evaluation.metric, config.model))
+
+
+def purpose_of(kind: str, folder: Path, specs: Sequence[Any], config: Config, is_per_file: bool = False) -> Purpose:
+    """Results are for the same purpose if they are of the same data and by the same metric, whatever the weights.
+
+    `specs` are paths, data sets' settings, or data sets. Objects cannot be told apart for sure.
+    """
+    metric = to_json(config.evaluation.metric) or {}
+    origin = [metric.get("type"), *(_describe(spec, folder) for spec in specs)]
+    is_certain = all(isinstance(spec, dict | Path | str) for spec in specs)
+    return Purpose.of(kind, origin, is_certain, is_per_file)
+
+
+@contextlib.contextmanager
+def staging(destinations: Sequence[Destination], inputs: Inputs) -> Iterator[None]:
+    """Refuse what is in the way, let the work write, and move its files in. All ranks enter this."""
+    with contextlib.ExitStack() as stack:
+        for destination in destinations:
+            stack.callback(destination.folder.close)
+            _on_rank_0(destination.prepare)
+            if ranks.size() > 1 and any(producer.method != "write" for producer in destination.producers):
+                _check_shared(destination)
+        with contextlib.ExitStack() as watching:
+            read = watching.enter_context(opened_files()) if destinations else []
+            for destination in destinations:
+                watching.enter_context(destination.folder.staging.watched())
+            yield
+        inputs.add(path for path in read if not any(path.startswith(str(each.staged)) for each in destinations))
+        for destination in destinations:
+            _on_rank_0(destination.folder.publish)
+
+
+def _describe(spec: Any, folder: Path) -> Any:
+    if isinstance(spec, Path):
+        return seen_from(folder, spec)
+    if isinstance(spec, str):
+        return spec
+    if isinstance(spec, dict):
+        root = spec.get("root")
+        return to_json(spec | {"root": seen_from(folder, Path(root))} if isinstance(root, str | Path) else spec)
+    size = len(spec) if hasattr(spec, "__len__") else None
+    return [type(spec).__qualname__, size, sorted({seen_from(folder, path) for path in named_paths(spec)})]
+
+
+def _on_rank_0(work: Callable[[], None]) -> None:
+    with guard.plainly():
+        if ranks.rank() == 0:
+            guard.attempt("placing the results", work, patient=True)
+        guard.agree(may_stop=False)
+
+
+def _check_shared(destination: Destination) -> None:
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while not _is_seen(destination.staged) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    own = None if _is_seen(destination.staged) else f"rank {ranks.rank()} on {socket.gethostname()}"
+    if blind := next(filter(None, ranks.all_gather_object(own)), None):
+        raise InputError(
+            f"{destination.folder.path} is not shared: {blind} cannot see what rank 0 writes. "
+            "All ranks write into it, so choose a folder on a file system that every host mounts."
+        )
+
+
+def _is_seen(path: Path) -> bool:
+    # Listing a folder gets past NFS's memory of a failed lookup in it.
+    for folder in reversed(path.parents[:4]):
+        with contextlib.suppress(OSError):
+            os.listdir(folder)  # noqa: PTH208
+    return path.is_dir()
