@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePath
 from types import FrameType
@@ -15,13 +14,13 @@ from typing import Any
 from zerotrain.config import formats
 from zerotrain.config.numbers import as_number
 from zerotrain.config.references import Marked, Place, leaves, map_leaves, mark, not_set, reference_to, resolve
+from zerotrain.libraries import is_library
 from zerotrain.redaction import replace_all
 
 # mmengine's {{$NAME:default}}.
 _PLACEHOLDER = re.compile(r"""\{\{['"]?\s*\$(\w+)\s*:\s*(\S*?)\s*['"]?\}\}""")
 # Shorter texts lie within others by chance.
 _SHORTEST_WITHIN, _SHORTEST_PART = 4, 8
-_LIBRARIES = ("<frozen", f"{sysconfig.get_path('stdlib')}/", f"{PurePath(__file__).parent.parent}/")
 
 
 def with_defaults(text: str) -> str:
@@ -167,5 +166,4 @@ def _is_users(frame: FrameType) -> bool:
         or frame.f_code.co_name == "expandvars"
     ):
         frame = frame.f_back
-    file = frame.f_code.co_filename
-    return not file.startswith(_LIBRARIES) and not re.search("(site|dist)-packages", file)
+    return not is_library(frame.f_code.co_filename)

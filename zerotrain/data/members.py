@@ -4,16 +4,16 @@ import collections
 import functools
 import itertools
 import logging
-import os
-import site
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
+
+from zerotrain.libraries import is_library
 
 PLAIN = (str, bytes, int, float, complex, range, PurePath, np.generic, types.NoneType)
 # A container with more entries than this is taken to hold samples, and is judged by its first few.
@@ -22,7 +22,6 @@ LONG = 64
 _CLOSED = (*PLAIN, np.ndarray, torch.Tensor, types.ModuleType, logging.Logger)
 # The trainer is no part of a data set that refers to it, and Hugging Face draws only from copies of its generators.
 _CLOSED_MODULES = ("zerotrain.engines.", "zerotrain.training.", "zerotrain.runtime.", "datasets.iterable_dataset")
-_LIBRARIES = (str(Path(os.__file__).parent), *site.getsitepackages(), str(Path(__file__).parents[1]) + os.sep)
 _FIRST_FEW = 4
 _DEEPEST = 16
 
@@ -150,4 +149,4 @@ def is_users(module: str | None) -> bool:
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     if file is None:
         return module not in sys.builtin_module_names and module is not None
-    return not file.startswith(_LIBRARIES)
+    return not is_library(file)

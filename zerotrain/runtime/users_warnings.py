@@ -2,19 +2,12 @@
 
 import contextlib
 import logging
-import site
-import sysconfig
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-_LIBRARIES = (
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    sysconfig.get_path("stdlib"),
-    str(Path(__file__).parent.parent),
-)
+from zerotrain.libraries import is_library
 
 
 @contextlib.contextmanager
@@ -49,4 +42,4 @@ def send_logged_warnings_to(say: Callable[[str], None]) -> None:
 
 
 def _is_the_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES) and Path(filename).is_file()
+    return not is_library(filename) and Path(filename).is_file()

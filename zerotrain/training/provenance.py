@@ -18,12 +18,12 @@ from typing import Any, TypeVar
 import torch
 
 from zerotrain.config.references import hide
+from zerotrain.libraries import is_library
 from zerotrain.redaction import redact_command
 from zerotrain.version import __version__
 
 T = TypeVar("T")
 
-_PACKAGE = Path(__file__).resolve().parent.parent
 _FILE_LIMIT, _TOTAL_LIMIT = 2**20, 10 * 2**20
 _TOO_LARGE = "over the limit of 1 MiB for a file or 10 MiB in all"
 _PRIVATE = (
@@ -179,8 +179,7 @@ def _source_files(roots: list[Path], objects: Iterable[Any]) -> dict[str, Path]:
         file = vars(module).get("__file__") if type(module) is ModuleType else getattr_static(module, "__file__", None)
         if not isinstance(file, str) or not file.endswith(".py"):
             continue
-        installed = "site-packages" in file or file.startswith((sys.base_prefix + "/lib", str(_PACKAGE)))
-        is_own = not installed and any(Path(file).is_relative_to(root) for root in roots)
+        is_own = not is_library(file) and any(Path(file).is_relative_to(root) for root in roots)
         if (is_own or name in defining) and Path(file).is_absolute() and Path(file).is_file():
             files[name] = Path(file)
     return files
