@@ -100,6 +100,10 @@ def test_a_folder_of_exported_files_gives_the_average(trained, tmp_path):
 def test_a_run_that_goes_on_without_an_average_leaves_no_stale_one(trained):
     project, _ = trained
     shutil.copytree(project.run, project.folder / "on")
-    changes = ["--cfg-options", "ema=None", "checkpoint.best=None"]
+    changes = ["--cfg-options", "ema=None", "checkpoint.best=None", "checkpoint.keep=1"]
     project.train("--resume", "--steps", STEPS + 1, *changes, into="on")
     assert [path.name for path in (project.folder / "on").glob("*.safetensors")] == ["model.safetensors"]
+    kept = project.folder / "on" / "weights.aside1" / "model_ema.safetensors"
+    assert kept.read_bytes() == (project.run / "model_ema.safetensors").read_bytes()
+    source = store.open_weights(project.folder / "on" / "checkpoints" / f"step_{STEPS:08d}.aside1", ema=True)
+    assert source.read("head.bias", WEIGHT, 0, 1) == load_file(kept)["head.bias"]

@@ -42,7 +42,12 @@ def test_a_new_best_key_starts_afresh(project):
     project.configure(settings | {"checkpoint.best.key": "samples"})
     project.train()
     assert project.info()["best_step"] == 2
-    done = project.train("--resume", "--steps", 6, "--cfg-options", "checkpoint.best.key=error")
+    former = {path.name: path.read_bytes() for path in project.checkpoint(2).iterdir()}
+    changes = ["--cfg-options", "checkpoint.best.key=error", "checkpoint.keep=1"]
+    project.train("--resume", *changes)
+    done = project.train("--resume", "--steps", 6, *changes)
+    (kept,) = (project.run / "checkpoints").glob("*.aside*")
+    assert project.saved() == [6] and {path.name: path.read_bytes() for path in kept.iterdir()} == former
     assert project.records(split="val")[-1]["error"] < 2, "it would lose against the old key's score"
     assert project.info()["best_step"] == 6 and "step_00000002 was the best" in done.stdout
 

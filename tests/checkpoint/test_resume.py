@@ -1,4 +1,5 @@
 import itertools
+import json
 import shutil
 from pathlib import Path
 
@@ -109,6 +110,16 @@ def test_resuming_an_older_checkpoint_keeps_the_later_ones_aside(project):
     assert project.checkpoint(4).with_suffix(".aside1").is_dir()
     assert [record["step"] for record in project.records()] == [1, 2, 3, 4]
     assert_same_weights(project.weights(), weights)
+    assert_same_weights(project.weights("run/weights.aside1"), weights)
+    assert [json.loads(line)["step"] for line in (project.run / "metrics.jsonl.aside1").open()] == [3, 4]
+    first, second = (project.checkpoint(4).with_suffix(f".aside{number}") for number in (1, 2))
+    first.rename(second)
+    project.train("--resume", project.checkpoint(2), "--cfg-options", "optimizer.lr=0.5")
+    assert first.is_dir() and second.is_dir()
+    # Back on the first branch, whose step has a checkpoint of another branch by now.
+    project.train("--resume", second)
+    assert_same_weights(project.weights(), weights)
+    assert project.checkpoint(4).with_suffix(".aside3").is_dir()
 
 
 def test_what_cannot_resume_says_why_and_touches_nothing(project):

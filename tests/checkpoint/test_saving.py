@@ -48,8 +48,9 @@ def test_what_is_not_a_checkpoint_is_refused_and_left_alone(tmp_path):
     for name in ("file", "folder/notes.txt", "app/manifest.json", "new.partial/notes.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("{}")
+    shutil.copytree(FORMAT_1, tmp_path / "of a run")
     before = contents_of(tmp_path)
-    for name in ("file", "folder", "app", "new"):
+    for name in ("file", "folder", "app", "new", "of a run"):
         with pytest.raises(InputError, match=f"{name}: .*another path"):
             save_checkpoint(tmp_path / name, snapshot(), NOTHING)
     assert contents_of(tmp_path) == before

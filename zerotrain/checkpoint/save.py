@@ -52,11 +52,13 @@ def save_checkpoint(
     Without `weights`, the engine's files stay as they are.
     A save on another thread brings a `group` of its own, since two threads' collectives have no common order.
     """
-    folder = folder.resolve()
-    partial, files = folder.parent / (folder.name + PARTIAL_SUFFIX), dict[str, Any]()
-    earlier = ranks.all_gather_object(_inspect(folder, partial) if ranks.rank() == 0 else None, group)[0]
+    earlier = ranks.all_gather_object(_inspect(folder.resolve(), contents) if ranks.rank() == 0 else None, group)[0]
     if isinstance(earlier, Exception):
         raise earlier
+    # Only now, since rank 0 may have moved a link out of the way.
+    folder = folder.resolve()
+    partial = _partial_of(folder)
+    files: dict[str, Any] = {}
     suffix = f".{_revision(earlier) + 1}.safetensors" if earlier else ".safetensors"
     weights = weights or not earlier
     with together(partial, group):
@@ -80,14 +82,21 @@ def save_checkpoint(
             (_commit_into if folder.exists() else _commit)(partial, folder, manifest)
 
 
-def _inspect(folder: Path, partial: Path) -> Manifest | Exception | None:
+def _partial_of(folder: Path) -> Path:
+    return folder.parent / (folder.name + PARTIAL_SUFFIX)
+
+
+def _inspect(folder: Path, contents: Contents) -> Manifest | Exception | None:
     """The manifest of the checkpoint that is there, or the error for all ranks to raise. It clears a killed save."""
+    partial = _partial_of(folder)
     try:
         earlier = read_manifest(folder) if (folder / MANIFEST).is_file() else None
         if not earlier and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
             raise InputError("it exists, and is not a checkpoint")
+        if earlier and earlier.progress and not contents.progress:
+            raise InputError("it is the checkpoint of a run, which could not be resumed from it any more")
         if partial.exists():
-            if not partial.is_dir() or not all(map(_is_ours, partial.iterdir())):
+            if not partial.is_dir() or not all(map(is_checkpoint_file, partial.iterdir())):
                 raise InputError(f"{partial} is in the way")
             shutil.rmtree(partial)
     except InputError as error:
@@ -97,7 +106,8 @@ def _inspect(folder: Path, partial: Path) -> Manifest | Exception | None:
     return earlier
 
 
-def _is_ours(path: Path) -> bool:
+def is_checkpoint_file(path: Path) -> bool:
+    """By its name. Anything else in a checkpoint's folder is the user's."""
     return path.name == MANIFEST or _TENSOR_FILE.fullmatch(path.name) is not None
 
 

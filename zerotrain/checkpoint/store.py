@@ -1,13 +1,16 @@
 """The checkpoints of one run folder: finding a sound one, and removing old ones."""
 
+import contextlib
 import logging
+import os
 import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from zerotrain.checkpoint.manifest import MANIFEST, DamagedError, check_files, read_manifest
-from zerotrain.checkpoint.save import PARTIAL_SUFFIX, WEIGHT_FILES
+from zerotrain import outputs
+from zerotrain.checkpoint.manifest import MANIFEST, DamagedError, Manifest, check_files, read_manifest
+from zerotrain.checkpoint.save import PARTIAL_SUFFIX, WEIGHT_FILES, is_checkpoint_file
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
@@ -25,9 +28,14 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Steps with a committed checkpoint, oldest first."""
-    names = (_NAME.fullmatch(path.name) for path in (run / CHECKPOINTS).glob("step_*"))
-    return sorted(int(match[1]) for match in names if match)
+    """Steps with a committed checkpoint, sound or not, oldest first. Other programs name their folders alike."""
+    paths = (run / CHECKPOINTS).glob("step_*")
+    return sorted(int(match[1]) for path in paths if (match := _NAME.fullmatch(path.name)) and _is_ours(path))
+
+
+def has_manifest(folder: Path) -> bool:
+    """Whether zerotrain's own manifest lies there, undamaged."""
+    return _manifest_of(folder) is not None
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -111,19 +119,93 @@ def _best_of(source: CheckpointSource) -> Path:
     return folder
 
 
-def clear_future(run: Path, step: int) -> None:
-    """Before training on from `step`: drop unfinished saves, and set aside later ones, which it will write anew."""
-    for partial in (run / CHECKPOINTS).glob(f"*{PARTIAL_SUFFIX}"):
-        shutil.rmtree(partial)
-    for later in (checkpoint_path(run, saved) for saved in saved_steps(run) if saved > step):
-        number = len(list(later.parent.glob(f"{later.name}.aside*"))) + 1
-        log.info(f"Keeping {later.name} as {later.rename(later.with_suffix(f'.aside{number}')).name}.")
+def clear_future(run: Path, step: int, source: Path | None) -> None:
+    """Before training on from `source`, at `step`: drop unfinished saves, and set aside those that come anew."""
+    for partial in (run / CHECKPOINTS).glob(f"step_*{PARTIAL_SUFFIX}"):
+        if _is_unfinished_save(partial):
+            shutil.rmtree(partial)
+    for saved in saved_steps(run):
+        folder = checkpoint_path(run, saved)
+        # A checkpoint that was set aside may be resumed, while another of its step stands.
+        if saved > step or (saved == step and not (source and folder.samefile(source))):
+            log.info(f"Keeping {folder.name} as {outputs.set_aside(folder).name}.")
 
 
-def retain(run: Path, keep: int, best: int | None) -> None:
+def make_way(run: Path, step: int) -> None:
+    """Before a step's first save. Whatever has its name is not that save's to replace."""
+    folder = checkpoint_path(run, step)
+    _set_aside_if_there(folder)
+    _vacant_partial(folder)
+
+
+def keep_copy(run: Path, step: int) -> Path:
+    """Put a copy of a checkpoint aside, where `retain` never looks. The run may still need the original."""
+    folder = checkpoint_path(run, step)
+    manifest = _manifest_of(folder)
+    for copy in folder.parent.glob(f"{folder.name}.aside*"):
+        if manifest and _manifest_of(copy) == manifest:
+            return copy
+    partial = _vacant_partial(folder)
+    partial.mkdir()
+    for path in filter(is_checkpoint_file, folder.iterdir()):
+        try:
+            # A checkpoint's files are never changed in place, so a link is as good as a copy, and takes no room.
+            (partial / path.name).hardlink_to(path)
+        except OSError:
+            shutil.copyfile(path, partial / path.name)
+    return partial.rename(outputs.aside_name(folder))
+
+
+def retain(run: Path, run_id: str | None, keep: int, best: int | None) -> None:
     """Keep the newest `keep` and the best. Call it only after a save, when the newest is known to be sound."""
     for step in saved_steps(run)[:-keep]:
-        if step != best:
-            # The rename comes first, so that a kill cannot leave half a checkpoint under a committed name.
-            folder = checkpoint_path(run, step)
-            shutil.rmtree(folder.rename(folder.with_suffix(PARTIAL_SUFFIX)))
+        folder = checkpoint_path(run, step)
+        if step != best and _is_of_run(folder, run_id):
+            _remove(folder)
+
+
+def _is_ours(folder: Path) -> bool:
+    return any(map(is_checkpoint_file, folder.glob("*.safetensors"))) or has_manifest(folder)
+
+
+def _is_of_run(folder: Path, run_id: str | None) -> bool:
+    """Not one that a hook has saved, nor another run's that was copied or linked in. The first release had no ids."""
+    manifest = None if folder.is_symlink() else _manifest_of(folder)
+    return bool(manifest and manifest.progress and manifest.progress.get("id") in (None, run_id))
+
+
+def _manifest_of(folder: Path) -> Manifest | None:
+    with contextlib.suppress(InputError, OSError):
+        return read_manifest(folder)
+    return None
+
+
+def _remove(folder: Path) -> None:
+    """Files that the user has added stay where they are."""
+    partial = _vacant_partial(folder)
+    # The rename comes first, so that a kill cannot leave half a checkpoint under a committed name.
+    folder.rename(partial)
+    for path in list(filter(is_checkpoint_file, partial.iterdir())):
+        path.unlink()
+    if any(partial.iterdir()):
+        partial.rename(folder)
+    else:
+        partial.rmdir()
+
+
+def _vacant_partial(folder: Path) -> Path:
+    partial = folder.with_suffix(PARTIAL_SUFFIX)
+    if _is_unfinished_save(partial):
+        shutil.rmtree(partial)
+    _set_aside_if_there(partial)
+    return partial
+
+
+def _is_unfinished_save(path: Path) -> bool:
+    is_folder = path.is_dir() and not path.is_symlink()
+    return is_folder and _NAME.fullmatch(path.stem) is not None and all(map(is_checkpoint_file, path.iterdir()))
+
+
+def _set_aside_if_there(path: Path) -> None:
+    if os.path.lexists(path):
+        log.warning(f"{path} is in the way of a checkpoint, and is kept as {outputs.set_aside(path).name}.")

@@ -19,6 +19,17 @@ def numbers_of(record: Mapping[str, Any]) -> dict[str, float]:
     return {f"{record['split']}/{key}": float(value) for key, value in record.items() if key not in ("split", "step")}
 
 
+def joined(fields: Record, values: Mapping[str, float], prefix: str) -> Record:
+    """A record of zerotrain's `fields` and the user's `values`. One that is named like a field gets the prefix."""
+    record = dict(fields)
+    for name, value in values.items():
+        key = name
+        while key in record or (key != name and key in values):
+            key = prefix + key
+        record[key] = value
+    return record
+
+
 class Meters:
     def __init__(self) -> None:
         self._pending: list[tuple[Record, Outcome, dict[str, float]]] = []
@@ -62,10 +73,8 @@ def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record
         for name, amount, share in entries:
             sums[name] += amount
             shares[name] = 1 if share is None else shares[name] + share
-    for name, total in sums.items():
-        if name != "loss":
-            record[f"model_{name}" if name in record else name] = total / shares[name]
-    return record
+    means = {name: total / shares[name] for name, total in sums.items() if name != "loss"}
+    return joined(record, means, "model_")
 
 
 def _machine_use() -> dict[str, float]:

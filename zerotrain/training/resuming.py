@@ -3,9 +3,11 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from zerotrain.checkpoint import store
+from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config import upgrade
 from zerotrain.config.files import read_config, shipped_config
@@ -14,13 +16,24 @@ from zerotrain.config.schema import CONFIG_VERSION, Config
 from zerotrain.engines.loading import load_checkpoint
 from zerotrain.errors import InputError
 from zerotrain.training import config_changes
+from zerotrain.training.job import Job
 from zerotrain.training.progress import Progress
+from zerotrain.training.run_files import EMA_FILES, EXPORTS
+from zerotrain.training.run_folder import RunFolder
 from zerotrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 # The sections that decide what is learnt, and how it is scored.
 _RECIPE = ("model", "data", "train", "optimizer", "schedule", "ema", "evaluation", "checkpoint", "sparsity")
+
+
+class Superseded(NamedTuple):
+    """What a resume of the checkpoint `source` leaves behind: the best step by another measure, and an average."""
+
+    source: Path | None = None
+    best_step: int | None = None
+    average: bool = False
 
 
 def starting_point(config: Config, name: str, source: CheckpointSource) -> tuple[Config, Progress]:
@@ -74,12 +87,11 @@ def _differences(old: Any, new: Any, key: str) -> Iterator[tuple[str, Any]]:
         yield key, new
 
 
-def resume(trainer: Trainer, source: CheckpointSource) -> None:
-    job, saved = trainer.job, source.manifest.config
+def resume(trainer: Trainer, source: CheckpointSource) -> Superseded:
+    job = trainer.job
     if job.progress.step > job.total_steps:
         raise InputError(f"{source.path} is already past step {job.total_steps}. Raise --steps.")
     trainer.hooks.load_state_dict(load_checkpoint(job.engine.state, source))
-    now = to_json(job.config)
     config_changes.say_what_differs(job.config, source.manifest)
     if (before := source.manifest.progress.get("samples")) not in (None, job.progress.samples):
         log.warning(
@@ -91,24 +103,60 @@ def resume(trainer: Trainer, source: CheckpointSource) -> None:
             'The run goes on with optimizer.idle="zero", as it began: a parameter that a step does not use still '
             'decays. Set optimizer.idle="skip" to leave it alone, as torch does.'
         )
-    _review_checkpoints(trainer, saved["checkpoint"], now["checkpoint"])
+    former_best = _review_checkpoints(trainer, source.manifest)
+    return Superseded(source.path, former_best, source.has_average() and _has_changed("ema", job, source.manifest))
 
 
-def _review_checkpoints(trainer: Trainer, old: dict[str, Any], new: dict[str, Any]) -> None:
+def set_aside(folder: RunFolder, step: int, superseded: Superseded) -> None:
+    """On rank 0, before a run goes on from `step`: keep what it would replace or delete, and cannot make again."""
+    store.clear_future(folder.path, step, superseded.source)
+    if folder.files.exported_step() > step:
+        folder.files.set_aside(EXPORTS)
+    saved = store.saved_steps(folder.path)
+    if superseded.best_step in saved:
+        log.info(f"The former best is kept as {store.keep_copy(folder.path, superseded.best_step).name}.")
+    if superseded.average and step in saved:
+        log.info(f"The former moving average is kept in {store.keep_copy(folder.path, step).name}.")
+    if superseded.average:
+        folder.files.set_aside(EMA_FILES)
+
+
+def _has_changed(key: str, job: Job, manifest: Manifest) -> bool:
+    """Whether the section `key` of the checkpoint's config is gone, or it or its variables have other values."""
+    before = manifest.progress.get("variables", {})
+    for name, checksum in job.progress.variables.items():
+        if f"{name}.".startswith(f"{key}.") and before.get(name, checksum) != checksum:
+            return True
+    old = manifest.config
+    new = to_json(job.config)
+    for name in key.split("."):
+        old = old.get(name) or {}
+        new = new.get(name) or {}
+    # A key that is newer than the checkpoint is no change.
+    return any(new.get(name) != value for name, value in old.items())
+
+
+def _review_checkpoints(trainer: Trainer, manifest: Manifest) -> int | None:
+    """Return the step that was the best, if the search starts afresh."""
+    old = manifest.config["checkpoint"]
+    new = trainer.config.checkpoint
     progress, folder = trainer.progress, trainer.folder.path
+    former_best = None
     earlier = [step for step in store.saved_steps(folder) if step <= progress.step]
     if progress.best_step is not None:
         best = store.checkpoint_path(folder, progress.best_step).name
-        if new["best"] and new["best"] != old["best"]:
-            log.warning(f"checkpoint.best starts afresh. {best} was the best so far, and is no longer kept as such.")
+        if new.best and (not old["best"] or _has_changed("checkpoint.best", trainer.job, manifest)):
+            log.warning(f"checkpoint.best starts afresh. {best} was the best so far.")
+            former_best = progress.best_step
             progress.best_step = progress.best_value = None
         elif progress.best_step not in earlier:
             log.warning(
                 f"The best checkpoint so far is {best}, with {progress.best_value:g}. It is not in this folder."
             )
     others = [store.checkpoint_path(folder, step).name for step in earlier if step != progress.best_step]
-    if new["keep"] < old["keep"] and others:
+    if new.keep < old["keep"] and others:
         log.warning(
-            f"checkpoint.keep is now {new['keep']}, so the coming saves will delete these checkpoints sooner, oldest "
+            f"checkpoint.keep is now {new.keep}, so the coming saves will delete these checkpoints sooner, oldest "
             f"first: {', '.join(others)}. To keep them, stop the run, or copy them elsewhere."
         )
+    return former_best

@@ -2,31 +2,25 @@
 
 import contextlib
 import errno
-import fcntl
-import json
+import itertools
 import os
 import re
 import socket
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from zerotrain.checkpoint.store import CHECKPOINTS, WEIGHTS, saved_steps
+from zerotrain import outputs
+from zerotrain.checkpoint.store import CHECKPOINTS
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
+from zerotrain.training.run_files import RunFiles, holds_a_run, refuse_a_checkpoint
+from zerotrain.training.run_lock import RunLock
 
-METRICS = "metrics.jsonl"
-_LOCK = ".lock"
 # A network file system may take this long to show a new file to another host.
 _SHARING_SECONDS = 10.0
-
-
-def holds_a_run(folder: Path) -> bool:
-    """A start that failed before its first step does not count."""
-    has_steps = (folder / METRICS).is_file() and (folder / METRICS).stat().st_size > 0
-    return has_steps or bool(saved_steps(folder)) or (folder / WEIGHTS).exists()
 
 
 def run_of(path: Path) -> Path:
@@ -35,10 +29,16 @@ def run_of(path: Path) -> Path:
 
 
 def default_folder(name: str, resuming: bool) -> Path:
-    """runs/NAME, then runs/NAME-2 and so on: the latest when resuming, and otherwise the next."""
+    """runs/NAME, then runs/NAME-2 and so on: the latest when resuming, and otherwise the next that is free."""
     matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in Path("runs").glob("*"))
     used = [int(match[1] or 1) for match in matches if match and holds_a_run(Path("runs") / match[0])]
-    number = max(used, default=0) + (0 if resuming and used else 1)
+    if resuming and used:
+        return _numbered(name, max(used))
+    later = (_numbered(name, number) for number in itertools.count(max(used, default=0) + 1))
+    return next(folder for folder in later if not folder.is_file() and not RunFiles(folder).in_the_way())
+
+
+def _numbered(name: str, number: int) -> Path:
     return Path("runs") / (name if number == 1 else f"{name}-{number}")
 
 
@@ -53,26 +53,46 @@ def fate(path: Path, found: Path | None) -> str:
 
 
 class RunFolder:
-    """All ranks make one together. Rank 0 holds the lock until `close`, or until it dies."""
+    """All ranks make one together. Rank 0 holds the lock until `close`, or until it dies.
 
-    def __init__(self, path: Path, may_hold_a_run: bool) -> None:
+    `inputs` are the files and folders that the job reads. With `overwrite`, other people's files may be replaced.
+    """
+
+    def __init__(
+        self, path: Path, may_hold_a_run: bool, inputs: Iterable[str | Path] = (), overwrite: bool = False
+    ) -> None:
         self.path = ranks.broadcast_object(path.absolute())
-        self._lock: IO[str] | None = None
+        self._overwrite = overwrite
+        self._lock: RunLock | None = None
         self._descriptor: int | None = None
+        self._has_begun = False
         # Whatever still writes to the folder ends before the lock is given up.
         self.writers = contextlib.ExitStack()
-        if problem := ranks.broadcast_object(self._claim(may_hold_a_run) if ranks.rank() == 0 else None):
+        try:
+            if problem := ranks.broadcast_object(self._claim(may_hold_a_run, inputs) if ranks.rank() == 0 else None):
+                raise InputError(problem)
+            if ranks.size() > 1:
+                self._check_shared()
+        except BaseException:
             self.close()
-            raise InputError(problem)
-        if ranks.size() > 1:
-            self._check_shared()
+            raise
+
+    @property
+    def files(self) -> RunFiles:
+        return RunFiles(self.path)
+
+    def begin(self) -> None:
+        """All checks have passed. All ranks call this before they write anything."""
+        self._has_begun = True
+        if ranks.rank() == 0:
+            with self.writing():
+                self.files.begin(self._overwrite)
+        ranks.barrier()
 
     def write_json(self, name: str, content: Any) -> None:
         if ranks.rank() == 0:
             with self.writing():
-                partial = self.path / f"{name}.partial"
-                partial.write_text(json.dumps(content, indent=2) + "\n")
-                partial.replace(self.path / name)
+                self.files.write_json(name, content)
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -97,7 +117,7 @@ class RunFolder:
     def close(self) -> None:
         self.writers.close()
         if self._lock:
-            self._lock.close()
+            self._lock.release(leave_no_trace=not self._has_begun)
         if self._descriptor is not None:
             os.close(self._descriptor)
 
@@ -113,20 +133,22 @@ class RunFolder:
                     return path
         return None
 
-    def _claim(self, may_hold_a_run: bool) -> str | None:
+    def _claim(self, may_hold_a_run: bool, inputs: Iterable[str | Path]) -> str | None:
+        """Why the folder cannot be used, if it cannot."""
         try:
+            refuse_a_checkpoint(self.path)
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / _LOCK).open("a")
             self._descriptor = os.open(self.path, os.O_RDONLY)
+            self._lock = RunLock(self.path)
+            if holds_a_run(self.path) and not may_hold_a_run:
+                return f"{self.path} already holds a run. Continue it with --resume, or choose another --work-dir."
+            self.files.check(outputs.Inputs(inputs), self._overwrite)
+        except InputError as refusal:
+            return str(refusal)
+        except BlockingIOError:
+            return f"Another run is using {self.path}. Wait for it, or choose another --work-dir."
         except OSError as error:
             return f"Cannot write to the run folder {self.path}: {error.strerror}. Choose another with --work-dir."
-        try:
-            # Unlike flock, this lock works over NFS and does not pass to the loader's workers.
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            return f"Another run is using {self.path}. Wait for it, or choose another --work-dir."
-        if holds_a_run(self.path) and not may_hold_a_run:
-            return f"{self.path} already holds a run. Continue it with --resume, or choose another --work-dir."
         return None
 
     def _check_shared(self) -> None:

@@ -1,5 +1,6 @@
 """A run's saves: those that are due, the one before an error, and the weights at the end."""
 
+import contextlib
 import dataclasses
 import functools
 import time
@@ -11,7 +12,9 @@ from zerotrain.checkpoint import store
 from zerotrain.checkpoint.background import BackgroundWriter
 from zerotrain.checkpoint.export import export_run
 from zerotrain.checkpoint.geometry import Geometry
+from zerotrain.checkpoint.manifest import read_manifest
 from zerotrain.checkpoint.save import Contents, save_checkpoint
+from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import to_json
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import guard, launching, ranks, watchdog
@@ -34,7 +37,7 @@ class Saver:
     def __init__(self, job: Job, hooks: Hooks, run: Run, folder: RunFolder, reports: Reports) -> None:
         self.job, self.hooks, self.run, self.folder, self.reports = job, hooks, run, folder, reports
         # The newest step that is saved in this run's folder, or on its way there. It is the same on all ranks.
-        self.step = job.progress.step if job.progress.step in store.saved_steps(folder.path) else None
+        self.step: int | None = None
         self.saved_at = time.monotonic()
         self.geometry: Geometry = {}
         self._standing: Path | None = None
@@ -55,6 +58,12 @@ class Saver:
         flag = "--resume" if standing.is_relative_to(self.folder.path) else f"--resume {path}"
         text = f"The checkpoint {path} stands. Go on with {flag}."
         return f"{text} {coming}, and takes its place if it was completed." if coming else text
+
+    def starts_from(self, checkpoint: Path | None) -> None:
+        own = store.checkpoint_path(self.folder.path, self.job.progress.step)
+        if checkpoint and own.exists() and own.samefile(checkpoint):
+            self.step = self.job.progress.step
+        self.stands(checkpoint)
 
     def stands(self, checkpoint: Path | None) -> None:
         self._standing = checkpoint
@@ -114,10 +123,17 @@ class Saver:
     def export(self) -> None:
         self.wait()
         if ranks.rank() == 0:
-            guard.attempt("exporting the weights", export_run, self.folder.path, self.job.progress.step, patient=True)
+            guard.attempt("exporting the weights", self._export, patient=True)
         else:
             watchdog.current().at("exporting the weights", patient=True)
         guard.agree(may_stop=False)
+
+    def _export(self) -> None:
+        step = self.job.progress.step
+        checkpoint = store.checkpoint_path(self.folder.path, step)
+        has_average = CheckpointSource(checkpoint, read_manifest(checkpoint)).has_average()
+        with self.folder.writing(), self.folder.files.exporting(step, has_average):
+            export_run(self.folder.path, step)
 
     def _save(self, weights: bool, may_outlast: bool) -> None:
         contents, progress = self._contents(), self.job.progress
@@ -138,7 +154,7 @@ class Saver:
         # While every step is skipped, the newest checkpoints may be what is wrong.
         if skips_in_a_row < 2:
             with self.folder.writing():
-                store.retain(self.folder.path, self.job.config.checkpoint.keep, best_step)
+                store.retain(self.folder.path, self.job.progress.id, self.job.config.checkpoint.keep, best_step)
 
     def _contents(self) -> Contents:
         self.reports.write(sync=True)
@@ -168,8 +184,13 @@ class Saver:
         self.step, self.saved_at = self.job.progress.step, time.monotonic()
 
     def _begin(self) -> Path:
-        watchdog.current().at(f"saving step {self.job.progress.step}", patient=True)
-        return store.checkpoint_path(self.folder.path, self.job.progress.step)
+        step = self.job.progress.step
+        watchdog.current().at(f"saving step {step}", patient=True)
+        if ranks.rank() == 0 and step != self.step:
+            # If this fails, so does the save, on all ranks together.
+            with contextlib.suppress(OSError):
+                store.make_way(self.folder.path, step)
+        return store.checkpoint_path(self.folder.path, step)
 
     def _collect(self) -> Exception | None:
         """Wait for the background save, and return its error if it is one that the ranks can stop on together."""

@@ -2,27 +2,28 @@
 
 import contextlib
 import dataclasses
-import json
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from zerotrain import outputs
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.sources import CheckpointSource
+from zerotrain.checkpoint.store import WEIGHTS
 from zerotrain.config.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
 from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
 from zerotrain.phrases import some
 from zerotrain.runtime import console, ranks, watchdog
-from zerotrain.training import agreement, provenance, resuming, summary, surveys
+from zerotrain.training import agreement, provenance, resuming, run_files, summary, surveys
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Hooks
 from zerotrain.training.job import Job, build_seeded
-from zerotrain.training.run_folder import WEIGHTS, RunFolder, default_folder, run_of, shown
+from zerotrain.training.run_folder import RunFolder, default_folder, run_of, shown
 from zerotrain.training.sparsity import Sparsity
 from zerotrain.training.trainer import Trainer
 from zerotrain.weights.choice import Choice
@@ -52,9 +53,15 @@ class TrainResult:
 
 
 def train(
-    config: Config, name: str, resume: bool | Path = False, finetune: Path | None = None, choice: Choice | None = None
+    config: Config,
+    name: str,
+    resume: bool | Path = False,
+    finetune: Path | None = None,
+    choice: Choice | None = None,
+    overwrite: bool = False,
+    config_files: Sequence[str | Path] = (),
 ) -> TrainResult:
-    """Train on a joined rank. `name` names the run folder if the config does not."""
+    """Train on a joined rank. `name` names the run folder if the config does not. `config_files` gave the config."""
     choice = choice or Choice()
     if finetune is None and (choice.rename or choice.exclude):
         raise InputError("--rename and --exclude say how to read the weights of --finetune. Give that too.")
@@ -63,7 +70,8 @@ def train(
         raise InputError(f"--resume {resume}: there is no such checkpoint or run folder.")
     path = _choose_folder(config, name, resume)
     in_place = resume is True or (isinstance(resume, Path) and run_of(resume).resolve() == path.resolve())
-    with contextlib.closing(RunFolder(path, may_hold_a_run=in_place)) as folder:
+    inputs = _inputs(config, config_files, finetune)
+    with contextlib.closing(RunFolder(path, in_place, inputs, overwrite)) as folder:
         source = _find_checkpoint(folder.path, resume)
         config, progress = resuming.starting_point(config, name, source) if source else (config, None)
         weights = store.open_weights(finetune, wanted=choice.first_parts) if finetune and source is None else None
@@ -86,15 +94,23 @@ def train(
             trainer = Trainer(job, evaluator, hooks, folder)
             trainer.saver.geometry = geometry
             taken = None
+            superseded = resuming.Superseded()
             if source:
-                resuming.resume(trainer, source)
-                taken = _earlier_finetuning(run_of(source.path))
+                superseded = resuming.resume(trainer, source)
+                taken = run_files.description(run_of(source.path)).get("finetune")
             elif weights:
                 _say_if_classes_differ(weights.classes, job.progress.classes)
                 taken = {"path": str(weights.path)} | load_weights(job.engine.state, weights, False, choice).record()
-            trainer.saver.stands(source.path if source else None)
+            trainer.saver.starts_from(source.path if source else None)
             del source, weights
-            return _run(trainer, folder, taken, contents)
+            return _run(trainer, folder, taken, contents, superseded)
+
+
+def _inputs(config: Config, config_files: Sequence[str | Path], finetune: Path | None) -> Iterator[str | Path]:
+    yield from config_files
+    yield from outputs.named_paths(config.model, config.data, config.evaluation.metric)
+    if finetune:
+        yield finetune
 
 
 def _choose_folder(config: Config, name: str, resume: bool | Path) -> Path:
@@ -111,7 +127,7 @@ def _find_checkpoint(folder: Path, resume: bool | Path) -> CheckpointSource | No
     source = store.open_sound(folder if resume is True else resume)
     if source is None and resume is not True:
         raise InputError(f"--resume {resume}: it holds no checkpoint.")
-    if source is None and (folder / WEIGHTS).exists():
+    if source is None and (folder / WEIGHTS).exists() and run_files.holds_a_run(folder):
         raise InputError(f"{folder} holds a finished run but no checkpoint. Use --finetune, with another --work-dir.")
     return source
 
@@ -121,22 +137,18 @@ def _say_if_classes_differ(learned: list[str] | None, wanted: list[str] | None) 
         log.warning(f"The weights have learned the classes {some(learned)}. This run teaches them {some(wanted)}.")
 
 
-def _earlier_finetuning(run: Path) -> Any:
-    with contextlib.suppress(OSError, ValueError):
-        return json.loads((run / "run.json").read_bytes()).get("finetune")
-    return None
-
-
-def _run(trainer: Trainer, folder: RunFolder, taken: Any, contents: list[str]) -> TrainResult:
+def _run(
+    trainer: Trainer, folder: RunFolder, taken: Any, contents: list[str], superseded: resuming.Superseded
+) -> TrainResult:
     job, progress, watch = trainer.job, trainer.progress, watchdog.current()
     description = summary.describe_run(job) | {"finetune": taken}
     watch.standing = trainer.saver.__str__
     with _saying_what_stands(trainer):
-        _record_start(job, folder, description)
+        _record_start(job, folder, description, superseded)
         log.info("\n".join([summary.start_block(job, description, folder.path), *contents]))
         finished = trainer.train()
         ending = {"finished": finished, "last_step": progress.step, "best_step": progress.best_step}
-        folder.write_json("run.json", description | ending | {"bad_samples": progress.bad_samples})
+        folder.write_json(run_files.DESCRIPTION, description | ending | {"bad_samples": progress.bad_samples})
     if progress.bad_samples:
         log.warning(f"Samples that could not be read were replaced {progress.bad_samples} times. The log names them.")
     if finished:
@@ -144,14 +156,15 @@ def _run(trainer: Trainer, folder: RunFolder, taken: Any, contents: list[str]) -
     return TrainResult(folder.path, progress.step, finished, trainer.scores)
 
 
-def _record_start(job: Job, folder: RunFolder, description: dict[str, Any]) -> None:
+def _record_start(job: Job, folder: RunFolder, description: dict[str, Any], superseded: resuming.Superseded) -> None:
     step = job.progress.step
+    folder.begin()
     with folder.writing():
         if ranks.rank() == 0:
-            store.clear_future(folder.path, step)
+            resuming.set_aside(folder, step, superseded)
         console.log_to(folder.path / "logs" / f"rank{ranks.rank()}.log")
-        folder.write_json("run.json", description)
-        folder.write_json("config.json", to_json(dataclasses.replace(job.config, work_dir=None)))
+        folder.write_json(run_files.DESCRIPTION, description)
+        folder.write_json(run_files.CONFIG, to_json(dataclasses.replace(job.config, work_dir=None)))
         if ranks.rank() == 0:
             objects = [job.engine.model, job.dataset]
             provenance.record_start(folder.path / "starts" / f"step_{step:08d}", job.config.import_paths, objects)

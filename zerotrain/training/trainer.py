@@ -16,6 +16,7 @@ from zerotrain.training import bad_samples, nonfinite, summary, trials
 from zerotrain.training.evaluation import Evaluator, best_score
 from zerotrain.training.hooks import Hooks, PlaceInStream, Run
 from zerotrain.training.job import Job, Outcome
+from zerotrain.training.meters import joined
 from zerotrain.training.run_folder import RunFolder
 from zerotrain.training.saver import Saver
 from zerotrain.training.writers.reports import Reports
@@ -189,7 +190,7 @@ class Trainer:
             sign = 1 if best.mode == "max" else -1
             if progress.best_value is None or sign * score > sign * progress.best_value:
                 progress.best_step, progress.best_value = progress.step, score
-        self.reports.write({"split": "val", "step": progress.step, **self.scores})
+        self.reports.write(joined({"split": "val", "step": progress.step}, self.scores, "metric_"))
         self.reports.write_pictures()
         before = self._fingerprint()
         self.hooks.call("after_evaluation", self.run, self.scores)

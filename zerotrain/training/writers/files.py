@@ -1,8 +1,10 @@
 """The writers of the run folder: metrics.jsonl and TensorBoard's events."""
 
 import json
+import logging
 import math
 import os
+import shutil
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,9 +12,16 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from zerotrain import outputs, untrusted
+from zerotrain.errors import InputError
 from zerotrain.protocols import RunStart
 from zerotrain.training.meters import Record, numbers_of
-from zerotrain.training.run_folder import METRICS
+from zerotrain.training.run_files import METRICS
+
+log = logging.getLogger(__name__)
+
+# How every record begins.
+_OPENING = b'{"split": "'
 
 
 class JsonLines:
@@ -20,19 +29,17 @@ class JsonLines:
         self.evaluated_at = evaluated_at or 0
 
     def open(self, start: RunStart) -> None:
-        """Drop what an earlier start logged past its last checkpoint, as those steps run again."""
-        self.file = (start.work_dir / METRICS).open("ab+")
+        """Set aside what an earlier start logged past this one's step, as those steps run again. Other lines stay."""
+        path = start.work_dir / METRICS
+        self.file = path.open("ab+")
         self.file.seek(0)
-        kept = 0
+        settled = 0
         for line in self.file:
-            try:
-                record = json.loads(line) if line.endswith(b"\n") else None
-            except ValueError:
-                record = None
-            if record is None or record["step"] > (start.step if record["split"] == "train" else self.evaluated_at):
+            if self._is_superseded(line, start.step):
+                self._set_aside_from(path, settled, start.step)
                 break
-            kept += len(line)
-        self.file.truncate(kept)
+            settled += len(line)
+        self._end_last_line()
 
     def write(self, records: list[Record]) -> None:
         for record in records:
@@ -46,6 +53,43 @@ class JsonLines:
 
     def close(self, _status: str) -> None:
         self.file.close()
+
+    def _is_superseded(self, line: bytes, step: int) -> bool:
+        try:
+            record = untrusted.parse_json(line, METRICS)
+        except (ValueError, InputError):
+            return _is_cut_record(line)
+        if not isinstance(record, dict) or not isinstance(record.get("step"), int):
+            return False
+        if record.get("split") == "val":
+            return bool(record["step"] > self.evaluated_at)
+        return record.get("split") == "train" and record["step"] > step
+
+    def _set_aside_from(self, path: Path, offset: int, step: int) -> None:
+        """All lines from there are on the disk before the file is cut, so a kill loses none."""
+        aside = outputs.aside_name(path)
+        self.file.seek(offset)
+        with outputs.replacing(aside) as partial, partial.open("wb") as copy:
+            shutil.copyfileobj(self.file, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
+        self.file.truncate(offset)
+        with aside.open("rb") as lines:
+            self.file.writelines(line for line in lines if not self._is_superseded(line, step))
+        log.info(f"What was logged after step {step} is kept in {aside.name}.")
+
+    def _end_last_line(self) -> None:
+        if size := self.file.seek(0, os.SEEK_END):
+            self.file.seek(size - 1)
+            if self.file.read(1) != b"\n":
+                self.file.write(b"\n")
+        self.file.flush()
+
+
+def _is_cut_record(line: bytes) -> bool:
+    """As a kill or a full disk leaves the last one. A power cut may leave zeros in its place."""
+    written = line.rstrip(b"\0")
+    return not line.endswith(b"\n") and _OPENING.startswith(written[: len(_OPENING)])
 
 
 class TensorBoard:
