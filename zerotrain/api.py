@@ -32,6 +32,7 @@ def train(
     finetune: str | Path | None = None,
     rename: Mapping[str, str] | None = None,
     exclude: Sequence[str] = (),
+    overwrite: bool = False,
 ) -> TrainResult:
     """Train as `zerotrain train` does. Under a launcher, all ranks call it alike.
 
@@ -45,20 +46,27 @@ def train(
         finetune: A run, a checkpoint, or anyone's weights to start from.
         rename: For `finetune`, the beginnings of saved names, and what the model calls them.
         exclude: For `finetune`, patterns of tensors or modules that keep the model's own first values.
+        overwrite: Replace files in the run folder that no run wrote.
 
     Raises:
-        InputError: The config, or something that it names, cannot be used.
+        InputError: The config, or something that it names, cannot be used, or a file is in the way.
         TrainingError: The run cannot go on.
 
     Example:
         config = dict(model=model, data=dict(train=dataset, batch_size=6), train=dict(epochs=2))
         result = zerotrain.train(config, work_dir="runs/first", resume=True)
     """
-    checked = _checked(config, {"work_dir": str(work_dir)} if work_dir else {})
-    resume = resume if isinstance(resume, bool) else Path(resume)
+    with opened_files(with_code=True) as config_files:
+        checked = _checked(config, {"work_dir": str(work_dir)} if work_dir else {})
     with session.inside_program(checked) as joined, for_a_program(checked.model):
         return session.train(
-            joined, "python", resume, Path(finetune) if finetune else None, Choice(rename or {}, exclude)
+            joined,
+            name="python",
+            resume=resume if isinstance(resume, bool) else Path(resume),
+            finetune=Path(finetune) if finetune else None,
+            choice=Choice(rename or {}, exclude),
+            overwrite=overwrite,
+            config_files=config_files,
         )
 
 

@@ -22,7 +22,6 @@ from zerotrain.engines import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.translation import translate
 from zerotrain.runtime import answers, console, host_memory, launching, slurm, users_warnings
-from zerotrain.weights.choice import Choice
 
 if TYPE_CHECKING:
     from zerotrain.training.start import TrainResult
@@ -95,14 +94,12 @@ def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
     return dataclasses.replace(engine, backend=ranks.broadcast_object(_choose_backend(engine).backend))
 
 
-def train(
-    config: Config, name: str, resume: bool | Path = False, finetune: Path | None = None, choice: Choice | None = None
-) -> "TrainResult":
-    """Train on a joined rank, within `engine.memory`. `name` names the run folder if the config does not."""
+def train(config: Config, name: str, resume: bool | Path = False, **options: Any) -> "TrainResult":
+    """Train on a joined rank, within `engine.memory`. The arguments are those of `start.train`."""
     from zerotrain.memory.budget import apply_budget
     from zerotrain.training import start
 
-    return start.train(apply_budget(config, name, resume), name, resume, finetune, choice)
+    return start.train(apply_budget(config, name, resume), name, resume, **options)
 
 
 def run_on_ranks(work: Work, config: Config, nproc: int | None, setup: Setup = _USUAL) -> int:

@@ -24,13 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--finetune", type=Path, metavar="PATH", help="start from these weights")
     options.add_naming_arguments(parser)
+    options.add_overwrite_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     with signals.exiting_cleanly():
-        name, choice = options.run_name(arguments), options.choice(arguments)
+        name = options.run_name(arguments)
+        choice = options.choice(arguments)
+        config = options.load_config(arguments)
         work = functools.partial(
-            session.train, name=name, resume=arguments.resume, finetune=arguments.finetune, choice=choice
+            session.train,
+            name=name,
+            resume=arguments.resume,
+            finetune=arguments.finetune,
+            choice=choice,
+            overwrite=arguments.overwrite,
+            config_files=arguments.config_files,
         )
         setup = session.Setup(stop_on=signals.STOP_SIGNALS)
-        return session.run_on_ranks(work, options.load_config(arguments), arguments.nproc, setup)
+        return session.run_on_ranks(work, config, arguments.nproc, setup)

@@ -1,6 +1,5 @@
 """Applies `engine.memory` to a training run."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from zerotrain.errors import InputError
 from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan
 from zerotrain.memory.probe import warm_up
 from zerotrain.runtime import devices, host_memory, ranks
+from zerotrain.training.run_files import stored_config
 from zerotrain.training.run_folder import default_folder, run_of
 
 log = logging.getLogger(__name__)
@@ -73,11 +73,10 @@ def _resumed_folder(work_dir: str | None, name: str, resume: bool | Path) -> Pat
 
 def _as_before(config: Config, plan: Plan, folder: Path | None) -> Choice | None:
     """A resumed run keeps its choices for the same budget. A few MiB either way could otherwise tip them."""
-    try:
-        engine = json.loads((folder / "config.json").read_text())["engine"] if folder else {}
-    except (OSError, ValueError, KeyError):
+    engine = stored_config(folder).get("engine") if folder else None
+    if not isinstance(engine, dict):
         return None
-    for choice in plan.allowed if engine else ():
+    for choice in plan.allowed:
         # A value from the environment is stored as its reference.
         stored = to_json(with_engine(config, **choice.settings))["engine"]
         is_same = all(engine.get(key) == stored[key] for key in (*KEYS, "memory"))

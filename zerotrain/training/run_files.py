@@ -37,7 +37,7 @@ _SUBFOLDERS = {
     CHECKPOINTS: r"step_\d{8,}(\.partial)?",
 }
 _STORED_SECTIONS = {"model", "data", "train", "optimizer", "schedule", "engine", "checkpoint", "hooks", "work_dir"}
-_LIMIT = untrusted.Limit("a run's description or config", 64 * untrusted.MIB)
+RUN_FILE = untrusted.Limit("a run's description or config", 64 * untrusted.MIB)
 _WAY_OUT = "Choose another --work-dir"
 
 
@@ -61,6 +61,12 @@ def description(folder: Path) -> dict[str, Any]:
     content = _read(folder / DESCRIPTION)
     versions = content.get("versions")
     return content if isinstance(versions, dict) and "zerotrain" in versions else {}
+
+
+def stored_config(folder: Path) -> dict[str, Any]:
+    """The content of config.json. It is empty unless that is a whole config, as a run stores it."""
+    content = _read(folder / CONFIG)
+    return content if content.keys() >= _STORED_SECTIONS else {}
 
 
 class RunFiles:
@@ -156,7 +162,7 @@ class RunFiles:
     def _rewritten(self) -> list[Path]:
         """A run's own config.json is there to be trained with."""
         names = [METRICS, DESCRIPTION, *EXPORTS]
-        if not _is_stored_config(self.folder / CONFIG):
+        if not stored_config(self.folder):
             names.append(CONFIG)
         return [*(self.folder / name for name in names), *self.folder.glob("logs/rank*.log")]
 
@@ -178,7 +184,7 @@ class RunFiles:
         """For a run that has none, as an earlier release's. That wrote run.json after the weights."""
         described = description(self.folder)
         names = []
-        if (described or store.saved_steps(self.folder)) and _is_stored_config(self.folder / CONFIG):
+        if (described or store.saved_steps(self.folder)) and stored_config(self.folder):
             names.append(CONFIG)
         if described:
             last_write = (self.folder / DESCRIPTION).stat().st_mtime_ns
@@ -197,10 +203,6 @@ def _was_begun(folder: Path) -> bool:
     return (folder / _LEDGER).is_file() or bool(description(folder))
 
 
-def _is_stored_config(path: Path) -> bool:
-    return _read(path).keys() >= _STORED_SECTIONS
-
-
 def _has_content(path: Path) -> bool:
     """Nothing is lost with an empty file, as a power cut leaves one. A link counts, as writes go through it."""
     if path.is_symlink():
@@ -212,7 +214,7 @@ def _has_content(path: Path) -> bool:
 
 def _read(path: Path) -> dict[str, Any]:
     with contextlib.suppress(OSError, ValueError, InputError):
-        content = untrusted.read_json(path, _LIMIT)
+        content = untrusted.read_json(path, RUN_FILE)
         if isinstance(content, dict):
             return content
     return {}
