@@ -23,6 +23,7 @@ from pathlib import Path
 import google_crc32c
 import numpy as np
 import torch
+from PIL import ExifTags, Image
 
 from tests.perception.datasets import coco_files, lidar_files
 from tests.perception.datasets.test_nuscenes import TRAINVAL, write_download
@@ -30,8 +31,9 @@ from tests.perception.datasets.waymo import records
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets import nuscenes
 from zerotrain.perception.datasets.clouds import CloudReader
-from zerotrain.perception.datasets.coco import read_picture
+from zerotrain.perception.datasets.coco import CocoImage, read_picture
 from zerotrain.perception.datasets.coco.parsing import parse_instances
+from zerotrain.perception.datasets.coco.pictures import PICTURE_SUFFIXES, upright_size
 from zerotrain.perception.datasets.kitti.camera import read_camera, read_road
 from zerotrain.perception.datasets.kitti.labels import read_objects
 from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
@@ -95,16 +97,22 @@ def places(holder):
 def damaged_json(content, rng):
     if rng.random() < 0.1:
         return damaged_text(content, rng)
-    top = [json.loads(content)]
+    return json.dumps(damaged_value(json.loads(content), rng)).encode()
+
+
+def damaged_value(value, rng):
+    top = [value]
     for _ in range(rng.choice([1, 1, 2, 3])):
         holder, key = rng.choice(list(places(top)))
         if isinstance(holder[key], str) and rng.random() < 0.4:
             holder[key] = damaged_bytes(holder[key].encode(errors="replace"), rng).decode("latin-1")
+        elif isinstance(holder[key], int) and rng.random() < 0.5:
+            holder[key] = rng.choice([0, 1, rng.randint(-99, 99), rng.randint(-99_999, 99_999)])
         elif holder is not top and rng.random() < 0.1:
             del holder[key]
         else:
             holder[key] = json.loads(json.dumps(rng.choice(VALUES)))
-    return json.dumps(top[0]).encode()
+    return top[0]
 
 
 def assert_finite(*arrays):
@@ -242,7 +250,11 @@ def coco(folder):
     found = {"labels": torch.zeros(1, dtype=torch.long), "scores": torch.ones(1), "contours": square}
 
     def case(rng):
-        yield file, damaged_json(valid, rng)
+        content = json.loads(valid)
+        # Most damage elsewhere is refused before it reaches a mask.
+        entry = rng.choice(content["annotations"])
+        entry["segmentation"] = damaged_value(entry["segmentation"], rng)
+        yield file, damaged_json(valid, rng) if rng.random() < 0.5 else json.dumps(content).encode()
         categories, images, summary = parse_instances(file, pictures, None)
         " ".join([summary, *categories.values()]).encode()
         for image in images:
@@ -252,6 +264,29 @@ def coco(folder):
         truths = [image.to_json(categories) for image in images]
         results = metric.process([found] * len(images), {"truth": truths})
         assert_finite(list(metric.compute(results).values()))
+
+    return case
+
+
+def pictures(folder):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    exif[ExifTags.Base.XResolution] = 72
+    exif[ExifTags.Base.Make] = "camera"
+    valid = {}
+    for suffix in PICTURE_SUFFIXES:
+        path = folder / f"a{suffix}"
+        Image.new("RGB", (8, 6)).save(path, exif=exif)
+        valid[path] = path.read_bytes()
+
+    def case(rng):
+        path = rng.choice(list(valid))
+        yield path, damaged_bytes(valid[path], rng)
+        width, height = upright_size(path)
+        if width * height < 2**20:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                picture = read_picture(folder, CocoImage(1, path.name, height, width, []))
+            assert picture.size == (width, height)
 
     return case
 
@@ -295,6 +330,7 @@ READERS = {
     "scenario": waymo("scenario"),
     "tf_example": waymo("tf_example"),
     "coco": coco,
+    "pictures": pictures,
     "nuscenes": nuscenes_tables,
 }
 # Their files name other files, so an error may rightly be about one of those.

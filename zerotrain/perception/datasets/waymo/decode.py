@@ -78,6 +78,9 @@ class _Features:
     def array(self, name: str, shape: tuple[int, ...] | None = None) -> np.ndarray:
         feature = self._feature(name)
         values = np.array(feature.float_list.value or feature.int64_list.value)
+        # Some bit patterns of NaN would warn at each later cast.
+        if values.dtype.kind == "f":
+            values[np.isnan(values)] = np.nan
         if shape is None:
             return values
         if values.size != np.prod(shape):
