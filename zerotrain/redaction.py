@@ -12,7 +12,7 @@ from zerotrain import credentials
 
 MASK = "{{secret}}"
 # A shorter value, such as "train", turns up in messages by chance.
-_SHORTEST_SOUGHT = 6
+SHORTEST_SOUGHT = 6
 
 _STAND_IN = r"\{\{(?:secret|\$\w+(?::|\|\w+))\}\}"
 # Images for notebooks and databases come with passwords such as "jupyter", which are also the names of their folders.
@@ -29,7 +29,7 @@ def redact(text: str, references: Mapping[str, str] | None = None, mask: str = M
     """`text` with `mask` in place of each secret, and with `references` in place of the texts that they stand for."""
     replacements: dict[str, str] = {}
     for secret, stand_in in (dict.fromkeys(_all_known(), mask) | dict(references or {})).items():
-        if len(secret) >= _SHORTEST_SOUGHT:
+        if len(secret) >= SHORTEST_SOUGHT:
             replacements |= dict.fromkeys(_spellings(secret), stand_in)
     return mask_by_form(replace_all(text, replacements), mask, is_code)
 
@@ -84,4 +84,4 @@ def _spellings(secret: str) -> set[str]:
     """As it is, in Python's and JSON's quotes, and in an address."""
     escaped = urllib.parse.quote(secret, safe="", errors="surrogateescape")
     spellings = {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], escaped, urllib.parse.unquote(secret)}
-    return {spelling for spelling in spellings if len(spelling) >= _SHORTEST_SOUGHT}
+    return {spelling for spelling in spellings if len(spelling) >= SHORTEST_SOUGHT}

@@ -66,6 +66,56 @@ def test_a_run_keeps_its_secrets_and_a_resume_asks_for_them(project):
     assert_kept(project, first, stored, forgotten, same, changed)
 
 
+STATEFUL = """
+import collections, torch
+from tests.toy import Points
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, source):
+        self.source = source
+        self.place = 0
+
+    def __iter__(self):
+        while True:
+            self.place += 1
+            yield Points()[self.place % 8]
+
+    def state_dict(self):
+        return dict(shard=f"{self.source}/0.tar", place=self.place)
+
+    def load_state_dict(self, state):
+        assert state["shard"] == f"{self.source}/0.tar"
+        self.place = state["place"]
+
+class Poster:
+    def __init__(self, login):
+        self.login = login
+        self.posts = collections.OrderedDict({(login, 1): torch.zeros(())})
+
+    def after_step(self, run, result):
+        self.posts[self.login, 1] += 1
+        assert type(self.posts) is collections.OrderedDict and self.posts[self.login, 1] == run.step
+
+    def state_dict(self):
+        return self.posts
+
+    def load_state_dict(self, state):
+        self.posts = state
+"""
+
+
+def test_the_state_of_hooks_and_streams_gets_the_renewed_secret(project):
+    (project.folder / "mine.py").write_text(STATEFUL)
+    hook = dict(type="mine:Poster", login="{{$CHAT_TOKEN:}}")
+    project.configure({"data.train": dict(type="mine:Stream"), "hooks": [hook]})
+    commands = []
+    for steps, secret in ((4, "PLANTED-old"), (6, "PLANTED-new")):
+        words = ["--resume", "--steps", steps, "--cfg-options", f"data.train.source=s3://me:{secret}@data.example/a"]
+        commands.append(project.train(*words, env=dict(CHAT_TOKEN=f"{secret}-chat")))
+    assert project.info()["resumed_from_step"] == 4
+    assert_kept(project, *commands)
+
+
 def test_no_failure_shows_a_secret(project):
     configure(project, **{"data.train.token": "PLANTED-first", "data.train.fails": True})
     settings = dict(env=dict(LR="0.01", PYTHONDONTWRITEBYTECODE="1"), ok=False)

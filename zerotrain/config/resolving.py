@@ -112,8 +112,16 @@ def to_values(config: Config) -> dict[str, Any]:
 
 def variables_checksums(config: Config, salt: str) -> dict[str, str]:
     """By these, a resume tells that a setting from the environment has changed."""
+    return withheld.checksums(_origins(config), salt)
+
+
+def secrets_by_key(config: Config) -> dict[str, str]:
+    return withheld.by_key(_origins(config))
+
+
+def _origins(config: Config) -> dict[Place, Marked]:
     origins = config.origins if isinstance(config, _ReferringConfig) else {}
-    return withheld.checksums({place: origin for place, (_, origin) in origins.items()}, salt)
+    return {place: origin for place, (_, origin) in origins.items()}
 
 
 def _given_keys(values: Mapping[str, Any]) -> frozenset[str]:

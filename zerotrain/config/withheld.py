@@ -67,6 +67,18 @@ def checksums(origins: Mapping[Place, Marked], salt: str) -> dict[str, str]:
     return found
 
 
+def by_key(origins: Mapping[Place, Marked]) -> dict[str, str]:
+    """The secrets that are long enough to be sought in other text. A key's second one is under "KEY #2"."""
+    found = {}
+    for place, origin in origins.items():
+        of_variables = [text for text in origin.secrets if redaction.redact(text) == MASK]
+        secrets = dict.fromkeys([*_secrets_at(place, origin.plain), *of_variables])
+        for number, secret in enumerate(secrets, start=1):
+            if len(secret) >= redaction.SHORTEST_SOUGHT:
+                found[".".join(place) + (f" #{number}" if number > 1 else "")] = secret
+    return found
+
+
 def _secrets_at(place: Place, leaf: Any) -> list[str]:
     text = _text(leaf)
     return credentials.in_setting(place, text) if text else []

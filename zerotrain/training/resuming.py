@@ -20,6 +20,7 @@ from zerotrain.training.job import Job
 from zerotrain.training.progress import Progress
 from zerotrain.training.run_files import EMA_FILES, EXPORTS
 from zerotrain.training.run_folder import RunFolder
+from zerotrain.training.state_secrets import with_secrets
 from zerotrain.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,8 @@ def resume(trainer: Trainer, source: CheckpointSource) -> Superseded:
     job = trainer.job
     if job.progress.step > job.total_steps:
         raise InputError(f"{source.path} is already past step {job.total_steps}. Raise --steps.")
-    trainer.hooks.load_state_dict(load_checkpoint(job.engine.state, source))
+    of_hooks = load_checkpoint(job.engine.state, source)
+    trainer.hooks.load_state_dict(with_secrets(of_hooks, job.config))
     config_changes.say_what_differs(job.config, source.manifest)
     if (before := source.manifest.progress.get("samples")) not in (None, job.progress.samples):
         log.warning(

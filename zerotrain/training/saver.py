@@ -21,6 +21,7 @@ from zerotrain.runtime import guard, launching, ranks, watchdog
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job import Job
 from zerotrain.training.run_folder import RunFolder, fate, shown
+from zerotrain.training.state_secrets import without_secrets
 from zerotrain.training.writers.reports import Reports
 
 
@@ -160,7 +161,8 @@ class Saver:
         self.reports.write(sync=True)
         self.job.progress.ending = any(ranks.all_gather_object(self.run.stop_requested))
         progress = dataclasses.asdict(self.job.progress)
-        return Contents(progress, to_json(self.job.config), *self.hooks.state_dict(), self.geometry)
+        values, tensors = without_secrets(self.hooks.state_dict(), self.job.config)
+        return Contents(progress, to_json(self.job.config), values, tensors, self.geometry)
 
     def _write(self, contents: Contents, weights: bool) -> None:
         path = self._begin()
