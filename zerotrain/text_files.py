@@ -13,8 +13,12 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from zerotrain.errors import InputError
+from zerotrain.phrases import some
+from zerotrain.untrusted import MIB, check_expansion, size_of
 
 log = logging.getLogger(__name__)
+
+PIECE_CHARACTERS = 2**20
 
 _ENDINGS = (".txt", ".txt.gz", ".txt.bz2", ".txt.xz")
 _COMPRESSIONS: dict[tuple[bytes, ...], Callable[..., Any]] = {
@@ -26,7 +30,6 @@ _WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _ARCHIVES = {b"PK\3\4": "a zip", b"\x28\xb5\x2f\xfd": "a zstd", b"7z\xbc\xaf": "a 7z", b"PAR1": "a Parquet"}
 _TAR_MARK = slice(257, 262)
 _HEAD_BYTES = 512
-_MOST_NAMED = 10
 
 
 def text_files(root: Path) -> list[Path]:
@@ -41,8 +44,7 @@ def text_files(root: Path) -> list[Path]:
         else:
             others.append(f"{path.name}/" if path.is_dir() else path.name)
     if others:
-        more = f", and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
-        log.warning(f"Only the .txt files in {root} itself are read, and not {', '.join(others[:_MOST_NAMED])}{more}.")
+        log.warning(f"Only the .txt files in {root} itself are read, and not {some(others)}.")
     return files
 
 
@@ -81,11 +83,30 @@ def open_text(file: Path) -> Iterator[TextIO]:
         raise InputError(f"{file} cannot be read: {error}. If it is damaged, fetch it again.") from None
 
 
-def pieces_of_text(file: Path, characters: int = 2**20) -> Iterator[str]:
-    """Runs of whole lines, so that a large file never has to fit in memory."""
+def pieces_of_text(file: Path, characters: int = PIECE_CHARACTERS) -> Iterator[str]:
+    """Runs of whole lines, so that a large file never has to fit in memory.
+
+    A run ends with the line that takes it past `characters`. If that line is very long, the run comes in several
+    pieces, and only the last of them ends with a line break.
+    """
     with open_text(file) as text:
-        while lines := text.readlines(characters):
-            yield "".join(lines)
+        while piece := text.read(characters) + text.readline(characters // 16):
+            yield piece
+            while not piece.endswith("\n") and (piece := text.readline(characters)):
+                yield piece
+
+
+def refuse_bombs(files: list[Path]) -> None:
+    """Unpacks the compressed ones to nowhere. They share one limit, since many small bombs make a large one."""
+    compressed = [file for file in files if is_compressed(file)]
+    packed = sum(map(size_of, compressed))
+    size = 0
+    for file in compressed:
+        what = f"{file}, with the other compressed files of its folder," if len(compressed) > 1 else file
+        with open_text(file) as text:
+            while content := text.buffer.read(MIB):
+                size += len(content)
+                check_expansion(size, packed, what)
 
 
 def _opener(head: bytes) -> Callable[..., Any]:

@@ -1,12 +1,15 @@
 """The files of a text folder are all read, or named."""
 
 import bz2
+import functools
 import gzip
 import lzma
+import os
 import shutil
 
 import pytest
 
+from tests.capped import capped
 from zerotrain.errors import InputError
 from zerotrain.recipes.gpt import TextFile
 from zerotrain.text_files import pieces_of_text, text_files
@@ -65,9 +68,53 @@ def test_prompts_whose_results_would_have_one_name_are_refused(tmp_path):
 
 @pytest.mark.parametrize(("name", "line"), [("talks.JSONL", "[1]"), ("talks.txt", '{"messages": []}')])
 def test_json_records_are_not_taken_for_text(tmp_path, name, line):
+    (tmp_path / name).write_text(f"{line}\n" * 9)
+    with pytest.raises(InputError, match="holds JSON records"):
+        tokenised_text(tmp_path / name)()
+
+
+def tokenised_text(root):
     pytest.importorskip("transformers")
     from zerotrain.integrations.huggingface import TokenisedText
 
-    (tmp_path / name).write_text(f"{line}\n" * 9)
-    with pytest.raises(InputError, match="holds JSON records"):
-        TokenisedText(str(tmp_path / name), "no tokenizer is needed")
+    return functools.partial(TokenisedText, str(root), "no tokenizer is needed")
+
+
+@pytest.mark.parametrize("value", ['"' + "long " * 2**19 + '"', "[" * 10**5 + "]" * 10**5], ids=["long", "deep"])
+def test_a_record_that_is_too_large_to_parse_is_not_taken_for_text(tmp_path, value):
+    (tmp_path / "a.txt").write_text(f'{{"id": 1, "text": {value}}}\n')
+    with pytest.raises(InputError, match=r"a\.txt holds JSON records"):
+        capped(tokenised_text(tmp_path))
+
+
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+def test_a_compression_bomb_is_refused_before_it_is_stored(tmp_path, library):
+    # A GiB on one line. All three formats allow one stream after another.
+    (tmp_path / "a.txt").write_bytes(library.compress(b"a" * 2**20) * 2**10)
+    with pytest.raises(InputError, match=r"a\.txt expands from"):
+        capped(TextFile, str(tmp_path), mib=128)
+    with pytest.raises(InputError, match=r"a\.txt is over 1 MiB"):
+        capped(TextFile.for_inputs, tmp_path, mib=128)
+
+
+def test_many_small_bombs_are_refused_before_any_is_tokenised(tmp_path, monkeypatch):
+    read = tokenised_text(tmp_path)
+    tokenizer = pytest.importorskip("transformers").ByT5Tokenizer()
+    monkeypatch.setattr("zerotrain.integrations.huggingface.text.load_tokenizer", lambda _: tokenizer)
+    bomb = gzip.compress(b"a " * 2**19)
+    for number in range(100):
+        (tmp_path / f"{number:02}.txt.gz").write_bytes(bomb)
+    with pytest.raises(InputError, match=r"64\.txt\.gz, with the other compressed files of its folder, expands"):
+        capped(read)
+
+
+@pytest.mark.parametrize("target", ["pipe", "/dev/zero"])
+def test_a_link_to_a_pipe_or_a_device_is_never_opened(tmp_path, target):
+    os.mkfifo(tmp_path / "pipe")
+    link = tmp_path / "a.txt"
+    link.symlink_to(target)
+    for root in (tmp_path, link):
+        with pytest.raises(InputError, match="must be a text file"):
+            capped(TextFile, str(root))
+        with pytest.raises(InputError, match=r"holds no \.txt file"):
+            capped(TextFile.for_inputs, root)

@@ -1,8 +1,9 @@
 """A text file as windows of tokens, for a causal language model."""
 
 import functools
-import json
 import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,20 @@ from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface.repository import load_tokenizer
 from zerotrain.prompts import Prompts, refuse_a_split
-from zerotrain.text_files import open_text, pieces_of_text, text_files
+from zerotrain.text_files import PIECE_CHARACTERS, open_text, pieces_of_text, refuse_bombs, text_files
+from zerotrain.untrusted import parse_json
 
 _TOKEN = np.dtype("<u4")
 _RECORD_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.IGNORECASE)
 _RECORD_KEYS = {"messages", "conversations", "prompt", "instruction", "text"}
+_RECORD_START = re.compile(rf'\s*\{{.*"({"|".join(_RECORD_KEYS)})"\s*:')
 _LONGEST_RECORD = 2**20
+# In characters. A tokenizer takes some hundred bytes of memory for each that it is given at once.
+_LONGEST_UNCUT = 2**22
+_OVERLAP = 2**11
+_LONGEST_TOKEN = 2**8
+
+_Encode = Callable[[str], list[int]]
 
 
 class TokenisedText:
@@ -67,14 +76,15 @@ class TokenisedText:
 
 def _tokenised(files: list[Path], tokenizer: Any) -> Path:
     """The cached file of all their tokens, with the end-of-text token between files."""
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False, verbose=False)
 
     def write(path: Path) -> None:
+        refuse_bombs(files)
         with path.open("wb") as out:
             for i, file in enumerate(files):
                 if i and tokenizer.eos_token_id is not None:
                     out.write(np.array([tokenizer.eos_token_id], _TOKEN).tobytes())
-                for piece in pieces_of_text(file):
-                    tokens = tokenizer.encode(piece, add_special_tokens=False, verbose=False)
+                for tokens in _tokens(file, encode):
                     out.write(np.array(tokens, _TOKEN).tobytes())
 
     # Two revisions of one name may share a vocabulary, and differ in their merges or their normaliser.
@@ -84,15 +94,71 @@ def _tokenised(files: list[Path], tokenizer: Any) -> Path:
     return built_once("tokens", identity, ".u32", write)
 
 
+def _tokens(file: Path, encode: _Encode) -> Iterator[list[int]]:
+    """The tokens that each run of lines gives as a whole, although a long one is never encoded at once.
+
+    No place is safe to cut for every tokenizer. So each further piece of a line is encoded behind the end of the text
+    before it, and the two are joined only where they give the same tokens. Otherwise they are encoded together.
+    """
+    pieces = pieces_of_text(file)
+    for text in pieces:
+        tokens = encode(text)
+        given = 0
+        while not text.endswith("\n") and (piece := next(pieces, "")):
+            if joint := _joint(text, tokens, piece, encode):
+                yield tokens[given : -joint.unsettled]
+                text = joint.text
+                tokens = joint.tokens
+                given = joint.settled
+                continue
+            text += piece
+            settled = tokens[:given]
+            if len(text) > _LONGEST_UNCUT or (tokens := encode(text))[:given] != settled:
+                raise InputError(
+                    f"{file} has a very long line that this tokenizer cannot take in parts without changing its "
+                    f"tokens. Break it into lines of up to {PIECE_CHARACTERS:,} characters, which need no cut."
+                )
+        yield tokens[given:]
+
+
+@dataclass(frozen=True)
+class _Joint:
+    """A piece behind the end of the text before it. Its first `settled` tokens belong to that text, and the others
+    replace that text's last `unsettled` ones."""
+
+    text: str
+    tokens: list[int]
+    settled: int
+    unsettled: int
+
+
+def _joint(text: str, tokens: list[int], piece: str, encode: _Encode) -> _Joint | None:
+    """The middle third of the overlap must have the same tokens with the text before it, and with the piece after."""
+    # In a run of digits or of one letter, only some beginnings are in step with the tokens before.
+    for length in range(_OVERLAP, _OVERLAP + _LONGEST_TOKEN):
+        overlap = encode(text[-length:])
+        third = len(overlap) // 3
+        settled = len(overlap) - third
+        if third and tokens[-settled:] == overlap[-settled:]:
+            following = text[-length:] + piece
+            joint = _Joint(following, encode(following), settled, third)
+            return joint if joint.tokens[:settled] == overlap[:settled] else None
+    return None
+
+
+def _is_record(line: str) -> bool:
+    try:
+        record = parse_json(line, "The line")
+    except (ValueError, InputError):
+        # One that is too long or too deep to parse shows by its beginning.
+        return bool(_RECORD_START.match(line))
+    return isinstance(record, dict) and not _RECORD_KEYS.isdisjoint(record)
+
+
 def _refuse_records(file: Path) -> None:
     with open_text(file) as text:
         first_line = text.readline(_LONGEST_RECORD)
-    try:
-        record = json.loads(first_line)
-    except (ValueError, RecursionError):
-        record = None
-    is_record = isinstance(record, dict) and not _RECORD_KEYS.isdisjoint(record)
-    if is_record or _RECORD_NAME.search(file.name):
+    if _is_record(first_line) or _RECORD_NAME.search(file.name):
         raise InputError(
             f"{file} holds JSON records, and huggingface_text would train on their braces and keys. Write the texts "
             "themselves into .txt files. For conversations, give data.train a data set that applies the tokenizer's "

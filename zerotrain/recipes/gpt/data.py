@@ -9,8 +9,9 @@ from torch.utils.data import Dataset
 
 from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
+from zerotrain.phrases import some
 from zerotrain.prompts import Prompts, refuse_a_split
-from zerotrain.text_files import is_compressed, pieces_of_text, text_files
+from zerotrain.text_files import is_compressed, pieces_of_text, refuse_bombs, text_files
 
 
 class _Bytes(Dataset[torch.Tensor]):
@@ -66,12 +67,13 @@ def text_file(root: str) -> Path:
     """The file whose bytes are learned. Compressed text is first unpacked into the cache."""
     files = text_files(Path(root))
     if len(files) != 1:
-        found = f" It has {', '.join(file.name for file in files[:10])}." if files else ""
+        found = f" It has {some([file.name for file in files])}." if files else ""
         raise InputError(
             f"{root} must be a text file, or a folder with exactly one .txt file.{found} Set it with --data-root."
         )
 
     def write(path: Path) -> None:
+        refuse_bombs(files)
         with path.open("w", encoding="utf-8") as out:
             out.writelines(pieces_of_text(files[0]))
 
