@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn, optim
 
 from zerotrain import departures, session
+from zerotrain.config import trust
 from zerotrain.config.checking import check_section, check_value
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config, EmaConfig, EngineConfig, OptimizerConfig
@@ -191,6 +192,7 @@ def wrap(
     settings = check_section(EngineConfig, engine or {}, "engine")
     if settings.memory is not None:
         raise InputError("engine.memory needs the data to plan with. Use zerotrain.train, or `zerotrain plan`.")
+    trust.vouch_for(optimizer)
     rule = check_section(OptimizerConfig, optimizer or {}, "optimizer")
     average = None if ema is None else check_section(EmaConfig, ema, "ema")
     build = (lambda: model) if isinstance(model, nn.Module) else model
@@ -205,6 +207,7 @@ def wrap(
 
 def _checked(config: ConfigLike, flags: Mapping[str, Any]) -> Config:
     if not isinstance(config, str | Path):
+        trust.vouch_for(dict(config))
         return check_config(override(config, flags))
     with surroundings.kept():
         return check_config(session.read_values(config, {}, flags))

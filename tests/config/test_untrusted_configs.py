@@ -7,11 +7,12 @@ import sys
 import pytest
 
 from tests.capped import capped
+from zerotrain.config import trust
 from zerotrain.config.building import build, locate
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.resolving import parse_overrides
 from zerotrain.errors import InputError
-from zerotrain.integrations.mmengine.portable import unpack
+from zerotrain.integrations.mmengine.portable import pack, unpack
 
 OWN = """
 import functools, os
@@ -175,6 +176,20 @@ def test_an_installed_package_is_the_users_own_if_it_was_written_for_zerotrain_o
         build(dict(type="for_others:make"), "model")
     monkeypatch.setenv("ZEROTRAIN_TRUST", "timm,for_others")
     assert build(dict(type="for_others:make"), "model") == 1
+
+
+def test_python_and_the_command_line_may_name_what_a_data_config_may_not(read, monkeypatch):
+    monkeypatch.setattr(trust, "_vouched", set())
+    read("a.yaml", "model: {type: 'textwrap:dedent', text: ' a'}")
+    inherited = read("b.py", "_base_ = 'a.yaml'\nhooks = [dict(type='textwrap:indent', text='a', prefix='>')]")
+    assert build(inherited["hooks"][0], "hooks[0]") == ">a"
+    with pytest.raises(InputError, match="a YAML or JSON config may not call it"):
+        build(inherited["model"], "model")
+    parse_overrides(["model.type=textwrap:dedent"])
+    assert build(inherited["model"], "model") == "a"
+
+    parts = read("c.py", "import shlex\nmodel = dict(a=dict(type=shlex.quote), b=dict(type='shlex.join'))")
+    assert unpack(pack(parts)) == parts
 
 
 @pytest.mark.parametrize("kind", ["os.system", "mmengine.load", {"_import_": "os:system"}])

@@ -30,7 +30,8 @@ def locate(name: str, key: str) -> Callable[..., Any]:
     if not colon or not module_name or module_name.startswith("."):
         raise InputError(f'{key}.type="{name}" is not a built-in, nor "module:callable". {suggestion(name, BUILTINS)}')
     named = f'{key}.type="{name}"'
-    trust.check_module(module_name, named)
+    if not trust.is_vouched(name):
+        trust.check_module(module_name, named)
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
@@ -43,7 +44,8 @@ def locate(name: str, key: str) -> Callable[..., Any]:
     except AttributeError:
         public = [item for item in vars(module) if not item.startswith("_")]
         raise InputError(f"{named}: there is no {attribute}. {suggestion(attribute, public)}") from None
-    trust.check_callable(found, named, None if "." in attribute else module_name)
+    if not trust.is_vouched(name):
+        trust.check_callable(found, named, None if "." in attribute else module_name)
     return found
 
 

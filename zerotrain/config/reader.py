@@ -13,7 +13,7 @@ from typing import Any
 
 import mmengine
 
-from zerotrain.config import environment, limits, python_code, typed_keys
+from zerotrain.config import environment, limits, python_code, trust, typed_keys
 from zerotrain.config.hints import keys_of
 from zerotrain.config.python_code import BASE
 from zerotrain.config.references import hide, map_leaves, resolve
@@ -70,7 +70,9 @@ class Reader:
             if path.suffix == ".py" and _READ_BASE.search(text) and not children:
                 # Lazy imports would turn a value such as math.pi into a string, but read_base works only with them.
                 self._study(text, path)
-                return mmengine.Config.fromfile(str(path), lazy_import=True).to_dict(), {}
+                values = mmengine.Config.fromfile(str(path), lazy_import=True).to_dict()
+                trust.vouch_for(values)
+                return values, {}
             return self._merge(text, path, (*children, path.resolve()), may_run and path.suffix == ".py")
         except _FileError:
             raise
@@ -101,7 +103,9 @@ class Reader:
                 raise InputError("it must hold keys and their values, such as model, data and train.")
             base, inherited = self._bases(own.pop(BASE, []), path, chain, may_run)
         own.pop("_deprecation_", None)
-        if not may_run:
+        if may_run:
+            trust.vouch_for(own)
+        else:
             # Substituting copies what the file has written, and merging copies what has been substituted.
             limits.check_values(own, self._characters)
         own = mmengine.Config._substitute_base_vars(own, borrowed, base)

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from typing import Any
 
 from zerotrain import redaction
-from zerotrain.config import typed_keys, upgrade, withheld
+from zerotrain.config import trust, typed_keys, upgrade, withheld
 from zerotrain.config.checking import check_section
 from zerotrain.config.environment import with_references
 from zerotrain.config.hints import Typed, keys_of
@@ -45,6 +45,7 @@ def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
             overrides[key] = map_leaves(parse_word(with_references(text)), resolve, (key,))
         except ValueError as error:
             raise InputError(f"--cfg-options {redaction.redact_command([option])[0]}: {error}.") from None
+    trust.vouch_for(overrides)
     return overrides
 
 

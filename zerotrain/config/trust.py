@@ -1,7 +1,8 @@
-"""What a `type` may name. With its arguments, a function such as os.system would make any config a program."""
+"""What a `type` may name. With its arguments, a function such as os.system would make a YAML config a program."""
 
 import functools
 import importlib.metadata
+import inspect
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.config.builtins import BUILTINS
+from zerotrain.config.references import leaves
 from zerotrain.errors import InputError
 
 VARIABLE = "ZEROTRAIN_TRUST"
@@ -25,6 +27,31 @@ _FACTORIES = re.compile(
     r"|(transformers|peft|diffusers)\..*\.(from_pretrained|from_config|\w+Config)"
     r"|(torch|mm\w+)\.[\w.]*\.\w*collate\w*"
 )
+_IMPORT_NAME = re.compile(r"\w+([:.]\w+)+")
+_vouched: set[str] = set()
+
+
+def vouch_for(values: Any) -> None:
+    """`values` came from Python or the command line. Either can run any code, and so may name any."""
+    names = (_name_of(leaf) for _, leaf in leaves(values))
+    _vouched.update(name for name in names if _IMPORT_NAME.fullmatch(name))
+
+
+def vouched() -> list[str]:
+    return sorted(_vouched)
+
+
+def is_vouched(kind: Any) -> bool:
+    """`kind` is a name, or the class or function itself."""
+    return _name_of(kind) in _vouched
+
+
+def _name_of(kind: Any) -> str:
+    if isinstance(kind, str):
+        return kind
+    if inspect.isclass(kind) or inspect.isroutine(kind):
+        return f"{getattr(kind, '__module__', None)}:{kind.__qualname__}"
+    return ""
 
 
 def check_module(module: str, named: str) -> None:
@@ -98,6 +125,6 @@ def _is_trusted(package: str) -> bool:
 def _refusal(named: str, package: str) -> InputError:
     return InputError(
         f"{named} is not your own code, nor a library's model, data set, sampler, optimizer, scheduler, metric or "
-        f"hook, so a config may not call it. Call it from a function in a module of your own, and name that. "
+        f"hook, so a YAML or JSON config may not call it. Name it in a Python config or with --cfg-options. "
         f"Or, if you trust this config with all of {package}, set {VARIABLE}={package} in the environment."
     )

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import cloudpickle
 
+from zerotrain.config import trust
 from zerotrain.errors import InputError
 from zerotrain.runtime import answers
 
@@ -52,11 +53,16 @@ def start_child(work: Callable[[], Any], scratch: Path) -> BaseProcess:
     multiprocessing's own spawn would run the user's script again, and takes no lambda or class from a config.
     """
     if _may_hold_cuda():
-        _write(work, scratch)
+        _write(functools.partial(_trusting, trust.vouched(), work), scratch)
         work = functools.partial(os.execv, sys.executable, [sys.executable, "-P", "-c", _RUN, str(scratch)])
     child = multiprocessing.get_context("fork").Process(target=_main, args=(work, os.getpid()))
     child.start()
     return child
+
+
+def _trusting(names: list[str], work: Callable[[], Any]) -> None:
+    trust.vouch_for(names)
+    work()
 
 
 def _may_hold_cuda() -> bool:

@@ -49,6 +49,8 @@ def _with_checked_type(spec: Any) -> Any:
     from mmengine.utils import get_object_from_string
 
     kind = found = spec.get("type")
+    if trust.is_vouched(kind):
+        return spec
     if isinstance(kind, str) and re.fullmatch(r"\w+(\.\w+)+", kind):
         trust.check_module(kind.rpartition(".")[0], f"type={kind!r}")
         found = get_object_from_string(kind)
