@@ -134,5 +134,5 @@ def test_a_line_that_cannot_be_cut_is_refused_at_the_limit(tmp_path, small_piece
 def test_megabytes_without_a_line_break_fit_under_a_cap(tmp_path, kind, name):
     file = tmp_path / "corpus.txt"
     file.write_text(TEXTS[name] * 350)
-    tokens = capped(corpus._tokenised, [file], trained(kind), seconds=90)
+    tokens = capped(corpus._tokenised, [file], trained(kind), mib=1024, seconds=90)
     assert tokens.stat().st_size // 4 == pytest.approx(350 * len(trained(kind).encode(TEXTS[name])), rel=0.001)
