@@ -56,9 +56,9 @@ def test_a_file_over_its_limit_and_a_pipe_are_refused(tmp_path):
         capped(read_bytes, tmp_path / "pipe", limit)
 
 
-@pytest.mark.parametrize("name", ["..", "../b", "a/../../b", "../data2/b", "/b", "a\0"])
+@pytest.mark.parametrize("name", ["..", "../b", "a/../../b", "../data2/b", "/b", "a\0", "a" * 256, "\ud800"])
 def test_a_name_cannot_leave_its_folder(tmp_path, name):
-    with pytest.raises(InputError, match=r"index\.json names .* which lies outside"):
+    with pytest.raises(InputError, match=r"index\.json names .* which (lies outside|no file can)"):
         inside(tmp_path / "data", name, "index.json")
 
 

@@ -17,6 +17,8 @@ MAX_DEPTH = 64
 MOST_EXPANSION = 100
 FREE_EXPANSION = 64 * MIB
 
+_LONGEST_NAME = 255
+_LONGEST_PATH = 2048
 _PIECE = MIB
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
@@ -92,14 +94,24 @@ def inside(folder: Path, name: str, named_by: str | Path) -> Path:
 
     Links that stand in the folder are followed, since data sets and model caches are built from them.
     """
-    if "\0" not in name:
-        relative = os.path.relpath(folder / name, folder)
-        if _leads_up(relative) and Path(name).is_absolute():
-            # The folder itself may have been given through a link.
-            relative = os.path.relpath(name, folder.resolve())
-        if not _leads_up(relative):
-            return folder / relative
-    raise InputError(f"{named_by} names {name!r}, which lies outside {folder}. Move or link the file into it.")
+    if not _is_a_name(name):
+        raise InputError(f"{named_by} names {name[:200]!r}, which no file can be called.")
+    relative = os.path.relpath(folder / name, folder)
+    if _leads_up(relative) and Path(name).is_absolute():
+        # The folder itself may have been given through a link.
+        relative = os.path.relpath(name, folder.resolve())
+    if _leads_up(relative):
+        raise InputError(f"{named_by} names {name!r}, which lies outside {folder}. Move or link the file into it.")
+    return folder / relative
+
+
+def _is_a_name(name: str) -> bool:
+    """The system would raise errors of its own for these."""
+    try:
+        spelt = os.fsencode(name)
+    except UnicodeEncodeError:
+        return False
+    return b"\0" not in spelt and len(spelt) <= _LONGEST_PATH and max(map(len, spelt.split(b"/"))) <= _LONGEST_NAME
 
 
 def _leads_up(relative: str) -> bool:

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import launch
+from tests.capped import capped
 from tests.integrations.runner import train_all
 from tests.integrations.test_huggingface import batch_of, plain_loop
 from tests.integrations.tiny_transformers import WORDS, LongSentences, Pictures
@@ -15,6 +16,7 @@ from zerotrain.config.building import build
 from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel
+from zerotrain.integrations.huggingface.repository import Repository
 
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
@@ -240,3 +242,43 @@ def test_an_adapter_holds_the_buffers_that_the_run_has_changed(runs, tiny):
     adapted = peft.PeftModel.from_pretrained(base, runs / "norms" / "huggingface").eval()
     loss = adapted(**batch_of(Pictures(), range(12))).loss.item()
     assert loss == pytest.approx(launch.records(runs / "norms", "val")[-1]["loss"], rel=1e-5)
+
+
+def load_model(folder):
+    return Repository(str(folder)).load("AutoModelForCausalLM")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        (
+            "model.safetensors.index.json",
+            json.dumps({"weight_map": {"a": "../a.safetensors"}}).encode(),
+            "lies outside",
+        ),
+        ("config.json", json.dumps({"configuration_files": ["../config.1.json"]}).encode(), "lies outside"),
+        ("generation_config.json", b"[" * 10**5, "nested more than 64"),
+        ("pytorch_model.bin", b"\x80\x02})" + b"q\0h\0\x86" * 60 + b"Ns.", "expands from"),
+    ],
+    ids=["index", "config", "deep", "pickle"],
+)
+def test_a_folder_is_checked_before_transformers_reads_it_also_as_an_adapters_base(tmp_path, name, content, words):
+    llama(0).config.save_pretrained(tmp_path / "base")
+    (tmp_path / "base" / name).write_bytes(content)
+    peft.LoraConfig(base_model_name_or_path=str(tmp_path / "base"), **LORA).save_pretrained(tmp_path / "adapter")
+    for folder in ("base", "adapter"):
+        with pytest.raises(InputError, match=f"base/{name}.*{words}"):
+            capped(load_model, tmp_path / folder)
+
+
+def test_an_adapters_base_may_lie_elsewhere_and_be_made_of_links(tmp_path):
+    blobs = tmp_path / "blobs"
+    base = tmp_path / "base"
+    llama(0).save_pretrained(blobs, max_shard_size="10KB")
+    base.mkdir()
+    for path in blobs.iterdir():
+        (base / path.name).symlink_to(f"../blobs/{path.name}")
+    peft.get_peft_model(load_model(base), peft.LoraConfig(**LORA)).save_pretrained(tmp_path / "adapter")
+    weights = load_model(tmp_path / "adapter").state_dict()
+    assert torch.equal(weights[EMBEDDING], llama(0).state_dict()[EMBEDDING])
+    assert any("lora_A" in name for name in weights)

@@ -23,25 +23,33 @@ def split_tensors(state: Any, tensors: dict[str, torch.Tensor], where: str) -> A
     return _split(state, tensors, where, ())
 
 
-def join_tensors(state: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+def join_tensors(state: Any, tensors: Mapping[str, torch.Tensor], origin: object = "The checkpoint") -> Any:
     """The state that `split_tensors` was given. It shares no memory with `tensors`, which may map a file."""
+    try:
+        return _join(state, dict(tensors))
+    except (EOFError, IndexError, KeyError, MemoryError, TypeError, ValueError) as error:
+        raise InputError(f"{origin} holds a state that is garbled: {type(error).__name__}: {error}") from None
+
+
+def _join(state: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """Each tensor is taken once, so that a small manifest cannot ask for countless copies."""
     if isinstance(state, list):
-        return [join_tensors(value, tensors) for value in state]
+        return [_join(value, tensors) for value in state]
     if not isinstance(state, dict):
         return state
     match state.get(_MARK):
         case None:
-            return {key: join_tensors(value, tensors) for key, value in state.items()}
+            return {key: _join(value, tensors) for key, value in state.items()}
         case ["array", key]:
-            return np.load(io.BytesIO(tensors[key].numpy().tobytes()), allow_pickle=False)
+            return np.load(io.BytesIO(tensors.pop(key).numpy().tobytes()), allow_pickle=False)
         case ["scalar", [dtype, digits]]:
             return np.frombuffer(bytes.fromhex(digits), dtype)[0]
         case ["tuple", values]:
-            return tuple(join_tensors(values, tensors))
+            return tuple(_join(values, tensors))
         case [kind, pairs]:
-            return _MAPPINGS[kind](dict(join_tensors(pairs, tensors)))
+            return _MAPPINGS[kind](dict(_join(pairs, tensors)))
         case key:
-            return tensors[key].clone()
+            return tensors.pop(key).clone()
 
 
 def _split(state: Any, tensors: dict[str, torch.Tensor], where: str, outer: tuple[int, ...]) -> Any:

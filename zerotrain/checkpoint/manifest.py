@@ -10,12 +10,17 @@ from typing import Any
 import xxhash
 
 from zerotrain.checkpoint.geometry import Geometry
+from zerotrain.checkpoint.layout import check_layout
 from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.tensor_file import file_checksum, sync_to_disk
 from zerotrain.errors import InputError
+from zerotrain.untrusted import GIB, Limit, check_depth, read_bytes
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+MANIFEST_SIZE = Limit("a checkpoint's manifest", GIB)
+# One level of a hook's state may take four here.
+MANIFEST_DEPTH = 256
 
 
 class DamagedError(InputError):
@@ -46,18 +51,26 @@ class Manifest:
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = json.loads(json.dumps(dataclasses.asdict(manifest)))
-    (folder / MANIFEST).write_text(json.dumps({**content, "checksum": _checksum(content)}) + "\n")
+    text = json.dumps({**content, "checksum": _checksum(content)}) + "\n"
+    # A checkpoint that could not be read must not take the place of one that can.
+    MANIFEST_SIZE.check(len(text), "its manifest, with the hooks' state,")
+    check_depth(text, "its manifest, with the hooks' state,", MANIFEST_DEPTH)
+    (folder / MANIFEST).write_text(text)
     sync_to_disk(folder / MANIFEST)
 
 
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
-        content = json.loads(path.read_bytes())
+        text = read_bytes(path, MANIFEST_SIZE).decode("utf-8-sig")
+        check_depth(text, path, MANIFEST_DEPTH)
+        content = json.loads(text)
         version, recorded = int(content["format_version"]), content.pop("checksum", None)
     except FileNotFoundError:
         raise DamagedError(f"{path} is missing") from None
-    except (ValueError, KeyError, TypeError):
+    except InputError as error:
+        raise DamagedError(str(error).removesuffix(".")) from None
+    except (ValueError, KeyError, TypeError, OverflowError):
         raise DamagedError(f"{path} is cut or garbled") from None
     if version > FORMAT_VERSION:
         raise InputError(
@@ -66,7 +79,12 @@ def read_manifest(folder: Path) -> Manifest:
         )
     if recorded != _checksum(content):
         raise DamagedError(f"{path} fails its checksum")
-    return Manifest(**(_from_format_1(content) if version == 1 else content))
+    try:
+        manifest = Manifest(**(_from_format_1(content) if version == 1 else content))
+        check_layout(vars(manifest))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DamagedError(f"{path} is not as zerotrain writes it ({type(error).__name__}: {error})") from None
+    return manifest
 
 
 def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:

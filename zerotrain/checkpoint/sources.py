@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -12,10 +11,12 @@ from typing import Any, Self
 import torch
 
 from zerotrain.checkpoint.geometry import Geometry
+from zerotrain.checkpoint.layout import are_names, is_geometry
 from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.config.patterns import uncompiled
 from zerotrain.errors import InputError
+from zerotrain.untrusted import parse_json
 from zerotrain.weights import float8
 from zerotrain.weights.files import open_tensors
 from zerotrain.weights.stored import SafetensorsFile, Stored, Tensors
@@ -99,7 +100,7 @@ class CheckpointSource(Source):
 
     def dtype(self, name: str, kind: str) -> torch.dtype:
         stored = self._entry(name)["kinds"][self._standing_for(name, kind)]["dtype"]
-        if not hasattr(torch, stored):
+        if not isinstance(vars(torch).get(stored), torch.dtype):
             raise InputError(
                 f"{self.path} holds {name} as {stored}, which torch {torch.__version__} lacks. Upgrade it."
             )
@@ -113,7 +114,10 @@ class CheckpointSource(Source):
             if low < high:
                 if file not in self._files:
                     self._files[file] = SafetensorsFile(self.path / file)
-                run[low - start : high - start] = self._files[file].rows(key, low - first, high - first)
+                rows = self._files[file].rows(key, low - first, high - first)
+                if rows.shape != (high - low,) or rows.dtype != run.dtype:
+                    raise InputError(f"{self.path / file} does not hold {key} as the manifest says.")
+                run[low - start : high - start] = rows
         return run
 
     def whole(self, name: str, kind: str) -> torch.Tensor:
@@ -135,11 +139,11 @@ class FileSource(Source):
     def __init__(self, path: Path, wanted: Collection[str] = ()) -> None:
         self.path = path
         self._take(open_tensors(path, wanted))
-        self.takes_masks = self._recorded(HAS_MASKS, bool) is not False
+        self.takes_masks = self._recorded(HAS_MASKS, lambda value: isinstance(value, bool)) is not False
         has_masks = self.takes_masks and path.is_file() and masks_file(path).exists()
         self._masks = SafetensorsFile(masks_file(path)).tensors() if has_masks else Tensors({})
-        self.classes = self._recorded(CLASSES, list)
-        self.geometry = self._recorded(GEOMETRY, dict) or {}
+        self.classes = self._recorded(CLASSES, are_names)
+        self.geometry = self._recorded(GEOMETRY, is_geometry) or {}
 
     def convert(self, conversion: Callable[[Any, Any], Mapping[str, torch.Tensor] | None]) -> None:
         plain = {name.removeprefix("module."): self._tensors.stored[key] for name, key in self.keys.items()}
@@ -159,14 +163,19 @@ class FileSource(Source):
         return name in self.keys and (kind == WEIGHT or (kind == MASK and self.keys[name] in self._masks))
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        return (self._masks if kind == MASK else self._tensors)[self.keys[name]].reshape(-1)[start:stop]
+        if kind == MASK and self._masks.stored[self.keys[name]].shape != self.shapes[name]:
+            raise InputError(f"{masks_file(self.path)} has a mask of another shape than {name}. Export both again.")
+        tensor = (self._masks if kind == MASK else self._tensors)[self.keys[name]]
+        if tensor.layout != torch.strided or tensor.is_meta:
+            raise InputError(f"{self.path} holds {name} as a sparse or meta tensor. Save its values, or --exclude it.")
+        return tensor.reshape(-1)[start:stop]
 
-    def _recorded(self, key: str, kind: type) -> Any:
+    def _recorded(self, key: str, fits: Callable[[Any], bool]) -> Any:
         metadata = (self._tensors.versions or {}).get(NOTES, self._tensors.beside)
-        if key not in metadata:
+        if not isinstance(metadata, Mapping) or key not in metadata:
             return None
-        with contextlib.suppress(TypeError, ValueError):
-            if isinstance(value := json.loads(metadata[key]), kind):
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+            if fits(value := parse_json(metadata[key], f"The record {key} of {self.path}")):
                 return value
         raise InputError(f"{self.path}: its record {key} is garbled. Export the weights again.")
 

@@ -85,7 +85,8 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     _take(state, source, _match(state, source, True, Naming()))
     take_rest(state, source)
     name_of_file = next((name for name in manifest.files if name.startswith(HOOK_FILES)), None)
-    return join_tensors(manifest.hooks, load_file(source.path / name_of_file) if name_of_file else {})
+    of_hooks = load_file(source.path / name_of_file) if name_of_file else {}
+    return join_tensors(manifest.hooks, of_hooks, source.path)
 
 
 def take_weights(state: State, source: Source | LiveSource, saved_names: dict[str, str]) -> set[str]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
+from zerotrain.weights.pickles import load_torch_bytes
 
 KEY = "_extra_state"
 # After the name of a state that is no tensor. It is stored as the bytes of `torch.save`.
@@ -26,7 +27,7 @@ def pack(name: str, state: Any) -> tuple[str, torch.Tensor]:
         torch.save(state, file := io.BytesIO())
         packed = name + _PACKED, torch.frombuffer(file.getbuffer(), dtype=torch.uint8).clone()
         unpack(*packed)
-    except (pickle.PickleError, AttributeError, TypeError):
+    except (pickle.PickleError, AttributeError, TypeError, InputError):
         raise InputError(
             f"{name} holds an object that only its own code could load. "
             "Return numbers, text, tensors, lists and dicts from get_extra_state."
@@ -38,4 +39,4 @@ def unpack(name: str, tensor: torch.Tensor) -> tuple[str, Any]:
     """Any other tensor comes back as it is."""
     if owner(name) is None or not name.endswith(_PACKED):
         return name, tensor
-    return name.removesuffix(_PACKED), torch.load(io.BytesIO(tensor.numpy().tobytes()), "cpu", weights_only=True)
+    return name.removesuffix(_PACKED), load_torch_bytes(tensor.numpy().tobytes(), f"The saved {name}")

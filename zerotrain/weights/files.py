@@ -1,6 +1,5 @@
 """Tells what kind of weights a path holds, and opens them."""
 
-import json
 import re
 from collections import OrderedDict
 from collections.abc import Collection
@@ -9,11 +8,15 @@ from pathlib import Path
 import torch
 
 from zerotrain.errors import InputError
+from zerotrain.phrases import some
+from zerotrain.untrusted import KIB, MIB, Limit, inside, read_bytes, read_json
 from zerotrain.weights.distributed import METADATA, read_distributed
 from zerotrain.weights.stored import SafetensorsFile, Tensors
 from zerotrain.weights.torch_file import read_torch_file
 from zerotrain.weights.zero import MODEL_FILES, read_zero
 
+INDEX = Limit("an index of shards", 128 * MIB)
+LATEST = Limit("DeepSpeed's file `latest`", KIB)
 # What a folder's weights may be called, in the order in which they are looked for.
 _IN_A_FOLDER = ("model.safetensors", "*.safetensors.index.json", "pytorch_model.bin", "*.bin.index.json")
 _ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\b)\d+\.\w+$|\.distcp$|_optim_states\.pt$|^zero_pp_rank_")
@@ -28,7 +31,8 @@ def weights_in(folder: Path) -> Path | None:
             return found[0]
     if (folder / "latest").is_file():
         # DeepSpeed notes its newest checkpoint there.
-        folder = folder / (folder / "latest").read_text(encoding="utf-8-sig", errors="replace").strip()
+        tag = read_bytes(folder / "latest", LATEST).decode("utf-8-sig", errors="replace").strip()
+        folder = inside(folder, tag, folder / "latest")
     return folder if (folder / METADATA).is_file() or any(folder.glob(MODEL_FILES)) else None
 
 
@@ -71,12 +75,14 @@ def _read_file(path: Path, wanted: Collection[str] = ()) -> Tensors:
 
 def _read_shards(index: Path) -> Tensors:
     try:
-        files = {name: index.parent / file for name, file in json.loads(index.read_bytes())["weight_map"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        names = read_json(index, INDEX)["weight_map"]
+        paths = {file: inside(index.parent, file, index) for file in set(names.values())}
+        files = {name: paths[file] for name, file in names.items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{index} is not a whole index of shards with a weight_map: {error}") from None
-    if missing := sorted({path.name for path in files.values() if not path.is_file()}):
-        raise InputError(f"{index.parent} lacks {', '.join(missing)}, which {index.name} lists. Download it again.")
-    shards = {path: _read_file(path) for path in set(files.values())}
+    if missing := sorted({path.name for path in paths.values() if not path.is_file()}):
+        raise InputError(f"{index.parent} lacks {some(missing)}, which {index.name} lists. Download it again.")
+    shards = {path: _read_file(path) for path in set(paths.values())}
     for name, path in files.items():
         if name not in shards[path]:
             raise InputError(f"{path} lacks {name}, which {index.name} says it holds. Download both again.")

@@ -1,35 +1,20 @@
 """Unpickles tensors and plain values. Every other class and function that a file names is replaced, and never runs."""
 
+import contextlib
+import io
 import pickle
 import types
-import zipfile
 from collections import OrderedDict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from zerotrain.errors import InputError
-
-
-class Inert(dict[Any, Any]):
-    """`state` is what the real object would have been restored from, which is usually its attributes."""
-
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *arguments: Any, **_named: Any) -> None:
-        super().__init__()
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def _ignore(self, *_arguments: Any) -> None:
-        return None
-
-    __call__ = append = extend = add = _ignore
+from zerotrain.untrusted import size_of
+from zerotrain.weights.inert import Inert
+from zerotrain.weights.rehearsal import check_torch_file
 
 
 def _data(data: Any, *_rest: Any) -> Any:
@@ -60,8 +45,9 @@ class Unpickler(pickle.Unpickler):
 
 def load_torch_file(path: Path) -> Any:
     """What `torch.save` wrote."""
-    settings: dict[str, Any] = {"map_location": "cpu", "mmap": zipfile.is_zipfile(path)}
-    try:
+    # torch would map a compressed tensor's bytes as they stand.
+    settings: dict[str, Any] = {"map_location": "cpu", "mmap": can_be_mapped(path)}
+    with _explained(path):
         try:
             # This also refuses TorchScript and tar archives, which the second call would hand to other code.
             return torch.load(path, weights_only=True, **settings)
@@ -69,10 +55,33 @@ def load_torch_file(path: Path) -> Any:
             restricted = types.ModuleType("restricted_pickle")
             vars(restricted).update(Unpickler=Unpickler, load=lambda file, **named: Unpickler(file, **named).load())
             return torch.load(path, pickle_module=restricted, weights_only=False, **settings)
+
+
+def can_be_mapped(path: Path) -> bool:
+    """It refuses a torch file that is past the limits."""
+    with _explained(path):
+        size = size_of(path)
+        with path.open("rb") as file:
+            return check_torch_file(file, size, path)
+
+
+def load_torch_bytes(content: bytes, what: str) -> Any:
+    """Tensors and plain values only."""
+    with _explained(what):
+        check_torch_file(io.BytesIO(content), len(content), what)
+        return torch.load(io.BytesIO(content), "cpu", weights_only=True)
+
+
+@contextlib.contextmanager
+def _explained(what: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
     except Exception as error:
         if "TorchScript" in str(error):
             raise InputError(
-                f"{path} is TorchScript, which cannot be read without running code from it. "
+                f"{what} is TorchScript, which cannot be read without running code from it. "
                 "If you trust it, save torch.jit.load(path).state_dict()."
             ) from None
-        raise InputError(f"{path} is not a whole torch file: {type(error).__name__}: {error}") from None
+        raise InputError(f"{what} is not a whole torch file: {type(error).__name__}: {error}") from None

@@ -1,5 +1,6 @@
 """Tensors by name that are read only when they are asked for."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,8 +11,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from zerotrain.errors import InputError
+from zerotrain.untrusted import KIB, Limit, size_of
 
 FLOAT4 = "F4"
+# Looking for a prefix costs the square of a name's length.
+TENSOR_NAME = Limit("the name of a tensor", KIB)
 
 
 class Stored(NamedTuple):
@@ -53,18 +57,19 @@ class SafetensorsFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
+        with self._explained():
+            size_of(path)
             # Mapped pages would count as this process's memory.
             self._file = safe_open(path, "pt", backend="pread")
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"{path} is not a whole safetensors file: {error}") from None
 
     def tensors(self) -> Tensors:
         stored = {key: Stored(self._shape(key), functools.partial(self._whole, key)) for key in self._file.keys()}  # noqa: SIM118
+        TENSOR_NAME.check(max(map(len, stored), default=0), f"A name in {self.path}")
         return Tensors(stored, self._file.metadata() or {})
 
     def rows(self, key: str, start: int, stop: int) -> torch.Tensor:
-        return (self._whole(key) if self._is_float4(key) else self._file.get_slice(key))[start:stop]
+        with self._explained():
+            return (self._whole(key) if self._is_float4(key) else self._file.get_slice(key))[start:stop]
 
     def _shape(self, key: str) -> tuple[int, ...]:
         shape = self._file.get_slice(key).get_shape()
@@ -72,7 +77,15 @@ class SafetensorsFile:
 
     def _whole(self, key: str) -> torch.Tensor:
         # safetensors 0.8 reads float4 only whole, and only from a mapped file.
-        return (safe_open(self.path, "pt") if self._is_float4(key) else self._file).get_tensor(key)
+        with self._explained():
+            return (safe_open(self.path, "pt") if self._is_float4(key) else self._file).get_tensor(key)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (SafetensorError, OSError, IndexError, ValueError) as error:
+            raise InputError(f"{self.path} is not a whole safetensors file: {error}") from None
 
     def _is_float4(self, key: str) -> bool:
         return self._file.get_slice(key).get_dtype() == FLOAT4

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
+from zerotrain.untrusted import size_of
 from zerotrain.weights.pickles import load_torch_file
 from zerotrain.weights.stored import Stored, Tensors
 from zerotrain.weights.torch_file import tensors_in
@@ -26,7 +27,9 @@ def read_zero(folder: Path) -> Tensors:
                 "Merge it into one state_dict with the tools of the program that trained it."
             )
     models = _by_rank(folder, MODEL_FILES)
-    stored = tensors_in(models[0], folder).stored
+    if not models:
+        raise InputError(f"{folder} has no {MODEL_FILES} file that is not hidden.")
+    stored = tensors_in(models[0], folder, size=sum(map(size_of, folder.glob(MODEL_FILES)))).stored
     try:
         optimizers = [content["optimizer_state_dict"] for content in _by_rank(folder, "*_optim_states.pt")]
         count = models[0]["dp_world_size"]
@@ -40,7 +43,7 @@ def read_zero(folder: Path) -> Tensors:
             stored |= _of_stage_3(models, optimizers) if is_stage_3 else _of_stage_2(models[0], optimizers)
         for name, first in dict(models[0].get("shared_params") or {}).items():
             stored |= {name: stored[first]} if first in stored else {}
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, IndexError, TypeError, ValueError) as error:
         raise InputError(
             f"{folder} is not laid out as DeepSpeed 0.20 does it ({type(error).__name__}: {error}). "
             "Convert it with the zero_to_fp32.py that lies beside it."
@@ -97,7 +100,7 @@ def _cut(runs: Sequence[torch.Tensor], start: int, length: int) -> list[torch.Te
 
 
 def _stored(shape: Sequence[int], runs: list[torch.Tensor]) -> Stored:
-    if sum(map(len, runs)) < math.prod(shape):
+    if min(shape, default=0) < 0 or sum(map(len, runs)) < math.prod(shape):
         raise ValueError("the optimizer's files are too short")
     return Stored(tuple(shape), functools.partial(_joined, tuple(shape), runs))
 

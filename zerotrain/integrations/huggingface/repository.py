@@ -9,6 +9,7 @@ from typing import Any, Self
 from zerotrain.config.checking import check_section
 from zerotrain.config.tokenizer import HUB_KEYS
 from zerotrain.errors import InputError, require
+from zerotrain.integrations.huggingface.folder import check_folder
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 
@@ -52,6 +53,9 @@ class Repository:
         if class_name.startswith("Auto"):
             # Only these classes look for code, and the others warn of these keys or refuse them.
             arguments |= self._code_arguments()
+        folder = Path(self.location, arguments.get("subfolder", ""))
+        if folder.is_dir():
+            check_folder(folder, class_name, arguments.get("use_safetensors"))
         with self._explaining(class_name):
             return cls.from_pretrained(self.location, **arguments)
 
@@ -87,7 +91,7 @@ class Repository:
     def _explaining(self, class_name: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, ImportError) as error:
+        except (OSError, ValueError, ImportError, RecursionError) as error:
             if "trust_remote_code" in str(error) and not self.trust_remote_code:
                 raise self.needs_trust() from None
             chosen = "".join(f', {key} "{value}"' for key in ("revision", "subfolder") if (value := getattr(self, key)))

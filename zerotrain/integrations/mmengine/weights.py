@@ -3,7 +3,9 @@
 import logging
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlparse
 
+import torch
 from torch import nn
 
 from zerotrain.weights.files import is_a_shard, read_state_dict
@@ -22,11 +24,21 @@ def _read_local(filename: str, map_location: Any = None) -> Any:
     return read_state_dict(path)
 
 
+def _read_download(filename: str, map_location: Any = None, **_named: Any) -> Any:
+    """It is kept where torch keeps it. torch would unpickle it with no limits."""
+    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(filename).path).name)
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(filename, str(path), progress=False)
+    return _read_local(str(path))
+
+
 def safe_loader() -> Any:
-    """mmengine's checkpoint loader, which from now on reads local files safely. Its import brings in both engines."""
+    """mmengine's checkpoint loader, which from now on reads files safely. Its import brings in both engines."""
     from mmengine.runner.checkpoint import CheckpointLoader
 
     CheckpointLoader.register_scheme("", _read_local, force=True)
+    CheckpointLoader.register_scheme(("http://", "https://"), _read_download, force=True)
     return CheckpointLoader
 
 
