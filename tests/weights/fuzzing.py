@@ -167,7 +167,8 @@ def outcome(case, seed, folder):
     try:
         case(random.Random(seed))
     except InputError as error:
-        if str(folder) not in str(error):
+        # A config's base may lie anywhere, and its error names that file.
+        if str(folder) not in str(error) and not str(error).startswith("Cannot read the config /"):
             raise
         return "refused"
     return "read"
