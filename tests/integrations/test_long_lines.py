@@ -12,6 +12,7 @@ import pytest
 from tests.capped import capped
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import text as corpus
+from zerotrain.runtime.host_memory import tune_allocator
 from zerotrain.text_files import pieces_of_text
 
 transformers = pytest.importorskip("transformers")
@@ -134,5 +135,11 @@ def test_a_line_that_cannot_be_cut_is_refused_at_the_limit(tmp_path, small_piece
 def test_megabytes_without_a_line_break_fit_under_a_cap(tmp_path, kind, name):
     file = tmp_path / "corpus.txt"
     file.write_text(TEXTS[name] * 350)
-    tokens = capped(corpus._tokenised, [file], trained(kind), mib=1024, seconds=90)
-    assert tokens.stat().st_size // 4 == pytest.approx(350 * len(trained(kind).encode(TEXTS[name])), rel=0.001)
+    tokenizer = trained(kind)
+
+    def as_in_a_run():
+        tune_allocator("lean")
+        return corpus._tokenised([file], tokenizer)
+
+    tokens = capped(as_in_a_run, mib=768, seconds=90)
+    assert tokens.stat().st_size // 4 == pytest.approx(350 * len(tokenizer.encode(TEXTS[name])), rel=0.001)

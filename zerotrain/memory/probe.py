@@ -1,7 +1,6 @@
 """Learns what the planner needs to know of a model. It runs in a child, so it leaves no mark on the run."""
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import gc
@@ -188,7 +187,7 @@ def _batch_bytes(batch: Any) -> int:
 def _resident_by_file() -> dict[str, int]:
     """A child shows only those pages of a library that it has used itself, so the two are compared file by file."""
     gc.collect()
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    host_memory.give_back_freed_pages()
     return {mapping.path: mapping.rss for mapping in psutil.Process().memory_maps()}
 
 

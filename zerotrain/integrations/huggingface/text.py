@@ -14,6 +14,7 @@ from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface.repository import load_tokenizer
 from zerotrain.prompts import Prompts, refuse_a_split
+from zerotrain.runtime import host_memory
 from zerotrain.text_files import PIECE_CHARACTERS, open_text, pieces_of_text, refuse_bombs, text_files
 from zerotrain.untrusted import parse_json
 
@@ -26,6 +27,7 @@ _LONGEST_RECORD = 2**20
 _LONGEST_UNCUT = 2**22
 _OVERLAP = 2**11
 _LONGEST_TOKEN = 2**8
+_MANY_TOKENS = 2**14
 
 _Encode = Callable[[str], list[int]]
 
@@ -86,6 +88,9 @@ def _tokenised(files: list[Path], tokenizer: Any) -> Path:
                     out.write(np.array([tokenizer.eos_token_id], _TOKEN).tobytes())
                 for tokens in _tokens(file, encode):
                     out.write(np.array(tokens, _TOKEN).tobytes())
+                    # Unless the allocator is set to be lean, each long text leaves holes that the next does not fill.
+                    if len(tokens) > _MANY_TOKENS:
+                        host_memory.give_back_freed_pages()
 
     # Two revisions of one name may share a vocabulary, and differ in their merges or their normaliser.
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
