@@ -11,6 +11,7 @@ from zerotrain.config import trust
 from zerotrain.config.building import build, locate
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.resolving import parse_overrides
+from zerotrain.config.sizes import parse_size
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
 
@@ -199,3 +200,8 @@ def test_mmengines_registries_are_held_to_the_same_line(kind):
             unpack({"type": "Net", "parts": [spec]})
     for name in ("mmengine.dataset.DefaultSampler", "mmengine.dataset.utils.pseudo_collate", "absent.Net", "Net"):
         assert unpack({"type": name}).type == name
+
+
+def test_a_size_too_large_for_a_float_is_refused():
+    with pytest.raises(InputError, match=r"engine\.memory must be a size"):
+        parse_size("9" * 400, "engine.memory")

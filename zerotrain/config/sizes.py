@@ -11,7 +11,7 @@ for _power, _prefix in enumerate("kmgt", start=1):
 
 def parse_size(size: int | str, key: str) -> int:
     """Bytes in `size`, which is a number of bytes or text such as "12MiB" or "1.5 GB"."""
-    match = re.fullmatch(r"\s*(\d[\d_]*(?:\.\d*)?(?:e[-+]?\d{1,2})?)\s*([a-z]*)\s*", str(size).lower())
+    match = re.fullmatch(r"\s*(\d[\d_]{0,99}(?:\.\d*)?(?:e[-+]?\d{1,2})?)\s*([a-z]*)\s*", str(size).lower())
     count = int(float(match[1].replace("_", "")) * _UNITS.get(match[2], 0)) if match else 0
     if count <= 0:
         raise InputError(f'{key} must be a size such as "12MiB" or "20GiB", not {size!r}.')
