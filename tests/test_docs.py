@@ -1,6 +1,7 @@
 """The manual against the product."""
 
 import dataclasses
+import importlib
 import inspect
 import re
 import sys
@@ -15,6 +16,8 @@ from zerotrain.config.hints import keys_of
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
+from zerotrain.perception import limits as perception_limits
+from zerotrain.untrusted import Limit
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 
@@ -49,6 +52,17 @@ def test_the_support_table_is_what_the_contract_suite_runs():
             configs = [check_config(values_of(case, backend=backend, zero=zero)) for zero in support.STAGES]
             runs = [str(config.engine.zero) for config in configs if not support.refusal(config.engine)]
             assert cell == (" ".join(runs) or "none"), (case, backend)
+
+
+def test_the_limits_are_those_of_the_readers():
+    rows = {what.replace("`", "").lower(): limit for what, limit in table_rows("limits.md")}
+    sources = (path for path in (REPO / "zerotrain").rglob("*.py") if "Limit(" in path.read_text())
+    modules = [importlib.import_module(".".join(path.relative_to(REPO).with_suffix("").parts)) for path in sources]
+    limits = {value for module in modules for value in vars(module).values() if isinstance(value, Limit)}
+    sizes = {what: limit for what, limit in rows.items() if limit.endswith("iB")}
+    assert sizes == {limit.kind.replace("`", "").lower(): str(limit) for limit in limits}
+    counts = {f"{value:,.0f}" for name, value in vars(perception_limits).items() if name.startswith("MAX_")}
+    assert counts <= set(rows.values())
 
 
 def test_the_traps_name_real_cases():

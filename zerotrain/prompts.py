@@ -9,8 +9,9 @@ import torch
 from zerotrain.errors import InputError
 from zerotrain.outputs import file_name
 from zerotrain.text_files import open_text, text_files, text_name
+from zerotrain.untrusted import MIB, Limit
 
-_MOST_BYTES = 2**20
+PROMPT = Limit("a prompt", MIB)
 _CONTINUED = ".continued.txt"
 
 
@@ -60,11 +61,11 @@ def refuse_a_split(inputs: Path | None) -> Path:
 
 
 def _read(file: Path) -> str:
-    too_long = InputError(f"{file} is over 1 MiB. A prompt is the few lines that the model is to go on from.")
-    if file.stat().st_size > _MOST_BYTES:
+    too_long = InputError(f"{file} is over {PROMPT}. A prompt is the few lines that the model is to go on from.")
+    if file.stat().st_size > PROMPT.size:
         raise too_long
     with open_text(file) as opened:
-        text = opened.read(_MOST_BYTES)
+        text = opened.read(PROMPT.size)
         # A compressed file may be far longer than it looks.
         if opened.read(1):
             raise too_long

@@ -34,6 +34,8 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
             yield stored
     except Image.DecompressionBombError:
         raise _too_large(path) from None
+    except MemoryError:
+        raise InputError(f"The image {path} asks for more memory than is free. Replace it if it is damaged.") from None
     # Pillow raises SyntaxError for some damaged files.
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"Cannot read the image {path}: {error}. Replace it with a whole PNG or JPEG.") from None
