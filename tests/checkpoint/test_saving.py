@@ -57,7 +57,7 @@ def test_what_is_not_a_checkpoint_is_refused_and_left_alone(tmp_path):
 
 
 def test_runs_that_leave_a_gap_are_not_committed(tmp_path):
-    with pytest.raises(TrainingError, match="5 numbers of weight/w"):
+    with pytest.raises(TrainingError, match="weight/w"):
         save_checkpoint(tmp_path / "gap", snapshot(count=5), NOTHING)
     assert not any(tmp_path.iterdir())
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from tests.capped import capped
+from tests.project import one_message
 from tests.weights.fuzzing import STORED, read_checkpoint, signed
 from zerotrain.checkpoint.manifest import MANIFEST
 from zerotrain.errors import InputError
@@ -56,3 +57,12 @@ def test_a_changed_manifest_with_the_right_checksum_is_refused(tmp_path, case):
     (folder / MANIFEST).write_bytes(signed(json.dumps(values)))
     with pytest.raises(InputError, match=f"{folder}.*{words}"):
         capped(read_checkpoint, folder)
+
+
+def test_a_resume_names_a_checkpoint_whose_progress_is_odd(project):
+    project.train()
+    path = project.checkpoint(4) / "manifest.json"
+    content = json.loads(path.read_text())
+    content["progress"]["position"] = [16]
+    path.write_bytes(signed(json.dumps(content)))
+    one_message(project.train("--resume", "--steps", 5, ok=False), "step_00000004", "progress.position")

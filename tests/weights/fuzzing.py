@@ -7,24 +7,17 @@ import argparse
 import contextlib
 import io
 import json
-import logging
 import random
-import resource
 import shutil
-import sys
-import tempfile
-import time
-import traceback
 import warnings
 import zipfile
-from collections import Counter
 from pathlib import Path
 
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from tests.perception.datasets.fuzzing import damaged_bytes, damaged_json, damaged_text
+from tests.fuzzing import damaged_bytes, damaged_json, damaged_text, fuzz
 from tests.project import BASE
 from tests.weights.saving import Net, net
 from zerotrain.checkpoint.export import export_weights
@@ -162,7 +155,7 @@ READERS = {
 }
 
 
-def outcome(case, seed, folder):
+def outcome(_name, case, seed, folder):
     """It is "read" or "refused". Any other outcome raises."""
     try:
         case(random.Random(seed))
@@ -174,25 +167,5 @@ def outcome(case, seed, folder):
     return "read"
 
 
-def main(seconds, names):
-    logging.disable()
-    resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
-    for name in names or READERS:
-        with tempfile.TemporaryDirectory() as scratch:
-            case = READERS[name](Path(scratch))
-            counts = Counter()
-            start = time.process_time()
-            while time.process_time() < start + seconds:
-                try:
-                    found = outcome(case, counts.total(), scratch)
-                except Exception as error:
-                    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "site-" not in frame[0]]
-                    found = f"{type(error).__name__} at {Path(frames[-1].filename).name}:{frames[-1].lineno}"
-                    if found not in counts:
-                        print(f"{name}, seed {counts.total()}: {found}: {str(error)[:150]!a}", flush=True)
-                counts[found] += 1
-            print(f"{name}: {counts.total():,} cases in {seconds:g} s: {dict(counts)}", flush=True)
-
-
 if __name__ == "__main__":
-    main(float(sys.argv[1]), sys.argv[2:])
+    fuzz(READERS, outcome)

@@ -192,6 +192,6 @@ def test_a_download_for_mmengine_runs_no_code(tmp_path, monkeypatch):
 def test_a_damaged_file_is_read_or_refused(tmp_path, name):
     def run():
         case = fuzzing.READERS[name](tmp_path)
-        return {fuzzing.outcome(case, seed, tmp_path) for seed in range(100)}
+        return {fuzzing.outcome(name, case, seed, tmp_path) for seed in range(100)}
 
     assert capped(run) == {"read", "refused"}

@@ -37,6 +37,7 @@ def check_layout(content: Mapping[str, Any]) -> None:
             for start, stop, file in sorted(pieces.get(key, ())):
                 _need(start == covered and file.startswith("weights") == is_weights, f"{key} has a stray piece")
                 covered = stop
+            # A gap would read back as whatever the memory held.
             _need(covered == math.prod(slot["shape"]), f"the pieces of {key} do not make up its shape")
 
 

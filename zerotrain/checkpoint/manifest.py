@@ -53,6 +53,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = json.loads(json.dumps(dataclasses.asdict(manifest)))
     text = json.dumps({**content, "checksum": _checksum(content)}) + "\n"
     # A checkpoint that could not be read must not take the place of one that can.
+    check_layout(content)
     MANIFEST_SIZE.check(len(text), "its manifest, with the hooks' state,")
     check_depth(text, "its manifest, with the hooks' state,", MANIFEST_DEPTH)
     (folder / MANIFEST).write_text(text)

@@ -2,9 +2,7 @@
 
 import dataclasses
 import math
-import re
 import shutil
-from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +10,7 @@ import torch
 
 from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.hook_state import HOOK_FILES
+from zerotrain.checkpoint.layout import TENSOR_FILE
 from zerotrain.checkpoint.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest, write_manifest
 from zerotrain.checkpoint.peers import cannot_write, together
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Snapshot
@@ -22,7 +21,6 @@ from zerotrain.version import __version__
 
 PARTIAL_SUFFIX = ".partial"
 WEIGHT_FILES, OPTIMIZER_FILES = "weights", "optimizer"
-_TENSOR_FILE = re.compile(rf"(({WEIGHT_FILES}|{OPTIMIZER_FILES})-\d{{5,}}|{HOOK_FILES})(\.\d+)?\.safetensors")
 
 
 class Contents(NamedTuple):
@@ -77,7 +75,6 @@ def save_checkpoint(
             if earlier and not weights:
                 kept = {name: record for name, record in earlier.files.items() if not name.startswith(HOOK_FILES)}
                 manifest = dataclasses.replace(manifest, entries=earlier.entries, files=kept | manifest.files)
-            _check_whole(manifest)
             write_manifest(partial, manifest)
             (_commit_into if folder.exists() else _commit)(partial, folder, manifest)
 
@@ -108,7 +105,7 @@ def _inspect(folder: Path, contents: Contents) -> Manifest | Exception | None:
 
 def is_checkpoint_file(path: Path) -> bool:
     """By its name. Anything else in a checkpoint's folder is the user's."""
-    return path.name == MANIFEST or _TENSOR_FILE.fullmatch(path.name) is not None
+    return path.name == MANIFEST or TENSOR_FILE.fullmatch(path.name) is not None
 
 
 def _revision(manifest: Manifest) -> int:
@@ -128,7 +125,7 @@ def _commit_into(partial: Path, folder: Path, manifest: Manifest) -> None:
         sync_to_disk(folder)
     shutil.rmtree(partial)
     for path in folder.iterdir():
-        if _TENSOR_FILE.fullmatch(path.name) and path.name not in manifest.files:
+        if TENSOR_FILE.fullmatch(path.name) and path.name not in manifest.files:
             path.unlink()
 
 
@@ -189,14 +186,3 @@ def _describe(snapshot: Snapshot, written: list[_Written], contents: Contents) -
         geometry=contents.geometry or {},
         **dataclasses.asdict(snapshot.counters),
     )
-
-
-def _check_whole(manifest: Manifest) -> None:
-    """A gap would read back as whatever the memory held, long after the sound checkpoints were removed."""
-    counts = Counter[str]()
-    for record in manifest.files.values():
-        counts.update({key: stop - start for key, (start, stop) in record["pieces"].items()})
-    for name, entry in manifest.entries.items():
-        for kind, slot in entry["kinds"].items():
-            if (count := counts[f"{kind}/{name}"]) != math.prod(slot["shape"]):
-                raise InputError(f"the ranks hold {count} numbers of {kind}/{name}, of shape {list(slot['shape'])}")

@@ -57,7 +57,7 @@ def _name_of(kind: Any) -> str:
 def check_module(module: str, named: str) -> None:
     """Before the import, since some modules of the standard library act when they are imported."""
     package = module.partition(".")[0]
-    if package in sys.stdlib_module_names and module not in ("math", "types") and not _is_trusted(package):
+    if package in sys.stdlib_module_names and module not in sys.modules and not _is_trusted(package):
         raise _refusal(named, package)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from zerotrain.config.checking import check_section
 from zerotrain.config.schema import CONFIG_VERSION
 
 
@@ -39,7 +40,7 @@ class Progress:
         # Version 1 noted no version, and had a key that nothing needs.
         values = {"began_with": 1, **stored}
         values.pop("keeps_old_recipe", None)
-        return cls(**values)
+        return check_section(cls, values, "progress")
 
     def fit_to(self, samples: int) -> None:
         """On a data set of another size, go on in the same epoch."""

@@ -41,7 +41,10 @@ def starting_point(config: Config, name: str, source: CheckpointSource) -> tuple
     """The config to go on with, and how far the run has come. `name` is the config's."""
     stored = source.manifest.config
     config_changes.ask_for_secrets(config, stored)
-    progress = Progress.of_checkpoint(source.manifest.progress)
+    try:
+        progress = Progress.of_checkpoint(source.manifest.progress)
+    except InputError as error:
+        raise InputError(f"{source.path} is not as this zerotrain writes a checkpoint. {error}") from None
     if progress.began_with == CONFIG_VERSION or not stored:
         return config, progress
     if "config_version" not in stored:

@@ -36,6 +36,8 @@ def unpack(value: Any) -> Any:
         case {"_items_": items}:
             return _with_checked_type(ConfigDict(dict(unpack(items))))
         case {"_import_": name}:
+            if not trust.is_vouched(name):
+                trust.check_module(name.partition(":")[0], name)
             return pkgutil.resolve_name(name)
         case dict():
             return _with_checked_type(ConfigDict({key: unpack(item) for key, item in value.items()}))
