@@ -1,7 +1,6 @@
 """Which of the model's parameters an engine holds, and where their pieces lie."""
 
 import gc
-import importlib
 import math
 from collections.abc import Container, Iterable, Mapping
 
@@ -32,6 +31,7 @@ from zerotrain.engines.views import Views
 from zerotrain.engines.visible_gradients import VisibleGradients
 from zerotrain.engines.writes import Writes
 from zerotrain.runtime import console, devices, ranks
+from zerotrain.runtime.importing import import_large
 
 
 class Placement:
@@ -120,7 +120,7 @@ class Placement:
 
         with self.hooks.not_the_users(), console.chatter(), flagged((self.faces[name] for name in trainable), True):
             self.passes.hold(held, trainable)
-            wrap = importlib.import_module(support.adapter_module(config.backend)).wrap
+            wrap = import_large(support.adapter_module(config.backend)).wrap
             self.adapter = wrap(Setup(self.passes.root, config, restore))
         check.verify(self.adapter)
         pieces = self.adapter.pieces()

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -17,6 +16,7 @@ import psutil
 
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, signals, slurm
+from zerotrain.runtime.importing import import_large
 
 _GRACE_SECONDS = 10.0
 _WORD_VARIABLE = "ZEROTRAIN_LAST_WORD"
@@ -78,7 +78,7 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
     if not devices.on_gpu():
         with console.muted():
             for module in preload:
-                importlib.import_module(module)
+                import_large(module)
         # Each collection would otherwise walk the libraries' objects, and so copy their pages into every rank.
         gc.freeze()
     with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:

@@ -1,10 +1,13 @@
 """DeepSpeed's Adam kernels, from zerotrain's cache."""
 
+import functools
+
 import deepspeed
 from deepspeed.git_version_info import installed_ops
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
 
 from zerotrain.engines.optim import kernels
+from zerotrain.engines.patching import patch
 from zerotrain.runtime import devices
 
 
@@ -18,4 +21,14 @@ def provide_kernel(offloaded: bool) -> str | None:
     if isinstance(kernel, str):
         return kernel
     builder._loaded_ops[builder.name] = kernel
+    if offloaded:
+        _keep_cpu_info()
     return None
+
+
+@functools.cache
+def _keep_cpu_info() -> None:
+    """Each DeepSpeedCPUAdam asks who made the CPU, and each answer takes a new process and over a second."""
+    import cpuinfo
+
+    patch(cpuinfo, "get_cpu_info", functools.cache(cpuinfo.get_cpu_info))
