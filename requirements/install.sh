@@ -3,7 +3,7 @@
 set -eu
 python=$1
 here=$(dirname "$0")
-install="$python -m pip install --quiet --disable-pip-version-check"
+install="$python -m pip install --quiet --no-compile --disable-pip-version-check"
 torch=$(cat "$here/torch.txt")
 
 echo "Installing $torch and the locked packages. This takes a few minutes."
@@ -20,3 +20,6 @@ fi
 # The lock is complete, and --no-deps keeps ColossalAI's stale pins from downgrading torch.
 $install --no-deps --requirement "$here/lock.txt" colossalai==0.5.0
 $install --no-deps --editable "$here/.."
+
+# pip would compile on one core. Some packages ship templates that are no Python, and pip passes over those too.
+"$python" -W ignore -m compileall -qq -j 0 "$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" || true
