@@ -52,6 +52,8 @@ def test_an_engine_that_fails_leaves_the_other_rows_and_parts(tmp_path):
     assert "no C++ compiler" in out and "peers: 4 of 6 rows failed\nlargest: passed" in out
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(("flags", "summary"), [(["-m", "gpu"], "1 deselected"), (["--rehearse-gpu"], "1 passed")])
 def test_a_missing_package_stops_only_its_own_tests(tmp_path, flags, summary):
     shutil.copy(REPO / "tests" / "conftest.py", tmp_path)
@@ -74,6 +76,8 @@ def test_the_command_rehearses():
     assert out.count("% |") == 18 and len(re.findall(r"\| \d+ passed", out)) == 4
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_command_keeps_its_budget():
     out = benchmark("--minutes", 0, ok=False)
     assert set(results(out)) == {"cut short by the time budget"} and out.count("rows cut short") == 6

@@ -75,14 +75,17 @@ def test_a_signal_to_the_launchers_group_saves(project, backend, number):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
         ("deepspeed launch/train.py --zero 2", ("deepspeed", 1, "FusedAdam")),
-        (
+        pytest.param(
+            "deepspeed launch/train.py --zero 2 --steps 10", ("deepspeed", 1, "FusedAdam"), marks=pytest.mark.ci
+        ),
+        pytest.param(
             "colossalai run --nproc_per_node 8 launch/train.py configs/3dssd/colossalai_zero2.py --steps 10",
             ("colossalai", 8, "HybridAdam"),
+            marks=pytest.mark.ci,
         ),
     ],
 )
@@ -91,7 +94,7 @@ def test_the_readmes_launcher_commands(tmp_path, command, expected):
     info = json.loads((tmp_path / "run.json").read_text())
     assert (info["backend"], info["world_size"], info["optimizer"].rpartition(".")[2]) == expected
     assert len(records(tmp_path)) == info["steps"] and info["parameters"] == 2_513_858
-    if expected[0] == "deepspeed":
+    if "--steps" not in command:
         assert records(tmp_path, "val")[-1]["Car/3d/moderate/R40"] >= 50
 
 

@@ -240,8 +240,8 @@ OTHER = {
     "own_checkpointing": case(spec("Noisy", own=True)),
 }
 CASES = EXACT | FOLLOWED | ROUNDED | OTHER
-# The default suite leaves out variants of its cases. Three ranks add padding and odd splits to what two show.
-_VARIANTS = {
+# The default suite leaves out variants of its cases.
+VARIANTS = {
     *("defaults", "amsgrad", "offload_all", "branch_skip", "sync_bn_recomputed", "containers_recomputed"),
     *("evaluate_1", "evaluate_7", "sparsity_skipping", "fp16", "bf16_weights_offload", "bf16_weights_sparsity"),
     *("fp16_weights_nonfinite", "statistics_fp32", "statistics_bf16", "statistics_fp16", "statistics_fp16_weights"),
@@ -255,8 +255,9 @@ _VARIANTS = {
     *("eight_bits_unbroken", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity"),
     *("options_other", "options_offload", "options_branch", "bf16_weights_options"),
 }
-_QUICK_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
-_ON_THREE = _QUICK_ON_THREE | {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
+# Three ranks add padding and odd splits to what two show.
+_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
+_ON_THREE |= {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
 _ON_THREE |= {"branch_in_replay", "idle_mixed", "options"}
 # These mean nothing on one rank.
 _ONLY_ON_TWO = {"options_other", "misplaced"}
@@ -273,12 +274,6 @@ def runs_on(name, ranks):
     if name in _ONLY_ON_TWO:
         return ranks == 2
     return name in {3: _ON_THREE, "moved": MOVED, "simulated_2": _ON_TWO_GPUS}.get(ranks, CASES)
-
-
-def is_slow(name, ranks):
-    if ranks in SIMULATED:
-        return True
-    return name not in _QUICK_ON_THREE if ranks == 3 else ranks == 2 and name in _VARIANTS
 
 
 def values_of(name, **engine):

@@ -1,5 +1,6 @@
 """Every backend and stage against a plain one-process loop."""
 
+import functools
 import itertools
 import math
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 
 from tests.contract import models
-from tests.contract.cases import CASES, EXACT, FOLLOWED, HALF, ROUNDED, SIMULATED, STEPS, is_slow, runs_on, values_of
+from tests.contract.cases import CASES, EXACT, FOLLOWED, HALF, ROUNDED, SIMULATED, STEPS, VARIANTS, runs_on, values_of
 from tests.contract.plain import plain_run, train
 from tests.contract.updates import Even, Tabled
 from tests.simulated_gpu.support import needs_simulator
@@ -19,12 +20,34 @@ _OWN_ADAM = {"deepspeed": "FusedAdam", "colossalai": "HybridAdam", "torch": "Ada
 _SLOW = [pytest.mark.slow, pytest.mark.ci]
 
 
+@functools.cache
+def _stages(backend, name):
+    """Those at which the backend does not refuse the case."""
+    engines = {zero: check_config(values_of(name, backend=backend, zero=zero)).engine for zero in support.STAGES}
+    return [zero for zero, engine in engines.items() if not support.refusal(engine)]
+
+
+def _does_least(backend, zero):
+    return zero == 1 or (zero == 0 and backend != "torch")
+
+
+def _stage_in_turn(backend, ranks, name):
+    """One of the case's stages, and another for the next case or backend."""
+    stages = _stages(backend, name)
+    if ranks in (2, "simulated_1"):
+        stages = [zero for zero in stages if not _does_least(backend, zero)] or stages
+    turn = list(CASES).index(name) + support.BACKENDS.index(backend)
+    return stages[turn % len(stages)]
+
+
 def _marks(backend, ranks, zero, name):
-    """Each case waits one suite longer at the stages that do least: stage 1, and stage 0 of the other engines."""
-    does_least = zero == 1 or (zero == 0 and backend != "torch")
-    if is_slow(name, ranks):
-        return [pytest.mark.slow] if does_least and ranks in (2, "simulated_1") else [*_SLOW]
-    return [*_SLOW] if does_least and ranks == 2 else []
+    """Two ranks run the main cases at every stage in CI, and at one by default. Other launches run one stage in CI."""
+    has_turn = zero == _stage_in_turn(backend, ranks, name)
+    if ranks != 2:
+        return [*_SLOW] if has_turn else [pytest.mark.slow]
+    if name in VARIANTS:
+        return [pytest.mark.slow] if _does_least(backend, zero) else [*_SLOW]
+    return [] if has_turn else [*_SLOW]
 
 
 def runs_of(*names):
@@ -34,8 +57,7 @@ def runs_of(*names):
         for ranks in ("gpu", 2, 3, "moved", *SIMULATED):
             for zero in support.STAGES:
                 for name in names:
-                    config = check_config(values_of(name, backend=backend, zero=zero))
-                    if runs_on(name, ranks) and not support.refusal(config.engine):
+                    if runs_on(name, ranks) and zero in _stages(backend, name):
                         marks = [pytest.mark.gpu] if ranks == "gpu" else _marks(backend, ranks, zero, name)
                         marks += [needs_simulator] * (ranks in SIMULATED)
                         found.append(pytest.param(backend, ranks, zero, name, marks=marks))

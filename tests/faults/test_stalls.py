@@ -32,6 +32,8 @@ def test_a_lone_rank_that_hangs_in_a_step_ends(fragile):
     one_message(done, "rank 0 is stuck while computing step 4", "in predict", "step_00000002 stands")
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_frozen_rank_is_named_by_the_others(fragile):
     done = fragile.start("--nproc", 2, *IMPATIENT, env=fault("forward", "SIGSTOP", 2, rank=1)).wait(60)
     one_message(done, "engine.timeout", "rank 1 does not answer")

@@ -55,6 +55,8 @@ def on_gpus(project, gpus, *words, **settings):
     return simulated(gpus, "-m", "zerotrain", *words, cwd=project.folder, **settings)
 
 
+@slow
+@ci
 def test_a_config_with_a_lambda_trains_on_new_ranks_with_its_switches(project):
     project.configure({"model.fault": "tf32", "engine.keep_fp32": ["noise"]})
     project.train(into="cpu")
@@ -67,7 +69,6 @@ def test_a_config_with_a_lambda_trains_on_new_ranks_with_its_switches(project):
 
 
 @slow
-@ci
 def test_a_config_with_a_lambda_is_verified_without_tf32_and_benched_and_planned(project):
     (project.folder / "own.py").write_text(WITH_A_LAMBDA)
 
@@ -81,6 +82,8 @@ def test_a_config_with_a_lambda_is_verified_without_tf32_and_benched_and_planned
     assert answer("plan", "own.py")["device"] == "cuda"
 
 
+@slow
+@ci
 def test_a_budget_works_from_a_script_with_no_main_guard(project):
     (project.folder / "script.py").write_text(WITH_NO_MAIN_GUARD)
     done = simulated(1, "script.py", cwd=project.folder)
@@ -100,6 +103,8 @@ def test_a_run_moves_from_the_cpu_to_gpus_and_back(project, backend):
     assert_same_weights(project.weights(), project.weights("unbroken"), 1e-5)
 
 
+@slow
+@ci
 def test_two_ranks_on_one_gpu_are_refused(project):
     words = ["--standalone", "--local-addr", "127.0.0.1", "--nproc_per_node", 2, REPO / "launch/train.py", "toy.json"]
     done = simulated(1, "-m", "torch.distributed.run", *words, cwd=project.folder, ok=False)

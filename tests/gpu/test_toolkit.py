@@ -53,9 +53,9 @@ def test_with_no_toolkit_the_default_job_trains_and_says_why(project):
 @pytest.mark.parametrize(
     ("backend", "zero", "offload", "reason"),
     [
-        ("deepspeed", 2, "none", TOO_OLD),
+        pytest.param("deepspeed", 2, "none", TOO_OLD, marks=(slow, ci)),
         pytest.param("colossalai", 2, "optimizer", MISSING, marks=(slow, ci)),
-        pytest.param("colossalai", 3, "none", TOO_OLD, marks=(slow, ci)),
+        pytest.param("colossalai", 3, "none", TOO_OLD, marks=slow),
     ],
 )
 def test_training_goes_on_and_says_why(zerotrain, project, backend, zero, offload, reason):

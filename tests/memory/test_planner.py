@@ -49,6 +49,8 @@ def test_what_the_user_set_stays():
     assert dataclasses.replace(plan, budget=plan.least_budget).recommended
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_chunk_of_logits_does_not_grow_and_eight_bits_are_only_suggested():
     def plan_with(batch, bits=32, width=256):
         data = dict(train=dict(type="synthetic_tokens", length=32), batch_size_per_rank=batch)
@@ -104,6 +106,8 @@ def test_a_constructor_that_needs_real_weights_gets_them():
     assert plan.probe.parameters.trainable == sum(parameter.numel() for parameter in Stack().parameters())
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize(("steps", "is_thawed"), [(24, False), (25, True)])
 def test_a_part_that_the_run_will_thaw_is_planned_as_training(steps, is_thawed):
     late = values() | dict(model=dict(type="tests.memory.models:ThawedLate"), train=dict(steps=steps))
@@ -114,6 +118,8 @@ def test_a_part_that_the_run_will_thaw_is_planned_as_training(steps, is_thawed):
     assert (ours.activations == whole.activations) == is_thawed
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_the_average_and_a_background_save_raise_the_peak_where_they_lie(on_gpu):
     settings = values(rows=4096, engine=dict(backend="deepspeed", recompute=[], accumulate=1))
@@ -127,6 +133,8 @@ def test_the_average_and_a_background_save_raise_the_peak_where_they_lie(on_gpu)
         assert grown == pytest.approx(share * (ours.engine.offload == "none") if on_gpu else 5 * share, abs=1)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_rank_whose_run_holds_the_weights_with_most_state_sets_the_peak():
     adam = dict(match=["blocks.0.*"], optimizer=dict(type="adam"))
     settings = values(rows=4096, engine=dict(backend="deepspeed", zero=1, offload="none", recompute=[], accumulate=1))

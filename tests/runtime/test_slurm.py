@@ -15,7 +15,8 @@ TASK = STEP | dict(SLURM_PROCID="1", SLURM_LOCALID="1")
 
 
 @needs_simulator
-@pytest.mark.parametrize("gpus", ["own_gpus", pytest.param("all_gpus", marks=[pytest.mark.slow, pytest.mark.ci])])
+@pytest.mark.slow
+@pytest.mark.parametrize("gpus", [pytest.param("own_gpus", marks=pytest.mark.ci), "all_gpus"])
 def test_tasks_form_one_job_with_a_gpu_and_a_core_each(project, gpus):
     project.train(into="alone")
     words = ["zerotrain", "train", "toy.json", "--backend", "deepspeed", "--zero", 3, "--work-dir", "run"]
@@ -24,6 +25,8 @@ def test_tasks_form_one_job_with_a_gpu_and_a_core_each(project, gpus):
     assert_same_weights(project.weights(), project.weights("alone"), 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_script_of_ones_own_joins_the_job_too():
     script = "import torch, zerotrain; zerotrain.wrap(torch.nn.Linear(2, 2), engine=dict(backend='torch', zero=0))"
     script += "; assert (torch.distributed.get_world_size(), torch.get_num_threads()) == (2, 1)"

@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests import launch
 
 PROGRAM = """
@@ -80,6 +82,8 @@ except OSError:
 """
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_rank_that_raises_alone_does_not_leave_the_others_waiting(project):
     (project.folder / "program.py").write_text(ON_TWO_RANKS)
     launcher = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", launch.free_port()]

@@ -132,11 +132,14 @@ def test_any_optimizers_in_groups_raise_no_false_alarm(project, schedule, for_bi
 
 
 SMALL = ["--steps", 2, "--batch-size", 2]
-RECIPES = ["3dssd", "pointpillars", "lsk3dnet", "e2ec", "motion", "gpt"]
+RECIPES = [
+    "gpt",
+    *(pytest.param(recipe, marks=[pytest.mark.slow, pytest.mark.ci]) for recipe in ("3dssd", "lsk3dnet", "motion")),
+    *(pytest.param(recipe, marks=pytest.mark.slow) for recipe in ("pointpillars", "e2ec")),
+]
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize("recipe", [pytest.param(r, marks=() if r == "gpt" else pytest.mark.slow) for r in RECIPES])
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_passes_on_all_three_backends(recipe):
     words = [*SMALL, "--cfg-options", "model.dml_start_epoch=0"] if recipe == "e2ec" else SMALL
     report = json.loads(quick("verify", f"{recipe}/synthetic", "--zero", "2,3", "--json", *words, cwd=REPO).stdout)
