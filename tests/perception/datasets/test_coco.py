@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.perception.datasets.coco_files import GREY, HEIGHT, WIDTH, box, compressed, odd_instances, write_coco
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.coco import read_instances, read_picture
+from zerotrain.perception.datasets.coco.objects import CocoImage
 
 JSON_VALUES = st.recursive(
     st.none() | st.booleans() | st.integers(-5, 100) | st.floats() | st.text(max_size=4),
@@ -66,6 +67,29 @@ def test_exif_rotation_follows_the_annotated_size(tmp_path, annotated_upright):
     exif[0x0112] = 6
     Image.fromarray(np.rot90(expected) if annotated_upright else expected).save(folder / "deep.png", exif=exif)
     np.testing.assert_array_equal(read_picture(folder, read_instances(file, folder, [40])[1][0]), expected)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_exif_orientation_is_read_as_pillow_shows_it(tmp_path, suffix, orientation):
+    path = tmp_path / f"a{suffix}"
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)).save(path, exif=exif)
+    with Image.open(path) as stored:
+        shown = ImageOps.exif_transpose(stored)
+    np.testing.assert_array_equal(read_picture(tmp_path, CocoImage(1, path.name, shown.height, shown.width, [])), shown)
+
+
+def test_another_exif_tag_of_the_wrong_type_does_not_matter(tmp_path):
+    upright = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    exif[0x010F] = "camera"
+    # The maker's name stands under the tag of the resolution's unit, which is a number.
+    tags = exif.tobytes().replace(b"\x01\x0f", b"\x01\x28")
+    Image.fromarray(np.rot90(upright)).save(tmp_path / "a.png", exif=tags)
+    np.testing.assert_array_equal(read_picture(tmp_path, CocoImage(1, "a.png", 6, 8, [])), upright)
 
 
 def test_missing_images_are_named_before_training(tmp_path):

@@ -7,7 +7,7 @@ from tests.perception.datasets.fuzzing import READERS, outcome
 
 CASES = {"coco": 60, "nuscenes": 60, "scenario": 60, "tf_example": 60}
 # Seeds with which a long run has found a fault.
-FINDINGS = {"pictures": [1417]}
+FINDINGS = {"pictures": [1417, 7991]}
 
 
 @pytest.mark.parametrize("name", READERS)

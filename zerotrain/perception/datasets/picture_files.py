@@ -1,5 +1,6 @@
 """Opens a picture's file, within the limits."""
 
+import struct
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,8 +37,8 @@ def open_picture(path: Path) -> Iterator[Image.Image]:
         raise _too_large(path) from None
     except MemoryError:
         raise InputError(f"The image {path} asks for more memory than is free. Replace it if it is damaged.") from None
-    # Pillow raises SyntaxError for some damaged files.
-    except (OSError, SyntaxError, ValueError) as error:
+    # Pillow raises these for some damaged files.
+    except (OSError, SyntaxError, ValueError, struct.error) as error:
         raise InputError(f"Cannot read the image {path}: {error}. Replace it with a whole PNG or JPEG.") from None
 
 

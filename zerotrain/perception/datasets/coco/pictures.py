@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.coco.objects import CocoImage
@@ -15,6 +15,15 @@ from zerotrain.perception.datasets.picture_files import open_picture
 from zerotrain.untrusted import inside
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 _QUARTER_TURNS = (5, 6, 7, 8)
 _MOST_ENDS = 64
 
@@ -54,7 +63,7 @@ def read_picture(folder: Path, image: CocoImage) -> Image.Image:
         found = stored.size
         # A picture that no turn can make fit is not decoded.
         if sorted(found) == sorted(size):
-            upright = ImageOps.exif_transpose(stored)
+            upright = _upright(stored)
             picture = upright if upright.size == size else stored
             found = picture.size
             if found == size:
@@ -63,6 +72,14 @@ def read_picture(folder: Path, image: CocoImage) -> Image.Image:
         f"{path} is {found[0]} x {found[1]}, but its annotations are for {image.width} x {image.height}. "
         "Use the original image, or scale the annotations with it."
     )
+
+
+def _upright(stored: Image.Image) -> Image.Image:
+    """Pillow's `exif_transpose` also writes the other tags anew, and fails on one that has the wrong type."""
+    # This turns a TIFF, and drops its tag.
+    stored.load()
+    turn = _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
+    return stored if turn is None else stored.transpose(turn)
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:
