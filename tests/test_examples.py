@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 
 from tests.launch import REPO, free_port, records, run
@@ -16,6 +17,8 @@ def test_training_from_python(tmp_path):
     assert len(records(tmp_path / "runs" / "python")) == 140
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_an_own_loop_on_two_ranks_equals_plain_torch(tmp_path):
     run("torchrun", "--master_port", free_port(), "--nproc_per_node", 2, EXAMPLES / "own_loop.py", cwd=tmp_path)
     torch.manual_seed(0)

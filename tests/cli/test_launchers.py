@@ -82,10 +82,9 @@ def test_a_signal_to_the_launchers_group_saves(project, backend, number):
         pytest.param(
             "deepspeed launch/train.py --zero 2 --steps 10", ("deepspeed", 1, "FusedAdam"), marks=pytest.mark.ci
         ),
-        pytest.param(
+        (
             "colossalai run --nproc_per_node 8 launch/train.py configs/3dssd/colossalai_zero2.py --steps 10",
             ("colossalai", 8, "HybridAdam"),
-            marks=pytest.mark.ci,
         ),
     ],
 )

@@ -41,12 +41,10 @@ def _stage_in_turn(backend, ranks, name):
 
 
 def _marks(backend, ranks, zero, name):
-    """Two ranks run the main cases at every stage in CI, and at one by default. Other launches run one stage in CI."""
+    """The main cases on two ranks run at every stage in CI, and at one by default. All else runs at one in CI."""
     has_turn = zero == _stage_in_turn(backend, ranks, name)
-    if ranks != 2:
+    if ranks != 2 or name in VARIANTS:
         return [*_SLOW] if has_turn else [pytest.mark.slow]
-    if name in VARIANTS:
-        return [pytest.mark.slow] if _does_least(backend, zero) else [*_SLOW]
     return [] if has_turn else [*_SLOW]
 
 

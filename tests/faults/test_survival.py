@@ -79,8 +79,9 @@ def survive(project, backend, zero, ranks, faults, background=False):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
-@pytest.mark.parametrize(("backend", "zero"), [("deepspeed", 3), ("colossalai", 2), ("torch", 1)])
+@pytest.mark.parametrize(
+    ("backend", "zero"), [pytest.param("deepspeed", 3, marks=pytest.mark.ci), ("colossalai", 2), ("torch", 1)]
+)
 def test_a_run_survives_a_few_faults(project, backend, zero):
     survive(project, backend, zero, ranks=2, faults=12)
 

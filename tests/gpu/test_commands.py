@@ -91,7 +91,9 @@ def test_a_budget_works_from_a_script_with_no_main_guard(project):
     assert project.info()["finished"] and "peak_gpu_mib" in project.records()[-1]
 
 
-@pytest.mark.parametrize("backend", [pytest.param(b, marks=() if b == "torch" else (slow, ci)) for b in BACKENDS])
+@slow
+@ci
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_run_moves_from_the_cpu_to_gpus_and_back(project, backend):
     project.train("--steps", 6, into="unbroken")
     project.train("--steps", 2)

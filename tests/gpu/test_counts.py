@@ -14,7 +14,7 @@ WEIGHT_BYTES = 3 * 256 * 256 * 4
 SLOW = pytest.mark.slow, pytest.mark.ci
 
 
-@pytest.fixture(scope="module", params=[pytest.param(b, marks=() if b == "torch" else SLOW) for b in BACKENDS])
+@pytest.fixture(scope="module", params=[pytest.param(b, marks=SLOW) for b in BACKENDS])
 def counts(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("counts") / "counts.json"
     simulated(2, "-m", "tests.gpu.counting", request.param, out)

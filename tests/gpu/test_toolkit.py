@@ -54,7 +54,7 @@ def test_with_no_toolkit_the_default_job_trains_and_says_why(project):
     ("backend", "zero", "offload", "reason"),
     [
         pytest.param("deepspeed", 2, "none", TOO_OLD, marks=(slow, ci)),
-        pytest.param("colossalai", 2, "optimizer", MISSING, marks=(slow, ci)),
+        pytest.param("colossalai", 2, "optimizer", MISSING, marks=slow),
         pytest.param("colossalai", 3, "none", TOO_OLD, marks=slow),
     ],
 )

@@ -19,8 +19,7 @@ from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 
 # Each way of holding the weights, and each engine that gathers them.
-_QUICK = [("torch", 3)]
-_IN_CI = [("torch", 1), ("deepspeed", 2), ("deepspeed", 3), ("colossalai", 3)]
+_IN_CI = [("torch", 3), ("deepspeed", 2), ("deepspeed", 3), ("colossalai", 3)]
 
 
 @functools.cache
@@ -66,7 +65,7 @@ def _marks(backend, zero, ranks, how):
     """What is left to `make test-slow` differs from the rest only in the engine, the compiler or the rank count."""
     if ranks == "simulated" or how == ":inductor" or (ranks == 1 and (backend, zero) != ("deepspeed", 3)):
         return [pytest.mark.slow] + [needs_simulator] * (ranks == "simulated")
-    return [] if (backend, zero) in _QUICK else [pytest.mark.slow] + [pytest.mark.ci] * ((backend, zero) in _IN_CI)
+    return [pytest.mark.slow] + [pytest.mark.ci] * ((backend, zero) in _IN_CI)
 
 
 def runs_of(names, ranks=2, how="", stages=support.STAGES):

@@ -121,6 +121,8 @@ print("all agree")
 """
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_from_python_the_very_model_that_was_trained_is_scored_and_predicts(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     done = launch.run("torchrun", "--master_port", launch.free_port(), "--nproc_per_node", 2, "script.py", cwd=tmp_path)

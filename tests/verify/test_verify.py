@@ -134,8 +134,8 @@ def test_any_optimizers_in_groups_raise_no_false_alarm(project, schedule, for_bi
 SMALL = ["--steps", 2, "--batch-size", 2]
 RECIPES = [
     "gpt",
-    *(pytest.param(recipe, marks=[pytest.mark.slow, pytest.mark.ci]) for recipe in ("3dssd", "lsk3dnet", "motion")),
-    *(pytest.param(recipe, marks=pytest.mark.slow) for recipe in ("pointpillars", "e2ec")),
+    *(pytest.param(recipe, marks=[pytest.mark.slow, pytest.mark.ci]) for recipe in ("3dssd", "motion")),
+    *(pytest.param(recipe, marks=pytest.mark.slow) for recipe in ("pointpillars", "lsk3dnet", "e2ec")),
 ]
 
 
