@@ -37,6 +37,9 @@ def pytest_configure(config):
     # A GPU machine may lack a package that only some other test needs.
     if config.option.markexpr == "gpu" or config.option.rehearse_gpu:
         config.option.continue_on_collection_errors = True
+    # The contract's cases on three ranks are among the slow tests of CI.
+    if config.option.rehearse_gpu:
+        config.option.markexpr = "ci or not slow"
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,8 +50,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_small_cpu_case(item):
-    # The contract's launch on three ranks has a few cases, and that on two has dozens.
-    return not item.get_closest_marker("gpu") and item.callspec.params.get("ranks") not in (2, "moved")
+    # The contract's launch on three ranks has a few cases, and the others have dozens.
+    return not item.get_closest_marker("gpu") and item.callspec.params.get("ranks", 3) == 3
 
 
 def pytest_runtest_setup(item):
