@@ -256,9 +256,8 @@ VARIANTS = {
     *("options_other", "options_offload", "options_branch", "bf16_weights_options"),
 }
 # Three ranks add padding and odd splits to what two show.
-_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1"}
-_ON_THREE |= {"offload_all", "bf16_weights", "branch_order", "loss_weight", "nonfinite", "sparsity"}
-_ON_THREE |= {"branch_in_replay", "idle_mixed", "options"}
+_ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1", "offload_all", "bf16_weights"}
+_ON_THREE |= {"branch_order", "loss_weight", "nonfinite", "sparsity", "branch_in_replay", "idle_mixed", "options"}
 # These mean nothing on one rank.
 _ONLY_ON_TWO = {"options_other", "misplaced"}
 # Saved on two ranks, these are also resumed on three, by the next backend at the next stage.

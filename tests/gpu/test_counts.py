@@ -8,13 +8,12 @@ from tests.gpu.counting import ACCUMULATE, COUNTED
 from tests.simulated_gpu.support import needs_simulator, simulated
 from zerotrain.engines.support import BACKENDS, STAGES
 
-pytestmark = needs_simulator
+pytestmark = [needs_simulator, pytest.mark.slow, pytest.mark.ci]
 
 WEIGHT_BYTES = 3 * 256 * 256 * 4
-SLOW = pytest.mark.slow, pytest.mark.ci
 
 
-@pytest.fixture(scope="module", params=[pytest.param(b, marks=SLOW) for b in BACKENDS])
+@pytest.fixture(scope="module", params=BACKENDS)
 def counts(request, tmp_path_factory):
     out = tmp_path_factory.mktemp("counts") / "counts.json"
     simulated(2, "-m", "tests.gpu.counting", request.param, out)
