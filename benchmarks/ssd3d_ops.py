@@ -13,11 +13,11 @@ from unittest import mock
 
 import torch
 
-from zerotrain.data.batches import to_device
 from zerotrain.perception.datasets.kitti import Kitti, SyntheticKitti
 from zerotrain.perception.ops.point_search import ball_query, farthest_point_sample
 from zerotrain.recipes.ssd3d import SSD3D, backbone, layers
 from zerotrain.runtime import devices
+from zerotrain.tensors.batches import to_device
 
 POINTS = 16384
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from zerotrain import redaction
 from zerotrain.config import references
+from zerotrain.secrets import redaction
 
 REPO = Path(__file__).resolve().parent.parent
 SAMPLES = Path(os.environ.get("ZEROTRAIN_SAMPLES", REPO.parent / "shared" / "data"))

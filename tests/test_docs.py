@@ -16,8 +16,8 @@ from zerotrain.config.hints import keys_of
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
+from zerotrain.inputs.untrusted import Limit
 from zerotrain.perception import limits as perception_limits
-from zerotrain.untrusted import Limit
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 

@@ -23,7 +23,7 @@ from zerotrain.protocols import (
     Writer,
     refuse_near_misses,
 )
-from zerotrain.spelling import _is_one_slip
+from zerotrain.utils.spelling import _is_one_slip
 
 
 def having(*names, base=nn.Module, **members):

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.capped import capped
-from zerotrain import untrusted
 from zerotrain.errors import InputError
-from zerotrain.untrusted import KIB, MAX_DEPTH, Limit, inside, parse_json, read_bytes
+from zerotrain.inputs import untrusted
+from zerotrain.inputs.untrusted import KIB, MAX_DEPTH, Limit, inside, parse_json, read_bytes
 
 TRICKY = st.text('[]{}"\\é\n', max_size=8)
 VALUES = st.recursive(

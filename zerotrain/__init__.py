@@ -11,8 +11,8 @@ from zerotrain.version import __version__
 if TYPE_CHECKING:
     from zerotrain.api import evaluate, predict, train, wrap
     from zerotrain.engines.engine import Engine
-    from zerotrain.engines.step_result import StepResult
-    from zerotrain.means import global_mean
+    from zerotrain.protocols.step_result import StepResult
+    from zerotrain.tensors.means import global_mean
     from zerotrain.training.hooks import Run
     from zerotrain.training.start import TrainResult
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn, optim
 
-from zerotrain import departures, session
+from zerotrain import session
 from zerotrain.config import trust
 from zerotrain.config.checking import check_section, check_value
 from zerotrain.config.resolving import check_config, override
@@ -16,10 +16,11 @@ from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import Objective
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
-from zerotrain.opened import opened_files
+from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import surroundings
 from zerotrain.training import applying
 from zerotrain.training.start import TrainResult
+from zerotrain.utils import departures
 from zerotrain.weights.choice import Choice, Weights
 
 ConfigLike = Mapping[str, Any] | str | Path

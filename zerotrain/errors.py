@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from zerotrain.redaction import redact
+from zerotrain.secrets.redaction import redact
 
 
 class _RedactedError(Exception):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.chunks import one_chunk, rows_per_chunk
-from zerotrain.floats import full_precision, product_dtype, widened
+from zerotrain.tensors.chunks import one_chunk, rows_per_chunk
+from zerotrain.tensors.floats import full_precision, product_dtype, widened
 
 # Up to this vocabulary the logits are no larger than a block's activations, and are simply computed.
 SMALL_VOCABULARY = 1024

@@ -11,8 +11,8 @@ from zerotrain.config.building import build, check_spec, locate
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override, parse_overrides, to_json, with_engine
-from zerotrain.config.sizes import parse_size
 from zerotrain.errors import InputError
+from zerotrain.utils.sizes import parse_size
 
 SHIPPED = sorted(path for path in (REPO / "configs").glob("[!_]*/[!_]*.py"))
 

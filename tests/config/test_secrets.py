@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.project import BASE
-from zerotrain import redaction
 from zerotrain.config.resolving import check_config, override, parse_overrides, to_json, to_values, variables_checksums
 from zerotrain.errors import InputError
-from zerotrain.redaction import MASK, redact, redact_command
+from zerotrain.secrets import redaction
+from zerotrain.secrets.redaction import MASK, redact, redact_command
 
 SECRET = "made-up-s3cret"
 SECRET_KEYS = """token hf_token hub_token use_auth_token accessToken backend_token api_key apikey X-Api-Key password

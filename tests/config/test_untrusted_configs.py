@@ -11,9 +11,9 @@ from zerotrain.config import trust
 from zerotrain.config.building import build, locate
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.resolving import parse_overrides
-from zerotrain.config.sizes import parse_size
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
+from zerotrain.utils.sizes import parse_size
 
 OWN = """
 import functools, os

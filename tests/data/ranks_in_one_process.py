@@ -4,11 +4,11 @@ import contextlib
 import itertools
 
 from tests.project import BASE
-from zerotrain import departures
 from zerotrain.checkpoint.hook_state import join_tensors, split_tensors
 from zerotrain.config.resolving import check_config, override
 from zerotrain.data.datasets import open_source
 from zerotrain.data.iterable import IterableSource, begin_step_in_one_process
+from zerotrain.utils import departures
 
 
 class Reading:

@@ -6,11 +6,11 @@ from torch.utils.data import DistributedSampler
 
 from tests.contract.models import Features, Movable, Pair, Slotted
 from tests.toy import Points
-from zerotrain.data.batches import to_device
 from zerotrain.data.epochs import Draw, Epochs
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.source import Split
 from zerotrain.errors import InputError
+from zerotrain.tensors.batches import to_device
 
 
 @given(st.integers(1, 20), st.integers(1, 4), st.integers(1, 5), st.integers(0, 99), st.booleans(), st.data())

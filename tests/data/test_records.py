@@ -4,7 +4,7 @@ import pickle
 import numpy as np
 import torch
 
-from zerotrain.data.batches import self_contained
+from zerotrain.tensors.batches import self_contained
 
 
 @dataclasses.dataclass

@@ -11,8 +11,8 @@ import pytest
 
 from tests.capped import capped
 from zerotrain.errors import InputError
+from zerotrain.inputs.text_files import pieces_of_text, text_files
 from zerotrain.recipes.gpt import TextFile
-from zerotrain.text_files import pieces_of_text, text_files
 
 TEXT = "to be, or not to bé\n" * 50
 APPLE_DOUBLE = b"\0\5\x16\7\0\2\0\0Mac OS X        \0\2\0\0\0\t\0\0\x0e\xb0"

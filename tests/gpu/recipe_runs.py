@@ -11,9 +11,9 @@ from tests.simulated_gpu.watching import watch
 from zerotrain.config.building import build
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import override
-from zerotrain.data.batches import to_device
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
+from zerotrain.tensors.batches import to_device
 
 STEPS, BATCH_SIZES = 2, (2, 5)
 COMMON = {"engine.backend": "torch", "engine.zero": 3, "train.steps": STEPS, "train.tensorboard": False}

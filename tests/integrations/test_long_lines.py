@@ -11,9 +11,9 @@ import pytest
 
 from tests.capped import capped
 from zerotrain.errors import InputError
+from zerotrain.inputs.text_files import pieces_of_text
 from zerotrain.integrations.huggingface import text as corpus
 from zerotrain.runtime.host_memory import tune_allocator
-from zerotrain.text_files import pieces_of_text
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 
 from tests.integrations.conftest import MM
 from tests.integrations.runner import parse
-from zerotrain import departures
 from zerotrain.cli import options
 from zerotrain.config.building import build, locate
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
 from zerotrain.training.job import build_seeded
 from zerotrain.training.schedules import Schedule
+from zerotrain.utils import departures
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import importlib.util
 import subprocess
 from pathlib import Path
 
-from zerotrain.cache import built_once
 from zerotrain.runtime.toolchain import compiler
+from zerotrain.utils.cache import built_once
 
 _HERE = Path(__file__).resolve().parent
 

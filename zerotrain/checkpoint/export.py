@@ -14,9 +14,9 @@ from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.sources import CLASSES, GEOMETRY, HAS_MASKS, NOTES, CheckpointSource, FileSource, masks_file
 from zerotrain.checkpoint.store import EMA_WEIGHTS, WEIGHTS, checkpoint_path
 from zerotrain.checkpoint.tensor_file import Pending, write_tensors
-from zerotrain.config.patterns import uncompiled
 from zerotrain.errors import InputError
 from zerotrain.outputs import Inputs, OutputFolder, Purpose, refuse_if_protected, replacing, seen_from
+from zerotrain.utils.patterns import uncompiled
 from zerotrain.weights import extra_state
 from zerotrain.weights.stored import SafetensorsFile
 

@@ -14,7 +14,7 @@ from zerotrain.checkpoint.layout import check_layout
 from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.tensor_file import file_checksum, sync_to_disk
 from zerotrain.errors import InputError
-from zerotrain.untrusted import GIB, Limit, check_depth, read_bytes
+from zerotrain.inputs.untrusted import GIB, Limit, check_depth, read_bytes
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

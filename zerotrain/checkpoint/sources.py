@@ -14,9 +14,9 @@ from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.layout import are_names, is_geometry
 from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
-from zerotrain.config.patterns import uncompiled
 from zerotrain.errors import InputError
-from zerotrain.untrusted import parse_json
+from zerotrain.inputs.untrusted import parse_json
+from zerotrain.utils.patterns import uncompiled
 from zerotrain.weights import float8
 from zerotrain.weights.files import open_tensors
 from zerotrain.weights.stored import SafetensorsFile, Stored, Tensors

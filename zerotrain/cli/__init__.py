@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.redaction import redact, redact_command
+from zerotrain.secrets.redaction import redact, redact_command
 from zerotrain.version import __version__
 
 COMMANDS = ("train", "eval", "predict", "export", "verify", "plan", "bench", "score", "doctor")

@@ -12,7 +12,7 @@ from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engines import support
 from zerotrain.errors import InputError
-from zerotrain.opened import opened_files
+from zerotrain.inputs.opened import opened_files
 from zerotrain.weights.choice import Choice, Weights
 
 # Flag -> the key that it overrides, and argparse's settings.

@@ -11,8 +11,8 @@ from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.resolving import with_engine
 from zerotrain.config.schema import Config
-from zerotrain.config.sizes import format_size
 from zerotrain.errors import InputError
+from zerotrain.utils.sizes import format_size
 
 if TYPE_CHECKING:
     from zerotrain.memory.planner import Choice, Plan

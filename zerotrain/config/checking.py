@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from zerotrain.config.hints import AtLeast, Below, ClassName, Over, Spec, Specs, Typed, keys_of
-from zerotrain.config.numbers import as_number, as_seconds
 from zerotrain.errors import InputError
+from zerotrain.utils.numbers import as_number, as_seconds
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ from types import FrameType
 from typing import Any
 
 from zerotrain.config import formats
-from zerotrain.config.numbers import as_number
 from zerotrain.config.references import Marked, Place, leaves, map_leaves, mark, not_set, reference_to, resolve
-from zerotrain.libraries import is_library
-from zerotrain.redaction import replace_all
+from zerotrain.secrets.redaction import replace_all
+from zerotrain.utils.libraries import is_library
+from zerotrain.utils.numbers import as_number
 
 # mmengine's {{$NAME:default}}.
 _PLACEHOLDER = re.compile(r"""\{\{['"]?\s*\$(\w+)\s*:\s*(\S*?)\s*['"]?\}\}""")

@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from zerotrain.config import limits
-from zerotrain.config.numbers import plain_number, small_padded
 from zerotrain.errors import InputError
-from zerotrain.untrusted import MAX_DEPTH, parse_json, too_deep
+from zerotrain.inputs.untrusted import MAX_DEPTH, parse_json, too_deep
+from zerotrain.utils.numbers import plain_number, small_padded
 
 _TAG = "tag:yaml.org,2002:"
 _GUESSES = {_TAG + name for name in ("str", "int", "float", "timestamp", "value")}

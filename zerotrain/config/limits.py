@@ -3,7 +3,7 @@
 from typing import Any
 
 from zerotrain.errors import InputError
-from zerotrain.untrusted import MAX_DEPTH, MIB, Limit, too_deep
+from zerotrain.inputs.untrusted import MAX_DEPTH, MIB, Limit, too_deep
 
 YAML_CONFIG = Limit("a YAML config", 4 * MIB)
 # A run's config.json spells out what a Python config has computed, such as a weight for each sample.

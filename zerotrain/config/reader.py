@@ -19,8 +19,8 @@ from zerotrain.config.python_code import BASE
 from zerotrain.config.references import hide, map_leaves, resolve
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
-from zerotrain.untrusted import read_bytes
+from zerotrain.inputs.untrusted import read_bytes
+from zerotrain.utils.phrases import some
 
 Values = dict[str, Any]
 

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from zerotrain import redaction
-from zerotrain.config.numbers import as_number
 from zerotrain.errors import InputError
+from zerotrain.secrets import redaction
+from zerotrain.utils.numbers import as_number
 
 Place = tuple[str, ...]
 

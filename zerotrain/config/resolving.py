@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from zerotrain import redaction
 from zerotrain.config import trust, typed_keys, upgrade, withheld
 from zerotrain.config.checking import check_section
 from zerotrain.config.environment import with_references
@@ -14,6 +13,7 @@ from zerotrain.config.references import Marked, Place, hide, leaves, map_leaves,
 from zerotrain.config.schema import RIVALS, Config
 from zerotrain.config.words import parse_word
 from zerotrain.errors import InputError
+from zerotrain.secrets import redaction
 
 
 @dataclasses.dataclass(frozen=True)

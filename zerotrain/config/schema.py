@@ -19,9 +19,9 @@ from zerotrain.config.hints import (
 )
 from zerotrain.config.optimizer import OptimizerConfig
 from zerotrain.config.schedule import ScheduleConfig
-from zerotrain.config.sizes import parse_size
-from zerotrain.departures import Departure
 from zerotrain.errors import InputError
+from zerotrain.utils.departures import Departure
+from zerotrain.utils.sizes import parse_size
 
 Backend = Literal["deepspeed", "colossalai", "torch"]
 

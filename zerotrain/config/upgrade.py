@@ -6,7 +6,7 @@ from typing import Any
 
 from zerotrain.config.checking import are_named
 from zerotrain.config.schema import Config
-from zerotrain.departures import Departure
+from zerotrain.utils.departures import Departure
 
 # By a spec's type, the defaults that version 1 had.
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {

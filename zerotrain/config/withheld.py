@@ -4,10 +4,10 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from zerotrain import credentials, redaction
 from zerotrain.config.references import Marked, Place, has_reference, leaves, mark
 from zerotrain.errors import InputError
-from zerotrain.redaction import MASK
+from zerotrain.secrets import credentials, redaction
+from zerotrain.secrets.redaction import MASK
 
 # Short, and slow to compute, so that it tells a change and little else.
 _CHECKSUM_BYTES = 4

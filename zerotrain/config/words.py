@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from zerotrain.config.numbers import plain_number, small_padded
-from zerotrain.untrusted import MAX_DEPTH
+from zerotrain.inputs.untrusted import MAX_DEPTH
+from zerotrain.utils.numbers import plain_number, small_padded
 
 _BRACKETS = {"[": "]", "(": ")"}
 # A quote opens a string only where an item starts, so that an apostrophe is a letter.

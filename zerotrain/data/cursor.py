@@ -21,7 +21,7 @@ from zerotrain.data import generators, members
 from zerotrain.data.fetcher import blame
 from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.streams import Stream
-from zerotrain.opened import opened_files
+from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds
 
 END = object()

@@ -9,7 +9,7 @@ from zerotrain.config.checking import suggestion
 from zerotrain.data.epochs import Draw
 from zerotrain.data.generators import OwnGenerators
 from zerotrain.errors import InputError
-from zerotrain.opened import opened_files
+from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import ranks, seeds
 
 # The replacements that are tried for one sample. If all fail, the data set as a whole is at fault.

@@ -22,8 +22,8 @@ from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split
 from zerotrain.errors import InputError
-from zerotrain.phrases import many
 from zerotrain.runtime import ranks, seeds
+from zerotrain.utils.phrases import many
 
 
 class IndexedSource(Source):

@@ -10,7 +10,6 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from zerotrain import departures
 from zerotrain.config.schema import Config
 from zerotrain.data import generators
 from zerotrain.data.changes import ChangeWatch
@@ -23,8 +22,9 @@ from zerotrain.data.reader import CaughtUp, PartReader, Reader, forget_worker
 from zerotrain.data.source import Source, Split
 from zerotrain.data.streams import Stream, stream_of
 from zerotrain.errors import InputError
-from zerotrain.phrases import many
 from zerotrain.runtime import guard, ranks, seeds, watchdog
+from zerotrain.utils import departures
+from zerotrain.utils.phrases import many
 
 log = logging.getLogger(__name__)
 

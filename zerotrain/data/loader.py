@@ -13,9 +13,9 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from zerotrain.data.batches import pinned
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import children, devices, signals
+from zerotrain.tensors.batches import pinned
 
 # How long a worker may take to end by itself.
 _LEAVING_SECONDS = 1.0

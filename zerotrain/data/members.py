@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerotrain.libraries import is_library
+from zerotrain.utils.libraries import is_library
 
 PLAIN = (str, bytes, int, float, complex, range, PurePath, np.generic, types.NoneType)
 # A container with more entries than this is taken to hold samples, and is judged by its first few.

@@ -8,12 +8,12 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from zerotrain.data.batches import self_contained
 from zerotrain.data.cursor import Place
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.reader import Answer, Loose, PartReader, Request, has_run_out, joined
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
+from zerotrain.tensors.batches import self_contained
 
 T = TypeVar("T")
 # All ranks run it together. Each yields what it has to tell, and is sent the list of what all have told.

@@ -9,15 +9,15 @@ from tqdm import tqdm
 
 from zerotrain.config.data import val_split
 from zerotrain.config.schema import Config
-from zerotrain.data.batches import map_tensors
 from zerotrain.data.datasets import indexable, is_stream, open_source
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.doctor.finding import Finding
 from zerotrain.errors import InputError
-from zerotrain.opened import opened_files
+from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder, declared_names
 from zerotrain.protocols import has
+from zerotrain.tensors.batches import map_tensors
 from zerotrain.training.destinations import inputs_of, purpose_of
 from zerotrain.training.job import build_dataset, classes_of
 from zerotrain.training.surveys import survey

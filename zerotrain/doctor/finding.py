@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from zerotrain.redaction import redact
+from zerotrain.secrets.redaction import redact
 
 
 @dataclass

@@ -14,12 +14,12 @@ from pathlib import Path
 import psutil
 import torch
 
-from zerotrain.cache import cache_dir
 from zerotrain.doctor.finding import Finding
 from zerotrain.engines import support
 from zerotrain.engines.optim import cuda_toolkit, kernels
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, toolchain
+from zerotrain.utils.cache import cache_dir
 from zerotrain.version import __version__
 
 INSTALL_COMPILER = "Install a C++ compiler (apt-get install g++), or name one in CXX."

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from zerotrain.data.batches import to_host_at_once
 from zerotrain.engines.gating.watching import plain_data
 from zerotrain.errors import InputError
 from zerotrain.runtime import ranks
+from zerotrain.tensors.batches import to_host_at_once
 
 
 def checksum(values: torch.Tensor) -> torch.Tensor:

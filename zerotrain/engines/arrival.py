@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from zerotrain.data.batches import to_device
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
+from zerotrain.tensors.batches import to_device
 
 
 def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:

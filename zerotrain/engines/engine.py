@@ -10,7 +10,6 @@ from torch import nn
 
 from zerotrain.checkpoint.snapshot import Snapshot
 from zerotrain.config.schema import EmaConfig
-from zerotrain.data.batches import map_tensors
 from zerotrain.engines import closing, saving
 from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.modes import Modes, in_eval_mode
@@ -19,6 +18,7 @@ from zerotrain.engines.state import State
 from zerotrain.engines.stepping import Stepping
 from zerotrain.engines.transforms.precision import autocast
 from zerotrain.runtime import devices
+from zerotrain.tensors.batches import map_tensors
 from zerotrain.weights import extra_state
 
 

@@ -11,14 +11,14 @@ from safetensors.torch import load_file
 from zerotrain.checkpoint.hook_state import HOOK_FILES, join_tensors
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
-from zerotrain.config.patterns import uncompiled
 from zerotrain.engines.entries import make_buffer, place_of
 from zerotrain.engines.live import LiveSource
 from zerotrain.engines.state import State
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
 from zerotrain.protocols import has
 from zerotrain.runtime import ranks
+from zerotrain.utils.patterns import uncompiled
+from zerotrain.utils.phrases import some
 from zerotrain.weights import extra_state
 from zerotrain.weights.choice import Choice
 from zerotrain.weights.fit import Fit, flaw, refuse_flaws

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.means import Mean, has_gradient
+from zerotrain.tensors.means import Mean, has_gradient
 
 _WAY_OUT = 'Name the entries to optimise, as in train.loss=["loss"].'
 

@@ -13,9 +13,9 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from zerotrain.config.patterns import outermost, uncompiled
 from zerotrain.engines.transforms.recompute import Moment, is_container
 from zerotrain.runtime import seeds
+from zerotrain.utils.patterns import outermost, uncompiled
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from zerotrain.config.checking import check_value
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines.facts import Facts
 from zerotrain.errors import InputError
-from zerotrain.phrases import many
+from zerotrain.utils.phrases import many
 
 
 def refusal(engine: EngineConfig, facts: Facts) -> str | None:

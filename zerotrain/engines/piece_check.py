@@ -15,8 +15,8 @@ from zerotrain.engines.gating.gates import Gate
 from zerotrain.engines.runs import Run
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
 from zerotrain.runtime import ranks
+from zerotrain.utils.phrases import some
 
 _SAMPLES_PER_RANK = 8
 

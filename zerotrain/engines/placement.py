@@ -7,7 +7,6 @@ from collections.abc import Container, Iterable, Mapping
 import torch
 from torch import nn
 
-from zerotrain import departures
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines import support
 from zerotrain.engines.arrival import is_too_wide, unsaved_weights
@@ -31,7 +30,8 @@ from zerotrain.engines.views import Views
 from zerotrain.engines.visible_gradients import VisibleGradients
 from zerotrain.engines.writes import Writes
 from zerotrain.runtime import console, devices, ranks
-from zerotrain.runtime.importing import import_large
+from zerotrain.utils import departures
+from zerotrain.utils.importing import import_large
 
 
 class Placement:

@@ -8,16 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zerotrain import means
-from zerotrain.data.batches import to_device, to_host_at_once
-from zerotrain.departures import Refusal
 from zerotrain.engines import gradients as shared
 from zerotrain.engines.agreement import StepSettings
 from zerotrain.engines.buffers import Buffers
 from zerotrain.engines.losses import Losses, Objective
 from zerotrain.engines.modes import Modes
 from zerotrain.engines.state import State
-from zerotrain.engines.step_result import StepResult, StepUndone
 from zerotrain.engines.thawing import Usage, follow_flags
 from zerotrain.engines.transforms.precision import autocast
 from zerotrain.engines.weighting.pooling import Totals
@@ -25,7 +21,11 @@ from zerotrain.engines.weighting.repeating import KeptBatch
 from zerotrain.engines.weighting.shares import Share, share_in_own_loop
 from zerotrain.engines.weighting.step_loss import StepLoss
 from zerotrain.errors import InputError
+from zerotrain.protocols.step_result import StepResult, StepUndone
 from zerotrain.runtime import devices, ranks
+from zerotrain.tensors import means
+from zerotrain.tensors.batches import to_device, to_host_at_once
+from zerotrain.utils.departures import Refusal
 
 
 class _Totals(NamedTuple):

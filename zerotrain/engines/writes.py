@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 import xxhash
 
-from zerotrain.data.batches import to_host_at_once
 from zerotrain.engines.agreement import checksum
 from zerotrain.engines.gating.lending import as_lent
 from zerotrain.engines.gating.watching import Watched, is_shown_to_numpy, listening, mix_in, plain_data, stamp, unmix
 from zerotrain.engines.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, ranks
+from zerotrain.tensors.batches import to_host_at_once
 
 if TYPE_CHECKING:
     from zerotrain.engines.placement import Placement

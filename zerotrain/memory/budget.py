@@ -6,13 +6,13 @@ from typing import Any
 
 from zerotrain.config.resolving import to_json, with_engine
 from zerotrain.config.schema import Config
-from zerotrain.config.sizes import format_size
 from zerotrain.errors import InputError
 from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan
 from zerotrain.memory.probe import warm_up
 from zerotrain.runtime import devices, host_memory, ranks
 from zerotrain.training.run_files import stored_config
 from zerotrain.training.run_folder import default_folder, run_of
+from zerotrain.utils.sizes import format_size
 
 log = logging.getLogger(__name__)
 

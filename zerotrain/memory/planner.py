@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
 from zerotrain.config.schema import Config, EngineConfig
-from zerotrain.config.sizes import format_size, parse_size
 from zerotrain.engines import support
 from zerotrain.errors import InputError
 from zerotrain.memory.estimate import Estimate, Estimator
 from zerotrain.memory.probe import Layout, Probe, probe
+from zerotrain.utils.sizes import format_size, parse_size
 
 KEYS = ("zero", "offload", "recompute", "accumulate")
 # A choice fits if its estimate times this does.

@@ -17,9 +17,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain import chunks
 from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
-from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.datasets import indexable, is_stream
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
@@ -38,6 +36,8 @@ from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
 from zerotrain.runtime import children, console, devices, host_memory, seeds
 from zerotrain.runtime.answers import ChildFailure
+from zerotrain.tensors import chunks
+from zerotrain.tensors.batches import map_tensors, to_device
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.job import build_dataset, build_model
 

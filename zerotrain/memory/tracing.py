@@ -15,9 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from zerotrain import chunks
-from zerotrain.data.batches import map_tensors
 from zerotrain.memory.timeline import Block, Call, Save, Trace
+from zerotrain.tensors import chunks
+from zerotrain.tensors.batches import map_tensors
 
 aten = torch.ops.aten
 

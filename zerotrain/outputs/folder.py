@@ -18,7 +18,7 @@ from zerotrain.outputs import marks
 from zerotrain.outputs.files import OWN_PREFIX, checksum, files_under, replacing, seen_from, set_aside
 from zerotrain.outputs.protection import Inputs, not_ours_to_write, owner_of, refuse_if_protected
 from zerotrain.outputs.staging import Staging
-from zerotrain.phrases import many
+from zerotrain.utils.phrases import many
 
 log = logging.getLogger(__name__)
 

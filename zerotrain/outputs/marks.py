@@ -10,8 +10,8 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from zerotrain import untrusted
 from zerotrain.errors import InputError
+from zerotrain.inputs import untrusted
 from zerotrain.outputs.files import OWN_PREFIX, checksum, replacing
 
 _ATTRIBUTE = "user.zerotrain"

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zerotrain.errors import InputError
-from zerotrain.opened import before_each_open
+from zerotrain.inputs.opened import before_each_open
 from zerotrain.outputs.files import checksum, file_name
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,6 @@
 """The most that the readers of pictures, scans and scenes take. docs/limits.md lists the same figures."""
 
-from zerotrain.untrusted import GIB, MIB, Limit
+from zerotrain.inputs.untrusted import GIB, MIB, Limit
 
 COCO_FILE = Limit("a COCO file", 16 * GIB)
 PICTURE = Limit("a picture", 2 * GIB)

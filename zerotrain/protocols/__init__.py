@@ -7,7 +7,6 @@ the methods that are required, and each optional method has a small protocol of 
 import inspect
 from typing import Any
 
-from zerotrain import spelling
 from zerotrain.errors import InputError
 from zerotrain.protocols.data import (
     Collates,
@@ -39,6 +38,7 @@ from zerotrain.protocols.model import (
     WritesResults,
 )
 from zerotrain.protocols.validation import ChecksModel, HoldsOut, ServesEvaluation
+from zerotrain.utils import spelling
 
 __all__ = [
     "ChecksModel",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from zerotrain.engines.step_result import StepResult
+    from zerotrain.protocols.step_result import StepResult
     from zerotrain.training.hooks import Run
 
 

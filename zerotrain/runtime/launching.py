@@ -16,7 +16,7 @@ import psutil
 
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, signals, slurm
-from zerotrain.runtime.importing import import_large
+from zerotrain.utils.importing import import_large
 
 _GRACE_SECONDS = 10.0
 _WORD_VARIABLE = "ZEROTRAIN_LAST_WORD"

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.config.references import hide
-from zerotrain.redaction import redact
+from zerotrain.secrets.redaction import redact
 
 _PIECE_BYTES = 2**20
 

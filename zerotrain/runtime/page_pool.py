@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 
-from zerotrain.cache import built_once
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, toolchain
+from zerotrain.utils.cache import built_once
 
 _SOURCE = Path(__file__).with_suffix(".cpp")
 

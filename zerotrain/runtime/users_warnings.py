@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from zerotrain.libraries import is_library
+from zerotrain.utils.libraries import is_library
 
 
 @contextlib.contextmanager

@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from zerotrain import departures
 from zerotrain.checkpoint.geometry import DATA, MODEL, Geometry, record, settings_of
 from zerotrain.checkpoint.sources import CheckpointSource, Source
 from zerotrain.config.building import locate
@@ -18,7 +17,8 @@ from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import ranks, seeds
-from zerotrain.signatures import with_defaults
+from zerotrain.utils import departures
+from zerotrain.utils.signatures import with_defaults
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,8 @@ from zerotrain.engines import reuse
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
-from zerotrain.opened import opened_files
+from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder
-from zerotrain.phrases import many
 from zerotrain.protocols import has
 from zerotrain.runtime import guard, watchdog
 from zerotrain.training import agreement
@@ -27,6 +26,7 @@ from zerotrain.training.inference import require
 from zerotrain.training.job import build_engine, build_seeded, classes_of, ready
 from zerotrain.training.prediction import PICTURES, PREDICTIONS, AsTheyAre, Predictor
 from zerotrain.training.run_folder import shown
+from zerotrain.utils.phrases import many
 from zerotrain.weights.choice import Choice, Weights
 
 log = logging.getLogger(__name__)

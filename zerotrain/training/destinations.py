@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
-from zerotrain.opened import opened_files
+from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import Inputs, OutputFolder, Purpose, declared_names, named_paths, seen_from
 from zerotrain.runtime import guard, ranks
 

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from zerotrain.config.schema import Config
-from zerotrain.data.batches import self_contained, to_device
 from zerotrain.data.datasets import is_stream, read_once
 from zerotrain.data.fetcher import MicroBatch, name_samples
 from zerotrain.data.iterable import differs_between_ranks
@@ -19,6 +18,7 @@ from zerotrain.engines.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import devices, guard, ranks, seeds
+from zerotrain.tensors.batches import self_contained, to_device
 from zerotrain.training.job import build_seeded
 
 # From the model's output, the batch on the device, and the micro-batch.

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import nn
 
-from zerotrain import departures
 from zerotrain.config.building import add_import_paths, build
 from zerotrain.config.schema import Config
 from zerotrain.config.tokenizer import with_models_tokenizer
@@ -23,14 +22,15 @@ from zerotrain.engines import support
 from zerotrain.engines.arrival import size_lazy_layers
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.losses import Losses, Objective
-from zerotrain.engines.step_result import StepResult
 from zerotrain.engines.weighting.shares import shares_of
 from zerotrain.engines.wrapping import open_engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
+from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime import ranks, seeds
 from zerotrain.training.progress import Progress
 from zerotrain.training.schedules import Schedule
+from zerotrain.utils import departures
 
 
 @dataclass(frozen=True)

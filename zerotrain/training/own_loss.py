@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zerotrain import means
-from zerotrain.data.batches import to_device
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.engine import Engine
 from zerotrain.engines.weighting.divisors import certain_count, read_divisors
@@ -17,6 +15,8 @@ from zerotrain.engines.weighting.shares import share_alone
 from zerotrain.engines.weighting.terms import split_off_means
 from zerotrain.protocols import has
 from zerotrain.runtime import devices, guard, ranks
+from zerotrain.tensors import means
+from zerotrain.tensors.batches import to_device
 
 # The place of what is left of an entry without its global means.
 _REST = -1

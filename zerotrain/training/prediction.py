@@ -13,16 +13,16 @@ from zerotrain.config.building import add_import_paths, check_spec, locate
 from zerotrain.config.data import val_split
 from zerotrain.config.schema import Config
 from zerotrain.config.tokenizer import with_models_tokenizer
-from zerotrain.data.batches import self_contained
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import guard, ranks, seeds
-from zerotrain.signatures import with_defaults
+from zerotrain.tensors.batches import self_contained
 from zerotrain.training.destinations import Producer
 from zerotrain.training.inference import Inference, build_metric, process
 from zerotrain.training.job import build_seeded, ready
+from zerotrain.utils.signatures import with_defaults
 
 PREDICTIONS, PICTURES = "predictions.pt", "pictures"
 _SPLITS = ("test", "val")

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import torch
 
 from zerotrain.config.references import hide
-from zerotrain.libraries import is_library
-from zerotrain.redaction import redact_command
+from zerotrain.secrets.redaction import redact_command
+from zerotrain.utils.libraries import is_library
 from zerotrain.version import __version__
 
 T = TypeVar("T")

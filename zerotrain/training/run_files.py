@@ -10,11 +10,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from zerotrain import outputs, untrusted
+from zerotrain import outputs
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.sources import masks_file
 from zerotrain.checkpoint.store import CHECKPOINTS, EMA_WEIGHTS, WEIGHTS
 from zerotrain.errors import InputError
+from zerotrain.inputs import untrusted
 
 log = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from zerotrain.config.patterns import select
 from zerotrain.config.schema import SparsityConfig
 from zerotrain.engines.state import State
-from zerotrain.engines.step_result import StepResult
 from zerotrain.errors import InputError
+from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime import seeds
 from zerotrain.training.hooks import Run
 from zerotrain.training.schedules import cosine
+from zerotrain.utils.patterns import select
 
 Block = tuple[slice, ...]
 

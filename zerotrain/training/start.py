@@ -17,7 +17,6 @@ from zerotrain.config.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
 from zerotrain.engines.loading import load_weights
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
 from zerotrain.runtime import console, ranks, watchdog
 from zerotrain.training import agreement, provenance, resuming, run_files, summary, surveys
 from zerotrain.training.evaluation import Evaluator
@@ -26,6 +25,7 @@ from zerotrain.training.job import Job, build_seeded
 from zerotrain.training.run_folder import RunFolder, default_folder, run_of, shown
 from zerotrain.training.sparsity import Sparsity
 from zerotrain.training.trainer import Trainer
+from zerotrain.utils.phrases import some
 from zerotrain.weights.choice import Choice
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from zerotrain import redaction
 from zerotrain.config.resolving import secrets_by_key
 from zerotrain.config.schema import Config
+from zerotrain.secrets import redaction
 
 log = logging.getLogger(__name__)
 

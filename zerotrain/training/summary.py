@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from zerotrain.config.patterns import select
 from zerotrain.engines.engine import Engine
-from zerotrain.phrases import many
 from zerotrain.runtime import devices, ranks
 from zerotrain.training.job import Job, Outcome
 from zerotrain.training.provenance import versions
 from zerotrain.training.run_folder import shown
+from zerotrain.utils.patterns import select
+from zerotrain.utils.phrases import many
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.iterable import IterableSource
-from zerotrain.engines.step_result import StepUndone
 from zerotrain.errors import TrainingError
+from zerotrain.protocols.step_result import StepUndone
 from zerotrain.runtime import guard, watchdog
 from zerotrain.training import bad_samples, nonfinite, summary, trials
 from zerotrain.training.evaluation import Evaluator, best_score

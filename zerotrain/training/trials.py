@@ -7,7 +7,6 @@ import time
 
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.tensor_file import stored_shape
-from zerotrain.config.sizes import format_size
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, guard, ranks
 from zerotrain.training.evaluation import Evaluator, ValidationSet, as_scores, best_score, of_the_average
@@ -15,6 +14,7 @@ from zerotrain.training.hooks import Hooks
 from zerotrain.training.inference import Collected
 from zerotrain.training.job import Job
 from zerotrain.training.run_folder import RunFolder
+from zerotrain.utils.sizes import format_size
 
 log = logging.getLogger(__name__)
 

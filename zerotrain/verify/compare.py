@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 
-from zerotrain.config.patterns import uncompiled
 from zerotrain.config.schema import Config
-from zerotrain.engines.step_result import StepResult
+from zerotrain.protocols.step_result import StepResult
+from zerotrain.utils.patterns import uncompiled
 from zerotrain.verify import trace
 from zerotrain.verify.plain import PlainLoop
 

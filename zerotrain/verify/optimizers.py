@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from zerotrain.config.building import locate
-from zerotrain.config.patterns import uncompiled
 from zerotrain.config.schema import OptimizerConfig
+from zerotrain.utils.patterns import uncompiled
 
 
 class PlainOptimizers:

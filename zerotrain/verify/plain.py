@@ -15,7 +15,6 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from zerotrain.config.patterns import uncompiled
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import is_stream, open_source
 from zerotrain.data.fetcher import MicroBatch
@@ -27,6 +26,7 @@ from zerotrain.engines.weighting.shares import Count, Share
 from zerotrain.engines.weighting.terms import terms_of
 from zerotrain.runtime import devices
 from zerotrain.training.job import build_dataset
+from zerotrain.utils.patterns import uncompiled
 from zerotrain.verify.joined_norms import JoinedNorms
 from zerotrain.verify.optimizers import PlainOptimizers
 from zerotrain.verify.replica import Counted, Replica

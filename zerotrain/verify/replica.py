@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from zerotrain import means
-from zerotrain.config.patterns import ancestors, uncompiled
 from zerotrain.config.schema import Config
-from zerotrain.data.batches import map_tensors, to_device
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engines.gating.graph import Graph
 from zerotrain.engines.modes import Modes
 from zerotrain.runtime import devices, seeds
+from zerotrain.tensors import means
+from zerotrain.tensors.batches import map_tensors, to_device
 from zerotrain.training.job import build_seeded
+from zerotrain.utils.patterns import ancestors, uncompiled
 
 
 class Counted(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.untrusted import GIB, Limit, check_expansion, check_file, inside
+from zerotrain.inputs.untrusted import GIB, Limit, check_expansion, check_file, inside
 from zerotrain.weights.pickles import Unpickler, load_torch_bytes
 from zerotrain.weights.rehearsal import check_pickle
 from zerotrain.weights.stored import TENSOR_NAME, Stored, Tensors

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
-from zerotrain.untrusted import KIB, MIB, Limit, inside, read_bytes, read_json
+from zerotrain.inputs.untrusted import KIB, MIB, Limit, inside, read_bytes, read_json
+from zerotrain.utils.phrases import some
 from zerotrain.weights.distributed import METADATA, read_distributed
 from zerotrain.weights.stored import SafetensorsFile, Tensors
 from zerotrain.weights.torch_file import read_torch_file

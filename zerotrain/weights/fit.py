@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
+from zerotrain.utils.phrases import some
 from zerotrain.weights import float8
 from zerotrain.weights.names import Naming, Shapes
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
+from zerotrain.utils.phrases import some
 from zerotrain.weights.choice import Choice, prefixes
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.untrusted import size_of
+from zerotrain.inputs.untrusted import size_of
 from zerotrain.weights.inert import Inert
 from zerotrain.weights.rehearsal import check_torch_file
 

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, ClassVar
 
 import torch
 
-from zerotrain.untrusted import KIB, MAX_DEPTH, MIB, check_expansion, too_deep
+from zerotrain.inputs.untrusted import KIB, MAX_DEPTH, MIB, check_expansion, too_deep
 from zerotrain.weights.inert import Inert
 
 _BYTES_PER_NUMBER = 8

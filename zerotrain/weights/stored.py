@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from zerotrain.errors import InputError
-from zerotrain.untrusted import KIB, Limit, size_of
+from zerotrain.inputs.untrusted import KIB, Limit, size_of
 
 FLOAT4 = "F4"
 # Looking for a prefix costs the square of a name's length.

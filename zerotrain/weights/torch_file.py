@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.untrusted import MAX_DEPTH, check_expansion, size_of, too_deep
+from zerotrain.inputs.untrusted import MAX_DEPTH, check_expansion, size_of, too_deep
 from zerotrain.weights import extra_state
 from zerotrain.weights.inert import Inert
 from zerotrain.weights.pickles import load_torch_file

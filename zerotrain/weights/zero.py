@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.untrusted import size_of
+from zerotrain.inputs.untrusted import size_of
 from zerotrain.weights.pickles import load_torch_file
 from zerotrain.weights.stored import Stored, Tensors
 from zerotrain.weights.torch_file import tensors_in

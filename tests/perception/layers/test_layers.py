@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from tests.perception.layers.plain import as_plain, scramble_norms
-from zerotrain import chunks
 from zerotrain.errors import InputError
 from zerotrain.perception.layers import (
     NeighbourPool,
@@ -16,6 +15,7 @@ from zerotrain.perception.layers import (
     Upsampling,
     project_joined,
 )
+from zerotrain.tensors import chunks
 
 
 class Neck(nn.Module):

@@ -44,7 +44,7 @@ def test_any_small_volume_matches_dense_conv3d(shape, occupancy, size, seed):
 
 
 def test_a_tile_at_a_time_gives_the_same(monkeypatch):
-    monkeypatch.setattr("zerotrain.chunks.CPU_CHUNK", 1)
+    monkeypatch.setattr("zerotrain.tensors.chunks.CPU_CHUNK", 1)
     assert_matches_dense((1, 6, 6, 6), 0.3, 3)
 
 

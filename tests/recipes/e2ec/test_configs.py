@@ -3,8 +3,8 @@ import torch
 
 from zerotrain.config.building import build
 from zerotrain.config.files import find_config, read_config
-from zerotrain.config.patterns import outermost, select
 from zerotrain.config.resolving import check_config
+from zerotrain.utils.patterns import outermost, select
 
 
 def load(name):

@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from zerotrain.bench.peers.loop import make_optimizer
-from zerotrain.config.patterns import outermost
 from zerotrain.config.schema import Config
 from zerotrain.runtime import devices, ranks
+from zerotrain.utils.patterns import outermost
 
 _PRECISIONS: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 

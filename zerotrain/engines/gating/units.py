@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 
-from zerotrain.config.patterns import ancestors, outermost
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engines.transforms.recompute import callable_modules, is_container
+from zerotrain.utils.patterns import ancestors, outermost
 
 # The names of one module, or of several small neighbours.
 Unit = tuple[str, ...]

@@ -10,8 +10,8 @@ import torch
 
 from zerotrain.config.building import check_spec, locate
 from zerotrain.config.optimizer import OptimizerConfig
-from zerotrain.config.patterns import select
 from zerotrain.errors import InputError
+from zerotrain.utils.patterns import select
 
 # Each weight's update depends on that weight alone. A subclass may do anything, so only these very classes count.
 _ELEMENTWISE = {

@@ -14,10 +14,10 @@ from types import ModuleType
 import torch
 from filelock import FileLock
 
-from zerotrain.cache import cache_dir
 from zerotrain.engines.optim import cuda_toolkit
 from zerotrain.runtime import console, devices, ranks
 from zerotrain.runtime.toolchain import NO_COMPILER, compiler, processor_flags
+from zerotrain.utils.cache import cache_dir
 
 _loaded: dict[Path, ModuleType] = {}
 

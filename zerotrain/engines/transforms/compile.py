@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerotrain.config.patterns import ancestors, outermost
 from zerotrain.engines.gating.faces import Parameters
 from zerotrain.engines.weighting.labels import with_counted_labels
+from zerotrain.utils.patterns import ancestors, outermost
 
 # What `torch.compile` returns when it is given only settings.
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]

@@ -13,10 +13,10 @@ from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from zerotrain.config.patterns import outermost, select
 from zerotrain.config.schema import EngineConfig
-from zerotrain.data.batches import map_tensors
 from zerotrain.runtime import devices
+from zerotrain.tensors.batches import map_tensors
+from zerotrain.utils.patterns import outermost, select
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _FP32_WEIGHTS = (_NormBase, nn.LayerNorm, nn.GroupNorm, ParametrizationList)

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.config.patterns import ancestors, outermost, select
-from zerotrain.data.batches import map_tensors
 from zerotrain.engines.gating.watching import stamp
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
+from zerotrain.tensors.batches import map_tensors
+from zerotrain.utils.patterns import ancestors, outermost, select
 
 # The attributes that every module has.
 MODULE_TABLES = frozenset(vars(nn.Module()))

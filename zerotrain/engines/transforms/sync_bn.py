@@ -7,15 +7,15 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain.data.batches import map_tensors
 from zerotrain.engines.gating.gates import in_backward
 from zerotrain.engines.gating.guests import is_guest
 from zerotrain.engines.gating.lockstep import Lockstep
 from zerotrain.engines.transforms.own_norms import call_own_forward, cannot_synchronise, has_own_forward
 from zerotrain.engines.transforms.sync_nodes import Statistics, SyncAffine, SyncNorm, other_axes
 from zerotrain.errors import InputError
-from zerotrain.moments import Affine, Moments
 from zerotrain.runtime import devices, ranks
+from zerotrain.tensors.batches import map_tensors
+from zerotrain.tensors.moments import Affine, Moments
 
 
 class _Synchronised:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.moments import affine
 from zerotrain.runtime import ranks
+from zerotrain.tensors.moments import affine
 
 
 class Statistics(NamedTuple):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.means import is_evaluating, traced
+from zerotrain.tensors.means import is_evaluating, traced
 
 _CROSS_ENTROPY = F.cross_entropy
 _NLL_LOSS = F.nll_loss

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from zerotrain.data.batches import map_tensors
 from zerotrain.engines.weighting.shares import Share
 from zerotrain.runtime import seeds
+from zerotrain.tensors.batches import map_tensors
 
 
 class KeptBatch:

@@ -8,13 +8,13 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor
 
-from zerotrain.data.batches import to_host_at_once
 from zerotrain.engines.losses import Losses, Weighted
 from zerotrain.engines.weighting import pooling
 from zerotrain.engines.weighting.shares import Share
 from zerotrain.engines.weighting.terms import Basis, Term, terms_of
-from zerotrain.means import Mean
 from zerotrain.runtime import devices, ranks, seeds
+from zerotrain.tensors.batches import to_host_at_once
+from zerotrain.tensors.means import Mean
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from zerotrain.engines.losses import Losses
 from zerotrain.engines.weighting.divisors import Finding, read_divisors
 from zerotrain.engines.weighting.shares import Share
 from zerotrain.errors import InputError
-from zerotrain.means import Mean
+from zerotrain.tensors.means import Mean
 
 # In place of an operation, for a count that the model has stated.
 STATED = "loss_weight"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.errors import InputError
-from zerotrain.untrusted import MIB, Limit, check_depth, inside, read_bytes
+from zerotrain.inputs.untrusted import MIB, Limit, check_depth, inside, read_bytes
 from zerotrain.weights.files import INDEX
 from zerotrain.weights.pickles import can_be_mapped
 

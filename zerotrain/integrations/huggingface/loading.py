@@ -18,7 +18,7 @@ from zerotrain.config.tokenizer import HUB_KEYS
 from zerotrain.engines.gating.first_weights import from_mapped_files
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface.repository import Repository, transformers_class
-from zerotrain.phrases import many, some
+from zerotrain.utils.phrases import many, some
 from zerotrain.weights.float8 import scale_names
 
 log = logging.getLogger(__name__)

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
+from zerotrain.inputs.text_files import PIECE_CHARACTERS, open_text, pieces_of_text, refuse_bombs, text_files
+from zerotrain.inputs.untrusted import parse_json
 from zerotrain.integrations.huggingface.repository import load_tokenizer
-from zerotrain.prompts import Prompts, refuse_a_split
+from zerotrain.language.prompts import Prompts, refuse_a_split
 from zerotrain.runtime import host_memory
-from zerotrain.text_files import PIECE_CHARACTERS, open_text, pieces_of_text, refuse_bombs, text_files
-from zerotrain.untrusted import parse_json
+from zerotrain.utils.cache import built_once, stamps
 
 _TOKEN = np.dtype("<u4")
 _RECORD_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.IGNORECASE)

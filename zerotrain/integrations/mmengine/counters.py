@@ -4,8 +4,8 @@ from typing import Any
 
 from mmengine.logging import MessageHub
 
-from zerotrain import departures
 from zerotrain.protocols import Hook
+from zerotrain.utils import departures
 
 
 class MMEngineCounters(Hook):

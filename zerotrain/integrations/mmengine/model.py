@@ -10,14 +10,14 @@ from mmengine.model import BaseDataPreprocessor, BaseModel
 from mmengine.registry import MODELS
 from torch.overrides import TorchFunctionMode
 
-from zerotrain import departures
-from zerotrain.data.batches import map_tensors
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine import weights
 from zerotrain.integrations.mmengine.library import building
 from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.integrations.shell import Shell
 from zerotrain.runtime import devices
+from zerotrain.tensors.batches import map_tensors
+from zerotrain.utils import departures
 
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import check_file
 from zerotrain.perception.datasets.pcd import check_pcd, read_pcd
 from zerotrain.perception.datasets.scans import check_scan, check_unpacked, finite_rows, read_scan
 from zerotrain.perception.limits import SCAN
-from zerotrain.untrusted import check_file
 
 SUFFIXES = (".bin", ".npy", ".pcd")
 _AXES = ("x", "y", "z")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from zerotrain import departures
+from zerotrain.utils import departures
 
 _VAL_SHARE = 0.2
 _GAP_SHARE = 0.1

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.cache import stamps
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.clouds import CloudReader, files_by_name
 from zerotrain.perception.datasets.held_out import split_in_time
@@ -15,7 +14,8 @@ from zerotrain.perception.datasets.kitti.paste import ObjectBank
 from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
 from zerotrain.perception.datasets.kitti.scene import Frame
 from zerotrain.perception.datasets.kitti.splits import alternate, scans_of_split
-from zerotrain.signatures import with_defaults
+from zerotrain.utils.cache import stamps
+from zerotrain.utils.signatures import with_defaults
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import inside
 from zerotrain.perception.datasets.listing import files_in
 from zerotrain.perception.datasets.nuscenes_tables import TABLES as TABLES
 from zerotrain.perception.datasets.nuscenes_tables import UNPACK, Row, category_names, read_index
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanFiles, ScanToLabel
 from zerotrain.perception.sample_files import sample_file
-from zerotrain.phrases import some
-from zerotrain.untrusted import inside
+from zerotrain.utils.phrases import some
 
 log = logging.getLogger(__name__)
 

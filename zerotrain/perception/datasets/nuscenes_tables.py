@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import read_json
 from zerotrain.perception.limits import MAX_ID, NUSCENES_TABLE
-from zerotrain.untrusted import read_json
+from zerotrain.utils.cache import built_once, stamps
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from PIL import Image
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import check_file
 from zerotrain.perception.limits import MAX_COORDINATE, MAX_PIXELS, PICTURE
-from zerotrain.untrusted import check_file
 
 SIZE_LIMIT = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_COORDINATE:,} to a side"
 

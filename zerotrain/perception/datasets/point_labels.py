@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import read_bytes
 from zerotrain.perception.datasets.scans import finite_rows, read_scan
 from zerotrain.perception.limits import POINT_LABELS
-from zerotrain.untrusted import read_bytes
 
 IGNORED, UNLABELLED = 0, "unlabelled"
 

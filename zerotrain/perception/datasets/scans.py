@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import check_file
 from zerotrain.perception.limits import MAX_NUMBER, SCAN
-from zerotrain.untrusted import check_file
 
 logger = logging.getLogger(__name__)
 

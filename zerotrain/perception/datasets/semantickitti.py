@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import read_bytes
 from zerotrain.perception.datasets.listing import files_in
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanFiles, ScanToLabel
 from zerotrain.perception.limits import FRAME_LIST
 from zerotrain.perception.sample_files import sample_file
-from zerotrain.untrusted import read_bytes
 
 log = logging.getLogger(__name__)
 

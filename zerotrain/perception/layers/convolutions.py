@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.floats import widened
-from zerotrain.moments import Affine, Moments
 from zerotrain.perception.layers.folding import measures, normalise
+from zerotrain.tensors.floats import widened
+from zerotrain.tensors.moments import Affine, Moments
 
 _PIXELS = (0, 2, 3)
 

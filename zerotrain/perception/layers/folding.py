@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zerotrain.chunks import rows_per_chunk
 from zerotrain.errors import InputError
-from zerotrain.floats import full_precision, widened
-from zerotrain.moments import Affine, Moments
+from zerotrain.tensors.chunks import rows_per_chunk
+from zerotrain.tensors.floats import full_precision, widened
+from zerotrain.tensors.moments import Affine, Moments
 
 _NARROW = 16
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.floats import full_precision, widened
 from zerotrain.perception.layers.folding import Spread, after_product, fold, measures
 from zerotrain.perception.layers.sweep import Plan, Sweep
+from zerotrain.tensors.floats import full_precision, widened
 
 
 class NeighbourPool(nn.Module):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain.floats import widened
 from zerotrain.perception.ops.no_wait import constant, owners
+from zerotrain.tensors.floats import widened
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from zerotrain.chunks import rows_per_chunk
-from zerotrain.floats import full_precision, widened
 from zerotrain.perception.layers.folding import fold, spread_for
+from zerotrain.tensors.chunks import rows_per_chunk
+from zerotrain.tensors.floats import full_precision, widened
 
 
 class SlotPool(nn.Module):

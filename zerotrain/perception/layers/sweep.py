@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.chunks import one_chunk, rows_per_chunk
 from zerotrain.errors import InputError
-from zerotrain.floats import full_precision
 from zerotrain.perception.layers.folding import Tally, row_gradient
+from zerotrain.tensors.chunks import one_chunk, rows_per_chunk
+from zerotrain.tensors.floats import full_precision
 
 
 @dataclass(frozen=True)

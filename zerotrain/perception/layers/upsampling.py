@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.chunks import rows_per_chunk
-from zerotrain.floats import full_precision, product_dtype, widened
-from zerotrain.moments import Moments
 from zerotrain.perception.layers.folding import normalise, spread_for
+from zerotrain.tensors.chunks import rows_per_chunk
+from zerotrain.tensors.floats import full_precision, product_dtype, widened
+from zerotrain.tensors.moments import Moments
 
 
 class Upsampled(NamedTuple):

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from zerotrain.figures import saved_figure
+from zerotrain.outputs.figures import saved_figure
 
 FIGURE_INCHES = 6.4
 

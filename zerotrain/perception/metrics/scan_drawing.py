@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from zerotrain.figures import add_legend, saved_figure
+from zerotrain.outputs.figures import add_legend, saved_figure
 
 
 def draw_labels(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from zerotrain.floats import full_precision, widened
+from zerotrain.tensors.floats import full_precision, widened
 
 logger = logging.getLogger(__name__)
 

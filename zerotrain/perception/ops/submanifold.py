@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from zerotrain.chunks import rows_per_chunk
-from zerotrain.floats import product_dtype
 from zerotrain.perception.ops.readback import ReadsBack, Steps, together
 from zerotrain.perception.ops.voxels import cell_keys
+from zerotrain.tensors.chunks import rows_per_chunk
+from zerotrain.tensors.floats import product_dtype
 
 SHORTEST_TILE, LONGEST_TILE = 4, 256
 

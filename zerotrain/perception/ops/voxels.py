@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from zerotrain.floats import widened
 from zerotrain.perception.ops.no_wait import constant
 from zerotrain.perception.ops.readback import ReadsBack, Steps
+from zerotrain.tensors.floats import widened
 
 
 @ReadsBack

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from zerotrain.floats import full_precision
 from zerotrain.recipes.e2ec.contours import STRIDE
+from zerotrain.tensors.floats import full_precision
 
 GLOBAL_GAIN = 4
 KERNEL = 9

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zerotrain.errors import InputError
-from zerotrain.floats import full_precision
 from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.no_wait import constant, owners
 from zerotrain.recipes.e2ec.backbone import DLA34, load_imagenet_weights
@@ -18,6 +17,7 @@ from zerotrain.recipes.e2ec.heads import GlobalDeformation, Refiner, dense_head,
 from zerotrain.recipes.e2ec.losses import contour_loss, dynamic_matching_loss, focal_loss, heat_targets
 from zerotrain.recipes.e2ec.neck import Neck
 from zerotrain.recipes.e2ec.published import from_authors
+from zerotrain.tensors.floats import full_precision
 
 BGR_MEAN = (0.408, 0.447, 0.470)
 BGR_STD = (0.289, 0.274, 0.278)

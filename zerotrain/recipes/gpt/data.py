@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
-from zerotrain.prompts import Prompts, refuse_a_split
-from zerotrain.text_files import is_compressed, pieces_of_text, refuse_bombs, text_files
+from zerotrain.inputs.text_files import is_compressed, pieces_of_text, refuse_bombs, text_files
+from zerotrain.language.prompts import Prompts, refuse_a_split
+from zerotrain.utils.cache import built_once, stamps
+from zerotrain.utils.phrases import some
 
 
 class _Bytes(Dataset[torch.Tensor]):

@@ -6,9 +6,9 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from zerotrain.floats import full_precision, widened
 from zerotrain.perception.ops.submanifold import Neighbours, SubmanifoldConv3d
 from zerotrain.recipes.lsk3dnet.geometry import POINT_FEATURES, Level
+from zerotrain.tensors.floats import full_precision, widened
 
 SLOPE = 0.1
 # The classifier's hidden units are taken in parts, so that only one part's gradient exists at a time.

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zerotrain.errors import InputError
-from zerotrain.floats import full_precision, widened
 from zerotrain.perception.datasets.point_labels import IGNORED
 from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.no_wait import constant, true_indices
@@ -16,6 +15,7 @@ from zerotrain.recipes.lsk3dnet.geometry import Pyramid
 from zerotrain.recipes.lsk3dnet.layers import Classifier, Stage, point_embedding
 from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax
 from zerotrain.recipes.lsk3dnet.published import AUTHORS_GEOMETRY, are_the_authors, from_authors
+from zerotrain.tensors.floats import full_precision, widened
 
 Batch = Mapping[str, Any]
 

@@ -6,7 +6,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from zerotrain.errors import InputError
-from zerotrain.floats import full_precision
 from zerotrain.perception.datasets.waymo import FUTURE_STEPS
 from zerotrain.recipes.motion.layers import feed_forward, mlp
 from zerotrain.recipes.motion.loss import forecast_losses
@@ -18,6 +17,7 @@ from zerotrain.recipes.motion.stages import (
     SocialStage,
     join_to_modes,
 )
+from zerotrain.tensors.floats import full_precision
 
 
 class MotionTransformer(nn.Module):

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from zerotrain.errors import InputError
-from zerotrain.floats import full_precision
 from zerotrain.perception.layers import SparseImage, settles_norms
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
@@ -19,6 +18,7 @@ from zerotrain.recipes.pointpillars.anchors import YAWS, anchor_kinds, decode, m
 from zerotrain.recipes.pointpillars.losses import frame_losses
 from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs, Backbone, Head, pillar_encoder
 from zerotrain.recipes.pointpillars.published import from_openpcdet, geometry_of_openpcdet
+from zerotrain.tensors.floats import full_precision
 
 logger = logging.getLogger(__name__)
 

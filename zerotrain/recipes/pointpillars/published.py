@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from zerotrain import departures
 from zerotrain.perception.datasets.kitti.dataset import intensity_geometry
 from zerotrain.recipes.pointpillars.anchors import KINDS
+from zerotrain.utils import departures
 
 logger = logging.getLogger(__name__)
 

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.means import global_mean
 from zerotrain.perception.ops.boxes import box_corners, points_in_boxes, to_box_frame
 from zerotrain.perception.ops.no_wait import constant
 from zerotrain.recipes.ssd3d.head import Candidates, encode_heading
+from zerotrain.tensors.means import global_mean
 
 _MAX_DISTANCE = 10.0
 _SEED_MARGIN = 0.05

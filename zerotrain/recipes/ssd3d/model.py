@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from zerotrain.errors import InputError
-from zerotrain.floats import full_precision
 from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
@@ -16,6 +15,7 @@ from zerotrain.recipes.ssd3d.first_weights import init_as_published, init_for_a_
 from zerotrain.recipes.ssd3d.head import Candidates, Head
 from zerotrain.recipes.ssd3d.losses import detection_losses
 from zerotrain.recipes.ssd3d.published import from_mmdetection3d, geometry_of_mmdetection3d
+from zerotrain.tensors.floats import full_precision
 
 
 class SSD3D(nn.Module):

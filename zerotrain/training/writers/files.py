@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from zerotrain import outputs, untrusted
+from zerotrain import outputs
 from zerotrain.errors import InputError
+from zerotrain.inputs import untrusted
 from zerotrain.protocols import RunStart
 from zerotrain.training.meters import Record, numbers_of
 from zerotrain.training.run_files import METRICS

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from zerotrain.cache import built_once
 from zerotrain.engines.optim.eight_bit import portable
 from zerotrain.engines.optim.eight_bit.portable import Codes, Numbers
 from zerotrain.errors import InputError, require
 from zerotrain.runtime import toolchain
+from zerotrain.utils.cache import built_once
 
 Update = Callable[[Tensor, Tensor, Codes, Codes, Numbers, int], None]
 

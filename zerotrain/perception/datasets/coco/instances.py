@@ -5,12 +5,12 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from zerotrain.cache import built_and_checked, cache_dir, stamps
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.coco.objects import CocoImage
 from zerotrain.perception.datasets.coco.packed import PackedImages, write_packed
 from zerotrain.perception.datasets.coco.parsing import LAYOUT as LAYOUT
 from zerotrain.perception.datasets.coco.parsing import check_present, parse_instances, reading
+from zerotrain.utils.cache import built_and_checked, cache_dir, stamps
 
 logger = logging.getLogger(__name__)
 

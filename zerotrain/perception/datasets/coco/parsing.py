@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import read_json
 from zerotrain.perception.datasets.coco.objects import CocoImage, pack_polygons, parse_object
 from zerotrain.perception.datasets.coco.pictures import find_picture, picture_path, upright_size
 from zerotrain.perception.datasets.picture_files import SIZE_LIMIT, is_too_large
 from zerotrain.perception.limits import COCO_FILE, MAX_CATEGORIES, MAX_CATEGORY_NAME, MAX_OBJECTS_IN_PICTURE
-from zerotrain.phrases import some
-from zerotrain.untrusted import read_json
+from zerotrain.utils.phrases import some
 
 LAYOUT = (
     "The data root should hold annotations/instances_train2017.json, annotations/instances_val2017.json, train2017/ "

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import inside
 from zerotrain.perception.datasets.coco.objects import CocoImage
 from zerotrain.perception.datasets.picture_files import open_picture
-from zerotrain.untrusted import inside
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 _TURNS = {

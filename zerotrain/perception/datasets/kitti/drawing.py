@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from zerotrain.figures import saved_figure
+from zerotrain.outputs.figures import saved_figure
 from zerotrain.perception.ops.boxes import box_corners
 
 _TRUTH_COLOUR, _PREDICTED_COLOUR = "#56b4e9", "#d55e00"

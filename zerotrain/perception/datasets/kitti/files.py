@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from zerotrain.cache import locked_entry, write_whole
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.clouds import SUFFIXES, CloudReader, files_by_name
 from zerotrain.perception.datasets.held_out import refuse_shared
@@ -21,6 +20,7 @@ from zerotrain.perception.datasets.kitti.plain_labels import write_frame
 from zerotrain.perception.datasets.kitti.scene import Frame, Scene
 from zerotrain.perception.datasets.kitti.survey import Survey
 from zerotrain.perception.ops.boxes import Detections
+from zerotrain.utils.cache import locked_entry, write_whole
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.cache import stamps
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.clouds import CloudReader
 from zerotrain.perception.datasets.kitti.camera import read_road
@@ -16,8 +15,9 @@ from zerotrain.perception.datasets.kitti.paste import ObjectBank
 from zerotrain.perception.datasets.kitti.rig import read_cameras
 from zerotrain.perception.datasets.kitti.scene import Frame
 from zerotrain.perception.datasets.kitti.splits import alternate, hold_none_out, scans_of_split
-from zerotrain.phrases import many, some
-from zerotrain.signatures import with_defaults
+from zerotrain.utils.cache import stamps
+from zerotrain.utils.phrases import many, some
+from zerotrain.utils.signatures import with_defaults
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import Limit, read_bytes
 from zerotrain.perception.limits import MAX_LINE, MAX_NUMBER
-from zerotrain.untrusted import Limit, read_bytes
 
 
 @dataclass

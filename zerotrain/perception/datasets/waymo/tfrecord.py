@@ -9,9 +9,9 @@ from typing import BinaryIO
 
 from tqdm import tqdm
 
-from zerotrain.cache import built_once, stamps
 from zerotrain.errors import InputError, require
 from zerotrain.perception.limits import WAYMO_RECORD
+from zerotrain.utils.cache import built_once, stamps
 
 HEADER = struct.Struct("<QI")
 FOOTER = struct.Struct("<I")

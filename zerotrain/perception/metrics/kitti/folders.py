@@ -11,7 +11,7 @@ from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
 from zerotrain.perception.datasets.kitti.splits import by_any_name, read_listing
 from zerotrain.perception.limits import MAX_SCORED_CLASSES
 from zerotrain.perception.metrics.kitti.protocol import MIN_IOU, average_precisions
-from zerotrain.phrases import some
+from zerotrain.utils.phrases import some
 
 logger = logging.getLogger(__name__)
 

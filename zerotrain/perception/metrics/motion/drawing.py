@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from zerotrain.figures import saved_figure
 from zerotrain.outputs import file_name
+from zerotrain.outputs.figures import saved_figure
 from zerotrain.perception.datasets.waymo import ObjectType
 from zerotrain.perception.metrics.motion.forecast import Forecast
 

@@ -8,7 +8,7 @@ import sys
 import urllib.parse
 from collections.abc import Iterable, Mapping, Sequence
 
-from zerotrain import credentials
+from zerotrain.secrets import credentials
 
 MASK = "{{secret}}"
 # A shorter value, such as "train", turns up in messages by chance.

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
+from zerotrain.inputs.text_files import open_text, text_files, text_name
+from zerotrain.inputs.untrusted import MIB, Limit
 from zerotrain.outputs import file_name
-from zerotrain.text_files import open_text, text_files, text_name
-from zerotrain.untrusted import MIB, Limit
 
 PROMPT = Limit("a prompt", MIB)
 _CONTINUED = ".continued.txt"

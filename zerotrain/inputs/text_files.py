@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from zerotrain.errors import InputError
-from zerotrain.phrases import some
-from zerotrain.untrusted import MIB, check_expansion, size_of
+from zerotrain.inputs.untrusted import MIB, check_expansion, size_of
+from zerotrain.utils.phrases import some
 
 log = logging.getLogger(__name__)
 

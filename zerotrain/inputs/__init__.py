@@ -1,0 +1,1 @@
+"""Reads other people's files, within a limit and within their folder."""

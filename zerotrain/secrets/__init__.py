@@ -1,0 +1,1 @@
+"""Tells what a secret is, and takes secrets out of text."""

@@ -1,0 +1,1 @@
+"""Arithmetic on tensors that models and the trainer share."""
