@@ -14,7 +14,7 @@ from zerotrain.cli import options
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.runtime import host_memory, launching
 
 T = TypeVar("T")

@@ -13,17 +13,17 @@ import torch
 from benchmarks.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_table
 from zerotrain.bench.measure import Effort, measure_job
 from zerotrain.config.schema import Config
-from zerotrain.engines.buffers import Buffers
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.gating.gates import Lend
-from zerotrain.engines.gating.lending import Lending
-from zerotrain.engines.gating.passes import WholePasses
-from zerotrain.engines.gating.saved_weights import Opening
-from zerotrain.engines.gradient_hooks import GradientHooks
-from zerotrain.engines.losses import Objective
-from zerotrain.engines.structure import Structure
-from zerotrain.engines.weighting.step_loss import StepLoss
-from zerotrain.engines.writes import Writes
+from zerotrain.engine.engine import Engine
+from zerotrain.engine.gating.gates import Lend
+from zerotrain.engine.gating.gathered_weights import Lending
+from zerotrain.engine.gating.passes import WholePasses
+from zerotrain.engine.gating.saved_weights import Opening
+from zerotrain.engine.model.buffers import Buffers
+from zerotrain.engine.model.losses import Objective
+from zerotrain.engine.sharding.gradient_hooks import GradientHooks
+from zerotrain.engine.sharding.structure import Structure
+from zerotrain.engine.sharding.writes import Writes
+from zerotrain.engine.weighting.step_loss import StepLoss
 from zerotrain.runtime import ranks
 
 _EFFORT = Effort(steps=10, warmup=2)

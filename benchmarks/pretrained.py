@@ -15,7 +15,7 @@ from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 _SAMPLING_SECONDS = 0.001
 

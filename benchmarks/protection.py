@@ -11,7 +11,7 @@ import torch
 from benchmarks.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_table
 from zerotrain.bench.measure import Effort, measure_job
 from zerotrain.config.schema import Config
-from zerotrain.engines.gating import lockstep, passes
+from zerotrain.engine.gating import lockstep, passes
 from zerotrain.runtime import ranks
 
 _EFFORT = Effort(steps=8, warmup=2)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.arena import make_config, print_table
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 _SETTINGS = {"train.steps": 1, "data.val": None, "data.batch_size_per_rank": 1}
 # The config comes ready-made, so the bare loop does not pay for reading one.

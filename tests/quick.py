@@ -19,7 +19,9 @@ from tests.launch import GPUS, environment
 from zerotrain.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_ENGINES = [] if GPUS else ["zerotrain.engines.deepspeed.adapters", "zerotrain.engines.colossalai.adapters"]
+_ENGINES = (
+    [] if GPUS else ["zerotrain.engine.backends.deepspeed.adapters", "zerotrain.engine.backends.colossalai.adapters"]
+)
 _COMMON = ["training.start", "engines.torch.adapters", "config.reader", "cli.options", "memory.budget"]
 _CONTEXT.set_forkserver_preload(
     [

@@ -15,7 +15,7 @@ from tests.launch import REPO, run
 from zerotrain.config.hints import keys_of
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import Config
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.inputs.untrusted import Limit
 from zerotrain.perception import limits as perception_limits
 

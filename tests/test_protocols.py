@@ -10,7 +10,7 @@ import zerotrain
 from zerotrain import InputError
 from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.data.datasets import check_dataset
-from zerotrain.engines.wrapping import open_engine
+from zerotrain.engine.build import open_engine
 from zerotrain.protocols import (
     _OPTIONAL,
     Dataset,

@@ -10,7 +10,7 @@ from zerotrain.version import __version__
 
 if TYPE_CHECKING:
     from zerotrain.api import evaluate, predict, train, wrap
-    from zerotrain.engines.engine import Engine
+    from zerotrain.engine.engine import Engine
     from zerotrain.protocols.step_result import StepResult
     from zerotrain.tensors.means import global_mean
     from zerotrain.training.hooks import Run

@@ -11,10 +11,10 @@ from zerotrain.config import trust
 from zerotrain.config.checking import check_section, check_value
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config, EmaConfig, EngineConfig, OptimizerConfig
-from zerotrain.engines.closing import for_a_program
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.losses import Objective
-from zerotrain.engines.wrapping import open_engine
+from zerotrain.engine.build import open_engine
+from zerotrain.engine.engine import Engine
+from zerotrain.engine.model.losses import Objective
+from zerotrain.engine.state.closing import for_a_program
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import surroundings

@@ -18,7 +18,7 @@ from zerotrain.config.files import find_config, is_runner_config, read_config
 from zerotrain.config.references import hide
 from zerotrain.config.resolving import override, with_engine
 from zerotrain.config.schema import Config, EngineConfig
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.translation import translate
 from zerotrain.runtime import answers, console, host_memory, launching, slurm, users_warnings

@@ -14,7 +14,7 @@ import torch
 from benchmarks.gpu import checks, gpt, points
 from benchmarks.gpu.table import Table
 from zerotrain.cli import options
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.runtime import devices
 
 _PARTS = {

@@ -14,8 +14,8 @@ from colossalai.zero import GeminiDDP
 
 from benchmarks.peers.loop import Peer
 from zerotrain.config.schema import Config
-from zerotrain.engines.colossalai.cpu import adapt_to_cpu
-from zerotrain.engines.colossalai.hybrid_adam import provide_kernels
+from zerotrain.engine.backends.colossalai.cpu import adapt_to_cpu
+from zerotrain.engine.backends.colossalai.hybrid_adam import provide_kernels
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 

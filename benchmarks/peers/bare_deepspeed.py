@@ -8,8 +8,8 @@ import torch
 
 from benchmarks.peers.loop import Peer
 from zerotrain.config.schema import Config
-from zerotrain.engines.deepspeed.adam import provide_kernel
-from zerotrain.engines.deepspeed.imports import import_ahead
+from zerotrain.engine.backends.deepspeed.adam import provide_kernel
+from zerotrain.engine.backends.deepspeed.imports import import_ahead
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 

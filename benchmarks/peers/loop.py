@@ -12,8 +12,8 @@ from torch import nn
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.bench.peers.loop import time_loop
 from zerotrain.config.schema import Config
-from zerotrain.engines.optim.groups import group_names
-from zerotrain.engines.transforms.precision import autocast
+from zerotrain.engine.optim.groups import group_names
+from zerotrain.engine.transforms.precision import autocast
 from zerotrain.runtime import devices
 from zerotrain.training.job import build_dataset, build_seeded
 

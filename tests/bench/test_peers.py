@@ -6,7 +6,7 @@ from benchmarks.arena import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
 from benchmarks.gpu import flops_per_token
 from benchmarks.speed import measure
 from zerotrain.bench.measure import Effort
-from zerotrain.engines.support import BACKENDS, STAGES
+from zerotrain.engine.backends.support import BACKENDS, STAGES
 
 # The rate is high, so that a missing update or a wrong decay shows in the fourth loss.
 TINY = {"model.layers": 2, "model.width": 32, "data.batch_size": 4, "schedule.warmup": 0, "optimizer.lr": 0.02}

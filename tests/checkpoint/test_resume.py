@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from tests.project import assert_same_weights, one_message, toy
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.snapshot import WEIGHT
-from zerotrain.engines.support import BACKENDS, STAGES
+from zerotrain.engine.backends.support import BACKENDS, STAGES
 
 FIXTURES = Path(__file__).parent
 SPARSE = dict(match=["first.weight", "middle.weight"], density=0.5, every_steps=3, final_prune_rate=0.3)

@@ -3,7 +3,7 @@
 import copy
 
 from tests.contract.models import BATCH
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 STEPS = 5
 ADAMW = dict(type="adamw", lr=0.01, weight_decay=0.1)

@@ -14,7 +14,7 @@ from tests.contract.updates import Even, Tabled
 from tests.simulated_gpu.support import needs_simulator
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 _OWN_ADAM = {"deepspeed": "FusedAdam", "colossalai": "HybridAdam", "torch": "AdamW"}
 _SLOW = [pytest.mark.slow, pytest.mark.ci]

@@ -11,7 +11,7 @@ from zerotrain.config.resolving import check_config
 from zerotrain.doctor.data import check_data
 from zerotrain.doctor.machine import check_machine
 from zerotrain.doctor.trials import diagnose, try_engine
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 SCANS = """
 import pathlib, numpy

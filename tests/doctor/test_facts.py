@@ -8,7 +8,7 @@ import pytest
 from tests import launch
 from zerotrain.config.schema import EngineConfig
 from zerotrain.doctor.machine import check_machine
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 
 
@@ -20,7 +20,7 @@ def put_first_on_path(folder, monkeypatch, package, version):
 
 
 def test_the_facts_import_no_engine():
-    script = "import sys, zerotrain.engines.support as s; print(*(set(s.BACKENDS) & set(sys.modules)), end='')"
+    script = "import sys, zerotrain.engine.backends.support as s; print(*(set(s.BACKENDS) & set(sys.modules)), end='')"
     assert launch.run(sys.executable, "-c", script).stdout == ""
 
 

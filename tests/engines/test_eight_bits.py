@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zerotrain.config.resolving import check_config, override, to_json
-from zerotrain.engines.optim.eight_bit import kernels, portable
-from zerotrain.engines.optim.eight_bit.portable import STEP_STRIDE, Codes, Numbers
+from zerotrain.engine.optim.eight_bit import kernels, portable
+from zerotrain.engine.optim.eight_bit.portable import STEP_STRIDE, Codes, Numbers
 from zerotrain.errors import InputError
 
 CPU = torch.device("cpu")
@@ -77,7 +77,7 @@ def test_the_triton_kernel_agrees_in_the_interpreter_and_compiles_for_sm_90():
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from zerotrain.engines.optim.eight_bit.triton_kernel import CONSTANTS, update_kernel
+    from zerotrain.engine.optim.eight_bit.triton_kernel import CONSTANTS, update_kernel
 
     # Triton chooses between compiler and interpreter when it is imported, so this needs a process of its own.
     check = f"import torch, {kernels.__name__} as k; assert k.agrees(k.from_triton(), torch.device('cpu'))"

@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.engines.models import count_calls
-from zerotrain.engines.support import BACKENDS
+from zerotrain.engine.backends.support import BACKENDS
 
 
 @pytest.mark.parametrize("backend", [pytest.param(b, marks=[pytest.mark.slow] * (b != "torch")) for b in BACKENDS])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from zerotrain.engines import host_collectives
+from zerotrain.engine.backends import host_collectives
 
 
 def on_ranks(count, work):

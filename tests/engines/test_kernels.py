@@ -8,7 +8,7 @@ import torch
 
 from tests.project import assert_same_weights
 from tests.quick import Command, wait_for
-from zerotrain.engines.optim import cuda_toolkit, kernels
+from zerotrain.runtime.kernels import building, cuda_toolkit
 
 NO_COMPILER = {"CXX": "no-such-compiler"}
 
@@ -30,7 +30,7 @@ def test_a_failed_build_gives_one_line_and_keeps_the_compilers_output(tmp_path, 
     def build():
         raise LookupError("Error building\nadam.cu:1: fatal error: no header")
 
-    reason = kernels.load_kernel(tmp_path, "adam", build)
+    reason = building.load_kernel(tmp_path, "adam", build)
     assert "\n" not in reason and str(tmp_path / "adam.log") in reason
     assert "no header" in (tmp_path / "adam.log").read_text() and "no header" not in "".join(capfd.readouterr())
 

@@ -6,8 +6,8 @@ import pytest
 from tests.contract.cases import EXACT, values_of
 from tests.launch import REPO
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engines import options, support
-from zerotrain.engines.support import BACKENDS
+from zerotrain.engine.backends import options, support
+from zerotrain.engine.backends.support import BACKENDS
 
 
 def test_amsgrad_can_begin_with_a_resume(project):

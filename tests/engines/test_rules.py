@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 from zerotrain.config.checking import check_section
 from zerotrain.config.optimizer import OptimizerConfig
-from zerotrain.engines.optim.groups import make_groups
-from zerotrain.engines.optim.rule import batches
-from zerotrain.engines.optim.sizes import deal, state_cost
-from zerotrain.engines.patching import patch, patched
-from zerotrain.engines.runs import _overlaps
+from zerotrain.engine.backends.patching import patch, patched
+from zerotrain.engine.optim.groups import make_groups
+from zerotrain.engine.optim.rule import batches
+from zerotrain.engine.optim.sizes import deal, state_cost
 from zerotrain.errors import InputError
+from zerotrain.runtime.mesh.reshard import _overlaps
 
 CLASSES = [
     cls

@@ -3,7 +3,7 @@ import weakref
 import torch
 from torch import nn
 
-from zerotrain.engines.gating.saved_weights import Opening
+from zerotrain.engine.gating.saved_weights import Opening
 
 
 def test_an_activation_is_not_taken_for_a_weight_that_was_released():

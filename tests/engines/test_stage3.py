@@ -5,11 +5,11 @@ from torch import nn
 from tests.engines.models import Large
 from tests.project import assert_same_weights, one_message
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engines.gating.first_weights import FirstWeights
-from zerotrain.engines.gating.gates import Gate, Lend
-from zerotrain.engines.gating.saved_weights import Opening
-from zerotrain.engines.gating.units import choose_units, group_parameters
-from zerotrain.engines.support import BACKENDS
+from zerotrain.engine.backends.support import BACKENDS
+from zerotrain.engine.gating.gates import Gate, Lend
+from zerotrain.engine.gating.saved_weights import Opening
+from zerotrain.engine.gating.sharded_init import FirstWeights
+from zerotrain.engine.gating.units import choose_units, group_parameters
 from zerotrain.recipes.gpt import GPT
 
 

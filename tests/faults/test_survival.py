@@ -10,7 +10,7 @@ import pytest
 from tests.faults import faulty
 from tests.faults.outcome import last_completed, living, result
 from tests.quick import wait_for
-from zerotrain.engines.support import BACKENDS, STAGES
+from zerotrain.engine.backends.support import BACKENDS, STAGES
 
 STEPS = 30
 USER_CODE = ("val", "predict", "process", "compute", "after_step", "after_evaluation", "state_dict")

@@ -12,8 +12,8 @@ from torch import nn
 import zerotrain
 from tests.simulated_gpu.watching import watch
 from zerotrain.config.resolving import check_config
-from zerotrain.engines import support
-from zerotrain.engines.gating import first_weights
+from zerotrain.engine.backends import support
+from zerotrain.engine.gating import sharded_init
 from zerotrain.runtime import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training import trainer
@@ -103,7 +103,7 @@ def start(folder, backend, zero, resume, **engine):
 
 def count_all(out, launched):
     backend, found = launched.engine.backend, {}
-    trainer._LOG_SECONDS, first_weights._WHOLE_BYTES = 0, 0
+    trainer._LOG_SECONDS, sharded_init._WHOLE_BYTES = 0, 0
     for zero in support.STAGES:
         found[f"steps {zero}"] = steps(out.parent / f"steps{zero}", backend, zero, 3)
     found["steps deep"] = steps(out.parent / "deep", backend, 3, 24)

@@ -9,7 +9,7 @@ from tests.launch import REPO, records
 from tests.project import assert_same_weights, one_message
 from tests.quick import quick
 from tests.simulated_gpu.support import needs_simulator, simulated
-from zerotrain.engines.support import BACKENDS
+from zerotrain.engine.backends.support import BACKENDS
 
 pytestmark = needs_simulator
 slow, ci = pytest.mark.slow, pytest.mark.ci

@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu.counting import ACCUMULATE, COUNTED
 from tests.simulated_gpu.support import needs_simulator, simulated
-from zerotrain.engines.support import BACKENDS, STAGES
+from zerotrain.engine.backends.support import BACKENDS, STAGES
 
 pytestmark = [needs_simulator, pytest.mark.slow, pytest.mark.ci]
 

@@ -11,7 +11,7 @@ from torch.nn.utils import prune
 
 import zerotrain
 from tests.habits.models import BATCH, WIDTH, Base, Samples
-from zerotrain.engines import closing
+from zerotrain.engine.state import closing
 from zerotrain.runtime import ranks
 
 STEPS = 3

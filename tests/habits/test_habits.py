@@ -16,7 +16,7 @@ from tests.habits.runner import EVALUATED_AT, EVERY, SGD, STEPS
 from tests.launch import run
 from tests.simulated_gpu.support import needs_simulator, simulated
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 # Each way of holding the weights, and each engine that gathers them.
 _IN_CI = [("torch", 3), ("deepspeed", 2), ("deepspeed", 3), ("colossalai", 3)]

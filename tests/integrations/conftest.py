@@ -9,7 +9,7 @@ import pytest
 from tests import launch
 from tests.integrations import tiny_transformers
 from tests.integrations.runner import train_all
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 MM = Path(__file__).parent / "mm_project"
 ENGINES = [(backend, zero) for backend in support.BACKENDS for zero in support.STAGES if support.is_installed(backend)]

@@ -18,7 +18,7 @@ from torch.nn.utils import parameters_to_vector
 from tests import launch
 from tests.integrations.transformers_heads import CASES, Samples
 from zerotrain.config.resolving import check_config
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.integrations.huggingface import HuggingFaceModel
 from zerotrain.runtime import console, ranks
 from zerotrain.session import run_on_new_ranks

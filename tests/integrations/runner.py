@@ -8,7 +8,7 @@ import sys
 
 from tests import launch
 from zerotrain.cli import options, train
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.session import run_on_new_ranks
 
 

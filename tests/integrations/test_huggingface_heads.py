@@ -8,7 +8,7 @@ import pytest
 
 from tests import launch
 from tests.integrations import transformers_heads as heads
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel
 

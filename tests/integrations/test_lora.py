@@ -11,7 +11,7 @@ from tests.integrations.conftest import ENGINES
 from tests.integrations.test_huggingface import batch_of, plain_loop
 from tests.integrations.tiny_transformers import LongSentences, Sentences
 from tests.quick import quick
-from zerotrain.engines.modes import Modes
+from zerotrain.engine.model.modes import Modes
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel
 

@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests.memory.models import Stack
-from zerotrain.engines.transforms.recompute import callable_modules, recompute
+from zerotrain.engine.transforms.recompute import callable_modules, recompute
 from zerotrain.memory.timeline import Timeline
 from zerotrain.memory.tracing import trace_pass
 from zerotrain.recipes.gpt import GPT

@@ -12,7 +12,7 @@ from tests.integrations.conftest import QUIET
 from tests.integrations.runner import train_all
 from tests.integrations.test_mmengine_runs import assert_same_evaluations, assert_same_weights
 from tests.openmmlab import generated
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,7 @@ import torch
 from zerotrain.config.building import build
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override
-from zerotrain.engines.transforms.recompute import callable_modules
+from zerotrain.engine.transforms.recompute import callable_modules
 
 # Of each model's names and shapes in the first release.
 DIGESTS = {"3dssd/kitti": "0067fdac204d", "pointpillars/kitti": "98573b58e8b2", "lsk3dnet/nuscenes": "c1522cd83071"}

@@ -9,19 +9,21 @@ import pytest
 from tests.habits.models import HABITS
 from tests.habits.runner import values_of
 from tests.quick import quick
-from zerotrain.engines import buffers, entries, losses, state, wrapping
-from zerotrain.engines.gating import faces, gathered
-from zerotrain.engines.gradient_hooks import GradientHooks
-from zerotrain.engines.modes import Modes
-from zerotrain.engines.transforms import recompute, sync_bn
-from zerotrain.engines.weighting import shares
-from zerotrain.engines.writes import Writes
+from zerotrain.engine import build
+from zerotrain.engine.gating import gathered, proxy
+from zerotrain.engine.model import buffers, entries, losses
+from zerotrain.engine.model.modes import Modes
+from zerotrain.engine.sharding.gradient_hooks import GradientHooks
+from zerotrain.engine.sharding.writes import Writes
+from zerotrain.engine.state import state
+from zerotrain.engine.transforms import recompute, sync_bn
+from zerotrain.engine.weighting import shares
 from zerotrain.training import job
 
 _LOST_WRITES = Writes, "settle", lambda self: self.written.clear()
 # By habit: what is replaced, and what `verify` then says. Without the last ones the engine's run stops.
 FAULTS = {
-    "EvalTeacher": (wrapping, "Modes", lambda model: Modes(model.train()), "at step 1, the gradient of"),
+    "EvalTeacher": (build, "Modes", lambda model: Modes(model.train()), "at step 1, the gradient of"),
     "MomentumTeacher": (*_LOST_WRITES, "at step 1, teacher.weight differs"),
     "TeacherByHook": (*_LOST_WRITES, "at step 1, teacher.weight differs"),
     "Clamped": (*_LOST_WRITES, "at step 1, scale differs"),
@@ -36,7 +38,7 @@ FAULTS = {
     "CacheByRank": (buffers.Buffers, "_restore", lambda *_: None, "saved differs in kind"),
     "RecomputedState": (recompute, "_as_it_was", contextlib.nullcontext, "at step 1, the gradient of"),
     "GradientHooks": (GradientHooks, "apply", lambda self, name, gradient: gradient, "at step 1, the gradient norm"),
-    "OtherWeights": (faces.Parameters, "__setitem__", lambda *_: None, "at step 1, the gradient of"),
+    "OtherWeights": (proxy.Parameters, "__setitem__", lambda *_: None, "at step 1, the gradient of"),
     "TotalAndParts": (losses, "_independent", lambda values, means: list(values), ""),
     "ChosenLoss": (job, "Objective", lambda patterns: losses.Objective(), "at step 1, the gradient of spread"),
     "ExtraState": (

@@ -7,9 +7,9 @@ import pytest
 from tests.contract.cases import COSINE, MUON, NADAM, ROW_WISE
 from tests.launch import REPO
 from tests.quick import quick
-from zerotrain.engines import stepping
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.torch.ddp import DDP
+from zerotrain.engine import stepping
+from zerotrain.engine.backends.torch.ddp import DDP
+from zerotrain.engine.engine import Engine
 from zerotrain.training import job
 
 

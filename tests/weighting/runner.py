@@ -17,7 +17,7 @@ from tests.weighting import recipes
 from tests.weighting.models import BATCH, MODELS, STEPS, Samples
 from zerotrain import InputError, wrap
 from zerotrain.config.resolving import check_config, override
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.runtime import guard, ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator

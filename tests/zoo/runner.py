@@ -24,7 +24,7 @@ from tests.zoo.catalogue import CATALOGUE
 from tests.zoo.outcomes import STAGES, Outcome
 from tests.zoo.planted import PLANTED
 from zerotrain.config.schema import Config, DataConfig, EngineConfig, TrainConfig
-from zerotrain.engines.support import BACKENDS
+from zerotrain.engine.backends.support import BACKENDS
 from zerotrain.runtime import children, ranks
 from zerotrain.session import run_on_new_ranks
 

@@ -9,7 +9,7 @@ import pytest
 from tests.launch import run
 from tests.zoo.catalogue import CATALOGUE, LISTED
 from tests.zoo.outcomes import STAGES
-from zerotrain.engines.support import BACKENDS
+from zerotrain.engine.backends.support import BACKENDS
 
 # Each is (name, stage), and holds on every backend. Reformer runs backward passes inside the backward pass.
 REFUSED = {("reformer", 2), ("reformer", 3)}

@@ -9,7 +9,7 @@ from matplotlib.lines import Line2D
 
 from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.bench.rows import Row, peak_bytes, shown, varying
-from zerotrain.engines.support import BACKENDS
+from zerotrain.engine.backends.support import BACKENDS
 
 _NAMES = [*BACKENDS, *row_names(PEERS)]
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#7a3b69", "#e6b800", "#6b6b6b"]

@@ -15,7 +15,7 @@ from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.files import find_config
 from zerotrain.config.resolving import check_config
 from zerotrain.config.schema import Config
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.outputs import Inputs, OutputFolder, Purpose, named_paths, seen_from
 

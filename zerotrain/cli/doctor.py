@@ -10,7 +10,7 @@ from pathlib import Path
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json
 from zerotrain.doctor.finding import Finding
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 
 

@@ -10,7 +10,7 @@ from zerotrain.config.checking import are_named
 from zerotrain.config.files import DEFAULT_CONFIG, find_config
 from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.weights.choice import Choice, Weights

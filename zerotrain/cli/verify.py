@@ -8,7 +8,7 @@ from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
 from zerotrain.config.optimizer import OptimizerConfig
 from zerotrain.config.resolving import with_engine
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 
 _MEASURES = ("loss", "grad_norm", "gradients", "weights", "buffers")

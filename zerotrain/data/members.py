@@ -21,7 +21,7 @@ LONG = 64
 
 _CLOSED = (*PLAIN, np.ndarray, torch.Tensor, types.ModuleType, logging.Logger)
 # The trainer is no part of a data set that refers to it, and Hugging Face draws only from copies of its generators.
-_CLOSED_MODULES = ("zerotrain.engines.", "zerotrain.training.", "zerotrain.runtime.", "datasets.iterable_dataset")
+_CLOSED_MODULES = ("zerotrain.engine.", "zerotrain.training.", "zerotrain.runtime.", "datasets.iterable_dataset")
 _FIRST_FEW = 4
 _DEEPEST = 16
 

@@ -15,10 +15,10 @@ import psutil
 import torch
 
 from zerotrain.doctor.finding import Finding
-from zerotrain.engines import support
-from zerotrain.engines.optim import cuda_toolkit, kernels
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, toolchain
+from zerotrain.runtime.kernels import building, cuda_toolkit
 from zerotrain.utils.cache import cache_dir
 from zerotrain.version import __version__
 
@@ -116,7 +116,7 @@ def _cache() -> Finding:
 
 
 def _kernels(backend: str) -> Finding:
-    stamps = kernels.kernel_folder(backend, support.installed_version(backend)).glob("*.built")
+    stamps = building.kernel_folder(backend, support.installed_version(backend)).glob("*.built")
     built = sorted(stamp.stem for stamp in stamps if Path(stamp.read_text()).is_file())
     if built:
         return Finding(f"kernels {backend}", "ok", f"built: {', '.join(built)}")

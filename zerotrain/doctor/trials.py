@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from zerotrain.doctor.finding import Finding
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.runtime import devices
 
 _CONFIG = {

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from zerotrain.config.schema import Config, EngineConfig
-from zerotrain.engines import support
-from zerotrain.engines.footprints import Footprint, Sizes, SlotBytes
+from zerotrain.engine.backends import support
+from zerotrain.engine.backends.footprints import Footprint, Sizes, SlotBytes
 from zerotrain.memory.formula import ModelState, frozen_bytes, model_state
 from zerotrain.memory.probe import Layout, Probe
 from zerotrain.memory.slots import Slots

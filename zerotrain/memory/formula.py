@@ -3,9 +3,9 @@
 from dataclasses import astuple, dataclass, replace
 
 from zerotrain.config.schema import EngineConfig, OptimizerConfig
-from zerotrain.engines import support
-from zerotrain.engines.optim.groups import make_groups
-from zerotrain.engines.optim.sizes import state_cost
+from zerotrain.engine.backends import support
+from zerotrain.engine.optim.groups import make_groups
+from zerotrain.engine.optim.sizes import state_cost
 from zerotrain.memory.parameters import Parameters
 from zerotrain.memory.slots import Kind, Slots
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from zerotrain.engines.arrival import unsaved_weights
+from zerotrain.engine.model.checks import unsaved_weights
 
 # A run that is measured in steps may pass over a tiny data set very often.
 _MOST_EPOCHS = 1000

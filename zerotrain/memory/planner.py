@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
 from zerotrain.config.schema import Config, EngineConfig
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.memory.estimate import Estimate, Estimator
 from zerotrain.memory.probe import Layout, Probe, probe

@@ -22,12 +22,12 @@ from zerotrain.data.datasets import indexable, is_stream
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
 from zerotrain.data.indexed import epoch_followers
-from zerotrain.engines.gating.units import choose_units, group_parameters
-from zerotrain.engines.losses import Objective
-from zerotrain.engines.modes import Modes
-from zerotrain.engines.transforms.compile import take_compilers
-from zerotrain.engines.transforms.precision import autocast, keep_fp32, weight_dtype
-from zerotrain.engines.wrapping import open_engine
+from zerotrain.engine.build import open_engine
+from zerotrain.engine.gating.units import choose_units, group_parameters
+from zerotrain.engine.model.losses import Objective
+from zerotrain.engine.model.modes import Modes
+from zerotrain.engine.transforms.compile import take_compilers
+from zerotrain.engine.transforms.precision import autocast, keep_fp32, weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.memory import recomputing, stand_ins
 from zerotrain.memory.parameters import Parameters, thaw_ahead

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from zerotrain.engines.transforms.recompute import callable_modules
+from zerotrain.engine.transforms.recompute import callable_modules
 from zerotrain.memory.timeline import Timeline, Trace
 
 _FAMILIES = 16

@@ -9,9 +9,9 @@ from fnmatch import fnmatchcase
 from torch import nn
 
 from zerotrain.config.schema import Config
-from zerotrain.engines.optim.built import adopt_groups
-from zerotrain.engines.optim.groups import make_groups
-from zerotrain.engines.optim.sizes import state_cost
+from zerotrain.engine.optim.built import adopt_groups
+from zerotrain.engine.optim.groups import make_groups
+from zerotrain.engine.optim.sizes import state_cost
 from zerotrain.memory.parameters import Parameters
 
 # How many tensors of a weight's size an optimizer is taken to make in a step, unless it is fused.

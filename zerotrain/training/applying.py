@@ -11,9 +11,9 @@ from torch import nn
 from zerotrain.checkpoint.sources import Source, masks_file
 from zerotrain.checkpoint.store import open_weights
 from zerotrain.config.schema import Config
-from zerotrain.engines import reuse
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.loading import load_weights
+from zerotrain.engine.engine import Engine
+from zerotrain.engine.sharding import reuse
+from zerotrain.engine.state.loading import load_weights
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder

@@ -13,7 +13,7 @@ from zerotrain.config.schema import BestMetric, Config
 from zerotrain.data.datasets import indexable
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher, MicroBatch
-from zerotrain.engines.engine import Engine
+from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.runtime import guard, ranks, seeds
 from zerotrain.training.inference import Collected, Inference, build_metric, process, require

@@ -10,7 +10,7 @@ import torch
 
 from zerotrain.checkpoint.hook_state import split_tensors
 from zerotrain.data.iterable import IterableSource
-from zerotrain.engines.engine import Engine
+from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import Hook, has, refuse_near_misses
 from zerotrain.runtime import guard, ranks

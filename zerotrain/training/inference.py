@@ -14,7 +14,7 @@ from zerotrain.data.datasets import is_stream, read_once
 from zerotrain.data.fetcher import MicroBatch, name_samples
 from zerotrain.data.iterable import differs_between_ranks
 from zerotrain.data.source import Split
-from zerotrain.engines.engine import Engine
+from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import devices, guard, ranks, seeds

@@ -18,12 +18,12 @@ from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher, MicroBatch
 from zerotrain.data.indexed import IndexedSource
 from zerotrain.data.streams import Generated
-from zerotrain.engines import support
-from zerotrain.engines.arrival import size_lazy_layers
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.losses import Losses, Objective
-from zerotrain.engines.weighting.shares import shares_of
-from zerotrain.engines.wrapping import open_engine
+from zerotrain.engine.backends import support
+from zerotrain.engine.build import open_engine
+from zerotrain.engine.engine import Engine
+from zerotrain.engine.model.checks import size_lazy_layers
+from zerotrain.engine.model.losses import Losses, Objective
+from zerotrain.engine.weighting.shares import shares_of
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.protocols.step_result import StepResult

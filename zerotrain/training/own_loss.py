@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.engines.engine import Engine
-from zerotrain.engines.weighting.divisors import certain_count, read_divisors
-from zerotrain.engines.weighting.labels import with_counted_labels
-from zerotrain.engines.weighting.shares import share_alone
-from zerotrain.engines.weighting.terms import split_off_means
+from zerotrain.engine.engine import Engine
+from zerotrain.engine.weighting.divisors import certain_count, read_divisors
+from zerotrain.engine.weighting.labels import with_counted_labels
+from zerotrain.engine.weighting.shares import share_alone
+from zerotrain.engine.weighting.terms import split_off_means
 from zerotrain.protocols import has
 from zerotrain.runtime import devices, guard, ranks
 from zerotrain.tensors import means

@@ -14,7 +14,7 @@ from zerotrain.config.data import val_split
 from zerotrain.config.schema import Config
 from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.engines.engine import Engine
+from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import guard, ranks, seeds

@@ -13,7 +13,7 @@ from zerotrain.config import upgrade
 from zerotrain.config.files import read_config, shipped_config
 from zerotrain.config.resolving import check_config, override, to_json, to_values
 from zerotrain.config.schema import CONFIG_VERSION, Config
-from zerotrain.engines.loading import load_checkpoint
+from zerotrain.engine.state.loading import load_checkpoint
 from zerotrain.errors import InputError
 from zerotrain.training import config_changes
 from zerotrain.training.job import Job

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from zerotrain.config.schema import SparsityConfig
-from zerotrain.engines.state import State
+from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime import seeds

@@ -15,7 +15,7 @@ from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.checkpoint.store import WEIGHTS
 from zerotrain.config.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
-from zerotrain.engines.loading import load_weights
+from zerotrain.engine.state.loading import load_weights
 from zerotrain.errors import InputError
 from zerotrain.runtime import console, ranks, watchdog
 from zerotrain.training import agreement, provenance, resuming, run_files, summary, surveys

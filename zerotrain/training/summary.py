@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from zerotrain.engines.engine import Engine
+from zerotrain.engine.engine import Engine
 from zerotrain.runtime import devices, ranks
 from zerotrain.training.job import Job, Outcome
 from zerotrain.training.provenance import versions

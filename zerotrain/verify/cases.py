@@ -8,7 +8,7 @@ from typing import Any
 
 from zerotrain import session
 from zerotrain.config.schema import Config
-from zerotrain.engines import support
+from zerotrain.engine.backends import support
 from zerotrain.runtime import answers, console, launching
 
 

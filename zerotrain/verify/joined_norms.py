@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain.engines.transforms.own_norms import call_own_forward, has_own_forward
+from zerotrain.engine.transforms.own_norms import call_own_forward, has_own_forward
 from zerotrain.runtime import seeds
 from zerotrain.tensors.moments import Moments
 

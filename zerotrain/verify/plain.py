@@ -20,10 +20,10 @@ from zerotrain.data.datasets import is_stream, open_source
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.indexed import IndexedSource, epoch_followers
 from zerotrain.data.iterable import begin_step_in_one_process
-from zerotrain.engines.losses import Losses
-from zerotrain.engines.weighting import pooling
-from zerotrain.engines.weighting.shares import Count, Share
-from zerotrain.engines.weighting.terms import terms_of
+from zerotrain.engine.model.losses import Losses
+from zerotrain.engine.weighting import pooling
+from zerotrain.engine.weighting.shares import Count, Share
+from zerotrain.engine.weighting.terms import terms_of
 from zerotrain.runtime import devices
 from zerotrain.training.job import build_dataset
 from zerotrain.utils.patterns import uncompiled

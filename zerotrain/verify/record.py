@@ -12,7 +12,7 @@ import torch
 
 from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.engines.state import MASK
+from zerotrain.engine.state.state import MASK
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import guard, ranks, seeds
 from zerotrain.training import nonfinite

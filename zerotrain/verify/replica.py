@@ -13,8 +13,8 @@ from torch import nn
 
 from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.engines.gating.graph import Graph
-from zerotrain.engines.modes import Modes
+from zerotrain.engine.gating.graph import Graph
+from zerotrain.engine.model.modes import Modes
 from zerotrain.runtime import devices, seeds
 from zerotrain.tensors import means
 from zerotrain.tensors.batches import map_tensors, to_device

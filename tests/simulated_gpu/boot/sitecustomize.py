@@ -7,7 +7,7 @@ import importlib
 import importlib.machinery
 import sys
 
-_AFTER = {"torch": "tests.simulated_gpu.cuda", "zerotrain.engines.optim.kernels": "tests.simulated_gpu.adam"}
+_AFTER = {"torch": "tests.simulated_gpu.cuda", "zerotrain.runtime.kernels.building": "tests.simulated_gpu.adam"}
 
 
 class _AfterImport:

@@ -15,9 +15,9 @@ from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.config.resolving import with_engine
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import open_source
-from zerotrain.engines.losses import Objective
-from zerotrain.engines.optim.groups import make_groups
-from zerotrain.engines.transforms.recompute import callable_modules
+from zerotrain.engine.model.losses import Objective
+from zerotrain.engine.optim.groups import make_groups
+from zerotrain.engine.transforms.recompute import callable_modules
 from zerotrain.runtime import devices, ranks
 from zerotrain.tensors.batches import to_device
 from zerotrain.training.job import build_dataset, build_seeded

@@ -7,7 +7,7 @@ from torch import nn
 
 from zerotrain.bench.peers.loop import make_optimizer
 from zerotrain.config.schema import Config
-from zerotrain.engines.patching import patch
+from zerotrain.engine.backends.patching import patch
 from zerotrain.runtime import devices, ranks
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from zerotrain.config.checking import check_section, suggestion
 from zerotrain.config.hints import Count
 from zerotrain.config.tokenizer import HUB_KEYS
-from zerotrain.engines.gating.first_weights import from_mapped_files
+from zerotrain.engine.gating.sharded_init import from_mapped_files
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface.repository import Repository, transformers_class
 from zerotrain.utils.phrases import many, some

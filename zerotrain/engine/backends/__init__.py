@@ -1,0 +1,1 @@
+"""The contract that each engine fulfils, and a folder for each engine."""

@@ -1,0 +1,158 @@
+"""Stage 3 on ColossalAI: Gemini, with one chunk per gate."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+import colossalai
+from colossalai.zero import GeminiDDP
+from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
+from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Runs, Setup
+from zerotrain.engine.backends.patching import patch, patched
+from zerotrain.engine.gating.gates import Gate
+from zerotrain.engine.transforms.precision import weight_dtype
+from zerotrain.runtime import devices, ranks
+
+
+def _chunk_runs(gate: Gate) -> Runs:
+    """A gate's parameters lie end to end in its chunk, of which each rank holds an even share."""
+    runs, (start, stop) = {}, ranks.even_share(gate.numel)
+    for name, shape in gate.shapes.items():
+        runs[name] = max(start, 0), max(stop, 0)
+        start, stop = start - shape.numel(), stop - shape.numel()
+    return runs
+
+
+class _GateChunks(GeminiDDP):
+    """Takes the gates one at a time, and works in fp32 too."""
+
+    def __init__(self, setup: Setup, **arguments: Any) -> None:
+        firsts = {id(next(iter(gate.own().values()))): gate for gate in setup.root.all_gates() if gate.shapes}
+        self.__dict__.update(_setup=setup, _first_of=firsts)
+        # Only the constructor insists on half precision.
+        super().__init__(setup.root, mixed_precision=torch.bfloat16, **arguments)
+
+    def _init_chunks(self, *args: Any, **kwargs: Any) -> None:
+        self.mixed_precision = weight_dtype(self._setup.engine)
+        super()._init_chunks(*args, **kwargs)
+
+    def _preprocess_param(self, parameter: nn.Parameter) -> None:
+        if gate := self._first_of.pop(id(parameter), None):
+            self._setup.restore(gate, _chunk_runs(gate))
+            # Chunks of one size would be part empty, and would mix neighbouring units.
+            self.chunk_manager.dp_degree_chunk_size_dict[ranks.size()] = gate.numel + -gate.numel % ranks.size()
+        super()._preprocess_param(parameter)
+
+    def __del__(self) -> None:
+        """The gradient hooks die with the parameters."""
+
+
+def _freeing_safely(method: Callable[..., Any], chunk: Any, **arguments: Any) -> Any:
+    """Gemini reads a chunk on its reduce stream and frees it, and another stream could reuse the memory meanwhile."""
+    if chunk.is_gathered:
+        chunk.cuda_global_chunk.record_stream(torch.cuda.current_stream())
+    return method(chunk, **arguments)
+
+
+class Gemini(Adapter):
+    description = f"ColossalAI {colossalai.__version__}, Gemini"
+
+    def __init__(self, setup: Setup) -> None:
+        config = setup.engine
+        self.parameters = setup.root.all_parameters()
+        self.module = setup.call_with_options(
+            _GateChunks,
+            setup=setup,
+            chunk_config_dict={ranks.size(): {"chunk_size": ranks.size(), "keep_gathered": False}},
+            enable_gradient_accumulation=config.accumulate > 1,
+            offload_optim_frac=float(config.offload != "none"),
+            offload_param_frac=float(config.offload == "all"),
+            pin_memory=config.offload != "none" and devices.on_gpu(),
+            # In fp32 the working weights can be their own masters.
+            master_weights=config.half_weights or config.offload != "none",
+            enable_async_reduce=setup.overlap,
+            max_prefetch=int(setup.overlap),
+        )
+        self.chunks = self.module.chunk_manager
+        # Its logger walks the whole stack after each backward pass, and the cycle that this leaves holds the batch.
+        patch(self.module._logger, "debug", lambda *_, **__: None)
+        self._places = dict(self._find_places())
+        self._upcoming: list[Gate] = []
+        if setup.overlap:
+            # Gemini would prefetch by the order of the first step, whatever the model does later.
+            patch(self.module.gemini_manager.placement_policy, "get_prefetch_chunks", self._chunks_to_prefetch)
+        if devices.on_gpu():
+            for name in ("reduce_chunk", "release_chunk"):
+                patch(self.chunks, name, functools.partial(_freeing_safely, getattr(self.chunks, name)))
+        # Gemini would follow each operation through a tensor subclass, which turns in-place operations into copies
+        # and misses custom autograd functions. The gates tell it when parameters are needed instead.
+        for parameter in self.parameters.values():
+            parameter.__class__ = nn.Parameter
+        for gate in setup.root.all_gates():
+            if gate.shapes:
+                gate.on_open, gate.on_close = self._gather, self._release
+
+    def _find_places(self) -> Iterator[tuple[str, tuple[Any, slice, int]]]:
+        """For each of this rank's pieces, its chunk, its run of that chunk's shard, and its start in the parameter."""
+        for name, parameter in self.parameters.items():
+            chunk = self.chunks.get_chunk(parameter)
+            inside = chunk.tensors_info[parameter]
+            start, stop = max(inside.offset, chunk.shard_begin), min(inside.end, chunk.shard_end)
+            if start < stop:
+                yield name, (chunk, slice(start - chunk.shard_begin, stop - chunk.shard_begin), start - inside.offset)
+
+    def _chunks_to_prefetch(self, **_history: Any) -> list[Any]:
+        return self.chunks.get_chunks([parameter for gate in self._upcoming for parameter in gate.own().values()])
+
+    def _gather(self, gate: Gate) -> None:
+        self._upcoming = gate.upcoming
+        self.module.param_op_hook.pre_op(list(gate.own().values()))
+
+    def _release(self, gate: Gate) -> None:
+        self.module.param_op_hook.post_op(list(gate.own().values()))
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        # Gemini casts what it is given. The token is only a thread to pull, but its gradient must keep its type.
+        with patched(self.module, "mixed_precision", token.dtype):
+            return self.module(token)
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        self.module.backward(loss)
+
+    def pieces(self) -> dict[str, Piece]:
+        return {
+            name: Piece(start, self._shard_of(chunk.paired_chunk if self.module.master_weights else chunk)[run])
+            for name, (chunk, run, start) in self._places.items()
+        }
+
+    def _shard_of(self, chunk: Any) -> torch.Tensor:
+        """In a pass, or after one that has failed, the chunk may be whole or on its way to be."""
+        if not chunk.is_gathered:
+            return chunk.payload
+        self.module.gemini_manager.wait_chunks([chunk])
+        return chunk.payload[chunk.shard_begin : chunk.shard_end]
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {
+            name: (chunk if self.chunks.reuse_fp16_chunk else chunk.grad_chunk).payload[run]
+            for name, (chunk, run, _) in self._places.items()
+        }
+
+    def discard(self) -> None:
+        self.chunks.accumulating_grads = False
+        # The gradients may have been written over the working weights.
+        self.refresh()
+
+    def refresh(self) -> None:
+        for chunk in self.chunks.get_chunks(self.parameters.values()) if self.module.master_weights else ():
+            self.chunks.move_chunk(chunk, self.module.grads_device[chunk.get_tensors()[0]])
+            chunk.optim_update()
+
+    def publish(self) -> None:
+        self.discard()
+
+    def adam_kernel(self) -> Kernel:
+        return hybrid_adam()

@@ -1,0 +1,155 @@
+"""What each engine's adapter provides. The engines shard and reduce, and everything else is shared."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from zerotrain.checkpoint.snapshot import Slot
+from zerotrain.config.schema import EngineConfig
+from zerotrain.engine.backends import options, support
+from zerotrain.engine.gating.gates import Gate
+from zerotrain.runtime import devices, ranks
+
+# By parameter name, where this rank's piece starts and stops.
+Runs = dict[str, tuple[int, int]]
+
+
+class Placeholder(torch.optim.Optimizer):
+    """The engines will not shard without an optimizer. This one tells them what trains, and is never stepped."""
+
+    def __init__(self, parameters: Iterable[torch.Tensor], **defaults: Any) -> None:
+        super().__init__(parameters, {"lr": 0.0, **defaults})
+
+    def step(self, closure: Any = None) -> Any:
+        raise RuntimeError("An engine stepped the optimizer, which is zerotrain's job.")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an adapter is built from."""
+
+    root: Gate
+    engine: EngineConfig
+    # Makes a gate's parameters whole. Call it once per gate, just before the engine takes them.
+    # The runs are those of the masters that the engine will make from half weights, or None if they are not known yet.
+    restore: Callable[[Gate, Runs | None], None]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The user's pass-through settings for this engine, by their dotted keys."""
+        return options.checked(self.engine, support.facts(self.engine.backend))
+
+    @property
+    def bucket_elements(self) -> int:
+        return max(self.engine.bucket_bytes // (2 if self.engine.half_weights else 4), 1)
+
+    @property
+    def overlap(self) -> bool:
+        """Whether to overlap through device streams, which a CPU lacks."""
+        return self.engine.overlap and devices.on_gpu()
+
+    def call_with_options(self, function: Callable[..., Any], *args: Any, **defaults: Any) -> Any:
+        """Call one of the engine's constructors, with the user's pass-through settings over `defaults`."""
+        return function(*args, **(defaults | self.options))
+
+    def placeholder(self) -> Placeholder:
+        return Placeholder([p for p in self.root.all_parameters().values() if p.requires_grad])
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The run of a flattened parameter that this rank updates."""
+
+    start: int
+    # A flat view of the fp32 master weights.
+    weight: torch.Tensor
+    # Every rank holds and updates the whole parameter.
+    replicated: bool = False
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.weight.numel()
+
+    def owned(self) -> tuple[int, int]:
+        """The part that this rank alone answers for, as a range of the flattened parameter."""
+        return ranks.even_share(self.stop) if self.replicated else (self.start, self.stop)
+
+    def own_part(self, values: torch.Tensor) -> torch.Tensor:
+        """That part of `values`, which lie as the piece does."""
+        return values[slice(*self.owned())] if self.replicated else values
+
+    def own_weight(self) -> torch.Tensor:
+        return self.own_part(self.weight)
+
+    def slot(self, shape: Sequence[int], values: torch.Tensor) -> Slot:
+        return Slot(tuple(shape), self.owned()[0], self.own_part(values))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """An engine's own Adam. It keeps one step count for each group, as a plain number."""
+
+    cls: Any
+    # Its argument that chooses AdamW's decay over Adam's.
+    decoupled: str
+    # Why it cannot be used here.
+    problem: str | None
+
+
+class Adapter(ABC):
+    """One engine at one stage. The engine's own update, clipping, loss scaling and overflow checks are off."""
+
+    description: str
+
+    @abstractmethod
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        """Call the root gate. `last` tells that this micro-batch completes the step."""
+
+    @abstractmethod
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        """Add this micro-batch's gradients. After the last one they are averaged over the ranks."""
+
+    @abstractmethod
+    def pieces(self) -> dict[str, Piece]:
+        """This rank's pieces by parameter name, valid until the next pass."""
+
+    @abstractmethod
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """Flat views of the averaged gradients, one for each trainable piece."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Clear the gradients and change nothing else."""
+
+    def refresh(self) -> None:  # noqa: B027
+        """Bring the working weights up to date after the masters were written."""
+
+    def publish(self) -> None:
+        """End a step in which the masters were updated."""
+        self.discard()
+        self.refresh()
+
+    def adam_kernel(self) -> Kernel | None:
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Take the engine's hooks off the parameters, and release what would outlive the adapter."""
+
+
+def flat(tensor: torch.Tensor | None) -> torch.Tensor:
+    """A view of this rank's part of a DTensor, or of a plain tensor, outside autograd."""
+    assert tensor is not None
+    return getattr(tensor, "_local_tensor", tensor).detach().view(-1)
+
+
+def even_runs(gate: Gate) -> Runs:
+    return {name: ranks.even_share(shape.numel()) for name, shape in gate.shapes.items()}
+
+
+def even_piece(padded: torch.Tensor, numel: int) -> Piece:
+    """The piece in `padded`, when every rank holds an equal run and the last ones end in padding."""
+    start = min(ranks.rank() * len(padded), numel)
+    return Piece(start, padded[: numel - start])

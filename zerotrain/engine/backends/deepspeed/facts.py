@@ -1,0 +1,75 @@
+"""What is known of DeepSpeed without importing it."""
+
+from dataclasses import replace
+from typing import Literal
+
+from zerotrain.config.hints import Count, Natural
+from zerotrain.engine.backends.facts import Facts, Option
+from zerotrain.engine.backends.footprints import Bytes, Footprint, with_gradients, with_units
+
+
+def _stage_0(size: Bytes) -> Footprint:
+    held = Footprint(
+        size.whole + size.slots, in_update=size.whole + max(2 * size.bucket, 2 * size.largest, size.in_rule)
+    )
+    return with_gradients(held, size.whole, size)
+
+
+def _stage_1_2(size: Bytes) -> Footprint:
+    in_update = max(size.whole * size.staged, 2 * size.shard + size.in_rule)
+    # A rank's share is one run of all weights, laid end to end.
+    resident = size.whole + size.slots + size.uneven(size.shard) + size.host_copies
+    held = Footprint(resident, in_backward=size.bucket + size.largest, in_update=in_update)
+    if size.zero == 1:
+        return with_gradients(held, size.whole, size)
+    return replace(held, growing=size.shard, carried=size.shard * size.accumulates)
+
+
+def _stage_3(size: Bytes) -> Footprint:
+    return with_units(Footprint(2 * size.shard + size.slots + size.host_copies + 2 * size.bucket), size)
+
+
+FACTS = Facts(
+    install="pip install 'zerotrain[deepspeed]'",
+    version="0.20.3",
+    is_pinned=True,
+    launcher="deepspeed",
+    launcher_programs=["deepspeed"],
+    has_kernels=True,
+    masters_from=1,
+    gathers_from=3,
+    shards_frozen_weights=True,
+    offloads_from={"optimizer": 1, "all": 3},
+    options={
+        "log_level": Option(Literal["debug", "info", "warning", "error", "critical"], (0, 1, 2, 3)),
+        "zero_optimization.reduce_bucket_size": Option(Count, (1, 2, 3)),
+        "zero_optimization.overlap_comm": Option(bool, (1, 2, 3)),
+        "zero_optimization.contiguous_gradients": Option(bool, (1, 2, 3)),
+        "zero_optimization.reduce_scatter": Option(bool, (1, 2, 3)),
+        "zero_optimization.allgather_bucket_size": Option(Count, (1, 2)),
+        "zero_optimization.use_multi_rank_bucket_allreduce": Option(bool, (1, 2)),
+        "zero_optimization.round_robin_gradients": Option(bool, (1, 2)),
+        "zero_optimization.sub_group_size": Option(Count, (3,)),
+        "zero_optimization.stage3_prefetch_bucket_size": Option(Natural, (3,)),
+        "zero_optimization.stage3_max_live_parameters": Option(Natural, (3,)),
+        "zero_optimization.stage3_max_reuse_distance": Option(Natural, (3,)),
+        "zero_optimization.stage3_param_persistence_threshold": Option(Natural, (3,)),
+    },
+    replaced_options={
+        "bf16": "engine.precision",
+        "fp16": "engine.precision",
+        "torch_autocast": "engine.precision",
+        "gradient_accumulation_steps": "engine.accumulate",
+        "gradient_clipping": "train.clip_norm",
+        "optimizer": "optimizer",
+        "scheduler": "schedule",
+        "train_batch_size": "data.batch_size",
+        "train_micro_batch_size_per_gpu": "data.batch_size_per_rank",
+        "steps_per_print": "train.log_every",
+        "activation_checkpointing": "engine.recompute",
+        "zero_optimization.stage": "engine.zero",
+        "zero_optimization.offload_optimizer": "engine.offload",
+        "zero_optimization.offload_param": "engine.offload",
+    },
+    footprints=[_stage_0, _stage_1_2, _stage_1_2, _stage_3],
+)

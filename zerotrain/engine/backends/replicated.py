@@ -1,0 +1,39 @@
+"""What the stage 0 adapters share: every rank holds and updates every parameter."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from zerotrain.engine.backends.contract import Adapter, Piece, Setup, flat
+
+# The ranks have the same weights already. torch 2.5 sends them again regardless.
+NO_SECOND_SEND = {"init_sync": False} if "init_sync" in inspect.signature(DistributedDataParallel).parameters else {}
+
+
+class Replicated(Adapter):
+    def __init__(self, setup: Setup) -> None:
+        setup.restore(setup.root, {})
+        self.parameters = setup.root.own()
+
+    def pieces(self) -> dict[str, Piece]:
+        return {name: Piece(0, flat(p), replicated=True) for name, p in self.parameters.items()}
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: flat(parameter.grad) for name, parameter in self.parameters.items()}
+
+    def discard(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+
+def ddp_arguments(setup: Setup) -> dict[str, Any]:
+    """Settings of torch's DistributedDataParallel, which ColossalAI's stage 0 also uses."""
+    return {
+        "bucket_cap_mb": setup.engine.bucket_bytes / 2**20 if setup.engine.overlap else 2**30,
+        "gradient_as_bucket_view": True,
+        # No parameter is ever unused here. But this stops DDP from regrouping its buckets after the first step,
+        # which would change the order of its sums between a resumed run and an unbroken one.
+        "find_unused_parameters": True,
+    }

@@ -1,0 +1,118 @@
+"""Which engine to use, and what each cannot run, by the facts in the engines' folders. No engine is imported."""
+
+import importlib.metadata
+import importlib.util
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import get_args
+
+from zerotrain.config.schema import Backend, EngineConfig
+from zerotrain.engine.backends import options
+from zerotrain.engine.backends.facts import Facts
+from zerotrain.engine.backends.footprints import Bytes, Footprint, Sizes, SlotBytes
+from zerotrain.errors import InputError
+
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+STAGES = (0, 1, 2, 3)
+
+
+def facts(backend: str | None) -> Facts:
+    """With no backend, those of the default."""
+    return importlib.import_module(f"zerotrain.engine.{backend or BACKENDS[0]}.facts").FACTS
+
+
+INSTALL: dict[str, str] = {backend: facts(backend).install for backend in BACKENDS}
+
+
+def is_installed(backend: str) -> bool:
+    return importlib.util.find_spec(backend) is not None
+
+
+def installed_version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def wrong_version(backend: str) -> str | None:
+    """What is wrong with the installed version, or None."""
+    known, found = facts(backend), installed_version(backend)
+    # A build from source adds "+" and its commit.
+    if known.is_pinned and found.partition("+")[0] != known.version:
+        return f"version {found}, and zerotrain needs exactly {known.version}"
+    if _release(found) < _release(known.version):
+        return f"version {found}, and zerotrain needs {known.version} or newer"
+    return None
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+def adapter_module(backend: str | None) -> str:
+    """The module that imports the engine, and has its `wrap`."""
+    return f"zerotrain.engine.{backend}.adapters"
+
+
+def default_backend(launchers: Sequence[str]) -> Backend:
+    """The engine of the launcher in use, and otherwise the first. `launchers` are the parent programs."""
+    return next((name for name in BACKENDS if set(facts(name).launcher_programs) & set(launchers)), BACKENDS[0])
+
+
+def check(engine: EngineConfig) -> None:
+    """Refuse what cannot run here."""
+    if reason := refusal(engine):
+        raise InputError(reason)
+    backend = str(engine.backend)
+    way_out = f"Run: {facts(engine.backend).install}\nOr choose another with --backend."
+    if not is_installed(backend):
+        raise InputError(f"The {backend} engine is not installed. {way_out}")
+    if wrong := wrong_version(backend):
+        raise InputError(f"The {backend} engine has {wrong}. {way_out}")
+
+
+def refusal(engine: EngineConfig) -> str | None:
+    """Why this combination cannot run and what to use instead, or None."""
+    where, lowest = f"engine.zero={engine.zero} on {engine.backend}", facts(engine.backend).masters_from
+    if engine.half_weights and engine.zero < lowest:
+        return f"engine.half_weights needs fp32 master weights, and {where} keeps none. Use zero={lowest}."
+    if engine.offload != "none" and (reason := _offload_refusal(engine)):
+        return f"{where} {reason}"
+    return options.refusal(engine, facts(engine.backend))
+
+
+def without_refused_options(engine: EngineConfig) -> EngineConfig:
+    """For a stored run that began with options which are not allowed."""
+    return options.without_refused(engine, facts(engine.backend))
+
+
+def _offload_refusal(engine: EngineConfig) -> str | None:
+    stages = facts(engine.backend).offloads_from
+    if engine.zero < (lowest := min(stages.values())):
+        return f"cannot offload. Use zero={lowest} or above."
+    if engine.offload not in stages:
+        other = next(name for name in BACKENDS if engine.offload in facts(name).offloads_from)
+        return f'offloads weights and optimizer together. Use offload="all", or backend="{other}".'
+    if engine.zero < stages[engine.offload]:
+        return f'keeps the weights on the device. Use offload="optimizer", or zero={stages[engine.offload]}.'
+    return None
+
+
+def gathers_weights(engine: EngineConfig) -> bool:
+    """Whether the working weights are sharded between passes."""
+    return engine.zero >= facts(engine.backend).gathers_from
+
+
+def shards_frozen_weights(engine: EngineConfig) -> bool:
+    return gathers_weights(engine) and facts(engine.backend).shards_frozen_weights
+
+
+def footprint(engine: EngineConfig, slots: SlotBytes, sizes: Sizes, on_gpu: bool) -> Footprint:
+    size = Bytes(engine, slots, sizes, on_gpu)
+    held = facts(engine.backend).footprints[engine.zero](size)
+    if on_gpu or gathers_weights(engine):
+        return held
+    # The model is built in fp32 and then copied into the engine's own buffers.
+    return replace(held, in_build=4 * sizes.parameters + size.whole + size.masters)

@@ -1,0 +1,48 @@
+"""What is known of torch's wrappers without importing them."""
+
+from dataclasses import replace
+
+from zerotrain.config.hints import Positive
+from zerotrain.engine.backends.facts import Facts, Option
+from zerotrain.engine.backends.footprints import Bytes, Footprint, ddp, with_gradients, with_units
+
+_VERSION = "2.5.1"
+
+
+def _fsdp(size: Bytes) -> Footprint:
+    # It keeps fp32 shards alone, and makes half weights as it gathers. So its gradients are in fp32.
+    resident = size.slots + (0 if size.masters else size.shard)
+    held = with_units(with_gradients(Footprint(resident), size.masters or size.shard, size), size)
+    if size.zero == 3:
+        return held
+    # At stage 2 each unit stays gathered until its gradients are done.
+    units = size.whole - size.root - size.unit
+    return replace(
+        held, in_forward=held.in_forward + units, in_backward=held.in_backward + units, growing=held.growing - units
+    )
+
+
+FACTS = Facts(
+    install=f"pip install 'torch>={_VERSION}'",
+    version=_VERSION,
+    is_pinned=False,
+    launcher="torchrun",
+    launcher_programs=["torchrun", "torch.distributed.run"],
+    has_kernels=False,
+    # FSDP2 is torch's only wrapper with master weights or offload.
+    masters_from=2,
+    gathers_from=2,
+    shards_frozen_weights=True,
+    offloads_from={"all": 2},
+    options={
+        "bucket_cap_mb": Option(Positive, (0, 1)),
+        "gradient_as_bucket_view": Option(bool, (0, 1)),
+        "reshard_after_forward": Option(bool, (2, 3)),
+    },
+    replaced_options={
+        "mixed_precision": "engine.precision",
+        "mp_policy": "engine.precision",
+        "offload_policy": "engine.offload",
+    },
+    footprints=[ddp, ddp, _fsdp, _fsdp],
+)

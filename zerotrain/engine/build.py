@@ -1,0 +1,113 @@
+"""Builds the user's model and hands it to an engine."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from zerotrain.config.schema import EmaConfig, EngineConfig, OptimizerConfig
+from zerotrain.engine.backends import support
+from zerotrain.engine.engine import Engine
+from zerotrain.engine.gating.nested import check_unsharded
+from zerotrain.engine.gating.sharded_init import FirstWeights
+from zerotrain.engine.model.buffers import Buffers
+from zerotrain.engine.model.checks import check_built, check_frozen
+from zerotrain.engine.model.entries import read_entries
+from zerotrain.engine.model.modes import Modes
+from zerotrain.engine.optim.built import take_state
+from zerotrain.engine.optim.rules import Rules
+from zerotrain.engine.sharding.placement import Placement
+from zerotrain.engine.sharding.reuse import AsBuilt
+from zerotrain.engine.state.average import Average
+from zerotrain.engine.state.live import LiveSource
+from zerotrain.engine.state.loading import take_rest
+from zerotrain.engine.state.state import State
+from zerotrain.engine.transforms.compile import take_compilers
+from zerotrain.engine.transforms.order import transform
+from zerotrain.errors import InputError
+from zerotrain.protocols import Model, refuse_near_misses
+from zerotrain.runtime import devices, ranks
+
+
+def open_engine(
+    build: Callable[[], Any],
+    config: EngineConfig,
+    optimizer: OptimizerConfig | torch.optim.Optimizer,
+    blank: bool = False,
+    ema: EmaConfig | None = None,
+) -> Engine:
+    """Call `build` for the model, and wrap it. The process must have joined its job.
+
+    With `blank`, the caller will load all of the state_dict, so the ranks send each other no first weights.
+    """
+    settings: Any = OptimizerConfig.of_object(optimizer) or optimizer
+    support.check(config)
+    first_weights = FirstWeights()
+    in_pieces = support.gathers_weights(config) and ranks.size() > 1
+    with devices.as_default(config.build_on_device), first_weights if in_pieces else contextlib.nullcontext():
+        model = build()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must give a torch.nn.Module, not {type(model).__name__}.")
+    check_unsharded(model)
+    model, compilers = take_compilers(model)
+    check_built(model)
+    refuse_near_misses(model, Model, "model")
+    as_built = AsBuilt(model)
+    first_weights.unread.read_all_but(model.parameters())
+    _check_scripted(model, config)
+    modes = Modes(model)
+    entries, _ = read_entries(model)
+    _place_buffers(model)
+    done = transform(model, config, compilers)
+    placement = Placement(model, config, done.lockstep, done.units, as_built)
+    check_frozen(placement.too_wide)
+    placement.notes += _notes(model, modes.left_in_eval(), done.synchronised, config.accumulate)
+    every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
+    average = Average(ema) if ema else None
+    state = State(model, entries, placement, Rules(settings, placement, every_name), average)
+    if not state.trainable():
+        raise InputError("The model has no trainable parameter.")
+    earlier = take_state(settings.built, placement.faces) if settings.built else {}
+    state.trained = set(earlier)
+    placement.hold(
+        state.trainable() | state.trained, first_weights, entries.keys() - placement.unsaved if blank else ()
+    )
+    placement.views.follow(placement.gathers)
+    state.rules.assign()
+    if settings.built:
+        slots = {name: kept.slots for name, kept in earlier.items()}
+        take_rest(state, LiveSource(slots, {name: kept.record for name, kept in earlier.items()}))
+    return Engine(model, Buffers(model, done.synchronised, placement), state, modes, ema)
+
+
+def _notes(model: nn.Module, in_eval: list[str], synchronised: set[nn.Module], accumulate: int) -> Iterator[str]:
+    if in_eval:
+        names = ", ".join(in_eval[:3]) + f" and {len(in_eval) - 3} more" * (len(in_eval) > 3)
+        yield f"Left in eval mode, as built: {names}. Call train() on the model to change that."
+    norms = {module for module in model.modules() if isinstance(module, _BatchNorm) and module.training}
+    if norms - synchronised and ranks.size() > 1:
+        yield "With engine.sync_bn=False, BatchNorm sees each rank's samples alone, so their number counts."
+    if norms and accumulate > 1:
+        yield "BatchNorm normalises each micro-batch apart, as in any loop that accumulates gradients."
+
+
+def _check_scripted(model: nn.Module, config: EngineConfig) -> None:
+    for name, module in model.named_modules() if support.gathers_weights(config) else ():
+        if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+            stage = support.facts(config.backend).gathers_from - 1
+            raise InputError(
+                f"{name or 'The model'} is scripted, and so cannot compute with gathered weights. "
+                f"Use engine.zero={stage}, or engine.compile in place of torch.jit."
+            )
+
+
+def _place_buffers(model: nn.Module) -> None:
+    """On the device, and equal on all ranks."""
+    for buffer in model.buffers():
+        # An expanded tensor cannot be written to.
+        expanded = buffer.layout is torch.strided and 0 in buffer.stride()
+        buffer.data = (buffer.data.contiguous() if expanded else buffer.data).to(devices.current())
+        ranks.broadcast(buffer)

@@ -1,0 +1,168 @@
+"""The modules that engines are given in place of the user's model.
+
+A gate holds a group of the model's parameters. It takes a scalar token, runs a body, and returns a scalar. The
+model's own inputs and outputs pass it by, so an engine cannot cast them, nor lose track of a tensor inside a
+dataclass. Autograd runs nodes from the newest to the oldest, so the hooks that an engine puts on the two tokens
+bracket the body in the backward pass as well.
+"""
+
+import functools
+from collections.abc import Callable, Container
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.engine.gating import refusals
+from zerotrain.engine.gating.lockstep import Lockstep
+
+_FIRST_PRIORITY = 2**62
+
+
+def in_backward() -> bool:
+    """Whether this forward call is a replay, made by the backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _ignore(_gate: "Gate") -> None:
+    return None
+
+
+class Gate(nn.Module):
+    def __init__(self, name: str, parameters: dict[str, nn.Parameter]) -> None:
+        super().__init__()
+        self.name, self.names = name, list(parameters)
+        self.shapes = {key: parameter.shape for key, parameter in parameters.items()}
+        self.numel = sum(shape.numel() for shape in self.shapes.values())
+        for key, parameter in parameters.items():
+            self.register_parameter("/" + key.replace(".", "/"), parameter)
+        self.units = nn.ModuleList()
+        # Names that the model must see as frozen, though the engine may expect their gradients.
+        self.frozen: Container[str] = ()
+        # What the model has written into its weights, by name. The engine's shards get it only with the step.
+        self.written: dict[str, torch.Tensor] = {}
+        self.lockstep: Lockstep | None = None
+        self.body: Callable[[torch.Tensor], torch.Tensor] | None = None
+        # The tensors that the model may compute with, while the engine has them whole.
+        self.visible: dict[str, torch.Tensor] | None = None
+        # The gate that is certain to open next, if there is one. The engine may begin to gather it.
+        self.upcoming: list[Gate] = []
+        # For an engine that has no module hooks of its own.
+        self.on_open: Callable[[Gate], None] = _ignore
+        self.on_close: Callable[[Gate], None] = _ignore
+
+    def forward(self, token: torch.Tensor) -> torch.Tensor:
+        assert self.body is not None
+        body, self.body = self.body, None
+        return body(token)
+
+    def enter(self, token: torch.Tensor) -> torch.Tensor:
+        """The first half of a call: the engine's hooks gather the parameters. They stay until `leave`."""
+        for key, hook in self._forward_pre_hooks.items():
+            if key in self._forward_pre_hooks_with_kwargs:
+                (token,), _ = hook(self, (token,), {}) or ((token,), {})
+            else:
+                (token,) = hook(self, (token,)) or (token,)
+        return token
+
+    def leave(self, token: torch.Tensor) -> torch.Tensor:
+        for hook in self._forward_hooks.values():
+            changed = hook(self, (token,), token)
+            token = token if changed is None else changed
+        return token
+
+    def own(self) -> dict[str, Any]:
+        """This gate's parameters under the model's names, in whatever form the engine now keeps them."""
+        return dict(zip(self.shapes, self._parameters.values(), strict=True))
+
+    def all_gates(self) -> list["Gate"]:
+        return [self, *self.units]
+
+    def all_parameters(self) -> dict[str, Any]:
+        return {name: parameter for gate in self.all_gates() for name, parameter in gate.own().items()}
+
+
+class Open(torch.autograd.Function):
+    """Lends a gate's parameters to the model. Its backward hands the engine a gradient for each, zero if unused."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, token: torch.Tensor, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.gate, ctx.shapes = gate, [parameter.shape for parameter in parameters]
+        aliases = [_alias(p, shape) for p, shape in zip(parameters, gate.shapes.values(), strict=True)]
+        ctx.set_materialize_grads(False)
+        ctx.parameters = parameters
+        return token.clone(), *aliases
+
+    @staticmethod
+    def backward(ctx: Any, token: torch.Tensor, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        if ctx.gate.lockstep and ctx.gate.lockstep.running:
+            refusals.inner_backward(ctx.gate.name or ctx.gate.names[0])
+        ctx.gate.visible = None
+        ctx.gate.on_close(ctx.gate)
+        filled = [
+            _filled(gradient, p, shape) if p.requires_grad else None
+            for gradient, p, shape in zip(gradients, ctx.parameters, ctx.shapes, strict=True)
+        ]
+        return None, token, *filled
+
+
+class Lend(torch.autograd.Function):
+    """Passes on the weights from `Open`. The model's torch.autograd.grad ends here, and so runs no later gate."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.gate, aliases = gate, [weight.detach() for weight in weights]
+        ctx.mark_non_differentiable(*(a for a, name in zip(aliases, gate.shapes, strict=True) if name in gate.frozen))
+        ctx.set_materialize_grads(False)
+        return tuple(aliases)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
+        return None, *gradients
+
+
+class Close(torch.autograd.Function):
+    """Returns `value`, and makes the backward pass reach `tokens` too. Its backward reopens `gate`, if there is one."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Gate | None, value: torch.Tensor, *tokens: torch.Tensor) -> torch.Tensor:
+        ctx.gate, ctx.tokens, ctx.upcoming = gate, len(tokens), gate and gate.upcoming
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        if gate := ctx.gate:
+            gate.upcoming = ctx.upcoming
+            gate.on_open(gate)
+            gate.visible = _ReplayWeights(gate)
+            for name in gate.written.keys() & gate.shapes.keys():
+                gate.visible[name].data.copy_(gate.written[name])
+        return None, gradient, *[torch.zeros_like(gradient)] * ctx.tokens
+
+
+class _ReplayWeights(dict[str, torch.Tensor]):
+    """A gate's weights for recomputed modules. A replay only rebuilds saved tensors, so they get no gradient."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.parameters, self.shapes, self.frozen = gate.own(), gate.shapes, gate.frozen
+
+    def __missing__(self, name: str) -> torch.Tensor:
+        weight = _alias(self.parameters[name], self.shapes[name])
+        if name not in self.frozen:
+            weight.requires_grad_().register_hook(functools.partial(refusals.inner_backward, name))
+        return weight
+
+
+def _filled(gradient: torch.Tensor | None, parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    # Gemini crashes on a gradient whose strides are not its parameter's, as a channels-last one's are.
+    return parameter.new_zeros(shape) if gradient is None else gradient.to_dense().reshape(shape).contiguous()
+
+
+def _alias(parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    # FSDP2 takes no scalar parameter, so it holds one as a vector.
+    return parameter.detach() if parameter.shape == shape else parameter.detach().view(shape)
+
+
+def fix_priority(accumulator: Any, index: int) -> None:
+    """Order gradients that become ready together. Autograd breaks such ties by what else it has queued."""
+    accumulator._set_sequence_nr(_FIRST_PRIORITY + index)

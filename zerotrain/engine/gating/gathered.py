@@ -1,0 +1,259 @@
+"""Runs the user's model on an engine that gathers parameters as they are needed: each unit has a gate of its own."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.engine.gating import refusals
+from zerotrain.engine.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward
+from zerotrain.engine.gating.gathered_weights import Lending, as_lent
+from zerotrain.engine.gating.graph import Graph
+from zerotrain.engine.gating.nested import Resident
+from zerotrain.engine.gating.passes import WholePasses, Work
+from zerotrain.engine.gating.proxy import Parameters, twin_of
+from zerotrain.engine.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
+from zerotrain.engine.gating.units import Unit, group_parameters, unit_name
+from zerotrain.runtime import devices
+
+
+class GatheredPasses(WholePasses):
+    """The model keeps its own parameter objects as faces, for their flags. The engine gets twins of them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        faces: dict[str, nn.Parameter],
+        resident: Resident,
+        units: Sequence[Unit],
+        written: dict[str, torch.Tensor],
+        borrow: Callable[[str], torch.Tensor],
+        fetch: Callable[[str], torch.Tensor],
+    ) -> None:
+        """`written` gets what the model writes into its weights.
+
+        `borrow` gathers a weight between passes, and `fetch` does so in the backward pass.
+        """
+        super().__init__(model, faces, resident)
+        self._written, self._borrow, self._lending = written, borrow, Lending(faces, written)
+        self._fetch = fetch
+        # The modules that open a gate, with their unit's name.
+        self._doors: dict[nn.Module, str] = {}
+        # A function that the user has compiled may call a unit, or read a weight.
+        unit_forward, look_up = map(torch.compiler.disable, (self._unit_forward, self._look_up))
+        self._groups = group_parameters(model, units)
+        for unit in units:
+            for module in map(model.get_submodule, unit if unit_name(unit) in self._groups else ()):
+                module.forward = functools.partial(unit_forward, unit_name(unit), module.forward)
+                self._doors[module] = unit_name(unit)
+        self.hold([], set())
+        for module in (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)):
+            module.__dict__["_parameters"] = Parameters(module._parameters, look_up)
+            if isinstance(module, nn.RNNBase):
+                # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
+                module.__dict__["flatten_parameters"] = lambda: None
+
+    def hold(self, names: list[str], trainable: set[str]) -> None:
+        twins = {name: twin_of(self.faces[name], name in trainable, self._behind) for name in names}
+        groups = {unit: {n: twins[n] for n in members if n in twins} for unit, members in self._groups.items()}
+        self.root = Gate("", groups.pop(""))
+        self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
+        self.root.units.extend(self._gates)
+        for gate in self.root.all_gates():
+            gate.written, gate.lockstep = self._written, self.lockstep
+        self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
+        self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
+        actions: list[Any] = [self._open_unit, self._close_unit] if self._gates else []
+        self.lockstep.use_units(*actions)
+        self._start_afresh()
+
+    def backward(self) -> Any:
+        return contextlib.nullcontext()
+
+    def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
+        results = []
+
+        def body(token: torch.Tensor) -> torch.Tensor:
+            results.append(self._in_root(token, work))
+            return self.lockstep.token
+
+        with self._running(training=False):
+            self.root.body = body
+            enter(torch.zeros((), device=devices.current()))
+        return results[0]
+
+    def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
+        frozen = {name for name, face in self.faces.items() if not face.requires_grad}
+        for gate in self.root.all_gates():
+            gate.frozen = frozen
+        loss = self._in_root(token, loss_of)
+        self.used = self.used_by(loss)
+        return Close.apply(self.root, loss, self.lockstep.token)
+
+    def used_by(self, loss: torch.Tensor) -> set[str]:
+        used = set()
+        for _, end, output in Graph(loss).used:
+            if hasattr(end, "gate"):
+                used.add(end.gate.names[output])
+            elif name := self._names.get(id(end.variable)):
+                refusals.hidden_reference(name)
+        return used
+
+    def _start_afresh(self) -> None:
+        self._closed: list[Gate] = []
+        self._openings: dict[int, Opening] = {}
+        # The units whose modules are running, and those that the model's current checkpoint will replay.
+        self._entered: list[int] = []
+        self._replayed: list[int] = []
+        self._region: object = None
+        # The frozen weight that the model was last given.
+        self._watched: dict[str, torch.Tensor] = {}
+
+    def _in_root(self, token: torch.Tensor, work: Work) -> Any:
+        self._lend(self.root, token)
+        self._lending.training = self.lockstep.training
+        try:
+            with self._opening_for_backward_hooks():
+                result = work()
+            self._notice_thaw()
+            self.lockstep.finish()
+            # A unit that no rank used still owes the engine its zero gradients.
+            for unit, gate in enumerate(self._gates if self.lockstep.training else ()):
+                if unit not in self._openings and any(p.requires_grad for p in gate.own().values()):
+                    self._open_unit(unit, None)
+                    self._close_unit(unit)
+            self.root.upcoming = self._closed[-1:]
+        finally:
+            self._lending.take_back(self.root.names)
+            self._lending.end()
+            self._start_afresh()
+        self._take_back(self.root)
+        return result
+
+    @contextlib.contextmanager
+    def _opening_for_backward_hooks(self) -> Iterator[None]:
+        """A module's backward hook runs at a node that is made before its `forward`, so the gate must open earlier."""
+        with contextlib.ExitStack() as hooks:
+            for module, name in self._doors.items():
+                if module._backward_hooks and name in self._numbers:
+                    visit = torch.compiler.disable(functools.partial(self._visit, self._numbers[name]))
+                    hooks.enter_context(module.register_forward_pre_hook(visit))
+            yield
+
+    def _visit(self, unit: int, *_call: Any) -> None:
+        """The unit then stays open until another is wanted."""
+        self._inside(unit, lambda: None)
+
+    def _lend(self, gate: Gate, token: torch.Tensor) -> Opening:
+        """Show the model the parameters of `gate`, which the engine has just gathered."""
+        gate.on_open(gate)
+        self.lockstep.token, *weights = Open.apply(gate, token, *gate.own().values())
+        opening: Any = self.lockstep.token.grad_fn
+        for i, (accumulator, _) in enumerate(opening.next_functions[1:] if opening else ()):
+            if accumulator is not None:
+                fix_priority(accumulator, i)
+        gate.visible = dict(zip(gate.shapes, Lend.apply(gate, *weights), strict=True))
+        lender = next((weight.grad_fn for weight in gate.visible.values() if weight.grad_fn), None)
+        return Opening(lender, list(gate.own().values()), functools.partial(self._inner_copy, gate.names))
+
+    def _take_back(self, gate: Gate) -> None:
+        self._lending.take_back(gate.names)
+        gate.visible = None
+        gate.on_close(gate)
+
+    def _open_unit(self, unit: int, upcoming: int | None) -> None:
+        gate = self._gates[unit]
+        gate.upcoming = [] if upcoming is None else [self._gates[upcoming]]
+        # Gates are in the graph even under the model's no_grad, since a rank that stands in cannot know of it.
+        with torch.set_grad_enabled(self.lockstep.training):
+            self._openings[unit] = self._lend(gate, gate.enter(self.lockstep.token))
+
+    def _close_unit(self, unit: int) -> None:
+        gate = self._gates[unit]
+        self._take_back(gate)
+        gate.upcoming = self._closed[-1:]
+        with torch.set_grad_enabled(self.lockstep.training):
+            self.lockstep.token = gate.leave(Close.apply(gate, self.lockstep.token))
+        self._closed.append(gate)
+
+    def _inside(self, unit: int, work: Work) -> Any:
+        gate = self._gates[unit]
+        if self._replaying() and gate.visible is None:
+            if builds_a_graph_of_its_own():
+                refusals.inner_backward(gate.name)
+            refusals.replay_outside(gate.name)
+        if self._replaying():
+            return work()
+        if not self.lockstep.running:
+            refusals.between_passes(gate.name)
+        if (region := checkpoint_region()) is not self._region:
+            self._region, self._replayed = region, []
+        if region and unit not in self._replayed:
+            self._replayed.append(unit)
+        try:
+            self._need([*self._entered, unit])
+            with (opening := self._openings[unit]).saving_by_reference():
+                return opening.apart(work())
+        except RuntimeError as error:
+            refusals.if_from_torch_func(error, gate.name)
+            raise
+        finally:
+            self._need(self._entered[:-1])
+
+    def _need(self, entered: list[int]) -> None:
+        self._entered, self.lockstep.needed = entered, [*self._replayed, *entered]
+        self.lockstep.meet()
+
+    def _unit_forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if name not in self._numbers or self.resident.lent() is not None:
+            return forward(*args, **kwargs)
+        return self._inside(self._numbers[name], lambda: forward(*args, **kwargs))
+
+    def _notice_thaw(self) -> None:
+        """A flag that the model sets on a gathered weight would be lost with it. On the face, it is refused."""
+        for name, weight in self._watched.items():
+            if weight.requires_grad:
+                self.faces[name].requires_grad_()
+
+    def _replaying(self) -> bool:
+        """Whether this is the engine's backward pass, and not a `torch.autograd.grad` inside the model's forward."""
+        return in_backward() and not self.lockstep.running
+
+    def _inner_copy(self, names: list[str], place: int) -> torch.Tensor | None:
+        return self._weight(names[place]) if self.lockstep.running else None
+
+    def _behind(self, face: torch.Tensor) -> torch.Tensor | None:
+        weight = self._look_up(face)
+        return self._borrow(self._names[id(face)]) if weight is None and not in_backward() else weight
+
+    def _look_up(self, face: torch.Tensor) -> torch.Tensor | None:
+        self._notice_thaw()
+        if (name := self._names.get(id(face))) is None:
+            return None
+        weight = self._weight(name)
+        if weight is not None and self.lockstep.running and not face.requires_grad:
+            self._watched = {name: weight}
+        return weight
+
+    def _weight(self, name: str) -> torch.Tensor | None:
+        """What the model gets for a parameter. One that is read outside its unit is gathered and copied."""
+        if (lent := self.resident.lent()) is not None:
+            return lent.get(name)
+        unit = self._homes.get(name)
+        gate: Any = self.root if unit is None else self._gates[unit]
+        if self._replaying():
+            if builds_a_graph_of_its_own() and name not in gate.frozen:
+                refusals.inner_backward(name)
+            if gate.visible is None and not torch.is_grad_enabled() and not checkpoint_region():
+                # This is no replay, but a hook or an autograd function that reads another unit's weight.
+                return self._fetch(name)
+            weights = gate.visible if unit is None else self._inside(unit, lambda: gate.visible)
+            return None if weights is None else as_lent(weights[name], self.faces[name])
+        if not self.lockstep.running:
+            return None
+        if unit is None or (unit in self._entered and not in_backward()):
+            return self._lending.give(name, gate.visible[name], copy=False)
+        return self._inside(unit, lambda: self._lending.give(name, gate.visible[name], copy=True))

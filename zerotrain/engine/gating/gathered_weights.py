@@ -1,0 +1,107 @@
+"""The gathered weights that the model has been given in this pass, and what it has written into them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import GradientEdge
+
+from zerotrain.engine.gating.write_tracking import Watched, is_shown_to_numpy, plain_data, stamp
+
+
+class Lent(Watched, torch.Tensor):
+    """Gathered weights. They count as an nn.Parameter, and `_face` is the model's own object for them."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _is_param = True
+    _face: torch.Tensor
+
+    @property
+    def grad(self) -> None:  # type: ignore[override]
+        """A pass begins with none. torch's own would warn that this is no leaf, as when `Module.to` asks."""
+        return None
+
+
+class _Copied(Lent):
+    """Weights that were read from outside their unit, which has computed with other tensors."""
+
+    # Where the gradients of all those tensors arrive.
+    _edges: dict[GradientEdge, None]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        with torch._C.DisableTorchFunctionSubclass():
+            return (_gradients_of_all_uses if func is torch.autograd.grad else func)(*args, **(kwargs or {}))
+
+
+def _gradients_of_all_uses(outputs: Any, inputs: Any, **settings: Any) -> tuple[Any, ...]:
+    uses = [list(getattr(x, "_edges", ())) or [x] for x in inputs]
+    lenient: Any = settings | {"allow_unused": True, "materialize_grads": False}
+    found = iter(torch.autograd.grad(outputs, [use for own in uses for use in own], **lenient))
+    gradients = []
+    for x, own in zip(inputs, uses, strict=True):
+        parts = [part for _ in own if (part := next(found)) is not None]
+        if not parts and not settings.get("allow_unused"):
+            raise RuntimeError("torch.autograd.grad was given a tensor that is not in the graph. Set allow_unused.")
+        absent = torch.zeros_like(x) if settings.get("materialize_grads") else None
+        gradients.append(sum(parts[1:], parts[0]) if parts else absent)
+    return tuple(gradients)
+
+
+class _Loan(NamedTuple):
+    weight: torch.Tensor
+    stamp: int
+    is_copy: bool
+
+
+class Lending:
+    """A weight that is read from outside its unit, or has been written, is a copy until the pass ends."""
+
+    def __init__(self, faces: dict[str, Any], written: dict[str, torch.Tensor]) -> None:
+        self._faces, self._written = faces, written
+        self.training = False
+        self._loans: dict[str, _Loan] = {}
+        self._uses: dict[str, dict[GradientEdge, None]] = {}
+
+    def give(self, name: str, gathered: torch.Tensor, copy: bool) -> torch.Tensor:
+        if (loan := self._loans.get(name)) and (loan.is_copy or not copy):
+            return loan.weight
+        self.take_back([name])
+        face, weight = self._faces[name], gathered
+        uses = self._uses.setdefault(name, {})
+        if gathered.grad_fn:
+            uses[GradientEdge(gathered.grad_fn, gathered.output_nr)] = None
+        elif face.requires_grad:
+            # Outside training, a model may still ask for gradients.
+            gathered.requires_grad_()
+        if copy := copy or name in self._written:
+            with torch.enable_grad():
+                weight = gathered.clone()
+            if name in self._written:
+                weight.data = self._written[name].to(weight.dtype)
+            vars(weight)["_edges"] = uses
+        self._loans[name] = _Loan(as_lent(weight, face, _Copied if copy else Lent), stamp(weight), copy)
+        return weight
+
+    def take_back(self, names: Iterable[str]) -> None:
+        """Before the engine releases these weights."""
+        for name in names:
+            if (loan := self._loans.get(name)) and not loan.is_copy:
+                del self._loans[name]
+                if self._is_written(loan):
+                    self._written[name] = plain_data(loan.weight).clone(memory_format=torch.contiguous_format)
+
+    def end(self) -> None:
+        for name, loan in self._loans.items():
+            if loan.is_copy and self._is_written(loan):
+                self._written[name] = plain_data(loan.weight).contiguous()
+        self._loans, self._uses = {}, {}
+
+    def _is_written(self, loan: _Loan) -> bool:
+        """What an evaluation writes is dropped anyway."""
+        return stamp(loan.weight) != loan.stamp or (self.training and is_shown_to_numpy(loan.weight))
+
+
+def as_lent(weight: torch.Tensor, face: torch.Tensor, cls: type = Lent) -> torch.Tensor:
+    weight.__class__, vars(weight)["_face"] = cls, face
+    return weight

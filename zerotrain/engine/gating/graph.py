@@ -1,0 +1,40 @@
+"""Reads from autograd's graph which parameters a loss depends on, as torch would give those a gradient."""
+
+from typing import Any
+
+import torch
+
+from zerotrain.engine.gating.sync_nodes import SYNC_NODES
+
+# A node, the leaf or the gate that it takes an input from, and which of that one's outputs it is.
+Edge = tuple[Any, Any, int]
+_ENDS = ("AccumulateGrad", "LendBackward")
+
+
+class Graph:
+    """`used` are the edges under the loss. `reached` are those that only the chain of `tokens` leads to."""
+
+    def __init__(self, loss: torch.Tensor, *tokens: torch.Tensor) -> None:
+        self.collectives: list[int] = []
+        self._seen: set[Any] = {None}
+        chain = [token.grad_fn for token in tokens]
+        self.used = self._walk([loss.grad_fn], chain)
+        self.reached = self._walk(chain, chain) if tokens else []
+
+    def _walk(self, pending: list[Any], chain: list[Any]) -> list[Edge]:
+        edges, seen = [], self._seen
+        while pending:
+            if (node := pending.pop()) in seen:
+                continue
+            seen.add(node)
+            kind, inputs = type(node).__name__, node.next_functions
+            if kind in SYNC_NODES:
+                self.collectives.append(node._sequence_nr())
+                chain.append(inputs[0][0])
+                inputs = inputs[1:]
+            for child, output in inputs:
+                if type(child).__name__ in _ENDS:
+                    edges.append((node, child, output))
+                else:
+                    pending.append(child)
+        return edges

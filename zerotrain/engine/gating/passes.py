@@ -1,0 +1,112 @@
+"""Runs the user's model inside the one gate of an engine that keeps whole parameters."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.engine.gating import refusals
+from zerotrain.engine.gating.flags import flagged, stood_in_for
+from zerotrain.engine.gating.gates import Close, Gate
+from zerotrain.engine.gating.gradient_order import settle_order
+from zerotrain.engine.gating.graph import Graph
+from zerotrain.engine.gating.nested import Resident
+from zerotrain.runtime import devices, ranks
+
+Work = Callable[[], Any]
+
+
+class WholePasses:
+    """The model computes with the very tensors that the engine holds."""
+
+    def __init__(self, model: nn.Module, faces: dict[str, nn.Parameter], resident: Resident) -> None:
+        self.model, self.faces, self.resident, self.lockstep = model, faces, resident, resident.lockstep
+        self.root = Gate("", {})
+        # The parameters that the last training pass's loss depends on.
+        self.used: set[str] = set()
+        self._names = {id(face): name for name, face in faces.items()}
+        self._handles: list[Any] = []
+        # Autograd's number for the engine's backward pass.
+        self._task: int | None = None
+
+    def hold(self, names: list[str], trainable: set[str]) -> None:
+        """Make new gates, for an engine that will take these parameters."""
+        self.close()
+        self.root = Gate("", {name: self.faces[name] for name in names})
+        # These come before the engine's own hooks.
+        with flagged(self.root.own().values(), True):
+            self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in self.root.own().values()]
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """The engine waits for a gradient of each parameter. A module that is replayed must still see its flags."""
+        frozen = [parameter for parameter in self.root.own().values() if not parameter.requires_grad]
+        with stood_in_for(self.model, frozen), flagged(frozen, True):
+            yield
+
+    def train(self, enter: Callable[[torch.Tensor], torch.Tensor], loss_of: Work) -> torch.Tensor:
+        """The loss, ready for the engine's backward. `enter` is the engine's way of calling the root gate."""
+        with self._running(training=True):
+            self.root.body = functools.partial(self._training_body, loss_of)
+            return enter(torch.zeros((), device=devices.current(), requires_grad=True))
+
+    def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
+        with self._running(training=False):
+            return work()
+
+    def used_by(self, loss: torch.Tensor) -> set[str]:
+        return self._leaves_of(Graph(loss))
+
+    def on_any_rank(self, flags: list[bool]) -> list[bool]:
+        self.lockstep.finish()
+        return list(map(bool, ranks.all_max(*flags)))
+
+    def start_over(self) -> None:
+        self.lockstep.begin(training=True)
+
+    def _leaves_of(self, graph: Graph) -> set[str]:
+        return {self._names[key] for _, leaf, _ in graph.used if (key := id(leaf.variable)) in self._names}
+
+    def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
+        self.lockstep.token = token = token.clone()
+        parameters = list(self.root.own().values())
+        loss = loss_of()
+        self.lockstep.finish()
+        graph = Graph(loss, self.lockstep.token)
+        self.used = self._leaves_of(graph)
+        with flagged(parameters, True):
+            last = settle_order(parameters, graph, token)
+        loss = Close.apply(None, loss, self.lockstep.token, last)
+        loss.register_hook(self._note_task)
+        return loss
+
+    def _note_task(self, _gradient: torch.Tensor) -> None:
+        self._task = torch._C._current_graph_task_id()
+
+    def _arrived(self, parameter: Any) -> None:
+        if torch._C._current_graph_task_id() != self._task:
+            refusals.inner_backward(self._names[id(parameter)])
+        if parameter.grad is None:
+            # An autograd function has returned None. The engines count on every rank's gradients in one order.
+            self.used.discard(self._names[id(parameter)])
+            parameter.grad = torch.zeros_like(parameter)
+        elif parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+
+    @contextlib.contextmanager
+    def _running(self, training: bool) -> Iterator[None]:
+        self.lockstep.begin(training)
+        self.root.upcoming = []
+        try:
+            # The model's own torch.autograd.grad may open gates, whose nodes must be numbered by this thread.
+            with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):
+                yield
+        finally:
+            self.lockstep.running, self.lockstep.token = False, self.lockstep.token.detach()

@@ -1,0 +1,131 @@
+"""What the model has in place of a parameter whose weights are sharded."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from zerotrain.engine.gating.write_tracking import mix_in
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices
+
+WeightOf = Callable[[torch.Tensor], torch.Tensor | None]
+
+_VIEWS = {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
+_WITHOUT_VALUES = {
+    *("__get__", "__set__", "__delete__", "__len__", "__repr__", "__dir__", "size", "dim", "ndimension", "numel"),
+    *("nelement", "element_size", "is_floating_point", "is_complex", "get_device", "requires_grad_", "retain_grad"),
+    *("register_hook", "register_post_accumulate_grad_hook", "new_zeros", "new_ones", "new_full", "new_tensor"),
+    # Tools that measure memory ask every tensor for this.
+    "untyped_storage",
+}
+_REQUIRES_GRAD: Any = torch.Tensor.requires_grad
+# By a face's id, the engine's method that gives its weights.
+_sources: dict[int, Callable[[], WeightOf | None]] = {}
+
+
+class Face:
+    """Any operation on a face is done on its weights, so the model may keep references to its parameters."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = args, kwargs or {}
+        if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
+            try:
+                args, kwargs = tree_map_only(Face, _weights, given)
+            except _NoWeights:
+                pass
+            else:
+                return func(*args, **kwargs)
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*given[0], **given[1])
+
+    @property
+    def data(self: Any) -> torch.Tensor:
+        try:
+            return _weights(self).data
+        except _NoWeights:
+            return self.detach()
+
+    @data.setter
+    def data(self: Any, values: torch.Tensor) -> None:
+        if values is not self:
+            _weights(self).data = values
+
+    @property
+    def requires_grad(self: Any) -> bool:
+        """Each step reads this several times, and the way through `__torch_function__` is slow."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return _REQUIRES_GRAD.__get__(self)
+
+    @requires_grad.setter
+    def requires_grad(self: Any, flag: bool) -> None:
+        self.requires_grad_(flag)
+
+
+class _NoWeights(RuntimeError):
+    """The engine itself is using the face, and needs none of its values."""
+
+
+@torch._disable_dynamo
+def _weights(face: Any) -> torch.Tensor:
+    source = _sources[id(face)]()
+    if source is None:
+        _refuse_closed("This parameter")
+    if (weights := source(face)) is None:
+        raise _NoWeights("This parameter is sharded, and its engine cannot gather it now.")
+    return weights
+
+
+def _refuse_closed(name: str, *_face: Any) -> NoReturn:
+    raise InputError(
+        f"{name} was sharded, and its engine has closed without putting the weights together: they were too many for "
+        "one rank, or another rank had failed. Load them from the run folder into a new model, or call "
+        "engine.state_dict() on all ranks before engine.close()."
+    )
+
+
+def leave_without_weights(face: torch.Tensor, name: str) -> None:
+    _sources[id(face)] = lambda: functools.partial(_refuse_closed, name)
+
+
+def twin_of(face: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
+    """A new parameter that takes the weights. The face is left with NaN of the right shape, in no memory."""
+    twin = nn.Parameter(face.data, trains)
+    face.data = torch.full((), torch.nan, device=devices.current()).expand(face.shape)
+    _sources[id(face)] = weakref.WeakMethod(weights_of)
+    mix_in(face, Face)
+    return twin
+
+
+class Parameters(dict[str, Any]):
+    """A module's `_parameters`. It gives the gathered weights during a pass, and the faces between passes."""
+
+    def __init__(self, original: dict[str, Any], look_up: WeightOf) -> None:
+        super().__init__(original)
+        self._look_up = look_up
+
+    def __getitem__(self, key: str) -> Any:
+        found = super().__getitem__(key)
+        weight = self._look_up(found) if isinstance(found, Face) else None  # type: ignore[arg-type]
+        return found if weight is None else weight
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        """`functional_call` puts back what it read, and those weights will be gone when their unit closes."""
+        super().__setitem__(key, getattr(value, "_face", value))
+
+    def __reduce_ex__(self, _protocol: Any) -> Any:
+        """A copy or a pickle is a plain table."""
+        return dict, (), None, None, iter(super().items())
+
+    def items(self) -> Any:
+        return ((key, self[key]) for key in self)
+
+    def values(self) -> Any:
+        return (self[key] for key in self)

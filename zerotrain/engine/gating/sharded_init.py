@@ -1,0 +1,134 @@
+"""Builds a model that one rank could not hold, with the weights that its constructor gives in a plain process.
+
+Every rank runs the real constructor, with the real random numbers. A parameter that has not been touched for a
+while is cut down to this rank's share, and is put together again if the constructor comes back to it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_leaves
+
+from zerotrain.engine.gating.mapped_weights import Unread
+from zerotrain.runtime import ranks
+
+WHOLE_BYTES = 48 * 2**20
+_SMALLEST_BYTES = 2**18
+_METADATA = {
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_")),
+    *(
+        getattr(torch.Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta")
+    ),
+    torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+}
+# These give another tensor of the same memory. What is then done with that one decides whether it must be whole.
+_ALIASING = {torch.Tensor.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
+# Methods of a tensor and functions of nn.init that do not read what their first argument held.
+_OVERWRITING = {
+    *(getattr(torch.Tensor, name) for name in ("normal_", "uniform_", "zero_", "fill_", "copy_")),
+    *(getattr(nn.init, name) for name in ("normal_", "uniform_", "constant_", "kaiming_uniform_")),
+}
+
+
+class FirstWeights(TorchFunctionMode):
+    """A context for the constructor. Afterwards `restore` makes one parameter whole, for the engine to shard."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._whole: dict[int, torch.UntypedStorage] = {}
+        self._parked: dict[int, tuple[torch.UntypedStorage, int, torch.Tensor]] = {}
+        self.unread = Unread()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _METADATA or (func in _ALIASING and self._is_parked(args[0])):
+            return func(*args, **(kwargs or {}))
+        if self.unread.is_on and func is torch.Tensor.to and _in_memory(args[0]):
+            hollow = self.unread.stand_in(args[0], lambda tensor: func(tensor, *args[1:], **(kwargs or {})))
+            if hollow is not None:
+                return hollow
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _in_memory(leaf)]
+        # The first is left to the last, in case another argument is the same memory.
+        for i, tensor in reversed(list(enumerate(tensors))):
+            self._touch(tensor, blank=i == 0 and func in _OVERWRITING)
+        result = func(*args, **(kwargs or {}))
+        if tensors:
+            self._make_room()
+        return result
+
+    def __exit__(self, *details: Any) -> None:
+        super().__exit__(*details)
+        self._whole.clear()
+
+    def restore(self, parameter: nn.Parameter, blank: bool = False) -> None:
+        """Make `parameter` whole, contiguous and in fp32, and unless it may be `blank`, the same on all ranks."""
+        was_parked = self._is_parked(parameter)
+        if was_parked:
+            self._unpark(parameter, blank)
+        if not was_parked and not blank:
+            ranks.broadcast(parameter)
+        if parameter.is_floating_point() and parameter.dtype != torch.float64:
+            parameter.data = parameter.data.float().contiguous()
+
+    def _is_parked(self, tensor: torch.Tensor) -> bool:
+        return _in_memory(tensor) and (tensor.untyped_storage()._cdata in self._parked or tensor in self.unread)
+
+    def _make_room(self) -> None:
+        while len(self._whole) > 1 and sum(storage.nbytes() for storage in self._whole.values()) > WHOLE_BYTES:
+            self._park(self._whole.pop(next(iter(self._whole))))
+
+    def _register(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        """A loader never touches the parameters that it has put together from several tensors."""
+        with torch._C.DisableTorchFunction():
+            if _in_memory(parameter) and not self._is_parked(parameter):
+                self._touch(parameter, blank=False)
+                self._make_room()
+
+    def _touch(self, tensor: torch.Tensor, blank: bool) -> None:
+        storage = tensor.untyped_storage()
+        known = self._unpark(tensor, blank) or self._whole.pop(storage._cdata, None) is not None
+        if known or (isinstance(tensor, nn.Parameter) and storage.nbytes() >= _SMALLEST_BYTES):
+            self._whole[storage._cdata] = storage
+
+    def _park(self, storage: torch.UntypedStorage) -> None:
+        if storage.resizable():
+            start, stop = ranks.even_share(storage.nbytes())
+            self._parked[storage._cdata] = (storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone())
+            storage.resize_(0)
+
+    def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
+        """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
+        self.unread.read(storage := tensor.untyped_storage())
+        if storage._cdata not in self._parked:
+            return False
+        _, length, share = self._parked.pop(storage._cdata)
+        storage.resize_(length)
+        if blank and tensor.is_contiguous() and tensor.nbytes == length:
+            _as_bytes(storage).zero_()
+        else:
+            ranks.join_shares(share, _as_bytes(storage))
+        return True
+
+
+@contextlib.contextmanager
+def from_mapped_files() -> Iterator[None]:
+    """In here, a constructor may load weights from files that stay as they are."""
+    modes = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, FirstWeights)]
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            stack.enter_context(mode.unread.on())
+            stack.enter_context(register_module_parameter_registration_hook(mode._register))
+        yield
+
+
+def _in_memory(value: Any) -> bool:
+    return type(value) in (torch.Tensor, nn.Parameter) and not value.is_meta and value.layout is torch.strided
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -1,0 +1,1 @@
+"""What is read off the user's model, whichever engine runs it."""

@@ -1,0 +1,56 @@
+"""An optimizer that the user built. Its groups are followed, and its class is built anew for what each rank updates."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from zerotrain.engine.optim.groups import Group
+from zerotrain.engine.optim.rule import Kept, kept_whole
+from zerotrain.errors import InputError
+
+
+def adopted_group(built: Any, settings: dict[str, Any], names: list[str]) -> Group:
+    known, plain = {**vars(built), **built.defaults}, (bool, int, float, str, type(None))
+    arguments = {key: known[key] for key in list(inspect.signature(type(built)).parameters)[1:] if key in known}
+    attributes = {key: value for key, value in vars(built).items() if isinstance(value, plain) and key[0] != "_"}
+    return Group("optimizer", type(built), arguments, names, settings, attributes)
+
+
+def adopt_groups(built: Any, parameters: Mapping[str, torch.Tensor]) -> list[Group]:
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    for i, settings in enumerate(built.param_groups):
+        if strangers := [parameter for parameter in settings["params"] if id(parameter) not in names]:
+            raise InputError(
+                f"Group {i} of the optimizer holds a tensor of shape {list(strangers[0].shape)} that is not a "
+                "parameter of the model. Give the very model that the optimizer was built on, and no function."
+            )
+    return [adopted_group(built, group, [names[id(p)] for p in group["params"]]) for group in built.param_groups]
+
+
+def take_state(built: Any, parameters: Mapping[str, torch.Tensor]) -> dict[str, Kept]:
+    """What the optimizer has from earlier steps or from `load_state_dict`. It is left without."""
+    kept = {}
+    for name, parameter in parameters.items():
+        if state := built.state.pop(parameter, None):
+            kept[name] = kept_whole({"state": state})
+    return kept
+
+
+def retire(built: Any) -> list[Any]:
+    """Refuse what would now be wrong in silence. Return the handles that undo this."""
+
+    def refuse(method: str, instead: str) -> Any:
+        def hook(*_: Any) -> None:
+            raise InputError(f"The engine has taken over this optimizer. Call {instead}, and not its {method}.")
+
+        return hook
+
+    # A scheduler would warn that it is stepped before the optimizer.
+    built._opt_called = True
+    return [
+        built.register_step_pre_hook(refuse("step", "engine.step")),
+        built.register_state_dict_pre_hook(refuse("state_dict", "engine.save")),
+        built.register_load_state_dict_pre_hook(refuse("load_state_dict", "engine.load")),
+    ]

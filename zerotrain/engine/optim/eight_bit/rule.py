@@ -1,0 +1,95 @@
+"""The rule for Adam and AdamW with `state_bits=8`. Checkpoints get the moments in fp32, as from any other Adam."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from zerotrain.checkpoint.snapshot import Coded, Slot
+from zerotrain.engine.backends.contract import Piece
+from zerotrain.engine.optim.eight_bit import kernels, portable
+from zerotrain.engine.optim.eight_bit.portable import BLOCK, STEP_STRIDE, WEIGHT_STRIDE, Codes, Numbers
+from zerotrain.engine.optim.groups import Group
+from zerotrain.engine.optim.rule import TENSOR, Kept, Saved, Update
+from zerotrain.engine.sharding.placement import Placement
+from zerotrain.runtime import ranks
+
+# Each moment's type of code, and the power of the coded value that it is.
+_MOMENTS = {"exp_avg": (torch.int8, 1), "exp_avg_sq": (torch.uint8, 2)}
+
+
+@dataclass
+class _State:
+    step: int
+    moments: dict[str, Codes]
+
+    @classmethod
+    def zeros(cls, piece: Piece) -> "_State":
+        return cls(0, {key: Codes.zeros(piece.weight, piece.start, dtype) for key, (dtype, _) in _MOMENTS.items()})
+
+
+def coded_bytes(weights: int) -> int:
+    return len(_MOMENTS) * (weights + 4 * -(-weights // BLOCK))
+
+
+class EightBitAdam:
+    def __init__(self, group: Group, placement: Placement) -> None:
+        self._group, self._placement, self.optimizer = group, placement, self
+        self._states: dict[str, _State] = {}
+        fast = kernels.fast_update(placement.device)
+        # Replicas would drift apart if only some ranks had the kernel.
+        problems = list(filter(None, ranks.all_gather_object(fast if isinstance(fast, str) else None)))
+        self._update = portable.update if problems or isinstance(fast, str) else fast
+        note = problems and f"The 8-bit Adam kernel is not available: {problems[0]}. Slower torch code runs."
+        placement.notes += [note] if note and note not in placement.notes else []
+
+    def update(self, names: list[str], update: Update) -> None:
+        settings = self._group.current()
+        lr, (beta1, beta2), decay = settings["lr"], settings["betas"], settings["weight_decay"]
+        decay, keep = (0.0, 1 - lr * decay) if self._group.decoupled else (decay, 1.0)
+        for name in (name for name in names if len(update.pieces[name].weight)):
+            piece = update.pieces[name]
+            state = self._states[name] = self._states.get(name) or _State.zeros(piece)
+            state.step += 1
+            sizes = lr / (1 - beta1**state.step), (1 - beta2**state.step) ** -0.5, settings["eps"]
+            numbers = Numbers(update.factor, decay, keep, beta1, 1 - beta1, beta2, 1 - beta2, *sizes)
+            gradient = update.gradients[name].to(piece.weight.device, torch.float32)
+            phase = (piece.start * WEIGHT_STRIDE + state.step * STEP_STRIDE) % 2**32
+            self._update(piece.weight, gradient, state.moments["exp_avg"], state.moments["exp_avg_sq"], numbers, phase)
+
+    def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
+        kept = {}
+        for name, state in self._states.items():
+            piece, (start, stop), slots = pieces[name], pieces[name].owned(), {}
+            for key, codes in state.moments.items():
+                decode = functools.partial(_decoded, piece, codes, _MOMENTS[key][1])
+                slots[key] = Slot(self._placement.shapes[name], start, Coded(stop - start, torch.float32, decode))
+            kept[name] = Kept({"state": {"step": state.step} | {key: {TENSOR: key} for key in slots}}, slots)
+        return kept
+
+    def load(self, name: str, piece: Piece, saved: Saved) -> None:
+        record, state = saved.optimizer(name)["state"], _State.zeros(piece)
+        step = record["step"]
+        state.step = int(saved.read(name, step[TENSOR], 0, 1).item() if isinstance(step, dict) else step)
+        for key, codes in state.moments.items():
+            values = saved.read(name, record[key][TENSOR], piece.start, piece.stop)
+            for run, part in codes.chunks():
+                part.write(values[run].to(piece.weight).pow(1 / _MOMENTS[key][1]))
+        if len(piece.weight):
+            self._states[name] = state
+
+    def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
+        dead = ~alive.view(-1)[piece.start : piece.stop].to(piece.weight.device)
+        for codes in self._states[name].moments.values() if name in self._states else ():
+            codes.write(codes.read().masked_fill_(dead, 0))
+
+    def clear(self) -> None:
+        self._states = {}
+
+
+def _decoded(piece: Piece, codes: Codes, power: int) -> torch.Tensor:
+    values = torch.empty(len(codes.codes), device="cpu")
+    for run, part in codes.chunks():
+        values[run] = part.read() ** power
+    return piece.own_part(values)

@@ -1,0 +1,103 @@
+"""The rule for an element-wise optimizer: each rank updates its own pieces, and keeps their state."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from zerotrain.engine.backends.contract import Kernel, Piece
+from zerotrain.engine.optim.groups import Group
+from zerotrain.engine.optim.rule import TENSOR, Kept, Saved, Update, batches
+from zerotrain.engine.sharding.placement import Placement
+
+
+class InPieces:
+    def __init__(self, group: Group, template: dict[str, Any], kernel: Kernel | None, placement: Placement) -> None:
+        """`template` is the state of some small vector."""
+        self._group, self._placement, self._has_kernel = group, placement, kernel is not None
+        self._template = template | {"step": 0} if kernel else template
+        self._states: dict[str, dict[str, Any]] = {}
+        unused = [torch.zeros(1, device=placement.device)]
+        self.optimizer = kernel.cls(unused, **{kernel.decoupled: group.decoupled}) if kernel else group.build(unused)
+
+    def update(self, names: list[str], update: Update) -> None:
+        weights = {name: piece.weight for name in names if (piece := update.pieces[name]).stop > piece.start}
+        settings = self.optimizer.defaults | self._group.current()
+        if self._has_kernel and self._placement.device.type == "cpu":
+            # The host's kernels keep beta^step as a running product, whose rounding a resumed run could not repeat.
+            # They start over when the betas change.
+            weight = torch.zeros(1)
+            self._step([weight], [weight.clone()], [self._first_state(weight)], settings | {"betas": (0.25, 0.25)})
+        # Half gradients are widened a batch at a time.
+        for batch in batches(((name, weight.numel()) for name, weight in weights.items()), self._placement.batch_size):
+            gradients = [update.gradients[name].to(weights[name].device, torch.float32) for name in batch]
+            if update.factor != 1:
+                torch._foreach_mul_(gradients, update.factor)
+            self._states |= {name: self._first_state(weights[name]) for name in batch if name not in self._states}
+            self._step([weights[name] for name in batch], gradients, [self._states[name] for name in batch], settings)
+
+    def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
+        kept = {}
+        for name, state in self._states.items():
+            piece, shape = pieces[name], self._placement.shapes[name]
+            slots = {key: piece.slot(shape, value) for key, value in state.items() if _is_run(value)}
+            record = {key: {TENSOR: key} if key in slots else _number(value) for key, value in state.items()}
+            kept[name] = Kept({"state": record}, slots)
+        return kept
+
+    def load(self, name: str, piece: Piece, saved: Saved) -> None:
+        record, template, state = saved.optimizer(name)["state"], dict(self._template), dict[str, Any]()
+        if "momentum_buffer" in record and "momentum" in self._group.settings:
+            # A schedule may have turned the momentum on.
+            template["momentum_buffer"] = piece.weight
+        for key, like in template.items():
+            # Where AMSGrad was off, the running maximum starts from the moment itself.
+            value = record[key if key in record else key.removeprefix("max_")]
+            if _is_run(like):
+                state[key] = saved.read(name, value[TENSOR], piece.start, piece.stop).to(piece.weight)
+            else:
+                value = saved.read(name, value[TENSOR], 0, 1).item() if isinstance(value, dict) else value
+                state[key] = like.new_tensor(value) if isinstance(like, torch.Tensor) else type(like)(value)
+        if len(piece.weight):
+            self._states[name] = state
+
+    def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
+        for value in filter(_is_run, self._states.get(name, {}).values()):
+            value.masked_fill_(~alive.view(-1)[piece.start : piece.stop].to(value.device), 0)
+
+    def clear(self) -> None:
+        self._states = {}
+
+    def _first_state(self, weight: torch.Tensor) -> dict[str, Any]:
+        if self._has_kernel:
+            return {"step": 0, "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+        # Adagrad makes its state in its constructor.
+        return self._group.build([weight]).state[weight]
+
+    def _step(
+        self, weights: list[torch.Tensor], gradients: list[torch.Tensor], states: list[Any], settings: dict[str, Any]
+    ) -> None:
+        """A kernel corrects the bias of a whole group by one count, and may advance only that one."""
+        counts = [state["step"] if self._has_kernel else 0 for state in states]
+        groups = defaultdict(list)
+        for weight, gradient, count in zip(weights, gradients, counts, strict=True):
+            weight.grad = gradient
+            groups[count].append(weight)
+        self.optimizer.param_groups = [settings | {"params": members} for members in groups.values()]
+        self.optimizer.state = defaultdict(dict, zip(weights, states, strict=True))
+        self.optimizer.step()
+        self.optimizer.state.clear()
+        self.optimizer.param_groups = []
+        for weight, state, count in zip(weights, states, counts, strict=True):
+            weight.grad = None
+            if self._has_kernel:
+                state["step"] = count + 1
+
+
+def _is_run(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.dim() == 1
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) else value

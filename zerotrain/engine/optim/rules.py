@@ -1,0 +1,125 @@
+"""The model's optimizer as a whole: it gives each parameter a rule, and sets the rates."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from zerotrain.config.optimizer import OptimizerConfig
+from zerotrain.engine.backends.contract import Kernel, Piece
+from zerotrain.engine.optim.built import adopt_groups
+from zerotrain.engine.optim.eight_bit.rule import EightBitAdam
+from zerotrain.engine.optim.elementwise import InPieces
+from zerotrain.engine.optim.groups import Group, make_groups
+from zerotrain.engine.optim.probe import Trial, settings_of, try_out
+from zerotrain.engine.optim.rule import Kept, Rule, Update
+from zerotrain.engine.optim.sizes import state_bytes
+from zerotrain.engine.optim.whole_tensors import Dealt
+from zerotrain.engine.sharding.placement import Placement
+from zerotrain.errors import InputError
+
+
+class Rules:
+    def __init__(self, config: OptimizerConfig, placement: Placement, every_name: dict[str, str]) -> None:
+        self.config = config
+        self.idle: str = config.idle or "skip"
+        self.groups: list[Group] = []
+        # The parameters that are in some group, and the rules of those that may train now.
+        self.covered: set[str] = set()
+        self.of: dict[str, Rule] = {}
+        self._placement, self._dealt = placement, Dealt(placement)
+        self._in_pieces: dict[Group, InPieces | EightBitAdam] = {}
+        self._trials: dict[tuple[Group, int], Trial] = {}
+        if config.built is None:
+            self._add(make_groups(config, placement.faces, every_name))
+        self.follow_built()
+        # The rate that a number given to `set_rates` stands for. The config's own comes last.
+        rates = [group.base_rate for group in self.groups]
+        self.lr = next(filter(None, [rates[0 if config.built else -1], *rates]), 0.0)
+
+    def follow_built(self) -> None:
+        """Take the groups that the user's own optimizer has gained."""
+        if (built := self.config.built) and len(built.param_groups) > len(self.groups):
+            self._add(adopt_groups(built, self._placement.parameters)[len(self.groups) :])
+
+    def assign(self) -> None:
+        """Give a rule to each parameter that the engine now makes gradients for."""
+        self.of, dealt, counting = {}, dict[str, Group](), set[str]()
+        for group in self.groups:
+            for name in (name for name in group.names if name in self._placement.trainable):
+                trial = self.trial(group, name)
+                if group.elementwise and group not in self._in_pieces:
+                    self._in_pieces[group] = self._rule(group, trial)
+                self.of[name] = self._in_pieces.get(group, self._dealt)
+                dealt |= {} if group.elementwise else {name: group}
+                counting |= {name} if trial.counts_idle_steps else set()
+        self._dealt.take(dealt, counting)
+
+    def trial(self, group: Group, name: str) -> Trial:
+        shape = self._placement.shapes[name]
+        if (key := (group, 1 if group.elementwise else len(shape))) not in self._trials:
+            self._trials[key] = try_out(group, name, shape, self._placement.device)
+        return self._trials[key]
+
+    def set_rates(self, lr: float | Sequence[float] | None, momentum: float | None) -> None:
+        if isinstance(lr, Sequence) and len(lr) != len(self.groups):
+            raise InputError(f"step got {len(lr)} rates, and the optimizer has {len(self.groups)} groups.")
+        for i, group in enumerate(self.groups):
+            if lr is not None and group.settings.get("lr") is not None:
+                group.settings["lr"] = lr[i] if isinstance(lr, Sequence) else lr * group.share_of(self.lr)
+            if momentum is not None and group.names:
+                group.set_momentum(momentum)
+
+    def update(self, used: set[str], update: Update) -> None:
+        names: dict[Rule, list[str]] = {}
+        for name, rule in self.of.items():
+            if name in used:
+                names.setdefault(rule, []).append(name)
+        for rule in names:
+            rule.update(names[rule], update)
+
+    def all(self, lying_as_pieces: bool = False) -> list[Rule]:
+        return [*self._in_pieces.values(), *([] if lying_as_pieces else [self._dealt])]
+
+    def kept(self, pieces: Mapping[str, Piece], lying_as_pieces: bool = False) -> dict[str, Kept]:
+        return {name: kept for rule in self.all(lying_as_pieces) for name, kept in rule.kept(pieces).items()}
+
+    def saved_bytes(self) -> int:
+        """Over all ranks, once every parameter that may train has done so."""
+        pairs = ((group, name) for group in self.groups for name in group.names if name in self.of)
+        return sum(state_bytes(self.trial(group, name), self._placement.shapes[name]) for group, name in pairs)
+
+    def describe(self) -> dict[str, Any]:
+        groups = []
+        for group in (group for group in self.groups if not self.of.keys().isdisjoint(group.names)):
+            cls = type(self._in_pieces[group].optimizer) if group.elementwise else group.cls
+            groups.append(
+                {
+                    "optimizer": f"{cls.__module__}.{cls.__qualname__}",
+                    "works_on": "pieces" if group.elementwise else "whole tensors",
+                    "lr": group.rate,
+                    "tensors": sum(name in self.of for name in group.names),
+                }
+            )
+        classes = dict.fromkeys(str(group["optimizer"]) for group in groups)
+        return {"optimizer": " and ".join(classes), "optimizer_groups": groups, "idle": self.idle}
+
+    def _add(self, groups: list[Group]) -> None:
+        for group in groups:
+            if self.config.built is None:
+                group.settings = settings_of(group)
+            group.begin()
+            group.names = [name for name in group.names if name in self._placement.faces]
+            self.covered |= set(group.names)
+        self.groups += groups
+
+    def _rule(self, group: Group, trial: Trial) -> InPieces | EightBitAdam:
+        if group.state_bits == 8:
+            return EightBitAdam(group, self._placement)
+        return InPieces(group, trial.state, self._kernel(group), self._placement)
+
+    def _kernel(self, group: Group) -> Kernel | None:
+        kernel = None if group.decoupled is None else self._placement.adapter.adam_kernel()
+        if kernel and kernel.problem:
+            note = f"{kernel.cls.__name__} is not available, as {kernel.problem}. Training uses torch's fused Adam."
+            self._placement.notes += [] if note in self._placement.notes else [note]
+            return None
+        return kernel

@@ -1,0 +1,65 @@
+"""How much an optimizer keeps, learnt by trying it, and which rank gets which whole tensor."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from zerotrain.engine.optim.eight_bit.rule import coded_bytes
+from zerotrain.engine.optim.groups import Group
+from zerotrain.engine.optim.probe import Trial, try_out
+from zerotrain.runtime import devices
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class StateCost:
+    """Bytes of each parameter's state that lies as the pieces do, and of the fullest rank's dealt state.
+
+    `largest_dealt` and `largest_unfused` count the weights of the largest tensor that is updated whole, and of the
+    largest that is updated in pieces with temporary tensors. `decoding` is how much larger a checkpoint has the state.
+    """
+
+    in_pieces: dict[str, int]
+    dealt: int
+    largest_dealt: int
+    largest_unfused: int
+    decoding: int
+
+
+def deal(numels: Mapping[str, int], loads: list[int]) -> dict[str, int]:
+    """Give each tensor, the largest first, to the rank that has least so far. `loads` is kept up to date."""
+    owners = {}
+    for name in sorted(numels, key=lambda name: -numels[name]):
+        owners[name] = loads.index(min(loads))
+        loads[owners[name]] += numels[name]
+    return owners
+
+
+def state_bytes(trial: Trial, shape: Sequence[int]) -> int:
+    """The trial's state, grown to a parameter of this shape."""
+    lengths = dict(zip(trial.shape, shape, strict=False)) | {math.prod(trial.shape): math.prod(shape), 1: 1}
+    tensors = [leaf for leaf in tree_leaves(trial.state) if isinstance(leaf, torch.Tensor) and leaf.dim()]
+    return sum(math.prod(lengths.get(n, n) for n in tensor.shape) * tensor.itemsize for tensor in tensors)
+
+
+def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost:
+    """`shapes` are those of the trainable parameters."""
+    in_pieces, whole, unfused, decoding = dict[str, int](), dict[str, int](), 0, 0
+    for group in groups:
+        trials: dict[int, Trial] = {}
+        for name in (name for name in group.names if name in shapes):
+            if (axes := len(shapes[name])) not in trials:
+                trials[axes] = try_out(group, name, shapes[name], devices.current())
+            size = state_bytes(trials[axes], shapes[name])
+            held = coded_bytes(math.prod(shapes[name])) if group.state_bits == 8 else size
+            (in_pieces if group.elementwise else whole)[name], decoding = held, decoding + size - held
+            if group.elementwise and not group.arguments.get("fused"):
+                unfused = max(unfused, math.prod(shapes[name]))
+    numels, dealt = {name: math.prod(shapes[name]) for name in whole}, [0] * ranks
+    for name, owner in deal(numels, [0] * ranks).items():
+        dealt[owner] += whole[name]
+    return StateCost(in_pieces, max(dealt), max(numels.values(), default=0), unfused, decoding)

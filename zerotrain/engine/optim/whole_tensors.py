@@ -1,0 +1,136 @@
+"""The rule for any other optimizer: whole tensors are dealt out, and each has an optimizer of its own on one rank."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zerotrain.checkpoint.hook_state import join_tensors
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
+from zerotrain.engine.backends.contract import Piece
+from zerotrain.engine.optim.groups import Group
+from zerotrain.engine.optim.rule import Kept, Saved, Update, batches, kept_whole
+from zerotrain.engine.optim.sizes import deal
+from zerotrain.engine.sharding.placement import Placement
+from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh.reshard import Move, move, only_on
+
+
+class _Single:
+    """One parameter's optimizer. Between steps it has its state, and no weight."""
+
+    def __init__(self, group: Group, weight: torch.Tensor, attributes: dict[str, Any]) -> None:
+        self.group, self.weight, self.settings, self.count = group, nn.Parameter(weight), group.current(), 0
+        vars(self.weight).update(attributes)
+        self.optimizer = group.build([self.weight])
+
+    def step(self, weight: torch.Tensor, gradient: torch.Tensor, idle_steps: int) -> torch.Tensor:
+        # Only what has been changed from outside is passed on, since the class may keep counts among its settings.
+        before, self.settings = self.settings, self.group.current()
+        self.optimizer.param_groups[0].update({k: v for k, v in self.settings.items() if v is not before.get(k)})
+        self.weight.data = weight
+        for _ in range(idle_steps):
+            self.optimizer.step()
+        self.weight.grad = gradient
+        self.optimizer.step()
+        return self.release()
+
+    def release(self) -> torch.Tensor:
+        weight, self.weight.grad = self.weight.data, None
+        self.weight.data = weight.new_empty(0)
+        return weight
+
+    def record(self) -> dict[str, Any]:
+        rest = dict(self.optimizer.state_dict())
+        # Some classes keep a count beside the parameters' states.
+        beside, (group,) = dict(rest.pop("state")), rest.pop("param_groups")
+        own = {k: v for k, v in group.items() if k != "params" and repr(v) != repr(self.settings.get(k))}
+        return {"state": beside.pop(0, {}), "beside": beside, "group": own, "count": self.count, "rest": rest}
+
+    def load(self, record: dict[str, Any]) -> None:
+        groups = [self.optimizer.state_dict()["param_groups"][0] | record.get("group", {})]
+        states = {0: record["state"]} | record.get("beside", {})
+        self.optimizer.load_state_dict({"state": states, "param_groups": groups} | record.get("rest", {}))
+        state, self.count = self.optimizer.state[self.weight], record.get("count", 0)
+        for key, value in record["state"].items():
+            # torch gives every tensor the weight's type.
+            if isinstance(value, torch.Tensor) and getattr(state.get(key), "dtype", value.dtype) != value.dtype:
+                state[key] = value.to(state[key].device)
+        self.release()
+
+
+class Dealt:
+    def __init__(self, placement: Placement) -> None:
+        self._placement, self._loads = placement, [0] * ranks.size()
+        self._groups: dict[str, Group] = {}
+        self._owners: dict[str, int] = {}
+        self._counts_idle_steps: set[str] = set()
+        self._singles: dict[str, _Single] = {}
+
+    def take(self, groups: Mapping[str, Group], counts_idle_steps: set[str]) -> None:
+        """These parameters are the ones that may train now. One that has an owner keeps it."""
+        self._groups, self._counts_idle_steps = dict(groups), counts_idle_steps
+        self._owners |= deal({name: self._numel(name) for name in groups if name not in self._owners}, self._loads)
+
+    def update(self, names: list[str], update: Update) -> None:
+        """In each round every rank gets a batch of its tensors, so all compute at once."""
+        names = sorted(names, key=self._numel, reverse=True)
+        queues = [
+            batches([(n, self._numel(n)) for n in names if self._owners[n] == rank], self._placement.batch_size)
+            for rank in range(ranks.size())
+        ]
+        for hands in itertools.zip_longest(*queues, fillvalue=[]):
+            self._round([name for hand in hands for name in hand], hands[ranks.rank()], update)
+
+    def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
+        return {name: kept_whole(single.record()) for name, single in self._singles.items()}
+
+    def load(self, name: str, piece: Piece, saved: Saved) -> None:
+        is_mine = self._owners[name] == ranks.rank()
+        shapes = {kind: saved.shape(name, kind) for kind in saved.kinds(name) if kind not in (WEIGHT, MASK, EMA)}
+        runs = {kind: saved.read(name, kind, 0, math.prod(shape) * is_mine) for kind, shape in shapes.items()}
+        if is_mine:
+            record = join_tensors(saved.optimizer(name), {kind: run.view(shapes[kind]) for kind, run in runs.items()})
+            weight = torch.zeros(self._placement.shapes[name], device=self._placement.device)
+            self._single(name, weight).load(record)
+
+    def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
+        if single := self._singles.get(name):
+            for value in single.optimizer.state[single.weight].values():
+                if isinstance(value, torch.Tensor) and value.shape == alive.shape:
+                    value.masked_fill_(~alive.to(value.device), 0)
+
+    def clear(self) -> None:
+        self._singles = {}
+
+    def _round(self, names: list[str], mine: list[str], update: Update) -> None:
+        placement, nothing = self._placement, torch.empty(0)
+        weights, gradients = (
+            {name: torch.empty(self._numel(name), device=placement.device) for name in mine} for _ in range(2)
+        )
+
+        def to_owner(name: str, part: torch.Tensor, wholes: dict[str, torch.Tensor]) -> Move:
+            place = only_on(self._owners[name], self._numel(name))
+            return Move(part, placement.runs[name], wholes.get(name, nothing), place)
+
+        move(
+            [to_owner(name, update.pieces[name].weight, weights) for name in names]
+            + [to_owner(name, update.gradients.get(name, nothing), gradients) for name in names]
+        )
+        for name in mine:
+            weight = weights[name].view(placement.shapes[name])
+            single, gradient = self._single(name, weight), gradients.pop(name).view_as(weight).mul_(update.factor)
+            idle_steps = update.earlier - single.count if name in self._counts_idle_steps else 0
+            weights[name], single.count = single.step(weight, gradient, idle_steps).reshape(-1), update.earlier + 1
+        move(to_owner(name, update.pieces[name].weight, weights).back() for name in names)
+
+    def _single(self, name: str, weight: torch.Tensor) -> _Single:
+        if name not in self._singles:
+            self._singles[name] = _Single(self._groups[name], weight, self._placement.attributes[name])
+        return self._singles[name]
+
+    def _numel(self, name: str) -> int:
+        return math.prod(self._placement.shapes[name])

@@ -1,0 +1,1 @@
+"""Where the pieces of each parameter lie, and what keeps them true to the model."""

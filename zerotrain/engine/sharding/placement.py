@@ -1,0 +1,191 @@
+"""Which of the model's parameters an engine holds, and where their pieces lie."""
+
+import gc
+import math
+from collections.abc import Container, Iterable, Mapping
+
+import torch
+from torch import nn
+
+from zerotrain.config.schema import EngineConfig
+from zerotrain.engine.backends import support
+from zerotrain.engine.backends.contract import Adapter, Piece, Runs, Setup, flat
+from zerotrain.engine.gating.flags import flagged
+from zerotrain.engine.gating.gates import Gate
+from zerotrain.engine.gating.gathered import GatheredPasses
+from zerotrain.engine.gating.gathered_weights import as_lent
+from zerotrain.engine.gating.lockstep import Lockstep
+from zerotrain.engine.gating.nested import Resident, Weights
+from zerotrain.engine.gating.passes import WholePasses
+from zerotrain.engine.gating.sharded_init import FirstWeights
+from zerotrain.engine.gating.units import Unit
+from zerotrain.engine.model.checks import is_too_wide, unsaved_weights
+from zerotrain.engine.sharding.gradient_hooks import GradientHooks
+from zerotrain.engine.sharding.piece_check import PieceCheck
+from zerotrain.engine.sharding.reuse import AsBuilt
+from zerotrain.engine.sharding.structure import Structure
+from zerotrain.engine.sharding.views import Views
+from zerotrain.engine.sharding.visible_gradients import VisibleGradients
+from zerotrain.engine.sharding.writes import Writes
+from zerotrain.engine.transforms.precision import weight_dtype
+from zerotrain.runtime import console, devices, ranks
+from zerotrain.runtime.mesh.reshard import NOTHING, Move, Run, move
+from zerotrain.utils import departures
+from zerotrain.utils.importing import import_large
+
+
+class Placement:
+    """An engine fixes at its start what it makes gradients for. To change that, it is started anew."""
+
+    adapter: Adapter
+
+    def __init__(
+        self, model: nn.Module, config: EngineConfig, lockstep: Lockstep, units: list[Unit], as_built: AsBuilt
+    ) -> None:
+        self.config, self.parameters = config, dict(model.named_parameters())
+        self.too_wide = {name: p for name, p in self.parameters.items() if is_too_wide(p)}
+        # The user's own objects, for the parameters that could train.
+        self.faces = {
+            name: p
+            for name, p in self.parameters.items()
+            if p.is_floating_point() and p.numel() and name not in self.too_wide
+        }
+        for face in self.faces.values():
+            # The engine would add it to the first step's.
+            face.grad = None
+        self.shapes = {name: tuple(face.shape) for name, face in self.faces.items()}
+        self.attributes = {name: dict(vars(face)) for name, face in self.faces.items()}
+        # Frozen weights that the constructor loads by itself. Checkpoints leave them out until any of them changes.
+        self.unsaved = unsaved_weights(model)
+        # Where the masters lie, and how many weights are updated at a time.
+        self.device = devices.current() if config.offload == "none" else torch.device("cpu")
+        self.batch_size = config.bucket_bytes // 4
+        self.trainable, self.replicated = set[str](), set[str]()
+        # For each parameter that the engine holds, every rank's run.
+        self.runs: dict[str, list[Run]] = {}
+        self.gathers = support.gathers_weights(config)
+        self.resident = Resident(lockstep, self._whole_weights if self.gathers else None)
+        arguments = model, self.faces, self.resident
+        self.writes, self.hooks = Writes(self), GradientHooks(self.faces)
+        self.views = Views(model, self.faces)
+        self.visible_gradients = VisibleGradients(self)
+        self.structure = Structure(model, lambda: self.runs)
+        self.passes = (
+            GatheredPasses(*arguments, units, self.writes.written, self.writes.borrow, self.writes.fetch)
+            if self.gathers
+            else WholePasses(*arguments)
+        )
+        self.as_built = as_built
+        as_built.note_changes()
+        # Departures from what was asked, or from a plain loop.
+        self.notes: list[str] = []
+        self.departed: set[str] = set()
+        self._departures = departures.current()
+
+    def depart(self, name: departures.Departure, problem: str, way_out: str) -> None:
+        """Refuse a departure from the plain loop, or note the first of a kind that the user accepts."""
+        if name not in self.departed:
+            self._departures.require(name, problem, way_out)
+            self.departed.add(name)
+            self.notes.append(problem)
+
+    def changing(self, names: Iterable[str]) -> None:
+        """All ranks call this when weights are written other than by the optimizer."""
+        self.unsaved = self.unsaved if self.unsaved.isdisjoint(names) else set()
+
+    def hold(self, trainable: set[str], first_weights: FirstWeights, blank: Container[str]) -> None:
+        """Start the engine. Nobody needs the values of the parameters in `blank`."""
+        config, exact, unread = self.config, dict[str, tuple[torch.Tensor, bool]](), dict[str, torch.Tensor]()
+        held = [name for name in self.faces if name in trainable or support.shards_frozen_weights(config)]
+        self.resident.claim({name: self.faces[name] for name in held}, self.parameters.values())
+        self.writes.release()
+        self.trainable, self.runs = trainable, {name: [] for name in held}
+        for name, parameter in self.parameters.items():
+            if name not in self.runs:
+                first_weights.restore(parameter, name in blank)
+                parameter.data = parameter.data.to(devices.current())
+
+        check = PieceCheck(config)
+
+        def restore(gate: Gate, runs: Runs | None) -> None:
+            for name, parameter in gate.own().items():
+                if (source := first_weights.unread.take(parameter)) is not None:
+                    unread.update({} if name in blank else {name: source})
+                    continue
+                first_weights.restore(parameter, name in blank)
+                if config.half_weights and name not in blank and (runs is None or name in runs):
+                    start, stop = ranks.even_share(parameter.numel()) if runs is None else runs[name]
+                    exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True), runs is not None
+            check.sample(gate, {name for name in gate.shapes if name in blank or name in unread})
+
+        with self.hooks.not_the_users(), console.chatter(), flagged((self.faces[name] for name in trainable), True):
+            self.passes.hold(held, trainable)
+            wrap = import_large(support.adapter_module(config.backend)).wrap
+            self.adapter = wrap(Setup(self.passes.root, config, restore))
+        check.verify(self.adapter)
+        pieces = self.adapter.pieces()
+        self.replicated = {name for name, piece in pieces.items() if piece.replicated}
+        everywhere = ranks.all_gather_object({name: (piece.start, piece.stop) for name, piece in pieces.items()})
+        self.runs = {name: [runs.get(name, NOTHING) for runs in everywhere] for name in held}
+        self._write_masters(exact, unread)
+        self.writes.watch()
+
+    def hold_blank(self, trainable: set[str]) -> None:
+        """Start the engine anew. The caller will load every weight."""
+        self.writes.release()
+        self._drop_adapter()
+        self.unsaved = set()
+        for name, face in self.faces.items():
+            face.grad, face.__dict__ = None, dict(self.attributes[name])
+            face.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
+        # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
+        gc.collect()
+        self.hold(trainable, FirstWeights(), self.parameters)
+
+    def held_pieces(self) -> dict[str, Piece]:
+        """This rank's piece of each parameter that the engine holds, maybe empty."""
+        pieces = self.adapter.pieces()
+        if len(pieces) < len(self.runs):
+            return dict.fromkeys(self.runs, Piece(0, torch.empty(0, device=self.device))) | pieces
+        return pieces
+
+    def close(self) -> None:
+        self.resident.close()
+        self.visible_gradients.hide()
+        self._drop_adapter()
+
+    def _drop_adapter(self) -> None:
+        self.adapter.close()
+        del self.adapter
+        self.passes.hold([], set())
+
+    def joined(self, own: Mapping[str, torch.Tensor], dtype: torch.dtype = torch.float32) -> Weights:
+        """Whole tensors on the device, from values that lie as each rank's pieces do. All ranks must call this."""
+        wholes = {name: torch.empty(self.shapes[name], dtype=dtype, device=devices.current()) for name in own}
+        move(
+            Move(own[name], self.runs[name], flat(whole), [(0, whole.numel())] * ranks.size())
+            for name, whole in wholes.items()
+        )
+        return wholes
+
+    def _whole_weights(self) -> Weights:
+        pieces = self.held_pieces()
+        weights = self.joined({name: pieces[name].weight for name in self.runs}, weight_dtype(self.config))
+        return {name: as_lent(weight, self.faces[name]) for name, weight in weights.items()}
+
+    def _write_masters(self, exact: dict[str, tuple[torch.Tensor, bool]], unread: dict[str, torch.Tensor]) -> None:
+        """The engines make their master weights from the half ones, already rounded, and got zeros for the `unread`.
+
+        Each of `exact` is this rank's own piece, or else its even share, from which the pieces must be put together.
+        """
+        if exact or unread:
+            pieces = self.held_pieces()
+            for name, source in unread.items():
+                pieces[name].weight.copy_(source[pieces[name].start : pieces[name].stop])
+            for name in list(exact):
+                (values, is_piece), piece = exact.pop(name), pieces[name]
+                if not is_piece:
+                    whole = ranks.join_shares(values, torch.empty(math.prod(self.shapes[name])))
+                    values = whole[piece.start : piece.stop]
+                piece.weight.copy_(values)
+            self.adapter.refresh()

@@ -1,0 +1,131 @@
+"""Refuses a change of the model's modules and parameters that the engine would pass over.
+
+An engine trains and saves the parameters that it was given, under the names that they had. Anything else may change:
+a layer without weights, or a frozen parameter that the engine does not hold.
+"""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from zerotrain.engine.gating.proxy import Parameters
+from zerotrain.engine.sharding.agreement import first_differing
+from zerotrain.errors import InputError
+
+_WAY_OUT = (
+    "An engine keeps the parameters that it began with. Build the model with all that it will need, and freeze or "
+    "pass by a part until its time comes. To give a parameter new values, write into it with copy_. Otherwise change "
+    "the model after engine.close() or after the run, and start a new one from it."
+)
+_TABLES = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks")
+
+
+class _Table(NamedTuple):
+    """One of a module's tables, and what it held."""
+
+    module: nn.Module
+    key: str
+    table: dict[Any, Any]
+    items: list[tuple[Any, Any]]
+
+
+class Structure:
+    def __init__(self, model: nn.Module, held: Callable[[], Collection[str]]) -> None:
+        """`held` gives the first names of the parameters that the engine holds."""
+        self._model = model
+        self._held = held
+        self._first = _parameters_of(model)
+        self._first_names = {id(parameter): name for name, parameter in reversed(self._first.items())}
+        self._first_modules = set(model.modules())
+        # The frozen parameters that have come since, by name.
+        self._newcomers: dict[str, nn.Parameter] = {}
+        self.has_unchecked_newcomers = False
+        self._accept()
+
+    def check(self) -> None:
+        if _contents(self._modules) != self._accepted:
+            self._compare()
+            self._accept()
+            self.has_unchecked_newcomers = bool(self._newcomers)
+        for name, parameter in self._newcomers.items():
+            if parameter.requires_grad:
+                raise InputError(f"{name} has been added to the model, and would never be trained. {_WAY_OUT}")
+
+    def compare_newcomers(self) -> None:
+        """All ranks call this. Each saves a stretch of a frozen parameter, so they must have the same."""
+        self.has_unchecked_newcomers = False
+        if name := first_differing(self._newcomers):
+            raise InputError(
+                f"{name} has been added to the model, and is not the same on all ranks. "
+                "Make it on every rank, from the same seed or as a copy of other weights."
+            )
+
+    def remember(self) -> list[_Table]:
+        tables = [(module, key, vars(module).get(key)) for module in self._modules for key in _TABLES]
+        return [_Table(module, key, table, _items(table)) for module, key, table in tables if isinstance(table, dict)]
+
+    def check_or_undo(self, before: list[_Table]) -> None:
+        """A change that is refused is taken back, so that the model can still be saved as it ran."""
+        try:
+            self.check()
+        except InputError:
+            for module, key, table, items in before:
+                table.clear()
+                for name, value in items:
+                    table[name] = value
+                vars(module)[key] = table
+            raise
+
+    def _accept(self) -> None:
+        self._modules = list(self._model.modules())
+        self._accepted = _contents(self._modules)
+        # While these live, no new object can have the id of one.
+        self._parameters = _parameters_of(self._model)
+
+    def _compare(self) -> None:
+        now = _parameters_of(self._model)
+        names_now = {id(parameter): name for name, parameter in reversed(now.items())}
+        held = self._held()
+        for name, parameter in self._first.items():
+            first_name = self._first_names[id(parameter)]
+            new_name = names_now.get(id(parameter))
+            if first_name not in held:
+                continue
+            if name in now and now[name] is not parameter:
+                raise InputError(f"{name} has been replaced by another parameter. {_WAY_OUT}")
+            if new_name is None:
+                raise InputError(f"{name} has been removed from the model. {_WAY_OUT}")
+            if new_name != first_name:
+                raise InputError(f"{first_name} has been renamed to {new_name}. {_WAY_OUT}")
+        for name, module in self._model.named_modules():
+            if module not in self._first_modules and isinstance(module, _NormBase) and module.training:
+                raise InputError(f"{name} is a new norm, whose statistics the ranks would not share. {_WAY_OUT}")
+        self._newcomers = {}
+        for name, parameter in now.items():
+            if self._first_names.get(id(parameter)) != names_now[id(parameter)]:
+                self._newcomers[name] = parameter
+
+
+def _items(table: Any) -> list[tuple[str, Any]]:
+    """What a module's table holds. A sharded module's own `items` would gather its weights."""
+    if isinstance(table, Parameters):
+        return list(super(Parameters, table).items())
+    return list(table.items())
+
+
+def _contents(modules: list[nn.Module]) -> list[tuple[str, int]]:
+    """It runs twice in each pass, so it only tells whether anything has changed. A scripted module cannot change."""
+    tables: list[Any] = [table for module in modules for table in (module._modules, module._parameters)]
+    return [(key, id(value)) for table in tables if isinstance(table, dict) for key, value in dict.items(table)]
+
+
+def _parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Under all their names."""
+    found = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for key, parameter in _items(module._parameters):
+            if parameter is not None:
+                found[f"{path}.{key}" if path else key] = parameter
+    return found

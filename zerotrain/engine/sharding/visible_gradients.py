@@ -1,0 +1,199 @@
+"""What the user's code finds in `p.grad`.
+
+An engine keeps each gradient in pieces of its own, and leaves `p.grad` empty or half reduced. So between a step's last
+backward pass and its update, `p.grad` is a whole copy of the step's gradient that is gathered when it is asked for.
+What is done to that copy goes back into the pieces. At other times the gradient is out of reach, and using it is an
+error.
+"""
+
+import contextlib
+import enum
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from zerotrain.engine.gating.write_tracking import ENGINES_OWN, Account, accounts
+from zerotrain.engine.sharding import agreement
+from zerotrain.errors import InputError
+
+if TYPE_CHECKING:
+    from zerotrain.engine.sharding.placement import Placement
+
+_WAY_OUT = (
+    "Use it between a step's last engine.backward() and engine.step(), or in a hook from p.register_hook. "
+    "The step's result has grad_norm, and clip_norm and clip_value clip."
+)
+# What `zero_grad` and `Module.to` do with a gradient needs none of its values.
+_GIVE_THE_SAME = {"detach", "detach_", "requires_grad_", "to", "cpu", "cuda", "float"}
+_WITHOUT_VALUES = {
+    "__get__",
+    "__set__",
+    "_has_compatible_shallow_copy_type",
+    "size",
+    "dim",
+    "numel",
+    "is_floating_point",
+}
+
+
+class _Phase(enum.Enum):
+    ENGINES_TURN = "the engine's turn"
+    PARTIAL = "between the micro-batches of a step, when the ranks have not joined it yet"
+    COMPLETE = "complete"
+    SPENT = "after the update, which has used it up"
+
+
+class _OutOfReach(torch.Tensor):
+    """Stands for a gradient that plain torch would have, where None would say that there is none."""
+
+    refuse: Callable[[], NoReturn]
+    clear: Callable[[], None]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        found = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
+        if name in ("zero_", "_foreach_zero_"):
+            for gradient in found:
+                gradient.clear()
+            return args[0]
+        if name in _GIVE_THE_SAME or func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            return found[0]
+        if name not in _WITHOUT_VALUES:
+            found[0].refuse()
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+class VisibleGradients:
+    def __init__(self, placement: "Placement") -> None:
+        self._placement = placement
+        self._phase = _Phase.SPENT
+        # The parameters that have a gradient. While it is complete, that is known only once some rank has asked.
+        self._names: set[str] = set()
+        self._join: Callable[[], set[str]] | None = None
+        self._scale = 1.0
+        self._copies: dict[str, torch.Tensor | None] = {}
+        self._accounts = [self._open_account(name) for name in placement.faces]
+
+    def hide(self) -> None:
+        """The engine is about to use `p.grad` itself."""
+        self._phase = _Phase.ENGINES_TURN
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        phase = self._phase
+        self.hide()
+        try:
+            yield
+        finally:
+            self._phase = phase
+
+    def show_spent(self, names: Collection[str]) -> None:
+        self._phase = _Phase.SPENT
+        self._names = set(names)
+
+    def show_partial(self, names: Collection[str]) -> None:
+        self._phase = _Phase.PARTIAL
+        self._names = set(names)
+
+    def show_complete(self, join: Callable[[], set[str]], scale: float) -> None:
+        """All ranks call `join` when any first asks. It finishes the gradients, and tells which parameters have one."""
+        self._phase = _Phase.COMPLETE
+        self._join = join
+        self._scale = scale
+
+    def lend(self, name: str) -> None:
+        """All ranks call this when one asks for a gradient. Each keeps a copy, so they can tell who has changed it."""
+        if self._phase is not _Phase.COMPLETE:
+            raise InputError(f"Another rank asks for {name}.grad, and this one has gone on. {_WAY_OUT}")
+        with self.hidden():
+            if join := self._join:
+                self._join = None
+                self._names = join()
+            if name not in self._copies:
+                self._copies[name] = self._gathered(name) if name in self._names else None
+
+    def take_back(self) -> Mapping[str, bool]:
+        """Bring the copies to the pieces. Return for each parameter that was asked for whether it has a gradient."""
+        self.hide()
+        copies = self._copies
+        self._copies = {}
+        if not copies:
+            return {}
+        placement = self._placement
+        given = {name: whole.detach().to_dense() for name, whole in copies.items() if whole is not None}
+        if name := agreement.first_differing(given):
+            raise InputError(
+                f"The ranks have made different changes to {name}.grad. It is the whole batch's gradient on each, "
+                "so change it alike on all of them, with the same random numbers."
+            )
+        if name := next((name for name in given if name not in placement.trainable), None):
+            raise InputError(f"{name}.grad is set, and that parameter is frozen or not in the optimizer.")
+        pieces = placement.held_pieces()
+        for name, own in placement.adapter.gradients().items():
+            if name in given:
+                own.copy_(given[name].reshape(-1)[pieces[name].start : pieces[name].stop] * self._scale)
+            elif name in copies:
+                own.zero_()
+        return {name: name in given for name in copies}
+
+    def _open_account(self, name: str) -> Account:
+        get = functools.partial(self._get, name)
+        account = Account(self._placement.attributes[name], get, functools.partial(self._set, name))
+        accounts[id(self._placement.faces[name])] = account
+        return account
+
+    def _get(self, name: str) -> Any:
+        if self._phase is _Phase.ENGINES_TURN or torch.compiler.is_compiling():
+            return ENGINES_OWN
+        if self._phase is _Phase.COMPLETE:
+            return self._copy(name)
+        return self._out_of_reach(name) if name in self._names else None
+
+    def _set(self, name: str, gradient: torch.Tensor | None) -> Any:
+        if self._phase is _Phase.ENGINES_TURN:
+            return ENGINES_OWN
+        if self._phase is not _Phase.COMPLETE:
+            if gradient is None:
+                self._clear(name)
+            elif not isinstance(gradient, _OutOfReach):
+                raise InputError(f"{name}.grad is set before the step's gradient is complete. {_WAY_OUT}")
+            return None
+        if gradient is not None and tuple(gradient.shape) != self._placement.shapes[name]:
+            raise InputError(f"{name}.grad is given the shape {list(gradient.shape)}, which is not its parameter's.")
+        self._copy(name)
+        self._copies[name] = gradient
+        return None
+
+    def _copy(self, name: str) -> torch.Tensor | None:
+        while name not in self._copies:
+            self._placement.writes.ask_for_gradient(name)
+        return self._copies[name]
+
+    def _gathered(self, name: str) -> torch.Tensor:
+        own = self._placement.adapter.gradients().get(name, torch.empty(0))
+        return self._placement.joined({name: own})[name].div_(self._scale)
+
+    def _clear(self, name: str) -> None:
+        if self._phase is _Phase.PARTIAL and name in self._names:
+            raise InputError(
+                f"{name}.grad is cleared between the micro-batches of a step, and the engine has added it up already. "
+                "Call zero_grad before a step's first backward pass, or leave it out."
+            )
+        self._names.discard(name)
+
+    def _out_of_reach(self, name: str) -> _OutOfReach:
+        face = self._placement.faces[name]
+        when = self._phase.value
+
+        def refuse() -> NoReturn:
+            raise InputError(f"{name}.grad is used {when}. {_WAY_OUT}")
+
+        gradient = torch.empty((), dtype=face.dtype, device=face.device).expand(face.shape).as_subclass(_OutOfReach)
+        gradient.refuse = refuse
+        gradient.clear = lambda: self._clear(name)
+        return gradient

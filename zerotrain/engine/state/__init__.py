@@ -1,0 +1,1 @@
+"""A model's training state by name: reading it, saving it, loading it and handing it back."""

@@ -1,0 +1,146 @@
+"""Closes an engine, and leaves the model a plain one with its trained weights.
+
+The optimizer's state and the engine go first, so the whole weights need no more memory than the run has had. If they
+would, or if the other ranks do not come, sharded parameters are left without values, and using one is an error.
+"""
+
+import contextlib
+import contextvars
+import enum
+import gc
+import itertools
+import math
+import sys
+import time
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+from zerotrain.engine.gating import proxy
+from zerotrain.engine.gating.sharded_init import WHOLE_BYTES
+from zerotrain.engine.gating.write_tracking import unmix
+from zerotrain.engine.state.state import State
+from zerotrain.runtime import devices, ranks
+
+# After an error, how long a rank waits for the others. They may be in a collective that it will never join.
+_SECONDS_AFTER_AN_ERROR = 5.0
+_POLL_SECONDS = 0.02
+_meetings = itertools.count()
+
+
+class Owner(enum.Enum):
+    """Who has the model once its engine has closed."""
+
+    # A command, which ends with its work.
+    NOBODY = enum.auto()
+    # A program that gave a function or a config, and may reach the model through the engine.
+    BUILDER = enum.auto()
+    # A program that gave the model itself, and so has had room for all of it.
+    GIVER = enum.auto()
+
+
+_owner = contextvars.ContextVar("owner", default=Owner.NOBODY)
+
+
+@contextlib.contextmanager
+def for_a_program(model: object) -> Iterator[None]:
+    """The engines that are opened inside give their weights back as they close. `model` is as the user gave it."""
+    token = _owner.set(Owner.GIVER if isinstance(model, torch.nn.Module) else Owner.BUILDER)
+    try:
+        yield
+    finally:
+        _owner.reset(token)
+
+
+def current_owner() -> Owner:
+    return _owner.get()
+
+
+def close(state: State, owner: Owner) -> None:
+    placement = state.placement
+    if placement.resident.is_lost:
+        # The parameters are a later engine's now.
+        placement.close()
+        return
+    whole_bytes = _bytes_of(state, set(placement.runs))
+    has_room = whole_bytes <= max(_bytes_held(state), WHOLE_BYTES)
+    is_wanted = owner is Owner.GIVER or (owner is Owner.BUILDER and (has_room or not placement.gathers))
+    masters_are_apart = placement.gathers or placement.config.half_weights
+    for rule in state.rules.all():
+        rule.clear()
+    if state.average:
+        state.average.runs = {}
+    pieces = _own_pieces(state) if is_wanted and masters_are_apart else {}
+    pieces_came = bool(pieces)
+    placement.close()
+    placement.as_built.restore()
+    for name, face in placement.faces.items():
+        if not (placement.gathers and name in placement.runs):
+            unmix(face)
+            face.grad = None
+        face.__dict__ = dict(placement.attributes[name])
+    if pieces_came and whole_bytes > WHOLE_BYTES:
+        # The engines are full of cycles.
+        gc.collect()
+    device = devices.current()
+    if pieces_came and not (has_room and placement.config.offload == "none"):
+        device = torch.device("cpu")
+    for name in placement.runs:
+        face = placement.faces[name]
+        if name in pieces:
+            whole = placement.joined({name: pieces.pop(name)})[name]
+            unmix(face)
+            face.data = whole.to(device)
+        elif placement.gathers:
+            proxy.leave_without_weights(face, name)
+        elif is_wanted:
+            face.data = face.data.float()
+    if device != devices.current():
+        state.model.to(device)
+    if pieces_came or not placement.gathers:
+        placement.views.release()
+
+
+def _bytes_of(state: State, names: set[str]) -> int:
+    return 4 * sum(math.prod(state.placement.shapes[name]) for name in names)
+
+
+def _bytes_held(state: State) -> float:
+    """A rank's share of the sharded weights, gradients and optimizer's state."""
+    held = _bytes_of(state, set(state.placement.runs))
+    if state.updates:
+        held += _bytes_of(state, state.placement.trainable) + state.rules.saved_bytes()
+    return held / ranks.size()
+
+
+def _own_pieces(state: State) -> dict[str, torch.Tensor]:
+    """Host copies of this rank's master weights, or nothing if the ranks cannot put them together any more."""
+    placement = state.placement
+    if any(len(runs) != ranks.size() for runs in placement.runs.values()):
+        # The program has ended its process group.
+        return {}
+    try:
+        if not _all_come():
+            return {}
+        placement.writes.meet()
+    except RuntimeError:
+        # Another rank has died, and its own error tells why.
+        return {}
+    return {name: piece.weight.to("cpu", copy=True) for name, piece in placement.held_pieces().items()}
+
+
+def _all_come() -> bool:
+    """It goes through the job's store, since a rank that closes after an error must not start a collective alone."""
+    if ranks.size() == 1:
+        return True
+    store = dist.PrefixStore(f"zerotrain/closing{next(_meetings)}", dist.distributed_c10d._get_default_store())
+    if store.add("arrived", 1) == ranks.size():
+        store.compare_set("verdict", "", "all")
+    if sys.exception() is not None:
+        deadline = time.monotonic() + _SECONDS_AFTER_AN_ERROR
+        while not store.check(["verdict"]) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        store.compare_set("verdict", "", "some")
+    # With no error here, the others are on their way, and may yet ask this rank for a weight.
+    return not store.check(["verdict"]) or store.get("verdict") == b"all"

@@ -1,0 +1,176 @@
+"""Puts a checkpoint, or weights alone, into an engine. Each rank reads only the runs that it holds."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from zerotrain.checkpoint.hook_state import HOOK_FILES, join_tensors
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
+from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
+from zerotrain.engine.model.entries import make_buffer, place_of
+from zerotrain.engine.state.live import LiveSource
+from zerotrain.engine.state.state import State
+from zerotrain.errors import InputError
+from zerotrain.protocols import has
+from zerotrain.runtime import ranks
+from zerotrain.utils.patterns import uncompiled
+from zerotrain.utils.phrases import some
+from zerotrain.weights import extra_state
+from zerotrain.weights.choice import Choice
+from zerotrain.weights.fit import Fit, flaw, refuse_flaws
+from zerotrain.weights.names import Naming, find_names
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Match(Fit):
+    # Buffers that take the saved shape and type, and the saved names of modules' extra state.
+    remade: dict[str, torch.dtype] = field(default_factory=dict)
+    extra: list[str] = field(default_factory=list)
+
+
+def load_weights(state: State, source: Source, strict: bool, choice: Choice | None = None) -> Fit:
+    """Take weights, buffers and masks. Unless `strict`, take what matches and report the rest."""
+    if isinstance(source, FileSource) and has(state.model, "convert_weights"):
+        source.convert(state.model.convert_weights)  # type: ignore[arg-type]
+    first_names = {other: name for name, entry in state.entries.items() for other in (name, *entry.aliases)}
+    shapes = {other: state.entries[name].shape for other, name in first_names.items()}
+    parameters = {other for other, name in first_names.items() if name in state.placement.parameters}
+    naming = find_names(source.shapes, shapes, parameters, choice or Choice(), source.path)
+    source = source.renamed(naming.saved)
+    if isinstance(source, FileSource):
+        source.apply_scales(shapes)
+    match = _match(state, source, strict, naming)
+    match.check(parameters, source.path, strict)
+    flaws = _take(state, source, match)
+    refuse_flaws(sorted(set[str]().union(*ranks.all_gather_object(flaws))), source.path)
+    if not strict or naming.remark() or naming.excluded:
+        (log.warning if match.differences() else log.info)(match.report(len(state.entries), source.path))
+    return match
+
+
+def _take(state: State, source: Source, match: Match) -> set[str]:
+    for name, dtype in match.remade.items():
+        make_buffer(state.model, name, (source.shapes[name], dtype))
+    flaws = take_weights(state, source, match.found)
+    for name in match.extra:
+        saved = source.read(name, WEIGHT, 0, math.prod(source.shapes[name])).view(source.shapes[name]).clone()
+        module: Any = state.model.get_submodule(extra_state.owner(name) or "")
+        module.set_extra_state(extra_state.unpack(name, saved)[1])
+    return flaws
+
+
+def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
+    """Restore the engine's whole state, and return the hooks'. A refusal leaves the engine as it was."""
+    manifest, placement, rules = source.manifest, state.placement, state.rules
+    rules.follow_built()
+    trained = {name for name in rules.covered if name in source.shapes and source.optimizer(name) is not None}
+    _check_resumable(state, source, trained)
+    for name, flag in manifest.requires_grad.items():
+        if (name := uncompiled(name)) in placement.faces:
+            placement.faces[name].requires_grad_(flag)
+    for rule in rules.all():
+        rule.clear()
+    if not trained <= placement.trainable:
+        placement.hold_blank(trained | state.trainable())
+        rules.assign()
+    state.masks, state.trained, state.updates = {}, trained, manifest.updates
+    state.loss_scale.load(manifest.loss_scale)
+    rules.idle = rules.config.idle or manifest.idle
+    _take(state, source, _match(state, source, True, Naming()))
+    take_rest(state, source)
+    name_of_file = next((name for name in manifest.files if name.startswith(HOOK_FILES)), None)
+    of_hooks = load_file(source.path / name_of_file) if name_of_file else {}
+    return join_tensors(manifest.hooks, of_hooks, source.path)
+
+
+def take_weights(state: State, source: Source | LiveSource, saved_names: dict[str, str]) -> set[str]:
+    """Take these entries and their masks, and say what is wrong with a file's. The moving average starts over."""
+    state.placement.changing(saved_names)
+    flaws, parameters = set[str | None](), state.placement.parameters
+    for name, piece in state.pieces().items():
+        if saved := saved_names.get(name):
+            values = source.read(saved, WEIGHT, piece.start, piece.stop)
+            piece.weight.copy_(values)
+            if isinstance(source, FileSource):
+                flaws.add(flaw(name, values, name in parameters, piece.weight.is_floating_point()))
+            if source.has(saved, MASK) and name in state.placement.faces:
+                state.masks[name] = source.read(saved, MASK, piece.start, piece.stop).to(piece.weight.device, copy=True)
+    if state.average:
+        state.average.runs = {}
+    state.refresh()
+    return set(filter(None, flaws))
+
+
+def take_rest(state: State, source: CheckpointSource | LiveSource) -> None:
+    """Take the optimizer's state and the moving average."""
+    pieces = state.pieces()
+    for name, rule in state.rules.of.items():
+        if source.optimizer(name) is not None:
+            rule.load(name, pieces[name], source)
+    for name in (*state.rules.of, *state.averaged_buffers()):
+        if state.average and source.has(name, EMA):
+            state.average.runs[name] = source.read(name, EMA, *pieces[name].owned()).to(pieces[name].weight.device)
+
+
+def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) -> None:
+    advice = "Use --finetune to take only the weights that match, in a new run folder."
+    if differences := _match(state, source, True, Naming()).differences():
+        raise InputError(f"Cannot resume from {source.path}: the model has changed.{differences}\n{advice}")
+    # Format 1 says nothing of a parameter that an optimizer without state has trained.
+    if source.manifest.format_version == 1 and source.manifest.updates and not trained:
+        trained = state.trainable()
+    lacking: dict[str, list[str]] = {}
+    for group in state.rules.groups:
+        for name in (name for name in group.names if name in trained):
+            saved = (source.optimizer(name) or {"state": {}})["state"]
+            keys = [key for key in state.rules.trial(group, name).keys if key not in saved and key != "max_exp_avg_sq"]
+            lacking |= {name: [key for key in keys if key != "step"] or keys} if keys else {}
+    if lacking:
+        keys = list(dict.fromkeys(key for found in lacking.values() for key in found))
+        raise InputError(
+            f"Cannot resume from {source.path}: it has no {' and '.join(keys)} for {some(lacking)}. "
+            f"The optimizer has changed.\n{advice}"
+        )
+
+
+def _match(state: State, source: Source, strict: bool, naming: Naming) -> Match:
+    owners = {extra_state.owner(name) for name in state.entries} - {None}
+    match = Match(naming, extra=[name for name in source.shapes if extra_state.owner(name) in owners])
+    match.remade = {name: dtype for name in source.shapes if (dtype := _new_type(state, source, name, strict))}
+    match.found, known = {name: name for name in match.remade}, {*match.remade, *match.extra}
+    for name, entry in state.entries.items():
+        known |= {name, *entry.aliases}
+        if name in match.remade or extra_state.owner(name) in map(extra_state.owner, match.extra):
+            continue
+        match.meet([name, *entry.aliases], entry.shape, source.shapes, needed=name not in state.placement.unsaved)
+    match.unexpected = [name for name in source.shapes if name not in known]
+    return match
+
+
+def _new_type(state: State, source: Source, name: str, strict: bool) -> torch.dtype | None:
+    """The saved type, if the model's buffer must be made anew to take what is saved.
+
+    A checkpoint says which buffers its run has changed. Plain weights do not, and may be another model's.
+    """
+    module, key = place_of(state.model, name)
+    if module is None or key in module._parameters or extra_state.owner(name) is not None:
+        return None
+    own = dict(module._buffers.items()).get(key)
+    if isinstance(source, CheckpointSource):
+        may_differ = source.has_changed(name) or (name in state.entries and state.entries[name].changed)
+    else:
+        may_differ = key in module._buffers and (strict or own is None or not own.numel())
+    if not may_differ or key in module._non_persistent_buffers_set:
+        return None
+    dtype = source.read(name, WEIGHT, 0, 0).dtype
+    if own is None or own.shape != source.shapes[name]:
+        return dtype
+    # Exported weights have half precision widened.
+    fits = dtype == own.dtype if isinstance(source, CheckpointSource) else torch.can_cast(dtype, own.dtype)
+    return None if fits else dtype

@@ -1,0 +1,40 @@
+"""`engine.save` and `engine.load`: a checkpoint for a loop of the user's own."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from zerotrain.checkpoint import geometry, store
+from zerotrain.checkpoint.hook_state import split_tensors
+from zerotrain.checkpoint.save import Contents, save_checkpoint
+from zerotrain.engine.state.loading import load_checkpoint
+from zerotrain.engine.state.state import State
+from zerotrain.errors import InputError
+
+
+def save(state: State, path: Path, extra: Any) -> None:
+    """The rates are saved too, since they stay until they are changed, and many schedulers go on from them."""
+    changed = [
+        {key: value for key, value in group.current().items() if repr(value) != repr(group.first.get(key))}
+        for group in state.rules.groups
+    ]
+    tensors: dict[str, torch.Tensor] = {}
+    own = {key: split_tensors(value, tensors, key) for key, value in {"extra": extra, "groups": changed}.items()}
+    save_checkpoint(path, state.to_save(), Contents({}, {}, own, tensors, geometry.record(state.model)))
+
+
+def load(state: State, path: Path) -> Any:
+    source = store.open_sound(path, of_trainer=False)
+    if source is None:
+        raise InputError(f"There is no checkpoint at {path}. Give a folder that engine.save or the trainer wrote.")
+    groups, by_trainer = state.rules.groups, bool(source.manifest.progress)
+    state.rules.follow_built()
+    if not by_trainer and (count := len(source.manifest.hooks["groups"])) != len(groups):
+        raise InputError(f"{path} was saved with {count} optimizer groups, and there are now {len(groups)}.")
+    own = load_checkpoint(state, source)
+    if by_trainer:
+        return None
+    for group, changed in zip(groups, own["groups"], strict=True):
+        group.settings.update(group.first | changed)
+    return own["extra"]

@@ -1,0 +1,157 @@
+"""A model's whole training state by name, wherever the engine keeps it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+import xxhash
+from torch import nn
+
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Counters, Entry, Slot, Snapshot
+from zerotrain.engine.backends.contract import Piece, flat
+from zerotrain.engine.model.entries import place_of, read_entries
+from zerotrain.engine.optim.rule import Kept, Update
+from zerotrain.engine.optim.rules import Rules
+from zerotrain.engine.sharding.placement import Placement
+from zerotrain.engine.state.average import Average
+from zerotrain.engine.state.loss_scale import LossScale
+from zerotrain.errors import InputError
+from zerotrain.runtime import ranks
+
+
+class State:
+    """Checkpoints, export, masks and `verify` all work through this."""
+
+    def __init__(
+        self, model: nn.Module, entries: dict[str, Entry], placement: Placement, rules: Rules, average: Average | None
+    ) -> None:
+        self.entries, self.placement, self.rules, self.average = entries, placement, rules, average
+        self.updates, self.loss_scale = 0, LossScale.from_config(placement.config)
+        self.is_swapped = False
+        # For masked parameters: which weights of this rank's piece are alive.
+        self.masks: dict[str, torch.Tensor] = {}
+        # The parameters that have trained, or could have. They keep their place in the engine when they are frozen.
+        self.trained: set[str] = set()
+        self._first_entries = entries
+        self.model, self._first_flags = model, {name: face.requires_grad for name, face in placement.faces.items()}
+
+    def trainable(self) -> set[str]:
+        """The parameters that require a gradient now, and that the optimizer has."""
+        return {name for name, face in self.placement.faces.items() if face.requires_grad} & self.rules.covered
+
+    def pieces(self) -> dict[str, Piece]:
+        """This rank's piece of every entry, maybe empty. Call `refresh` after writing to a weight."""
+        self.placement.structure.check()
+        self.entries, extra = read_entries(self.model, self._first_entries)
+        held = {name: Piece(0, flat(tensor), replicated=True) for name, tensor in extra.items()}
+        held |= self.placement.held_pieces()
+        return {name: held.get(name) or self._whole_piece(name) for name in self.entries}
+
+    def refresh(self) -> None:
+        self.placement.adapter.refresh()
+        self.placement.writes.mark()
+
+    def update(self, used: set[str], gradients: dict[str, torch.Tensor], factor: float) -> None:
+        """Update the masters of the parameters in `used`, with `factor` times their gradients."""
+        pieces = self.placement.held_pieces()
+        decay = self.average.decay(self.updates) if self.average else 0.0
+        if self.average:
+            self.average.begin((name for name in self.rules.of if name in used), pieces)
+        self.rules.update(used, Update(pieces, gradients, factor, self.updates))
+        for name in used & self.masks.keys():
+            # An update of a whole tensor may move a weight that has no gradient.
+            pieces[name].weight.masked_fill_(~self.masks[name], 0)
+        if self.average:
+            self.average.move(pieces, decay)
+        self.updates += 1
+
+    def averaged_buffers(self) -> dict[str, Piece]:
+        """Those that ema.buffers asks for. One that has changed its shape or type is its own average."""
+        if not (self.average and self.average.config.buffers):
+            return {}
+        found = {}
+        for name, entry in self._first_entries.items():
+            module, key = place_of(self.model, name)
+            buffer = getattr(module, "_buffers", {}).get(key)
+            as_built = buffer is not None and (tuple(buffer.shape), buffer.dtype) == (entry.shape, entry.dtype)
+            if as_built and entry.dtype.is_floating_point:
+                found[name] = self._whole_piece(name)
+        return found
+
+    def move_buffers_average(self) -> None:
+        """After an update, once the ranks have the same buffers."""
+        if self.average and (pieces := self.averaged_buffers()):
+            self.average.begin(pieces, pieces)
+            self.average.move(pieces, self.average.decay(self.updates - 1))
+
+    def swap_average(self) -> None:
+        if not self.average:
+            raise InputError("There is no moving average. Ask for one with ema=dict(decay=0.999).")
+        self.average.swap(self.placement.held_pieces() | self.averaged_buffers())
+        self.is_swapped = not self.is_swapped
+        self.refresh()
+
+    def set_mask(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
+        """Keep this rank's run of the whole mask `alive`, and zero what it leaves out. Call `refresh` afterwards."""
+        self.placement.changing([name])
+        self.masks[name] = alive.view(-1)[piece.start : piece.stop].to(piece.weight.device, copy=True)
+        piece.weight.masked_fill_(~self.masks[name], 0)
+        if rule := self.rules.of.get(name):
+            rule.prune(name, piece, alive)
+
+    def snapshot(self, kept: Mapping[str, Kept] | None = None) -> Snapshot:
+        """Views of what this rank alone answers for. `kept` is the optimizer's part, by default all of it."""
+        pieces, slots, buffers = self.pieces(), {}, self.averaged_buffers()
+        kept = self.rules.kept(pieces) if kept is None else kept
+        for name, piece in pieces.items():
+            shape = self.entries[name].shape
+            slots[name] = {WEIGHT: (weight := piece.slot(shape, piece.weight))}
+            slots[name] |= {MASK: piece.slot(shape, self.masks[name])} if name in self.masks else {}
+            if self.average and (name in self.placement.trainable or (name in buffers and name in self.average.runs)):
+                slots[name][EMA] = Slot(shape, weight.start, self.average.runs.get(name, weight.tensor()))
+            slots[name] |= kept[name].slots if name in kept else {}
+        flags = {name: face.requires_grad for name, face in self.placement.faces.items()}
+        changed = {name: flag for name, flag in flags.items() if flag != self._first_flags[name]}
+        counters = Counters(self.updates, self.loss_scale.saved(), self.rules.idle, changed)
+        return Snapshot(self.entries, slots, {name: part.record for name, part in kept.items()}, counters)
+
+    def to_save(self) -> Snapshot:
+        whole, unsaved = self.snapshot(), self.placement.unsaved
+        entries = {name: entry for name, entry in whole.entries.items() if name not in unsaved}
+        return replace(whole, entries=entries, slots={name: whole.slots[name] for name in entries})
+
+    def gather(self, name: str, piece: Piece, values: torch.Tensor) -> torch.Tensor:
+        """A whole host copy of `values`, which lie as the piece does. All ranks must call this."""
+        shape = self.entries[name].shape
+        if piece.replicated:
+            return values.to("cpu", copy=True).view(shape)
+        return _joined(Slot(shape, piece.start, values))
+
+    def read(self, kind: str = WEIGHT) -> dict[str, torch.Tensor]:
+        """Whole host copies of every slot of one kind, on every rank."""
+        if kind == WEIGHT:
+            return {name: self.gather(name, piece, piece.weight) for name, piece in self.pieces().items()}
+        own = {name: slots[kind] for name, slots in self.snapshot().slots.items() if kind in slots}
+        empty = {name: Slot(s.shape, 0, torch.empty(0, dtype=s.values.dtype)) for name, s in own.items()}
+        known = {name: slot for found in ranks.all_gather_object(empty) for name, slot in found.items()}
+        return {name: _joined(own.get(name, slot)) for name, slot in known.items()}
+
+    def fingerprint(self) -> bytes:
+        """It changes when a weight, a buffer, a mask or a parameter's flag of this rank does."""
+        digest = xxhash.xxh3_128(repr(sorted(self.trainable())).encode())
+        for tensor in filter(len, [*(piece.weight for piece in self.pieces().values()), *self.masks.values()]):
+            digest.update(tensor.cpu().view(torch.uint8).numpy().data)
+        return digest.digest()
+
+    def _whole_piece(self, name: str) -> Piece:
+        tensor = getattr(*place_of(self.model, name))
+        if not tensor.is_contiguous():
+            tensor.data = tensor.data.contiguous()
+        return Piece(0, flat(tensor), replicated=True)
+
+
+def _joined(slot: Slot) -> torch.Tensor:
+    whole = torch.zeros(math.prod(slot.shape), dtype=slot.values.dtype)
+    whole[slot.start : slot.start + len(slot.values)] = slot.tensor()
+    return ranks.all_reduce(whole).view(slot.shape)

@@ -1,0 +1,144 @@
+"""BatchNorm over the samples of all ranks, on CPU and GPU, with shards of any size."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from zerotrain.engine.gating.gates import in_backward
+from zerotrain.engine.gating.lockstep import Lockstep
+from zerotrain.engine.gating.nested import is_guest
+from zerotrain.engine.gating.sync_nodes import Statistics, SyncAffine, SyncNorm, other_axes
+from zerotrain.engine.transforms.own_norms import call_own_forward, cannot_synchronise, has_own_forward
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices, ranks
+from zerotrain.tensors.batches import map_tensors
+from zerotrain.tensors.moments import Affine, Moments
+
+
+class _Synchronised:
+    """The `forward` of one BatchNorm layer."""
+
+    def __init__(self, name: str, layer: _BatchNorm, lockstep: Lockstep) -> None:
+        self.name, self.layer, self.lockstep = name, layer, lockstep
+        self.has_own_forward = has_own_forward(layer)
+        self.call = lockstep.register(self._stand_in)
+        self.pass_number = self.stood_in_at = -1
+        self.history: list[tuple[torch.Tensor, Statistics]] = []
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A compiler can trace this far, so a layer in eval mode breaks no graph.
+        if not self.layer.training:
+            return self._plain(*args, **kwargs)
+        return self._in_training(*args, **kwargs)
+
+    def _plain(self, *args: Any, **kwargs: Any) -> Any:
+        # SyncBatchNorm's own refuses a CPU.
+        cls = type(self.layer) if self.has_own_forward else _BatchNorm
+        return cls.forward(self.layer, *args, **kwargs)
+
+    @torch._disable_dynamo
+    def _in_training(self, *args: Any, **kwargs: Any) -> Any:
+        x = next(iter([*args, *kwargs.values()]))
+        if ranks.size() == 1 and (self.has_own_forward or x.numel() > self.layer.num_features):
+            return self._plain(*args, **kwargs)
+        if is_guest(self.lockstep):
+            raise InputError(
+                f"{self.name} is a synchronised BatchNorm in another engine's pass, where it cannot see the whole "
+                "batch. Put it in eval mode for that pass, or wrap its model with sync_bn=False."
+            )
+        if not (self.lockstep.running or in_backward()):
+            return self._plain(*args, **kwargs)
+        if self.has_own_forward:
+            return call_own_forward(self.name, self.layer, self._over_all_ranks, *args, **kwargs)
+        return self._over_all_ranks(x, self.layer.weight, self.layer.bias)
+
+    def _over_all_ranks(self, x: Any, weight: Any, bias: Any) -> Any:
+        if in_backward():
+            token = self.lockstep.token.detach().requires_grad_()
+            return self._normalise(token, self._remembered(x), x, weight, bias)[1]
+        self.lockstep.meet(self.call)
+        if self.stood_in_at == self.lockstep.passes:
+            raise InputError(
+                f"The ranks reached {self.name} at different times, so that BatchNorm cannot see the whole batch. "
+                "Create the model's branches before the layers that follow them, or set engine.sync_bn=False."
+            )
+        if self.pass_number != self.lockstep.passes:
+            self.pass_number, self.history = self.lockstep.passes, []
+        local = self._local_row(x)
+        self.history.append((local, self._exchange(local)))
+        self.lockstep.token, output = self._normalise(self.lockstep.token, self.history[-1][1], x, weight, bias)
+        return output
+
+    def _stand_in(self) -> None:
+        self.stood_in_at = self.lockstep.passes
+        stats = self._exchange(self._local_row(None))
+        with torch.set_grad_enabled(self.lockstep.training):
+            self.lockstep.token = SyncNorm.apply(self.lockstep.token, stats, self.layer.eps, None, None, None)[0]
+
+    def _normalise(self, token: torch.Tensor, stats: Statistics, x: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
+        as_called = (lambda t: t) if torch.is_grad_enabled() else functools.partial(map_tensors, function=torch.detach)
+        x, weight, bias = as_called((x, weight, bias))
+        with torch.set_grad_enabled(self.lockstep.training):
+            if isinstance(x, Moments):
+                token, *both = SyncAffine.apply(token, stats, self.layer.eps, x.values, *x[:2], weight, bias)
+                return token, as_called(Affine(*both))
+            token, output = SyncNorm.apply(token, stats, self.layer.eps, x, weight, bias)
+        return token, as_called(output)
+
+    def _remembered(self, x: torch.Tensor | Moments) -> Statistics:
+        """A replay must not communicate. Of this pass's calls, take the one that had this input."""
+        if len(self.history) == 1:
+            return self.history[0][1]
+        local = self._local_row(x)
+        return min(self.history, key=lambda call: float((call[0] - local).abs().sum()))[1]
+
+    @torch.no_grad()
+    def _local_row(self, x: torch.Tensor | Moments | None) -> torch.Tensor:
+        """Mean, variance and count of this rank's values, per channel."""
+        if x is None or x.numel() == 0:
+            return torch.zeros(3, self.layer.num_features, dtype=torch.float64, device=devices.current())
+        if isinstance(x, Moments):
+            variance, mean = x.variance.flatten(), x.mean.flatten()
+        else:
+            variance, mean = torch.var_mean(x.float(), other_axes(x), correction=0)
+        return torch.stack([mean.double(), variance.double(), torch.full_like(mean.double(), x.numel() / len(mean))])
+
+    @torch.no_grad()
+    def _exchange(self, local: torch.Tensor) -> Statistics:
+        means, variances, counts = ranks.all_gather(local).unbind(1)
+        values = counts.sum(0)
+        shares = counts / values.clamp(min=1)
+        mean = (shares * means).sum(0)
+        variance = (shares * (variances + (means - mean) ** 2)).sum(0)
+        layer = self.layer
+        if layer.running_mean is not None and layer.running_var is not None and layer.num_batches_tracked is not None:
+            layer.num_batches_tracked += 1
+            # Fewer than two values say nothing of the variance.
+            rate = (values > 1).float() * (1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum)
+            layer.running_mean.lerp_(mean.float(), rate)
+            layer.running_var.lerp_((variance * values / (values - 1).clamp(min=1)).float(), rate)
+        return Statistics(mean.float(), variance.float(), values.clamp(min=1).float(), self.name)
+
+
+def synchronise_norms(model: nn.Module, lockstep: Lockstep, everywhere: bool) -> set[nn.Module]:
+    """Synchronise all BatchNorm layers, or else only the model's own SyncBatchNorm. Return those layers."""
+    layers: set[nn.Module] = set()
+    for name, layer in model.named_modules():
+        if everywhere and ranks.size() > 1 and _is_scripted_norm(layer) and layer.training:
+            raise cannot_synchronise(name, "it is scripted")
+        if isinstance(layer, _BatchNorm if everywhere else nn.SyncBatchNorm):
+            if isinstance(layer, nn.SyncBatchNorm) and has_own_forward(layer):
+                raise InputError(
+                    f"{name} is a SyncBatchNorm with a forward of its own, whose exchanges zerotrain cannot order. "
+                    "Leave the model's BatchNorm layers unconverted, and zerotrain synchronises them."
+                )
+            layer.forward = _Synchronised(name, layer, lockstep)  # type: ignore[method-assign]
+            layers.add(layer)
+    return layers
+
+
+def _is_scripted_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, torch.jit.ScriptModule) and "BatchNorm" in getattr(layer, "original_name", "")

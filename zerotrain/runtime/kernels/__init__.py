@@ -1,0 +1,1 @@
+"""Compiles C++ and CUDA code once, and loads it from the cache."""
