@@ -15,7 +15,8 @@ from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
-from zerotrain.runtime import host_memory, launching
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.launch import launching
 
 T = TypeVar("T")
 

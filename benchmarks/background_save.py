@@ -13,7 +13,7 @@ from benchmarks.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_tab
 from zerotrain.bench.measure import with_steps
 from zerotrain.cli import options
 from zerotrain.config.schema import Config
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job import Job
 from zerotrain.training.run_folder import RunFolder

@@ -15,7 +15,8 @@ from benchmarks.peers.loop import train_peer
 from zerotrain.bench.measure import Effort, with_steps
 from zerotrain.cli import options
 from zerotrain.config.schema import Config
-from zerotrain.runtime import host_memory, ranks
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Job
 
 

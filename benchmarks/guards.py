@@ -24,7 +24,7 @@ from zerotrain.engine.sharding.gradient_hooks import GradientHooks
 from zerotrain.engine.sharding.structure import Structure
 from zerotrain.engine.sharding.writes import Writes
 from zerotrain.engine.weighting.step_loss import StepLoss
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 _EFFORT = Effort(steps=10, warmup=2)
 _GUARDS: dict[Any, list[str]] = {

@@ -20,7 +20,8 @@ from benchmarks.arena import mebibytes, print_row, print_table
 from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import override
-from zerotrain.runtime import host_memory, launching
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.launch import launching
 from zerotrain.utils.sizes import parse_size
 
 

@@ -19,7 +19,7 @@ from benchmarks.arena import mebibytes, print_row, print_table
 from benchmarks.worker import Worker
 from zerotrain.bench.measure import library_bytes
 from zerotrain.logits import Targets, linear_cross_entropy
-from zerotrain.runtime import host_memory
+from zerotrain.runtime.allocator import host_memory
 
 VOCABULARY = 50_257
 # Tokens and width.

@@ -18,7 +18,8 @@ from zerotrain import session
 from zerotrain.config.files import find_config, read_config
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
-from zerotrain.runtime import answers, children, host_memory
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.launch import answers, children
 
 FULL_3DSSD = {
     "model.samples": [4096, 512, 256],
@@ -78,7 +79,8 @@ class Tokens:
 def plan_and_train(config: Config) -> list[float]:
     from zerotrain.memory.planner import KEYS, make_plan
     from zerotrain.memory.probe import warm_up
-    from zerotrain.runtime import console, ranks
+    from zerotrain.runtime import console
+    from zerotrain.runtime.mesh import ranks
     from zerotrain.training.start import train
 
     console.silence()

@@ -14,7 +14,7 @@ from zerotrain.config.schema import Config, EngineConfig
 def costs(config: Config) -> list[tuple[float, EngineConfig]]:
     """With the batch whole or in two, and with the least and the most recomputing."""
     from zerotrain.memory.planner import make_plan
-    from zerotrain.runtime import ranks
+    from zerotrain.runtime.mesh import ranks
 
     choices = make_plan(config, [], ranks.size(), on_gpu=False).choices
     most = min(choices, key=lambda choice: (choice.engine.accumulate, choice.memory.activations)).engine.recompute

@@ -30,7 +30,8 @@ def load(config: Config) -> tuple[int, int, int]:
     import transformers
 
     from zerotrain.memory.probe import warm_up
-    from zerotrain.runtime import console, ranks
+    from zerotrain.runtime import console
+    from zerotrain.runtime.mesh import ranks
     from zerotrain.training.job import build_engine
 
     console.silence()

@@ -12,7 +12,7 @@ from benchmarks.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_tab
 from zerotrain.bench.measure import Effort, measure_job
 from zerotrain.config.schema import Config
 from zerotrain.engine.gating import lockstep, passes
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 _EFFORT = Effort(steps=8, warmup=2)
 

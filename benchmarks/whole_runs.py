@@ -13,7 +13,8 @@ from benchmarks.arena import Arena, Side
 from benchmarks.peers.loop import train_peer
 from zerotrain.bench.measure import Effort
 from zerotrain.config.schema import Config
-from zerotrain.runtime import host_memory, ranks
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.start import train
 
 

@@ -17,7 +17,7 @@ from zerotrain.engine.model.losses import Objective
 from zerotrain.engine.state.closing import for_a_program
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
-from zerotrain.runtime import surroundings
+from zerotrain.runtime import process_state
 from zerotrain.training import applying
 from zerotrain.training.start import TrainResult
 from zerotrain.utils import departures
@@ -210,5 +210,5 @@ def _checked(config: ConfigLike, flags: Mapping[str, Any]) -> Config:
     if not isinstance(config, str | Path):
         trust.vouch_for(dict(config))
         return check_config(override(config, flags))
-    with surroundings.kept():
+    with process_state.kept():
         return check_config(session.read_values(config, {}, flags))

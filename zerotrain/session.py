@@ -21,7 +21,10 @@ from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.translation import translate
-from zerotrain.runtime import answers, console, host_memory, launching, slurm, users_warnings
+from zerotrain.runtime import console, users_warnings
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.launch import answers, launching
+from zerotrain.runtime.mesh import slurm
 
 if TYPE_CHECKING:
     from zerotrain.training.start import TrainResult
@@ -78,7 +81,8 @@ def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
     """Join the job that a launcher started, or make one of a single rank. The result names the ranks' backend."""
     import torch
 
-    from zerotrain.runtime import failure, ranks
+    from zerotrain.runtime.faults import failure
+    from zerotrain.runtime.mesh import ranks
 
     console.show_messages()
     if tunes_memory:
@@ -131,9 +135,10 @@ def call_on_new_ranks(work: Callable[[Config], T], config: Config, nproc: int, s
 @contextlib.contextmanager
 def inside_program(config: Config) -> Iterator[Config]:
     """Join the job from a program that goes on afterwards, and give the config with the ranks' backend."""
-    from zerotrain.runtime import surroundings, watchdog
+    from zerotrain.runtime import process_state
+    from zerotrain.runtime.faults import watchdog
 
-    with surroundings.kept(), watchdog.watching(config.engine.timeout, interactive=True):
+    with process_state.kept(), watchdog.watching(config.engine.timeout, interactive=True):
         engine = join(config.engine)
         with console.captured(), users_warnings.python_warnings_to(console.log.warning):
             yield dataclasses.replace(config, engine=engine)
@@ -142,7 +147,8 @@ def inside_program(config: Config) -> Iterator[Config]:
 def report(error: Exception) -> int:
     """Show an error that came before the ranks joined, and return the exit status."""
     if launching.under_launcher() and os.environ["WORLD_SIZE"] != "1":
-        from zerotrain.runtime import failure, ranks
+        from zerotrain.runtime.faults import failure
+        from zerotrain.runtime.mesh import ranks
 
         # Every rank has met it. They join so as to show it once, before the launcher ends them.
         console.capture()
@@ -176,7 +182,7 @@ def _prepare(config: Config, setup: Setup) -> None:
 
 
 def _of_rank_0(work: Callable[[Config], T], config: Config) -> T | None:
-    from zerotrain.runtime import ranks
+    from zerotrain.runtime.mesh import ranks
 
     result = work(config)
     return result if ranks.rank() == 0 else None
@@ -185,7 +191,7 @@ def _of_rank_0(work: Callable[[Config], T], config: Config) -> T | None:
 def _rank_main(work: Work, config: Config, setup: Setup) -> None:
     import torch
 
-    from zerotrain.runtime import failure, watchdog
+    from zerotrain.runtime.faults import failure, watchdog
 
     with watchdog.watching(config.engine.timeout, setup.stop_on) if setup.stop_on else contextlib.nullcontext():
         engine = join(config.engine, setup.tunes_memory)

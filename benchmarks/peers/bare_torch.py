@@ -13,7 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.peers.loop import Peer
 from zerotrain.config.schema import Config
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 
 class DDP(Peer):

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 import zerotrain
 from tests.contract.plain import make_scheduler, start
 from tests.contract.updates import two_groups
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 
 def my_parts(batch, engine):

@@ -15,7 +15,7 @@ from tests.contract.updates import two_groups
 from zerotrain.config.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Job, build_engine
 
 

@@ -25,7 +25,7 @@ import torch
 from tests.contract import own_loops, probes
 from tests.contract.cases import CASES, FOLLOWED, values_of
 from zerotrain.config.resolving import check_config
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Run

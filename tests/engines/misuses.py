@@ -13,7 +13,7 @@ import zerotrain
 from tests.contract.cases import values_of
 from zerotrain.config.resolving import check_config
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 
 

@@ -14,7 +14,7 @@ from tests.simulated_gpu.watching import watch
 from zerotrain.config.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.engine.gating import sharded_init
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training import trainer
 

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 import zerotrain
 from tests.habits.models import BATCH, WIDTH, Base, Samples
 from zerotrain.engine.state import closing
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 STEPS = 3
 SGD = dict(lr=0.1, momentum=0.9, weight_decay=0.01)

@@ -20,7 +20,8 @@ from tests.habits.models import BATCH, HABITS, Samples
 from tests.habits.refused import REFUSED
 from zerotrain.config.resolving import check_config, override
 from zerotrain.errors import InputError
-from zerotrain.runtime import guard, ranks
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Hooks, Run

@@ -20,7 +20,8 @@ from tests.integrations.transformers_heads import CASES, Samples
 from zerotrain.config.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.integrations.huggingface import HuggingFaceModel
-from zerotrain.runtime import console, ranks
+from zerotrain.runtime import console
+from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training import start
 

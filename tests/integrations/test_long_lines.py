@@ -13,7 +13,7 @@ from tests.capped import capped
 from zerotrain.errors import InputError
 from zerotrain.inputs.text_files import pieces_of_text
 from zerotrain.integrations.huggingface import text as corpus
-from zerotrain.runtime.host_memory import tune_allocator
+from zerotrain.runtime.allocator.host_memory import tune_allocator
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")

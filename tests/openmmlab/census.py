@@ -20,8 +20,9 @@ from tests.integrations.runner import parse
 from zerotrain.cli import options
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.library import building
-from zerotrain.runtime import children, console
-from zerotrain.runtime.answers import ChildFailure
+from zerotrain.runtime import console
+from zerotrain.runtime.launch import children
+from zerotrain.runtime.launch.answers import ChildFailure
 
 
 def unhonoured(path):

@@ -10,7 +10,7 @@ import pytest
 
 from tests.launch import free_port
 from tests.runtime.srun import STEP
-from zerotrain.runtime import rendezvous
+from zerotrain.runtime.mesh import rendezvous
 
 HOOKS = {"hooks": [dict(type=f"{__name__}:Look")], "checkpoint.background": True, "train.steps": 1}
 LOOPBACK = dict(MASTER_ADDR="127.0.0.1", WORLD_SIZE="2")

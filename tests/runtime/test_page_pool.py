@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from tests.launch import run
-from zerotrain.runtime import host_memory, page_pool
-from zerotrain.runtime.toolchain import compiler
+from zerotrain.runtime.allocator import host_memory, page_pool
+from zerotrain.runtime.kernels.toolchain import compiler
 
 MIB = 2**20
 

@@ -9,7 +9,8 @@ from tests.launch import run
 from tests.project import assert_same_weights
 from tests.runtime.srun import STEP
 from tests.simulated_gpu.support import needs_simulator, simulated
-from zerotrain.runtime import launching, slurm
+from zerotrain.runtime.launch import launching
+from zerotrain.runtime.mesh import slurm
 
 TASK = STEP | dict(SLURM_PROCID="1", SLURM_LOCALID="1")
 

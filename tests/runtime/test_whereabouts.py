@@ -6,8 +6,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from zerotrain.runtime import whereabouts
-from zerotrain.runtime.watch import Watch
+from zerotrain.runtime.faults import stacks
+from zerotrain.runtime.faults.watch import Watch
 
 
 def test_a_wait_keeps_its_first_time_and_not_its_callers_tensors():
@@ -21,7 +21,7 @@ def test_a_wait_keeps_its_first_time_and_not_its_callers_tensors():
     watch.thread = threading.Thread(target=join, args=[0])
     watch.thread.start()
     deadline = time.monotonic() + 30
-    while whereabouts.waiting_since(watch) != whereabouts.waiting_since(watch):
+    while stacks.waiting_since(watch) != stacks.waiting_since(watch):
         assert time.monotonic() < deadline
     join(1)
     watch.thread.join()

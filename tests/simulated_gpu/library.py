@@ -7,7 +7,7 @@ import importlib.util
 import subprocess
 from pathlib import Path
 
-from zerotrain.runtime.toolchain import compiler
+from zerotrain.runtime.kernels.toolchain import compiler
 from zerotrain.utils.cache import built_once
 
 _HERE = Path(__file__).resolve().parent

@@ -18,7 +18,8 @@ from tests.weighting.models import BATCH, MODELS, STEPS, Samples
 from zerotrain import InputError, wrap
 from zerotrain.config.resolving import check_config, override
 from zerotrain.engine.backends import support
-from zerotrain.runtime import guard, ranks
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.job import Job

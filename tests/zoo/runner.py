@@ -25,7 +25,8 @@ from tests.zoo.outcomes import STAGES, Outcome
 from tests.zoo.planted import PLANTED
 from zerotrain.config.schema import Config, DataConfig, EngineConfig, TrainConfig
 from zerotrain.engine.backends.support import BACKENDS
-from zerotrain.runtime import children, ranks
+from zerotrain.runtime.launch import children
+from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 
 _KNOWN = CATALOGUE | PLANTED

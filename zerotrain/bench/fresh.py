@@ -9,8 +9,9 @@ from typing import TypeVar
 from zerotrain import session
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import console, failure
-from zerotrain.runtime.answers import ChildFailure
+from zerotrain.runtime import console
+from zerotrain.runtime.faults import failure
+from zerotrain.runtime.launch.answers import ChildFailure
 
 T = TypeVar("T")
 

@@ -16,7 +16,10 @@ from zerotrain.errors import TrainingError
 from zerotrain.memory.formula import model_state
 from zerotrain.memory.parameters import Parameters
 from zerotrain.memory.slots import Slots
-from zerotrain.runtime import devices, guard, host_memory, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Job
 
 PHASES = ("data", "forward", "backward", "optimizer")

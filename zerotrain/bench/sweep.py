@@ -23,7 +23,7 @@ from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.outputs import file_name
-from zerotrain.runtime import host_memory
+from zerotrain.runtime.allocator import host_memory
 
 _ELSEWHERE = {"batch_size": "data.batch_size", "state_bits": "optimizer.state_bits"}
 

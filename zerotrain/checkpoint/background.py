@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.snapshot import Snapshot
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 class BackgroundWriter:

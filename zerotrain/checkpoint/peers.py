@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from zerotrain.checkpoint.peers import cannot_write, together
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Snapshot
 from zerotrain.checkpoint.tensor_file import Pending, sync_to_disk, write_tensors
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.version import __version__
 
 PARTIAL_SUFFIX = ".partial"

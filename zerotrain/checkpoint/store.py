@@ -13,7 +13,7 @@ from zerotrain.checkpoint.manifest import MANIFEST, DamagedError, Manifest, chec
 from zerotrain.checkpoint.save import PARTIAL_SUFFIX, WEIGHT_FILES, is_checkpoint_file
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.weights.files import weights_in
 
 log = logging.getLogger(__name__)

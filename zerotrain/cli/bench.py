@@ -49,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zerotrain.runtime import console, host_memory, launching
+    from zerotrain.runtime import console
+    from zerotrain.runtime.allocator import host_memory
+    from zerotrain.runtime.launch import launching
 
     if launching.under_launcher():
         raise InputError("bench starts its own ranks. Run it without a launcher, and give --nproc.")

@@ -29,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace, weights: options.Weights, config: Config) -> None:
-    from zerotrain.runtime import console, ranks
+    from zerotrain.runtime import console
+    from zerotrain.runtime.mesh import ranks
     from zerotrain.training.applying import evaluate
 
     scores = evaluate(config, weights, arguments.results, arguments.draw, arguments.overwrite, arguments.config_files)

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from zerotrain.runtime import launching
+    from zerotrain.runtime.launch import launching
 
     if launching.under_launcher():
         raise InputError("plan needs one process only. Run it without a launcher, and give --nproc.")

@@ -10,7 +10,8 @@ from zerotrain.data.epochs import Draw
 from zerotrain.data.generators import OwnGenerators
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
-from zerotrain.runtime import ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.mesh import ranks
 
 # The replacements that are tried for one sample. If all fail, the data set as a whole is at fault.
 _REPLACEMENTS = 20

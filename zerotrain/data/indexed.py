@@ -22,7 +22,8 @@ from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.mesh import ranks
 from zerotrain.utils.phrases import many
 
 

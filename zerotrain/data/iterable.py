@@ -22,7 +22,9 @@ from zerotrain.data.reader import CaughtUp, PartReader, Reader, forget_worker
 from zerotrain.data.source import Source, Split
 from zerotrain.data.streams import Stream, stream_of
 from zerotrain.errors import InputError
-from zerotrain.runtime import guard, ranks, seeds, watchdog
+from zerotrain.runtime import seeds
+from zerotrain.runtime.faults import guard, watchdog
+from zerotrain.runtime.mesh import ranks
 from zerotrain.utils import departures
 from zerotrain.utils.phrases import many
 

@@ -14,7 +14,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import children, devices, signals
+from zerotrain.runtime import devices, signals
+from zerotrain.runtime.launch import children
 from zerotrain.tensors.batches import pinned
 
 # How long a worker may take to end by itself.

@@ -17,8 +17,8 @@ import torch
 from zerotrain.doctor.finding import Finding
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, toolchain
-from zerotrain.runtime.kernels import building, cuda_toolkit
+from zerotrain.runtime import devices
+from zerotrain.runtime.kernels import building, cuda_toolkit, toolchain
 from zerotrain.utils.cache import cache_dir
 from zerotrain.version import __version__
 

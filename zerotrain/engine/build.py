@@ -29,7 +29,8 @@ from zerotrain.engine.transforms.compile import take_compilers
 from zerotrain.engine.transforms.order import transform
 from zerotrain.errors import InputError
 from zerotrain.protocols import Model, refuse_near_misses
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 
 def open_engine(

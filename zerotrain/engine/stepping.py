@@ -22,7 +22,8 @@ from zerotrain.engine.weighting.shares import Share, share_in_own_loop
 from zerotrain.engine.weighting.step_loss import StepLoss
 from zerotrain.errors import InputError
 from zerotrain.protocols.step_result import StepResult, StepUndone
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors import means
 from zerotrain.tensors.batches import to_device, to_host_at_once
 from zerotrain.utils.departures import Refusal

@@ -9,7 +9,9 @@ from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan
 from zerotrain.memory.probe import warm_up
-from zerotrain.runtime import devices, host_memory, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.run_files import stored_config
 from zerotrain.training.run_folder import default_folder, run_of
 from zerotrain.utils.sizes import format_size

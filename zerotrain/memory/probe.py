@@ -34,8 +34,10 @@ from zerotrain.memory.parameters import Parameters, thaw_ahead
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
-from zerotrain.runtime import children, console, devices, host_memory, seeds
-from zerotrain.runtime.answers import ChildFailure
+from zerotrain.runtime import console, devices, seeds
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.launch import children
+from zerotrain.runtime.launch.answers import ChildFailure
 from zerotrain.tensors import chunks
 from zerotrain.tensors.batches import map_tensors, to_device
 from zerotrain.training.evaluation import Evaluator

@@ -16,7 +16,8 @@ from zerotrain.config.resolving import to_json
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime import ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.mesh import ranks
 from zerotrain.utils import departures
 from zerotrain.utils.signatures import with_defaults
 

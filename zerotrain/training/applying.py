@@ -18,7 +18,7 @@ from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder
 from zerotrain.protocols import has
-from zerotrain.runtime import guard, watchdog
+from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.training import agreement
 from zerotrain.training.destinations import Destination, Producer, inputs_of, purpose_of, staging
 from zerotrain.training.evaluation import Evaluator, Pictures

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.errors import TrainingError
-from zerotrain.runtime import guard, ranks
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Job
 
 log = logging.getLogger(__name__)

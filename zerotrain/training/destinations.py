@@ -13,7 +13,8 @@ from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import Inputs, OutputFolder, Purpose, declared_names, named_paths, seen_from
-from zerotrain.runtime import guard, ranks
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 
 # A network file system may take this long to show a new folder to another host.
 _SHARING_SECONDS = 10.0

@@ -15,7 +15,9 @@ from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher, MicroBatch
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
-from zerotrain.runtime import guard, ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.inference import Collected, Inference, build_metric, process, require
 from zerotrain.training.job import build_dataset, build_seeded, ready
 from zerotrain.training.own_loss import learn_objective, loss_record, mean_losses, with_means

@@ -13,7 +13,8 @@ from zerotrain.data.iterable import IterableSource
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import Hook, has, refuse_near_misses
-from zerotrain.runtime import guard, ranks
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Job
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,9 @@ from zerotrain.data.source import Split
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime import devices, guard, ranks, seeds
+from zerotrain.runtime import devices, seeds
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import self_contained, to_device
 from zerotrain.training.job import build_seeded
 

@@ -27,7 +27,8 @@ from zerotrain.engine.weighting.shares import shares_of
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.protocols.step_result import StepResult
-from zerotrain.runtime import ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.progress import Progress
 from zerotrain.training.schedules import Schedule
 from zerotrain.utils import departures

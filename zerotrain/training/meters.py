@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
-from zerotrain.runtime import devices, host_memory, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Outcome
 
 Record = dict[str, Any]

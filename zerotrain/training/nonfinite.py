@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Outcome
 
 

@@ -14,7 +14,9 @@ from zerotrain.engine.weighting.labels import with_counted_labels
 from zerotrain.engine.weighting.shares import share_alone
 from zerotrain.engine.weighting.terms import split_off_means
 from zerotrain.protocols import has
-from zerotrain.runtime import devices, guard, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors import means
 from zerotrain.tensors.batches import to_device
 

@@ -17,7 +17,9 @@ from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime import guard, ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import self_contained
 from zerotrain.training.destinations import Producer
 from zerotrain.training.inference import Inference, build_metric, process

@@ -15,7 +15,7 @@ from typing import Any
 from zerotrain import outputs
 from zerotrain.checkpoint.store import CHECKPOINTS
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.run_files import RunFiles, holds_a_run, refuse_a_checkpoint
 from zerotrain.training.run_lock import RunLock
 

@@ -17,7 +17,9 @@ from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config.resolving import to_json
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import guard, launching, ranks, watchdog
+from zerotrain.runtime.faults import guard, watchdog
+from zerotrain.runtime.launch import launching
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job import Job
 from zerotrain.training.run_folder import RunFolder, fate, shown

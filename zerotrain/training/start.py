@@ -17,7 +17,9 @@ from zerotrain.config.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
 from zerotrain.engine.state.loading import load_weights
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, ranks, watchdog
+from zerotrain.runtime import console
+from zerotrain.runtime.faults import watchdog
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training import agreement, provenance, resuming, run_files, summary, surveys
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Hooks

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from zerotrain.engine.engine import Engine
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job import Job, Outcome
 from zerotrain.training.provenance import versions
 from zerotrain.training.run_folder import shown

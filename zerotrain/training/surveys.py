@@ -5,7 +5,8 @@ from typing import Any
 
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime import ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.mesh import ranks
 
 
 def survey(dataset: Any, key: str) -> str | None:

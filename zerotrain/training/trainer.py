@@ -11,7 +11,7 @@ from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.iterable import IterableSource
 from zerotrain.errors import TrainingError
 from zerotrain.protocols.step_result import StepUndone
-from zerotrain.runtime import guard, watchdog
+from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.training import bad_samples, nonfinite, summary, trials
 from zerotrain.training.evaluation import Evaluator, best_score
 from zerotrain.training.hooks import Hooks, PlaceInStream, Run

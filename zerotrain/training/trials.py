@@ -8,7 +8,9 @@ import time
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.tensor_file import stored_shape
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, guard, ranks
+from zerotrain.runtime import console
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation import Evaluator, ValidationSet, as_scores, best_score, of_the_average
 from zerotrain.training.hooks import Hooks
 from zerotrain.training.inference import Collected

@@ -9,7 +9,8 @@ from typing import Any
 from zerotrain import session
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
-from zerotrain.runtime import answers, console, launching
+from zerotrain.runtime import console
+from zerotrain.runtime.launch import answers, launching
 
 
 def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dict[str, Any]:

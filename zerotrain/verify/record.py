@@ -14,7 +14,9 @@ from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engine.state.state import MASK
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import guard, ranks, seeds
+from zerotrain.runtime import seeds
+from zerotrain.runtime.faults import guard
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training import nonfinite
 from zerotrain.training.evaluation import Evaluator
 from zerotrain.training.hooks import Hooks, Run

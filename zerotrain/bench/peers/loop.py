@@ -18,7 +18,8 @@ from zerotrain.data.datasets import open_source
 from zerotrain.engine.model.losses import Objective
 from zerotrain.engine.optim.groups import make_groups
 from zerotrain.engine.transforms.recompute import callable_modules
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_device
 from zerotrain.training.job import build_dataset, build_seeded
 from zerotrain.training.schedules import Schedule

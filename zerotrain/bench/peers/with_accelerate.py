@@ -8,7 +8,8 @@ from torch import nn
 from zerotrain.bench.peers.loop import make_optimizer
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends.patching import patch
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 
 class Accelerate:

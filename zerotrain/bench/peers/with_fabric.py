@@ -10,7 +10,8 @@ from torch.distributed.fsdp import fully_shard
 
 from zerotrain.bench.peers.loop import make_optimizer
 from zerotrain.config.schema import Config
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.utils.patterns import outermost
 
 _PRECISIONS: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}

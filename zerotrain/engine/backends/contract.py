@@ -11,7 +11,8 @@ from zerotrain.checkpoint.snapshot import Slot
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import options, support
 from zerotrain.engine.gating.gates import Gate
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 # By parameter name, where this rank's piece starts and stops.
 Runs = dict[str, tuple[int, int]]

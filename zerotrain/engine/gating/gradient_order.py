@@ -10,7 +10,7 @@ import torch
 
 from zerotrain.engine.gating.gates import fix_priority
 from zerotrain.engine.gating.graph import Edge, Graph
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 class _Last(torch.autograd.Function):

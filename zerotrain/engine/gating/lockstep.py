@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 # Calls are numbered, and the lowest that any rank wants goes first: units, then exchanges, then the end of the pass.
 _FIRST_EXCHANGE, END = 2**32, 2**62

@@ -15,7 +15,7 @@ from zerotrain.engine.gating.flags import flagged
 from zerotrain.engine.gating.lockstep import Lockstep
 from zerotrain.engine.gating.proxy import Face, Parameters
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 Weights = dict[str, torch.Tensor]
 

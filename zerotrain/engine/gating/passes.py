@@ -14,7 +14,8 @@ from zerotrain.engine.gating.gates import Close, Gate
 from zerotrain.engine.gating.gradient_order import settle_order
 from zerotrain.engine.gating.graph import Graph
 from zerotrain.engine.gating.nested import Resident
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 Work = Callable[[], Any]
 

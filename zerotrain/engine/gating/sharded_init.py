@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves
 
 from zerotrain.engine.gating.mapped_weights import Unread
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 WHOLE_BYTES = 48 * 2**20
 _SMALLEST_BYTES = 2**18

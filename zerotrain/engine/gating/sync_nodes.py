@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.moments import affine
 
 

@@ -24,7 +24,7 @@ from zerotrain.engine.model.buffer_groups import (
 )
 from zerotrain.engine.model.entries import make_buffer
 from zerotrain.engine.sharding.placement import Placement
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 _PLAIN = (bool, int, float, str, tuple, torch.Size, type(None))
 

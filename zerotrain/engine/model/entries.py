@@ -9,7 +9,8 @@ from torch import nn
 from zerotrain.checkpoint.snapshot import Entry
 from zerotrain.engine.model.checks import is_too_wide
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.weights import extra_state
 
 

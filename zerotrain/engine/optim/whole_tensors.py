@@ -15,7 +15,7 @@ from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import Kept, Saved, Update, batches, kept_whole
 from zerotrain.engine.optim.sizes import deal
 from zerotrain.engine.sharding.placement import Placement
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.runtime.mesh.reshard import Move, move, only_on
 
 

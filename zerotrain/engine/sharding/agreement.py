@@ -9,7 +9,7 @@ import torch
 
 from zerotrain.engine.gating.write_tracking import plain_data
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_host_at_once
 
 

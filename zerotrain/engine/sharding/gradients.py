@@ -5,7 +5,7 @@ from collections.abc import Container, Mapping
 import torch
 
 from zerotrain.engine.sharding.placement import Placement
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 Gradients = Mapping[str, torch.Tensor]
 

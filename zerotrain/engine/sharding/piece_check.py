@@ -14,7 +14,7 @@ from zerotrain.engine.backends.contract import Adapter, Piece
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.runtime.mesh.reshard import Run
 from zerotrain.utils.phrases import some
 

@@ -28,7 +28,8 @@ from zerotrain.engine.sharding.views import Views
 from zerotrain.engine.sharding.visible_gradients import VisibleGradients
 from zerotrain.engine.sharding.writes import Writes
 from zerotrain.engine.transforms.precision import weight_dtype
-from zerotrain.runtime import console, devices, ranks
+from zerotrain.runtime import console, devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.runtime.mesh.reshard import NOTHING, Move, Run, move
 from zerotrain.utils import departures
 from zerotrain.utils.importing import import_large

@@ -20,7 +20,8 @@ from zerotrain.engine.gating.write_tracking import (
 from zerotrain.engine.sharding.agreement import checksum
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_host_at_once
 
 if TYPE_CHECKING:

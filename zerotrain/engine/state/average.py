@@ -8,7 +8,7 @@ from zerotrain.config.building import build
 from zerotrain.config.schema import EmaConfig
 from zerotrain.engine.backends.contract import Piece
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 class Average:

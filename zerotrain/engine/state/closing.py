@@ -21,7 +21,8 @@ from zerotrain.engine.gating import proxy
 from zerotrain.engine.gating.sharded_init import WHOLE_BYTES
 from zerotrain.engine.gating.write_tracking import unmix
 from zerotrain.engine.state.state import State
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 # After an error, how long a rank waits for the others. They may be in a collective that it will never join.
 _SECONDS_AFTER_AN_ERROR = 5.0

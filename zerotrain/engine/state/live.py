@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from zerotrain.checkpoint.snapshot import Slot
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.runtime.mesh.reshard import NOTHING, Move, move
 
 

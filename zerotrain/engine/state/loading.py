@@ -16,7 +16,7 @@ from zerotrain.engine.state.live import LiveSource
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 from zerotrain.utils.patterns import uncompiled
 from zerotrain.utils.phrases import some
 from zerotrain.weights import extra_state

@@ -17,7 +17,7 @@ from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.state.average import Average
 from zerotrain.engine.state.loss_scale import LossScale
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 class State:

@@ -11,7 +11,7 @@ from zerotrain.engine.state.live import LiveSource
 from zerotrain.engine.state.loading import take_rest, take_weights
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 _WHEN = "Change requires_grad between steps: in set_epoch, in a hook, or in your own loop."
 

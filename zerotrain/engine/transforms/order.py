@@ -16,7 +16,7 @@ from zerotrain.engine.transforms.recompute import callable_modules, recompute
 from zerotrain.engine.transforms.sync_bn import synchronise_norms
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 @dataclass

@@ -13,7 +13,8 @@ from zerotrain.engine.gating.nested import is_guest
 from zerotrain.engine.gating.sync_nodes import Statistics, SyncAffine, SyncNorm, other_axes
 from zerotrain.engine.transforms.own_norms import call_own_forward, cannot_synchronise, has_own_forward
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import map_tensors
 from zerotrain.tensors.moments import Affine, Moments
 

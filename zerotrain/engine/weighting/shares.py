@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 class Count(NamedTuple):

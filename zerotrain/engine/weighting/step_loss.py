@@ -12,7 +12,8 @@ from zerotrain.engine.model.losses import Losses, Weighted
 from zerotrain.engine.weighting import pooling
 from zerotrain.engine.weighting.shares import Share
 from zerotrain.engine.weighting.terms import Basis, Term, terms_of
-from zerotrain.runtime import devices, ranks, seeds
+from zerotrain.runtime import devices, seeds
+from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_host_at_once
 from zerotrain.tensors.means import Mean
 

@@ -15,7 +15,7 @@ from zerotrain.inputs.text_files import PIECE_CHARACTERS, open_text, pieces_of_t
 from zerotrain.inputs.untrusted import parse_json
 from zerotrain.integrations.huggingface.repository import load_tokenizer
 from zerotrain.language.prompts import Prompts, refuse_a_split
-from zerotrain.runtime import host_memory
+from zerotrain.runtime.allocator import host_memory
 from zerotrain.utils.cache import built_once, stamps
 
 _TOKEN = np.dtype("<u4")

@@ -6,8 +6,9 @@ from typing import Any
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack
 from zerotrain.integrations.mmengine.section import Section, Values, listed, type_name
-from zerotrain.runtime import children, console
-from zerotrain.runtime.answers import ChildFailure
+from zerotrain.runtime import console
+from zerotrain.runtime.launch import children
+from zerotrain.runtime.launch.answers import ChildFailure
 
 _ADAM = ("lr", "weight_decay", "betas", "eps", "amsgrad")
 _ARGUMENTS = {"Adam": _ADAM, "AdamW": _ADAM, "SGD": ("lr", "weight_decay", "momentum", "nesterov")}

@@ -10,7 +10,7 @@ from mmengine.registry import PARAM_SCHEDULERS
 
 from zerotrain.integrations.mmengine.library import building
 from zerotrain.integrations.mmengine.portable import unpack
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,10 @@ from types import ModuleType
 import torch
 from filelock import FileLock
 
-from zerotrain.runtime import console, devices, ranks
+from zerotrain.runtime import console, devices
 from zerotrain.runtime.kernels import cuda_toolkit
-from zerotrain.runtime.toolchain import NO_COMPILER, compiler, processor_flags
+from zerotrain.runtime.kernels.toolchain import NO_COMPILER, compiler, processor_flags
+from zerotrain.runtime.mesh import ranks
 from zerotrain.utils.cache import cache_dir
 
 _loaded: dict[Path, ModuleType] = {}

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 Run = tuple[int, int]
 NOTHING: Run = (0, 0)

@@ -13,7 +13,9 @@ from zerotrain import protocols
 from zerotrain.config.resolving import to_json
 from zerotrain.errors import InputError
 from zerotrain.protocols import RunStart, has
-from zerotrain.runtime import guard, ranks, seeds, watchdog
+from zerotrain.runtime import seeds
+from zerotrain.runtime.faults import guard, watchdog
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation import Pictures
 from zerotrain.training.job import Job, build_seeded
 from zerotrain.training.meters import Meters, Record

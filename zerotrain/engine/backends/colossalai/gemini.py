@@ -4,17 +4,18 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import colossalai
 import torch
+from colossalai.zero import GeminiDDP
 from torch import nn
 
-import colossalai
-from colossalai.zero import GeminiDDP
 from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
 from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Runs, Setup
 from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.engine.transforms.precision import weight_dtype
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 
 def _chunk_runs(gate: Gate) -> Runs:

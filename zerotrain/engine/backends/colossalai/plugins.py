@@ -3,19 +3,20 @@
 import contextlib
 from typing import Any
 
-import torch
-
 import colossalai
+import torch
 from colossalai.booster import Booster
 from colossalai.booster.plugin import LowLevelZeroPlugin, TorchDDPPlugin
 from colossalai.zero.low_level._utils import all_gather_into_flat_tensor_nd
 from colossalai.zero.low_level.bookkeeping import TensorBucket
+
 from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
 from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
 from zerotrain.engine.backends.patching import patch
 from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 # A bucket copies each weight three times. On a CPU that costs a larger piece more than a gather of its own.
 _LARGEST_IN_A_HOST_BUCKET = 2**16

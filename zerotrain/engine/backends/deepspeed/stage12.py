@@ -5,7 +5,7 @@ import torch
 from zerotrain.engine.backends.contract import Piece, Setup, flat
 from zerotrain.engine.backends.deepspeed.base import ZeroAdapter, connect
 from zerotrain.engine.backends.patching import patch, patched
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 
 class Stage12(ZeroAdapter):

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.torch_version import TorchVersion
+
 from zerotrain.engine.backends import host_collectives
 from zerotrain.engine.backends.contract import Adapter, Piece, Setup, flat
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, ranks
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
 
 try:
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard

@@ -14,7 +14,7 @@ from torch import Tensor
 from zerotrain.engine.optim.eight_bit import portable
 from zerotrain.engine.optim.eight_bit.portable import Codes, Numbers
 from zerotrain.errors import InputError, require
-from zerotrain.runtime import toolchain
+from zerotrain.runtime.kernels import toolchain
 from zerotrain.utils.cache import built_once
 
 Update = Callable[[Tensor, Tensor, Codes, Codes, Numbers, int], None]

@@ -13,7 +13,7 @@ from zerotrain.engine.optim.eight_bit.portable import BLOCK, STEP_STRIDE, WEIGHT
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import TENSOR, Kept, Saved, Update
 from zerotrain.engine.sharding.placement import Placement
-from zerotrain.runtime import ranks
+from zerotrain.runtime.mesh import ranks
 
 # Each moment's type of code, and the power of the coded value that it is.
 _MOMENTS = {"exp_avg": (torch.int8, 1), "exp_avg_sq": (torch.uint8, 2)}

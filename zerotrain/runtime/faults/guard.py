@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import failure, ranks, watchdog
-from zerotrain.runtime.watch import Interrupt, Watch
+from zerotrain.runtime.faults import failure, watchdog
+from zerotrain.runtime.faults.watch import Interrupt, Watch
+from zerotrain.runtime.mesh import ranks
 
 T = TypeVar("T")
 

@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, signals, slurm
+from zerotrain.runtime import console, signals
+from zerotrain.runtime.mesh import slurm
 from zerotrain.utils.importing import import_large
 
 _GRACE_SECONDS = 10.0
@@ -71,7 +72,8 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
     ten seconds. The caller must therefore not have computed with torch: OpenMP's threads do not survive a fork.
     """
     share_cores(count)
-    from zerotrain.runtime import children, devices
+    from zerotrain.runtime import devices
+    from zerotrain.runtime.launch import children
 
     if 0 < devices.count() < count:
         raise InputError(f"--nproc {count} needs {count} GPUs, and this machine shows {devices.count()}.")
@@ -97,7 +99,7 @@ def run_ranks(target: Callable[[], Any], count: int, preload: Sequence[str] = ()
 
 
 def _rank_main(target: Callable[[], Any], rank: int, count: int, folder: str) -> None:
-    from zerotrain.runtime.rendezvous import INIT_METHOD_VARIABLE
+    from zerotrain.runtime.mesh.rendezvous import INIT_METHOD_VARIABLE
 
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     os.environ[INIT_METHOD_VARIABLE] = f"file://{folder}/store"

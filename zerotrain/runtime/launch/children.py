@@ -17,7 +17,7 @@ import cloudpickle
 
 from zerotrain.config import trust
 from zerotrain.errors import InputError
-from zerotrain.runtime import answers
+from zerotrain.runtime.launch import answers
 
 T = TypeVar("T")
 

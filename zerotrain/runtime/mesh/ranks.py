@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import devices, rendezvous, slurm
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import rendezvous, slurm
 
 T = TypeVar("T")
 

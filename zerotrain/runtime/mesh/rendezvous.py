@@ -10,8 +10,8 @@ from pathlib import Path
 import torch.distributed as dist
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import slurm
-from zerotrain.runtime.attempts import attempt_store
+from zerotrain.runtime.mesh import slurm
+from zerotrain.runtime.mesh.attempts import attempt_store
 
 INIT_METHOD_VARIABLE = "ZEROTRAIN_INIT_METHOD"
 _LOOPBACK = "127.0.0.1"

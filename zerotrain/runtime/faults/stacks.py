@@ -7,7 +7,7 @@ import traceback
 from pathlib import Path
 from types import FrameType
 
-from zerotrain.runtime.watch import Watch
+from zerotrain.runtime.faults.watch import Watch
 
 WAITING = "waits for the others"
 _CALLS_SHOWN = 4

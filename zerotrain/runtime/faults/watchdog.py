@@ -12,9 +12,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from zerotrain.errors import TrainingError
-from zerotrain.runtime import console, failure, launching, ranks, signals, whereabouts
-from zerotrain.runtime.relay import Relay
-from zerotrain.runtime.watch import Interrupt, Watch
+from zerotrain.runtime import console, signals
+from zerotrain.runtime.faults import failure, stacks
+from zerotrain.runtime.faults.relay import Relay
+from zerotrain.runtime.faults.watch import Interrupt, Watch
+from zerotrain.runtime.launch import launching
+from zerotrain.runtime.mesh import ranks
 
 _POLL_SECONDS = 0.25
 # Launchers pass on a Ctrl-C that the terminal has already sent to every rank.
@@ -130,7 +133,7 @@ class _Dog(threading.Thread):
         if watch.starting and watch.stop_signal and time.monotonic() - watch.alarmed_at > _SLACK_SECONDS:
             signals.say_nothing_lost(watch.stop_signal, console.terminal())
             failure.leave(0)
-        if not watch.peers_error or not whereabouts.is_waiting(watch):
+        if not watch.peers_error or not stacks.is_waiting(watch):
             self._busy_at = time.monotonic()
         elif time.monotonic() - self._busy_at > _DESERTED_SECONDS:
             failure.fail(TrainingError(watch.peers_error))
@@ -140,13 +143,13 @@ class _Dog(threading.Thread):
             error.add_note(watch.standing())
             failure.fail(error)
         elif late > 0 and watch.dispensable is not None:
-            self._nudge(TrainingError(f"No progress {limit}: rank {ranks.rank()} {whereabouts.place(watch)}"))
+            self._nudge(TrainingError(f"No progress {limit}: rank {ranks.rank()} {stacks.place(watch)}"))
         elif watch.dispensable and (watch.stop_signal or watch.failing):
             self._nudge(None)
 
     def _waiting_since(self) -> float:
         """A start-up may take any time, but not keep another rank waiting for longer than the timeout."""
-        return whereabouts.waiting_since(self.watch) if self.watch.starting and ranks.has_joined() else time.monotonic()
+        return stacks.waiting_since(self.watch) if self.watch.starting and ranks.has_joined() else time.monotonic()
 
     def _nudge(self, error: Exception | None) -> None:
         if self.watch.thread is threading.main_thread():

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.runtime import console, toolchain
+from zerotrain.runtime import console
+from zerotrain.runtime.kernels import toolchain
 from zerotrain.utils.cache import built_once
 
 _SOURCE = Path(__file__).with_suffix(".cpp")

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 from zerotrain.config.references import hide
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import console, log_secrets, ranks
+from zerotrain.runtime import console, log_secrets
+from zerotrain.runtime.mesh import ranks
 
 _POLL_SECONDS = 0.5
 _LINGER_SECONDS = 5.0

@@ -25,7 +25,8 @@ def tune_allocator(mode: str) -> None:
     Mode "pool" is "lean", except that torch keeps freed pages as far as that does not raise the peak.
     glibc's default does some of each, and then hides what sharding saves. A user's own MALLOC_ settings win.
     """
-    from zerotrain.runtime import devices, page_pool
+    from zerotrain.runtime import devices
+    from zerotrain.runtime.allocator import page_pool
 
     page_pool.use(mode == "pool" and not devices.on_gpu())
     libc = ctypes.CDLL(None)

@@ -7,8 +7,9 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from zerotrain.runtime import failure, ranks, whereabouts
-from zerotrain.runtime.watch import Watch
+from zerotrain.runtime.faults import failure, stacks
+from zerotrain.runtime.faults.watch import Watch
+from zerotrain.runtime.mesh import ranks
 
 _POLL_SECONDS = 0.25
 _ANSWER_SECONDS = 1.5
@@ -47,11 +48,11 @@ class Relay(threading.Thread):
         """One line for each place, those that hold the job up first."""
         self._asking = True
         time.sleep(_ANSWER_SECONDS * (ranks.size() > 1))
-        known = self._places | {ranks.rank(): whereabouts.place(self.watch)}
+        known = self._places | {ranks.rank(): stacks.place(self.watch)}
         found = defaultdict(list)
         for rank in range(ranks.size()):
             found[known.get(rank, f"does not answer: rank {ranks.rank()} has lost contact with it")].append(rank)
-        places = sorted(found, key=lambda text: text.startswith(whereabouts.WAITING))[:_PLACES_SHOWN]
+        places = sorted(found, key=lambda text: text.startswith(stacks.WAITING))[:_PLACES_SHOWN]
         more = {text: f" (and {len(found[text]) - 1} more)" * (len(found[text]) > 1) for text in places}
         return "\n".join(f"rank {found[text][0]}{more[text]} {text}" for text in places)
 
@@ -74,7 +75,7 @@ class Relay(threading.Thread):
         if self._asking:
             store.compare_set("where", "", "asked")
         if store.check(["where"]):
-            store.set(f"where/{ranks.rank()}", whereabouts.place(self.watch))
+            store.set(f"where/{ranks.rank()}", stacks.place(self.watch))
         for rank in range(ranks.size()) if self._asking else ():
             if rank not in self._places and store.check([f"where/{rank}"]):
                 self._places[rank] = store.get(f"where/{rank}").decode()

@@ -1,0 +1,1 @@
+"""How a process gets host memory, and how much it holds."""

@@ -1,0 +1,1 @@
+"""Makes the ranks fail together, and ends a job that stalls."""

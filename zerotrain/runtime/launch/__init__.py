@@ -1,0 +1,1 @@
+"""Starts processes, and brings their results back."""
