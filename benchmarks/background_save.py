@@ -15,9 +15,9 @@ from zerotrain.cli import options
 from zerotrain.config.schema import Config
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.hooks import Hooks, Run
-from zerotrain.training.job import Job
-from zerotrain.training.run_folder import RunFolder
-from zerotrain.training.saver import Saver
+from zerotrain.training.job.job import Job
+from zerotrain.training.run.saver import Saver
+from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.training.writers.reports import Reports
 
 

@@ -17,7 +17,7 @@ from zerotrain.cli import options
 from zerotrain.config.schema import Config
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Job
+from zerotrain.training.job.job import Job
 
 
 class Cost(NamedTuple):

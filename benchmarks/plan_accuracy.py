@@ -81,7 +81,7 @@ def plan_and_train(config: Config) -> list[float]:
     from zerotrain.memory.probe import warm_up
     from zerotrain.runtime import console
     from zerotrain.runtime.mesh import ranks
-    from zerotrain.training.start import train
+    from zerotrain.training.run.start import train
 
     console.silence()
     warm_up(config)

@@ -15,7 +15,7 @@ from zerotrain.bench.measure import Effort
 from zerotrain.config.schema import Config
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.start import train
+from zerotrain.training.run.start import train
 
 
 class Cost(NamedTuple):

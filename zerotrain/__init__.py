@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from zerotrain.protocols.step_result import StepResult
     from zerotrain.tensors.means import global_mean
     from zerotrain.training.hooks import Run
-    from zerotrain.training.start import TrainResult
+    from zerotrain.training.run.start import TrainResult
 
 __all__ = [
     "Engine",

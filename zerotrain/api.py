@@ -18,8 +18,8 @@ from zerotrain.engine.state.closing import for_a_program
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import process_state
-from zerotrain.training import applying
-from zerotrain.training.start import TrainResult
+from zerotrain.training.run import applying
+from zerotrain.training.run.start import TrainResult
 from zerotrain.utils import departures
 from zerotrain.weights.choice import Choice, Weights
 

@@ -27,7 +27,7 @@ from zerotrain.runtime.launch import answers, launching
 from zerotrain.runtime.mesh import slurm
 
 if TYPE_CHECKING:
-    from zerotrain.training.start import TrainResult
+    from zerotrain.training.run.start import TrainResult
 
 T = TypeVar("T")
 Work = Callable[[Config], object]
@@ -101,7 +101,7 @@ def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
 def train(config: Config, name: str, resume: bool | Path = False, **options: Any) -> "TrainResult":
     """Train on a joined rank, within `engine.memory`. The arguments are those of `start.train`."""
     from zerotrain.memory.budget import apply_budget
-    from zerotrain.training import start
+    from zerotrain.training.run import start
 
     return start.train(apply_budget(config, name, resume), name, resume, **options)
 
@@ -122,7 +122,7 @@ def run_on_new_ranks(work: Work, config: Config, nproc: int, setup: Setup = _USU
     """Like `run_on_ranks`, but always in fresh processes, so it can be called again."""
     _prepare(config, setup)
     # Any optimizer imports torch._dynamo when it is made.
-    usual = ["zerotrain.training.start", "torch._dynamo", support.adapter_module(config.engine.backend)]
+    usual = ["zerotrain.training.run.start", "torch._dynamo", support.adapter_module(config.engine.backend)]
     return launching.run_ranks(functools.partial(_rank_main, work, config, setup), nproc, setup.preload or usual)
 
 

@@ -16,7 +16,7 @@ from zerotrain.config.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Job, build_engine
+from zerotrain.training.job.job import Job, build_engine
 
 
 def tensor_bytes():

@@ -27,11 +27,11 @@ from tests.contract.cases import CASES, FOLLOWED, values_of
 from zerotrain.config.resolving import check_config
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
-from zerotrain.training.evaluation import Evaluator
+from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Run
-from zerotrain.training.job import Job
-from zerotrain.training.progress import Progress
-from zerotrain.training.sparsity import Sparsity
+from zerotrain.training.job.job import Job
+from zerotrain.training.job.progress import Progress
+from zerotrain.training.run.sparsity import Sparsity
 
 
 def working_weights(engine, names):

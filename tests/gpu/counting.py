@@ -16,7 +16,7 @@ from zerotrain.engine.backends import support
 from zerotrain.engine.gating import sharded_init
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
-from zerotrain.training import trainer
+from zerotrain.training.run import trainer
 
 WARM_UP, COUNTED, ACCUMULATE = 3, 2, 2
 

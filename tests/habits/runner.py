@@ -23,10 +23,10 @@ from zerotrain.errors import InputError
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
-from zerotrain.training.evaluation import Evaluator
+from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks, Run
-from zerotrain.training.job import Job
-from zerotrain.training.progress import Progress
+from zerotrain.training.job.job import Job
+from zerotrain.training.job.progress import Progress
 
 STEPS, EVALUATED_AT = 4, (0, 2)
 SGD = dict(lr=0.1, momentum=0.9, weight_decay=0.01)

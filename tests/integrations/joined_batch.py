@@ -23,7 +23,7 @@ from zerotrain.integrations.huggingface import HuggingFaceModel
 from zerotrain.runtime import console
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
-from zerotrain.training import start
+from zerotrain.training.run import start
 
 RAND = torch.rand
 MODULE = "tests.integrations.joined_batch"

@@ -27,7 +27,7 @@ def parse(words):
 
 
 def _train_each(configs, _launched):
-    from zerotrain.training import start
+    from zerotrain.training.run import start
 
     for config, resume in configs:
         start.train(config, "unused", resume)

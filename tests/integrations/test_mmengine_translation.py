@@ -16,8 +16,8 @@ from zerotrain.cli import options
 from zerotrain.config.building import build, locate
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
-from zerotrain.training.job import build_seeded
-from zerotrain.training.schedules import Schedule
+from zerotrain.training.job.job import build_seeded
+from zerotrain.training.job.schedules import Schedule
 from zerotrain.utils import departures
 
 

@@ -7,7 +7,7 @@ import types
 import pytest
 
 from tests.project import files_with
-from zerotrain.training import provenance
+from zerotrain.training.run import provenance
 
 
 def git(folder, *words):

@@ -18,10 +18,10 @@ from tests.project import assert_same_weights, one_message, toy
 from tests.quick import wait_for
 from zerotrain.errors import InputError
 from zerotrain.protocols import RunStart
-from zerotrain.training.meters import joined
-from zerotrain.training.run_folder import RunFolder
-from zerotrain.training.run_lock import RunLock
+from zerotrain.training.run_folder.folder import RunFolder
+from zerotrain.training.run_folder.lock import RunLock
 from zerotrain.training.writers.files import JsonLines
+from zerotrain.training.writers.meters import joined
 
 TAKEN = [
     *("config.json", "run.json", "metrics.jsonl", "model.safetensors", "model_ema.safetensors"),

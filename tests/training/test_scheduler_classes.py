@@ -15,7 +15,7 @@ from zerotrain.config.checking import check_section
 from zerotrain.config.resolving import check_config, override
 from zerotrain.config.schema import BestMetric, ScheduleConfig
 from zerotrain.errors import InputError
-from zerotrain.training.schedules import Schedule
+from zerotrain.training.job.schedules import Schedule
 
 STEPS, LR = 40, 0.1
 

@@ -5,7 +5,7 @@ import torch
 from torch.optim import lr_scheduler as S
 
 from zerotrain.config.schema import ScheduleConfig
-from zerotrain.training.schedules import Schedule
+from zerotrain.training.job.schedules import Schedule
 
 STEPS, LR, WARMUP = 40, 0.1, 6
 ONE_CYCLE = dict(pct_start=0.4, div_factor=10, final_div_factor=100, base_momentum=0.8, max_momentum=0.96)

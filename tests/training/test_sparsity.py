@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zerotrain.errors import InputError
-from zerotrain.training.sparsity import blocks_of, erk_densities
+from zerotrain.training.run.sparsity import blocks_of, erk_densities
 
 
 def test_erk_on_a_worked_example():

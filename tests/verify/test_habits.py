@@ -18,7 +18,7 @@ from zerotrain.engine.sharding.writes import Writes
 from zerotrain.engine.state import state
 from zerotrain.engine.transforms import recompute, sync_bn
 from zerotrain.engine.weighting import shares
-from zerotrain.training import job
+from zerotrain.training.job import job
 
 _LOST_WRITES = Writes, "settle", lambda self: self.written.clear()
 # By habit: what is replaced, and what `verify` then says. Without the last ones the engine's run stops.

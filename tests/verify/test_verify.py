@@ -10,7 +10,7 @@ from tests.quick import quick
 from zerotrain.engine import stepping
 from zerotrain.engine.backends.torch.ddp import DDP
 from zerotrain.engine.engine import Engine
-from zerotrain.training import job
+from zerotrain.training.job import job
 
 
 def double_one_gradient():

@@ -21,9 +21,9 @@ from zerotrain.engine.backends import support
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
-from zerotrain.training.evaluation import Evaluator
-from zerotrain.training.job import Job
-from zerotrain.training.meters import Meters
+from zerotrain.training.evaluation.evaluator import Evaluator
+from zerotrain.training.job.job import Job
+from zerotrain.training.writers.meters import Meters
 
 SGD = dict(type="sgd", lr=0.1, momentum=0.0, weight_decay=0.0)
 

@@ -16,7 +16,7 @@ from tests.weighting.runner import SGD, values_of
 from zerotrain import InputError, global_mean
 from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
-from zerotrain.training.job import build_dataset, build_seeded
+from zerotrain.training.job.job import build_dataset, build_seeded
 
 IN_CI = pytest.mark.slow, pytest.mark.ci
 ENGINES = [f"{backend}:{zero}" for backend in ("torch", "deepspeed", "colossalai") for zero in range(4)]

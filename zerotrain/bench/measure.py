@@ -20,7 +20,7 @@ from zerotrain.runtime import devices
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Job
+from zerotrain.training.job.job import Job
 
 PHASES = ("data", "forward", "backward", "optimizer")
 

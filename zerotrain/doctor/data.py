@@ -18,9 +18,9 @@ from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder, declared_names
 from zerotrain.protocols import has
 from zerotrain.tensors.batches import map_tensors
-from zerotrain.training.destinations import inputs_of, purpose_of
-from zerotrain.training.job import build_dataset, classes_of
-from zerotrain.training.surveys import survey
+from zerotrain.training.evaluation.destinations import inputs_of, purpose_of
+from zerotrain.training.job.job import build_dataset, classes_of
+from zerotrain.training.run.surveys import survey
 
 _MOST_NAMED, _FROM_A_STREAM, _DRAWN = 50, 256, 8
 _BAD_FILE = "Replace the file, or take its sample out of the split."

@@ -12,8 +12,8 @@ from zerotrain.memory.probe import warm_up
 from zerotrain.runtime import devices
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.run_files import stored_config
-from zerotrain.training.run_folder import default_folder, run_of
+from zerotrain.training.run_folder.folder import default_folder, run_of
+from zerotrain.training.run_folder.ledger import stored_config
 from zerotrain.utils.sizes import format_size
 
 log = logging.getLogger(__name__)

@@ -40,8 +40,8 @@ from zerotrain.runtime.launch import children
 from zerotrain.runtime.launch.answers import ChildFailure
 from zerotrain.tensors import chunks
 from zerotrain.tensors.batches import map_tensors, to_device
-from zerotrain.training.evaluation import Evaluator
-from zerotrain.training.job import build_dataset, build_model
+from zerotrain.training.evaluation.evaluator import Evaluator
+from zerotrain.training.job.job import build_dataset, build_model
 
 _SAMPLES_SEEN = 8
 

@@ -15,7 +15,7 @@ from zerotrain.errors import InputError
 from zerotrain.protocols import Hook, has, refuse_near_misses
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Job
+from zerotrain.training.job.job import Job
 
 log = logging.getLogger(__name__)
 

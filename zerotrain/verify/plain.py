@@ -25,7 +25,7 @@ from zerotrain.engine.weighting import pooling
 from zerotrain.engine.weighting.shares import Count, Share
 from zerotrain.engine.weighting.terms import terms_of
 from zerotrain.runtime import devices
-from zerotrain.training.job import build_dataset
+from zerotrain.training.job.job import build_dataset
 from zerotrain.utils.patterns import uncompiled
 from zerotrain.verify.joined_norms import JoinedNorms
 from zerotrain.verify.optimizers import PlainOptimizers

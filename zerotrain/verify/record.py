@@ -17,11 +17,11 @@ from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training import nonfinite
-from zerotrain.training.evaluation import Evaluator
+from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks, Run
-from zerotrain.training.job import Job, build_seeded
-from zerotrain.training.sparsity import Sparsity
+from zerotrain.training.job.job import Job, build_seeded
+from zerotrain.training.run import nonfinite
+from zerotrain.training.run.sparsity import Sparsity
 from zerotrain.verify import trace
 
 

@@ -21,8 +21,8 @@ from zerotrain.engine.transforms.recompute import callable_modules
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_device
-from zerotrain.training.job import build_dataset, build_seeded
-from zerotrain.training.schedules import Schedule
+from zerotrain.training.job.job import build_dataset, build_seeded
+from zerotrain.training.job.schedules import Schedule
 
 
 class Trainer(Protocol):

@@ -11,7 +11,7 @@ from zerotrain.config.references import map_leaves
 from zerotrain.config.withheld import masked
 from zerotrain.errors import InputError, require
 from zerotrain.protocols import RunStart
-from zerotrain.training.meters import numbers_of
+from zerotrain.training.writers.meters import numbers_of
 
 log = logging.getLogger(__name__)
 

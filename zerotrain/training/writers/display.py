@@ -8,7 +8,7 @@ from tqdm import tqdm
 
 from zerotrain.protocols import RunStart
 from zerotrain.runtime import console
-from zerotrain.training.meters import Record
+from zerotrain.training.writers.meters import Record
 
 log = logging.getLogger(__name__)
 

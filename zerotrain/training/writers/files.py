@@ -16,8 +16,8 @@ from zerotrain import outputs
 from zerotrain.errors import InputError
 from zerotrain.inputs import untrusted
 from zerotrain.protocols import RunStart
-from zerotrain.training.meters import Record, numbers_of
-from zerotrain.training.run_files import METRICS
+from zerotrain.training.run_folder.ledger import METRICS
+from zerotrain.training.writers.meters import Record, numbers_of
 
 log = logging.getLogger(__name__)
 

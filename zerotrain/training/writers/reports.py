@@ -16,13 +16,13 @@ from zerotrain.protocols import RunStart, has
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.evaluation import Pictures
-from zerotrain.training.job import Job, build_seeded
-from zerotrain.training.meters import Meters, Record
-from zerotrain.training.run_folder import RunFolder, shown
-from zerotrain.training.writers.apart import Apart
+from zerotrain.training.evaluation.evaluator import Pictures
+from zerotrain.training.job.job import Job, build_seeded
+from zerotrain.training.run_folder.folder import RunFolder, shown
 from zerotrain.training.writers.display import ProgressDisplay
 from zerotrain.training.writers.files import JsonLines, TensorBoard
+from zerotrain.training.writers.meters import Meters, Record
+from zerotrain.training.writers.threaded import Apart
 
 log = logging.getLogger(__name__)
 

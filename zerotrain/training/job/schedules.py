@@ -11,7 +11,7 @@ from zerotrain import protocols
 from zerotrain.config.building import build, locate
 from zerotrain.config.schedule import KEYS_BY_TYPE
 from zerotrain.config.schema import BestMetric, ScheduleConfig
-from zerotrain.training.torch_scheduler import TorchScheduler
+from zerotrain.training.job.torch_scheduler import TorchScheduler
 
 
 @dataclass

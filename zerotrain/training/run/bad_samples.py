@@ -7,7 +7,7 @@ from zerotrain.data.fetcher import MicroBatch
 from zerotrain.errors import TrainingError
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Job
+from zerotrain.training.job.job import Job
 
 log = logging.getLogger(__name__)
 

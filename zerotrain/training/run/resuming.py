@@ -15,13 +15,13 @@ from zerotrain.config.resolving import check_config, override, to_json, to_value
 from zerotrain.config.schema import CONFIG_VERSION, Config
 from zerotrain.engine.state.loading import load_checkpoint
 from zerotrain.errors import InputError
-from zerotrain.training import config_changes
-from zerotrain.training.job import Job
-from zerotrain.training.progress import Progress
-from zerotrain.training.run_files import EMA_FILES, EXPORTS
-from zerotrain.training.run_folder import RunFolder
-from zerotrain.training.state_secrets import with_secrets
-from zerotrain.training.trainer import Trainer
+from zerotrain.training.job.job import Job
+from zerotrain.training.job.progress import Progress
+from zerotrain.training.run import config_changes
+from zerotrain.training.run.state_secrets import with_secrets
+from zerotrain.training.run.trainer import Trainer
+from zerotrain.training.run_folder.folder import RunFolder
+from zerotrain.training.run_folder.ledger import EMA_FILES, EXPORTS
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from zerotrain import outputs
 from zerotrain.checkpoint.store import CHECKPOINTS
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.run_files import RunFiles, holds_a_run, refuse_a_checkpoint
-from zerotrain.training.run_lock import RunLock
+from zerotrain.training.run_folder.ledger import RunFiles, holds_a_run, refuse_a_checkpoint
+from zerotrain.training.run_folder.lock import RunLock
 
 # A network file system may take this long to show a new file to another host.
 _SHARING_SECONDS = 10.0

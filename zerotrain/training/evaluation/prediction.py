@@ -21,9 +21,9 @@ from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import self_contained
-from zerotrain.training.destinations import Producer
-from zerotrain.training.inference import Inference, build_metric, process
-from zerotrain.training.job import build_seeded, ready
+from zerotrain.training.evaluation.destinations import Producer
+from zerotrain.training.evaluation.inference import Inference, build_metric, process
+from zerotrain.training.job.job import build_seeded, ready
 from zerotrain.utils.signatures import with_defaults
 
 PREDICTIONS, PICTURES = "predictions.pt", "pictures"

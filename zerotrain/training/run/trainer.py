@@ -12,13 +12,13 @@ from zerotrain.data.iterable import IterableSource
 from zerotrain.errors import TrainingError
 from zerotrain.protocols.step_result import StepUndone
 from zerotrain.runtime.faults import guard, watchdog
-from zerotrain.training import bad_samples, nonfinite, summary, trials
-from zerotrain.training.evaluation import Evaluator, best_score
+from zerotrain.training.evaluation.evaluator import Evaluator, best_score
 from zerotrain.training.hooks import Hooks, PlaceInStream, Run
-from zerotrain.training.job import Job, Outcome
-from zerotrain.training.meters import joined
-from zerotrain.training.run_folder import RunFolder
-from zerotrain.training.saver import Saver
+from zerotrain.training.job.job import Job, Outcome
+from zerotrain.training.run import bad_samples, nonfinite, preflight, summary
+from zerotrain.training.run.saver import Saver
+from zerotrain.training.run_folder.folder import RunFolder
+from zerotrain.training.writers.meters import joined
 from zerotrain.training.writers.reports import Reports
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class Trainer:
         self._confer()
         # An evaluation before any step sees the model as the last step left it.
         self.job.tell_epoch(self._last_epoch())
-        trials.try_all(self.job, self.evaluator, self.hooks, self.folder)
+        preflight.try_all(self.job, self.evaluator, self.hooks, self.folder)
         self._watch.starting = False
 
     def _loop(self, batches: Iterator[list[MicroBatch]]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from zerotrain.protocols import RunStart, has
 from zerotrain.runtime import console
-from zerotrain.training.meters import Record
+from zerotrain.training.writers.meters import Record
 
 log = logging.getLogger(__name__)
 

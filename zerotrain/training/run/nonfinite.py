@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Outcome
+from zerotrain.training.job.job import Outcome
 
 
 def explain(step: int, outcome: Outcome, micro_batches: Sequence[MicroBatch]) -> str:

@@ -29,8 +29,8 @@ from zerotrain.protocols import has
 from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime import seeds
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.progress import Progress
-from zerotrain.training.schedules import Schedule
+from zerotrain.training.job.progress import Progress
+from zerotrain.training.job.schedules import Schedule
 from zerotrain.utils import departures
 
 

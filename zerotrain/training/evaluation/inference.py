@@ -21,7 +21,7 @@ from zerotrain.runtime import devices, seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import self_contained, to_device
-from zerotrain.training.job import build_seeded
+from zerotrain.training.job.job import build_seeded
 
 # From the model's output, the batch on the device, and the micro-batch.
 Take = Callable[[Any, Any, MicroBatch], list[Any]]

@@ -15,7 +15,7 @@ from zerotrain.errors import InputError
 from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime import seeds
 from zerotrain.training.hooks import Run
-from zerotrain.training.schedules import cosine
+from zerotrain.training.job.schedules import cosine
 from zerotrain.utils.patterns import select
 
 Block = tuple[slice, ...]

@@ -11,11 +11,11 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import console
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.evaluation import Evaluator, ValidationSet, as_scores, best_score, of_the_average
+from zerotrain.training.evaluation.evaluator import Evaluator, ValidationSet, as_scores, best_score, of_the_average
+from zerotrain.training.evaluation.inference import Collected
 from zerotrain.training.hooks import Hooks
-from zerotrain.training.inference import Collected
-from zerotrain.training.job import Job
-from zerotrain.training.run_folder import RunFolder
+from zerotrain.training.job.job import Job
+from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.utils.sizes import format_size
 
 log = logging.getLogger(__name__)

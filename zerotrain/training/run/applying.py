@@ -19,13 +19,13 @@ from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder
 from zerotrain.protocols import has
 from zerotrain.runtime.faults import guard, watchdog
-from zerotrain.training import agreement
-from zerotrain.training.destinations import Destination, Producer, inputs_of, purpose_of, staging
-from zerotrain.training.evaluation import Evaluator, Pictures
-from zerotrain.training.inference import require
-from zerotrain.training.job import build_engine, build_seeded, classes_of, ready
-from zerotrain.training.prediction import PICTURES, PREDICTIONS, AsTheyAre, Predictor
-from zerotrain.training.run_folder import shown
+from zerotrain.training.evaluation.destinations import Destination, Producer, inputs_of, purpose_of, staging
+from zerotrain.training.evaluation.evaluator import Evaluator, Pictures
+from zerotrain.training.evaluation.inference import require
+from zerotrain.training.evaluation.prediction import PICTURES, PREDICTIONS, AsTheyAre, Predictor
+from zerotrain.training.job.job import build_engine, build_seeded, classes_of, ready
+from zerotrain.training.run import agreement
+from zerotrain.training.run_folder.folder import shown
 from zerotrain.utils.phrases import many
 from zerotrain.weights.choice import Choice, Weights
 

@@ -9,9 +9,9 @@ import torch
 from zerotrain.engine.engine import Engine
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Job, Outcome
-from zerotrain.training.provenance import versions
-from zerotrain.training.run_folder import shown
+from zerotrain.training.job.job import Job, Outcome
+from zerotrain.training.run.provenance import versions
+from zerotrain.training.run_folder.folder import shown
 from zerotrain.utils.patterns import select
 from zerotrain.utils.phrases import many
 

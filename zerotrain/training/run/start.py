@@ -20,13 +20,14 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import console
 from zerotrain.runtime.faults import watchdog
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training import agreement, provenance, resuming, run_files, summary, surveys
-from zerotrain.training.evaluation import Evaluator
+from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks
-from zerotrain.training.job import Job, build_seeded
-from zerotrain.training.run_folder import RunFolder, default_folder, run_of, shown
-from zerotrain.training.sparsity import Sparsity
-from zerotrain.training.trainer import Trainer
+from zerotrain.training.job.job import Job, build_seeded
+from zerotrain.training.run import agreement, provenance, resuming, summary, surveys
+from zerotrain.training.run.sparsity import Sparsity
+from zerotrain.training.run.trainer import Trainer
+from zerotrain.training.run_folder import ledger
+from zerotrain.training.run_folder.folder import RunFolder, default_folder, run_of, shown
 from zerotrain.utils.phrases import some
 from zerotrain.weights.choice import Choice
 
@@ -99,7 +100,7 @@ def train(
             superseded = resuming.Superseded()
             if source:
                 superseded = resuming.resume(trainer, source)
-                taken = run_files.description(run_of(source.path)).get("finetune")
+                taken = ledger.description(run_of(source.path)).get("finetune")
             elif weights:
                 _say_if_classes_differ(weights.classes, job.progress.classes)
                 taken = {"path": str(weights.path)} | load_weights(job.engine.state, weights, False, choice).record()
@@ -129,7 +130,7 @@ def _find_checkpoint(folder: Path, resume: bool | Path) -> CheckpointSource | No
     source = store.open_sound(folder if resume is True else resume)
     if source is None and resume is not True:
         raise InputError(f"--resume {resume}: it holds no checkpoint.")
-    if source is None and (folder / WEIGHTS).exists() and run_files.holds_a_run(folder):
+    if source is None and (folder / WEIGHTS).exists() and ledger.holds_a_run(folder):
         raise InputError(f"{folder} holds a finished run but no checkpoint. Use --finetune, with another --work-dir.")
     return source
 
@@ -150,7 +151,7 @@ def _run(
         log.info("\n".join([summary.start_block(job, description, folder.path), *contents]))
         finished = trainer.train()
         ending = {"finished": finished, "last_step": progress.step, "best_step": progress.best_step}
-        folder.write_json(run_files.DESCRIPTION, description | ending | {"bad_samples": progress.bad_samples})
+        folder.write_json(ledger.DESCRIPTION, description | ending | {"bad_samples": progress.bad_samples})
     if progress.bad_samples:
         log.warning(f"Samples that could not be read were replaced {progress.bad_samples} times. The log names them.")
     if finished:
@@ -165,8 +166,8 @@ def _record_start(job: Job, folder: RunFolder, description: dict[str, Any], supe
         if ranks.rank() == 0:
             resuming.set_aside(folder, step, superseded)
         console.log_to(folder.path / "logs" / f"rank{ranks.rank()}.log")
-        folder.write_json(run_files.DESCRIPTION, description)
-        folder.write_json(run_files.CONFIG, to_json(dataclasses.replace(job.config, work_dir=None)))
+        folder.write_json(ledger.DESCRIPTION, description)
+        folder.write_json(ledger.CONFIG, to_json(dataclasses.replace(job.config, work_dir=None)))
         if ranks.rank() == 0:
             objects = [job.engine.model, job.dataset]
             provenance.record_start(folder.path / "starts" / f"step_{step:08d}", job.config.import_paths, objects)

@@ -11,7 +11,7 @@ import torch
 from zerotrain.runtime import devices
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job import Outcome
+from zerotrain.training.job.job import Outcome
 
 Record = dict[str, Any]
 

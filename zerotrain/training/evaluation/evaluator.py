@@ -18,9 +18,9 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.inference import Collected, Inference, build_metric, process, require
-from zerotrain.training.job import build_dataset, build_seeded, ready
-from zerotrain.training.own_loss import learn_objective, loss_record, mean_losses, with_means
+from zerotrain.training.evaluation.inference import Collected, Inference, build_metric, process, require
+from zerotrain.training.evaluation.own_loss import learn_objective, loss_record, mean_losses, with_means
+from zerotrain.training.job.job import build_dataset, build_seeded, ready
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Passes over data that train nothing: validation and prediction."""

@@ -1,0 +1,1 @@
+"""A config made real: its step, its schedules and its progress."""

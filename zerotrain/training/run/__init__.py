@@ -1,0 +1,1 @@
+"""A run from its start to its end: the checks before it, the loop, its saves and its resume."""
