@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, TypeVar
 from benchmarks.worker import Worker
 from zerotrain import session
 from zerotrain.cli import options
-from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import check_config, override, parse_overrides
+from zerotrain.config.read.files import find_config, read_config
+from zerotrain.config.read.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
 from zerotrain.runtime.allocator import host_memory

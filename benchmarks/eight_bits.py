@@ -12,8 +12,8 @@ from pathlib import Path
 
 from benchmarks.arena import print_row, print_table
 from benchmarks.worker import Worker
-from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import override
+from zerotrain.config.read.files import find_config, read_config
+from zerotrain.config.read.resolving import override
 
 BITS = (32, 8)
 

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 from benchmarks.arena import mebibytes, print_row, print_table
 from zerotrain.bench.peers import PEERS, row_names
-from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import override
+from zerotrain.config.read.files import find_config, read_config
+from zerotrain.config.read.resolving import override
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.launch import launching
 from zerotrain.utils.sizes import parse_size

@@ -9,7 +9,7 @@ from benchmarks.arena import SIDES, Arena, configs_of, mebibytes, parser_for, pr
 from benchmarks.whole_runs import above_idle
 from zerotrain.bench.measure import with_steps
 from zerotrain.cli import options
-from zerotrain.config.building import build
+from zerotrain.config.build import build
 from zerotrain.config.schema import Config
 from zerotrain.memory.formula import model_state_bytes
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from zerotrain import session
-from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.files import find_config, read_config
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.launch import answers, children

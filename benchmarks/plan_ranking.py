@@ -7,7 +7,7 @@ import itertools
 import statistics
 
 from benchmarks.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_row, print_table
-from zerotrain.config.resolving import with_engine
+from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config, EngineConfig
 
 

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.arena import mebibytes, print_row, print_table
 from zerotrain import session
 from zerotrain.cli import options
-from zerotrain.config.resolving import check_config, override, parse_overrides
+from zerotrain.config.read.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 
 from tests.launch import records
 from tests.quick import Command, quick
-from zerotrain.config.resolving import override
+from zerotrain.config.read.resolving import override
 
 
 def toy(name, **arguments):

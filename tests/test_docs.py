@@ -13,7 +13,7 @@ import zerotrain
 from tests.contract.cases import CASES, values_of
 from tests.launch import REPO, run
 from zerotrain.config.hints import keys_of
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
 from zerotrain.inputs.untrusted import Limit

@@ -9,7 +9,7 @@ from torch import nn, optim
 from zerotrain import session
 from zerotrain.config import trust
 from zerotrain.config.checking import check_section, check_value
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.config.schema import Config, EmaConfig, EngineConfig, OptimizerConfig
 from zerotrain.engine.build import open_engine
 from zerotrain.engine.engine import Engine

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from zerotrain.config import upgrade
 from zerotrain.config.checking import check_section
-from zerotrain.config.files import find_config, is_runner_config, read_config
+from zerotrain.config.read.files import find_config, is_runner_config, read_config
+from zerotrain.config.read.resolving import override, with_engine
 from zerotrain.config.references import hide
-from zerotrain.config.resolving import override, with_engine
 from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError

@@ -10,8 +10,8 @@ import pytest
 from tests import launch
 from tests.project import assert_same_weights, one_message
 from tests.quick import quick
-from zerotrain.config.building import check_spec
-from zerotrain.config.resolving import check_config, to_json
+from zerotrain.config.build import check_spec
+from zerotrain.config.read.resolving import check_config, to_json
 
 RELEASES = ["c26fe7f", "d298f06"]
 IN_CI = pytest.mark.slow, pytest.mark.ci
@@ -38,8 +38,8 @@ def release(tmp_path_factory):
 
 STORE_ALL = """
 import json, pathlib
-from zerotrain.config.files import read_config
-from zerotrain.config.resolving import check_config, to_json
+from zerotrain.config.read.files import read_config
+from zerotrain.config.read.resolving import check_config, to_json
 paths = sorted(pathlib.Path("configs").glob("*/*.py"))
 print(json.dumps({str(path): to_json(check_config(read_config(path.resolve()))) for path in paths}))
 """

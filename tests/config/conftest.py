@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.project import BASE
-from zerotrain.config.files import read_config
+from zerotrain.config.read.files import read_config
 
 
 @pytest.fixture

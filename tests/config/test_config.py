@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tests.launch import REPO
 from tests.project import BASE
-from zerotrain.config.building import build, check_spec, locate
+from zerotrain.config.build import build, check_spec, locate
 from zerotrain.config.builtins import BUILTINS
-from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import check_config, override, parse_overrides, to_json, with_engine
+from zerotrain.config.read.files import find_config, read_config
+from zerotrain.config.read.resolving import check_config, override, parse_overrides, to_json, with_engine
 from zerotrain.errors import InputError
 from zerotrain.utils.sizes import parse_size
 

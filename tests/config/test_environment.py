@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.project import BASE
 from zerotrain.config import references
-from zerotrain.config.resolving import check_config, override, parse_overrides, to_json, with_engine
+from zerotrain.config.read.resolving import check_config, override, parse_overrides, to_json, with_engine
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.translation import translate
 

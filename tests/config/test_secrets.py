@@ -11,7 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.project import BASE
-from zerotrain.config.resolving import check_config, override, parse_overrides, to_json, to_values, variables_checksums
+from zerotrain.config.read.resolving import (
+    check_config,
+    override,
+    parse_overrides,
+    to_json,
+    to_values,
+    variables_checksums,
+)
 from zerotrain.errors import InputError
 from zerotrain.secrets import redaction
 from zerotrain.secrets.redaction import MASK, redact, redact_command

@@ -8,9 +8,9 @@ import pytest
 
 from tests.capped import capped
 from zerotrain.config import trust
-from zerotrain.config.building import build, locate
+from zerotrain.config.build import build, locate
 from zerotrain.config.builtins import BUILTINS
-from zerotrain.config.resolving import parse_overrides
+from zerotrain.config.read.resolving import parse_overrides
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
 from zerotrain.utils.sizes import parse_size
@@ -142,7 +142,7 @@ def own(tmp_path, monkeypatch):
     [
         *("os:system", "builtins:exec", "subprocess:Popen", "this:s", "types:FunctionType", "torch:os.system"),
         *("torch:load", "torch.hub:load", "torch.utils.collect_env:run", "numpy:memmap", "yaml:unsafe_load"),
-        *("mmengine:Config.fromfile", "zerotrain.cli:main", "zerotrain.config.files:read_config"),
+        *("mmengine:Config.fromfile", "zerotrain.cli:main", "zerotrain.config.read.files:read_config"),
         *("own_code:call", "own_code:os.remove", "own_code:wide.func.__init__.__globals__.clear"),
     ],
 )

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.contract.models import Odd
 from tests.contract.updates import two_groups
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks

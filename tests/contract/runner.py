@@ -24,7 +24,7 @@ import torch
 
 from tests.contract import own_loops, probes
 from tests.contract.cases import CASES, FOLLOWED, values_of
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 from zerotrain.training.evaluation.evaluator import Evaluator

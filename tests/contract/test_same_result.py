@@ -12,7 +12,7 @@ from tests.contract.cases import CASES, EXACT, FOLLOWED, HALF, ROUNDED, SIMULATE
 from tests.contract.plain import plain_run, train
 from tests.contract.updates import Even, Tabled
 from tests.simulated_gpu.support import needs_simulator
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import support
 

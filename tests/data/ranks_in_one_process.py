@@ -5,9 +5,9 @@ import itertools
 
 from tests.project import BASE
 from zerotrain.checkpoint.hook_state import join_tensors, split_tensors
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.data.datasets import open_source
-from zerotrain.data.iterable import IterableSource, begin_step_in_one_process
+from zerotrain.data.streaming.source import IterableSource, begin_step_in_one_process
 from zerotrain.utils import departures
 
 

@@ -14,9 +14,9 @@ from tests.data.mine import Ahead, Bookmarked, Files, Unseeded, row
 from tests.data.ranks_in_one_process import Reading
 from tests.data.test_streams import web
 from tests.project import toy
-from zerotrain.config.building import build
-from zerotrain.data.cursor import fingerprint
-from zerotrain.data.iterable import IterableSource
+from zerotrain.config.build import build
+from zerotrain.data.streaming.cursor import fingerprint
+from zerotrain.data.streaming.source import IterableSource
 from zerotrain.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")

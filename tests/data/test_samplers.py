@@ -13,7 +13,7 @@ from torch.utils import data
 from tests.data.mine import growing, own, steps_of, taken
 from tests.project import BASE, assert_same_weights, one_message
 from tests.toy import Points
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.data.datasets import open_source
 from zerotrain.data.samplers import ClassBalanced, GroupedBySize, Weighted
 from zerotrain.errors import InputError

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tests import launch
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.doctor.data import check_data
 from zerotrain.doctor.machine import check_machine
 from zerotrain.doctor.trials import diagnose, try_engine

@@ -11,7 +11,7 @@ from torch import nn
 
 import zerotrain
 from tests.contract.cases import values_of
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zerotrain.config.resolving import check_config, override, to_json
+from zerotrain.config.read.resolving import check_config, override, to_json
 from zerotrain.engine.optim.eight_bit import kernels, portable
 from zerotrain.engine.optim.eight_bit.portable import STEP_STRIDE, Codes, Numbers
 from zerotrain.errors import InputError

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zerotrain.config.checking import check_section
-from zerotrain.config.optimizer import OptimizerConfig
+from zerotrain.config.schema.optimizer import OptimizerConfig
 from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.optim.groups import make_groups
 from zerotrain.engine.optim.rule import batches

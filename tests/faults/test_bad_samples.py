@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from tests import toy
 from tests.project import assert_same_weights, one_message
-from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
+from zerotrain.data.indexed.epochs import Draw
 
 
 class Files(toy.Points):

@@ -11,7 +11,7 @@ from torch import nn
 
 import zerotrain
 from tests.simulated_gpu.watching import watch
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.engine.gating import sharded_init
 from zerotrain.runtime.mesh import ranks

@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 from tests.habits.loops import LOOPS, MISTAKES
 from tests.habits.models import BATCH, HABITS, Samples
 from tests.habits.refused import REFUSED
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.errors import InputError
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks

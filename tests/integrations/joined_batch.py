@@ -17,7 +17,7 @@ from torch.nn.utils import parameters_to_vector
 
 from tests import launch
 from tests.integrations.transformers_heads import CASES, Samples
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.integrations.huggingface import HuggingFaceModel
 from zerotrain.runtime import console

@@ -3,7 +3,7 @@
 import pytest
 
 from zerotrain import InputError
-from zerotrain.config.building import locate
+from zerotrain.config.build import locate
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests.integrations.runner import train_all
 from tests.integrations.test_huggingface import batch_of, plain_loop
 from tests.integrations.tiny_transformers import WORDS, LongSentences, Pictures
 from tests.weights.test_float8 import quantised
-from zerotrain.config.building import build
+from zerotrain.config.build import build
 from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tests.integrations.conftest import MM
 from tests.integrations.runner import parse
 from zerotrain.cli import options
-from zerotrain.config.building import build, locate
+from zerotrain.config.build import build, locate
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
 from zerotrain.training.job.job import build_seeded

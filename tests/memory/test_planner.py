@@ -5,7 +5,7 @@ import torch
 import torch._dynamo  # Each probe would otherwise import it anew, as no `warm_up` runs here.
 
 from tests.memory.models import Stack, values
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.errors import InputError
 from zerotrain.memory.planner import MARGIN, given_keys, make_plan
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.memory.models import Stack, Tied, values
-from zerotrain.config.resolving import check_config, with_engine
+from zerotrain.config.read.resolving import check_config, with_engine
 from zerotrain.errors import InputError
 from zerotrain.memory.formula import model_state
 from zerotrain.memory.parameters import Parameters

@@ -5,9 +5,9 @@ import hashlib
 import pytest
 import torch
 
-from zerotrain.config.building import build
-from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.build import build
+from zerotrain.config.read.files import find_config, read_config
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.engine.transforms.recompute import callable_modules
 
 # Of each model's names and shapes in the first release.

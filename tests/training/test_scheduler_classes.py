@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler as S
 from tests.project import BASE, one_message, toy
 from zerotrain.checkpoint.hook_state import join_tensors, split_tensors
 from zerotrain.config.checking import check_section
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.config.schema import BestMetric, ScheduleConfig
 from zerotrain.errors import InputError
 from zerotrain.training.job.schedules import Schedule

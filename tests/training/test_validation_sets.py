@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.project import BASE, one_message, toy
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.errors import InputError
 
 SETS = {

@@ -1,6 +1,6 @@
 """The shipped recipes with their own settings, on a batch that 2 and 3 ranks can share."""
 
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.session import read_values
 
 BATCH = 6

@@ -16,7 +16,7 @@ import torch
 from tests.weighting import recipes
 from tests.weighting.models import BATCH, MODELS, STEPS, Samples
 from zerotrain import InputError, wrap
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.engine.backends import support
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks

@@ -24,8 +24,8 @@ from zerotrain.checkpoint.export import export_weights
 from zerotrain.checkpoint.hook_state import join_tensors
 from zerotrain.checkpoint.manifest import MANIFEST, _checksum, check_files, read_manifest
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource
-from zerotrain.config.files import read_config
-from zerotrain.config.resolving import check_config, to_json
+from zerotrain.config.read.files import read_config
+from zerotrain.config.read.resolving import check_config, to_json
 from zerotrain.errors import InputError
 
 STORED = Path(__file__).parents[1] / "checkpoint"

@@ -19,7 +19,7 @@ from zerotrain.bench import peers
 from zerotrain.bench.fresh import UNSUPPORTED, CellFailure, run_fresh
 from zerotrain.bench.measure import Effort, Measurement, measure_job
 from zerotrain.bench.peers.loop import measure_peer
-from zerotrain.config.resolving import check_config, override
+from zerotrain.config.read.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.outputs import file_name

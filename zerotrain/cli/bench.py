@@ -12,8 +12,8 @@ from zerotrain import session
 from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
-from zerotrain.config.files import find_config
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.files import find_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError

@@ -7,8 +7,8 @@ from typing import Any
 
 from zerotrain import session
 from zerotrain.config.checking import are_named
-from zerotrain.config.files import DEFAULT_CONFIG, find_config
-from zerotrain.config.resolving import check_config, override, parse_overrides
+from zerotrain.config.read.files import DEFAULT_CONFIG, find_config
+from zerotrain.config.read.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
-from zerotrain.config.resolving import with_engine
+from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.utils.sizes import format_size

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zerotrain import session
 from zerotrain.cli import options
-from zerotrain.config.resolving import check_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.config.schema import Config
 
 

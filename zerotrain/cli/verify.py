@@ -6,8 +6,8 @@ from typing import Any
 
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_json, format_table
-from zerotrain.config.optimizer import OptimizerConfig
-from zerotrain.config.resolving import with_engine
+from zerotrain.config.read.resolving import with_engine
+from zerotrain.config.schema.optimizer import OptimizerConfig
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 

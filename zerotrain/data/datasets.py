@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from zerotrain import protocols
 from zerotrain.config.schema import Config
-from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher, MicroBatch
-from zerotrain.data.indexed import IndexedSource
-from zerotrain.data.iterable import IterableSource
+from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.indexed.source import IndexedSource
 from zerotrain.data.loader import load
-from zerotrain.data.reader import Reader, Step
 from zerotrain.data.source import Source, Split
-from zerotrain.data.streams import check_repeatable, stream_of
+from zerotrain.data.streaming.reader import Reader, Step
+from zerotrain.data.streaming.source import IterableSource
+from zerotrain.data.streaming.streams import check_repeatable, stream_of
 from zerotrain.errors import InputError
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from zerotrain.config.checking import suggestion
-from zerotrain.data.epochs import Draw
 from zerotrain.data.generators import OwnGenerators
+from zerotrain.data.indexed.epochs import Draw
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds

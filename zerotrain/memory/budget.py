@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.resolving import to_json, with_engine
+from zerotrain.config.read.resolving import to_json, with_engine
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan

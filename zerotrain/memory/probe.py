@@ -19,9 +19,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.data.datasets import indexable, is_stream
-from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.indexed import epoch_followers
+from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.indexed.source import epoch_followers
 from zerotrain.engine.build import open_engine
 from zerotrain.engine.gating.units import choose_units, group_parameters
 from zerotrain.engine.model.losses import Objective

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from zerotrain.checkpoint.hook_state import split_tensors
-from zerotrain.data.iterable import IterableSource
+from zerotrain.data.streaming.source import IterableSource
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import Hook, has, refuse_near_misses

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerotrain.config.building import locate
+from zerotrain.config.build import locate
 from zerotrain.config.schema import OptimizerConfig
 from zerotrain.utils.patterns import uncompiled
 

@@ -18,8 +18,8 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import is_stream, open_source
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.data.indexed import IndexedSource, epoch_followers
-from zerotrain.data.iterable import begin_step_in_one_process
+from zerotrain.data.indexed.source import IndexedSource, epoch_followers
+from zerotrain.data.streaming.source import begin_step_in_one_process
 from zerotrain.engine.model.losses import Losses
 from zerotrain.engine.weighting import pooling
 from zerotrain.engine.weighting.shares import Count, Share

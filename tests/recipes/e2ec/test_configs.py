@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from zerotrain.config.building import build
-from zerotrain.config.files import find_config, read_config
-from zerotrain.config.resolving import check_config
+from zerotrain.config.build import build
+from zerotrain.config.read.files import find_config, read_config
+from zerotrain.config.read.resolving import check_config
 from zerotrain.utils.patterns import outermost, select
 
 

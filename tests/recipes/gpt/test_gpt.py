@@ -5,8 +5,8 @@ import torch
 
 from tests.launch import REPO, records
 from tests.quick import quick
-from zerotrain.config.building import build
-from zerotrain.config.files import read_config
+from zerotrain.config.build import build
+from zerotrain.config.read.files import read_config
 from zerotrain.errors import InputError
 from zerotrain.recipes.gpt import GPT, TextFile
 

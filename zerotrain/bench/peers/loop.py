@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
-from zerotrain.config.resolving import with_engine
+from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import open_source
 from zerotrain.engine.model.losses import Objective

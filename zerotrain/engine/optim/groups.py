@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from zerotrain.config.building import check_spec, locate
-from zerotrain.config.optimizer import OptimizerConfig
+from zerotrain.config.build import check_spec, locate
+from zerotrain.config.schema.optimizer import OptimizerConfig
 from zerotrain.errors import InputError
 from zerotrain.utils.patterns import select
 

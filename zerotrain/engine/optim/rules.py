@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from zerotrain.config.optimizer import OptimizerConfig
+from zerotrain.config.schema.optimizer import OptimizerConfig
 from zerotrain.engine.backends.contract import Kernel, Piece
 from zerotrain.engine.optim.built import adopt_groups
 from zerotrain.engine.optim.eight_bit.rule import EightBitAdam

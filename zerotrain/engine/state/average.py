@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import torch
 
-from zerotrain.config.building import build
+from zerotrain.config.build import build
 from zerotrain.config.schema import EmaConfig
 from zerotrain.engine.backends.contract import Piece
 from zerotrain.errors import InputError

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from zerotrain.config import trust
+from zerotrain.config.read.resolving import to_json
 from zerotrain.config.references import Marked, mark
-from zerotrain.config.resolving import to_json
 
 
 def pack(value: Any) -> Any:

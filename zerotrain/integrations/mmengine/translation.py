@@ -7,7 +7,7 @@ from typing import Any
 
 from zerotrain.config.checking import suggestion
 from zerotrain.config.hints import keys_of
-from zerotrain.config.resolving import override
+from zerotrain.config.read.resolving import override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine import legacy, loaders

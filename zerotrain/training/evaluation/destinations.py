@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zerotrain.config.resolving import to_json
+from zerotrain.config.read.resolving import to_json
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zerotrain.config.checking import suggestion
-from zerotrain.config.data import val_split
 from zerotrain.config.schema import BestMetric, Config
+from zerotrain.config.schema.data import val_split
 from zerotrain.data.datasets import indexable
-from zerotrain.data.epochs import Draw
 from zerotrain.data.fetcher import Fetcher, MicroBatch
+from zerotrain.data.indexed.epochs import Draw
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds

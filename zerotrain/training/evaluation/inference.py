@@ -12,8 +12,8 @@ from tqdm import tqdm
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import is_stream, read_once
 from zerotrain.data.fetcher import MicroBatch, name_samples
-from zerotrain.data.iterable import differs_between_ranks
 from zerotrain.data.source import Split
+from zerotrain.data.streaming.source import differs_between_ranks
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from zerotrain.config.building import add_import_paths, check_spec, locate
-from zerotrain.config.data import val_split
+from zerotrain.config.build import add_import_paths, check_spec, locate
 from zerotrain.config.schema import Config
+from zerotrain.config.schema.data import val_split
 from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engine.engine import Engine

@@ -8,9 +8,9 @@ from fractions import Fraction
 from typing import Any
 
 from zerotrain import protocols
-from zerotrain.config.building import build, locate
-from zerotrain.config.schedule import KEYS_BY_TYPE
+from zerotrain.config.build import build, locate
 from zerotrain.config.schema import BestMetric, ScheduleConfig
+from zerotrain.config.schema.schedule import KEYS_BY_TYPE
 from zerotrain.training.job.torch_scheduler import TorchScheduler
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from zerotrain.config.building import check_spec, locate
+from zerotrain.config.build import check_spec, locate
 from zerotrain.config.checking import suggestion
-from zerotrain.config.resolving import to_json
+from zerotrain.config.read.resolving import to_json
 from zerotrain.config.schema import BestMetric
 from zerotrain.errors import InputError
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from zerotrain.checkpoint.geometry import DATA, MODEL, Geometry, record, settings_of
 from zerotrain.checkpoint.sources import CheckpointSource, Source
-from zerotrain.config.building import locate
+from zerotrain.config.build import locate
 from zerotrain.config.builtins import BUILTINS
-from zerotrain.config.resolving import to_json
+from zerotrain.config.read.resolving import to_json
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.protocols import has

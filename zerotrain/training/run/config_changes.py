@@ -8,9 +8,9 @@ from typing import Any
 
 from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.config import upgrade, withheld
-from zerotrain.config.building import locate
+from zerotrain.config.build import locate
+from zerotrain.config.read.resolving import check_config, to_json, variables_checksums
 from zerotrain.config.references import Place, leaves, map_leaves
-from zerotrain.config.resolving import check_config, to_json, variables_checksums
 from zerotrain.config.schema import Config
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from zerotrain.checkpoint import store
 from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.config import upgrade
-from zerotrain.config.files import read_config, shipped_config
-from zerotrain.config.resolving import check_config, override, to_json, to_values
+from zerotrain.config.read.files import read_config, shipped_config
+from zerotrain.config.read.resolving import check_config, override, to_json, to_values
 from zerotrain.config.schema import CONFIG_VERSION, Config
 from zerotrain.engine.state.loading import load_checkpoint
 from zerotrain.errors import InputError

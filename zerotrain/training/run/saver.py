@@ -15,7 +15,7 @@ from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.manifest import read_manifest
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.sources import CheckpointSource
-from zerotrain.config.resolving import to_json
+from zerotrain.config.read.resolving import to_json
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.runtime.launch import launching

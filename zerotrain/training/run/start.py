@@ -13,7 +13,7 @@ from zerotrain import outputs
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.checkpoint.store import WEIGHTS
-from zerotrain.config.resolving import to_json, variables_checksums
+from zerotrain.config.read.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
 from zerotrain.engine.state.loading import load_weights
 from zerotrain.errors import InputError

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from zerotrain.config.resolving import secrets_by_key
+from zerotrain.config.read.resolving import secrets_by_key
 from zerotrain.config.schema import Config
 from zerotrain.secrets import redaction
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.data.iterable import IterableSource
+from zerotrain.data.streaming.source import IterableSource
 from zerotrain.errors import TrainingError
 from zerotrain.protocols.step_result import StepUndone
 from zerotrain.runtime.faults import guard, watchdog

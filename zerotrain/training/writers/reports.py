@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain import protocols
-from zerotrain.config.resolving import to_json
+from zerotrain.config.read.resolving import to_json
 from zerotrain.errors import InputError
 from zerotrain.protocols import RunStart, has
 from zerotrain.runtime import seeds

@@ -13,11 +13,12 @@ from typing import Any
 
 import mmengine
 
-from zerotrain.config import environment, limits, python_code, trust, typed_keys
+from zerotrain.config import trust
 from zerotrain.config.hints import keys_of
-from zerotrain.config.python_code import BASE
+from zerotrain.config.read import environment, limits, python_code
+from zerotrain.config.read.python_code import BASE
 from zerotrain.config.references import hide, map_leaves, resolve
-from zerotrain.config.schema import Config
+from zerotrain.config.schema import Config, typed_keys
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import read_bytes
 from zerotrain.utils.phrases import some

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zerotrain.data.cursor import END, Cursor, Place
 from zerotrain.data.fetcher import MicroBatch, collate, name_samples
 from zerotrain.data.source import Split
-from zerotrain.data.streams import Stream
+from zerotrain.data.streaming.cursor import END, Cursor, Place
+from zerotrain.data.streaming.streams import Stream
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 

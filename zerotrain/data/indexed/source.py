@@ -12,13 +12,13 @@ import xxhash
 from torch.utils.data import ConcatDataset
 
 from zerotrain import protocols
-from zerotrain.config.building import build, locate
+from zerotrain.config.build import build, locate
 from zerotrain.config.schema import Config
 from zerotrain.data import members
 from zerotrain.data.changes import ChangeWatch
-from zerotrain.data.epochs import Draw, Epochs, Iterated, Sampled
 from zerotrain.data.fetcher import Fetcher, MicroBatch, collate
 from zerotrain.data.generators import OwnGenerators
+from zerotrain.data.indexed.epochs import Draw, Epochs, Iterated, Sampled
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split
 from zerotrain.errors import InputError

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from zerotrain.config import limits
+from zerotrain.config.read import limits
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import MAX_DEPTH, parse_json, too_deep
 from zerotrain.utils.numbers import plain_number, small_padded

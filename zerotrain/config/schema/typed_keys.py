@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from zerotrain.config.optimizer import OptimizerConfig
-from zerotrain.config.schedule import KEYS_BY_TYPE, ScheduleConfig
+from zerotrain.config.schema.optimizer import OptimizerConfig
+from zerotrain.config.schema.schedule import KEYS_BY_TYPE, ScheduleConfig
 from zerotrain.errors import InputError
 
 # Section -> its keys that were written for another type than its present one.

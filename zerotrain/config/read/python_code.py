@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Collection, Iterator
 
-from zerotrain.config.formats import given_twice
+from zerotrain.config.read.formats import given_twice
 from zerotrain.errors import InputError
 
 BASE = "_base_"

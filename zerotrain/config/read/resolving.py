@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from zerotrain.config import trust, typed_keys, upgrade, withheld
+from zerotrain.config import trust, upgrade, withheld
 from zerotrain.config.checking import check_section
-from zerotrain.config.environment import with_references
 from zerotrain.config.hints import Typed, keys_of
+from zerotrain.config.read.environment import with_references
+from zerotrain.config.read.words import parse_word
 from zerotrain.config.references import Marked, Place, hide, leaves, map_leaves, resolve
-from zerotrain.config.schema import RIVALS, Config
-from zerotrain.config.words import parse_word
+from zerotrain.config.schema import RIVALS, Config, typed_keys
 from zerotrain.errors import InputError
 from zerotrain.secrets import redaction
 

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from zerotrain.config.schema import Config
 from zerotrain.data import generators
 from zerotrain.data.changes import ChangeWatch
-from zerotrain.data.cursor import Place
 from zerotrain.data.fetcher import MicroBatch, name_samples
 from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.loader import load
-from zerotrain.data.parts import Exchange, Part, Parts, Share
-from zerotrain.data.reader import CaughtUp, PartReader, Reader, forget_worker
 from zerotrain.data.source import Source, Split
-from zerotrain.data.streams import Stream, stream_of
+from zerotrain.data.streaming.cursor import Place
+from zerotrain.data.streaming.parts import Exchange, Part, Parts, Share
+from zerotrain.data.streaming.reader import CaughtUp, PartReader, Reader, forget_worker
+from zerotrain.data.streaming.streams import Stream, stream_of
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard, watchdog

@@ -11,7 +11,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
-from zerotrain.config import formats
+from zerotrain.config.read import formats
 from zerotrain.config.references import Marked, Place, leaves, map_leaves, mark, not_set, reference_to, resolve
 from zerotrain.secrets.redaction import replace_all
 from zerotrain.utils.libraries import is_library

@@ -20,7 +20,7 @@ import xxhash
 from zerotrain.data import generators, members
 from zerotrain.data.fetcher import blame
 from zerotrain.data.generators import OwnGenerators
-from zerotrain.data.streams import Stream
+from zerotrain.data.streaming.streams import Stream
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.building import add_import_paths
+from zerotrain.config.build import add_import_paths
 from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
 
@@ -32,7 +32,7 @@ def shipped_config(run_name: str, folders: Sequence[str]) -> Path | None:
 def read_config(path: Path) -> dict[str, Any]:
     """The keys of a .py, .yaml or .json config, less the names that only help to write it."""
     # It imports mmengine, which --help does not need.
-    from zerotrain.config.reader import SECTIONS, Reader
+    from zerotrain.config.read.reader import SECTIONS, Reader
 
     if path.stat().st_size == 0 and path.suffix.islower():
         raise InputError(f"The config {path} is empty. It needs model, data.train, a batch size and a length.")

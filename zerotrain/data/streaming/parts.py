@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, TypeVar
 
-from zerotrain.data.cursor import Place
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.data.reader import Answer, Loose, PartReader, Request, has_run_out, joined
+from zerotrain.data.streaming.cursor import Place
+from zerotrain.data.streaming.reader import Answer, Loose, PartReader, Request, has_run_out, joined
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.tensors.batches import self_contained

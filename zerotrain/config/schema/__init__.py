@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Final, Literal
 
 from zerotrain.config.builtins import BLOCKS
-from zerotrain.config.data import DataConfig
 from zerotrain.config.hints import (
     NO_KEY,
     AtLeast,
@@ -17,8 +16,9 @@ from zerotrain.config.hints import (
     Positive,
     Spec,
 )
-from zerotrain.config.optimizer import OptimizerConfig
-from zerotrain.config.schedule import ScheduleConfig
+from zerotrain.config.schema.data import DataConfig
+from zerotrain.config.schema.optimizer import OptimizerConfig
+from zerotrain.config.schema.schedule import ScheduleConfig
 from zerotrain.errors import InputError
 from zerotrain.utils.departures import Departure
 from zerotrain.utils.sizes import parse_size
