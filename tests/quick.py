@@ -22,7 +22,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _ENGINES = (
     [] if GPUS else ["zerotrain.engine.backends.deepspeed.adapters", "zerotrain.engine.backends.colossalai.adapters"]
 )
-_COMMON = ["training.start", "engines.torch.adapters", "config.reader", "cli.options", "memory.budget"]
+_COMMON = ["training.run.start", "engine.backends.torch.adapters", "config.read.reader", "cli.options", "memory.budget"]
 _CONTEXT.set_forkserver_preload(
     [
         __name__,

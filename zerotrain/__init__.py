@@ -35,10 +35,10 @@ __all__ = [
 
 # These need torch, so they are imported at first use.
 _MODULES = {
-    "Engine": "engines.engine",
+    "Engine": "engine.engine",
     "Run": "training.hooks",
-    "StepResult": "engines.step_result",
-    "TrainResult": "training.start",
+    "StepResult": "protocols.step_result",
+    "TrainResult": "training.run.start",
     "evaluate": "api",
     "global_mean": "means",
     "predict": "api",

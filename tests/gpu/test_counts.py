@@ -23,7 +23,7 @@ def counts(request, tmp_path_factory):
 @pytest.mark.parametrize("zero", STAGES)
 def test_the_trainer_waits_once_a_step_and_an_engine_at_most_once_a_backward_pass(counts, zero):
     waits = counts[f"steps {zero}"]["waits"]
-    ours = [wait for wait in waits if " at zerotrain/" in wait or " at engines/" in wait]
+    ours = [wait for wait in waits if " at zerotrain/" in wait or " at engine/" in wait]
     assert len(ours) == COUNTED, ours
     assert len(waits) - len(ours) <= (0 if counts["backend"] == "torch" else COUNTED * ACCUMULATE), waits
 

@@ -5,7 +5,7 @@ import re
 import sysconfig
 from pathlib import Path
 
-_FOLDERS = ("<frozen", sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parent) + os.sep)
+_FOLDERS = ("<frozen", sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
 _INSTALLED = re.compile("/(site|dist)-packages/")
 
 

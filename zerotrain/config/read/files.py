@@ -9,7 +9,7 @@ from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
 
 DEFAULT_CONFIG = "3dssd/synthetic"
-_PACKAGE = Path(__file__).resolve().parent.parent
+_PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel carries the configs inside the package; a checkout has them beside it.
 _SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 

@@ -19,7 +19,7 @@ STAGES = (0, 1, 2, 3)
 
 def facts(backend: str | None) -> Facts:
     """With no backend, those of the default."""
-    return importlib.import_module(f"zerotrain.engine.{backend or BACKENDS[0]}.facts").FACTS
+    return importlib.import_module(f"zerotrain.engine.backends.{backend or BACKENDS[0]}.facts").FACTS
 
 
 INSTALL: dict[str, str] = {backend: facts(backend).install for backend in BACKENDS}
@@ -53,7 +53,7 @@ def _release(version: str) -> list[int]:
 
 def adapter_module(backend: str | None) -> str:
     """The module that imports the engine, and has its `wrap`."""
-    return f"zerotrain.engine.{backend}.adapters"
+    return f"zerotrain.engine.backends.{backend}.adapters"
 
 
 def default_backend(launchers: Sequence[str]) -> Backend:

@@ -12,9 +12,9 @@ from zerotrain.runtime.faults.watch import Watch
 WAITING = "waits for the others"
 _CALLS_SHOWN = 4
 _WAITS = "distributed_c10d.py"
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _LOOP = tuple(f"{_PACKAGE}/{part}/" for part in ("training", "data", "checkpoint"))
-_ENGINES = ("/deepspeed/", "/colossalai/", f"{_PACKAGE}/engines/", f"{_PACKAGE}/runtime/")
+_ENGINES = ("/deepspeed/", "/colossalai/", f"{_PACKAGE}/engine/", f"{_PACKAGE}/runtime/")
 _COLLECTIVES = (*_ENGINES, *(f"/torch/{part}/" for part in ("distributed", "autograd", "nn/parallel", "cuda")))
 
 

@@ -4,10 +4,10 @@ import contextlib
 from typing import Any
 
 import torch.distributed as dist
-
 from colossalai.accelerator import CpuAccelerator, set_accelerator
 from colossalai.zero.gemini.chunk import chunk
 from colossalai.zero.low_level import _utils, low_level_optim
+
 from zerotrain.engine.backends import host_collectives
 from zerotrain.engine.backends.patching import patch
 

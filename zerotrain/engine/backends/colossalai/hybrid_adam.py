@@ -10,6 +10,7 @@ import colossalai
 from colossalai.kernel.extensions import CpuAdamArmExtension, CpuAdamX86Extension, FusedOptimizerCudaExtension
 from colossalai.kernel.kernel_loader import CPUAdamLoader, FusedOptimizerLoader
 from colossalai.nn.optimizer import HybridAdam
+
 from zerotrain.engine.backends.contract import Kernel
 from zerotrain.engine.backends.patching import patch
 from zerotrain.runtime import devices

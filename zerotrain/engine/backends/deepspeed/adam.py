@@ -5,6 +5,7 @@ import functools
 import deepspeed
 from deepspeed.git_version_info import installed_ops
 from deepspeed.ops.op_builder import CPUAdamBuilder, FusedAdamBuilder
+
 from zerotrain.engine.backends.patching import patch
 from zerotrain.runtime import devices
 from zerotrain.runtime.kernels import building

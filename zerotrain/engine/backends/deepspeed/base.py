@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import torch
-
 import deepspeed
+import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+
 from zerotrain.engine.backends import host_collectives
 from zerotrain.engine.backends.contract import Adapter, Kernel, Setup
 from zerotrain.engine.backends.deepspeed.adam import provide_kernel

@@ -3,6 +3,7 @@
 import importlib
 
 from deepspeed.runtime import compiler
+
 from zerotrain.engine.backends.patching import patched
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+import deepspeed
 import torch
 from torch import nn
 
-import deepspeed
 from zerotrain.engine.backends.contract import Piece, Setup, even_piece, even_runs, flat
 from zerotrain.engine.backends.deepspeed.base import ZeroAdapter, connect
 from zerotrain.engine.transforms.precision import weight_dtype

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
+
 from zerotrain.engine.backends.contract import Piece, Placeholder, Setup, flat
 from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.runtime import devices

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from tests.engines.misuses import MISUSES, kept_reference
+from tests.engine.misuses import MISUSES, kept_reference
 from tests.launch import run
 
 
 @pytest.fixture(scope="module")
 def told(tmp_path_factory):
     out = tmp_path_factory.mktemp("misuses")
-    run(sys.executable, "-m", "tests.engines.misuses", out)
+    run(sys.executable, "-m", "tests.engine.misuses", out)
     return [json.loads((out / f"{rank}.json").read_text()) for rank in range(2)]
 
 

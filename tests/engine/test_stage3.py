@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.engines.models import Large
+from tests.engine.models import Large
 from tests.project import assert_same_weights, one_message
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends.support import BACKENDS
@@ -16,7 +16,7 @@ from zerotrain.recipes.gpt import GPT
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_model_built_in_pieces_has_the_plain_first_weights(project, backend):
     project.configure(
-        {"model": dict(type="tests.engines.models:Large"), "optimizer.lr": 0.0, "engine.bucket_size": "12MiB"}
+        {"model": dict(type="tests.engine.models:Large"), "optimizer.lr": 0.0, "engine.bucket_size": "12MiB"}
     )
     project.train("--backend", backend, "--zero", 3, "--nproc", 3, "--steps", 1)
     torch.manual_seed(0)
@@ -76,7 +76,5 @@ def test_small_experts_are_packed_into_units(experts, recomputed):
     ],
 )
 def test_what_would_be_wrong_is_stopped_with_the_way_out(project, habit, settings, words):
-    project.configure(
-        {"model": dict(type="tests.engines.models:Misfit", habit=habit), "data.shuffle": False} | settings
-    )
+    project.configure({"model": dict(type="tests.engine.models:Misfit", habit=habit), "data.shuffle": False} | settings)
     one_message(project.train("--nproc", 2, ok=False), *words)

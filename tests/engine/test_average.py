@@ -8,7 +8,7 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 import zerotrain
-from tests.engines.misuses import Net
+from tests.engine.misuses import Net
 from tests.launch import run
 
 
@@ -44,7 +44,7 @@ def compare():
 
 
 def test_it_matches_torch_across_a_thaw():
-    run(sys.executable, "-m", "tests.engines.test_average")
+    run(sys.executable, "-m", "tests.engine.test_average")
 
 
 if __name__ == "__main__":

@@ -78,5 +78,5 @@ def test_a_size_may_be_written_as_in_deepspeeds_examples():
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_no_code_outside_the_engines_tests_an_engines_name(backend):
     comparison = re.compile(rf'backend\s*(==|!=|in)\s*\(?"{backend}"')
-    sources = [path for path in (REPO / "zerotrain").rglob("*.py") if "engines" not in path.parts]
+    sources = [path for path in (REPO / "zerotrain").rglob("*.py") if "engine" not in path.parts]
     assert sources and not [path.name for path in sources if comparison.search(path.read_text())]
