@@ -43,7 +43,9 @@ class Side:
     """One checkout's run, which moves only when it is told to."""
 
     def __init__(self, checkout: Path, folder: Path, words: Sequence[str], nproc: int) -> None:
-        self._checkout, self._nproc, self._log = checkout, nproc, folder / "log"
+        self._checkout = checkout
+        self._nproc = nproc
+        self._log = folder / "log"
         self._lines: list[TextIO] = []
         self._cpu = 0.0
         self._listener = socket.socket(socket.AF_UNIX)
@@ -88,7 +90,8 @@ class Side:
         if not all(texts):
             raise self._failure()
         told = [json.loads(text) for text in texts]
-        before, self._cpu = self._cpu, statistics.mean(rank["cpu"] for rank in told)
+        before = self._cpu
+        self._cpu = statistics.mean(rank["cpu"] for rank in told)
         return Turn(wall, self._cpu - before, max(rank["peak"] for rank in told), told[0]["loss"])
 
     def _failure(self) -> SystemExit:

@@ -33,7 +33,8 @@ def cost_of(work: Callable[[], object]) -> Cost:
     # This makes the system forget the peak so far.
     Path("/proc/self/clear_refs").write_text("5")
     ranks.barrier()
-    before, started = host_memory.resident_bytes(), time.perf_counter()
+    before = host_memory.resident_bytes()
+    started = time.perf_counter()
     work()
     ranks.barrier()
     returned = time.perf_counter()

@@ -17,8 +17,11 @@ import psutil
 
 from zerotrain.recipes.e2ec import CocoContours
 
-IMAGES, ANNOTATIONS, WORKERS = 118_287, 860_001, 4
-HEIGHT, WIDTH = 480, 640
+IMAGES = 118_287
+ANNOTATIONS = 860_001
+WORKERS = 4
+HEIGHT = 480
+WIDTH = 640
 MIB = 2**20
 
 
@@ -86,17 +89,21 @@ def worker_memory(data: CocoContours, order: np.ndarray) -> tuple[int, int]:
 
 
 def measure(root: Path) -> str:
-    idle, idle_pss, started = psutil.Process().memory_info().rss, data_pss(psutil.Process()), time.perf_counter()
+    idle = psutil.Process().memory_info().rss
+    idle_pss = data_pss(psutil.Process())
+    started = time.perf_counter()
     data = CocoContours(str(root))
     seconds = time.perf_counter() - started
-    held, peak = psutil.Process().memory_info().rss, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    held = psutil.Process().memory_info().rss
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     private, together = worker_memory(data, np.random.default_rng(0).permutation(len(data)))
     sizes = (peak - idle, held - idle, private, together - idle_pss)
     return " | ".join([f"{seconds:.2f} s", *(f"{size / MIB:.0f} MiB" for size in sizes)])
 
 
 def overviews(root: Path) -> str:
-    data, started = CocoContours(str(root), size=512), time.perf_counter()
+    data = CocoContours(str(root), size=512)
+    started = time.perf_counter()
     data.survey(training=True)
     surveyed = time.perf_counter()
     for index in range(len(data)):

@@ -43,12 +43,15 @@ _GUARDS: dict[Any, list[str]] = {
 
 def seconds_per_step(config: Config) -> tuple[float, float, float]:
     """The step, the part of it in the guards over all ranks' mean, and that part on the rank that waited least."""
-    by_step, depth, step = [0.0], [0], Engine.step
+    by_step = [0.0]
+    depth = [0]
+    step = Engine.step
 
     def timed(function: Any) -> Any:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            started, depth[0] = time.perf_counter(), depth[0] + 1
+            started = time.perf_counter()
+            depth[0] = depth[0] + 1
             result = function(*args, **kwargs)
             depth[0] -= 1
             by_step[-1] += 0 if depth[0] else time.perf_counter() - started

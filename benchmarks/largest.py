@@ -105,10 +105,8 @@ def largest(run: Callable[[int], dict[str, Any]], contest: Contest, budget: int)
         fits = max((row for row in tried if row["peak"] <= budget), key=lambda row: row["size"])
         over = [row for row in tried if row["peak"] > budget and row["size"] > fits["size"]]
         other = min(over or tried, key=lambda row: row["size"])
-        least, most = (
-            fits["size"] + max(1, math.floor(contest.step * fits["size"])),
-            other["size"] - 1 if over else math.inf,
-        )
+        least = fits["size"] + max(1, math.floor(contest.step * fits["size"]))
+        most = other["size"] - 1 if over else math.inf
         if least > most:
             return fits
         slope = (fits["peak"] - other["peak"]) / (fits["size"] - other["size"])
@@ -136,7 +134,9 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="draw the numbers of parameters into this file")
     parser.add_argument("--only", default="*", metavar="PATTERN", help="the trainers to measure")
     arguments = parser.parse_args()
-    contest, budget, found = CONTESTS[arguments.contest], parse_size(arguments.memory, "--memory"), {}
+    contest = CONTESTS[arguments.contest]
+    budget = parse_size(arguments.memory, "--memory")
+    found = {}
     host_memory.prefer_huge_pages()
     launching.share_cores(contest.ranks)
     print_table(["Trainer", contest.grown, "Parameters", "Peak, MiB", "Step, s"], [])

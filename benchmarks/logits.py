@@ -31,7 +31,8 @@ def inputs(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.T
     host_memory.tune_allocator("pool")
     torch.manual_seed(0)
     torch.optim.SGD([torch.zeros(1)])  # A run has paid for the imports that an optimizer brings.
-    hidden, weight = torch.randn(tokens, width), torch.empty(VOCABULARY, width).normal_(std=0.02)
+    hidden = torch.randn(tokens, width)
+    weight = torch.empty(VOCABULARY, width).normal_(std=0.02)
     idle = host_memory.resident_bytes() - library_bytes()
     return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(VOCABULARY, (tokens,)), idle
 
@@ -45,7 +46,8 @@ def one_pass(chunked: bool, tokens: int, width: int) -> tuple[float, int, list[f
     else:
         loss = F.cross_entropy(F.linear(hidden, weight), targets)
     gradients = torch.autograd.grad(loss, [hidden, weight])
-    seconds, peak = time.perf_counter() - started, host_memory.peak_resident_bytes() - library_bytes() - idle
+    seconds = time.perf_counter() - started
+    peak = host_memory.peak_resident_bytes() - library_bytes() - idle
     return seconds, peak, torch.cat([gradient[:, 0] for gradient in gradients]).tolist()
 
 

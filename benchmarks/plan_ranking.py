@@ -35,7 +35,8 @@ def main() -> None:
     arguments = parser_for(__doc__, "gpt/25m", [0], nproc=2).parse_args()
     with Arena() as arena:
         for config in configs_of(arguments):
-            ranked, times = sorted(arena.run(ZEROTRAIN, costs, config, arguments.nproc), key=lambda pair: pair[0]), []
+            ranked = sorted(arena.run(ZEROTRAIN, costs, config, arguments.nproc), key=lambda pair: pair[0])
+            times = []
             print_table(["Backend", "Stage", "Micro-batches", "Recomputed", "Cost", "Step, ms"], [])
             for cost, engine in ranked:
                 times.append(arena.run(ZEROTRAIN, step_seconds, with_engine(config, **vars(engine)), arguments.nproc))

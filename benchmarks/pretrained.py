@@ -37,7 +37,9 @@ def load(config: Config) -> tuple[int, int, int]:
     console.silence()
     warm_up(config)
     getattr(transformers, transformers.AutoConfig.from_pretrained(config.model["name"]).architectures[0])
-    idle, seen, done = private_bytes(), [0], threading.Event()
+    idle = private_bytes()
+    seen = [0]
+    done = threading.Event()
 
     def watch() -> None:
         while not done.wait(_SAMPLING_SECONDS):

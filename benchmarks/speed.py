@@ -46,7 +46,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument(f"--{name}", type=options.count, default=default)
     arguments = parser.parse_args(argv)
     sides = list(dict.fromkeys([ZEROTRAIN, *(SIDES[name] for name in arguments.sides)]))
-    effort, table = Effort(arguments.steps, arguments.warmup), []
+    effort = Effort(arguments.steps, arguments.warmup)
+    table = []
     with Arena() as arena:
         for config in configs_of(arguments):
             where = [config.engine.backend, config.engine.zero]

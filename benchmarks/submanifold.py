@@ -17,7 +17,9 @@ from torch.profiler import ProfilerActivity, profile
 from zerotrain.perception.ops.submanifold import Neighbours, SubmanifoldConv3d, find_neighbours
 from zerotrain.perception.ops.voxels import voxelize
 
-KERNEL_SIZE, PATCH_SIDE, REPEATS = 9, 100, 3
+KERNEL_SIZE = 9
+PATCH_SIDE = 100
+REPEATS = 3
 CASES = [(1, 128), (4, 128), (16, 128), (64, 128), (4, 12_800), (4, 1_280_000)]
 
 

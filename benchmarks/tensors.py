@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with Arena() as arena:
         for backend in arguments.backend:
             for zero in arguments.zero:
-                steps, runs = [], []
+                steps = []
+                runs = []
                 for count in _COUNTS:
                     model = dict(type="benchmarks.tensors:Chain", tensors=count)
                     config = make_config(arguments.config, _SETTINGS | {"model": model}, backend, zero)

@@ -58,7 +58,8 @@ class LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, *how: Any) -> Tensor:
-        ctx.targets, (ctx.dtype, trains) = targets, how
+        ctx.targets = targets
+        (ctx.dtype, trains) = how
         ctx.save_for_backward(hidden, weight, bias)
         ctx.counted = (targets.classes != targets.ignore_index).sum()
         needs = [trains and need for need in ctx.needs_input_grad[:3]]
@@ -67,7 +68,9 @@ class LinearCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        needs, gradients, ctx.gradients = ctx.needs_input_grad[:3], ctx.gradients, None
+        needs = ctx.needs_input_grad[:3]
+        gradients = ctx.gradients
+        ctx.gradients = None
         hidden, weight, bias = inputs = ctx.saved_tensors
         if torch.is_grad_enabled():
             with torch.autocast(hidden.device.type, ctx.dtype, enabled=ctx.dtype.itemsize == 2):
@@ -88,19 +91,19 @@ class _Sums:
         self, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, dtype: torch.dtype, needs: Sequence[bool]
     ) -> None:
         wide = torch.promote_types(dtype, torch.float32)
-        self.hidden, self.weight, self.bias = (
-            hidden.to(dtype),
-            weight.to(dtype),
-            bias if bias is None else bias.to(dtype),
-        )
-        self.targets, self.total = targets, hidden.new_zeros((), dtype=wide)
+        self.hidden = hidden.to(dtype)
+        self.weight = weight.to(dtype)
+        self.bias = bias if bias is None else bias.to(dtype)
+        self.targets = targets
+        self.total = hidden.new_zeros((), dtype=wide)
         self.gradients = [
             torch.zeros_like(tensor, dtype=wide) if need else None
             for tensor, need in zip((hidden, weight, bias), needs, strict=True)
         ]
 
     def run(self) -> tuple[Tensor, list[Tensor | None]]:
-        step, tokens = tokens_per_chunk(len(self.weight), self.weight.device), len(self.hidden)
+        step = tokens_per_chunk(len(self.weight), self.weight.device)
+        tokens = len(self.hidden)
         with full_precision(self.hidden):
             for start in range(0, tokens, step):
                 with one_chunk(min(step, tokens - start), step):
@@ -108,12 +111,14 @@ class _Sums:
         return self.total, self.gradients
 
     def _add(self, run: slice) -> None:
-        hidden, classes = self.hidden[run], self.targets.classes[run, None]
+        hidden = self.hidden[run]
+        classes = self.targets.classes[run, None]
         counts = (classes != self.targets.ignore_index).to(self.total.dtype)
         classes = classes.masked_fill(counts == 0, 0)
         # With few tokens, a CPU is faster with the weight on the left.
         logits = self.weight @ hidden.T if self.bias is None else torch.addmm(self.bias[:, None], self.weight, hidden.T)
-        logits, slopes = widened(logits).T, list[Any]()
+        logits = widened(logits).T
+        slopes = list[Any]()
         for step in self.targets.steps:
             slopes.append(logits.tanh_().square().neg_().add_(1) if step == "tanh" else step)
             logits = logits if step == "tanh" else logits.mul_(step)

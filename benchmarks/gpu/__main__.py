@@ -57,8 +57,10 @@ def _timed_table(device: str, part: str, budget: float, end: float) -> Table:
 
 
 def main(argv: Sequence[str]) -> int:
-    started, arguments = time.monotonic(), _parse(argv)
-    device, budget = devices.name() if devices.on_gpu() else "CPU", arguments.minutes * 60
+    started = time.monotonic()
+    arguments = _parse(argv)
+    device = devices.name() if devices.on_gpu() else "CPU"
+    budget = arguments.minutes * 60
     known_peak = next((peak for name, peak in _PEAK_TFLOPS.items() if name in device), None)
     arguments.peak_tflops = arguments.peak_tflops or known_peak
     print(f"{arguments.nproc} x {device}, Python {platform.python_version()}, torch {torch.__version__}")

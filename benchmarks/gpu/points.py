@@ -40,7 +40,8 @@ def ssd3d(table: Table, arguments: argparse.Namespace) -> None:
     def figures(backend: str, seconds: float | None) -> list[str]:
         config = make_config("3dssd/kitti", settings, backend, 2)
         row = summarise([measure(arena, ZEROTRAIN, effort, config, arguments.nproc, seconds)])
-        step, data = row["step_seconds_median"], row["data_seconds"]
+        step = row["step_seconds_median"]
+        data = row["data_seconds"]
         return [f"{step * 1e3:.1f}", f"{data * 1e3:.1f}", f"{clouds / step:.1f}", mebibytes(peak_bytes(row))]
 
     table.start("Backend", "Stage", "Points", "Step, ms", "Of it data, ms", "Clouds/s per rank", "Peak MiB")

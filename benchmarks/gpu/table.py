@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from benchmarks.arena import print_row, print_table
 from zerotrain.bench.fresh import CellFailure
 
-OK, FAILED, CUT_SHORT = "ok", "failed", "cut short by the time budget"
+OK = "ok"
+FAILED = "failed"
+CUT_SHORT = "cut short by the time budget"
 
 # Takes the seconds that it may use, or None for any number. Returns the figures, or raises.
 Measure = Callable[[float | None], Sequence[object]]
@@ -17,7 +19,9 @@ class Table:
     """`deadline` is on the monotonic clock. No row may take more than `row_seconds`, so that a hang costs little."""
 
     def __init__(self, device: str, deadline: float | None = None, row_seconds: float | None = None) -> None:
-        self.device, self.deadline, self.row_seconds = device, deadline, row_seconds
+        self.device = device
+        self.deadline = deadline
+        self.row_seconds = row_seconds
         self.width = 0
         self.outcomes: Counter[str] = Counter()
 

@@ -25,8 +25,11 @@ class Peer(ABC):
     optimizer: Any
 
     def __init__(self, config: Config, tuned: bool) -> None:
-        self.config, self.tuned, self.stage = config, tuned, config.engine.zero
-        self.half, self.clip_norm = config.engine.half_weights, config.train.clip_norm or 0.0
+        self.config = config
+        self.tuned = tuned
+        self.stage = config.engine.zero
+        self.half = config.engine.half_weights
+        self.clip_norm = config.train.clip_norm or 0.0
         self.bucket_elements = config.engine.bucket_bytes // (2 if self.half else 4)
         self.adam = {"lr": config.optimizer.lr, "betas": config.optimizer.betas, "eps": config.optimizer.eps}
         self.parameters = 0

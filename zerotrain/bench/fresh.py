@@ -15,14 +15,17 @@ from zerotrain.runtime.launch.answers import ChildFailure
 
 T = TypeVar("T")
 
-UNSUPPORTED, OUT_OF_MEMORY, FAILED = "unsupported", "out of memory", "failed"
+UNSUPPORTED = "unsupported"
+OUT_OF_MEMORY = "out of memory"
+FAILED = "failed"
 _QUIET = session.Setup(stdout_is_reserved=True)
 
 
 class CellFailure(Exception):
     def __init__(self, status: str, reason: str) -> None:
         super().__init__(status, reason)
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
 
 def run_fresh(work: Callable[[Config], T], config: Config, nproc: int, log: Path, setup: session.Setup = _QUIET) -> T:

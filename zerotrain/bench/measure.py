@@ -103,7 +103,8 @@ def measure_job(effort: Effort, config: Config) -> Measurement:
 
 
 def _formula_bytes(job: Job) -> int:
-    entries, placement = job.engine.state.entries, job.engine.state.placement
+    entries = job.engine.state.entries
+    placement = job.engine.state.placement
     parameters = Parameters(
         {name: shape for name, shape in placement.shapes.items() if name in placement.trainable},
         frozen=sum(entries[name].numel for name in placement.shapes.keys() - placement.trainable),
@@ -124,7 +125,8 @@ def library_bytes() -> int:
 
 
 def _timed_step(step: Step, batches: Iterator[Any]) -> tuple[dict[str, float], Any]:
-    phases, marks = dict.fromkeys(PHASES, 0.0), [time.perf_counter()]
+    phases = dict.fromkeys(PHASES, 0.0)
+    marks = [time.perf_counter()]
 
     def after(phase: str) -> None:
         devices.synchronize()

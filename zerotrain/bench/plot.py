@@ -41,7 +41,8 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
             error = y * (row["step_seconds_spread"] or 0) / 2
             axes.errorbar(x, y, error, color=colour, marker=_MARKERS[row["zero"]], markersize=8, elinewidth=1)
         axes.annotate(label, points[-1], xytext=(0, -16), textcoords="offset points", ha="center", fontsize=7)
-    backends, stages = dict.fromkeys(row["backend"] for row in rows), sorted({row["zero"] for row in rows})
+    backends = dict.fromkeys(row["backend"] for row in rows)
+    stages = sorted({row["zero"] for row in rows})
     handles = [Line2D([], [], color=_COLOURS[backend], linewidth=3, label=backend) for backend in backends]
     handles += [Line2D([], [], color="0.3", marker=_MARKERS[z], linestyle="", label=f"stage {z}") for z in stages]
     figure.legend(handles=handles, loc="outside right center", frameon=False)

@@ -114,7 +114,8 @@ def measure_cell(cell: Cell, effort: Effort, folder: Path) -> Measurement:
     where = cell.config, cell.settings["ranks"], folder / cell.log
     if not cell.peer:
         return run_fresh(functools.partial(measure_job, effort), *where)
-    module, is_tuned = f"{peers.__name__}.with_{cell.peer}", cell.settings["backend"] != cell.peer
+    module = f"{peers.__name__}.with_{cell.peer}"
+    is_tuned = cell.settings["backend"] != cell.peer
     setup = session.Setup(stdout_is_reserved=True, preload=[module, "torch._dynamo"], tunes_memory=is_tuned)
     # torch chooses huge pages once, and a peer's imports must not reach the other rows. So it gets a parent of its own.
     prepare = None if is_tuned else host_memory.forget_huge_pages

@@ -50,7 +50,9 @@ class BackgroundWriter:
         """Until no save is under way. Raises what the last one raised."""
         if self._thread:
             self._thread.join()
-        error, self.error, self._thread = self.error, None, None
+        error = self.error
+        self.error = None
+        self._thread = None
         if error:
             raise error
 

@@ -26,7 +26,8 @@ _WAY_OUT = "Choose another name"
 
 def export_run(run: Path, step: int) -> None:
     """Put the weights of a step that was just saved into the run folder, and the moving average beside them."""
-    folder, average = checkpoint_path(run, step), run / EMA_WEIGHTS
+    folder = checkpoint_path(run, step)
+    average = run / EMA_WEIGHTS
     source = CheckpointSource(folder, read_manifest(folder))
     _export_in_run(source, run / WEIGHTS)
     if source.has_average():

@@ -66,7 +66,8 @@ def read_manifest(folder: Path) -> Manifest:
         text = read_bytes(path, MANIFEST_SIZE).decode("utf-8-sig")
         check_depth(text, path, MANIFEST_DEPTH)
         content = json.loads(text)
-        version, recorded = int(content["format_version"]), content.pop("checksum", None)
+        version = int(content["format_version"])
+        recorded = content.pop("checksum", None)
     except FileNotFoundError:
         raise DamagedError(f"{path} is missing") from None
     except InputError as error:
@@ -105,7 +106,8 @@ def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
 
 def check_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
     for name in names:
-        path, expected = folder / name, manifest.files[name]
+        path = folder / name
+        expected = manifest.files[name]
         if not path.is_file():
             raise DamagedError(f"{path} is missing")
         if path.stat().st_size != expected["bytes"]:

@@ -20,7 +20,8 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.version import __version__
 
 PARTIAL_SUFFIX = ".partial"
-WEIGHT_FILES, OPTIMIZER_FILES = "weights", "optimizer"
+WEIGHT_FILES = "weights"
+OPTIMIZER_FILES = "optimizer"
 
 
 class Contents(NamedTuple):

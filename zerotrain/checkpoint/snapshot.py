@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 # The kinds of slot that belong with the weights. Every other kind is a tensor of the optimizer's state.
-WEIGHT, MASK, EMA = "weight", "mask", "ema"
+WEIGHT = "weight"
+MASK = "mask"
+EMA = "ema"
 
 
 @dataclass(frozen=True)

@@ -63,7 +63,9 @@ class CheckpointSource(Source):
     """With `ema`, an entry's moving average stands in for its weight."""
 
     def __init__(self, folder: Path, manifest: Manifest, ema: bool = False) -> None:
-        self.path, self.manifest, self._ema = folder, manifest, ema
+        self.path = folder
+        self.manifest = manifest
+        self._ema = ema
         if ema and not self.has_average():
             raise InputError(
                 f"{folder} holds no moving average. Leave out --ema, or train with ema = dict(decay=0.999)."
@@ -110,7 +112,8 @@ class CheckpointSource(Source):
         key = f"{self._standing_for(name, kind)}/{self.keys[name]}"
         run = torch.empty(stop - start, dtype=self.dtype(name, kind))
         for file, first, last in self._pieces.get(key, ()):
-            low, high = max(start, first), min(stop, last)
+            low = max(start, first)
+            high = min(stop, last)
             if low < high:
                 if file not in self._files:
                     self._files[file] = SafetensorsFile(self.path / file)
@@ -180,5 +183,6 @@ class FileSource(Source):
         raise InputError(f"{self.path}: its record {key} is garbled. Export the weights again.")
 
     def _take(self, tensors: Tensors) -> None:
-        self._tensors, self.keys = tensors, {uncompiled(key): key for key in tensors}
+        self._tensors = tensors
+        self.keys = {uncompiled(key): key for key in tensors}
         self.shapes = {name: tensors.stored[key].shape for name, key in self.keys.items()}

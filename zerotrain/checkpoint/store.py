@@ -19,7 +19,8 @@ from zerotrain.weights.files import weights_in
 log = logging.getLogger(__name__)
 
 CHECKPOINTS = "checkpoints"
-WEIGHTS, EMA_WEIGHTS = "model.safetensors", "model_ema.safetensors"
+WEIGHTS = "model.safetensors"
+EMA_WEIGHTS = "model_ema.safetensors"
 _NAME = re.compile(r"step_(\d{8,})")
 
 

@@ -32,7 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.data_root or arguments.cfg_options or arguments.samples or arguments.draw
     ):
         raise InputError("--data-root, --cfg-options, --samples and --draw need a CONFIG.")
-    findings, out = [], sys.stdout
+    findings = []
+    out = sys.stdout
     # A data set may print.
     with contextlib.redirect_stdout(sys.stderr):
         for finding in _findings(arguments):

@@ -105,7 +105,8 @@ def _notes(plan: "Plan") -> list[str]:
 
 
 def _text(plan: "Plan") -> str:
-    document, shown = _document(plan), _shown(plan)
+    document = _document(plan)
+    shown = _shown(plan)
     unit, scale, digits = ("GiB", 2**30, 2) if shown[0].memory.peak >= 20 * 2**30 else ("MiB", 2**20, 0)
     parts = [
         part for part in _PARTS if part not in _OPTIONAL or any(row[f"{part}_bytes"] for row in document["choices"])

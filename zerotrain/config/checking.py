@@ -50,7 +50,8 @@ def check_section(cls: type[T], values: Any, key: str = "") -> T:
         raise _WrongTypeError(f"{key or 'The config'} must be a dict, not {values!r}.")
     prefix = f"{key}." if key else ""
     hints = typing.get_type_hints(cls, include_extras=True)
-    known, checked = [item.name for item in keys_of(cls)], dict[str, Any]()
+    known = [item.name for item in keys_of(cls)]
+    checked = dict[str, Any]()
     if issubclass(cls, Typed) and ":" in str(values.get("type")):
         checked["arguments"] = {name: value for name, value in values.items() if name not in cls.COMMON}
         values = {name: value for name, value in values.items() if name in cls.COMMON}
@@ -68,7 +69,8 @@ def check_section(cls: type[T], values: Any, key: str = "") -> T:
 
 def check_value(hint: Any, value: Any, key: str) -> Any:
     """`value` as the type `hint` asks. Types that a config cannot spell pass unchecked."""
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if hint in (Spec, Specs):
         return _check_specs(value, key) if hint == Specs and are_named(value) else _check_spec(value, key)
     if origin is Annotated and hint != ClassName:
@@ -155,7 +157,8 @@ def _check_union(hint: Any, value: Any, key: str) -> Any:
 
 
 def _describe(hint: Any) -> str:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if hint == Spec:
         return 'a dict such as dict(type="module:callable")'
     if hint == ClassName:

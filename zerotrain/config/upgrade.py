@@ -36,7 +36,8 @@ def is_stored_by_version_1(values: Mapping[str, Any]) -> bool:
 def with_former_defaults(config: Config, stored: Mapping[str, Any]) -> Config:
     """`config` as version 1 read it. A value in the run's `stored` config goes before a former default."""
     stored_data = stored.get("data", {})
-    val, stored_val = config.data.val, stored_data.get("val")
+    val = config.data.val
+    stored_val = stored_data.get("val")
     if val is not None and are_named(val):
         val = {name: _upgraded(spec, (stored_val or {}).get(name)) for name, spec in val.items()}
     else:

@@ -45,7 +45,8 @@ def blame(error: Exception, dataset: Any, key: str, index: int, files: list[str]
 
 def collate(dataset: Any, key: str, found: list[tuple[int, Any]], joins: bool = True) -> MicroBatch:
     """From pairs of an index and a sample. Unless it `joins` them, the batch is their list."""
-    indices, samples = [index for index, _ in found], [sample for _, sample in found]
+    indices = [index for index, _ in found]
+    samples = [sample for _, sample in found]
     try:
         return MicroBatch(getattr(dataset, "collate", default_collate)(samples) if joins else samples, indices)
     except Exception as error:
@@ -67,7 +68,10 @@ class Fetcher:
         skip: bool = False,
         joins: bool = True,
     ) -> None:
-        self.dataset, self.seed, self.off, self.off_from = dataset, seed, frozenset(off), off_from
+        self.dataset = dataset
+        self.seed = seed
+        self.off = frozenset(off)
+        self.off_from = off_from
         self.key = key
         self.skip = skip
         self.joins = joins

@@ -54,14 +54,17 @@ class Described:
 class Weighted(Described):
     """Draws `samples` samples in each epoch, by default as many as there are, in proportion to their weights."""
 
-    key, method = "weights", "sample_weight"
+    key = "weights"
+    method = "sample_weight"
 
     def __init__(self, weights: Any = None, samples: Count | None = None, replacement: bool = True) -> None:
         super().__init__(weights)
-        self.samples, self.replacement = samples, replacement
+        self.samples = samples
+        self.replacement = replacement
 
     def __call__(self, dataset: Any, epoch: int, seed: int) -> np.ndarray:
-        weights, count = self.numbers(dataset), self.samples or len(dataset)
+        weights = self.numbers(dataset)
+        count = self.samples or len(dataset)
         if (usable := np.count_nonzero(weights)) < (1 if self.replacement else count):
             raise InputError(f"data.sampler cannot draw {count:,} samples, since {usable:,} have a weight above 0.")
         return np.random.default_rng([seed, epoch]).choice(
@@ -75,7 +78,8 @@ class ClassBalanced(Described):
     An epoch has about one draw for each class of each sample, unless `samples` gives its length.
     """
 
-    key, method = "classes", "sample_classes"
+    key = "classes"
+    method = "sample_classes"
 
     def __init__(self, classes: Any = None, samples: Count | None = None) -> None:
         super().__init__(classes)
@@ -90,7 +94,8 @@ class ClassBalanced(Described):
         if not showing:
             raise InputError("data.sampler balances the classes, and no sample of data.train shows any.")
         # A set of names has another order in each process.
-        groups, rng = sorted(showing.values()), np.random.default_rng([seed, epoch])
+        groups = sorted(showing.values())
+        rng = np.random.default_rng([seed, epoch])
         each = math.ceil((self.samples or sum(map(len, groups))) / len(groups))
         # No sample of a class comes twice before all have come once.
         drawn = np.concatenate([np.resize(rng.permutation(group), each) for group in groups])
@@ -104,14 +109,17 @@ class GroupedBySize(Described):
     is filled with samples that the epoch has had.
     """
 
-    key, method = "sizes", "sample_size"
+    key = "sizes"
+    method = "sample_size"
 
     def __init__(self, batch_size: Count, sizes: Any = None, pool: Count = 50) -> None:
         super().__init__(sizes)
-        self.batch_size, self.pool = batch_size, pool
+        self.batch_size = batch_size
+        self.pool = pool
 
     def __call__(self, dataset: Any, epoch: int, seed: int) -> Sequence[int]:
-        sizes, rng = self.numbers(dataset), np.random.default_rng([seed, epoch])
+        sizes = self.numbers(dataset)
+        rng = np.random.default_rng([seed, epoch])
         order = np.resize(rng.permutation(len(sizes)), len(sizes) + -len(sizes) % self.batch_size)
         pools = np.arange(len(order)) // (self.pool * self.batch_size)
         steps = order[np.lexsort((sizes[order], pools))].reshape(-1, self.batch_size)

@@ -22,7 +22,9 @@ from zerotrain.training.evaluation.destinations import inputs_of, purpose_of
 from zerotrain.training.job.job import build_dataset, classes_of
 from zerotrain.training.run.surveys import survey
 
-_MOST_NAMED, _FROM_A_STREAM, _DRAWN = 50, 256, 8
+_MOST_NAMED = 50
+_FROM_A_STREAM = 256
+_DRAWN = 8
 _BAD_FILE = "Replace the file, or take its sample out of the split."
 
 
@@ -56,7 +58,8 @@ def check_data(config: Config, limit: int | None, drawings: Drawings | None = No
             yield Finding(f"{key} holds", "ok", contents)
         total = len(samples)
         count = min(limit or total, total)
-        fetcher, bad = Fetcher(samples, config.train.seed), []
+        fetcher = Fetcher(samples, config.train.seed)
+        bad = []
         for i in tqdm(range(count), desc=key, leave=False, disable=None):
             if finding := _read(fetcher, key, i * total // count):
                 bad.append(finding)

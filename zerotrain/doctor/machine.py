@@ -77,8 +77,10 @@ def _engine(backend: str) -> Finding:
 
 
 def _launcher(backend: str) -> Finding:
-    name, scripts = support.facts(backend).launcher, Path(sys.executable).parent
-    check, found = f"launcher {name}", shutil.which(name)
+    name = support.facts(backend).launcher
+    scripts = Path(sys.executable).parent
+    check = f"launcher {name}"
+    found = shutil.which(name)
     if (scripts / name).exists() and not (found and Path(found).samefile(scripts / name)):
         detail = f"PATH leads to another environment's, {found}" if found else "not on PATH"
         return Finding(check, "warning", detail, f'export PATH={shlex.quote(str(scripts))}:"$PATH"')

@@ -46,7 +46,8 @@ def try_engine(backend: str, timeout: float) -> Iterator[Finding]:
 
 def _trial(check: str, backend: str, ranks: int, timeout: float, **environment: str) -> Finding:
     with tempfile.TemporaryDirectory(prefix="zerotrain-doctor-") as scratch:
-        config, run = Path(scratch, "trial.json"), Path(scratch, "run")
+        config = Path(scratch, "trial.json")
+        run = Path(scratch, "run")
         config.write_text(json.dumps(_CONFIG))
         words = [sys.executable, "-m", "zerotrain", "train", str(config), "--work-dir", str(run)]
         words += ["--backend", backend, "--nproc", str(ranks)]

@@ -36,7 +36,9 @@ class Engine(Stepping):
         super().__init__(model, buffers, state, modes)
         self._owner = closing.current_owner()
         # `lr` is the optimizer's main rate as it was given, and `notes` are departures from what was asked.
-        self.ema, self.lr, self.notes = ema, state.rules.lr, state.placement.notes
+        self.ema = ema
+        self.lr = state.rules.lr
+        self.notes = state.placement.notes
         self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
         self._handles = retire(state.rules.config.built) if state.rules.config.built else []
 
@@ -68,7 +70,8 @@ class Engine(Stepping):
         if self._is_closed:
             return map_tensors(self.model.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
         with self.buffers_set_aside():
-            tensors, entries = self.state.read(), self.state.entries
+            tensors = self.state.read()
+            entries = self.state.entries
         return dict(
             extra_state.unpack(other, tensors[n]) for n, entry in entries.items() for other in (n, *entry.aliases)
         )

@@ -45,13 +45,18 @@ class _Totals(NamedTuple):
 
 class Stepping:
     def __init__(self, model: nn.Module, buffers: Buffers, state: State, modes: Modes) -> None:
-        self.model, self.state, self.config = model, state, state.placement.config
-        self.loss_scale, self.objective = state.loss_scale, Objective()
+        self.model = model
+        self.state = state
+        self.config = state.placement.config
+        self.loss_scale = state.loss_scale
+        self.objective = Objective()
         # What `forward` returned during the last step, on the host, so that reading it needs no wait.
         self.last_losses: list[Losses] = []
         self.last_totals: Totals = {}
-        self._placement, self._writes = state.placement, state.placement.writes
-        self._buffers, self._usage = buffers, Usage(state)
+        self._placement = state.placement
+        self._writes = state.placement.writes
+        self._buffers = buffers
+        self._usage = Usage(state)
         self._loss = StepLoss(self.config.accumulate, "shares")
         self._kept: list[KeptBatch] = []
         self._pending: torch.Tensor | None = None

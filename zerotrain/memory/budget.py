@@ -26,7 +26,8 @@ def apply_budget(config: Config, name: str, resume: bool | Path = False) -> Conf
     """
     if config.engine.memory is None:
         return config
-    on_gpu, settings = devices.on_gpu(), dict[str, Any]()
+    on_gpu = devices.on_gpu()
+    settings = dict[str, Any]()
     if not on_gpu:
         if config.engine.allocator == "fast":
             raise InputError('On a CPU, engine.memory rules out engine.allocator="fast", which keeps all pages.')

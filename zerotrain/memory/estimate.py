@@ -37,7 +37,10 @@ class Estimate:
 
 class Estimator:
     def __init__(self, config: Config, probe: Probe, ranks: int, on_gpu: bool) -> None:
-        self._config, self._probe, self._ranks, self._on_gpu = config, probe, ranks, on_gpu
+        self._config = config
+        self._probe = probe
+        self._ranks = ranks
+        self._on_gpu = on_gpu
         self._slots = Slots.of(config, probe.parameters, ranks)
         self._in_pieces = self._slots.in_pieces()
         # The probe counts each buffer twice.
@@ -46,7 +49,8 @@ class Estimator:
         self._inference = Timeline(probe.trace.without_saves())
 
     def estimate(self, engine: EngineConfig, layout: Layout, micro_batch: int) -> Estimate:
-        probe, state = self._probe, model_state(self._slots, engine)
+        probe = self._probe
+        state = model_state(self._slots, engine)
         sizes = Sizes(
             probe.parameters.trainable, probe.parameters.largest, layout.root, layout.largest_unit, self._ranks
         )
@@ -54,20 +58,23 @@ class Estimator:
         held = support.footprint(engine, slots, sizes, self._on_gpu)
         # A step's micro-batches are all loaded before the first runs, but they reach a GPU one at a time.
         batch = probe.sample_bytes * micro_batch * (1 if self._on_gpu else engine.accumulate)
-        timeline, heap_below = self._timeline(engine, layout), 0 if self._on_gpu else _HEAP_BELOW
+        timeline = self._timeline(engine, layout)
+        heap_below = 0 if self._on_gpu else _HEAP_BELOW
         heap = timeline.live_bytes(micro_batch, sizes_below=heap_below).max()
         large = timeline.live_bytes(micro_batch, sizes_from=heap_below)
         evaluation = held.resident + held.in_forward + self._evaluation_bytes(micro_batch)
         constant = frozen_bytes(self._slots, engine) + probe.buffer_bytes
         running = max(_peak(held, timeline, large) + heap + batch, evaluation)
         if self._on_gpu:
-            process, peak = _CUDA_BYTES, _CUDA_BYTES + constant + max(running, held.in_build)
+            process = _CUDA_BYTES
+            peak = _CUDA_BYTES + constant + max(running, held.in_build)
             offloaded = {"none": 0, "optimizer": state.slots, "all": state.total}[engine.offload]
         else:
             # The export reads each tensor in pieces, and puts it together.
             between_steps = held.resident + heap + max(2 * 4 * probe.parameters.largest, self._slots.on_host)
             running = max(running, between_steps) + self._save_copy
-            process, offloaded = probe.process_bytes, 0
+            process = probe.process_bytes
+            offloaded = 0
             peak = max(process + constant + max(running, held.in_build), probe.floor_bytes)
         buffers = max(0, _peak(held, timeline, 0 * large) + constant - (state.total - offloaded))
         activations = int(large.max() + heap + batch)

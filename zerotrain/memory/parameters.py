@@ -25,7 +25,8 @@ class Parameters:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Parameters":
-        tensors, firsts = model.state_dict(keep_vars=True), dict[int, str]()
+        tensors = model.state_dict(keep_vars=True)
+        firsts = dict[int, str]()
         return cls(
             {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad},
             frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),

@@ -20,7 +20,8 @@ MARGIN = 1.07
 # Sharding that lowers the peak by less than this share is said not to help.
 _HELPS = 0.1
 # What it takes to move a byte to another rank and to the host, against writing it. They only serve to rank choices.
-_NETWORK_COST, _OFFLOAD_COST = 10, 100
+_NETWORK_COST = 10
+_OFFLOAD_COST = 100
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ class Plan:
         alike = [c for c in self.choices if dataclasses.replace(c.engine, zero=0) == plain.engine]
         if min(choice.memory.peak for choice in alike) < (1 - _HELPS) * plain.memory.peak:
             return None
-        state, activations = plain.memory.state.total, plain.memory.activations
+        state = plain.memory.state.total
+        activations = plain.memory.activations
         advice = " Recomputation and smaller micro-batches do." if activations > state else ""
         return (
             f"ZeRO will not help: it shards {format_size(state)} of model state, in a peak of "
@@ -109,7 +111,8 @@ def given_keys(config: Config) -> list[str]:
 
 def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) -> Plan:
     """Plan for `ranks` ranks, on GPUs or not, whatever this machine has. The config must name its backend."""
-    engine, samples = config.engine, config.data.global_batch(ranks) // ranks
+    engine = config.engine
+    samples = config.data.global_batch(ranks) // ranks
     if engine.accumulate > samples:
         raise InputError(f"engine.accumulate={engine.accumulate} is more than the {samples} samples of each rank.")
     found = probe(
@@ -135,7 +138,8 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
         if "zero" in given and zero != engine.zero:
             refusal = refusal or f"engine.zero is set to {engine.zero}."
         micro_batch = -(-samples // accumulate)
-        memory, cost = estimator.estimate(option, layout, micro_batch), _cost(option, layout, found, samples, ranks)
+        memory = estimator.estimate(option, layout, micro_batch)
+        cost = _cost(option, layout, found, samples, ranks)
         choices.append(Choice(option, micro_batch, memory, cost, _change(config, option, found, given), refusal))
     # If the result must change, the largest micro-batch changes it least.
     choices.sort(key=lambda choice: (choice.engine.accumulate if choice.change else 0, choice.cost))
@@ -143,7 +147,8 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
     plan = Plan(choices, budget, ranks, on_gpu, list(given), found)
     if not plan.allowed:
         raise InputError(support.refusal(engine))
-    optimizer, least = config.optimizer, plan.leanest.memory
+    optimizer = config.optimizer
+    least = plan.leanest.memory
     is_plain_adam = optimizer.type in ("adam", "adamw") and optimizer.state_bits == 32 and not optimizer.amsgrad
     on_device = least.state.optimizer if plan.leanest.engine.offload == "none" else 0
     return dataclasses.replace(plan, could_round=is_plain_adam and on_device > _HELPS * least.peak)

@@ -131,13 +131,16 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, 
 
 
 def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:
-    engine, device = config.engine, devices.current()
+    engine = config.engine
+    device = devices.current()
     build = lambda: take_compilers(build_model(config, lambda: batch))[0]  # noqa: E731
-    batch, mode = to_device(batch, device), FakeTensorMode(allow_non_fake_inputs=True)
+    batch = to_device(batch, device)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
     if is_real:
         model = stand_ins.build_computable(build, weight_dtype(engine), device)
     else:
-        model, batch = stand_ins.build_hollow(build), map_tensors(batch, mode.from_tensor)
+        model = stand_ins.build_hollow(build)
+        batch = map_tensors(batch, mode.from_tensor)
         with mode:
             stand_ins.replace_tensors(
                 model,

@@ -44,7 +44,8 @@ def ladder(model: nn.Module, trace: Trace, samples: int) -> list[Recomputation]:
             tried[key] = (live if unsafe.isdisjoint(option.modules) else float("inf"), option)
         return tried[key][0]
 
-    families, best = _families(trace), list[str]()
+    families = _families(trace)
+    best = list[str]()
     for _ in range(_ROUNDS):
         wider = min(([*best, family] for family in families if family not in best), key=peak, default=best)
         if peak(wider) >= peak(best):
@@ -78,7 +79,8 @@ def _starred(name: str) -> str:
 
 def _frontier(tried: list[tuple[float, Recomputation]]) -> list[Recomputation]:
     tried.sort(key=lambda pair: (pair[1].extra_work, len(pair[1].patterns), pair[0]))
-    least, steps = min(live for live, _ in tried), [tried[0]]
+    least = min(live for live, _ in tried)
+    steps = [tried[0]]
     for live, option in tried:
         if live < steps[-1][0] * _WORTHWHILE or live == least < steps[-1][0]:
             steps.append((live, option))

@@ -82,7 +82,8 @@ class Slots:
 
     def in_pieces(self) -> tuple[int, float]:
         """The bytes of all slots that lie as the master weights do, and the most of them that one weight has."""
-        sizes, shapes = Counter[str](), self.parameters.shapes
+        sizes = Counter[str]()
+        shapes = self.parameters.shapes
         for kind in self.kinds:
             sizes.update(kind.in_pieces)
         return sizes.total(), max((size / math.prod(shapes[name]) for name, size in sizes.items() if size), default=0)

@@ -41,7 +41,8 @@ def build_computable(build: Build, dtype: torch.dtype, device: torch.device) -> 
     model = build_hollow(build)
     sizes = [parameter.numel() for parameter in model.parameters() if parameter.is_meta]
     if sizes and 4 * sum(sizes) <= _SMALL_MODEL_BYTES:
-        model, sizes = build(), []
+        model = build()
+        sizes = []
     pool = torch.empty(max(sizes, default=0), dtype=dtype, device=device).normal_(std=0.02)
 
     def weight(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

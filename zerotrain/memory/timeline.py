@@ -82,7 +82,8 @@ class Timeline:
     """
 
     def __init__(self, trace: Trace, recomputed: Collection[str] = (), keeps_casts: bool = True) -> None:
-        ends, replays = [block.died for block in trace.blocks], []
+        ends = [block.died for block in trace.blocks]
+        replays = []
         dropped: set[int] = set()
         for call in trace.calls:
             if call.name in recomputed and (saves := trace.saves_in(call)):
@@ -98,7 +99,8 @@ class Timeline:
         spans = [(block, block.born, end) for block, end in zip(trace.blocks, ends, strict=True)] + replays
         self._sizes = np.array([block.size for block, _, _ in spans], dtype=float)
         self._per_sample = np.array([block.per_sample for block, _, _ in spans], dtype=bool)
-        self._samples, self._rooms = trace.samples, np.array([block.room for block, _, _ in spans])
+        self._samples = trace.samples
+        self._rooms = np.array([block.room for block, _, _ in spans])
         self.times, places = np.unique([[start, end] for _, start, end in spans], return_inverse=True)
         self._starts, self._ends = places.reshape(-1, 2).T
         self.in_backward = self.times >= trace.backward_from

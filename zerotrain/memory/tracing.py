@@ -44,7 +44,8 @@ class _Packed:
     """A saved tensor. The backward pass gets zeros in its place, unless its values may decide a shape."""
 
     def __init__(self, tensor: torch.Tensor, save: Save) -> None:
-        self.save, self._kept = save, None
+        self.save = save
+        self._kept = None
         if save.block is None:
             self._kept = tensor.detach()
         elif tensor.dtype == torch.bool or (not tensor.is_floating_point() and tensor.nbytes < 2**20):
@@ -64,7 +65,9 @@ class _Packed:
 class _Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module, samples: int, sync_bn: bool) -> None:
         super().__init__()
-        self.trace, self.tick, self._sync_bn = Trace(samples), itertools.count().__next__, sync_bn
+        self.trace = Trace(samples)
+        self.tick = itertools.count().__next__
+        self._sync_bn = sync_bn
         self._paused = False
         self._live: dict[int, int] = {}
         self._weights = {_key(parameter) for parameter in model.parameters()}
@@ -110,7 +113,10 @@ class _Recorder(TorchDispatchMode):
             self._paused = False
 
     def _record(self, func: Any, args: Any, kwargs: Any, result: Any, outputs: list[torch.Tensor]) -> None:
-        trace, now, op, inputs = self.trace, self.tick(), func.overloadpacket, _dense((args, kwargs))
+        trace = self.trace
+        now = self.tick()
+        op = func.overloadpacket
+        inputs = _dense((args, kwargs))
         known = {_key(tensor) for tensor in inputs}
         in_forward = now < trace.backward_from
         per_sample = not (in_forward and inputs and all(map(self._is_from_weights, known)))

@@ -148,7 +148,8 @@ def captured() -> Iterator[None]:
         for fd, screen in zip((1, 2), _terminal, strict=True):
             os.dup2(screen.fileno(), fd)
         _early_log.close()
-        sys.stdout, _terminal = stdout, None
+        sys.stdout = stdout
+        _terminal = None
 
 
 def log_to(path: Path) -> None:

@@ -13,7 +13,9 @@ from zerotrain.runtime import devices, seeds
 @contextlib.contextmanager
 def kept() -> Iterator[None]:
     """The process group stays, since the engines keep hold of it and the program may go on to use it."""
-    variables, threads, scheduler = dict(os.environ), torch.get_num_threads(), os.sched_getscheduler(0)
+    variables = dict(os.environ)
+    threads = torch.get_num_threads()
+    scheduler = os.sched_getscheduler(0)
     paths = list(sys.path)
     try:
         with seeds.state_kept(gpu=False), devices.arithmetic_kept():

@@ -36,7 +36,9 @@ def seed_forward(seed: int, step: int, rank: int, micro_batch: int) -> None:
 
 def remember(gpu: bool = True) -> Callable[[], None]:
     """Returns a function that puts the global generators back as they are now."""
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    python = random.getstate()
+    numpy = np.random.get_state()
+    host = torch.get_rng_state()
     device = torch.cuda.get_rng_state() if gpu and devices.on_gpu() else None
 
     def restore() -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 # Values in a chunk's widest tensor. A CPU wants a chunk in its cache, and a GPU wants few launches.
-CPU_CHUNK, GPU_CHUNK = 2**19, 2**24
+CPU_CHUNK = 2**19
+GPU_CHUNK = 2**24
 # A matrix product of fewer rows spends its time on reading the weights.
 FEWEST_ROWS = 1024
 

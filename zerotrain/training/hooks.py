@@ -72,7 +72,8 @@ class PlaceInStream:
     """Saves where each part of an iterable data.train stands, in the way that a hook's state is saved."""
 
     def __init__(self, source: IterableSource, job: Job) -> None:
-        self.source, self.job = source, job
+        self.source = source
+        self.job = job
 
     def state_dict(self) -> dict[str, Any]:
         return self.source.state(self.job.progress.position)

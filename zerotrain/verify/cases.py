@@ -19,7 +19,8 @@ def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dic
     if reason := support.refusal(config.engine):
         return row | {"result": "refused", "reason": reason}
     with tempfile.TemporaryDirectory(prefix="zerotrain-verify-") as name:
-        folder, setup = Path(name), session.Setup(stdout_is_reserved=True)
+        folder = Path(name)
+        setup = session.Setup(stdout_is_reserved=True)
         try:
             session.call_on_new_ranks(functools.partial(_record, folder, steps), config, nproc, setup)
             # In a process of its own, the plain loop meets no process group and nothing that an engine has patched.

@@ -66,13 +66,16 @@ def _follow(
     start = trace.load_start(folder)
     # Sums, and so discrete choices, depend on the number of threads.
     torch.set_num_threads(start.threads)
-    loop, found = PlainLoop(config, rank_count, start, folder / "run", cleanup), Comparison(tolerance)
+    loop = PlainLoop(config, rank_count, start, folder / "run", cleanup)
+    found = Comparison(tolerance)
     _compare_state(loop, start.state, found, "before training")
     remarks = [*start.remarks, *loop.call_hooks("before_train", 0)]
     allowance = _KINK_ALLOWANCE if loop.norms.layers else 1
-    used, trained = set[str](), set[str]()
+    used = set[str]()
+    trained = set[str]()
     for step in range(len(list(folder.glob("[0-9]*.pt")))):
-        engine, when = trace.load_step(folder, step), f"at step {step + 1}"
+        engine = trace.load_step(folder, step)
+        when = f"at step {step + 1}"
         loss, gradients, totals = loop.backward(step, engine.totals)
         used |= gradients.keys()
         trained |= {name for name, parameter in loop.parameters.items() if parameter.requires_grad}
@@ -94,7 +97,8 @@ def _follow(
 
 def _gradient_differences(loop: PlainLoop, own: trace.Tensors, theirs: trace.Tensors) -> Iterator[tuple[str, float]]:
     """A gradient that one side lacks counts as zero."""
-    norm, none = math.hypot(*(float(gradient.norm()) for gradient in own.values())), torch.zeros(())
+    norm = math.hypot(*(float(gradient.norm()) for gradient in own.values()))
+    none = torch.zeros(())
     for name in loop.parameters:
         plain = own.get(name, none).cpu()
         scale = max(float(plain.norm()), _GRADIENT_FLOOR * norm, 1e-30)

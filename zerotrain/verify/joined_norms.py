@@ -55,7 +55,8 @@ class JoinedNorms:
         return self._wait_for_all(index, *args)
 
     def _wait_for_all(self, index: int, x: torch.Tensor) -> torch.Tensor:
-        me, restore_generators = threading.get_ident(), seeds.remember()
+        me = threading.get_ident()
+        restore_generators = seeds.remember()
         self._waiting[me] = index, x
         self._join_if_all_wait()
         self._turn.wait_for(lambda: me in self._outputs)

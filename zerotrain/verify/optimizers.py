@@ -37,7 +37,8 @@ class PlainOptimizers:
 
 def _for_groups(config: OptimizerConfig, model: nn.Module) -> list[Any]:
     left = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
-    named, optimizers = list(model.named_parameters(remove_duplicate=False)), []
+    named = list(model.named_parameters(remove_duplicate=False))
+    optimizers = []
     for rule in config.groups:
         matched = {
             p for name, p in named if any(fnmatch.fnmatch(*map(uncompiled, (name, pattern))) for pattern in rule.match)

@@ -39,7 +39,9 @@ class PlainLoop:
     def __init__(
         self, config: Config, rank_count: int, start: Start, folder: Path, cleanup: contextlib.ExitStack
     ) -> None:
-        self.config, self.masks, self.position = config, start.masks, start.position
+        self.config = config
+        self.masks = start.masks
+        self.position = start.position
         steps = self._read(rank_count, start.total_steps, cleanup)
         self._steps = itertools.chain([first := next(steps)], steps)
         self.replicas = [Replica(config, rank, start.total_steps, folder) for rank in range(rank_count)]
@@ -107,7 +109,8 @@ class PlainLoop:
 
     def update(self, gradients: Tensors, engine: StepTrace) -> float:
         """`gradients` say which parameters have one, and the engine's trace gives the values. Return their norm."""
-        train, parameters = self.config.train, list(self.parameters.values())
+        train = self.config.train
+        parameters = list(self.parameters.values())
         for name, parameter in self.parameters.items():
             parameter.grad = None
             if name in gradients and parameter.requires_grad:
@@ -138,7 +141,9 @@ class PlainLoop:
         self, rank_count: int, steps: int, cleanup: contextlib.ExitStack
     ) -> Iterator[tuple[list[MicroBatch], ...]]:
         """For each step, every rank's micro-batches."""
-        config, dataset, sources = self.config, build_dataset(self.config, "train"), []
+        config = self.config
+        dataset = build_dataset(self.config, "train")
+        sources = []
         if not is_stream(dataset):
             config = dataclasses.replace(config, data=dataclasses.replace(config.data, workers=0))
         for rank in range(rank_count):

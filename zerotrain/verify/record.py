@@ -29,7 +29,9 @@ def record(folder: Path, steps: int, config: Config) -> None:
     hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
     evaluator, remarks = _evaluator(config)
     job = Job(config)
-    engine, run, half = job.engine, Run(job, folder / "run"), (min(steps, job.total_steps) + 1) // 2
+    engine = job.engine
+    run = Run(job, folder / "run")
+    half = (min(steps, job.total_steps) + 1) // 2
     run.work_dir.mkdir(exist_ok=True)
     if job.source.length:
         job.progress.position = max(0, -(-job.source.length // job.batch_size) - half) * job.batch_size
@@ -68,7 +70,9 @@ def _call(hooks: Hooks, event: str, run: Run, *details: Any) -> None:
 
 
 def _step(job: Job, micro_batches: list[MicroBatch], hooks: Hooks, run: Run) -> trace.StepTrace:
-    engine, phases, gradients = job.engine, [], {}
+    engine = job.engine
+    phases = []
+    gradients = {}
 
     def after(phase: str) -> None:
         phases.append(phase)

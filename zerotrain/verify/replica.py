@@ -88,7 +88,8 @@ class Replica:
     def _entries(self, micro_batch: MicroBatch) -> tuple[dict[str, torch.Tensor], list[means.Mean]]:
         with self._autocast(), means.recorded() as taken:
             output = self.model(to_device(micro_batch.batch, devices.current()))
-        given, patterns = output if isinstance(output, Mapping) else {"loss": output}, self.config.train.loss
+        given = output if isinstance(output, Mapping) else {"loss": output}
+        patterns = self.config.train.loss
         terms = {
             name: [torch.as_tensor(term) for term in (value if isinstance(value, list | tuple) else [value])]
             for name, value in given.items()

@@ -28,7 +28,8 @@ class Fit:
 
     def meet(self, names: Sequence[str], shape: tuple[int, ...], saved: Shapes, needed: bool = True) -> None:
         """Look for one of the model's tensors, which has several `names` if it is tied."""
-        name, key = names[0], next((other for other in names if other in saved), None)
+        name = names[0]
+        key = next((other for other in names if other in saved), None)
         if any(other in self.naming.excluded for other in names) and key is None:
             return
         if key is None:

@@ -40,7 +40,9 @@ def find_names(saved: Shapes, own: Shapes, parameters: Collection[str], choice: 
     # A name has two votes, one of them for its shape. So here under half have found a place.
     if _most(votes) < min(len(free), len(wanted)):
         votes = max(votes, _votes_to_add(free, wanted), key=_most)
-    naming, used, renamed = Naming({}, *_winner(votes, origin)), set[str | None](), set[str]()
+    naming = Naming({}, *_winner(votes, origin))
+    used = set[str | None]()
+    renamed = set[str]()
     for name, key in plain.items():
         new, old = choice.renamed(name)
         # DDP may have wrapped only a part of the model.

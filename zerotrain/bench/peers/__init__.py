@@ -17,7 +17,9 @@ def row_names(peers: Iterable[str]) -> list[str]:
 
 
 def refusal(peer: str, config: Config) -> str | None:
-    (modules, stages), engine, optimizer = PEERS[peer], config.engine, config.optimizer
+    (modules, stages) = PEERS[peer]
+    engine = config.engine
+    optimizer = config.optimizer
     if missing := next((module for module in modules if importlib.util.find_spec(module) is None), None):
         return f"{peer} needs {missing}. Run: pip install 'zerotrain[peers,deepspeed]'"
     if engine.zero not in stages:

@@ -48,7 +48,8 @@ def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
 
 
 def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
-    stopwatch, objective = Stopwatch(effort), Objective(config.train.loss)
+    stopwatch = Stopwatch(effort)
+    objective = Objective(config.train.loss)
     dataset = build_dataset(config, "train")
     model = build_seeded(config, config.model, "model").train()
     parameters = sum(parameter.numel() for parameter in model.parameters())

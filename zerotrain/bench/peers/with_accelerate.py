@@ -17,7 +17,8 @@ class Accelerate:
         if not devices.on_gpu():
             # As in zerotrain. This collective needs another kernel, and leaves 66 MiB per rank in /dev/shm.
             patch(deepspeed.ops, "_probe_compatible_ops", lambda: {"deepspeed_shm_comm": False})
-        engine, clip_norm = config.engine, config.train.clip_norm or 0.0
+        engine = config.engine
+        clip_norm = config.train.clip_norm or 0.0
         plugin = accelerate.DeepSpeedPlugin(
             zero_stage=engine.zero, gradient_accumulation_steps=1, gradient_clipping=clip_norm, zero3_init_flag=False
         )

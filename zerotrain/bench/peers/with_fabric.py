@@ -23,7 +23,8 @@ class Fabric:
         if config.engine.zero:
             shard = functools.partial(_shard, reshard=config.engine.zero == 3)
             strategy = lightning_fabric.strategies.ModelParallelStrategy(shard, ranks.size(), 1)
-        self._clip_norm, precision = config.train.clip_norm, _PRECISIONS[config.engine.precision]
+        self._clip_norm = config.train.clip_norm
+        precision = _PRECISIONS[config.engine.precision]
         self._fabric = lightning_fabric.Fabric(
             accelerator=devices.current().type, strategy=strategy, devices=ranks.size(), precision=precision
         )

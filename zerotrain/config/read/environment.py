@@ -20,7 +20,8 @@ from zerotrain.utils.numbers import as_number
 # mmengine's {{$NAME:default}}.
 _PLACEHOLDER = re.compile(r"""\{\{['"]?\s*\$(\w+)\s*:\s*(\S*?)\s*['"]?\}\}""")
 # Shorter texts lie within others by chance.
-_SHORTEST_WITHIN, _SHORTEST_PART = 4, 8
+_SHORTEST_WITHIN = 4
+_SHORTEST_PART = 8
 
 
 def with_defaults(text: str) -> str:
@@ -105,10 +106,12 @@ class Watch:
 
     def _paste(self, text: str, quoted: list[str], stand_in: Callable[[str, str], str]) -> str:
         """Within quotes a stand-in takes the value's place, since a quote or a backslash in it would be misread."""
-        words, in_quotes = _words(), " ".join(quoted)
+        words = _words()
+        in_quotes = " ".join(quoted)
 
         def fill(match: re.Match[str]) -> str:
-            name, word = match[1], next(words)
+            name = match[1]
+            word = next(words)
             if _takes_default(match):
                 return match[2]
             if value := os.environ.get(name):

@@ -47,7 +47,8 @@ def _is_bracketed(text: str) -> bool:
 
 
 def _items(text: str) -> list[str]:
-    items, depth = [""], 0
+    items = [""]
+    depth = 0
     for token in _TOKEN.findall(text):
         depth += (token in _BRACKETS) - (token in _BRACKETS.values())
         if depth > MAX_DEPTH:

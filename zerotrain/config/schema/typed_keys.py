@@ -39,7 +39,8 @@ def inherit(inherited: Inherited, below: Mapping[str, Any], above: Mapping[str, 
     """What is left over from another type once `above`, a child config or overrides, is laid on `below`."""
     result = dict(inherited)
     for name, users in _USED_BY.items():
-        old, new = below.get(name), above.get(name)
+        old = below.get(name)
+        new = above.get(name)
         if not isinstance(new, Mapping):
             continue
         if not isinstance(old, Mapping) or new.get("_delete_"):

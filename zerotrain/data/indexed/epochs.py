@@ -17,7 +17,8 @@ from zerotrain.protocols import has
 from zerotrain.runtime import seeds
 
 # An epoch may have this many indices, or as many for each sample if that is more.
-_MOST, _MOST_PER_SAMPLE = 10**7, 100
+_MOST = 10**7
+_MOST_PER_SAMPLE = 100
 # More samples than a loader reads ahead.
 _KEPT_SAMPLES = 2**20
 
@@ -78,8 +79,11 @@ class Sampled(Epochs):
     """The orders that `sampler(dataset, epoch, seed)` gives. They may differ in length."""
 
     def __init__(self, sampler: Any, dataset: Any, seed: int) -> None:
-        self.sampler, self.dataset, self.seed = sampler, dataset, seed
-        self._starts, self._orders = [0], dict[int, np.ndarray]()
+        self.sampler = sampler
+        self.dataset = dataset
+        self.seed = seed
+        self._starts = [0]
+        self._orders = dict[int, np.ndarray]()
         self.length = self.start(1)
 
     def start(self, epoch: int) -> int:
@@ -121,7 +125,8 @@ class Sampled(Epochs):
         return self._checked(lambda: self.sampler(self.dataset, epoch, self.seed), epoch)
 
     def _checked(self, sample: Callable[[], Iterable[Any]], epoch: int) -> np.ndarray:
-        count, who = len(self.dataset), f"data.sampler, in epoch {epoch},"
+        count = len(self.dataset)
+        who = f"data.sampler, in epoch {epoch},"
         most = max(_MOST, _MOST_PER_SAMPLE * count)
         with seeds.state_kept(gpu=False):
             seeds.seed_host(seeds.derive("sampler", self.seed, epoch))

@@ -194,7 +194,8 @@ class IndexedSource(Source):
                 )
 
     def _sampled(self) -> Sampled:
-        sampler, seed = _build_sampler(self.config.data.sampler, self.split.batch_size), self.config.train.seed
+        sampler = _build_sampler(self.config.data.sampler, self.split.batch_size)
+        seed = self.config.train.seed
         protocols.refuse_near_misses(sampler, protocols.Sampler, "data.sampler")
         if isinstance(sampler, Iterable):
             epochs: Sampled = Iterated(sampler, self.dataset, seed, self.split.batch_size)
@@ -233,7 +234,8 @@ def _may_wrap(value: Any) -> bool:
 def _build_sampler(spec: Any, batch_size: int) -> Any:
     if not isinstance(spec, dict):
         return spec
-    factory, arguments = locate(spec["type"], "data.sampler"), {k: v for k, v in spec.items() if k != "type"}
+    factory = locate(spec["type"], "data.sampler")
+    arguments = {k: v for k, v in spec.items() if k != "type"}
     if "batch_size" in inspect.signature(factory).parameters:
         arguments.setdefault("batch_size", batch_size)
     if inspect.isfunction(factory) and not _takes(factory, **arguments) and _takes(factory, None, 0, 0, **arguments):

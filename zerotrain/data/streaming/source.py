@@ -334,7 +334,8 @@ def differs_between_ranks(key: str) -> InputError:
 
 
 def _refuse_what_needs_a_length(config: Config) -> None:
-    data, in_steps = config.data, "has no known length. Use"
+    data = config.data
+    in_steps = "has no known length. Use"
     refusals = {
         "train.epochs": (config.train.epochs, f"{in_steps} train.steps"),
         "evaluation.every_epochs": (config.evaluation.every_epochs, f"{in_steps} evaluation.every_steps"),

@@ -54,18 +54,23 @@ class Bytes:
 
     def __init__(self, engine: EngineConfig, slots: SlotBytes, sizes: Sizes, on_gpu: bool) -> None:
         width = 2 if engine.half_weights else 4
-        self.whole, self.largest = width * sizes.parameters, width * sizes.largest
-        self.root, self.unit = width * sizes.root, width * sizes.unit
-        self.shard, self.ranks = self.whole / sizes.ranks, sizes.ranks
+        self.whole = width * sizes.parameters
+        self.largest = width * sizes.largest
+        self.root = width * sizes.root
+        self.unit = width * sizes.unit
+        self.shard = self.whole / sizes.ranks
+        self.ranks = sizes.ranks
         self.bucket = min(engine.bucket_bytes, self.whole)
-        self.accumulates, self.zero = engine.accumulate > 1, engine.zero
+        self.accumulates = engine.accumulate > 1
+        self.zero = engine.zero
         self.masters = 2 * self.shard if engine.half_weights else 0
         # Half gradients are copied to fp32 for the update, a bucket at a time.
         self.in_rule = slots.in_update + min(self.masters, max(self.bucket, 2 * self.largest))
         # gloo gathers through a copy of the whole tensor.
         self.staged = not on_gpu
         self.prefetched = self.unit if on_gpu and engine.overlap else 0
-        self.slots, self._in_pieces = slots.held, slots
+        self.slots = slots.held
+        self._in_pieces = slots
         self._width = width
         if engine.offload != "none" and on_gpu:
             self.slots = self.masters = self.in_rule = 0

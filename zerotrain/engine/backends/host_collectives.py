@@ -40,7 +40,8 @@ def reduce_scatter(
     assert op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
     group = group or dist.group.WORLD
     parts = input_tensor.view(group.size(), output_tensor.numel())
-    total, received = output_tensor.view(-1).copy_(parts[group.rank()]), torch.empty_like(parts[0])
+    total = output_tensor.view(-1).copy_(parts[group.rank()])
+    received = torch.empty_like(parts[0])
     for target, source in _pairs(group):
         _exchange(group, parts[target], target, received, source)
         total += received

@@ -38,7 +38,8 @@ def installed_version(package: str) -> str:
 
 def wrong_version(backend: str) -> str | None:
     """What is wrong with the installed version, or None."""
-    known, found = facts(backend), installed_version(backend)
+    known = facts(backend)
+    found = installed_version(backend)
     # A build from source adds "+" and its commit.
     if known.is_pinned and found.partition("+")[0] != known.version:
         return f"version {found}, and zerotrain needs exactly {known.version}"
@@ -75,7 +76,8 @@ def check(engine: EngineConfig) -> None:
 
 def refusal(engine: EngineConfig) -> str | None:
     """Why this combination cannot run and what to use instead, or None."""
-    where, lowest = f"engine.zero={engine.zero} on {engine.backend}", facts(engine.backend).masters_from
+    where = f"engine.zero={engine.zero} on {engine.backend}"
+    lowest = facts(engine.backend).masters_from
     if engine.half_weights and engine.zero < lowest:
         return f"engine.half_weights needs fp32 master weights, and {where} keeps none. Use zero={lowest}."
     if engine.offload != "none" and (reason := _offload_refusal(engine)):

@@ -31,7 +31,8 @@ def _ignore(_gate: "Gate") -> None:
 class Gate(nn.Module):
     def __init__(self, name: str, parameters: dict[str, nn.Parameter]) -> None:
         super().__init__()
-        self.name, self.names = name, list(parameters)
+        self.name = name
+        self.names = list(parameters)
         self.shapes = {key: parameter.shape for key, parameter in parameters.items()}
         self.numel = sum(shape.numel() for shape in self.shapes.values())
         for key, parameter in parameters.items():
@@ -53,7 +54,8 @@ class Gate(nn.Module):
 
     def forward(self, token: torch.Tensor) -> torch.Tensor:
         assert self.body is not None
-        body, self.body = self.body, None
+        body = self.body
+        self.body = None
         return body(token)
 
     def enter(self, token: torch.Tensor) -> torch.Tensor:
@@ -87,7 +89,8 @@ class Open(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Gate, token: torch.Tensor, *parameters: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.gate, ctx.shapes = gate, [parameter.shape for parameter in parameters]
+        ctx.gate = gate
+        ctx.shapes = [parameter.shape for parameter in parameters]
         aliases = [_alias(p, shape) for p, shape in zip(parameters, gate.shapes.values(), strict=True)]
         ctx.set_materialize_grads(False)
         ctx.parameters = parameters
@@ -111,7 +114,8 @@ class Lend(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Gate, *weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        ctx.gate, aliases = gate, [weight.detach() for weight in weights]
+        ctx.gate = gate
+        aliases = [weight.detach() for weight in weights]
         ctx.mark_non_differentiable(*(a for a, name in zip(aliases, gate.shapes, strict=True) if name in gate.frozen))
         ctx.set_materialize_grads(False)
         return tuple(aliases)
@@ -126,7 +130,9 @@ class Close(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, gate: Gate | None, value: torch.Tensor, *tokens: torch.Tensor) -> torch.Tensor:
-        ctx.gate, ctx.tokens, ctx.upcoming = gate, len(tokens), gate and gate.upcoming
+        ctx.gate = gate
+        ctx.tokens = len(tokens)
+        ctx.upcoming = gate and gate.upcoming
         return value.clone()
 
     @staticmethod
@@ -144,7 +150,9 @@ class _ReplayWeights(dict[str, torch.Tensor]):
     """A gate's weights for recomputed modules. A replay only rebuilds saved tensors, so they get no gradient."""
 
     def __init__(self, gate: Gate) -> None:
-        self.parameters, self.shapes, self.frozen = gate.own(), gate.shapes, gate.frozen
+        self.parameters = gate.own()
+        self.shapes = gate.shapes
+        self.frozen = gate.frozen
 
     def __missing__(self, name: str) -> torch.Tensor:
         weight = _alias(self.parameters[name], self.shapes[name])

@@ -38,7 +38,9 @@ class GatheredPasses(WholePasses):
         `borrow` gathers a weight between passes, and `fetch` does so in the backward pass.
         """
         super().__init__(model, faces, resident)
-        self._written, self._borrow, self._lending = written, borrow, Lending(faces, written)
+        self._written = written
+        self._borrow = borrow
+        self._lending = Lending(faces, written)
         self._fetch = fetch
         # The modules that open a gate, with their unit's name.
         self._doors: dict[nn.Module, str] = {}
@@ -63,7 +65,8 @@ class GatheredPasses(WholePasses):
         self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
         self.root.units.extend(self._gates)
         for gate in self.root.all_gates():
-            gate.written, gate.lockstep = self._written, self.lockstep
+            gate.written = self._written
+            gate.lockstep = self.lockstep
         self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
         self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
         actions: list[Any] = [self._open_unit, self._close_unit] if self._gates else []
@@ -190,7 +193,8 @@ class GatheredPasses(WholePasses):
         if not self.lockstep.running:
             refusals.between_passes(gate.name)
         if (region := checkpoint_region()) is not self._region:
-            self._region, self._replayed = region, []
+            self._region = region
+            self._replayed = []
         if region and unit not in self._replayed:
             self._replayed.append(unit)
         try:

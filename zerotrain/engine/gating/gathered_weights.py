@@ -58,7 +58,8 @@ class Lending:
     """A weight that is read from outside its unit, or has been written, is a copy until the pass ends."""
 
     def __init__(self, faces: dict[str, Any], written: dict[str, torch.Tensor]) -> None:
-        self._faces, self._written = faces, written
+        self._faces = faces
+        self._written = written
         self.training = False
         self._loans: dict[str, _Loan] = {}
         self._uses: dict[str, dict[GradientEdge, None]] = {}
@@ -67,7 +68,8 @@ class Lending:
         if (loan := self._loans.get(name)) and (loan.is_copy or not copy):
             return loan.weight
         self.take_back([name])
-        face, weight = self._faces[name], gathered
+        face = self._faces[name]
+        weight = gathered
         uses = self._uses.setdefault(name, {})
         if gathered.grad_fn:
             uses[GradientEdge(gathered.grad_fn, gathered.output_nr)] = None
@@ -95,7 +97,8 @@ class Lending:
         for name, loan in self._loans.items():
             if loan.is_copy and self._is_written(loan):
                 self._written[name] = plain_data(loan.weight).contiguous()
-        self._loans, self._uses = {}, {}
+        self._loans = {}
+        self._uses = {}
 
     def _is_written(self, loan: _Loan) -> bool:
         """What an evaluation writes is dropped anyway."""

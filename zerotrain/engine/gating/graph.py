@@ -22,12 +22,14 @@ class Graph:
         self.reached = self._walk(chain, chain) if tokens else []
 
     def _walk(self, pending: list[Any], chain: list[Any]) -> list[Edge]:
-        edges, seen = [], self._seen
+        edges = []
+        seen = self._seen
         while pending:
             if (node := pending.pop()) in seen:
                 continue
             seen.add(node)
-            kind, inputs = type(node).__name__, node.next_functions
+            kind = type(node).__name__
+            inputs = node.next_functions
             if kind in SYNC_NODES:
                 self.collectives.append(node._sequence_nr())
                 chain.append(inputs[0][0])

@@ -9,7 +9,8 @@ import torch
 from zerotrain.runtime.mesh import ranks
 
 # Calls are numbered, and the lowest that any rank wants goes first: units, then exchanges, then the end of the pass.
-_FIRST_EXCHANGE, END = 2**32, 2**62
+_FIRST_EXCHANGE = 2**32
+END = 2**62
 
 
 class _Turn(NamedTuple):
@@ -59,7 +60,8 @@ class Lockstep:
         self, open_unit: Callable[[int, int | None], None] = _no_units, close_unit: Callable[[int], None] = _no_units
     ) -> None:
         """`open_unit` is given a unit, and the next one if that is certain."""
-        self._open_unit, self._close_unit = open_unit, close_unit
+        self._open_unit = open_unit
+        self._close_unit = close_unit
         self._habits = {True: _Habit(), False: _Habit()}
 
     def register(self, stand_in: Callable[[], None]) -> int:
@@ -71,7 +73,10 @@ class Lockstep:
     def begin(self, training: bool) -> None:
         habit = self._habits[training]
         self.running, self.training, self.passes = True, training, self.passes + 1
-        self.needed, self._opened, self._path, self._stood_in = [], [], [], False
+        self.needed = []
+        self._opened = []
+        self._path = []
+        self._stood_in = False
         self._script = habit.path if habit.trusted else []
 
     def meet(self, call: int | None = None) -> None:

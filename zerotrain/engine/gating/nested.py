@@ -50,7 +50,9 @@ class Resident:
     """One wrapped model, as the others in the process see it. `gather` gives its weights if they are sharded."""
 
     def __init__(self, lockstep: Lockstep, gather: Callable[[], Weights] | None) -> None:
-        self.lockstep, self._gather, self._serial = lockstep, gather, next(_serials)
+        self.lockstep = lockstep
+        self._gather = gather
+        self._serial = next(_serials)
         self._held: dict[str, torch.Tensor] = {}
         self._lost: str | None = None
         self._lent: Weights | None = None
@@ -66,7 +68,8 @@ class Resident:
         own = set(map(id, parameters))
         for other in self._others():
             if shared := next((name for name, parameter in other._held.items() if id(parameter) in own), None):
-                other._lost, other._held = shared, {}
+                other._lost = shared
+                other._held = {}
         self._held, _residents[self._serial] = held, self
         _sharded.update([self._serial] if self._gather else [])
 

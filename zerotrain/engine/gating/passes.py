@@ -24,7 +24,10 @@ class WholePasses:
     """The model computes with the very tensors that the engine holds."""
 
     def __init__(self, model: nn.Module, faces: dict[str, nn.Parameter], resident: Resident) -> None:
-        self.model, self.faces, self.resident, self.lockstep = model, faces, resident, resident.lockstep
+        self.model = model
+        self.faces = faces
+        self.resident = resident
+        self.lockstep = resident.lockstep
         self.root = Gate("", {})
         # The parameters that the last training pass's loss depends on.
         self.used: set[str] = set()

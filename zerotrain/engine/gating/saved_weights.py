@@ -47,7 +47,9 @@ class Opening:
     def __init__(
         self, node: Any, parameters: Sequence[torch.Tensor], copy_of: Callable[[int], torch.Tensor | None]
     ) -> None:
-        self._node, self._parameters, self._copy_of = node, parameters, copy_of
+        self._node = node
+        self._parameters = parameters
+        self._copy_of = copy_of
         # A unit may be closed while its module runs. These free its memory, but let no other tensor take its identity.
         self._reserved = [StorageWeakRef(_storage(parameter)) for parameter in parameters]
         self._by_memory: dict[int, list[tuple[int, int]]] = {}

@@ -24,7 +24,9 @@ def other_axes(x: torch.Tensor) -> list[int]:
 class SyncNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, token: torch.Tensor, stats: Statistics, eps: float, x: Any, weight: Any, bias: Any) -> Any:
-        ctx.stats, ctx.eps, ctx.has_data = stats, eps, x is not None
+        ctx.stats = stats
+        ctx.eps = eps
+        ctx.has_data = x is not None
         if x is None:
             return token.clone(), None
         ctx.save_for_backward(x, weight)
@@ -42,7 +44,8 @@ class SyncNorm(torch.autograd.Function):
         inverse_std = (variance + ctx.eps).rsqrt()
         normal = (x.float() - mean.view(per_channel)).mul_(inverse_std.view(per_channel))
         gradient = gradient.float()
-        for_bias, for_weight = gradient.sum(other_axes(x)), (gradient * normal).sum(other_axes(x))
+        for_bias = gradient.sum(other_axes(x))
+        for_weight = (gradient * normal).sum(other_axes(x))
         shift, slope = ranks.all_reduce(torch.stack([for_bias, for_weight])) / values
         scale = inverse_std if weight is None else inverse_std * weight
         for_x = normal.mul_(-slope.view(per_channel)).add_(gradient).sub_(shift.view(per_channel))
@@ -58,7 +61,8 @@ class SyncAffine(torch.autograd.Function):
         own_mean, _, weight, bias = inputs
         mean, variance = (each.view_as(own_mean) for each in stats[:2])
         scale, shift = affine(mean, variance, weight, bias, eps)
-        ctx.stats, ctx.values = stats, values
+        ctx.stats = stats
+        ctx.values = values
         ctx.save_for_backward(mean, own_mean - mean, (variance + eps).rsqrt(), scale)
         return token.clone(), scale, shift
 
@@ -66,7 +70,8 @@ class SyncAffine(torch.autograd.Function):
     def backward(ctx: Any, token: torch.Tensor, for_scale: torch.Tensor, for_shift: torch.Tensor) -> tuple[Any, ...]:
         _refuse_a_second_derivative(ctx.stats.name)
         mean, offset, inverse_std, scale = ctx.saved_tensors
-        for_bias, for_weight = for_shift.flatten(), ((for_scale - for_shift * mean) * inverse_std).flatten()
+        for_bias = for_shift.flatten()
+        for_weight = ((for_scale - for_shift * mean) * inverse_std).flatten()
         totals = ranks.all_reduce(torch.stack([for_bias, for_weight])) / ctx.stats.values
         shift, slope = (-ctx.values * scale * each.view_as(scale) for each in totals)
         results = (shift + slope * offset * inverse_std, slope * inverse_std / 2, for_weight, for_bias)

@@ -23,7 +23,8 @@ def choose_units(
     model: nn.Module, config: EngineConfig, recomputed: Sequence[str], compiled: Sequence[str] = ()
 ) -> list[Unit]:
     """Parameters outside the units stay gathered for the whole pass. The user has `compiled` some modules."""
-    total, compiled = _size(model), [*compiled, *callable_modules(model, config.compile, "engine.compile")]
+    total = _size(model)
+    compiled = [*compiled, *callable_modules(model, config.compile, "engine.compile")]
     # A compiled module that is most of the model is cut up all the same.
     recomputed = [*recomputed, *(name for name in compiled if _size(model.get_submodule(name)) <= total / 2)]
     if config.units is not None:

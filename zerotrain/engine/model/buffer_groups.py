@@ -7,11 +7,13 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
-_STATISTICS, _COUNT = ("running_mean", "running_var"), "num_batches_tracked"
+_STATISTICS = ("running_mean", "running_var")
+_COUNT = "num_batches_tracked"
 # A norm's running statistics, its count of batches, any other buffer in the state_dict, one whose shape or type
 # differs between the ranks, as a cache's may, and one outside the state_dict.
 STATISTIC, COUNTER, SAVED, OWN, UNSAVED = range(5)
-SHARED, CHECKED = (STATISTIC, COUNTER, SAVED), (STATISTIC, SAVED, OWN)
+SHARED = (STATISTIC, COUNTER, SAVED)
+CHECKED = (STATISTIC, SAVED, OWN)
 
 
 class Slot(NamedTuple):
@@ -25,7 +27,8 @@ class Slot(NamedTuple):
 
     def now(self) -> torch.Tensor:
         """What stands there, or the remembered tensor if that is now of another kind."""
-        buffers, data = self.module._buffers, self.data
+        buffers = self.module._buffers
+        data = self.data
         # A scripted module's table has no `get`.
         found = buffers[self.key] if self.key in buffers else None  # noqa: SIM401
         alike = found is not None and (found.shape, found.dtype, found.device) == (data.shape, data.dtype, data.device)

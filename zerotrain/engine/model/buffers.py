@@ -57,7 +57,8 @@ class Buffers:
 
     def inspect(self) -> tuple[list[torch.Tensor], list[torch.Tensor], list[bool]]:
         """Flags: that the step spoilt a saved buffer, that it changed one which ranks share, and their layout."""
-        spoilt, changed = [], []
+        spoilt = []
+        changed = []
         for group in (group for group in self._step.groups if group.role in CHECKED):
             now = group.now()
             if now.is_floating_point():
@@ -148,7 +149,8 @@ class Buffers:
         }
 
     def _snapshot(self, every_module: bool = False) -> _Snapshot:
-        found, attributes = defaultdict(list), {}
+        found = defaultdict(list)
+        attributes = {}
         for prefix, module in self._modules:
             if every_module or (len(module._buffers) and not isinstance(module, _NormBase)):
                 attributes[module] = {key: value for key, value in vars(module).items() if type(value) in _PLAIN}

@@ -87,7 +87,8 @@ def _independent(values: dict[str, Any], means: Sequence[Mean]) -> list[str]:
     edges = {name: list(map(torch.autograd.graph.get_gradient_edge, terms[name])) for name in names}
     ends = {name: {(edge.node, edge.output_nr) for edge in edges[name]} for name in names}
     _refuse_hidden_total(ends)
-    below, chosen = _edges_below({node for own in ends.values() for node, _ in own}), set()
+    below = _edges_below({node for own in ends.values() for node, _ in own})
+    chosen = set()
     for name in names:
         if below.isdisjoint(ends[name]):
             below |= ends[name]
@@ -99,7 +100,8 @@ def _edges_below(nodes: set[Any]) -> set[tuple[Any, int]]:
     """As far back as the oldest of `nodes`, unless one is a parameter's own."""
     leaves = any(hasattr(node, "variable") for node in nodes)
     oldest = 0 if leaves else min(node._sequence_nr() for node in nodes)
-    edges, pending = set(), list(nodes)
+    edges = set()
+    pending = list(nodes)
     while pending:
         for edge in pending.pop().next_functions:
             if edge[0] is not None and edge not in edges and edge[0]._sequence_nr() >= oldest:

@@ -163,7 +163,8 @@ def _set_training(model: nn.Module) -> list[_Part]:
     # Another framework's model stands behind a shell of ours.
     original = getattr(model, "original", model)
     if not model.training and _package(original) in _LOADING_PACKAGES:
-        chosen, doubtful = set[nn.Module](), [model]
+        chosen = set[nn.Module]()
+        doubtful = [model]
     else:
         weights_in_training = any(module.training and len(module._parameters) for module in model.modules())
         all_in_doubt = not weights_in_training or (not model.training and _has_loader(model))

@@ -12,7 +12,8 @@ from zerotrain.errors import InputError
 
 
 def adopted_group(built: Any, settings: dict[str, Any], names: list[str]) -> Group:
-    known, plain = {**vars(built), **built.defaults}, (bool, int, float, str, type(None))
+    known = {**vars(built), **built.defaults}
+    plain = (bool, int, float, str, type(None))
     arguments = {key: known[key] for key in list(inspect.signature(type(built)).parameters)[1:] if key in known}
     attributes = {key: value for key, value in vars(built).items() if isinstance(value, plain) and key[0] != "_"}
     return Group("optimizer", type(built), arguments, names, settings, attributes)

@@ -15,7 +15,9 @@ from zerotrain.engine.sharding.placement import Placement
 class InPieces:
     def __init__(self, group: Group, template: dict[str, Any], kernel: Kernel | None, placement: Placement) -> None:
         """`template` is the state of some small vector."""
-        self._group, self._placement, self._has_kernel = group, placement, kernel is not None
+        self._group = group
+        self._placement = placement
+        self._has_kernel = kernel is not None
         self._template = template | {"step": 0} if kernel else template
         self._states: dict[str, dict[str, Any]] = {}
         unused = [torch.zeros(1, device=placement.device)]
@@ -40,14 +42,17 @@ class InPieces:
     def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
         kept = {}
         for name, state in self._states.items():
-            piece, shape = pieces[name], self._placement.shapes[name]
+            piece = pieces[name]
+            shape = self._placement.shapes[name]
             slots = {key: piece.slot(shape, value) for key, value in state.items() if _is_run(value)}
             record = {key: {TENSOR: key} if key in slots else _number(value) for key, value in state.items()}
             kept[name] = Kept({"state": record}, slots)
         return kept
 
     def load(self, name: str, piece: Piece, saved: Saved) -> None:
-        record, template, state = saved.optimizer(name)["state"], dict(self._template), dict[str, Any]()
+        record = saved.optimizer(name)["state"]
+        template = dict(self._template)
+        state = dict[str, Any]()
         if "momentum_buffer" in record and "momentum" in self._group.settings:
             # A schedule may have turned the momentum on.
             template["momentum_buffer"] = piece.weight

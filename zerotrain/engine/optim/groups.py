@@ -103,7 +103,8 @@ def group_names(config: OptimizerConfig, trainable: Iterable[str], every_name: d
 
 def _members(config: OptimizerConfig, names: Iterable[str], every_name: dict[str, str]) -> list[list[str]]:
     """The first match wins."""
-    left, members = list(names), []
+    left = list(names)
+    members = []
     for i, part in enumerate(config.groups):
         matched = {every_name[name] for name in select(every_name, part.match, f"optimizer.groups[{i}].match")}
         members.append([name for name in left if name in matched])

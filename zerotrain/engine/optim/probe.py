@@ -114,7 +114,8 @@ def _run(
     """Step one weight of each kind."""
     sources = [torch.Generator().manual_seed(kind) for kind in kinds]
     starts = [torch.randn(shape, generator=source, device="cpu").to(device) / 100 for source in sources]
-    weights, place = [nn.Parameter(start.clone()) for start in starts], kinds.index(0)
+    weights = [nn.Parameter(start.clone()) for start in starts]
+    place = kinds.index(0)
     with _named(group, name), seeds.state_kept():
         optimizer = group.build(list(weights))
         if optimizer.param_groups[0].get("lr") == 0:

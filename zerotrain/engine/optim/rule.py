@@ -64,11 +64,13 @@ def kept_whole(state: dict[str, Any]) -> Kept:
 
 def batches(numels: Iterable[tuple[str, int]], limit: int) -> Iterator[list[str]]:
     """Names in their order, with at most `limit` weights at a time unless one tensor has more."""
-    batch, room = list[str](), limit
+    batch = list[str]()
+    room = limit
     for name, numel in numels:
         if batch and numel > room:
             yield batch
-            batch, room = [], limit
+            batch = []
+            room = limit
         batch.append(name)
         room -= numel
     if batch:

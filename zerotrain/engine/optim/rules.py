@@ -25,7 +25,8 @@ class Rules:
         # The parameters that are in some group, and the rules of those that may train now.
         self.covered: set[str] = set()
         self.of: dict[str, Rule] = {}
-        self._placement, self._dealt = placement, Dealt(placement)
+        self._placement = placement
+        self._dealt = Dealt(placement)
         self._in_pieces: dict[Group, InPieces | EightBitAdam] = {}
         self._trials: dict[tuple[Group, int], Trial] = {}
         if config.built is None:
@@ -42,7 +43,9 @@ class Rules:
 
     def assign(self) -> None:
         """Give a rule to each parameter that the engine now makes gradients for."""
-        self.of, dealt, counting = {}, dict[str, Group](), set[str]()
+        self.of = {}
+        dealt = dict[str, Group]()
+        counting = set[str]()
         for group in self.groups:
             for name in (name for name in group.names if name in self._placement.trainable):
                 trial = self.trial(group, name)

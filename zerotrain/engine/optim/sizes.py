@@ -48,7 +48,10 @@ def state_bytes(trial: Trial, shape: Sequence[int]) -> int:
 
 def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost:
     """`shapes` are those of the trainable parameters."""
-    in_pieces, whole, unfused, decoding = dict[str, int](), dict[str, int](), 0, 0
+    in_pieces = dict[str, int]()
+    whole = dict[str, int]()
+    unfused = 0
+    decoding = 0
     for group in groups:
         trials: dict[int, Trial] = {}
         for name in (name for name in group.names if name in shapes):
@@ -59,7 +62,8 @@ def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost
             (in_pieces if group.elementwise else whole)[name], decoding = held, decoding + size - held
             if group.elementwise and not group.arguments.get("fused"):
                 unfused = max(unfused, math.prod(shapes[name]))
-    numels, dealt = {name: math.prod(shapes[name]) for name in whole}, [0] * ranks
+    numels = {name: math.prod(shapes[name]) for name in whole}
+    dealt = [0] * ranks
     for name, owner in deal(numels, [0] * ranks).items():
         dealt[owner] += whole[name]
     return StateCost(in_pieces, max(dealt), max(numels.values(), default=0), unfused, decoding)

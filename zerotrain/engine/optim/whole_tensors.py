@@ -23,13 +23,17 @@ class _Single:
     """One parameter's optimizer. Between steps it has its state, and no weight."""
 
     def __init__(self, group: Group, weight: torch.Tensor, attributes: dict[str, Any]) -> None:
-        self.group, self.weight, self.settings, self.count = group, nn.Parameter(weight), group.current(), 0
+        self.group = group
+        self.weight = nn.Parameter(weight)
+        self.settings = group.current()
+        self.count = 0
         vars(self.weight).update(attributes)
         self.optimizer = group.build([self.weight])
 
     def step(self, weight: torch.Tensor, gradient: torch.Tensor, idle_steps: int) -> torch.Tensor:
         # Only what has been changed from outside is passed on, since the class may keep counts among its settings.
-        before, self.settings = self.settings, self.group.current()
+        before = self.settings
+        self.settings = self.group.current()
         self.optimizer.param_groups[0].update({k: v for k, v in self.settings.items() if v is not before.get(k)})
         self.weight.data = weight
         for _ in range(idle_steps):
@@ -39,14 +43,16 @@ class _Single:
         return self.release()
 
     def release(self) -> torch.Tensor:
-        weight, self.weight.grad = self.weight.data, None
+        weight = self.weight.data
+        self.weight.grad = None
         self.weight.data = weight.new_empty(0)
         return weight
 
     def record(self) -> dict[str, Any]:
         rest = dict(self.optimizer.state_dict())
         # Some classes keep a count beside the parameters' states.
-        beside, (group,) = dict(rest.pop("state")), rest.pop("param_groups")
+        beside = dict(rest.pop("state"))
+        (group,) = rest.pop("param_groups")
         own = {k: v for k, v in group.items() if k != "params" and repr(v) != repr(self.settings.get(k))}
         return {"state": beside.pop(0, {}), "beside": beside, "group": own, "count": self.count, "rest": rest}
 
@@ -54,7 +60,8 @@ class _Single:
         groups = [self.optimizer.state_dict()["param_groups"][0] | record.get("group", {})]
         states = {0: record["state"]} | record.get("beside", {})
         self.optimizer.load_state_dict({"state": states, "param_groups": groups} | record.get("rest", {}))
-        state, self.count = self.optimizer.state[self.weight], record.get("count", 0)
+        state = self.optimizer.state[self.weight]
+        self.count = record.get("count", 0)
         for key, value in record["state"].items():
             # torch gives every tensor the weight's type.
             if isinstance(value, torch.Tensor) and getattr(state.get(key), "dtype", value.dtype) != value.dtype:
@@ -64,7 +71,8 @@ class _Single:
 
 class Dealt:
     def __init__(self, placement: Placement) -> None:
-        self._placement, self._loads = placement, [0] * ranks.size()
+        self._placement = placement
+        self._loads = [0] * ranks.size()
         self._groups: dict[str, Group] = {}
         self._owners: dict[str, int] = {}
         self._counts_idle_steps: set[str] = set()
@@ -72,7 +80,8 @@ class Dealt:
 
     def take(self, groups: Mapping[str, Group], counts_idle_steps: set[str]) -> None:
         """These parameters are the ones that may train now. One that has an owner keeps it."""
-        self._groups, self._counts_idle_steps = dict(groups), counts_idle_steps
+        self._groups = dict(groups)
+        self._counts_idle_steps = counts_idle_steps
         self._owners |= deal({name: self._numel(name) for name in groups if name not in self._owners}, self._loads)
 
     def update(self, names: list[str], update: Update) -> None:
@@ -107,7 +116,8 @@ class Dealt:
         self._singles = {}
 
     def _round(self, names: list[str], mine: list[str], update: Update) -> None:
-        placement, nothing = self._placement, torch.empty(0)
+        placement = self._placement
+        nothing = torch.empty(0)
         weights, gradients = (
             {name: torch.empty(self._numel(name), device=placement.device) for name in mine} for _ in range(2)
         )
@@ -122,9 +132,11 @@ class Dealt:
         )
         for name in mine:
             weight = weights[name].view(placement.shapes[name])
-            single, gradient = self._single(name, weight), gradients.pop(name).view_as(weight).mul_(update.factor)
+            single = self._single(name, weight)
+            gradient = gradients.pop(name).view_as(weight).mul_(update.factor)
             idle_steps = update.earlier - single.count if name in self._counts_idle_steps else 0
-            weights[name], single.count = single.step(weight, gradient, idle_steps).reshape(-1), update.earlier + 1
+            weights[name] = single.step(weight, gradient, idle_steps).reshape(-1)
+            single.count = update.earlier + 1
         move(to_owner(name, update.pieces[name].weight, weights).back() for name in names)
 
     def _single(self, name: str, weight: torch.Tensor) -> _Single:

@@ -12,7 +12,8 @@ Hooks = dict[int, Callable[..., Any]]
 
 class GradientHooks:
     def __init__(self, faces: Mapping[str, nn.Parameter]) -> None:
-        self._faces, self._engines = faces, set[int]()
+        self._faces = faces
+        self._engines = set[int]()
         # The parameters that had a hook of the user's in the last backward pass.
         self.names: set[str] = set()
 
@@ -41,10 +42,12 @@ class GradientHooks:
         for hook in self._users(face._backward_hooks):
             gradient = gradient if (changed := hook(gradient)) is None else changed
         if later := self._users(face._post_accumulate_grad_hooks):
-            engines, face.grad = face.grad, gradient.to(face.dtype)
+            engines = face.grad
+            face.grad = gradient.to(face.dtype)
             for hook in later:
                 hook(face)
-            gradient, face.grad = torch.zeros_like(gradient) if face.grad is None else face.grad, engines
+            gradient = torch.zeros_like(gradient) if face.grad is None else face.grad
+            face.grad = engines
         return gradient
 
     def _users(self, table: Hooks | None) -> list[Callable[..., Any]]:

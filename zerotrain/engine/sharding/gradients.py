@@ -34,9 +34,11 @@ def through_hooks(
     gradients: Gradients, placement: Placement, used: set[str], masks: Mapping[str, torch.Tensor], scale: float
 ) -> float:
     """Let the user's hooks change the whole gradients. Return the new sum of squares over all ranks."""
-    pieces, hooked = placement.held_pieces(), set[str]().union(*ranks.all_gather_object(placement.hooks.names))
+    pieces = placement.held_pieces()
+    hooked = set[str]().union(*ranks.all_gather_object(placement.hooks.names))
     for name in sorted(hooked & used):
-        piece, own = pieces[name], gradients.get(name, torch.empty(0))
+        piece = pieces[name]
+        own = gradients.get(name, torch.empty(0))
         with torch.no_grad():
             whole = placement.hooks.apply(name, placement.joined({name: own})[name] / scale)
             own.copy_(whole.reshape(-1)[piece.start : piece.stop] * scale)

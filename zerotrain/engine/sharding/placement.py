@@ -43,7 +43,8 @@ class Placement:
     def __init__(
         self, model: nn.Module, config: EngineConfig, lockstep: Lockstep, units: list[Unit], as_built: AsBuilt
     ) -> None:
-        self.config, self.parameters = config, dict(model.named_parameters())
+        self.config = config
+        self.parameters = dict(model.named_parameters())
         self.too_wide = {name: p for name, p in self.parameters.items() if is_too_wide(p)}
         # The user's own objects, for the parameters that could train.
         self.faces = {
@@ -61,7 +62,8 @@ class Placement:
         # Where the masters lie, and how many weights are updated at a time.
         self.device = devices.current() if config.offload == "none" else torch.device("cpu")
         self.batch_size = config.bucket_bytes // 4
-        self.trainable, self.replicated = set[str](), set[str]()
+        self.trainable = set[str]()
+        self.replicated = set[str]()
         # For each parameter that the engine holds, every rank's run.
         self.runs: dict[str, list[Run]] = {}
         self.gathers = support.gathers_weights(config)
@@ -96,11 +98,14 @@ class Placement:
 
     def hold(self, trainable: set[str], first_weights: FirstWeights, blank: Container[str]) -> None:
         """Start the engine. Nobody needs the values of the parameters in `blank`."""
-        config, exact, unread = self.config, dict[str, tuple[torch.Tensor, bool]](), dict[str, torch.Tensor]()
+        config = self.config
+        exact = dict[str, tuple[torch.Tensor, bool]]()
+        unread = dict[str, torch.Tensor]()
         held = [name for name in self.faces if name in trainable or support.shards_frozen_weights(config)]
         self.resident.claim({name: self.faces[name] for name in held}, self.parameters.values())
         self.writes.release()
-        self.trainable, self.runs = trainable, {name: [] for name in held}
+        self.trainable = trainable
+        self.runs = {name: [] for name in held}
         for name, parameter in self.parameters.items():
             if name not in self.runs:
                 first_weights.restore(parameter, name in blank)
@@ -137,7 +142,8 @@ class Placement:
         self._drop_adapter()
         self.unsaved = set()
         for name, face in self.faces.items():
-            face.grad, face.__dict__ = None, dict(self.attributes[name])
+            face.grad = None
+            face.__dict__ = dict(self.attributes[name])
             face.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
         # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
         gc.collect()
@@ -184,7 +190,8 @@ class Placement:
             for name, source in unread.items():
                 pieces[name].weight.copy_(source[pieces[name].start : pieces[name].stop])
             for name in list(exact):
-                (values, is_piece), piece = exact.pop(name), pieces[name]
+                (values, is_piece) = exact.pop(name)
+                piece = pieces[name]
                 if not is_piece:
                     whole = ranks.join_shares(values, torch.empty(math.prod(self.shapes[name])))
                     values = whole[piece.start : piece.stop]

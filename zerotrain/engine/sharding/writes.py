@@ -34,7 +34,8 @@ _SECONDS_IN_BACKWARD = 60.0
 
 class Writes:
     def __init__(self, placement: "Placement") -> None:
-        self._placement, self._names = placement, list(placement.faces)
+        self._placement = placement
+        self._names = list(placement.faces)
         # The whole new values, until `settle`. For a weight that is not sharded, they are the weight itself.
         self.written: dict[str, torch.Tensor] = {}
         self._whole: dict[str, torch.Tensor] = {}
@@ -53,7 +54,9 @@ class Writes:
         self.mark()
 
     def release(self) -> None:
-        self._whole, self._marks, self._borrowed = {}, [], {}
+        self._whole = {}
+        self._marks = []
+        self._borrowed = {}
         for face in self._placement.faces.values():
             unmix(face)
 
@@ -121,7 +124,8 @@ class Writes:
 
     def settle(self) -> None:
         """All ranks call this, after `collect`, if any has something to settle."""
-        placement, written = self._placement, dict(self.written)
+        placement = self._placement
+        written = dict(self.written)
         self.written.clear()
         sums = to_host_at_once({name: checksum(self._fitting(name, values)) for name, values in written.items()})
         everyones = ranks.all_gather_object({name: float(value) for name, value in sums.items()})
@@ -131,7 +135,8 @@ class Writes:
             if len({of_rank.get(name) for of_rank in everyones}) > 1:
                 written[name] = self._of_first_rank(name, written.get(name), differing)
         placement.changing(names)
-        pieces, rounded = placement.held_pieces(), len(names)
+        pieces = placement.held_pieces()
+        rounded = len(names)
         for i, name in enumerate(names):
             if piece := pieces.get(name):
                 run = plain_data(written[name]).view(-1)[piece.start : piece.stop].to(piece.weight.device)
@@ -156,7 +161,8 @@ class Writes:
     @contextlib.contextmanager
     def undone(self, found: set[str]) -> Iterator[None]:
         """Afterwards the weights are as they were. `found` is then filled with those that had been written."""
-        placement, before = self._placement, dict[str, torch.Tensor]()
+        placement = self._placement
+        before = dict[str, torch.Tensor]()
         names = {id(face): name for name, face in placement.faces.items()}
 
         def keep(weight: Any) -> None:

@@ -15,7 +15,8 @@ class Average:
     """A parameter that has no run here has never been updated, and so is its own average."""
 
     def __init__(self, config: EmaConfig) -> None:
-        self.config, self._schedule = config, build(config.schedule, "ema.schedule")
+        self.config = config
+        self._schedule = build(config.schedule, "ema.schedule")
         if self._schedule is not None and not callable(self._schedule):
             raise InputError("ema.schedule must give a function from the number of updates to the decay.")
         self.runs: dict[str, torch.Tensor] = {}
@@ -39,7 +40,9 @@ class Average:
     def swap(self, pieces: Mapping[str, Piece]) -> None:
         """Exchange the weights and the average. A second call undoes it exactly."""
         for name in (name for name in self.runs if name in pieces):
-            average, piece, weight = self.runs[name], pieces[name], pieces[name].own_weight().clone()
+            average = self.runs[name]
+            piece = pieces[name]
+            weight = pieces[name].own_weight().clone()
             if piece.replicated:
                 ranks.join_shares(average, piece.weight)
             else:

@@ -14,7 +14,8 @@ class LiveSource:
     """All ranks build this, and make the same reads in the same order. A slot is freed as it is read."""
 
     def __init__(self, slots: dict[str, dict[str, Slot]], records: Mapping[str, Any]) -> None:
-        self._slots, self._records = slots, dict[str, Any]()
+        self._slots = slots
+        self._records = dict[str, Any]()
         self._forms: dict[str, dict[str, tuple[tuple[int, ...], torch.dtype]]] = {}
         self._runs: dict[tuple[str, str], list[tuple[int, int]]] = {}
         own = [
@@ -41,10 +42,8 @@ class LiveSource:
         return self._records.get(name)
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        run, slot = (
-            torch.empty(stop - start, dtype=self._forms[name][kind][1]),
-            self._slots.get(name, {}).pop(kind, None),
-        )
+        run = torch.empty(stop - start, dtype=self._forms[name][kind][1])
+        slot = self._slots.get(name, {}).pop(kind, None)
         wanted = ranks.all_gather(torch.tensor([start, stop])).tolist()
         move([Move(slot.tensor() if slot else run[:0], self._runs[name, kind], run, wanted)])
         return run

@@ -67,7 +67,9 @@ def _take(state: State, source: Source, match: Match) -> set[str]:
 
 def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     """Restore the engine's whole state, and return the hooks'. A refusal leaves the engine as it was."""
-    manifest, placement, rules = source.manifest, state.placement, state.rules
+    manifest = source.manifest
+    placement = state.placement
+    rules = state.rules
     rules.follow_built()
     trained = {name for name in rules.covered if name in source.shapes and source.optimizer(name) is not None}
     _check_resumable(state, source, trained)
@@ -79,7 +81,9 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     if not trained <= placement.trainable:
         placement.hold_blank(trained | state.trainable())
         rules.assign()
-    state.masks, state.trained, state.updates = {}, trained, manifest.updates
+    state.masks = {}
+    state.trained = trained
+    state.updates = manifest.updates
     state.loss_scale.load(manifest.loss_scale)
     rules.idle = rules.config.idle or manifest.idle
     _take(state, source, _match(state, source, True, Naming()))
@@ -92,7 +96,8 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
 def take_weights(state: State, source: Source | LiveSource, saved_names: dict[str, str]) -> set[str]:
     """Take these entries and their masks, and say what is wrong with a file's. The moving average starts over."""
     state.placement.changing(saved_names)
-    flaws, parameters = set[str | None](), state.placement.parameters
+    flaws = set[str | None]()
+    parameters = state.placement.parameters
     for name, piece in state.pieces().items():
         if saved := saved_names.get(name):
             values = source.read(saved, WEIGHT, piece.start, piece.stop)

@@ -25,12 +25,15 @@ class LossScale:
 
     def load(self, saved: dict[str, Any] | None) -> None:
         if saved and self.dynamic:
-            self.value, self.clean_steps = saved["value"], saved["clean_steps"]
+            self.value = saved["value"]
+            self.clean_steps = saved["clean_steps"]
 
     def after_overflow(self) -> None:
-        self.value, self.clean_steps = max(self.value / 2, 1.0), 0
+        self.value = max(self.value / 2, 1.0)
+        self.clean_steps = 0
 
     def after_update(self) -> None:
         self.clean_steps += self.dynamic
         if self.clean_steps >= self.window:
-            self.value, self.clean_steps = min(self.value * 2, max(self.value, _LARGEST)), 0
+            self.value = min(self.value * 2, max(self.value, _LARGEST))
+            self.clean_steps = 0

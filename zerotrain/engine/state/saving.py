@@ -28,7 +28,8 @@ def load(state: State, path: Path) -> Any:
     source = store.open_sound(path, of_trainer=False)
     if source is None:
         raise InputError(f"There is no checkpoint at {path}. Give a folder that engine.save or the trainer wrote.")
-    groups, by_trainer = state.rules.groups, bool(source.manifest.progress)
+    groups = state.rules.groups
+    by_trainer = bool(source.manifest.progress)
     state.rules.follow_built()
     if not by_trainer and (count := len(source.manifest.hooks["groups"])) != len(groups):
         raise InputError(f"{path} was saved with {count} optimizer groups, and there are now {len(groups)}.")

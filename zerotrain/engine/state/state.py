@@ -26,15 +26,20 @@ class State:
     def __init__(
         self, model: nn.Module, entries: dict[str, Entry], placement: Placement, rules: Rules, average: Average | None
     ) -> None:
-        self.entries, self.placement, self.rules, self.average = entries, placement, rules, average
-        self.updates, self.loss_scale = 0, LossScale.from_config(placement.config)
+        self.entries = entries
+        self.placement = placement
+        self.rules = rules
+        self.average = average
+        self.updates = 0
+        self.loss_scale = LossScale.from_config(placement.config)
         self.is_swapped = False
         # For masked parameters: which weights of this rank's piece are alive.
         self.masks: dict[str, torch.Tensor] = {}
         # The parameters that have trained, or could have. They keep their place in the engine when they are frozen.
         self.trained: set[str] = set()
         self._first_entries = entries
-        self.model, self._first_flags = model, {name: face.requires_grad for name, face in placement.faces.items()}
+        self.model = model
+        self._first_flags = {name: face.requires_grad for name, face in placement.faces.items()}
 
     def trainable(self) -> set[str]:
         """The parameters that require a gradient now, and that the optimizer has."""
@@ -102,7 +107,9 @@ class State:
 
     def snapshot(self, kept: Mapping[str, Kept] | None = None) -> Snapshot:
         """Views of what this rank alone answers for. `kept` is the optimizer's part, by default all of it."""
-        pieces, slots, buffers = self.pieces(), {}, self.averaged_buffers()
+        pieces = self.pieces()
+        slots = {}
+        buffers = self.averaged_buffers()
         kept = self.rules.kept(pieces) if kept is None else kept
         for name, piece in pieces.items():
             shape = self.entries[name].shape
@@ -117,7 +124,8 @@ class State:
         return Snapshot(self.entries, slots, {name: part.record for name, part in kept.items()}, counters)
 
     def to_save(self) -> Snapshot:
-        whole, unsaved = self.snapshot(), self.placement.unsaved
+        whole = self.snapshot()
+        unsaved = self.placement.unsaved
         entries = {name: entry for name, entry in whole.entries.items() if name not in unsaved}
         return replace(whole, entries=entries, slots={name: whole.slots[name] for name in entries})
 

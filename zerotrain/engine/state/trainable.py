@@ -31,7 +31,8 @@ def follow_flags(state: State) -> None:
 def _hold_anew(state: State, trainable: set[str]) -> None:
     """The state waits on the host. A dealt tensor's stays where it is."""
     state.placement.writes.meet()
-    faces, snapshot = state.placement.faces, state.snapshot(state.rules.kept(state.pieces(), lying_as_pieces=True))
+    faces = state.placement.faces
+    snapshot = state.snapshot(state.rules.kept(state.pieces(), lying_as_pieces=True))
     slots = {
         name: {kind: replace(s, values=s.tensor().to("cpu", copy=kind == WEIGHT)) for kind, s in own.items()}
         for name, own in snapshot.slots.items()
@@ -51,13 +52,15 @@ class Usage:
     """What the micro-batches of one step have used on this rank."""
 
     def __init__(self, state: State) -> None:
-        self._state, self._placement = state, state.placement
+        self._state = state
+        self._placement = state.placement
         self.flagged: set[str] = set()
         self._used: set[str] = set()
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
-        placement, trainable = self._placement, self._state.trainable()
+        placement = self._placement
+        trainable = self._state.trainable()
         if late := trainable - placement.trainable:
             raise InputError(f"{min(late)} was thawed between two micro-batches of one step. {_WHEN}")
         # A gate reads the flags only as the pass begins.
@@ -69,7 +72,8 @@ class Usage:
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
-        placement, trainable = self._placement, self._state.trainable() & self._placement.trainable
+        placement = self._placement
+        trainable = self._state.trainable() & self._placement.trainable
         self.flagged |= trainable
         outside = (placement.faces[name] for name in placement.faces.keys() - placement.trainable)
         with placement.resident.hosting(last=True), flagged(outside, False), placement.passes.backward():
@@ -89,7 +93,8 @@ class Usage:
 
     def used(self, sums: list[float]) -> set[str]:
         """The parameters that any rank used."""
-        size, counts = ranks.size(), dict(zip(self._state.rules.of, sums, strict=True))
+        size = ranks.size()
+        counts = dict(zip(self._state.rules.of, sums, strict=True))
         if split := next((name for name, count in counts.items() if 0 < count // (size + 1) < size), None):
             raise InputError(f"{split} requires a gradient on some ranks only. Set requires_grad alike on all ranks.")
         return {name for name, count in counts.items() if count % (size + 1)}

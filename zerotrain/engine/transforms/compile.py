@@ -26,19 +26,19 @@ def take_compilers(model: nn.Module) -> tuple[nn.Module, dict[str, Compiler]]:
 
     def bare(module: Any) -> nn.Module:
         while "_orig_mod" in module._modules and "dynamo_ctx" in vars(module):
-            wrapper, module = module, module._orig_mod
+            wrapper = module
+            module = module._orig_mod
             found[module] = wrapper.dynamo_ctx
             for key in _HOOK_TABLES:
                 vars(module)[key].update(vars(wrapper)[key])
         if compiler := _compiler_of(module._compiled_call_impl):
-            found[module], module._compiled_call_impl = compiler, None
+            found[module] = compiler
+            module._compiled_call_impl = None
         forward = vars(module).get("forward") or inspect.getattr_static(type(module), "forward")
         if compiler := _compiler_of(forward):
             original = forward._torchdynamo_orig_callable
-            found[module], module.forward = (
-                compiler,
-                original if "forward" in vars(module) else original.__get__(module),
-            )
+            found[module] = compiler
+            module.forward = original if "forward" in vars(module) else original.__get__(module)
         for key, child in list(module._modules.items()):
             if child is not None and (inner := bare(child)) is not child:
                 module._modules[key] = inner
@@ -69,7 +69,8 @@ def compile_modules(
         leaves = [other for other in inside if not any(other in ancestors(deeper) for deeper in inside)]
         chosen |= dict.fromkeys(leaves or [name], compilers[name])
     for name, compiler in chosen.items():
-        module, limit = model.get_submodule(name), _VERSIONS_OF_EACH * len(chosen)
+        module = model.get_submodule(name)
+        limit = _VERSIONS_OF_EACH * len(chosen)
         forward = compiler(module.forward)
         if counts_labels and not allows_no_break(compiler) and _may_hold_the_loss(name, module):
             forward = functools.partial(with_counted_labels, forward)
@@ -92,7 +93,8 @@ def _compiled(modules: list[nn.Module], forward: Callable[..., Any], limit: int,
     for attributes, table in tables:
         attributes["_parameters"] = dict(table.items())
     config = torch._dynamo.config
-    usual, config.cache_size_limit = config.cache_size_limit, max(limit, config.cache_size_limit)
+    usual = config.cache_size_limit
+    config.cache_size_limit = max(limit, config.cache_size_limit)
     try:
         return forward(*args, **kwargs)
     finally:

@@ -51,7 +51,9 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
     # The module may edit a dict that it is given, and the replay must start from the dict as it was.
     as_given = map_tensors((args, kwargs), note)
     rewind_generators = seeds.remember()
-    first_call, moments, stamps = [(args, kwargs)], [Moment.of(module).apart() for module in modules], _stamps(modules)
+    first_call = [(args, kwargs)]
+    moments = [Moment.of(module).apart() for module in modules]
+    stamps = _stamps(modules)
 
     def run() -> Any:
         if first_call:

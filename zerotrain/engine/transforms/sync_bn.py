@@ -23,7 +23,9 @@ class _Synchronised:
     """The `forward` of one BatchNorm layer."""
 
     def __init__(self, name: str, layer: _BatchNorm, lockstep: Lockstep) -> None:
-        self.name, self.layer, self.lockstep = name, layer, lockstep
+        self.name = name
+        self.layer = layer
+        self.lockstep = lockstep
         self.has_own_forward = has_own_forward(layer)
         self.call = lockstep.register(self._stand_in)
         self.pass_number = self.stood_in_at = -1
@@ -67,7 +69,8 @@ class _Synchronised:
                 "Create the model's branches before the layers that follow them, or set engine.sync_bn=False."
             )
         if self.pass_number != self.lockstep.passes:
-            self.pass_number, self.history = self.lockstep.passes, []
+            self.pass_number = self.lockstep.passes
+            self.history = []
         local = self._local_row(x)
         self.history.append((local, self._exchange(local)))
         self.lockstep.token, output = self._normalise(self.lockstep.token, self.history[-1][1], x, weight, bias)
@@ -102,7 +105,8 @@ class _Synchronised:
         if x is None or x.numel() == 0:
             return torch.zeros(3, self.layer.num_features, dtype=torch.float64, device=devices.current())
         if isinstance(x, Moments):
-            variance, mean = x.variance.flatten(), x.mean.flatten()
+            variance = x.variance.flatten()
+            mean = x.mean.flatten()
         else:
             variance, mean = torch.var_mean(x.float(), other_axes(x), correction=0)
         return torch.stack([mean.double(), variance.double(), torch.full_like(mean.double(), x.numel() / len(mean))])

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-_MEAN, _SUM = 1, 2
+_MEAN = 1
+_SUM = 2
 # They add, move or retype single numbers.
 _LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias"}
 _OVER_ELEMENTS = {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss", "BinaryCrossEntropy"}

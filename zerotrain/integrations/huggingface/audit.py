@@ -17,7 +17,8 @@ def miscount(head: Head, batch: Batch, terms: Terms) -> str | None:
     """What is wrong with the counts of this batch, if anything."""
     counts = head.count(batch)
     for name in head.audited:
-        count, summands = counts[name] if isinstance(counts, dict) else counts, list(_summands(terms[name].grad_fn))
+        count = counts[name] if isinstance(counts, dict) else counts
+        summands = list(_summands(terms[name].grad_fn))
         for node in summands:
             if node.name().startswith(("NllLoss", "LinearCrossEntropy")):
                 divisor = node.counted.float() if hasattr(node, "counted") else node._saved_total_weight

@@ -47,7 +47,8 @@ class Labels(Head):
     audited = ("loss",)
 
     def __init__(self, ignored: int | None = NO_LABEL, shifted: bool = False) -> None:
-        self.ignored, self.shifted = ignored, shifted
+        self.ignored = ignored
+        self.shifted = shifted
 
     def count(self, batch: Batch) -> Counts:
         given = self.shifted and batch.get("shift_labels") is not None
@@ -83,9 +84,11 @@ class Spans(Head):
         return {f"{end}_loss": int(argument(batch, f"{end}_positions").lt(length).sum()) for end in ("start", "end")}
 
     def run(self, forward: Callable[[Batch], Any], batch: Batch) -> tuple[Any, Terms]:
-        output, terms = forward(batch), {}
+        output = forward(batch)
+        terms = {}
         for end in ("start", "end"):
-            logits, positions = output[f"{end}_logits"], argument(batch, f"{end}_positions").flatten()
+            logits = output[f"{end}_logits"]
+            positions = argument(batch, f"{end}_positions").flatten()
             length = logits.shape[1]
             terms[f"{end}_loss"] = functional.cross_entropy(logits, positions.clamp(0, length), ignore_index=length) / 2
         return output, terms

@@ -24,7 +24,9 @@ class OutputLayer:
     """The `forward` of a model's output layer. The layer is called again for the loss, so a sharded one is gathered."""
 
     def __init__(self, layer: nn.Linear) -> None:
-        self.layer, self.defers, self.has_warned = layer, False, False
+        self.layer = layer
+        self.defers = False
+        self.has_warned = False
 
     def __call__(self, hidden: Tensor, targets: Targets | None = None, now: bool = False) -> Any:
         if targets is not None:
@@ -53,9 +55,13 @@ class Logits:
     """Stands for the output layer's result on `hidden`, after `steps`."""
 
     def __init__(self, source: OutputLayer, hidden: Tensor, steps: tuple[Step, ...]) -> None:
-        self._source, self._hidden, self._steps, self._computed = source, hidden, steps, list[Tensor]()
+        self._source = source
+        self._hidden = hidden
+        self._steps = steps
+        self._computed = list[Tensor]()
         self.shape = torch.Size([*hidden.shape[:-1], source.layer.out_features])
-        self.device, self.ndim = hidden.device, hidden.ndim
+        self.device = hidden.device
+        self.ndim = hidden.ndim
 
     def size(self, axis: int | None = None) -> Any:
         return self.shape if axis is None else self.shape[axis]
@@ -91,11 +97,13 @@ class Logits:
     def float(self) -> Any:
         return self.to(torch.float32)
 
-    reshape, __rmul__ = view, __mul__
+    reshape = view
+    __rmul__ = __mul__
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        first, kwargs = args[0] if args else None, kwargs or {}
+        first = args[0] if args else None
+        kwargs = kwargs or {}
         if isinstance(first, cls) and func is torch.tanh and not kwargs:
             return first._then("tanh")
         if isinstance(first, cls) and func is F.cross_entropy and not first._computed and first.ndim == 2:

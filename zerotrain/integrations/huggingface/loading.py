@@ -72,7 +72,8 @@ def load_model(name: str, architecture: str | None, pretrained: bool, settings: 
     if pretrained:
         model, fresh = _with_saved_vocabulary(repository, architecture, saved, keys, changes)
     else:
-        model, fresh = _with_random_weights(repository, architecture, config, keys), []
+        model = _with_random_weights(repository, architecture, config, keys)
+        fresh = []
     resized = _resize(model, keys.resize_token_embeddings or (changes.get("vocab_size") if pretrained else None))
     return Loaded(model, repository, keys, fresh, resized, _widen_buffers(model))
 

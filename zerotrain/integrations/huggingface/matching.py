@@ -24,7 +24,8 @@ class Queries(Head):
     audited = ("class_loss",)
 
     def __init__(self, queries: int, no_object_weight: float) -> None:
-        self.queries, self.no_object_weight = queries, no_object_weight
+        self.queries = queries
+        self.no_object_weight = no_object_weight
 
     def count(self, batch: Batch) -> Counts:
         objects = _objects(batch)

@@ -107,7 +107,8 @@ class HuggingFaceModel(Shell):
         return output
 
     def _check(self, batch: Mapping[str, Any], loss: torch.Tensor, terms: Terms) -> None:
-        audited, self._audits_left = self._audits_left > 0, self._audits_left - 1
+        audited = self._audits_left > 0
+        self._audits_left = self._audits_left - 1
         if audited and terms and not audit.adds_up(terms, loss):
             raise InputError(
                 f"The loss of {type(self.original).__name__} is not the sum of {' and '.join(terms)}, as it is for "

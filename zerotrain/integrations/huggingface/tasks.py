@@ -24,7 +24,8 @@ _CONTRASTIVE = "its contrastive loss compares each sample only with those in the
 
 def head_of(model: Any) -> tuple[Head, str | None]:
     """The head, and the reason if its parts may not add up to the joined batch."""
-    head, configs = _known_head(model), (model.config, model.config.get_text_config())
+    head = _known_head(model)
+    configs = (model.config, model.config.get_text_config())
     reasons = [reason for key, reason in _COUPLING.items() if any(getattr(c, key, None) for c in configs)]
     if head is None:
         head = heads.Unknown()

@@ -18,7 +18,8 @@ class MMEngineDecay:
     ) -> None:
         with building("EMAHook", scope, imports):
             self._averaged = MODELS.build(unpack(config), default_args={"model": torch.nn.Module()})
-        self._first, self._counts = first, counts
+        self._first = first
+        self._counts = counts
 
     def __call__(self, updates: int) -> float:
         begin = updates * self._counts - self._first

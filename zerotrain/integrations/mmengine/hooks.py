@@ -27,7 +27,9 @@ def translate_hooks(runner: Section, values: Values, library: Values, counts: in
     values["hooks"] = [{"type": "mmengine_counters", "counts": counts, "max_epochs": epochs}]
     for name, settings in hooks.items():
         hook = Section(settings, name, runner.dropped)
-        is_ours, kind, _ = ":" in str(hook.left.get("type")), hook.kind(), hook.take("priority")
+        is_ours = ":" in str(hook.left.get("type"))
+        kind = hook.kind()
+        _ = hook.take("priority")
         if is_ours:
             # No name in mmengine's registries has a colon, so it is a zerotrain hook.
             values["hooks"].append(settings)
@@ -54,7 +56,9 @@ def is_loss(score: str) -> bool:
 
 def _checkpoints(hook: Section, values: Values, counts: int) -> None:
     checkpoint = values["checkpoint"]
-    interval, by_epoch, keep = hook.take("interval", -1), hook.take("by_epoch", True), hook.take("max_keep_ckpts", -1)
+    interval = hook.take("interval", -1)
+    by_epoch = hook.take("by_epoch", True)
+    keep = hook.take("max_keep_ckpts", -1)
     # A loop that counts iterations has one epoch, which ends with the run.
     if interval > 0 and (values["model"]["by_epoch"] or not by_epoch):
         checkpoint |= period(interval, by_epoch, counts)
@@ -65,7 +69,8 @@ def _checkpoints(hook: Section, values: Values, counts: int) -> None:
 
 
 def _best(hook: Section, values: Values, keys: list[str], rule: str | None) -> None:
-    key, mode = keys[0], {"greater": "max", "less": "min"}.get(str(rule))
+    key = keys[0]
+    mode = {"greater": "max", "less": "min"}.get(str(rule))
     if keys[1:]:
         hook.drop(f"save_best={keys!r}", f"only the best {key} is kept", trains=False)
     if key != "auto":
@@ -84,7 +89,8 @@ def _average(hook: Section, values: Values, library: Values, counts: int) -> Non
         hook.drop("momentum", f"the average moves once a step, as far as in the Runner's {counts} iterations")
     for key in ("strict_load", "device"):
         hook.take(key)
-    first, buffers = max(0, hook.take("begin_iter", 0) - 1), bool(hook.take("update_buffers"))
+    first = max(0, hook.take("begin_iter", 0) - 1)
+    buffers = bool(hook.take("update_buffers"))
     config = {"type": hook.take("ema_type", "ExponentialMovingAverage"), **hook.left}
     schedule = {"type": "mmengine_decay", "config": pack(config), "first": first, "counts": counts, **library}
     values["ema"] = {"schedule": schedule, "buffers": buffers}
@@ -92,7 +98,8 @@ def _average(hook: Section, values: Values, library: Values, counts: int) -> Non
 
 def _switch(hook: Section, kind: str, values: Values, epochs: int) -> None:
     if kind == "PipelineSwitchHook":
-        epoch, switch = hook.need("switch_epoch"), {"pipeline": hook.need("switch_pipeline")}
+        epoch = hook.need("switch_epoch")
+        switch = {"pipeline": hook.need("switch_pipeline")}
     else:
         # It switches one epoch sooner than its argument says.
         epoch = epochs - hook.take("num_last_epochs", 15) - 1

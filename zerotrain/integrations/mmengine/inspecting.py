@@ -44,7 +44,8 @@ def find_groups(spec: dict[str, Any], wrapper: dict[str, Any]) -> tuple[list[dic
             model = MODELS.build(unpack(spec["config"]))
     with building("optim_wrapper", spec["scope"], spec["imports"]):
         optimizer = build_optim_wrapper(model, unpack(wrapper)).optimizer
-    base, others = optimizer.defaults, set()
+    base = optimizer.defaults
+    others = set()
     settings: dict[torch.Tensor, tuple[float, float | None]] = {}
     for group in optimizer.param_groups:
         scale = group["lr"] / base["lr"] if base.get("lr") else 1.0

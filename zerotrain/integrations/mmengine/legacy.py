@@ -33,7 +33,8 @@ def upgrade(values: Values, dropped: list[str]) -> Values:
 
 
 def _data(old: Section, new: Values) -> None:
-    data, evaluation = old.section("data"), old.section("evaluation")
+    data = old.section("data")
+    evaluation = old.section("evaluation")
     loader = {"batch_size": data.count("samples_per_gpu"), "num_workers": data.take("workers_per_gpu", 0)}
     new["train_dataloader"] = {"dataset": data.need("train"), "sampler": {"shuffle": data.take("shuffle")}, **loader}
     if val := data.section("val").left:
@@ -48,7 +49,8 @@ def _data(old: Section, new: Values) -> None:
 
 
 def _optimizer(old: Section, new: Values) -> None:
-    optimizer, hook = old.section("optimizer"), old.section("optimizer_config")
+    optimizer = old.section("optimizer")
+    hook = old.section("optimizer_config")
     wrapper = new["optim_wrapper"] = {key: optimizer.take(key) for key in ("constructor", "paramwise_cfg")}
     wrapper |= {"optimizer": optimizer.left, "clip_grad": hook.take("grad_clip")}
     wrapper["accumulative_counts"] = hook.take("cumulative_iters")
@@ -61,7 +63,8 @@ def _rates(config: Section, length: int, run_by_epoch: bool) -> list[Values]:
     policy = config.take("policy", "fixed").lower()
     unit = {"by_epoch": config.take("by_epoch", True) and run_by_epoch}
     if policy == "step":
-        step, gamma = config.need("step"), config.take("gamma", 0.1)
+        step = config.need("step")
+        gamma = config.take("gamma", 0.1)
         steps = (
             {"type": "StepLR", "step_size": step}
             if isinstance(step, int)

@@ -8,8 +8,10 @@ from zerotrain.integrations.mmengine.section import Section, Values, type_name
 
 def translate_training(loader: Section, values: Values, library: Values, counts: int) -> None:
     sampler = {"type": "DefaultSampler"} | loader.section("sampler").left
-    batches, drop_last = loader.section("batch_sampler").left, bool(loader.take("drop_last"))
-    kind, shuffle = type_name(sampler["type"]), sampler.get("shuffle", True)
+    batches = loader.section("batch_sampler").left
+    drop_last = bool(loader.take("drop_last"))
+    kind = type_name(sampler["type"])
+    shuffle = sampler.get("shuffle", True)
     values["data"] |= {"train": _dataset(loader, library), "workers": loader.take("num_workers", 0)}
     values["data"]["batch_size_per_rank"] = loader.count("batch_size", 1) * counts
     is_plain = kind == "DefaultSampler" or (kind == "InfiniteSampler" and not shuffle)
@@ -28,7 +30,8 @@ def translate_training(loader: Section, values: Values, library: Values, counts:
 
 def translate_validation(runner: Section, values: Values, library: Values) -> bool:
     """Return whether the config validates."""
-    loader, evaluator = runner.section("val_dataloader"), runner.take("val_evaluator")
+    loader = runner.section("val_dataloader")
+    evaluator = runner.take("val_evaluator")
     if not loader.left:
         return False
     dataset = values["data"]["val"] = _dataset(loader, library) | {"with_metainfo": True}

@@ -78,7 +78,8 @@ class MMEngineMetric:
 class _ScoredByDataset(BaseMetric):
     def __init__(self, dataset: dict[str, Any], **arguments: Any) -> None:
         super().__init__(prefix="")
-        self.dataset, self.arguments = DATASETS.build(dataset), arguments
+        self.dataset = DATASETS.build(dataset)
+        self.arguments = arguments
 
     def process(self, _batch: Any, predictions: Sequence[Any]) -> None:
         self.results += predictions

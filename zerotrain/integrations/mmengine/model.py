@@ -95,7 +95,9 @@ class MMEngineModel(Shell):
             weights.load_into(model, load_from)
         super().__init__(model)
         # The Runner's number for the next micro-batch. MMEngineCounters sets it right at each step.
-        self.iteration, self._by_epoch, self._l1_from_epoch = 0, by_epoch, l1_from_epoch
+        self.iteration = 0
+        self._by_epoch = by_epoch
+        self._l1_from_epoch = l1_from_epoch
         self._is_legacy = hasattr(model, "forward_train") and "mode" not in inspect.signature(model.forward).parameters
         name = type(model).__name__
         if not self._is_legacy and not hasattr(model, "train_step"):
@@ -132,7 +134,8 @@ class MMEngineModel(Shell):
         return int(batch.get("samples", 1))
 
     def predict(self, batch: dict[str, Any]) -> Any:
-        model, data = self.original, batch["data"]
+        model = self.original
+        data = batch["data"]
         if not self._is_legacy:
             return model.val_step(data)
         # An older test pipeline puts each value in a list, with one item per augmentation.

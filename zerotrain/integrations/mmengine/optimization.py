@@ -41,7 +41,8 @@ def translate_optimization(runner: Section, values: Values, library: Values, by_
         values["optimizer"]["groups"], others = _ask("find_groups", "paramwise_cfg", values["model"], asked)
         for key in others:
             wrapper.drop(f"paramwise_cfg ({key})", "groups differ only in rate and weight decay")
-    schedulers, scaling = _schedulers(runner, values["optimizer"]), runner.section("auto_scale_lr")
+    schedulers = _schedulers(runner, values["optimizer"])
+    scaling = runner.section("auto_scale_lr")
     base = scaling.count("base_batch_size") * counts if scaling.take("enable") else None
     if schedulers or base or by_epoch:
         custom = {"type": "mmengine_schedule", "config": pack(schedulers), "by_epoch": by_epoch, "counts": counts}
@@ -53,7 +54,8 @@ def translate_optimization(runner: Section, values: Values, library: Values, by_
 def _optimizer(optimizer: Section, written: Values, library: Values) -> tuple[Values, float]:
     """The section, and the momentum that a schedule starts from. A short type keeps the engines' own kernels."""
     named = {"type": optimizer.need("type"), "_scope_": optimizer.take("_scope_")}
-    kind, given = type_name(named["type"]), optimizer.left
+    kind = type_name(named["type"])
+    given = optimizer.left
     others = {key: value for key, value in given.items() if _HARMLESS.get(key) not in (value, ...)}
     values: Values
     defaults: Values = {}

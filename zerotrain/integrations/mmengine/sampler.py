@@ -31,7 +31,9 @@ class MMEngineSampler:
         scope: str = "mmengine",
         imports: Any = None,
     ) -> None:
-        self._configs, self._library, self._drop_last = (sampler, batch_sampler), (scope, imports), drop_last
+        self._configs = (sampler, batch_sampler)
+        self._library = (scope, imports)
+        self._drop_last = drop_last
         self._size = batch_size if batch_size % counts else batch_size // counts
         self._made_for: tuple[Any, int] | None = None
 
@@ -50,8 +52,10 @@ class MMEngineSampler:
 
     def _start(self, dataset: Any, seed: int) -> None:
         if self._made_for != (dataset, seed):
-            self._sizes, self._warned = _Sizes(dataset.dataset), False
-        self._made_for, self._next = (dataset, seed), 0
+            self._sizes = _Sizes(dataset.dataset)
+            self._warned = False
+        self._made_for = (dataset, seed)
+        self._next = 0
         sampler, batches = self._build(dataset, seed)
         is_endless = any(True for _ in itertools.islice(sampler, len(sampler), len(sampler) + 1))
         # An endless sampler has gone on by that look at it.
@@ -80,7 +84,8 @@ class MMEngineSampler:
         """A short batch is filled up, since it would shift all those that follow it."""
         if not batches:
             raise InputError(f"train_dataloader gives no whole batch of {self._size}. Lower the batch size.")
-        first, order = batches[0], list[int]()
+        first = batches[0]
+        order = list[int]()
         if not isinstance(first[0], numbers.Integral):
             raise InputError(f"train_dataloader.sampler gives {first[0]!r}, and zerotrain takes a sample's number.")
         for batch in batches:

@@ -40,7 +40,8 @@ class MMEngineSchedule:
             )
         if base_batch_size:
             peak *= (batch_size or (batch_size_per_rank or 1) * ranks.size()) / base_batch_size
-        self._by_epoch, self._counts = by_epoch, counts
+        self._by_epoch = by_epoch
+        self._counts = counts
         self._epoch_length = math.ceil(steps_per_epoch * counts)
         # A Runner's epoch ends with a short batch. Keeping to its epochs lets the schedule reach its end.
         self._iterations_per_step = self._epoch_length / steps_per_epoch if by_epoch else counts

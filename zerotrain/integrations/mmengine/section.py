@@ -19,7 +19,8 @@ class Section:
         if not isinstance(values, Mapping | None):
             raise InputError(f"{path} must be a dict, not {values!r}.")
         self.left = {key: value for key, value in (values or {}).items() if value is not None}
-        self.path, self.dropped = path, dropped
+        self.path = path
+        self.dropped = dropped
 
     def name(self, key: str) -> str:
         return f"{self.path}.{key}" if self.path else key

@@ -50,7 +50,8 @@ def translate(file: Values, options: Mapping[str, Any], flags: Mapping[str, Any]
     """zerotrain's values for a Runner's config. `options` may set the keys of either, and `flags` set zerotrain's."""
     theirs = {key: value for key, value in options.items() if _is_theirs(key, file)}
     ours = {key: value for key, value in options.items() if key not in theirs}
-    runner, dropped = override(file, theirs), list[str]()
+    runner = override(file, theirs)
+    dropped = list[str]()
     if "train_dataloader" not in runner and "data" in runner:
         runner = legacy.upgrade(runner, dropped)
     translated = _translate(Section(runner, "", dropped), flags.get("train.epochs", ours.get("train.epochs")))
@@ -69,7 +70,8 @@ def translate(file: Values, options: Mapping[str, Any], flags: Mapping[str, Any]
 
 
 def _is_theirs(key: str, file: Values) -> bool:
-    head, own = key.partition(".")[0], [item.name for item in keys_of(Config)]
+    head = key.partition(".")[0]
+    own = [item.name for item in keys_of(Config)]
     known = [*file, *_TRANSLATED, *_NO_COUNTERPART]
     if head not in (*known, *own):
         raise InputError(f"--cfg-options: unknown key {head}. {suggestion(head, [*known, *own])}")
@@ -120,7 +122,8 @@ def _bears_on_training(key: str, value: Any, values: Values) -> bool:
 
 
 def _counts_epochs(loop: Section) -> bool:
-    by_epoch, kind = loop.take("by_epoch", "max_epochs" in loop.left), loop.kind()
+    by_epoch = loop.take("by_epoch", "max_epochs" in loop.left)
+    kind = loop.kind()
     if kind not in ("", "EpochBasedTrainLoop", "IterBasedTrainLoop"):
         loop.drop(f"type={kind}", "zerotrain runs its own loop")
     return bool(by_epoch)
@@ -131,8 +134,10 @@ def _train_loop(loop: Section, values: Values, by_epoch: bool, counts: int, vali
     values["train"] |= {"epochs": length} if by_epoch else {"steps": -(-length // counts)}
     if not by_epoch and length % counts:
         loop.drop(f"max_iters={length}", f"rounded up to a multiple of accumulative_counts={counts}")
-    interval, begin = loop.count("val_interval", 1 if by_epoch else 1000), loop.take("val_begin", 1)
-    later, unit = loop.take("dynamic_intervals", []), 1 if by_epoch else counts
+    interval = loop.count("val_interval", 1 if by_epoch else 1000)
+    begin = loop.take("val_begin", 1)
+    later = loop.take("dynamic_intervals", [])
+    unit = 1 if by_epoch else counts
     if not isinstance(begin, int):
         raise InputError(f"train_cfg.val_begin must be a whole number, not {begin!r}.")
     if not isinstance(later, list | tuple) or not all(map(_is_interval, later)):

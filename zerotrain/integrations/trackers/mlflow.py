@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 _ID_TAG = "zerotrain.id"
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_LONGEST_NAME, _LONGEST_VALUE = 250, 500
+_LONGEST_NAME = 250
+_LONGEST_VALUE = 500
 
 
 class MlflowWriter:
@@ -33,7 +34,9 @@ class MlflowWriter:
         tags: Mapping[str, str] | None = None,
     ) -> None:
         self.mlflow = require("mlflow", "mlflow")
-        self.tracking_uri, self.name, self.tags = tracking_uri, name, tags or {}
+        self.tracking_uri = tracking_uri
+        self.name = name
+        self.tags = tags or {}
         self.experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "zerotrain"
         # A retry's jitter would be drawn from the generator that the samples and the model are seeded with.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
@@ -66,7 +69,8 @@ class MlflowWriter:
         log.info(f'MLflow has this run as {self.run}, in the experiment "{self.experiment}".')
 
     def write(self, records: Sequence[Mapping[str, Any]]) -> None:
-        now, metric = int(1000 * time.time()), self.mlflow.entities.Metric
+        now = int(1000 * time.time())
+        metric = self.mlflow.entities.Metric
         metrics = [
             metric(_allowed(name), value, now, record["step"])
             for record in records
@@ -75,7 +79,8 @@ class MlflowWriter:
         ]
         self.client.log_batch(self.run, metrics=metrics)
         # After the numbers, since the store of files may be out of reach while the tracking server is not.
-        start, self._unsent = self._unsent, None
+        start = self._unsent
+        self._unsent = None
         if start:
             self.client.log_dict(self.run, start.config, f"config/step_{start.step:08d}.json")
 

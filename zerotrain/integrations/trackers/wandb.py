@@ -25,7 +25,8 @@ class WandbWriter:
     """Its keys are the arguments of `wandb.init`, such as `project`, `entity` and `mode`."""
 
     def __init__(self, **arguments: Any) -> None:
-        self.wandb, self.arguments = require("wandb", "wandb"), arguments
+        self.wandb = require("wandb", "wandb")
+        self.arguments = arguments
         known = inspect.signature(self.wandb.init).parameters
         for key in arguments.keys() - known.keys():
             raise InputError(f"The wandb writer has no key {key}. {suggestion(key, known)}")

@@ -109,7 +109,8 @@ def list_inputs(
         scans = [(scan.stem.removesuffix(".pcd"), scan) for scan in files_in(inputs, (".bin",), "scan")]
         return [ScanToLabel(name, scan, sample_file(name, _RESULT)) for name, scan in scans], None
     if inputs is not None:
-        root, split = inputs, "test"
+        root = inputs
+        split = "test"
     if split == "test":
         version = TEST_VERSION if version in VAL_SCENES else version
         rows = read_index(root / version, labelled=False).rows

@@ -125,7 +125,8 @@ def _read_table(
     folder: Path, table: str, wanted: Callable[[dict[str, Any]], bool] = lambda record: True
 ) -> dict[str, tuple[str, ...]]:
     """Map a table's first field to its other fields. Records are cut down as they are parsed, to save memory."""
-    path, fields = folder / f"{table}.json", TABLES[table]
+    path = folder / f"{table}.json"
+    fields = TABLES[table]
     layout = f"It should be a JSON list of records, each with the text fields {', '.join(fields)}. {UNPACK}."
 
     def cut(record: dict[str, Any]) -> tuple[Any, ...]:

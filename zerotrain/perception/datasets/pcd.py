@@ -58,8 +58,10 @@ def check_pcd(path: Path) -> list[str]:
 
 def _checked_header(file: BinaryIO, path: Path) -> _Header:
     """Leaves the file at the first byte after the header."""
-    header, start = _read_header(file, path), file.tell()
-    left, needed = path.stat().st_size - start, header.points * header.row.itemsize
+    header = _read_header(file, path)
+    start = file.tell()
+    left = path.stat().st_size - start
+    needed = header.points * header.row.itemsize
     if header.encoding == "ascii":
         whole = _has_rows(file.read().strip(), header.points, sum(kind.shape[0] for kind in header.types))
     elif header.encoding == "binary":
@@ -88,7 +90,8 @@ def _read_header(file: BinaryIO, path: Path) -> _Header:
             entries[words[0].upper()] = words[1:]
     if missing := [key for key in ("FIELDS", "SIZE", "TYPE", "POINTS", "DATA") if not entries.get(key)]:
         raise _damaged(path, f"its header has no line for {missing[0]}")
-    names, encoding = entries["FIELDS"], entries["DATA"][0].lower()
+    names = entries["FIELDS"]
+    encoding = entries["DATA"][0].lower()
     if encoding not in _ENCODINGS:
         raise _damaged(path, f"its DATA is {encoding!r}, and not one of {', '.join(_ENCODINGS)}")
     try:

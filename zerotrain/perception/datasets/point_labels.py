@@ -12,7 +12,8 @@ from zerotrain.inputs.untrusted import read_bytes
 from zerotrain.perception.datasets.scans import finite_rows, read_scan
 from zerotrain.perception.limits import POINT_LABELS
 
-IGNORED, UNLABELLED = 0, "unlabelled"
+IGNORED = 0
+UNLABELLED = "unlabelled"
 
 
 class ScanFiles(NamedTuple):

@@ -82,7 +82,8 @@ def _sequences(root: Path) -> Path:
 
 def _scans(root: Path, split: str) -> list[tuple[str, Path]]:
     """Each scan of a split, after its sequence's name."""
-    sequences, names = _sequences(root), TEST_SEQUENCES if split == "test" else SPLITS[split]
+    sequences = _sequences(root)
+    names = TEST_SEQUENCES if split == "test" else SPLITS[split]
     found = {name: sorted((sequences / name / "velodyne").glob("[!.]*.bin")) for name in names}
     absent = [name for name, scans in found.items() if not scans]
     if len(absent) == len(found):

@@ -38,10 +38,12 @@ class NormedConvolutions(nn.Sequential):
         for width in widths:
             convolution = nn.Conv2d(channels, width, 3, stride, padding=1, bias=False)
             self.extend([convolution, nn.BatchNorm2d(width, eps, momentum), nn.ReLU(inplace=True)])
-            channels, stride = width, 1
+            channels = width
+            stride = 1
 
     def forward(self, image: Tensor | SparseImage) -> Tensor:
-        (first, *later), norms = list(self)[::3], list(self)[1::3]
+        (first, *later) = list(self)[::3]
+        norms = list(self)[1::3]
         maps = _convolve(image, first) if isinstance(image, SparseImage) else first(image)
         for norm, convolution in zip(norms, later, strict=False):
             # A replay stops once it has made what the backward pass reads, which is before the convolution.
@@ -90,18 +92,24 @@ class _Activation(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         maps, scale, output = ctx.saved_tensors
         gradient = widened(torch.ops.aten.threshold_backward(gradient, output, 0))
-        for_scale, for_shift = (gradient * maps).sum(_PIXELS, keepdim=True), gradient.sum(_PIXELS, keepdim=True)
+        for_scale = (gradient * maps).sum(_PIXELS, keepdim=True)
+        for_shift = gradient.sum(_PIXELS, keepdim=True)
         return (gradient * scale).to(maps.dtype), for_scale, for_shift
 
 
 def _convolve(image: SparseImage, convolution: Any) -> Tensor:
     """Each tap of the kernel adds the features to the pixels that they reach through it."""
-    stride, weight, (images, rows, columns) = convolution.stride[0], convolution.weight, image.places.unbind(1)
-    height, width = (image.height - 1) // stride + 1, (image.width - 1) // stride + 1
+    stride = convolution.stride[0]
+    weight = convolution.weight
+    (images, rows, columns) = image.places.unbind(1)
+    height = (image.height - 1) // stride + 1
+    width = (image.width - 1) // stride + 1
     total = None
     for i, j in product(range(3), repeat=2):
-        y, x = rows + 1 - i, columns + 1 - j
-        pixel_y, pixel_x = (y // stride).clamp(0, height - 1), (x // stride).clamp(0, width - 1)
+        y = rows + 1 - i
+        x = columns + 1 - j
+        pixel_y = (y // stride).clamp(0, height - 1)
+        pixel_x = (x // stride).clamp(0, width - 1)
         reaches = (pixel_y * stride == y) & (pixel_x * stride == x)
         values = nn.functional.linear(image.features, weight[:, :, i, j]) * reaches[:, None]
         total = values.new_zeros(image.images * height * width, len(weight)) if total is None else total

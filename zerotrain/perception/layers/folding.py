@@ -38,7 +38,8 @@ class Tally:
     """Adds up a `Spread` over chunks. Rows are centred first and chunks are summed in fp64, so no digits are lost."""
 
     def __init__(self, width: int, like: Tensor) -> None:
-        self._centre, self._rows = like.new_zeros(width), 0
+        self._centre = like.new_zeros(width)
+        self._rows = 0
         self._sum = like.new_zeros(width, dtype=torch.float64)
         self._products = like.new_zeros(width, width, dtype=torch.float64)
 
@@ -57,7 +58,8 @@ class Tally:
         self._products += rows.T @ rows
 
     def result(self) -> tuple[Tensor, Tensor]:
-        offset, dtype = self._sum / max(self._rows, 1), self._centre.dtype
+        offset = self._sum / max(self._rows, 1)
+        dtype = self._centre.dtype
         covariance = self._products / max(self._rows, 1) - offset.outer(offset)
         return (self._centre + offset).to(dtype), covariance.to(dtype)
 
@@ -71,7 +73,8 @@ def row_gradient(mean: Tensor, for_mean: Tensor, for_covariance: Tensor, rows: i
 class _SpreadOf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> tuple[Tensor, Tensor]:
-        width, rows = values.shape[-1], values.shape[1:-1].numel()
+        width = values.shape[-1]
+        rows = values.shape[1:-1].numel()
         tally = Tally(width, widened(values[:0]))
         for part in values.split(max(rows_per_chunk(width, values.device) // rows, 1)):
             tally.add(widened(part).reshape(-1, rows, width))

@@ -70,12 +70,14 @@ class NeighbourPool(nn.Module):
 
 def _input_spread(xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the covariance of each neighbour's offset and features. A point's features count once per use."""
-    points, rows = neighbours.flatten().long(), max(neighbours.numel(), 1)
+    points = neighbours.flatten().long()
+    rows = max(neighbours.numel(), 1)
     # In fp32, products this tall and narrow lose digits.
     offsets = xyz.T.double()[:, points].view(3, *neighbours.shape).sub_(centres.T[..., None]).flatten(1)
     uses = offsets.new_zeros(len(features)).scatter_add_(0, points, offsets.new_ones(()).expand(len(points)))
     means = offsets.sum(dim=1) / rows, uses @ features.double() / rows
-    offsets, centred = offsets.sub_(means[0][:, None]), features - means[1]
+    offsets = offsets.sub_(means[0][:, None])
+    centred = features - means[1]
     across = offsets.new_zeros(3, len(features)).scatter_add_(1, points.expand(3, -1), offsets) @ centred
     halves = [offsets @ offsets.T, across], [across.T, (centred.T * uses) @ centred]
     covariance = torch.cat([torch.cat(half, dim=1) for half in halves]) / rows

@@ -24,7 +24,8 @@ class Plan:
 
     def in_chunks(self, work: Callable[[slice, int], None], width: int, device: torch.device) -> None:
         """`work` gets each run of centres, and the slots of them that must be computed."""
-        rows, start = rows_per_chunk(width, device), 0
+        rows = rows_per_chunk(width, device)
+        start = 0
         while start < len(self.reach):
             slots = self.reach[start]
             stop = min(start + max(rows // slots, 1), len(self.reach))
@@ -37,11 +38,15 @@ class _Network:
     """Linear layers with a ReLU after each. With no layers, it gives the inputs: an offset and the features."""
 
     def __init__(self, xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor, *weights: Tensor) -> None:
-        self.xyz, self.centres, self.neighbours, self.rectifies = xyz, centres, neighbours, bool(weights)
+        self.xyz = xyz
+        self.centres = centres
+        self.neighbours = neighbours
+        self.rectifies = bool(weights)
         if not weights:
             identity = torch.eye(3 + features.shape[1], dtype=features.dtype, device=features.device)
             weights = identity, torch.zeros_like(identity[0])
-        self.weights, self.biases = weights[::2], weights[1::2]
+        self.weights = weights[::2]
+        self.biases = weights[1::2]
         # A point is the neighbour of many centres, so its features go through the first layer before they are grouped.
         self.projected = F.linear(features, self.weights[0][:, 3:], self.biases[0])
         self.for_offsets = self.weights[0][:, :3].T.contiguous()
@@ -91,7 +96,8 @@ class Sweep(torch.autograd.Function):
     def backward(ctx: Any, for_mean: Tensor, for_covariance: Tensor, for_best: Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise InputError("NeighbourPool has no second derivative for create_graph=True. Use plain layers there.")
-        plan, (last, mean, winners, *inputs) = ctx.plan, ctx.saved_tensors
+        plan = ctx.plan
+        (last, mean, winners, *inputs) = ctx.saved_tensors
         with full_precision(mean):
             network = _Network(*inputs)
             sums = _Gradients(network, with_positions=any(ctx.needs_input_grad[2:5:2]))
@@ -115,7 +121,8 @@ class _Gradients:
     """Those of a network's inputs, summed over the chunks."""
 
     def __init__(self, network: _Network, with_positions: bool) -> None:
-        self.network, self.with_positions = network, with_positions
+        self.network = network
+        self.with_positions = with_positions
         self.xyz, self.centres, self.projected, self.for_offsets = map(
             torch.zeros_like, (network.xyz, network.centres, network.projected, network.for_offsets)
         )

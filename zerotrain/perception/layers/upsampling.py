@@ -37,7 +37,8 @@ class Upsampling(nn.Sequential):
     @torch._disable_dynamo
     def forward(self, image: Tensor) -> Upsampled:
         convolution: Any = self[0]
-        pixels, weight = image.permute(0, 2, 3, 1), widened(convolution.weight).permute(2, 3, 1, 0)
+        pixels = image.permute(0, 2, 3, 1)
+        weight = widened(convolution.weight).permute(2, 3, 1, 0)
         with full_precision(image):
             spread = spread_for(self[1], pixels)
             # A channel's values are those of all places in the patch together.
@@ -52,14 +53,16 @@ class Upsampling(nn.Sequential):
 @torch._disable_dynamo
 def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) -> Tensor:
     """A 1x1 convolution by `weight` (outputs, all widths) on the joined maps, in fp32. It gives (B, H, W, outputs)."""
-    factors, (images, _, width, _) = [len(scale.weight) for scale in scales], scales[0].pixels.shape
+    factors = [len(scale.weight) for scale in scales]
+    (images, _, width, _) = scales[0].pixels.shape
     columns = weight.split([len(scale.bias) for scale in scales], dim=1)
     patches = [
         (scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), widened(own).contiguous(), scale.dtype)
         for scale, factor, own in zip(scales, factors, columns, strict=True)
     ]
     # Bands of whole patches, across all images.
-    least, room = math.lcm(*factors), rows_per_chunk(weight.shape[1], weight.device)
+    least = math.lcm(*factors)
+    room = rows_per_chunk(weight.shape[1], weight.device)
     rows = least * max(room // (least * images * width * factors[0]), 1)
     bands = [scale.pixels.split(rows // factor, dim=1) for scale, factor in zip(scales, factors, strict=True)]
     outputs = [

@@ -46,7 +46,8 @@ class MaskAP:
         """A figure with no true object behind it, such as APs on large objects only, is left out."""
         # pycocotools prints as it works, and standard output may be promised to JSON.
         with contextlib.redirect_stdout(io.StringIO()):
-            truths, results = _index(records, "truths"), _index(records, "results")
+            truths = _index(records, "truths")
+            results = _index(records, "results")
             evaluation = require("pycocotools.cocoeval", "coco").COCOeval(truths, results, "segm")
             evaluation.evaluate()
             evaluation.accumulate()
@@ -78,8 +79,10 @@ class MaskAP:
         A loose picture gives `<file name>.png`.
         """
         for index, found in enumerate(predictions):
-            truth, pixels = json.loads(batch["truth"][index]), batch["image"][index]
-            (left, top), (across, down) = batch["origin"][index].tolist(), batch["pixel_size"][index].tolist()
+            truth = json.loads(batch["truth"][index])
+            pixels = batch["image"][index]
+            (left, top) = batch["origin"][index].tolist()
+            (across, down) = batch["pixel_size"][index].tolist()
             extent = (left, left + across * pixels.shape[2], top + down * pixels.shape[1], top)
             regions = found["masks" if "masks" in found else "contours"]
             shapes = [
@@ -124,7 +127,8 @@ def _record(found: Prediction, truth: dict[str, Any]) -> Record:
 def _encode(shape: Tensor | list[list[float]] | dict[str, Any], image: dict[str, int]) -> dict[str, Any]:
     """A mask, polygons or either form of RLE as a compressed RLE that JSON can hold."""
     masks = require("pycocotools.mask", "coco")
-    height, width = image["height"], image["width"]
+    height = image["height"]
+    width = image["width"]
     if isinstance(shape, Tensor):
         rle = masks.encode(np.asfortranarray(shape.numpy(), dtype=np.uint8))
     elif isinstance(shape, list):

@@ -75,7 +75,8 @@ class SegmentationIoU:
         """Write ID.png for each scan: the prediction and, where there are labels, the truth and the wrong points."""
         scans = zip(batch["ids"], batch["points"].split(batch["sizes"]), strict=True)
         for (name, points), (truth, predicted) in zip(scans, self._label_pairs(predictions, batch), strict=True):
-            panels, wrong = {f"{name}: prediction": predicted}, None
+            panels = {f"{name}: prediction": predicted}
+            wrong = None
             if "labels" in batch:
                 scored = truth != IGNORED
                 wrong = scored & (truth != predicted)

@@ -47,14 +47,17 @@ def _over_union(shared: np.ndarray, first_sizes: np.ndarray, second_sizes: np.nd
 @numba.njit(cache=True)
 def _shared_area(a: np.ndarray, b: np.ndarray, scratch: np.ndarray) -> float:
     """Clip a's footprint in b's frame, where b's sides are parallel to the axes."""
-    dx, dy = a[0] - b[0], a[1] - b[1]
+    dx = a[0] - b[0]
+    dy = a[1] - b[1]
     reach = (math.sqrt(a[3] * a[3] + a[4] * a[4]) + math.sqrt(b[3] * b[3] + b[4] * b[4])) / 2
     if not dx * dx + dy * dy < reach * reach or min(a[3], a[4], b[3], b[4]) <= 0:
         return 0.0
     x = dx * math.cos(b[6]) + dy * math.sin(b[6])
     y = dy * math.cos(b[6]) - dx * math.sin(b[6])
-    cos, sin = math.cos(a[6] - b[6]), math.sin(a[6] - b[6])
-    polygon, clipped = scratch[0], scratch[1]
+    cos = math.cos(a[6] - b[6])
+    sin = math.sin(a[6] - b[6])
+    polygon = scratch[0]
+    clipped = scratch[1]
     for corner in range(4):
         along = a[3] / 2 if corner in (0, 3) else -a[3] / 2
         across = a[4] / 2 if corner < 2 else -a[4] / 2
@@ -62,14 +65,16 @@ def _shared_area(a: np.ndarray, b: np.ndarray, scratch: np.ndarray) -> float:
         polygon[corner, 1] = y + along * sin + across * cos
     size = 4
     for side in range(4):
-        axis, sign = side // 2, 1 - 2 * (side % 2)
+        axis = side // 2
+        sign = 1 - 2 * (side % 2)
         kept = 0
         for i in range(size):
             j = (i + 1) % size
             here = b[3 + axis] / 2 - sign * polygon[i, axis]
             there = b[3 + axis] / 2 - sign * polygon[j, axis]
             if here >= 0:
-                clipped[kept, 0], clipped[kept, 1] = polygon[i, 0], polygon[i, 1]
+                clipped[kept, 0] = polygon[i, 0]
+                clipped[kept, 1] = polygon[i, 1]
                 kept += 1
             if here * there < 0:
                 for k in range(2):

@@ -29,7 +29,8 @@ def wrap_angle(angles: Tensor, start: float = -math.pi, period: float = 2 * math
 def rotate_z(points: Tensor, angles: Tensor) -> Tensor:
     """Turn points (..., 3) about the z axis. It uses no matrix product, which autocast would round."""
     x, y, z = points.unbind(dim=-1)
-    cos, sin = angles.cos(), angles.sin()
+    cos = angles.cos()
+    sin = angles.sin()
     return torch.stack([x * cos - y * sin, x * sin + y * cos, z], dim=-1)
 
 

@@ -34,7 +34,8 @@ def portable_deform_conv2d(x: Tensor, offset: Tensor, mask: Tensor, weight: Tens
     size = weight.shape[-1]
     # Half precision cannot tell neighbouring positions apart on a large map.
     with full_precision(x):
-        x, offset = widened(x), widened(offset)
+        x = widened(x)
+        offset = widened(offset)
         steps = functools.partial(torch.arange, device=x.device, dtype=x.dtype)
         taps = steps(size) - size // 2
         dy, dx = offset.reshape(batch, size, size, 2, height, width).unbind(3)

@@ -27,7 +27,8 @@ def surface_normals(
     image = np.full((rows + LONGEST_HOLE + 1, columns, 3), np.nan)
     image.reshape(-1, 3)[filled] = xyz[nearest]
 
-    down, across = _tangents(image, axis=0), _tangents(image, axis=1)
+    down = _tangents(image, axis=0)
+    across = _tangents(image, axis=1)
     normals = np.cross(down, across)
     normals *= np.where((normals * image).sum(-1, keepdims=True) > 0, -1, 1)
     length = np.linalg.norm(normals, axis=-1, keepdims=True)
@@ -42,7 +43,10 @@ def scrambled_normals(xyz: np.ndarray) -> np.ndarray:
     They store (x, y, z, 1) for each pixel of the range image and read it back three numbers to a pixel, so most of
     these belong to no surface. They also skip holes, but only after filling those around every point.
     """
-    rows, columns, top, bottom = 64, 900, np.radians(3), np.radians(-25)
+    rows = 64
+    columns = 900
+    top = np.radians(3)
+    bottom = np.radians(-25)
     xyz = xyz.astype(np.float32)
     distance = np.linalg.norm(xyz, axis=1)
     elevation = np.arcsin((xyz[:, 2] / distance.clip(min=np.finfo(np.float32).tiny)).clip(-1, 1))
@@ -50,11 +54,13 @@ def scrambled_normals(xyz: np.ndarray) -> np.ndarray:
     column = np.clip((1 - np.arctan2(xyz[:, 1], xyz[:, 0]) / np.pi) / 2 * columns, 0, columns - 1).astype(np.int64)
     filled, nearest = _nearest_of_pixels(row * columns + column, distance)
     stored = np.full((rows * columns, 4), -1, np.float32)
-    stored[filled, :3], stored[filled, 3] = xyz[nearest], 1
+    stored[filled, :3] = xyz[nearest]
+    stored[filled, 3] = 1
     misread = stored.ravel()[: rows * columns * 3].reshape(rows, columns, 3)
 
     here = misread[row, column]
-    below, beside = misread[np.minimum(row + 1, rows - 1), column], misread[row, (column + 1) % columns]
+    below = misread[np.minimum(row + 1, rows - 1), column]
+    beside = misread[row, (column + 1) % columns]
     return _unit(np.cross(_unit(below - here), _unit(beside - here)))
 
 

@@ -24,7 +24,8 @@ class ReadsBack(Generic[P, T]):
         self.steps = steps
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T:
-        job, answer = self.steps(*args, **kwargs), None
+        job = self.steps(*args, **kwargs)
+        answer = None
         while True:
             try:
                 answer = job.send(answer).tolist()

@@ -19,7 +19,8 @@ from zerotrain.perception.ops.voxels import cell_keys
 from zerotrain.tensors.chunks import rows_per_chunk
 from zerotrain.tensors.floats import product_dtype
 
-SHORTEST_TILE, LONGEST_TILE = 4, 256
+SHORTEST_TILE = 4
+LONGEST_TILE = 256
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,9 @@ class Neighbours:
         step = rows_per_chunk(channels * max(channels, self.earlier.shape[1]), self.offsets.device, fewest=1)
         for start in range(0, len(self.offsets), step):
             run = slice(start, start + step)
-            offsets, earlier, later = self.offsets[run], self.earlier[run].long(), self.later[run].long()
+            offsets = self.offsets[run]
+            earlier = self.earlier[run].long()
+            later = self.later[run].long()
             yield offsets, later, earlier
             yield self.kernel_size**3 - 1 - offsets, earlier, later
 
@@ -90,7 +93,8 @@ def _pack(offsets: Tensor, earlier: Tensor, later: Tensor, voxels: int, size: in
     slots = torch.arange(len(offsets), device=offsets.device) + (spare.cumsum(0) - spare)[offsets]
     tile_offsets = torch.repeat_interleave(tiles, output_size=total)
     packed = earlier.new_full((2, total * length), voxels)
-    packed[0, slots], packed[1, slots] = earlier, later
+    packed[0, slots] = earlier
+    packed[1, slots] = later
     return Neighbours(voxels, size, tile_offsets, packed[0].view(-1, length), packed[1].view(-1, length))
 
 
@@ -113,8 +117,10 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, weight: Tensor, neighbours: Neighbours) -> Tensor:
         ctx.save_for_backward(features, weight)
         ctx.neighbours = neighbours
-        dtype, wide = features.dtype, torch.promote_types(features.dtype, torch.float32)
-        kernel, rows = weight.flatten(0, 2), _with_spare_row(features)
+        dtype = features.dtype
+        wide = torch.promote_types(features.dtype, torch.float32)
+        kernel = weight.flatten(0, 2)
+        rows = _with_spare_row(features)
         total = (rows @ kernel[len(kernel) // 2].to(dtype)).to(wide)
         for offsets, read, written in neighbours.chunks(max(kernel.shape[1:])):
             _scatter(total, written, _gather(rows, read) @ kernel.index_select(0, offsets).to(dtype))
@@ -124,8 +130,11 @@ class _Convolution(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, None]:
         features, weight = ctx.saved_tensors
-        dtype, wide = features.dtype, torch.promote_types(features.dtype, torch.float32)
-        kernel, rows, upstream = weight.flatten(0, 2), _with_spare_row(features), _with_spare_row(upstream)
+        dtype = features.dtype
+        wide = torch.promote_types(features.dtype, torch.float32)
+        kernel = weight.flatten(0, 2)
+        rows = _with_spare_row(features)
+        upstream = _with_spare_row(upstream)
         centre = len(kernel) // 2
         rows_grad = (upstream @ kernel[centre].to(dtype).T).to(wide)
         kernel_grad = kernel.new_zeros(kernel.shape, dtype=wide)

@@ -39,7 +39,8 @@ def make_canvas(
     With no `size`, the picture is only padded. `enlarge` instead scales it to the canvas's width, and centres it.
     """
     original = np.array(picture.size)
-    scaled, corner = original, np.zeros(2, dtype=int)
+    scaled = original
+    corner = np.zeros(2, dtype=int)
     if size is None and enlarge:
         extent = (original // CANVAS_MULTIPLE + 1) * CANVAS_MULTIPLE
         scaled = (original * extent[0] / original[0]).round().astype(int)

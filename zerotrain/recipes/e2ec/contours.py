@@ -56,7 +56,8 @@ def key_vertices(contour: np.ndarray) -> np.ndarray:
 
 def gaussian_radius(width: float, height: float) -> int:
     """CenterNet's radius for a box measured in cells. Of its three candidates this one is always the least."""
-    width, height = math.ceil(width), math.ceil(height)
+    width = math.ceil(width)
+    height = math.ceil(height)
     half_slope = GAUSSIAN_OVERLAP * (width + height)
     return int(math.sqrt(half_slope**2 + 4 * GAUSSIAN_OVERLAP * (1 - GAUSSIAN_OVERLAP) * width * height) - half_slope)
 

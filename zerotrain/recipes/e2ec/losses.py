@@ -47,7 +47,8 @@ def dynamic_matching_loss(before: Tensor, after: Tensor, targets: Tensor, keys: 
     pulled = after.take_along_dim(_nearest(targets, before), dim=1)
     key_errors = (F.smooth_l1_loss(pulled, targets, reduction="none").sum(dim=2) * keys).sum(dim=1)
     same_image = images[:, None] == images
-    image_objects, image_keys = same_image.sum(dim=1), (same_image * keys.sum(dim=1)).sum(dim=1)
+    image_objects = same_image.sum(dim=1)
+    image_keys = (same_image * keys.sum(dim=1)).sum(dim=1)
     to_keys = (key_errors * image_objects / (2 * image_keys + 1)).sum()
     return (to_outline + to_keys) / 2
 

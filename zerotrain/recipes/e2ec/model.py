@@ -55,9 +55,14 @@ class E2EC(nn.Module):
             raise InputError(f"model.widths needs one width for each of DLA-34's 6 levels, not {list(widths)}.")
         if vertices not in VERTEX_CHOICES:
             raise InputError(f"model.vertices must be one of {VERTEX_CHOICES}, not {vertices}.")
-        self.classes, self.vertices = classes, vertices
-        self.dml, self.dml_start_epoch, self.epoch = dml, dml_start_epoch, 0
-        self.max_detections, self.min_score, self.nms_iou = max_detections, min_score, nms_iou
+        self.classes = classes
+        self.vertices = vertices
+        self.dml = dml
+        self.dml_start_epoch = dml_start_epoch
+        self.epoch = 0
+        self.max_detections = max_detections
+        self.min_score = min_score
+        self.nms_iou = nms_iou
         self.clamp_contours = clamp_contours
 
         channels = widths[2]
@@ -178,7 +183,8 @@ def find_peaks(heat: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def suppress(contours: Tensor, labels: Tensor, max_iou: float) -> list[int]:
     """Per-class NMS on the boxes of contours that are sorted best first. Gives the indices that stay."""
-    low, high = contours.amin(dim=1), contours.amax(dim=1)
+    low = contours.amin(dim=1)
+    high = contours.amax(dim=1)
     areas = (high - low).prod(dim=1)
     shared = (high[:, None].minimum(high) - low[:, None].maximum(low)).clamp(min=0).prod(dim=2)
     clashes = ((shared > max_iou * (areas[:, None] + areas - shared)) & (labels[:, None] == labels)).tolist()

@@ -46,7 +46,9 @@ class Neck(nn.Module):
         self.joins = nn.ModuleList(Merge(widths[level], widths[0], 2**level, deformable) for level in (1, 2))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:
-        maps, lifts, results = list(maps), iter(self.lifts), []
+        maps = list(maps)
+        lifts = iter(self.lifts)
+        results = []
         for level in (2, 1, 0):
             for index in range(level, 3):
                 maps[index + 1] = next(lifts)(maps[index + 1], maps[index])

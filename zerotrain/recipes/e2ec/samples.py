@@ -36,7 +36,8 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
             raise InputError(f"augmentations must be a list of names from {AUGMENTATIONS}, not {augmentations!r}.")
         if "crop" in augmentations and size is None:
             raise InputError("The crop augmentation needs the data set's size, such as size=512.")
-        self.size, self.augmentations = size, tuple(augmentations)
+        self.size = size
+        self.augmentations = tuple(augmentations)
         self.enlarge = enlarge
         self.categories: dict[int, str] = {}
 
@@ -100,7 +101,8 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
 
     def draw_batch(self, batch: dict[str, Any], folder: Path) -> None:
         """Writes `<image id>.png` for each canvas, with the contours that the model is taught."""
-        names, counts = self.class_names, batch["counts"]
+        names = self.class_names
+        counts = batch["counts"]
         samples = batch["truth"], batch["image"], batch["labels"].split(counts), batch["contours"].split(counts)
         for truth, image, labels, contours in zip(*samples, strict=True):
             shapes = [

@@ -38,7 +38,9 @@ class SyntheticContours(ContourDataset):
 
     def __init__(self, length: int = 1024, size: int = 64, seed: int = 0, augmentations: Sequence[str] = ()) -> None:
         super().__init__(size, augmentations)
-        self.length, self.side, self.seed = length, size, seed
+        self.length = length
+        self.side = size
+        self.seed = seed
         self.categories = SHAPES
 
     @classmethod

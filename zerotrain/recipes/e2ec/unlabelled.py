@@ -35,7 +35,8 @@ class LoosePictures(_Unlabelled):
 
     def __init__(self, inputs: Path, categories: Mapping[int, str], size: int | None, enlarge: bool = False) -> None:
         super().__init__(size, (), enlarge)
-        self.paths, self.categories = files_in(inputs, PICTURE_SUFFIXES, "picture"), dict(categories)
+        self.paths = files_in(inputs, PICTURE_SUFFIXES, "picture")
+        self.categories = dict(categories)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -55,7 +56,9 @@ class WithoutLabels(_Unlabelled):
 
     def __init__(self, source: Any, loose: bool = False) -> None:
         super().__init__(source.size, (), source.enlarge)
-        self.source, self.categories, self.loose = source, source.categories, loose
+        self.source = source
+        self.categories = source.categories
+        self.loose = loose
 
     def __len__(self) -> int:
         return len(self.source)

@@ -26,7 +26,9 @@ class SyntheticTokens(_Bytes):
     def __init__(
         self, samples: int = 100_000, length: int = 128, vocabulary: int = 256, choices: int = 4, seed: int = 0
     ) -> None:
-        self.samples, self.length, self.seed = samples, length, seed
+        self.samples = samples
+        self.length = length
+        self.seed = seed
         # The language is the same for every seed, so that a set with another seed can validate.
         self.successors = np.random.default_rng(0).integers(vocabulary, size=(vocabulary, choices)).tolist()
 
@@ -47,7 +49,8 @@ class TextFile(_Bytes):
     def __init__(self, root: str, length: int = 128, split: str = "train") -> None:
         if split not in ("train", "val"):
             raise InputError(f'split must be "train" or "val", not {split!r}.')
-        self.path, self.length = text_file(root), length
+        self.path = text_file(root)
+        self.length = length
         size = self.path.stat().st_size
         cut = size - size // 10
         self.start, stop = (0, cut) if split == "train" else (cut, size)

@@ -16,7 +16,8 @@ _BYTES = 256
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout = heads, dropout
+        self.heads = heads
+        self.dropout = dropout
         self.qkv = nn.Linear(width, 3 * width)
         self.out = nn.Linear(width, width)
 
@@ -79,10 +80,12 @@ class GPT(nn.Module):
         super().__init__()
         if new_tokens < 1 or temperature < 0:
             raise InputError("model.new_tokens must be at least 1, and model.temperature must not be negative.")
-        self.new_tokens, self.temperature = new_tokens, temperature
+        self.new_tokens = new_tokens
+        self.temperature = temperature
         if width % heads:
             raise InputError(f"model.width={width} must be a multiple of model.heads={heads}.")
-        self.context, self.vocabulary = context, vocabulary
+        self.context = context
+        self.vocabulary = vocabulary
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
         self.blocks = nn.ModuleList(Block(width, heads, dropout) for _ in range(layers))
@@ -106,7 +109,8 @@ class GPT(nn.Module):
         """The negative log-likelihood of each token, shaped (samples, length). For `Prompts`, their new tokens."""
         if isinstance(batch, dict):
             return list(map(self._continue, batch["prompts"]))
-        hidden, step = self._hidden(batch[:, :-1]), tokens_per_chunk(self.vocabulary, batch.device)
+        hidden = self._hidden(batch[:, :-1])
+        step = tokens_per_chunk(self.vocabulary, batch.device)
         losses = []
         for rows, targets in zip(hidden.flatten(0, 1).split(step), batch[:, 1:].flatten().split(step), strict=True):
             losses.append(F.cross_entropy(self.head(rows).float(), targets, reduction="none"))
@@ -116,7 +120,8 @@ class GPT(nn.Module):
         if prompt.max() >= self.vocabulary:
             raise InputError(f"The text has the byte {int(prompt.max())}, and model.vocabulary is {self.vocabulary}.")
         # A generator for each prompt, so that its text depends on neither the batch nor the rank.
-        tokens, generator = prompt, torch.Generator(prompt.device).manual_seed(0)
+        tokens = prompt
+        generator = torch.Generator(prompt.device).manual_seed(0)
         for _ in range(self.new_tokens):
             logits = self.head(self._hidden(tokens[None, -self.context :])[0, -1])[:_BYTES].float()
             if self.temperature:

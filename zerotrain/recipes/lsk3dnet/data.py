@@ -22,7 +22,8 @@ from zerotrain.recipes.lsk3dnet.unlabelled import ScanFilesToLabel, UnlabelledSc
 
 def _dropout(points: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> None:
     replaced = rng.random(len(points)) < rng.uniform(0, 0.2)
-    points[replaced], labels[replaced] = points[:1], labels[:1]
+    points[replaced] = points[:1]
+    labels[replaced] = labels[:1]
 
 
 def _rotate(points: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> None:
@@ -87,7 +88,8 @@ class LabelledScans(Scans):
             scored = ~inside & (labels != IGNORED)
             outside = {"points": torch.from_numpy(points[scored, :3]), "labels": torch.from_numpy(labels[scored])}
             for_metric = {"outside": outside, "classes": self.class_names[1:]}
-        points, labels = points[inside], labels[inside]
+        points = points[inside]
+        labels = labels[inside]
         rng = np.random.default_rng(np.random.randint(2**32))
         for key, augment in AUGMENTATIONS.items():
             if key in self.augmentations and key not in self.augmentations_off:

@@ -53,7 +53,9 @@ class Pyramid:
         self.point_range = list(point_range)
         self.origin = list(point_range[:3])
         self.extent = [high - low for low, high in zip(point_range[:3], point_range[3:], strict=True)]
-        self.grid, self.scales, self.kernel_size = list(grid), list(scales), kernel_size
+        self.grid = list(grid)
+        self.scales = list(scales)
+        self.kernel_size = kernel_size
 
     def build(self, points: Tensor, normals: Tensor, sizes: Sequence[int]) -> tuple[Tensor, list[Level]]:
         """Each point's input features in fp32, and a level per stage. `sizes` are the lengths of the scans."""
@@ -75,7 +77,8 @@ class Pyramid:
         features = torch.cat([points.float(), *offsets, normals.float()], 1)
 
         outputs = [voxels[scale] for scale in self.scales]
-        inputs, halving = [finest, *outputs[:-1]], constant([1, 2, 2, 2], scan)
+        inputs = [finest, *outputs[:-1]]
+        halving = constant([1, 2, 2, 2], scan)
         searches = together.steps([find_neighbours.steps(each.cells, self.kernel_size) for each in inputs])
         groupings = together.steps([voxelize.steps(each.cells // halving) for each in inputs])
         neighbours, contexts = together([searches, groupings])

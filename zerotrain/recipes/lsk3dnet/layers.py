@@ -40,8 +40,10 @@ class ResidualBlock(nn.Module):
 
     def __init__(self, width: int, kernel_size: int) -> None:
         super().__init__()
-        self.conv1, self.norm1 = SubmanifoldConv3d(width, width, kernel_size), RowNorm(width)
-        self.conv2, self.norm2 = SubmanifoldConv3d(width, width, kernel_size), RowNorm(width)
+        self.conv1 = SubmanifoldConv3d(width, width, kernel_size)
+        self.norm1 = RowNorm(width)
+        self.conv2 = SubmanifoldConv3d(width, width, kernel_size)
+        self.norm2 = RowNorm(width)
         self.shortcut = nn.Sequential(nn.Linear(width, width, bias=False), RowNorm(width))
 
     def forward(self, features: Tensor, neighbours: Neighbours) -> Tensor:
@@ -98,7 +100,8 @@ class Classifier(nn.Sequential):
 
     def forward(self, branches: Sequence[Tensor], levels: Sequence[Level]) -> Tensor:  # type: ignore[override]
         first, _, last = cast(list[nn.Linear], list(self))
-        points, logits = len(levels[0].pooled.owner), widened(last.bias[None])
+        points = len(levels[0].pooled.owner)
+        logits = widened(last.bias[None])
         parts = widened(first.weight).chunk(_PARTS), widened(first.bias).chunk(_PARTS), last.weight.chunk(_PARTS, dim=1)
         with full_precision(logits):
             for weights, bias, outer in zip(*parts, strict=True):

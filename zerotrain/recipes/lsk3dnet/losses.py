@@ -16,7 +16,8 @@ def lovasz_softmax(probabilities: Tensor, labels: Tensor, present: Tensor | None
     truth = truth.gather(1, order)
     # What is left of the intersection and the union once the k worst points count as wrong.
     total = truth.sum(1, keepdim=True)
-    intersection, union = total - truth.cumsum(1), total + (~truth).cumsum(1)
+    intersection = total - truth.cumsum(1)
+    union = total + (~truth).cumsum(1)
     # Each point's step in 1 - IoU, in closed form: subtracting neighbouring IoUs would cancel most digits.
     steps = torch.where(truth, 1, intersection.to(errors.dtype) / (union - 1).clamp(min=1)) / union
     return (errors * steps).sum() / max(len(present), 1)

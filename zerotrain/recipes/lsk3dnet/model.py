@@ -47,8 +47,10 @@ class LSK3DNet(nn.Module):
             raise InputError(f"model.label_smoothing must lie between 0 and 1, not {label_smoothing}.")
         if label_weights is not None and (len(label_weights) != num_labels or min(label_weights) <= 0):
             raise InputError(f"model.label_weights must be None, or {num_labels} positive numbers, label 0's first.")
-        self.num_labels, self.label_weights = num_labels, label_weights
-        self.label_smoothing, self.lovasz_weight = label_smoothing, lovasz_weight
+        self.num_labels = num_labels
+        self.label_weights = label_weights
+        self.label_smoothing = label_smoothing
+        self.lovasz_weight = lovasz_weight
         self.pyramid = Pyramid(point_range, grid, scales, kernel_size)
         self.embed = point_embedding(width)
         self.stages = nn.ModuleList(Stage(width, kernel_size) for _ in scales)
@@ -66,7 +68,8 @@ class LSK3DNet(nn.Module):
     @settles_norms
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Both losses are taken per scan and weighted by its labelled points, so ranks may split a batch freely."""
-        labels, sizes = batch["labels"], batch["sizes"]
+        labels = batch["labels"]
+        sizes = batch["sizes"]
         known = torch.arange(self.num_labels, device=labels.device)[:, None]
         tallies = torch.stack([(scan == known).sum(1) for scan in labels.split(sizes)]).tolist()
         if sum(map(sum, tallies)) < len(labels):
@@ -108,7 +111,8 @@ class LSK3DNet(nn.Module):
         """
         count = len(labels) - tally[IGNORED]
         labelled = true_indices(labels != IGNORED, count)
-        logits, labels = logits.index_select(0, labelled), labels[labelled]
+        logits = logits.index_select(0, labelled)
+        labels = labels[labelled]
         if count == 0:
             # Zeros that depend on the logits, so that this rank joins the backward pass.
             return logits.sum().expand(3)

@@ -57,7 +57,8 @@ def _renamed(name: str) -> str:
 def _kernel(name: str, weight: Tensor) -> Tensor:
     """As (x, y, z, in, out), from spconv 2.1's (z, y, x, out, in) or the (out, z, y, x, in) of later versions."""
     shape = list(weight.shape)
-    early, late = len(set(shape[:3])) == 1 and shape[3] == shape[4], len(set(shape[1:4])) == 1 and shape[0] == shape[4]
+    early = len(set(shape[:3])) == 1 and shape[3] == shape[4]
+    late = len(set(shape[1:4])) == 1 and shape[0] == shape[4]
     if early == late:
         raise InputError(
             f"{name} has the shape {shape}, which does not tell whether it is (z, y, x, out, in), as under spconv 2.1, "

@@ -27,7 +27,8 @@ class Scans(Dataset[Sample]):
             check_point_range(point_range)
         if normals not in NORMALS:
             raise InputError(f"The data set's normals must be one of {list(NORMALS)}, not {normals!r}.")
-        self.point_range, self.normals = point_range, normals
+        self.point_range = point_range
+        self.normals = normals
 
     @property
     def class_names(self) -> list[str]:

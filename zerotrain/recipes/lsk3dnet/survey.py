@@ -53,7 +53,9 @@ def survey_scans(scans: "LabelledScans", training: bool) -> str:
 
 def _count(scans: "LabelledScans", chosen: range, training: bool) -> tuple[Counter[int], int, list[InputError]]:
     """The points in range by label, the number of the others, and what was wrong with any training scans."""
-    counts, outside, faults = Counter[int](), 0, []
+    counts = Counter[int]()
+    outside = 0
+    faults = []
     for index in chosen:
         try:
             _, points, labels = scans.load(index)

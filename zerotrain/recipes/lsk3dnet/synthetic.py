@@ -20,8 +20,10 @@ STREETS = LabelFormat(
     classes=dict(road=[ROAD], sidewalk=[SIDEWALK], building=[BUILDING], car=[CAR], pole=[POLE], hedge=[HEDGE]),
     ignored=[IGNORED],
 )
-GROUND, REACH = -1.7, 24.0
-BEAMS, RAYS_PER_BEAM = 24, 240
+GROUND = -1.7
+REACH = 24.0
+BEAMS = 24
+RAYS_PER_BEAM = 240
 # Label: how many, their size, and how far from the kerb their centres lie (negative is on the road).
 OBJECTS = {
     BUILDING: (8, (9.0, 4.0, 5.0), (7.0, 9.0)),
@@ -46,7 +48,8 @@ class SyntheticLidarseg(LabelledScans):
         super().__init__(point_range, augmentations)
         if size < 1 or seed < 0:
             raise InputError(f"synthetic_lidarseg needs a size from 1 and a seed from 0, not {size} and {seed}.")
-        self.size, self.seed = size, seed
+        self.size = size
+        self.seed = seed
 
     @classmethod
     def for_inputs(cls, inputs: Path | None, **settings: Any) -> UnlabelledScans:
@@ -65,11 +68,14 @@ class SyntheticLidarseg(LabelledScans):
         centres, sizes, kinds = _street(rng)
         rays = _rays()
         faces = np.stack([centres - sizes / 2, centres + sizes / 2])[:, None] / rays[:, None]
-        enter, leave = faces.min(0).max(-1), faces.max(0).min(-1)
+        enter = faces.min(0).max(-1)
+        leave = faces.max(0).min(-1)
         distances = np.where((enter > 0) & (enter <= leave), enter, np.inf)
-        distance, labels = distances.min(1), kinds[distances.argmin(1)]
+        distance = distances.min(1)
+        labels = kinds[distances.argmin(1)]
         seen = distance < REACH
-        distance, labels = distance[seen], labels[seen]
+        distance = distance[seen]
+        labels = labels[seen]
         distance += rng.normal(0, np.where(labels == HEDGE, 0.15, 0.01))
         labels[rng.random(len(labels)) < 0.02] = IGNORED
         points = np.column_stack([rays[seen] * distance[:, None], rng.random(len(labels))])
@@ -108,7 +114,8 @@ def _street(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarra
     for label, (count, size, from_kerb) in OBJECTS.items():
         for side in rng.choice([-1, 1], count):
             length, width, height = size * rng.uniform(0.85, 1.15, 3)
-            x, y = rng.uniform(-18, 18), side * (kerbs[side] + rng.uniform(*from_kerb))
+            x = rng.uniform(-18, 18)
+            y = side * (kerbs[side] + rng.uniform(*from_kerb))
             boxes.append((x, y, GROUND + height / 2, length, width, height, label))
     table = np.array(boxes)
     return table[:, :3], table[:, 3:6], table[:, 6].astype(np.int64)

@@ -28,7 +28,8 @@ class UnlabelledScans(Scans):
         self, layout: LabelFormat, settings: Mapping[str, Any], notes: Mapping[Path, str] | None = None
     ) -> None:
         super().__init__(settings.get("point_range"), settings.get("normals", "surface"))
-        self.layout, self.notes = layout, notes or {}
+        self.layout = layout
+        self.notes = notes or {}
 
     def load(self, index: int) -> tuple[str, np.ndarray, Path]:
         """A scan's id, every one of its points as float32 (N, 4), and where its result belongs."""

@@ -23,7 +23,8 @@ class _Shards(Dataset[Sample]):
         self, root: str | Path, split: str, records: str, anywhere: bool, max_agents: int, max_lanes: int
     ) -> None:
         _check_at_least(1, max_agents=max_agents, max_lanes=max_lanes)
-        self.max_agents, self.max_lanes = max_agents, max_lanes
+        self.max_agents = max_agents
+        self.max_lanes = max_lanes
         self.scenes = WaymoScenes(root, split, records, anywhere)
 
     def __len__(self) -> int:
@@ -58,7 +59,8 @@ class SyntheticMotion(Dataset[Sample]):
     def __init__(self, scenes: int = 10_000, seed: int = 0) -> None:
         _check_at_least(1, scenes=scenes)
         _check_at_least(0, seed=seed)
-        self.scenes, self.seed = scenes, seed
+        self.scenes = scenes
+        self.seed = seed
 
     @classmethod
     def for_inputs(cls, inputs: Path | None, **settings: Any) -> Dataset[Sample]:

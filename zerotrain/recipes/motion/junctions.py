@@ -24,7 +24,8 @@ def junction_scene(name: str, rng: np.random.Generator) -> Scene:
     signal = Signal.STOP if rng.random() < 0.25 else Signal.GO
 
     cycling = rng.random() < 0.25
-    start, speed = rng.uniform(-25, -10), rng.uniform(3, 6) if cycling else rng.uniform(4, 11)
+    start = rng.uniform(-25, -10)
+    speed = rng.uniform(3, 6) if cycling else rng.uniform(4, 11)
     if signal is Signal.STOP:
         leader = _progress(start, speed, final_speed=0, seconds=-start / speed)
     else:

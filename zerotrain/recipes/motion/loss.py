@@ -26,7 +26,8 @@ def forecast_losses(
     nearest, winner = end_distances.min(dim=1)
 
     # After a gap in the truth, a displacement is the mean since the last valid step, so the gap is trained too.
-    error, previous = errors[rows, winner], latest_valid[:, :-1]
+    error = errors[rows, winner]
+    previous = latest_valid[:, :-1]
     step_errors = (error[:, 1:] - error[rows[:, None], previous]) / (step_numbers - previous)[..., None]
     penalties = functional.smooth_l1_loss(step_errors, torch.zeros_like(step_errors), reduction="none").mean(dim=-1)
     regression = (penalties * valid).sum(dim=1) / valid.sum(dim=1).clamp(min=1)

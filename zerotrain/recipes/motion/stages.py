@@ -22,7 +22,8 @@ class HistoryStage(nn.Module):
 
     def __init__(self, width: int, heads: int, depth: int, modes: int) -> None:
         super().__init__()
-        self.width, self.modes = width, modes
+        self.width = width
+        self.modes = modes
         self.embed = nn.Linear(HISTORY_VALUES, width)
         self.encoder = Stack(width, heads, depth)
         self.queries = nn.Embedding(modes, width)

@@ -73,9 +73,11 @@ def lane_pieces(lanes: Sequence[Lane]) -> np.ndarray:
 
 
 def _view(scene: Scene, target: int, pieces: np.ndarray, max_agents: int, max_lanes: int) -> View:
-    origin, heading = scene.position[target, CURRENT], scene.heading[target, CURRENT]
+    origin = scene.position[target, CURRENT]
+    heading = scene.heading[target, CURRENT]
     turn = np.array([[math.cos(heading), -math.sin(heading)], [math.sin(heading), math.cos(heading)]])
-    past, future = slice(CURRENT + 1), slice(CURRENT + 1, None)
+    past = slice(CURRENT + 1)
+    future = slice(CURRENT + 1, None)
 
     position = (scene.position[:, CURRENT] - origin) @ turn
     by_distance = np.argsort(np.hypot(*position.T), kind="stable")

@@ -27,7 +27,8 @@ KINDS = {
     "Cyclist": AnchorKind((1.76, 0.6, 1.73), -0.6, 0.5, 0.35),
 }
 YAWS = (0.0, 1.57)
-BACKGROUND, IGNORED = -1, -2
+BACKGROUND = -1
+IGNORED = -2
 _DIRECTION_OFFSET = 0.78539
 
 
@@ -120,7 +121,8 @@ def _snapped_iou(anchors: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
 
 
 def _overlap(first: Tensor, second: Tensor, axis: int) -> Tensor:
-    (first_low, first_high), (low, high) = _snapped(first), _snapped(second)
+    (first_low, first_high) = _snapped(first)
+    (low, high) = _snapped(second)
     return (torch.minimum(first_high, high) - torch.maximum(first_low, low))[..., axis].relu()
 
 

@@ -8,8 +8,10 @@ from zerotrain.perception.ops.no_wait import true_indices
 from zerotrain.recipes.pointpillars.anchors import IGNORED, encode
 from zerotrain.recipes.pointpillars.network import AnchorOutputs
 
-_FOCAL_ALPHA, _FOCAL_GAMMA = 0.25, 2
-_BOX_WEIGHT, _DIRECTION_WEIGHT = 2.0, 0.2
+_FOCAL_ALPHA = 0.25
+_FOCAL_GAMMA = 2
+_BOX_WEIGHT = 2.0
+_DIRECTION_WEIGHT = 0.2
 
 
 def frame_losses(

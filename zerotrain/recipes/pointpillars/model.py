@@ -49,20 +49,25 @@ class PointPillars(nn.Module):
         anchors: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         super().__init__()
-        self.classes, self.kinds = list(classes), anchor_kinds(classes, anchors or {})
-        self.point_range, self.pillar_size = point_range, pillar_size
+        self.classes = list(classes)
+        self.kinds = anchor_kinds(classes, anchors or {})
+        self.point_range = point_range
+        self.pillar_size = pillar_size
         self.grid = _checked_grid(point_range, pillar_size)
         self.points_per_pillar = points_per_pillar
         self.limits = _checked_limits(train_pillars=train_pillars, test_pillars=test_pillars)
         self._exceeded_limits: set[str] = set()
-        self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
+        self.score_threshold = score_threshold
+        self.nms_threshold = nms_threshold
+        self.max_boxes = max_boxes
         self.encoder = pillar_encoder(norm_momentum)
         self.backbone = Backbone(norm_momentum)
         self.head = Head(len(classes), anchors_per_cell=len(classes) * len(YAWS))
 
     @settles_norms
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
-        anchors, truth = self._anchors(batch), list(zip(batch["boxes"], batch["labels"], strict=True))
+        anchors = self._anchors(batch)
+        truth = list(zip(batch["boxes"], batch["labels"], strict=True))
         matches = torch.stack([match(anchors, self.kinds, *objects) for objects in truth])
         # Read before the network is queued, so that the host has little to wait for.
         positives = (matches >= 0).sum(dim=1).tolist()
@@ -79,7 +84,8 @@ class PointPillars(nn.Module):
         return len(batch["points"])
 
     def predict(self, batch: Mapping[str, Any]) -> list[Detections]:
-        anchors, frames = self._anchors(batch), self._outputs(batch["points"])
+        anchors = self._anchors(batch)
+        frames = self._outputs(batch["points"])
         with full_precision(anchors):
             return [self._select(outputs, anchors.view(-1, 7)) for outputs in frames]
 

@@ -36,7 +36,8 @@ class Backbone(nn.Module):
 
     def __init__(self, momentum: float) -> None:
         super().__init__()
-        self.stages, self.ups = nn.ModuleList(), nn.ModuleList()
+        self.stages = nn.ModuleList()
+        self.ups = nn.ModuleList()
         before = PILLAR_WIDTH
         for depth, (width, more) in enumerate(_STAGES):
             self.stages.append(NormedConvolutions(before, [width] * (1 + more), 2, _EPS, momentum))
@@ -73,7 +74,8 @@ class Head(nn.Module):
 
     def forward(self, scales: list[Upsampled]) -> list[AnchorOutputs]:
         layers: list[Any] = [self.classify, self.regress, self.direct]
-        weight, bias = torch.cat([each.weight.flatten(1) for each in layers]), torch.cat([each.bias for each in layers])
+        weight = torch.cat([each.weight.flatten(1) for each in layers])
+        bias = torch.cat([each.bias for each in layers])
         maps = project_joined(scales, weight, bias).split([each.out_channels for each in layers], dim=3)
         rows = (each.unflatten(3, (self.anchors_per_cell, -1)).flatten(1, 3) for each in maps)
         return list(map(AnchorOutputs, *rows))

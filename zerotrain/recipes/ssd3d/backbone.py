@@ -37,13 +37,15 @@ class Backbone(nn.Module):
 
     def forward(self, points: Tensor) -> tuple[Tensor, Tensor]:
         first, second, third = self.levels
-        xyz, features = points[..., :3], points[..., 3:]
+        xyz = points[..., :3]
+        features = points[..., 3:]
         xyz, features = first(xyz, features, _sample(self.samples[0], xyz))
 
         count = self.samples[1]
         xyz, features = second(xyz, features, torch.cat([_sample(count, xyz, features), _sample(count, xyz)], dim=1))
 
-        count, half = self.samples[2], xyz.shape[1] // 2
+        count = self.samples[2]
+        half = xyz.shape[1] // 2
         chosen = [_sample(count, xyz[:, :half], features[:, :half]), half + _sample(count, xyz[:, half:])]
         return third(xyz, features, torch.cat(chosen, dim=1))
 

@@ -31,7 +31,8 @@ def init_for_a_short_run(model: nn.Module, head: Head) -> None:
     for pool in model.modules():
         if isinstance(pool, NeighbourPool):
             weight = pool.get_parameter("layers.0.weight")
-            offsets, features = weight[:, :3], weight[:, 3:]
+            offsets = weight[:, :3]
+            features = weight[:, 3:]
             if features.numel() > offsets.numel():
                 offsets *= _OFFSET_GAIN
     for output in ("shift.3", "regress.3"):

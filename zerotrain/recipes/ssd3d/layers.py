@@ -50,7 +50,8 @@ class Neighbourhoods(nn.Module):
         self.width = sum(ball.widths[-1] for ball in balls)
 
     def forward(self, xyz: Tensor, features: Tensor, centres: Tensor) -> Tensor:
-        pooled, inner = [], 0.0
+        pooled = []
+        inner = 0.0
         for ball, branch in zip(self.balls, self.branches, strict=True):
             neighbours = ball_query(xyz, centres, ball.radius, ball.neighbours, inner)
             pooled.append(branch(xyz, features, centres, neighbours))

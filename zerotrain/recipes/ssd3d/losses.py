@@ -46,7 +46,8 @@ def detection_losses(found: Candidates, boxes: Sequence[Tensor], labels: Sequenc
 
 def centreness(points: Tensor, boxes: Tensor) -> Tensor:
     """1 at a box's centre, falling to 0 at its faces."""
-    distances, halves = to_box_frame(points, boxes).abs(), boxes[..., 3:6] / 2
+    distances = to_box_frame(points, boxes).abs()
+    halves = boxes[..., 3:6] / 2
     return ((halves - distances).clamp(min=0) / (halves + distances)).prod(dim=-1) ** (1 / 3)
 
 

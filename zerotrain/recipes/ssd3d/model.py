@@ -45,7 +45,9 @@ class SSD3D(nn.Module):
         if not nms_per_class:
             raise InputError("3DSSD always suppresses boxes within each class. Leave out model.nms_per_class.")
         self.num_classes = num_classes
-        self.score_threshold, self.nms_threshold, self.max_boxes = score_threshold, nms_threshold, max_boxes
+        self.score_threshold = score_threshold
+        self.nms_threshold = nms_threshold
+        self.max_boxes = max_boxes
         self.assume_mmdet3d_1 = assume_mmdet3d_1
         self.backbone = Backbone(samples)
         self.head = Head(WIDTHS[-1], num_classes)

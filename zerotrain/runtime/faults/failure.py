@@ -71,7 +71,8 @@ def _watch(store: Any, finished: threading.Event) -> None:
 
 def fail(error: BaseException) -> NoReturn:
     """End this rank from any thread. Of all ranks that do so, the first shows its error."""
-    status, answered = 2 if isinstance(error, InputError) else 1, threading.Event()
+    status = 2 if isinstance(error, InputError) else 1
+    answered = threading.Event()
     if console.errors() is not sys.stderr:
         with contextlib.suppress(OSError):
             sys.stderr.write(hide("".join(traceback.format_exception(error))))
@@ -102,7 +103,8 @@ def fail(error: BaseException) -> NoReturn:
 
 def explain(error: BaseException) -> str:
     """What went wrong and on which rank. Only an error that zerotrain did not foresee needs a traceback."""
-    where, text = f"rank {ranks.rank()}", "\n".join([str(error), *getattr(error, "__notes__", ())]).rstrip()
+    where = f"rank {ranks.rank()}"
+    text = "\n".join([str(error), *getattr(error, "__notes__", ())]).rstrip()
     if isinstance(error, TrainingError) or (isinstance(error, InputError) and ranks.size() == 1):
         return text
     if isinstance(error, InputError):

@@ -78,7 +78,9 @@ def plainly() -> Iterator[None]:
 
 def _first_error(watch: Watch) -> Exception:
     """A rank's own error as it is. The others get its words, since a launcher may end that rank before it prints."""
-    own, watch.error, watch.failing = watch.error, None, False
+    own = watch.error
+    watch.error = None
+    watch.failing = False
     told = own and (InputError if isinstance(own, InputError) else TrainingError)(failure.explain(own))
     first = next(error for error in ranks.all_gather_object(told) if error)
     return own or first

@@ -22,14 +22,17 @@ class Relay(threading.Thread):
 
     def __init__(self, watch: Watch) -> None:
         super().__init__(daemon=True)
-        self.watch, self._prefix = watch, f"relay{next(_relays)}"
-        self._dismissed, self._asking = threading.Event(), False
+        self.watch = watch
+        self._prefix = f"relay{next(_relays)}"
+        self._dismissed = threading.Event()
+        self._asking = False
         self._places: dict[int, str] = {}
         # The error with which this rank leaves the run.
         self.last_word: str | None = None
 
     def run(self) -> None:
-        store, is_last = None, False
+        store = None
+        is_last = False
         while not is_last:
             if (is_last := self._dismissed.wait(_POLL_SECONDS)) and not self.last_word:
                 return
@@ -69,7 +72,8 @@ class Relay(threading.Thread):
         if store.check(["stop"]):
             watch.hear(int(store.get("stop")))
         if not watch.failing and store.check(["failing"]):
-            watch.alarmed_at, watch.failing = time.monotonic(), True
+            watch.alarmed_at = time.monotonic()
+            watch.failing = True
 
     def _pass_places(self, store: Any) -> None:
         if self._asking:

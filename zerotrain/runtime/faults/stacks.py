@@ -36,7 +36,8 @@ def is_waiting(watch: Watch) -> bool:
 
 def waiting_since(watch: Watch) -> float:
     """When the watched thread was first seen in the collective that it is in, and now if it is in none."""
-    frame, now = _frame(watch), time.monotonic()
+    frame = _frame(watch)
+    now = time.monotonic()
     # The time is noted in the call's own frame. Whoever kept the frame would keep the tensors of all its callers.
     return frame.f_locals.setdefault("seen at", now) if frame.f_code.co_filename.endswith(_WAITS) else now
 

@@ -42,19 +42,24 @@ class Watch:
 
     def at(self, doing: str, patient: bool = False) -> None:
         """Report progress. `patient` work gets all of the timeout even when the job is in a hurry."""
-        now, before = time.monotonic(), self.since
+        now = time.monotonic()
+        before = self.since
         self.longest = max(self.longest, now - (before or now))
-        self.since, self.doing, self.patient = now, doing, patient
+        self.since = now
+        self.doing = doing
+        self.patient = patient
         if before is None:
             self.on_clock_start()
 
     def rest(self) -> None:
         """The run is over, and the clock stands still again."""
-        self.since, self.starting = None, False
+        self.since = None
+        self.starting = False
 
     def hear(self, number: int) -> None:
         if not self.stop_signal or signal.SIGTERM == number != self.stop_signal:
-            self.alarmed_at, self.stop_signal = time.monotonic(), number
+            self.alarmed_at = time.monotonic()
+            self.stop_signal = number
 
     def overdue(self, since: float) -> tuple[float, str]:
         """The seconds by which the present work has passed its limit, and that limit in words."""

@@ -84,7 +84,8 @@ def _on_stop(interactive: bool, number: int, _frame: Any) -> None:
 
 
 def _on_nudge(_number: int, _frame: Any) -> None:
-    interrupt, _current.interrupt = _current.interrupt, None
+    interrupt = _current.interrupt
+    _current.interrupt = None
     if interrupt and _current.dispensable is not None and (interrupt.error or _current.dispensable):
         _current.dispensable = None
         raise interrupt
@@ -93,9 +94,12 @@ def _on_nudge(_number: int, _frame: Any) -> None:
 class _Dog(threading.Thread):
     def __init__(self, watch: Watch, listener: socket.socket, stop_signals: Sequence[int]) -> None:
         super().__init__(daemon=True)
-        self.watch, self.listener, self.stop_signals = watch, listener, stop_signals
+        self.watch = watch
+        self.listener = listener
+        self.stop_signals = stop_signals
         self.dismissed = False
-        self._launcher, self.relay = launching.launcher_pid(), Relay(watch)
+        self._launcher = launching.launcher_pid()
+        self.relay = Relay(watch)
         self._busy_at = time.monotonic()
         self._resetting = threading.Lock()
         # The very first piece of work may freeze before this thread gets another turn.

@@ -35,7 +35,8 @@ def search_paths(links: Path) -> dict[str, str]:
     """
     # nvcc knows where its toolkit is, even if torch found only a script that calls it.
     own = " ".join(re.findall(r"^#\$ \w*(?:INCLUDES|LIBRARIES)=(.*)", _ask_nvcc("--dryrun", "none.cu"), re.MULTILINE))
-    headers, libraries = re.findall(r'"-I([^"]+)"', own), re.findall(r'"-L([^"]+)"', own)
+    headers = re.findall(r'"-I([^"]+)"', own)
+    libraries = re.findall(r'"-L([^"]+)"', own)
     links.mkdir(exist_ok=True)
     for package in _pip_packages():
         headers.append(str(package / "include"))

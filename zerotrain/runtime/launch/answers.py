@@ -23,7 +23,8 @@ class ChildFailure(Exception):
 
     def __init__(self, status: int, error: BaseException | None) -> None:
         super().__init__(status, error)
-        self.status, self.error = status, error
+        self.status = status
+        self.error = error
 
 
 def collect(start: Callable[[Callable[..., None]], int], work: Callable[..., T | None]) -> T:

@@ -55,7 +55,8 @@ def join(timeout_seconds: float) -> None:
     if has_joined():
         return
     if store is not None:
-        place, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        place = int(os.environ["RANK"])
+        count = int(os.environ["WORLD_SIZE"])
         dist.init_process_group(backend, store=store, rank=place, world_size=count, timeout=timeout)
     _control, _votes, _side = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(3))
     if devices.on_gpu() and all_max(local_rank >= devices.count())[0]:

@@ -31,7 +31,10 @@ def only_on(rank: int, numel: int) -> list[Run]:
 
 def move(moves: Iterable[Move]) -> None:
     """All ranks call this, with the same runs and with targets of the same dtype."""
-    me, device, messages, arrivals = ranks.rank(), devices.current(), [], []
+    me = ranks.rank()
+    device = devices.current()
+    messages = []
+    arrivals = []
     for source, have, target, want in moves:
         for giver, taker, low, high in _overlaps(have, want, me):
             given = source[low - have[me][0] : high - have[me][0]]

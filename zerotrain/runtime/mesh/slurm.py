@@ -3,13 +3,15 @@
 import os
 import re
 
-_FIRST_PORT, _PORTS = 15000, 15000
+_FIRST_PORT = 15000
+_PORTS = 15000
 
 
 def adopt_task() -> None:
     """Give a task the variables that torchrun would. Those that are set already stay."""
     # A batch script has a task number and a job's count too, but only `srun` makes a step.
-    place, count = os.environ.get("SLURM_PROCID"), os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    place = os.environ.get("SLURM_PROCID")
+    count = os.environ.get("SLURM_STEP_NUM_TASKS", "1")
     if place is None or count == "1" or not is_task(default=True):
         return
     step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ.get("SLURM_STEP_ID", 0))

@@ -64,7 +64,8 @@ class ValidationSet(Inference):
     def __init__(self, config: Config, name: str) -> None:
         split = val_split(name)
         super().__init__(config, build_dataset(config, split), f"data.{split}")
-        self.name, self.metric = name, build_metric(config)
+        self.name = name
+        self.metric = build_metric(config)
         for method in ("process", "compute") if self.metric is not None else ():
             require(self.metric, method, "Evaluation")
 
@@ -121,7 +122,8 @@ class ValidationSet(Inference):
         return twin
 
     def _first_batch(self) -> Any:
-        seed, size = self.config.train.seed, min(self.batch_size, self.training_size)
+        seed = self.config.train.seed
+        size = min(self.batch_size, self.training_size)
         samples = indexable(self.dataset, self.key, seed, size)
         return Fetcher(samples, seed, key=self.key).fetch([Draw(0, i) for i in range(min(size, len(samples)))]).batch
 

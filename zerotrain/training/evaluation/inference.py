@@ -52,8 +52,12 @@ class Inference:
     ) -> Collected:
         """What `take` makes of the results of `call` on the first `count` samples, or on all."""
         split = Split(self.batch_size * ranks.size(), ranks.size(), rank=ranks.rank())
-        records, marks, seconds, done = list[tuple[int, Any]](), list[int](), 0.0, 0
-        end, is_shown = self.length or sys.maxsize, bar and ranks.rank() == 0
+        records = list[tuple[int, Any]]()
+        marks = list[int]()
+        seconds = 0.0
+        done = 0
+        end = self.length or sys.maxsize
+        is_shown = bar and ranks.rank() == 0
         with (
             engine.evaluating(),
             seeds.state_kept(),
@@ -72,7 +76,9 @@ class Inference:
                 if (found := engine.infer(predicting)) is not None and micro_batch is not None:
                     taken = guard.attempt(f"scoring {samples}", take, *found[:2], micro_batch, dispensable=True)
                     records += zip(micro_batch.samples, taken or (), strict=False)
-                    marks, seconds, done = marks or [mark], seconds + found[2], done + len(micro_batch.samples)
+                    marks = marks or [mark]
+                    seconds = seconds + found[2]
+                    done = done + len(micro_batch.samples)
                 shown.update(min(split.batch_size, end - start))
         all_marks, times, counts = zip(*ranks.all_gather_object((marks, seconds, done)), strict=True)
         if len(distinct := set(itertools.chain(*all_marks))) != 1:
@@ -103,7 +109,8 @@ def require(metric: Any, method: str, user: str) -> None:
 
 
 def process(metric: Any, output: Any, batch: Any, micro_batch: MicroBatch) -> list[Any]:
-    records, count = list(metric.process(output, batch)), len(micro_batch.samples)
+    records = list(metric.process(output, batch))
+    count = len(micro_batch.samples)
     if len(records) != count:
         raise InputError(f"evaluation.metric's process gave {len(records)} records for {count} samples.")
     return self_contained(records)

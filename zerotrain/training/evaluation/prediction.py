@@ -26,7 +26,8 @@ from zerotrain.training.evaluation.inference import Inference, build_metric, pro
 from zerotrain.training.job.job import build_seeded, ready
 from zerotrain.utils.signatures import with_defaults
 
-PREDICTIONS, PICTURES = "predictions.pt", "pictures"
+PREDICTIONS = "predictions.pt"
+PICTURES = "pictures"
 _SPLITS = ("test", "val")
 _KEY = "the inputs"
 

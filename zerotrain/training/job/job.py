@@ -100,7 +100,8 @@ class Job:
 
         `classes` are those of the weights to be fine-tuned. Their order holds if the data have the same ones.
         """
-        self.config, self.progress = config, progress or Progress()
+        self.config = config
+        self.progress = progress or Progress()
         support.check(config.engine)
         self.batch_size = config.data.global_batch(ranks.size())
         self.dataset = build_dataset(config, "train", self.progress.classes)
@@ -132,7 +133,9 @@ class Job:
 
     def step(self, micro_batches: Sequence[MicroBatch], after: Callable[[str], None] = lambda _phase: None) -> Outcome:
         """One optimizer step. `after` is told as each "forward", "backward" and "optimizer" phase ends."""
-        engine, train, progress = self.engine, self.config.train, self.progress
+        engine = self.engine
+        train = self.config.train
+        progress = self.progress
         self.source.begin_step(progress.position)
         self.tell_epoch(self.epoch)
         shares = shares_of(engine.model, micro_batches, self.batch_size)
@@ -142,8 +145,11 @@ class Job:
             after("forward")
             engine.backward()
             after("backward")
-        schedule, updates = self.schedule, engine.updates
-        lr, rates, momentum = schedule.lr(updates), schedule.rates(updates), schedule.momentum(updates)
+        schedule = self.schedule
+        updates = engine.updates
+        lr = schedule.lr(updates)
+        rates = schedule.rates(updates)
+        momentum = schedule.momentum(updates)
         result = engine.step(rates, momentum=momentum, clip_norm=train.clip_norm, clip_value=train.clip_value)
         after("optimizer")
         progress.step += 1
@@ -153,7 +159,9 @@ class Job:
 
     def _lengths(self) -> tuple[int, Fraction]:
         """The steps of the run, and of an epoch. Where a sampler's epochs differ, that is their mean."""
-        source, progress, train = self.source, self.progress, self.config.train
+        source = self.source
+        progress = self.progress
+        train = self.config.train
         if not isinstance(source, IndexedSource):
             return train.steps or 0, Fraction(train.steps or 0)
         progress.fit_to(source.length)
@@ -163,7 +171,9 @@ class Job:
         return steps, Fraction(source.epochs.start(epochs), epochs * self.batch_size)
 
     def _build_schedule(self) -> Schedule:
-        config, engine, steps_per_epoch = self.config, self.engine, self.steps_per_epoch
+        config = self.config
+        engine = self.engine
+        steps_per_epoch = self.steps_per_epoch
         schedule = Schedule(
             config.schedule, engine.lr, self.total_steps, steps_per_epoch, list(engine.rates), config.checkpoint.best
         )

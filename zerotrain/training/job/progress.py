@@ -45,4 +45,5 @@ class Progress:
     def fit_to(self, samples: int) -> None:
         """On a data set of another size, go on in the same epoch."""
         epoch, offset = divmod(self.position, self.samples or samples)
-        self.position, self.samples = epoch * samples + min(offset, samples), samples
+        self.position = epoch * samples + min(offset, samples)
+        self.samples = samples

@@ -49,7 +49,8 @@ class Schedule:
 
     def lr(self, updates: int) -> float:
         """The rate of a group that began at `peak`."""
-        config, elapsed = self.config, updates // self._unit
+        config = self.config
+        elapsed = updates // self._unit
         after_warmup = (updates - self._warmup) / max(self.total_steps - self._warmup, 1)
         if self.scheduler:
             main = self.group_rates.index(self.peak) if self.peak in self.group_rates else 0

@@ -34,7 +34,9 @@ class TorchScheduler:
 
     def __init__(self, spec: Mapping[str, Any], rates: Sequence[float], best: BestMetric | None) -> None:
         """`rates` has one for each group. A scheduler that follows a score takes `best`, unless `spec` has a key."""
-        self._spec, self._first_rates, self._scores = dict(spec), list(rates), list[float]()
+        self._spec = dict(spec)
+        self._first_rates = list(rates)
+        self._scores = list[float]()
         self.key: str | None = None
         cls = locate(spec["type"], "schedule")
         if isinstance(cls, type) and issubclass(cls, ReduceLROnPlateau):
@@ -87,7 +89,8 @@ class TorchScheduler:
         return to_json({"spec": self._spec, "rates": self._first_rates, "key": self.key})
 
     def _restart(self) -> None:
-        self._optimizer, self._position = _StandIn(self._first_rates), 0
+        self._optimizer = _StandIn(self._first_rates)
+        self._position = 0
         self._scheduler: Any = _build(self._spec, self._optimizer, "schedule")
         # torch warns of a scheduler that steps before its optimizer ever has.
         self._optimizer.step()
@@ -111,7 +114,8 @@ class TorchScheduler:
 def _build(spec: Any, optimizer: _StandIn, key: str) -> Any:
     if not isinstance(spec, Mapping) or ":" not in str(spec.get("type")):
         raise InputError(f'{key} must be a dict such as dict(type="torch.optim.lr_scheduler:StepLR"), not {spec!r}.')
-    cls, spec = locate(spec["type"], key), dict(spec)
+    cls = locate(spec["type"], key)
+    spec = dict(spec)
     if not (isinstance(cls, type) and issubclass(cls, LRScheduler)):
         raise InputError(
             f"{key}.type: {spec['type']} is not a subclass of torch.optim.lr_scheduler.LRScheduler. "

@@ -11,15 +11,18 @@ from zerotrain.training.job.job import Job
 
 log = logging.getLogger(__name__)
 
-_FEWEST, _SHARE = 10, 0.01
+_FEWEST = 10
+_SHARE = 0.01
 
 
 def count(job: Job, micro_batches: Sequence[MicroBatch]) -> int:
     """How many the coming step has, over all ranks. Too many in one epoch stop the run before that step."""
-    progress, length = job.progress, job.source.length or 0
+    progress = job.progress
+    length = job.source.length or 0
     own = [replaced for micro_batch in micro_batches for replaced in micro_batch.replaced]
     everyones = [replaced for of_rank in ranks.all_gather_object(own) for replaced in of_rank]
-    epoch, in_epoch = progress.bad_epoch, progress.bad_in_epoch
+    epoch = progress.bad_epoch
+    in_epoch = progress.bad_in_epoch
     for replaced in everyones:
         log.warning(f"A bad sample in step {progress.step + 1}: {replaced.report}")
         if replaced.epoch != epoch:
@@ -34,6 +37,7 @@ def count(job: Job, micro_batches: Sequence[MicroBatch]) -> int:
                     f"the bad ones. The last was {replaced.report}"
                 )
             )
-    progress.bad_epoch, progress.bad_in_epoch = epoch, in_epoch
+    progress.bad_epoch = epoch
+    progress.bad_in_epoch = in_epoch
     progress.bad_samples += len(everyones)
     return len(everyones)

@@ -79,7 +79,8 @@ def _changed_variables(config: Config, now: dict[str, Any], progress: Mapping[st
 
 def _changes(old: Any, new: Any, default: Any, key: str) -> Iterator[str]:
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and dict in map(type, new):
-        old, new = dict(enumerate(old)), dict(enumerate(new))
+        old = dict(enumerate(old))
+        new = dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
         for name in (name for name in {**old, **new} if key or name not in _PLACES):
             usual = default.get(name, _UNSET) if isinstance(default, dict) else _UNSET

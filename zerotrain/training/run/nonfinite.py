@@ -10,7 +10,8 @@ from zerotrain.training.job.job import Outcome
 
 def explain(step: int, outcome: Outcome, micro_batches: Sequence[MicroBatch]) -> str:
     """The same words on every rank. All ranks must call this."""
-    in_loss, taken = [], []
+    in_loss = []
+    taken = []
     for micro_batch, losses in zip(micro_batches, outcome.losses, strict=True):
         taken += micro_batch.samples
         if not math.isfinite(losses.part_of_step()):

@@ -21,7 +21,8 @@ from zerotrain.utils.sizes import format_size
 log = logging.getLogger(__name__)
 
 # A metric that fails on one batch gets this many times more samples, for as long as that fits in these seconds.
-_GROWTH, _SECONDS = 4, 30.0
+_GROWTH = 4
+_SECONDS = 30.0
 _BUGS = (NameError, ImportError)
 # What a sound metric may raise when an untrained model finds nothing.
 _UNTRAINED = (ArithmeticError, IndexError, ValueError, AssertionError)
@@ -46,17 +47,21 @@ def _try_types(job: Job) -> None:
 
 def _try_room(job: Job, folder: RunFolder) -> None:
     """Refuse what cannot fit. Saves by the clock and for a new best may not come, so they only warn."""
-    state, checkpoint, left = job.engine.state, job.config.checkpoint, job.total_steps - job.progress.step
+    state = job.engine.state
+    checkpoint = job.config.checkpoint
+    left = job.total_steps - job.progress.step
     saved = [entry for name, entry in state.entries.items() if name not in state.placement.unsaved]
     weights = sum(entry.numel * entry.dtype.itemsize for entry in saved)
     averaged = state.placement.trainable if state.average else ()
     size = weights + state.rules.saved_bytes() + 4 * sum(state.entries[name].numel for name in averaged)
     exported = weights * (2 if state.average else 1)
-    existing, disk = len(store.saved_steps(folder.path)), shutil.disk_usage(folder.path)
+    existing = len(store.saved_steps(folder.path))
+    disk = shutil.disk_usage(folder.path)
 
     def needed(saves: int, kept: int) -> int:
         # Each save is whole before the oldest goes, and the exported weights come last.
-        at_most, at_end = min(kept + 1, existing + saves), min(kept, existing + saves)
+        at_most = min(kept + 1, existing + saves)
+        at_end = min(kept, existing + saves)
         return max(max(at_most - existing, min(saves, 1)) * size, (at_end - existing) * size + exported)
 
     epochs = (checkpoint.every_epochs or math.inf) * job.steps_per_epoch
@@ -72,14 +77,18 @@ def _try_room(job: Job, folder: RunFolder) -> None:
 
 
 def _try_evaluation(job: Job, evaluator: ValidationSet) -> None:
-    wanted, names, started = evaluator.batch_size, list[set[str]](), time.monotonic()
+    wanted = evaluator.batch_size
+    names = list[set[str]]()
+    started = time.monotonic()
     while True:
-        began, trial = time.monotonic(), guard.attempt("trying the metric", evaluator.with_spare_metric)
+        began = time.monotonic()
+        trial = guard.attempt("trying the metric", evaluator.with_spare_metric)
         if guard.agree(trial is None)[0] or trial is None:
             log.warning("evaluation.metric cannot be copied, so it is not tried before the first step.")
             return
         found = trial.records(job.engine, wanted)
-        now, is_whole = time.monotonic(), found.samples < wanted or found.samples == trial.length
+        now = time.monotonic()
+        is_whole = found.samples < wanted or found.samples == trial.length
         is_last = is_whole or now - started + _GROWTH * (now - began) > _SECONDS
         passed = ranks.rank() == 0 and guard.attempt(
             "trying the metric", _judge, job, trial, found, names, is_whole, is_last, dispensable=True
@@ -99,7 +108,8 @@ def _judge(
         with console.chatter():
             found = trial.compute(taken.records)
     except Exception as error:
-        problem, certain = error, isinstance(error, _BUGS) or (is_whole and not isinstance(error, _UNTRAINED))
+        problem = error
+        certain = isinstance(error, _BUGS) or (is_whole and not isinstance(error, _UNTRAINED))
     else:
         scores = trial.named(as_scores(found, seconds_per_sample=0.0))
         scores |= of_the_average(scores) if job.engine.ema else {}
@@ -111,7 +121,8 @@ def _judge(
             return best is None or not trial.owns(best.key) or best_score(scores, best) is not None
         except InputError as error:
             # More samples bring more classes, and a metric may give no score at all for no detections.
-            problem, certain = error, bool(found) and (is_whole or (is_last and names[-2:] == [set(scores)] * 2))
+            problem = error
+            certain = bool(found) and (is_whole or (is_last and names[-2:] == [set(scores)] * 2))
     if certain:
         problem.add_note(_WAY_OUT)
         raise problem

@@ -24,7 +24,8 @@ from zerotrain.version import __version__
 
 T = TypeVar("T")
 
-_FILE_LIMIT, _TOTAL_LIMIT = 2**20, 10 * 2**20
+_FILE_LIMIT = 2**20
+_TOTAL_LIMIT = 10 * 2**20
 _TOO_LARGE = "over the limit of 1 MiB for a file or 10 MiB in all"
 _PRIVATE = (
     *(".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc", "*secret*", "*credential*", "local_settings.py"),

@@ -145,7 +145,8 @@ def _review_checkpoints(trainer: Trainer, manifest: Manifest) -> int | None:
     """Return the step that was the best, if the search starts afresh."""
     old = manifest.config["checkpoint"]
     new = trainer.config.checkpoint
-    progress, folder = trainer.progress, trainer.folder.path
+    progress = trainer.progress
+    folder = trainer.folder.path
     former_best = None
     earlier = [step for step in store.saved_steps(folder) if step <= progress.step]
     if progress.best_step is not None:

@@ -38,7 +38,11 @@ class Saver:
     """All ranks call the same methods. As text, it says which checkpoint stands."""
 
     def __init__(self, job: Job, hooks: Hooks, run: Run, folder: RunFolder, reports: Reports) -> None:
-        self.job, self.hooks, self.run, self.folder, self.reports = job, hooks, run, folder, reports
+        self.job = job
+        self.hooks = hooks
+        self.run = run
+        self.folder = folder
+        self.reports = reports
         # The newest step that is saved in this run's folder, or on its way there. It is the same on all ranks.
         self.step: int | None = None
         self.saved_at = time.monotonic()
@@ -51,7 +55,8 @@ class Saver:
             folder.writers.callback(self._background.close)
 
     def __str__(self) -> str:
-        standing, pending = self._standing, self._pending
+        standing = self._standing
+        pending = self._pending
         coming = pending and pending.path != standing and f"The save of {shown(pending.path)} was under way"
         if standing is None:
             if coming:
@@ -139,7 +144,8 @@ class Saver:
             export_run(self.folder.path, step)
 
     def _save(self, weights: bool, may_outlast: bool) -> None:
-        contents, progress = self._contents(), self.job.progress
+        contents = self._contents()
+        progress = self.job.progress
         (stopping,) = guard.agree(bool(watchdog.current().stop_signal), may_stop=False)
         retain = functools.partial(self._retain, progress.best_step, progress.skips_in_a_row)
         goes_on = not (stopping or progress.ending) and progress.step < self.job.total_steps
@@ -170,7 +176,8 @@ class Saver:
         path = self._begin()
         with self.job.engine.buffers_set_aside():
             save_checkpoint(path, self.job.engine.snapshot(), contents, weights)
-        self.step, self.saved_at = self.job.progress.step, time.monotonic()
+        self.step = self.job.progress.step
+        self.saved_at = time.monotonic()
         self.stands(path)
 
     def _start(self, background: BackgroundWriter, contents: Contents, retain: Callable[[], None]) -> None:
@@ -185,7 +192,8 @@ class Saver:
         self.stands(self._standing)
         with self.job.engine.buffers_set_aside():
             background.start(path, self.job.engine.snapshot(), contents, committed)
-        self.step, self.saved_at = self.job.progress.step, time.monotonic()
+        self.step = self.job.progress.step
+        self.saved_at = time.monotonic()
 
     def _begin(self) -> Path:
         step = self.job.progress.step

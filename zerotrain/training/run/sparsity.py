@@ -50,7 +50,10 @@ class Sparsity:
     """A hook. With `pretrained`, first masks keep the largest weights; otherwise they are random."""
 
     def __init__(self, config: SparsityConfig, state: State, seed: int, pretrained: bool) -> None:
-        self.config, self.state, self.seed, self.pretrained = config, state, seed, pretrained
+        self.config = config
+        self.state = state
+        self.seed = seed
+        self.pretrained = pretrained
         trainable = list(filter(state.trainable().__contains__, state.entries))
         self.blocks = {
             name: blocks_of(name, state.entries[name].shape, config.group_splits)
@@ -84,7 +87,8 @@ class Sparsity:
         self._rewrite([name for name in self.blocks if name not in self.state.masks], 0, first)
 
     def after_step(self, run: Run, result: StepResult) -> None:
-        config, updates = self.config, run.engine.updates
+        config = self.config
+        updates = run.engine.updates
         if not result.applied or updates % config.every_steps or updates >= config.until * run.total_steps:
             return
         rate = cosine(config.prune_rate, config.final_prune_rate, updates / run.total_steps)
@@ -105,7 +109,8 @@ class Sparsity:
         """Every rank computes each whole mask alike, one tensor at a time, and keeps its own run of it."""
         pieces = self.state.pieces()
         for name in names:
-            piece, known = pieces[name], self.state.masks.get(name)
+            piece = pieces[name]
+            known = self.state.masks.get(name)
             weight = self.state.gather(name, piece, piece.weight)
             mask = torch.ones_like(weight, dtype=torch.bool) if known is None else self.state.gather(name, piece, known)
             random = torch.Generator().manual_seed(seeds.derive("sparsity", self.seed, name, updates))

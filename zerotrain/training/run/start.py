@@ -143,7 +143,9 @@ def _say_if_classes_differ(learned: list[str] | None, wanted: list[str] | None) 
 def _run(
     trainer: Trainer, folder: RunFolder, taken: Any, contents: list[str], superseded: resuming.Superseded
 ) -> TrainResult:
-    job, progress, watch = trainer.job, trainer.progress, watchdog.current()
+    job = trainer.job
+    progress = trainer.progress
+    watch = watchdog.current()
     description = summary.describe_run(job) | {"finetune": taken}
     watch.standing = trainer.saver.__str__
     with _saying_what_stands(trainer):

@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 
 def describe_run(job: Job) -> dict[str, Any]:
-    engine, entries = job.config.engine, job.engine.state.entries
+    engine = job.config.engine
+    entries = job.engine.state.entries
     parameters = [entries[name] for name, _ in job.engine.model.named_parameters()]
     return {
         "id": job.progress.id,
@@ -42,7 +43,8 @@ def describe_run(job: Job) -> dict[str, Any]:
 
 
 def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
-    engine, split = job.config.engine, job.source.split
+    engine = job.config.engine
+    split = job.source.split
     extras = {
         "half weights": engine.half_weights,
         f"offload {engine.offload}": engine.offload != "none",

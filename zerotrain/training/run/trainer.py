@@ -28,8 +28,12 @@ _LOG_SECONDS = 0.5
 
 class Trainer:
     def __init__(self, job: Job, evaluator: Evaluator | None, hooks: Hooks, folder: RunFolder) -> None:
-        self.job, self.evaluator, self.hooks, self.folder = job, evaluator, hooks, folder
-        self.config, self.progress = job.config, job.progress
+        self.job = job
+        self.evaluator = evaluator
+        self.hooks = hooks
+        self.folder = folder
+        self.config = job.config
+        self.progress = job.progress
         if job.schedule.scheduler:
             hooks.hooks = [*hooks.hooks, job.schedule.scheduler]
         if isinstance(job.source, IterableSource):
@@ -38,8 +42,10 @@ class Trainer:
         self.scores: dict[str, float] = {}
         self.reports = Reports(job, folder)
         self.saver = Saver(job, hooks, self.run, folder, self.reports)
-        self._watch, self._first_step = watchdog.current(), job.progress.step + 1
-        self._ending, self._voted_at = False, 0.0
+        self._watch = watchdog.current()
+        self._first_step = job.progress.step + 1
+        self._ending = False
+        self._voted_at = 0.0
 
     def train(self) -> bool:
         """Whether the run reached its end. After a stop signal, or an error in user code, it has saved first."""
@@ -74,7 +80,8 @@ class Trainer:
         self._watch.starting = False
 
     def _loop(self, batches: Iterator[list[MicroBatch]]) -> None:
-        checkpoint, evaluation = self.config.checkpoint, self.config.evaluation
+        checkpoint = self.config.checkpoint
+        evaluation = self.config.evaluation
         while self.progress.step < self.job.total_steps and not self._ending:
             save = self._is_due(checkpoint.every_steps, checkpoint.every_epochs)
             evaluate = self._is_due(*evaluation.periods(self.progress.step, self.job.epoch))
@@ -120,7 +127,9 @@ class Trainer:
 
     def _step(self, batches: Iterator[list[MicroBatch]]) -> None:
         """The data come before the vote, so that one vote a step covers them and the last step's hooks."""
-        job, progress, started = self.job, self.progress, time.perf_counter()
+        job = self.job
+        progress = self.progress
+        started = time.perf_counter()
         samples = guard.attempt("running data.sampler", job.source.name, progress.position, dispensable=True)
         read = guard.attempt(f"reading {samples}", next, batches, dispensable=True) if samples else None
         # An empty list must stay the source's own, which fills it as the step begins.
@@ -128,9 +137,11 @@ class Trainer:
         replaced = self._confer(any(part.replaced for part in micro_batches))
         if self._ending:
             return
-        before, data_seconds = dataclasses.replace(progress), self._voted_at - started
+        before = dataclasses.replace(progress)
+        data_seconds = self._voted_at - started
         bad = bad_samples.count(job, micro_batches) if replaced else 0
-        started, doing = time.perf_counter(), f"computing step {progress.step + 1}"
+        started = time.perf_counter()
+        doing = f"computing step {progress.step + 1}"
         self._watch.at(doing)
         try:
             outcome = job.step(micro_batches, after=lambda _phase: self._watch.at(doing))
@@ -154,7 +165,8 @@ class Trainer:
             guard.attempt("naming the losses", summary.say_what_is_optimised, job.engine, outcome)
 
     def _reason_to_stop(self, outcome: Outcome, micro_batches: list[MicroBatch]) -> str | None:
-        train, skips = self.config.train, self.progress.skips_in_a_row
+        train = self.config.train
+        skips = self.progress.skips_in_a_row
         if outcome.result.overflow and skips <= train.max_skips:
             return None
         explanation = nonfinite.explain(self.progress.step, outcome, micro_batches)
@@ -177,7 +189,8 @@ class Trainer:
 
     def _evaluate(self) -> bool:
         """Unless this step has been evaluated. Return whether a hook then changed the weights."""
-        progress, best = self.progress, self.config.checkpoint.best
+        progress = self.progress
+        best = self.config.checkpoint.best
         if self.evaluator is None or progress.evaluated_at == progress.step:
             return False
         self.reports.write()
@@ -189,7 +202,8 @@ class Trainer:
         if best and score is not None and not math.isnan(score):
             sign = 1 if best.mode == "max" else -1
             if progress.best_value is None or sign * score > sign * progress.best_value:
-                progress.best_step, progress.best_value = progress.step, score
+                progress.best_step = progress.step
+                progress.best_value = score
         self.reports.write(joined({"split": "val", "step": progress.step}, self.scores, "metric_"))
         self.reports.write_pictures()
         before = self._fingerprint()
@@ -203,7 +217,8 @@ class Trainer:
 
     def _tell_schedule(self) -> None:
         """A run's last evaluation counts only if it was due, so that a run made longer goes on as a long one would."""
-        scheduler, evaluation = self.job.schedule.scheduler, self.config.evaluation
+        scheduler = self.job.schedule.scheduler
+        evaluation = self.config.evaluation
         if scheduler and scheduler.key and self._is_due(*evaluation.periods(self.progress.step, self.job.epoch)):
             guard.attempt("stepping the schedule", scheduler.follow, self.scores)
 

@@ -19,11 +19,14 @@ class ProgressDisplay:
     """A bar on a terminal. Plain lines go to the log file, and to standard output when that is not a terminal."""
 
     def __init__(self, total_steps: int, batch_size: int, every: int) -> None:
-        self.total_steps, self.batch_size, self.every = total_steps, batch_size, every
+        self.total_steps = total_steps
+        self.batch_size = batch_size
+        self.every = every
         self.window: list[Record] = []
 
     def open(self, start: RunStart) -> None:
-        self.from_step, self.started = start.step, time.monotonic()
+        self.from_step = start.step
+        self.started = time.monotonic()
         layout = "{percentage:3.0f}%|{bar}| {n}/{total} [{elapsed}, {remaining} left{postfix}]"
         self.bar = tqdm(initial=start.step, total=self.total_steps, file=sys.stdout, disable=None, bar_format=layout)
 

@@ -43,7 +43,8 @@ class Meters:
 
     def collect(self) -> list[Record]:
         """The records since the last call, on rank 0. All ranks must call this."""
-        pending, self._pending = self._pending, []
+        pending = self._pending
+        self._pending = []
         if not pending:
             return []
         steps = [(_weighted_entries(outcome), seconds) for _, outcome, seconds in pending]

@@ -27,7 +27,8 @@ from zerotrain.training.writers.threaded import Apart
 log = logging.getLogger(__name__)
 
 # How long the config's writers may hold up a run's start or its end, and its end after a signal.
-_PATIENCE_SECONDS, _HURRIED_SECONDS = 30.0, 10.0
+_PATIENCE_SECONDS = 30.0
+_HURRIED_SECONDS = 10.0
 _USUAL_PICTURES = 4
 _PICTURE_TYPES = (".png", ".jpg", ".jpeg")
 
@@ -36,8 +37,11 @@ class Reports:
     """An error in one of the run folder's own writers is held until the ranks next agree. The config's run apart."""
 
     def __init__(self, job: Job, folder: RunFolder) -> None:
-        self.job, self.folder, self.meters = job, folder, Meters()
-        self.written_at, self.status = time.monotonic(), "failed"
+        self.job = job
+        self.folder = folder
+        self.meters = Meters()
+        self.written_at = time.monotonic()
+        self.status = "failed"
         self._writers: list[Any] = []
         with seeds.state_kept():
             specs = enumerate(job.config.writers if ranks.rank() == 0 else ())
@@ -90,7 +94,8 @@ class Reports:
         return Apart(writer, key)
 
     def _open(self) -> None:
-        job, train = self.job, self.job.config.train
+        job = self.job
+        train = self.job.config.train
         config = to_json(dataclasses.replace(job.config, work_dir=None))
         start = RunStart(job.progress.id or "", Path(self.folder.path), config, job.progress.step)
         own = [JsonLines(job.progress.evaluated_at), *([TensorBoard()] if train.tensorboard else [])]

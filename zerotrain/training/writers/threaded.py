@@ -25,10 +25,13 @@ class Apart:
     """Records wait for as long as the writer cannot be opened. Those of a `write` that fails are not given again."""
 
     def __init__(self, writer: Any, key: str) -> None:
-        self.writer, self.name = writer, f"{key} ({type(writer).__name__})"
-        self._records, self._pictures = deque[Record](maxlen=_MOST_WAITING), deque[Any](maxlen=_MOST_WAITING)
+        self.writer = writer
+        self.name = f"{key} ({type(writer).__name__})"
+        self._records = deque[Record](maxlen=_MOST_WAITING)
+        self._pictures = deque[Any](maxlen=_MOST_WAITING)
         self._status: str | None = None
-        self._changed, self._said = threading.Condition(), set[str]()
+        self._changed = threading.Condition()
+        self._said = set[str]()
         self._busy_since: float | None = None
         self._has_ended = False
 
@@ -73,7 +76,9 @@ class Apart:
         while is_open:
             with self._changed:
                 self._changed.wait_for(lambda: self._records or self._pictures or self._status)
-                records, pictures, status = list(self._records), deque(self._pictures), self._status
+                records = list(self._records)
+                pictures = deque(self._pictures)
+                status = self._status
                 self._records.clear()
                 self._pictures.clear()
             self._deliver(records, pictures)

@@ -8,7 +8,8 @@ _VERSION = "0.5.0"
 
 
 def _low_level_zero(size: Bytes) -> Footprint:
-    gradients, buckets = size.whole if size.zero == 1 else size.shard, 2 * (size.bucket + size.largest)
+    gradients = size.whole if size.zero == 1 else size.shard
+    buckets = 2 * (size.bucket + size.largest)
     resident = size.whole + size.slots + size.host_copies
     held = Footprint(resident, in_backward=buckets, in_update=gradients + max(size.in_rule, buckets))
     return with_gradients(held, gradients, size)

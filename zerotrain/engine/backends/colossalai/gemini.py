@@ -20,10 +20,12 @@ from zerotrain.runtime.mesh import ranks
 
 def _chunk_runs(gate: Gate) -> Runs:
     """A gate's parameters lie end to end in its chunk, of which each rank holds an even share."""
-    runs, (start, stop) = {}, ranks.even_share(gate.numel)
+    runs = {}
+    (start, stop) = ranks.even_share(gate.numel)
     for name, shape in gate.shapes.items():
         runs[name] = max(start, 0), max(stop, 0)
-        start, stop = start - shape.numel(), stop - shape.numel()
+        start = start - shape.numel()
+        stop = stop - shape.numel()
     return runs
 
 
@@ -94,14 +96,16 @@ class Gemini(Adapter):
             parameter.__class__ = nn.Parameter
         for gate in setup.root.all_gates():
             if gate.shapes:
-                gate.on_open, gate.on_close = self._gather, self._release
+                gate.on_open = self._gather
+                gate.on_close = self._release
 
     def _find_places(self) -> Iterator[tuple[str, tuple[Any, slice, int]]]:
         """For each of this rank's pieces, its chunk, its run of that chunk's shard, and its start in the parameter."""
         for name, parameter in self.parameters.items():
             chunk = self.chunks.get_chunk(parameter)
             inside = chunk.tensors_info[parameter]
-            start, stop = max(inside.offset, chunk.shard_begin), min(inside.end, chunk.shard_end)
+            start = max(inside.offset, chunk.shard_begin)
+            stop = min(inside.end, chunk.shard_end)
             if start < stop:
                 yield name, (chunk, slice(start - chunk.shard_begin, stop - chunk.shard_begin), start - inside.offset)
 

@@ -39,7 +39,8 @@ def connect(setup: Setup) -> dict[str, Any]:
 class DeepSpeedAdapter(Adapter):
     def start(self, setup: Setup, config: dict[str, Any]) -> None:
         self.description = f"DeepSpeed {deepspeed.__version__}, stage {setup.engine.zero}"
-        self.parameters, self.offloaded = setup.root.all_parameters(), setup.engine.offload != "none"
+        self.parameters = setup.root.all_parameters()
+        self.offloaded = setup.engine.offload != "none"
         # The ranks have the same weights already.
         with patched(deepspeed.DeepSpeedEngine, "_broadcast_model", lambda _engine: None):
             self.engine, self.zero, *_ = deepspeed.initialize(

@@ -50,7 +50,8 @@ class FSDP2(Adapter):
     description = "torch FSDP2"
 
     def __init__(self, setup: Setup) -> None:
-        config, self.root = setup.engine, setup.root
+        config = setup.engine
+        self.root = setup.root
         if TorchVersion(torch.__version__) < "2.6" and not devices.on_gpu():
             raise InputError(
                 f"engine.zero={config.zero} on torch {torch.__version__}: FSDP requires CUDA. "

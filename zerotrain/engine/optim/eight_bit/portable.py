@@ -13,9 +13,11 @@ from torch.nn import functional as F
 
 BLOCK = 64
 # The dither's strides over weights and over steps, in units of 2^-32. Both are far from any simple fraction.
-WEIGHT_STRIDE, STEP_STRIDE = 0x6A09E667, 0x9E3779B9
+WEIGHT_STRIDE = 0x6A09E667
+STEP_STRIDE = 0x9E3779B9
 _SMALLEST = 1e-30
-_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**23
+_CPU_CHUNK = 2**18
+_GPU_CHUNK = 2**23
 
 
 class Codes(NamedTuple):
@@ -32,9 +34,11 @@ class Codes(NamedTuple):
 
     def chunks(self) -> list[tuple[slice, "Codes"]]:
         """Views of some whole blocks at a time, with their places in the piece."""
-        step, found = _CPU_CHUNK if self.codes.is_cpu else _GPU_CHUNK, []
+        step = _CPU_CHUNK if self.codes.is_cpu else _GPU_CHUNK
+        found = []
         for first in range(0, self.lead + len(self.codes), step):
-            run, blocks = slice(max(first - self.lead, 0), first + step - self.lead), self.sizes[first // BLOCK :]
+            run = slice(max(first - self.lead, 0), first + step - self.lead)
+            blocks = self.sizes[first // BLOCK :]
             found.append((run, Codes(self.codes[run], blocks[: step // BLOCK], 0 if first else self.lead)))
         return found
 
@@ -43,7 +47,8 @@ class Codes(NamedTuple):
         return (roots * roots.abs() * self.sizes[:, None]).flatten()[self.lead : self.lead + len(self.codes)]
 
     def write(self, values: Tensor, dither: Tensor | float = 0.5) -> None:
-        blocks, largest = self._in_blocks(values).abs(), torch.iinfo(self.codes.dtype).max
+        blocks = self._in_blocks(values).abs()
+        largest = torch.iinfo(self.codes.dtype).max
         self.sizes.copy_(blocks.amax(dim=1))
         roots = (blocks * self.sizes.clamp(min=_SMALLEST).reciprocal()[:, None]).sqrt_().flatten()
         codes = (roots[self.lead : self.lead + len(values)] * largest + dither).floor_()

@@ -46,7 +46,9 @@ class EightBitAdam:
 
     def update(self, names: list[str], update: Update) -> None:
         settings = self._group.current()
-        lr, (beta1, beta2), decay = settings["lr"], settings["betas"], settings["weight_decay"]
+        lr = settings["lr"]
+        (beta1, beta2) = settings["betas"]
+        decay = settings["weight_decay"]
         decay, keep = (0.0, 1 - lr * decay) if self._group.decoupled else (decay, 1.0)
         for name in (name for name in names if len(update.pieces[name].weight)):
             piece = update.pieces[name]
@@ -61,7 +63,9 @@ class EightBitAdam:
     def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
         kept = {}
         for name, state in self._states.items():
-            piece, (start, stop), slots = pieces[name], pieces[name].owned(), {}
+            piece = pieces[name]
+            (start, stop) = pieces[name].owned()
+            slots = {}
             for key, codes in state.moments.items():
                 decode = functools.partial(_decoded, piece, codes, _MOMENTS[key][1])
                 slots[key] = Slot(self._placement.shapes[name], start, Coded(stop - start, torch.float32, decode))
@@ -69,7 +73,8 @@ class EightBitAdam:
         return kept
 
     def load(self, name: str, piece: Piece, saved: Saved) -> None:
-        record, state = saved.optimizer(name)["state"], _State.zeros(piece)
+        record = saved.optimizer(name)["state"]
+        state = _State.zeros(piece)
         step = record["step"]
         state.step = int(saved.read(name, step[TENSOR], 0, 1).item() if isinstance(step, dict) else step)
         for key, codes in state.moments.items():

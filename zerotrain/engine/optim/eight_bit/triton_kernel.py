@@ -28,7 +28,8 @@ def update_kernel(  # type: ignore[no-untyped-def]
 ):  # fmt: skip
     blocks = tl.program_id(0).to(tl.int64) * BLOCKS + tl.arange(0, BLOCKS)
     places = blocks[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :] - lead
-    inside, used = (places >= 0) & (places < length), blocks * BLOCK - lead < length
+    inside = (places >= 0) & (places < length)
+    used = blocks * BLOCK - lead < length
     a = tl.load(first + places, inside, 0).to(tl.float32) / 127
     b = tl.load(second + places, inside, 0).to(tl.float32) / 255
     values = tl.load(weight + places, inside, 0.0)
@@ -38,7 +39,8 @@ def update_kernel(  # type: ignore[no-untyped-def]
     root = tl.sqrt(beta2 * (before * before) + rest2 * (slope * slope))
     tl.store(weight + places, values * keep - rate * mean / (root * correction + eps), inside)
 
-    largest_mean, largest_root = tl.max(tl.abs(mean), 1), tl.max(root, 1)
+    largest_mean = tl.max(tl.abs(mean), 1)
+    largest_root = tl.max(root, 1)
     tl.store(first_sizes + blocks, largest_mean, used)
     tl.store(second_sizes + blocks, largest_root, used)
     dither = ((((phase + places * STRIDE) >> 20) & 4095).to(tl.float32) + 0.5) / 4096

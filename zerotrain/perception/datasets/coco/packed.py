@@ -14,7 +14,8 @@ from zerotrain.perception.datasets.coco.objects import CocoImage, CocoObject, Ta
 
 
 def write_packed(path: Path, categories: dict[int, str], images: Sequence[CocoImage], summary: str) -> None:
-    records, starts = bytearray(), [0]
+    records = bytearray()
+    starts = [0]
     for image in images:
         records += _pack(image)
         starts.append(len(records))

@@ -109,7 +109,8 @@ def _parse_categories(file: Path, entries: list[Any]) -> dict[int, str]:
     """Of the categories that share a name, one keeps it, and the others are called `name (id N)`."""
     if len(entries) > MAX_CATEGORIES:
         raise InputError(f"{file} has {len(entries):,} categories, and the limit is {MAX_CATEGORIES:,}.")
-    names, has_parent = dict[int, str](), {}
+    names = dict[int, str]()
+    has_parent = {}
     for position, entry in enumerate(entries):
         with _blame(file, "categories", position):
             category = _integer(entry, "id")

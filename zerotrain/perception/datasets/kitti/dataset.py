@@ -52,7 +52,9 @@ class DetectionDataset(Dataset, ABC):
         if num_points is not None and num_points < 1:
             raise InputError(f"num_points={num_points} must be positive, or None to keep each scan's own number.")
         self.low, self.high = np.reshape(point_range, (2, 3))
-        self.num_points, self.crop_first, self.redraw_empty = num_points, crop_first, redraw_empty
+        self.num_points = num_points
+        self.crop_first = crop_first
+        self.redraw_empty = redraw_empty
         self.augmentations = build_augmentations(augmentations or {})
         if isinstance(paste := self.augmentations.get("paste"), Paste):
             paste.stock(self.object_bank())
@@ -145,7 +147,8 @@ class DetectionDataset(Dataset, ABC):
         """One picture per sample, from above, with its targets."""
         drawn: Counter[str] = Counter()
         for index, frame in enumerate(batch["frame"]):
-            boxes, names = batch["boxes"][index], [self.classes[label] for label in batch["labels"][index].tolist()]
+            boxes = batch["boxes"][index]
+            names = [self.classes[label] for label in batch["labels"][index].tolist()]
             drawn[frame.id] += 1
             again = f" ({drawn[frame.id]})" if drawn[frame.id] > 1 else ""
             path = folder / sample_file(f"{frame.id}{again}", ".png")
@@ -168,7 +171,8 @@ class DetectionDataset(Dataset, ABC):
 
         points = scene.points if self.num_points is None else _resample(scene.points, self.num_points)
         places = places_in(scene.names, self.classes)
-        boxes, labels = torch.from_numpy(scene.boxes[places >= 0]), torch.from_numpy(places[places >= 0])
+        boxes = torch.from_numpy(scene.boxes[places >= 0])
+        labels = torch.from_numpy(places[places >= 0])
         boxes[:, 6] = wrap_angle(boxes[:, 6])
         return dict(points=torch.from_numpy(points), boxes=boxes, labels=labels, classes=self.classes, frame=frame)
 

@@ -49,7 +49,9 @@ class ScanFiles(DetectionDataset):
     ) -> None:
         for path in scans:
             reader.check(path)
-        self.scans, self.frames, self.reader = list(scans), list(frames), reader
+        self.scans = list(scans)
+        self.frames = list(frames)
+        self.reader = reader
         self.roads = list(roads or [None] * len(scans))
         super().__init__(*options)
 
@@ -57,9 +59,11 @@ class ScanFiles(DetectionDataset):
         return len(self.frames)
 
     def load(self, index: int) -> tuple[Frame, Scene]:
-        frame, points = self.frames[index], self.reader.read(self.scans[index])
+        frame = self.frames[index]
+        points = self.reader.read(self.scans[index])
         objects, boxes, covered = self.annotations(index)
-        points, objects = points if frame.camera is None else frame.camera.prepare(points), objects[covered]
+        points = points if frame.camera is None else frame.camera.prepare(points)
+        objects = objects[covered]
         return frame, Scene(points, boxes[covered], objects.names, self.roads[index], objects.beyond_hard)
 
     def annotations(self, index: int) -> tuple[Objects, np.ndarray, np.ndarray]:

@@ -113,7 +113,8 @@ def object_lines(path: Path, layout: str, scored: bool) -> Iterator[Line]:
 def read_objects(path: Path, scored: bool = False) -> Objects:
     """Read a label file, or with `scored` a result file, in which the score may not be left out."""
     layout = f"{'16' if scored else '15'} fields per object, between spaces: {_FIELDS}{', score' if scored else ''}"
-    names, rows = [], []
+    names = []
+    rows = []
     for line in object_lines(path, layout, scored):
         values = line.numbers(start=1, counts=[15] if scored else [14, 15])
         names.append(_SPELLING.get(line.fields[0].lower(), line.fields[0]))

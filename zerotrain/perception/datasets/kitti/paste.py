@@ -27,7 +27,10 @@ class ObjectBank:
 
     @classmethod
     def cut_from(cls, scenes: Iterable[Scene]) -> "ObjectBank":
-        names, boxes, beyond, clouds = [], [], [], [np.zeros((0, 4), dtype=np.float32)]
+        names = []
+        boxes = []
+        beyond = []
+        clouds = [np.zeros((0, 4), dtype=np.float32)]
         for scene in scenes:
             names.append(scene.names)
             boxes.append(scene.boxes)
@@ -99,7 +102,8 @@ class Paste:
             wanted = self.counts[name] - (int((places_in(scene.names, [name]) == 0).sum()) if self.top_up else 0)
             drawn = np.append(drawn, rng.choice(choices, np.clip(wanted, 0, len(choices)), replace=False))
 
-        boxes, clouds = bank.boxes[drawn], []
+        boxes = bank.boxes[drawn]
+        clouds = []
         blocked = bev_iou(boxes, scene.boxes).sum(axis=1) > 0
         overlaps = bev_iou(boxes, boxes) > 0
         if self.drop_both:

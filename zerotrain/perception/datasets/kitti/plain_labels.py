@@ -17,7 +17,8 @@ _LARGEST_HEADING = 4 * math.pi
 def read_boxes(path: Path, scored: bool = False) -> Objects:
     """Read a label file, or with `scored` a result file, in which the score may not be left out."""
     layout = f"{'9' if scored else '8'} fields per object, between spaces: {_FIELDS}{', score' if scored else ''}"
-    names, rows = [], []
+    names = []
+    rows = []
     for line in object_lines(path, layout, scored):
         if len(line.fields) not in ((9,) if scored else (8, 9)):
             raise line.error(f"it has {len(line.fields)} fields")

@@ -56,7 +56,8 @@ class Kitti(ScanFiles):
         self.split = split if frames is None else None
         self.folder = scans[0].parents[1]
         cameras = read_cameras(self.folder, [path.stem for path in scans], image_size, camera_view, turn_scans)
-        found, roads = [], []
+        found = []
+        roads = []
         for path, camera in zip(scans, cameras, strict=True):
             labels, plane = (self._text_file(kind, path) for kind in ("label_2", "planes"))
             found.append(Frame(path.stem, camera, read_objects(labels) if self.labelled else Objects.of([], [])))

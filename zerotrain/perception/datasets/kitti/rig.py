@@ -28,7 +28,8 @@ def read_cameras(
     pictures = {path.stem: path for path in sorted(folder.glob("image_2/*")) if path.suffix.lower() in suffixes}
     cameras = []
     for name in names:
-        calibration, picture = folder / "calib" / f"{name}.txt", pictures.get(name)
+        calibration = folder / "calib" / f"{name}.txt"
+        picture = pictures.get(name)
         size = _size_of(picture) if picture else (width, height)
         cameras.append(read_camera(calibration, size, camera_view, turn_scans))
         _check_size(cameras[-1], calibration, picture, assumed=picture is None and image_size is None)

@@ -21,7 +21,8 @@ class Survey:
     """It reads all labels, and a few evenly spread scans."""
 
     def __init__(self, data: "ScanFiles", training: bool) -> None:
-        self.data, self.folder = data, data.scans[0].parent
+        self.data = data
+        self.folder = data.scans[0].parent
         self.verdict = "so there is nothing to learn" if training else "so there is nothing to score"
         self.fate = "are left out" if training else "count as missed"
 
@@ -29,8 +30,10 @@ class Survey:
         data = self.data
         objects, frame_boxes, frame_covered = zip(*map(data.annotations, range(len(data))), strict=True)
         names = np.concatenate([each.names for each in objects])
-        boxes, covered = np.concatenate(frame_boxes), np.concatenate(frame_covered)
-        places, inside = places_in(names, data.classes), data.in_range(boxes[:, :2])
+        boxes = np.concatenate(frame_boxes)
+        covered = np.concatenate(frame_covered)
+        places = places_in(names, data.classes)
+        inside = data.in_range(boxes[:, :2])
         wanted = places >= 0
         kept = wanted & covered & inside
         if not kept.any():

@@ -44,7 +44,10 @@ class SyntheticKitti(DetectionDataset):
             raise InputError(f"classes={classes!r} must be a list of some of: {', '.join(_SIZES)}.")
         if size < 1 or seed < 0 or objects < 0:
             raise InputError(f"size={size} must be positive, and seed={seed} and objects={objects} not negative.")
-        self.size, self.seed, self.objects, self.scan_size = size, seed, objects, num_points
+        self.size = size
+        self.seed = seed
+        self.objects = objects
+        self.scan_size = num_points
         self.generated = list(classes)
         super().__init__(classes, point_range, num_points, augmentations)
 
@@ -78,7 +81,8 @@ class SyntheticKitti(DetectionDataset):
             boxes = np.vstack([boxes, self._place(name, boxes, rng)])
 
         clouds = [_surface(box, int(self.scan_size * _SHARE_ON_OBJECTS / len(boxes)), rng) for box in boxes]
-        low, high = [*self.low[:2], _ROAD_Z - 0.05, 0], [*self.high[:2], _ROAD_Z, 0.4]
+        low = [*self.low[:2], _ROAD_Z - 0.05, 0]
+        high = [*self.high[:2], _ROAD_Z, 0.4]
         road = rng.uniform(low, high, (self.scan_size - sum(map(len, clouds)), 4))
         points = np.concatenate([*clouds, road]).astype(np.float32)
 

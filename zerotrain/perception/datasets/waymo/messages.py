@@ -94,7 +94,8 @@ def message_classes() -> dict[str, Any]:
             label = kinds.LABEL_OPTIONAL if kind == declared else kinds.LABEL_REPEATED
             field = message.field.add(name=name, number=number, label=label)
             if kind in SCHEMA:
-                field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
+                field.type = kinds.TYPE_MESSAGE
+                field.type_name = f".{kind}"
             else:
                 field.type = kinds.Type.Value(f"TYPE_{kind.upper()}")
             if declared == "[float]":

@@ -29,7 +29,8 @@ def read_record(path: Path, offset: int) -> bytes:
     """The payload of the record at `offset`, with both checksums verified."""
     with _opened(path) as file:
         length = _read_length(file, path, offset)
-        payload, footer = file.read(length), file.read(FOOTER.size)
+        payload = file.read(length)
+        footer = file.read(FOOTER.size)
     if FOOTER.pack(masked_checksum(payload)) != footer:
         raise _damaged(path, offset, "has a bad checksum")
     return payload

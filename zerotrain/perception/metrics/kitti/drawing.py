@@ -14,7 +14,8 @@ def draw_predictions(
 ) -> None:
     """One picture per frame, with the boxes that score `threshold` or more."""
     for index, found in enumerate(predictions):
-        frame_id, shown = batch["frame"][index].id, found.scores >= threshold
+        frame_id = batch["frame"][index].id
+        shown = found.scores >= threshold
         rows = zip(found.labels[shown].tolist(), found.scores[shown].tolist(), strict=True)
         captions = [f"{batch['classes'][index][label]} {score:.2f}" for label, score in rows]
         path = folder / sample_file(frame_id, ".png")

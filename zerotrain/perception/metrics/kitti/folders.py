@@ -31,7 +31,8 @@ def score_folders(
     It scores KITTI's three classes, those that the results name, and the labels' types that KITTI does not have.
     Without `has_camera`, the files hold boxes in the lidar's frame, and each class in them is scored.
     """
-    labels, results = _frame_files(Path(label_dir), "label"), _frame_files(Path(result_dir), "result")
+    labels = _frame_files(Path(label_dir), "label")
+    results = _frame_files(Path(result_dir), "result")
     if unlabelled := sorted(results.keys() - labels.keys()):
         raise InputError(
             f"{results[unlabelled[0]]} has no label file of the same name in {label_dir} "

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numba
 import numpy as np
 
-COUNTS, IGNORED, OTHER = 0, 1, -1
+COUNTS = 0
+IGNORED = 1
+OTHER = -1
 """An object's role. An ignored one may be matched, but the match is neither right nor wrong."""
 
 

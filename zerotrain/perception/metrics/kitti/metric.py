@@ -30,7 +30,8 @@ class KittiAP:
     """
 
     def __init__(self, draw_threshold: float = 0.2, min_iou: Mapping[str, float] | None = None) -> None:
-        self.draw_threshold, self.min_iou = draw_threshold, dict(min_iou or {})
+        self.draw_threshold = draw_threshold
+        self.min_iou = dict(min_iou or {})
         least_overlaps(list(self.min_iou), self.min_iou)
 
     def process(self, predictions: Sequence[Detections], batch: Mapping[str, Any]) -> list[Record]:

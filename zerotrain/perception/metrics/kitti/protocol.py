@@ -142,7 +142,8 @@ def _curve(
 
 def _thresholds(matched: np.ndarray, total: int) -> list[float]:
     """For each recall sample in turn, the unused score that comes nearest to it."""
-    thresholds, wanted = [], 0.0
+    thresholds = []
+    wanted = 0.0
     for rank, score in enumerate(sorted(matched.tolist(), reverse=True), start=1):
         if rank == len(matched) or (rank + 1) / total - wanted >= wanted - rank / total:
             thresholds.append(score)

@@ -52,7 +52,8 @@ def _draw_surroundings(axes: Axes, batch: Mapping[str, Any], row: int) -> None:
 
 def _draw_forecast(axes: Axes, forecast: Forecast) -> None:
     for mode in np.argsort(-forecast.scores):
-        path, score = forecast.trajectories[mode], forecast.scores[mode]
+        path = forecast.trajectories[mode]
+        score = forecast.scores[mode]
         axes.plot(*path.T, color=MODE_COLOURS[mode], marker="o", markevery=[-1], label=f"{score:.0%}", zorder=2 + score)
     truth = forecast.future[forecast.future_valid]
     if len(truth):

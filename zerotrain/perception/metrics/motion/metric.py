@@ -55,7 +55,8 @@ class MotionMetrics:
         outcomes = [_join([score(forecast) for forecast in scene]) for scene in scenes]
         if "pose" not in batch:
             return list(map(Record, outcomes))
-        ids, poses = batch["track_id"], batch["pose"]
+        ids = batch["track_id"]
+        poses = batch["pose"]
         tracks = [[in_the_world(one, ids[one.row], poses[one.row]) for one in scene] for scene in scenes]
         whole = batch.get("whole_split", True)
         return [Record(*scene, whole) for scene in zip(outcomes, batch["scene_id"], tracks, strict=True)]

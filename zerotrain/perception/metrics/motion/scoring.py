@@ -71,7 +71,8 @@ def score(forecast: Forecast) -> np.ndarray:
         scored = [step for step in range(SCORING_STRIDE - 1, end + 1, SCORING_STRIDE) if forecast.future_valid[step]]
         if end >= steps or not scored:
             continue
-        cos, sin = math.cos(forecast.future_heading[end]), math.sin(forecast.future_heading[end])
+        cos = math.cos(forecast.future_heading[end])
+        sin = math.sin(forecast.future_heading[end])
         along_and_across = errors[:, end] @ np.array([[cos, -sin], [sin, cos]])
         outcome["object_type"] = forecast.object_type
         outcome["seconds"] = seconds

@@ -47,13 +47,18 @@ def _sample(points: np.ndarray, chosen: np.ndarray) -> None:
 
 @numba.njit(cache=True, nogil=True)
 def _query(points: np.ndarray, centres: np.ndarray, inner: np.float32, outer: np.float32, found: np.ndarray) -> None:
-    size, count = points.shape[1], found.shape[1]
-    xs, ys, zs = points[0], points[1], points[2]
+    size = points.shape[1]
+    count = found.shape[1]
+    xs = points[0]
+    ys = points[1]
+    zs = points[2]
     hits = np.zeros((size + 7) // 8 * 8, dtype=np.uint8)
     # Hits are rare, so they are looked for eight at a time.
     eights = hits.view(np.uint64)
     for centre in range(centres.shape[1]):
-        x, y, z = centres[0, centre], centres[1, centre], centres[2, centre]
+        x = centres[0, centre]
+        y = centres[1, centre]
+        z = centres[2, centre]
         for i in range(size):
             distance = (xs[i] - x) * (xs[i] - x) + (ys[i] - y) * (ys[i] - y) + (zs[i] - z) * (zs[i] - z)
             hits[i] = (distance == 0) | ((distance >= inner) & (distance < outer))
