@@ -1,6 +1,6 @@
 """The largest job that each trainer fits into one budget per rank, above an idle process.
 
-python -m benchmarks.largest gpt --plot docs/largest.png     # layers of width 768, at stage 3 on 2 ranks
+python -m benchmarks.largest gpt --plot docs/reference/largest.png     # layers of width 768, at stage 3 on 2 ranks
 python -m benchmarks.largest 3dssd                           # full-size clouds, on one rank of DeepSpeed
 
 Each answer has been run and has fitted. A larger size has been run too, and has not.

@@ -20,6 +20,20 @@ from zerotrain.inputs.untrusted import Limit
 from zerotrain.perception import limits as perception_limits
 
 PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
+SOURCES = [
+    *(f"{folder}/**/*.py" for folder in ("zerotrain", "benchmarks", "configs", "examples", "launch", "tests")),
+    "configs/**/*.yaml",
+    "requirements/*.*",
+    "docs/**/*.md",
+    "*.md",
+    "Makefile",
+    "pyproject.toml",
+]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
 def table_rows(page):
@@ -40,12 +54,12 @@ def schema_keys(cls, prefix="", outer=()):
 
 
 def test_the_reference_has_every_key_and_its_default():
-    documented = {key: default for key, default, _ in table_rows("configuration.md") if key != "Key"}
+    documented = {key: default for key, default, _ in table_rows("reference/configuration.md") if key != "Key"}
     assert documented == dict(schema_keys(Config))
 
 
 def test_the_support_table_is_what_the_contract_suite_runs():
-    rows = [row for row in table_rows("engines.md") if len(row) == 5 and row[0] != "Feature"]
+    rows = [row for row in table_rows("reference/engines.md") if len(row) == 5 and row[0] != "Feature"]
     assert len(rows) > 10
     for _, case, *cells in rows:
         for backend, cell in zip(support.BACKENDS, cells, strict=True):
@@ -55,7 +69,7 @@ def test_the_support_table_is_what_the_contract_suite_runs():
 
 
 def test_the_limits_are_those_of_the_readers():
-    rows = {what.replace("`", "").lower(): limit for what, limit in table_rows("limits.md")}
+    rows = {what.replace("`", "").lower(): limit for what, limit in table_rows("reference/limits.md")}
     sources = (path for path in (REPO / "zerotrain").rglob("*.py") if "Limit(" in path.read_text())
     modules = [importlib.import_module(".".join(path.relative_to(REPO).with_suffix("").parts)) for path in sources]
     limits = {value for module in modules for value in vars(module).values() if isinstance(value, Limit)}
@@ -66,7 +80,7 @@ def test_the_limits_are_those_of_the_readers():
 
 
 def test_the_traps_name_real_cases():
-    named = {case.strip(" `") for *_, cases in table_rows("traps.md")[1:] for case in cases.split(",")}
+    named = {case.strip(" `") for *_, cases in table_rows("internals/traps.md")[1:] for case in cases.split(",")}
     assert len(named) > 15 and named <= set(CASES)
 
 
@@ -76,12 +90,23 @@ def test_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert anchor in anchors(path)
+
+
+def test_every_page_that_the_source_names_exists():
+    named = set()
+    for pattern in SOURCES:
+        for source in REPO.glob(pattern):
+            named.update(re.findall(r"(?<![\w/])(docs/[\w/-]+\.\w+)#?([\w-]*)", source.read_text()))
+    assert len(named) > 5
+    for page, anchor in sorted(named):
+        assert (REPO / page).exists(), page
+        if anchor:
+            assert anchor in anchors(REPO / page), page
 
 
 def test_the_api_page_has_every_public_name_with_its_arguments_and_an_example_that_runs(tmp_path):
-    page = (REPO / "docs" / "api.md").read_text()
+    page = (REPO / "docs/reference/api.md").read_text()
     sections = dict(part.replace("\\", "").split("\n", 1) for part in page.split("\n## ")[1:])
     assert sorted(sections) == sorted(zerotrain.__all__) and all("```python" in text for text in sections.values())
     for name, text in sections.items():

@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md as a reader would."""
+"""Follows docs/learn/tutorial.md as a reader would."""
 
 import re
 
@@ -12,7 +12,7 @@ from tests.launch import REPO, run
 def test_its_commands_give_what_it_says(tmp_path):
     said = ""
     for kind, text in re.findall(
-        r"^```(\w+)\n(.*?)^```", (REPO / "docs/tutorial.md").read_text(), re.MULTILINE | re.DOTALL
+        r"^```(\w+)\n(.*?)^```", (REPO / "docs/learn/tutorial.md").read_text(), re.MULTILINE | re.DOTALL
     ):
         if kind == "python":
             (tmp_path / text.split()[1]).write_text(text)

@@ -65,7 +65,7 @@ def make_scheduler(optimizer, case):
 
 
 class PlainSparsity:
-    """Follows docs/sparsity.md. Only the seeds of its random choices come from zerotrain."""
+    """Follows docs/guides/sparsity.md. Only the seeds of its random choices come from zerotrain."""
 
     def __init__(self, model, case):
         self.settings, self.seed, self.steps = case.get("sparsity"), case["train"]["seed"], case["train"]["steps"]

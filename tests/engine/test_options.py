@@ -36,7 +36,7 @@ def test_the_contract_suite_sets_each_option_at_each_stage_that_allows_it(backen
         engine = values_of(name, backend=backend, zero=zero)["engine"]
         covered |= {(key, zero) for key in engine.get("options", {}).get(backend, {})}
     assert covered == allowed
-    manual = (REPO / "docs" / "engines.md").read_text()
+    manual = (REPO / "docs/reference/engines.md").read_text()
     assert not [key for key, _ in allowed if f"`{key.rpartition('.')[2]}`" not in manual]
 
 

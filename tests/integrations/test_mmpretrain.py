@@ -1,4 +1,4 @@
-"""mmpretrain's own shipped configs, unchanged. They need an environment with torchvision: see docs/mmengine.md."""
+"""mmpretrain's own shipped configs, unchanged. They need torchvision: see docs/guides/mmengine.md."""
 
 import importlib.util
 import json

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 def project(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mmcv1") / "project"
     shutil.copytree(Path(__file__).with_name("old_project"), folder)
-    manual = (launch.REPO / "docs" / "mmengine.md").read_text()
+    manual = (launch.REPO / "docs/guides/mmengine.md").read_text()
     (folder / "bridge.py").write_text(re.search(r"```python\n(# bridge\.py.*?)```", manual, re.DOTALL)[1])
     run(python, "by_mmcv.py", ".", cwd=folder)
     return folder

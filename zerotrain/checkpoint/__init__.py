@@ -1,1 +1,1 @@
-"""One checkpoint format for every engine. docs/checkpoints.md describes it."""
+"""One checkpoint format for every engine. docs/guides/checkpoints.md describes it."""

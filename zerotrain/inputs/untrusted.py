@@ -26,7 +26,7 @@ _DEPTH_CHANGE = {ord("["): 1, ord("{"): 1, ord("]"): -1, ord("}"): -1}
 
 @dataclass(frozen=True)
 class Limit:
-    """The most bytes that one kind of file may have, such as "a label file". docs/limits.md lists them all."""
+    """The most bytes that one kind of file may have, such as "a label file". docs/reference/limits.md lists them."""
 
     kind: str
     size: int

@@ -1,4 +1,4 @@
-"""The one way in which a command writes files, so that it destroys none. docs/outputs.md has the rules."""
+"""The one way in which a command writes files, so that it destroys none. docs/reference/outputs.md has the rules."""
 
 from zerotrain.outputs.files import aside_name, checksum, file_name, files_under, replacing, seen_from, set_aside
 from zerotrain.outputs.folder import OutputFolder, Purpose, declared_names, in_the_way

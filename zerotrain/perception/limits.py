@@ -1,4 +1,4 @@
-"""The most that the readers of pictures, scans and scenes take. docs/limits.md lists the same figures."""
+"""The most that the readers of pictures, scans and scenes take. docs/reference/limits.md lists the same figures."""
 
 from zerotrain.inputs.untrusted import GIB, MIB, Limit
 

@@ -1,4 +1,4 @@
-"""Tells a secret by its name or by its form. docs/secrets.md states the rules."""
+"""Tells a secret by its name or by its form. docs/reference/secrets.md states the rules."""
 
 import functools
 import itertools

@@ -8,7 +8,7 @@ from zerotrain.errors import InputError
 
 log = logging.getLogger(__name__)
 
-# docs/configuration.md says what each name stands for.
+# docs/reference/configuration.md says what each name stands for.
 Departure = Literal[
     "split_loss",
     "split_state",

@@ -1,4 +1,4 @@
-"""The config's keys, with their types and defaults. docs/configuration.md is tested against them."""
+"""The config's keys, with their types and defaults. docs/reference/configuration.md is tested against them."""
 
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Final, Literal

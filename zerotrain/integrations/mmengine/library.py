@@ -38,7 +38,7 @@ def building(key: str, scope: str, imports: Any) -> Iterator[None]:
         raise InputError(
             f"{key}: {error.args[0].partition('registry')[0]}registry. Check its spelling, "
             f'that the package of default_scope="{scope}" is installed, and custom_imports.'
-            + " A class in mmcv 1's registries needs a bridge, as docs/mmengine.md shows."
+            + " A class in mmcv 1's registries needs a bridge, as docs/guides/mmengine.md shows."
             * is_old
         ) from None
 
