@@ -12,9 +12,10 @@ from typing import Any
 
 from zerotrain.config import trust
 from zerotrain.config.builtins import BUILTINS
-from zerotrain.config.checking import check_value, suggestion
+from zerotrain.config.checking import check_value
 from zerotrain.config.references import hide
 from zerotrain.errors import InputError
+from zerotrain.utils.spelling import suggestion
 
 
 def add_import_paths(folders: Iterable[str]) -> None:

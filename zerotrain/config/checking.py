@@ -1,16 +1,16 @@
 """Checks plain values against type annotations, with errors that name the key."""
 
 import dataclasses
-import difflib
 import re
 import types
 import typing
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 from zerotrain.config.hints import AtLeast, Below, ClassName, Over, Spec, Specs, Typed, keys_of
 from zerotrain.errors import InputError
 from zerotrain.utils.numbers import as_number, as_seconds
+from zerotrain.utils.spelling import suggestion
 
 T = TypeVar("T")
 
@@ -32,14 +32,6 @@ _UNIONS = (typing.Union, types.UnionType)
 
 class _WrongTypeError(InputError):
     """The value is of another kind altogether, so a union may try its next member."""
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The sentence that follows an unknown name: the nearest known one, or all of them."""
-    names = sorted(known)
-    if close := difflib.get_close_matches(word, names, n=1):
-        return f"Did you mean {close[0]}?"
-    return f"Choose from: {', '.join(names[:40])}." if names else "There are none to choose from."
 
 
 def check_section(cls: type[T], values: Any, key: str = "") -> T:

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
-from zerotrain.config.checking import suggestion
 from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.indexed.epochs import Draw
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds
 from zerotrain.runtime.mesh import ranks
+from zerotrain.utils.spelling import suggestion
 
 # The replacements that are tried for one sample. If all fail, the data set as a whole is at fault.
 _REPLACEMENTS = 20

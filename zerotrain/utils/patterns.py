@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
+from zerotrain.utils.spelling import suggestion
 
 
 def select(names: Iterable[str], patterns: Sequence[str], key: str) -> list[str]:

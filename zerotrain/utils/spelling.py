@@ -1,10 +1,10 @@
-"""Finds the methods of a user's object that look like misspellings of those that zerotrain would call."""
+"""Misspellings: of a name in a config, and of a method that zerotrain would call on a user's object."""
 
 import ast
 import difflib
 import inspect
 import linecache
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType
 from typing import Any
 
@@ -12,6 +12,17 @@ Methods = Mapping[str, Callable[..., Any]]
 
 # Among shorter words, another letter makes another word, as in `close` and `clone`.
 _LONG_WORD = 7
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the nearest known one, or all of them."""
+    names = sorted(known)
+    if not names:
+        return "There are none to choose from."
+    close = difflib.get_close_matches(word, names, n=1)
+    if close:
+        return f"Did you mean {close[0]}?"
+    return f"Choose from: {', '.join(names[:40])}."
 
 
 def near_misses(thing: Any, methods: Methods, loosely: bool) -> Iterator[tuple[str, str]]:

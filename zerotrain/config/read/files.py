@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain.config.build import add_import_paths
-from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
+from zerotrain.utils.spelling import suggestion
 
 DEFAULT_CONFIG = "3dssd/synthetic"
 _PACKAGE = Path(__file__).resolve().parents[2]

@@ -12,13 +12,14 @@ from unittest import mock
 import torch
 from torch import nn
 
-from zerotrain.config.checking import check_section, suggestion
+from zerotrain.config.checking import check_section
 from zerotrain.config.hints import Count
 from zerotrain.config.tokenizer import HUB_KEYS
 from zerotrain.engine.gating.sharded_init import from_mapped_files
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface.repository import Repository, transformers_class
 from zerotrain.utils.phrases import many, some
+from zerotrain.utils.spelling import suggestion
 from zerotrain.weights.float8 import scale_names
 
 log = logging.getLogger(__name__)

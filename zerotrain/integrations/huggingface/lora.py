@@ -10,9 +10,9 @@ import xxhash
 from safetensors.torch import load, save_file
 from torch import nn
 
-from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface.loading import Loaded
+from zerotrain.utils.spelling import suggestion
 
 # The others rewrite the base, or need data.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")

@@ -9,10 +9,10 @@ import torch
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS, OPTIMIZERS
 
-from zerotrain.config.checking import suggestion
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.library import building
 from zerotrain.integrations.mmengine.portable import unpack
+from zerotrain.utils.spelling import suggestion
 
 
 def find_class(named: dict[str, Any], library: dict[str, Any]) -> tuple[str, dict[str, Any]]:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.checking import suggestion
 from zerotrain.config.hints import keys_of
 from zerotrain.config.read.resolving import override
 from zerotrain.config.schema import Config
@@ -16,6 +15,7 @@ from zerotrain.integrations.mmengine.optimization import translate_optimization
 from zerotrain.integrations.mmengine.portable import pack
 from zerotrain.integrations.mmengine.section import Harmless, Section, Values, period, type_name
 from zerotrain.runtime import console
+from zerotrain.utils.spelling import suggestion
 
 # What the Runner reads. Like the Runner, zerotrain takes any other name for one of the file's own variables.
 _TRANSLATED = (

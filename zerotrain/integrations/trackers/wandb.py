@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config.checking import suggestion
 from zerotrain.config.references import map_leaves
 from zerotrain.config.withheld import masked
 from zerotrain.errors import InputError, require
 from zerotrain.protocols import RunStart
 from zerotrain.training.writers.meters import numbers_of
+from zerotrain.utils.spelling import suggestion
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zerotrain.config.checking import suggestion
 from zerotrain.config.schema import BestMetric, Config
 from zerotrain.config.schema.data import val_split
 from zerotrain.data.datasets import indexable
@@ -21,6 +20,7 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.inference import Collected, Inference, build_metric, process, require
 from zerotrain.training.evaluation.own_loss import learn_objective, loss_record, mean_losses, with_means
 from zerotrain.training.job.job import build_dataset, build_seeded, ready
+from zerotrain.utils.spelling import suggestion
 
 log = logging.getLogger(__name__)
 

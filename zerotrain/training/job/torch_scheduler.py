@@ -9,10 +9,10 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from zerotrain.config.build import check_spec, locate
-from zerotrain.config.checking import suggestion
 from zerotrain.config.read.resolving import to_json
 from zerotrain.config.schema import BestMetric
 from zerotrain.errors import InputError
+from zerotrain.utils.spelling import suggestion
 
 # A YAML or JSON config names these functions as "module:function".
 _FUNCTIONS = ("lr_lambda", "scale_fn")
