@@ -40,7 +40,7 @@ _MODULES = {
     "StepResult": "protocols.step_result",
     "TrainResult": "training.run.start",
     "evaluate": "api",
-    "global_mean": "means",
+    "global_mean": "tensors.means",
     "predict": "api",
     "train": "api",
     "wrap": "api",
