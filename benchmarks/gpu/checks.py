@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.gpu.table import Table
-from benchmarks.worker import Worker, kill
+from benchmarks.harness.worker import Worker, kill
 from zerotrain.bench.fresh import FAILED, CellFailure
 from zerotrain.engine.backends import support
 from zerotrain.runtime import console, devices
@@ -51,7 +51,7 @@ def _time_build(key: tuple[str, str], seconds: float | None) -> list[str]:
 
 def _provide(backend: str, module: str, function: str, *arguments: object) -> str | None:
     with console.muted():
-        return getattr(importlib.import_module(f"zerotrain.engine.{backend}.{module}"), function)(*arguments)
+        return getattr(importlib.import_module(f"zerotrain.engine.backends.{backend}.{module}"), function)(*arguments)
 
 
 def tests(table: Table, arguments: argparse.Namespace) -> None:

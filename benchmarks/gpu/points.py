@@ -10,10 +10,10 @@ from contextlib import closing
 
 import torch
 
-from benchmarks.arena import ZEROTRAIN, Arena, make_config, mebibytes
 from benchmarks.gpu.table import Table
-from benchmarks.speed import measure
-from benchmarks.worker import Worker
+from benchmarks.harness.arena import ZEROTRAIN, Arena, make_config, mebibytes
+from benchmarks.harness.worker import Worker
+from benchmarks.speed.step_time import measure
 from zerotrain.bench.measure import Effort
 from zerotrain.bench.rows import peak_bytes, summarise
 from zerotrain.runtime import devices

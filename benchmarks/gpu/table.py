@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from benchmarks.arena import print_row, print_table
+from benchmarks.harness.arena import print_row, print_table
 from zerotrain.bench.fresh import CellFailure
 
 OK = "ok"

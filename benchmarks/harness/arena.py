@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from benchmarks.worker import Worker
+from benchmarks.harness.worker import Worker
 from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.config.read.files import find_config, read_config
@@ -69,7 +69,7 @@ class Arena:
 
 
 def _run(side: Side, work: Callable[[Config], T], config: Config, nproc: int, log: Path) -> T:
-    from benchmarks.peers.loop import peer_module
+    from benchmarks.harness.peers.loop import peer_module
     from zerotrain.bench.fresh import run_fresh
 
     preload = [peer_module(config.engine.backend)] if side.bare else []

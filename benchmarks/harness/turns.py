@@ -1,4 +1,4 @@
-"""The hook with which `benchmarks.against` holds a rank between steps. It runs under any version of zerotrain."""
+"""The hook with which `benchmarks.speed.against` holds a rank between steps. It runs under any commit."""
 
 import json
 import socket

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.arena import Arena, Side
-from benchmarks.peers.loop import train_peer
+from benchmarks.harness.arena import Arena, Side
+from benchmarks.harness.peers.loop import train_peer
 from zerotrain.bench.measure import Effort
 from zerotrain.config.schema import Config
 from zerotrain.runtime.allocator import host_memory

@@ -1,6 +1,6 @@
 """The validation loss of a small GPT on real text, with 8-bit and with 32-bit moments, over several seeds.
 
-python -m benchmarks.eight_bits TEXT_FILE_OR_FOLDER
+python -m benchmarks.memory.eight_bits TEXT_FILE_OR_FOLDER
 """
 
 import argparse
@@ -10,8 +10,8 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.arena import print_row, print_table
-from benchmarks.worker import Worker
+from benchmarks.harness.arena import print_row, print_table
+from benchmarks.harness.worker import Worker
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import override
 

@@ -1,7 +1,7 @@
 """The largest job that each trainer fits into one budget per rank, above an idle process.
 
-python -m benchmarks.largest gpt --plot docs/reference/largest.png     # layers of width 768, at stage 3 on 2 ranks
-python -m benchmarks.largest 3dssd                           # full-size clouds, on one rank of DeepSpeed
+python -m benchmarks.memory.largest gpt --plot docs/reference/largest.png
+python -m benchmarks.memory.largest 3dssd
 
 Each answer has been run and has fitted. A larger size has been run too, and has not.
 """
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.arena import mebibytes, print_row, print_table
+from benchmarks.harness.arena import mebibytes, print_row, print_table
 from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import override
@@ -72,7 +72,7 @@ CONTESTS = {
         step=0.1,
         contenders={
             "zerotrain": Contender("deepspeed", {}),
-            "the plain model": Contender("deepspeed", {"model.type": "benchmarks.largest:plain_3dssd"}),
+            "the plain model": Contender("deepspeed", {"model.type": "benchmarks.memory.largest:plain_3dssd"}),
         },
     ),
 }

@@ -1,6 +1,6 @@
 """Memory and time of a language model's output layer and loss, in chunks and whole.
 
-python -m benchmarks.logits
+python -m benchmarks.memory.logits
 
 Each side has a process of its own, and they take their passes in turn. The peak is above the process with its inputs,
 so it counts the weight's gradient.
@@ -14,9 +14,9 @@ import time
 import torch
 from torch.nn import functional as F
 
-from benchmarks.against import ratio
-from benchmarks.arena import mebibytes, print_row, print_table
-from benchmarks.worker import Worker
+from benchmarks.harness.arena import mebibytes, print_row, print_table
+from benchmarks.harness.worker import Worker
+from benchmarks.speed.against import ratio
 from zerotrain.bench.measure import library_bytes
 from zerotrain.logits import Targets, linear_cross_entropy
 from zerotrain.runtime.allocator import host_memory

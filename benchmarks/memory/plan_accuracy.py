@@ -1,6 +1,6 @@
 """The planner's predicted peak beside the measured one, over whole runs: build, two steps, save and export.
 
-python benchmarks/plan_accuracy.py [PATTERN ...]    # all cases, or those whose names match
+python -m benchmarks.memory.plan_accuracy [PATTERN ...]    # all cases, or those whose names match
 
 Each case starts its ranks as `zerotrain train` does, plans, and then trains. The measured peak is the kernel's
 high-water mark of resident size, the highest of any rank. An idle rank has loaded its engine and holds no model.

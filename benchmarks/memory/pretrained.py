@@ -1,6 +1,6 @@
 """The private memory of a rank while a pretrained model is loaded and sharded at stage 3.
 
-python -m benchmarks.pretrained HuggingFaceTB/SmolLM2-135M-Instruct
+python -m benchmarks.memory.pretrained HuggingFaceTB/SmolLM2-135M-Instruct
 
 Pages of the weight files are left out, since all ranks share them and the system can drop them.
 """
@@ -10,7 +10,7 @@ import threading
 
 import psutil
 
-from benchmarks.arena import mebibytes, print_row, print_table
+from benchmarks.harness.arena import mebibytes, print_row, print_table
 from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.config.read.resolving import check_config, override, parse_overrides

@@ -1,6 +1,6 @@
 """The share of farthest-point sampling and ball query in a full-size training step of 3DSSD.
 
-python benchmarks/ssd3d_ops.py [--data-root KITTI] [--batch-size 1] [--steps 3]
+python -m benchmarks.perception.ssd3d_ops [--data-root KITTI] [--batch-size 1] [--steps 3]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Step time and peak memory of this checkout beside another one.
 
-mkdir other && git archive COMMIT | tar -x -C other && python -m benchmarks.against other
+mkdir other && git archive COMMIT | tar -x -C other && python -m benchmarks.speed.against other
 
 Both run `zerotrain train` at once and take their steps in turn, so a machine whose speed drifts slows both alike.
 Give this checkout's own path to see the noise, or with --only-here what a setting gains.
@@ -23,11 +23,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from benchmarks import turns
-from benchmarks.arena import mebibytes, parser_for, print_row, print_table
+from benchmarks.harness import turns
+from benchmarks.harness.arena import mebibytes, parser_for, print_row, print_table
 from zerotrain.cli import options
 
-_HERE = Path(__file__).resolve().parents[1]
+_HERE = Path(__file__).resolve().parents[2]
 
 
 class Turn(NamedTuple):

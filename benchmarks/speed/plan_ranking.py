@@ -1,12 +1,12 @@
 """The planner's order of speed beside the step times that `zerotrain bench` measures for the same choices.
 
-python -m benchmarks.plan_ranking
+python -m benchmarks.speed.plan_ranking
 """
 
 import itertools
 import statistics
 
-from benchmarks.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_row, print_table
+from benchmarks.harness.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_row, print_table
 from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config, EngineConfig
 

@@ -9,14 +9,14 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.arena import make_config, print_table
+from benchmarks.harness.arena import make_config, print_table
 from zerotrain.engine.backends import support
 
 _SETTINGS = {"train.steps": 1, "data.val": None, "data.batch_size_per_rank": 1}
 # The config comes ready-made, so the bare loop does not pay for reading one.
 _BARE = """
 import pickle, sys
-from benchmarks.peers.loop import Effort, ranks, train_peer
+from benchmarks.harness.peers.loop import Effort, ranks, train_peer
 ranks.join(60)
 train_peer(False, Effort(1, 0), pickle.load(sys.stdin.buffer))
 """

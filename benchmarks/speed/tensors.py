@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.arena import ZEROTRAIN, Arena, make_config, parser_for, print_table
-from benchmarks.whole_runs import whole_run
+from benchmarks.harness.arena import ZEROTRAIN, Arena, make_config, parser_for, print_table
+from benchmarks.harness.whole_runs import whole_run
 from zerotrain.bench.measure import Effort, measure_job
 
 _COUNTS = (500, 5000)
@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 steps = []
                 runs = []
                 for count in _COUNTS:
-                    model = dict(type="benchmarks.tensors:Chain", tensors=count)
+                    model = dict(type="benchmarks.speed.tensors:Chain", tensors=count)
                     config = make_config(arguments.config, _SETTINGS | {"model": model}, backend, zero)
                     measured = arena.run(ZEROTRAIN, partial(measure_job, _EFFORT), config, arguments.nproc)
                     steps.append(statistics.median(measured.step_seconds))

@@ -11,7 +11,7 @@ from contextlib import closing
 import pytest
 
 from benchmarks.gpu.table import Table
-from benchmarks.worker import Worker
+from benchmarks.harness.worker import Worker
 from tests.launch import REPO, run
 
 GPU_TEST = "import pytest\n@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])\n"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from benchmarks.arena import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
 from benchmarks.gpu import flops_per_token
-from benchmarks.speed import measure
+from benchmarks.harness.arena import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
+from benchmarks.speed.step_time import measure
 from zerotrain.bench.measure import Effort
 from zerotrain.engine.backends.support import BACKENDS, STAGES
 

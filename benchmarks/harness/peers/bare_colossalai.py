@@ -12,7 +12,7 @@ from colossalai.booster.plugin import GeminiPlugin, LowLevelZeroPlugin, TorchDDP
 from colossalai.nn.optimizer import HybridAdam
 from colossalai.zero import GeminiDDP
 
-from benchmarks.peers.loop import Peer
+from benchmarks.harness.peers.loop import Peer
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends.colossalai.cpu import adapt_to_cpu
 from zerotrain.engine.backends.colossalai.hybrid_adam import provide_kernels

@@ -6,7 +6,7 @@ from typing import Any
 import deepspeed
 import torch
 
-from benchmarks.peers.loop import Peer
+from benchmarks.harness.peers.loop import Peer
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends.deepspeed.adam import provide_kernel
 from zerotrain.engine.backends.deepspeed.imports import import_ahead

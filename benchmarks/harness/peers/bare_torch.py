@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
-from benchmarks.peers.loop import Peer
+from benchmarks.harness.peers.loop import Peer
 from zerotrain.config.schema import Config
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks

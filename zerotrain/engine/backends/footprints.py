@@ -1,7 +1,7 @@
 """What an engine holds in each phase of a step, counted in copies of the weights, of a shard and of a bucket.
 
 Each engine's facts.py has its counts. They come from watching the adapters train a stack of equal layers on CPU, and
-benchmarks/plan_accuracy.py checks them on other models.
+benchmarks/memory/plan_accuracy.py checks them on other models.
 """
 
 from dataclasses import dataclass, replace

@@ -1,0 +1,1 @@
+"""Benchmarks of peak memory, and of what saves it."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the perception recipes, their operators and their data sets."""

@@ -1,0 +1,1 @@
+"""Benchmarks of step time, start-up and scaling."""
