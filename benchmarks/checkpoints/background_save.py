@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.harness.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Arena, configs_of, parser_for, print_table
 from zerotrain.bench.measure import with_steps
 from zerotrain.cli import options
 from zerotrain.config.schema import Config

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness.arena import TUNED, ZEROTRAIN, Arena, configs_of, mebibytes, parser_for, print_table
+from benchmarks.harness.launcher import TUNED, ZEROTRAIN, Arena, configs_of, mebibytes, parser_for, print_table
 from benchmarks.harness.peers.loop import train_peer
 from zerotrain.bench.measure import Effort, with_steps
 from zerotrain.cli import options

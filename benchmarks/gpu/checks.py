@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.gpu.table import Table
 from benchmarks.harness.worker import Worker, kill
-from zerotrain.bench.fresh import FAILED, CellFailure
+from zerotrain.bench.isolation import FAILED, CellFailure
 from zerotrain.engine.backends import support
 from zerotrain.runtime import console, devices
 

@@ -8,10 +8,10 @@ from typing import Any
 import psutil
 
 from benchmarks.gpu.table import FAILED, Table
-from benchmarks.harness.arena import DEFAULT, TUNED, ZEROTRAIN, Arena, Side, make_config, mebibytes
+from benchmarks.harness.launcher import DEFAULT, TUNED, ZEROTRAIN, Arena, Side, make_config, mebibytes
 from benchmarks.memory.peak import count_parameters
 from benchmarks.speed.step_time import measure
-from zerotrain.bench.fresh import OUT_OF_MEMORY
+from zerotrain.bench.isolation import OUT_OF_MEMORY
 from zerotrain.bench.measure import Effort
 from zerotrain.bench.rows import peak_bytes, summarise
 from zerotrain.config.schema import Config

@@ -11,7 +11,7 @@ from contextlib import closing
 import torch
 
 from benchmarks.gpu.table import Table
-from benchmarks.harness.arena import ZEROTRAIN, Arena, make_config, mebibytes
+from benchmarks.harness.launcher import ZEROTRAIN, Arena, make_config, mebibytes
 from benchmarks.harness.worker import Worker
 from benchmarks.speed.step_time import measure
 from zerotrain.bench.measure import Effort

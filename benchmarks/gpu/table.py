@@ -4,8 +4,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from benchmarks.harness.arena import print_row, print_table
-from zerotrain.bench.fresh import CellFailure
+from benchmarks.harness.launcher import print_row, print_table
+from zerotrain.bench.isolation import CellFailure
 
 OK = "ok"
 FAILED = "failed"

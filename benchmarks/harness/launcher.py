@@ -70,7 +70,7 @@ class Arena:
 
 def _run(side: Side, work: Callable[[Config], T], config: Config, nproc: int, log: Path) -> T:
     from benchmarks.harness.peers.loop import peer_module
-    from zerotrain.bench.fresh import run_fresh
+    from zerotrain.bench.isolation import run_fresh
 
     preload = [peer_module(config.engine.backend)] if side.bare else []
     return run_fresh(work, config, nproc, log, session.Setup(preload=preload, tunes_memory=side.allocator))

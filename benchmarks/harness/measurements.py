@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness.arena import Arena, Side
+from benchmarks.harness.launcher import Arena, Side
 from benchmarks.harness.peers.loop import train_peer
 from zerotrain.bench.measure import Effort
 from zerotrain.config.schema import Config

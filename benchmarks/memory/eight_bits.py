@@ -10,7 +10,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.harness.arena import print_row, print_table
+from benchmarks.harness.launcher import print_row, print_table
 from benchmarks.harness.worker import Worker
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import override

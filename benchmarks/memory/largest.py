@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness.arena import mebibytes, print_row, print_table
+from benchmarks.harness.launcher import mebibytes, print_row, print_table
 from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import override

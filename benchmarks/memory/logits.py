@@ -14,7 +14,7 @@ import time
 import torch
 from torch.nn import functional as F
 
-from benchmarks.harness.arena import mebibytes, print_row, print_table
+from benchmarks.harness.launcher import mebibytes, print_row, print_table
 from benchmarks.harness.worker import Worker
 from benchmarks.speed.against import ratio
 from zerotrain.bench.measure import library_bytes

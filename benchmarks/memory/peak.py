@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import torch
 
-from benchmarks.harness.arena import SIDES, Arena, configs_of, mebibytes, parser_for, print_table
-from benchmarks.harness.whole_runs import above_idle
+from benchmarks.harness.launcher import SIDES, Arena, configs_of, mebibytes, parser_for, print_table
+from benchmarks.harness.measurements import above_idle
 from zerotrain.bench.measure import with_steps
 from zerotrain.cli import options
 from zerotrain.config.build import build

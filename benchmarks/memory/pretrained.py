@@ -10,7 +10,7 @@ import threading
 
 import psutil
 
-from benchmarks.harness.arena import mebibytes, print_row, print_table
+from benchmarks.harness.launcher import mebibytes, print_row, print_table
 from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.config.read.resolving import check_config, override, parse_overrides

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from benchmarks.harness import turns
-from benchmarks.harness.arena import mebibytes, parser_for, print_row, print_table
+from benchmarks.harness.launcher import mebibytes, parser_for, print_row, print_table
 from zerotrain.cli import options
 
 _HERE = Path(__file__).resolve().parents[2]

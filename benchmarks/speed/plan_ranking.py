@@ -6,7 +6,7 @@ python -m benchmarks.speed.plan_ranking
 import itertools
 import statistics
 
-from benchmarks.harness.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_row, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Arena, configs_of, parser_for, print_row, print_table
 from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config, EngineConfig
 

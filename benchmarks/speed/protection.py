@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.harness.arena import ZEROTRAIN, Arena, configs_of, parser_for, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Arena, configs_of, parser_for, print_table
 from zerotrain.bench.measure import Effort, measure_job
 from zerotrain.config.schema import Config
 from zerotrain.engine.gating import lockstep, passes

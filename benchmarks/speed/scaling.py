@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.harness.arena import ZEROTRAIN, Arena, make_config, mebibytes, parser_for, print_table
-from benchmarks.harness.whole_runs import Cost, whole_run
+from benchmarks.harness.launcher import ZEROTRAIN, Arena, make_config, mebibytes, parser_for, print_table
+from benchmarks.harness.measurements import Cost, whole_run
 
 _TINY = {"model.layers": 1, "model.width": 16, "model.heads": 1, "data.batch_size_per_rank": 1, "train.steps": 4}
 _SMALL = _TINY | {"model.layers": 2, "model.width": 64}

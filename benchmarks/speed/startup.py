@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.harness.arena import make_config, print_table
+from benchmarks.harness.launcher import make_config, print_table
 from zerotrain.engine.backends import support
 
 _SETTINGS = {"train.steps": 1, "data.val": None, "data.batch_size_per_rank": 1}

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from benchmarks.harness.arena import SIDES, ZEROTRAIN, Arena, Side, configs_of, mebibytes, parser_for, print_table
+from benchmarks.harness.launcher import SIDES, ZEROTRAIN, Arena, Side, configs_of, mebibytes, parser_for, print_table
 from benchmarks.harness.peers.loop import measure_peer
 from zerotrain.bench.measure import PHASES, Effort, Measurement, measure_job
 from zerotrain.bench.rows import Row, peak_bytes, summarise

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.harness.arena import ZEROTRAIN, Arena, make_config, parser_for, print_table
-from benchmarks.harness.whole_runs import whole_run
+from benchmarks.harness.launcher import ZEROTRAIN, Arena, make_config, parser_for, print_table
+from benchmarks.harness.measurements import whole_run
 from zerotrain.bench.measure import Effort, measure_job
 
 _COUNTS = (500, 5000)

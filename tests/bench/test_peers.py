@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks.gpu import flops_per_token
-from benchmarks.harness.arena import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
+from benchmarks.harness.launcher import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
 from benchmarks.speed.step_time import measure
 from zerotrain.bench.measure import Effort
 from zerotrain.engine.backends.support import BACKENDS, STAGES

@@ -10,7 +10,7 @@ from tests import launch
 from zerotrain.config.read.resolving import check_config
 from zerotrain.doctor.data import check_data
 from zerotrain.doctor.machine import check_machine
-from zerotrain.doctor.trials import diagnose, try_engine
+from zerotrain.doctor.smoke_tests import diagnose, try_engine
 from zerotrain.engine.backends import support
 
 SCANS = """

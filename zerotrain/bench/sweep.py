@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from zerotrain import session
 from zerotrain.bench import peers
-from zerotrain.bench.fresh import UNSUPPORTED, CellFailure, run_fresh
+from zerotrain.bench.isolation import UNSUPPORTED, CellFailure, run_fresh
 from zerotrain.bench.measure import Effort, Measurement, measure_job
 from zerotrain.bench.peers.loop import measure_peer
 from zerotrain.config.read.resolving import check_config, override

@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     from zerotrain.doctor.machine import check_machine
-    from zerotrain.doctor.trials import try_engine
+    from zerotrain.doctor.smoke_tests import try_engine
 
     backends = arguments.backend or support.BACKENDS
     yield from check_machine(backends)

@@ -29,7 +29,7 @@ from zerotrain.engine.model.modes import Modes
 from zerotrain.engine.transforms.compile import take_compilers
 from zerotrain.engine.transforms.precision import autocast, keep_fp32, weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.memory import recomputing, stand_ins
+from zerotrain.memory import dummy_weights, recomputing
 from zerotrain.memory.parameters import Parameters, thaw_ahead
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
@@ -137,12 +137,12 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
     batch = to_device(batch, device)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     if is_real:
-        model = stand_ins.build_computable(build, weight_dtype(engine), device)
+        model = dummy_weights.build_computable(build, weight_dtype(engine), device)
     else:
-        model = stand_ins.build_hollow(build)
+        model = dummy_weights.build_hollow(build)
         batch = map_tensors(batch, mode.from_tensor)
         with mode:
-            stand_ins.replace_tensors(
+            dummy_weights.replace_tensors(
                 model,
                 lambda parameter, dtype: torch.empty(parameter.shape, dtype=dtype, device=device),
                 lambda buffer: torch.empty_like(buffer, device=device),

@@ -27,9 +27,9 @@ from zerotrain.engine.weighting.terms import terms_of
 from zerotrain.runtime import devices
 from zerotrain.training.job.job import build_dataset
 from zerotrain.utils.patterns import uncompiled
-from zerotrain.verify.joined_norms import JoinedNorms
 from zerotrain.verify.optimizers import PlainOptimizers
 from zerotrain.verify.replica import Counted, Replica
+from zerotrain.verify.sync_bn import JoinedNorms
 from zerotrain.verify.trace import Start, StepTrace, Tensors
 
 
