@@ -17,7 +17,7 @@ from zerotrain.perception.datasets.kitti.splits import alternate, scans_of_split
 from zerotrain.utils.cache import stamps
 from zerotrain.utils.signatures import with_defaults
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class LidarFolder(ScanFiles):
@@ -93,7 +93,7 @@ def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None, indepe
     if len(bare) == len(scans):
         raise InputError(f"No scan of {folder} has a label file. Expected {_label_file(scans[bare[0]])}, and so on.")
     if bare:
-        logger.warning(
+        log.warning(
             "%d of %d scans have no label file, such as %s, and are left out. An empty scene needs an empty file.",
             *(len(bare), len(scans), _label_file(scans[bare[0]])),
         )

@@ -10,7 +10,7 @@ from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import check_file
 from zerotrain.perception.limits import MAX_NUMBER, SCAN
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _INTENSITY = 3
 _POINT_BYTES = 16
@@ -51,7 +51,7 @@ def finite_rows(points: np.ndarray, path: Path) -> np.ndarray:
 
 @functools.cache
 def _report_dropped(path: Path, dropped: int, total: int) -> None:
-    logger.warning(
+    log.warning(
         "%s: dropped %d of %d points that hold NaN, infinity or a value past %g", path, dropped, total, MAX_NUMBER
     )
 

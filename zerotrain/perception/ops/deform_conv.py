@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from zerotrain.tensors.floats import full_precision, widened
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def deform_conv2d(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def torchvision_deform_conv2d() -> Callable[..., Tensor] | None:
         return importlib.import_module("torchvision.ops").deform_conv2d
     except (ImportError, OSError, RuntimeError, AttributeError) as error:  # as when built for another torch
         if not (isinstance(error, ModuleNotFoundError) and error.name == "torchvision"):
-            logger.warning("torchvision does not load (%s), so deformable convolutions run in plain torch.", error)
+            log.warning("torchvision does not load (%s), so deformable convolutions run in plain torch.", error)
         return None
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from zerotrain.errors import InputError
 from zerotrain.weights.module import load_into
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # The classifier, and two shortcuts whose results the published network discards.
 UNUSED_WEIGHTS = ("fc.", "level3.project.", "level4.project.")
@@ -110,4 +110,4 @@ def load_imagenet_weights(backbone: DLA34, path: Path) -> None:
     fit.unexpected = [name for name in fit.unexpected if not name.startswith(UNUSED_WEIGHTS)]
     if differences := fit.differences():
         raise InputError(f"{path} does not fit the backbone:{differences}\n{EXPECTED_WEIGHTS}")
-    logger.info("The backbone starts from %s.", path)
+    log.info("The backbone starts from %s.", path)

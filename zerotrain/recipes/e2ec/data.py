@@ -19,7 +19,7 @@ from zerotrain.recipes.e2ec.augment import CROP_SIDES
 from zerotrain.recipes.e2ec.samples import ContourDataset as ContourDataset
 from zerotrain.recipes.e2ec.unlabelled import LoosePictures, WithoutLabels
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TEST_DEV = "annotations/image_info_test-dev2017.json"
 
@@ -97,7 +97,7 @@ class CocoContours(ContourDataset):
             advice = f"Classes are matched by name, and the model's are {', '.join(names)}."
             if unknown == counts:
                 raise InputError(f"{found} It has no others. {advice} Rename the file's categories to match.")
-            logger.warning("%s They are left out. %s", found, advice)
+            log.warning("%s They are left out. %s", found, advice)
         super().use_classes(names)
 
     def check_held_out(self, training: Any) -> None:

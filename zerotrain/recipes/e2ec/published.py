@@ -8,7 +8,7 @@ from torch import Tensor
 from zerotrain.recipes.e2ec.backbone import UNUSED_WEIGHTS
 from zerotrain.recipes.e2ec.heads import DILATIONS
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _BACKBONE = "dla.base."
 
@@ -24,7 +24,7 @@ def from_authors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
         if not name.startswith(unused):
             theirs = max((module for module in modules if name.startswith(f"{module}.")), key=len, default="")
             converted[modules.get(theirs, "") + name.removeprefix(theirs)] = tensor
-    logger.info("These weights have the names of the authors' E2EC, and are converted.")
+    log.info("These weights have the names of the authors' E2EC, and are converted.")
     return converted
 
 

@@ -14,7 +14,7 @@ from zerotrain.perception.datasets.coco.pictures import PICTURE_SUFFIXES, uprigh
 from zerotrain.perception.datasets.listing import files_in
 from zerotrain.recipes.e2ec.samples import ContourDataset
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class _Unlabelled(ContourDataset):
@@ -23,7 +23,7 @@ class _Unlabelled(ContourDataset):
         super().use_classes(names)
         new = [name for name in names if name not in self.categories.values()]
         if new and not self.loose:
-            logger.warning("The COCO file has no category for %s, so the results leave those out.", ", ".join(new))
+            log.warning("The COCO file has no category for %s, so the results leave those out.", ", ".join(new))
         else:
             self.categories = self.categories | dict(zip(itertools.count(max(self.categories, default=0) + 1), new))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from zerotrain.errors import InputError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Their modules and ours, with # for any number. Other indices into a sequence of layers are the same on both sides.
 _MODULES = {
@@ -43,7 +43,7 @@ def from_authors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
             converted[ours] = _shortcut(name, tensor)
         else:
             converted[ours] = _kernel(name, tensor) if tensor.ndim == 5 else tensor
-    logger.info("Converting the weights of the authors' LSK3DNet.")
+    log.info("Converting the weights of the authors' LSK3DNet.")
     return converted
 
 

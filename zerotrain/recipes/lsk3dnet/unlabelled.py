@@ -16,7 +16,7 @@ from zerotrain.perception.ops.nearest import borrowed_labels
 from zerotrain.perception.sample_files import OutputNames
 from zerotrain.recipes.lsk3dnet.samples import Sample, Scans
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class UnlabelledScans(Scans):
@@ -40,7 +40,7 @@ class UnlabelledScans(Scans):
         finite = is_measured(points)
         seen = finite & self.in_range(points)
         if not seen.any():
-            logger.warning("No point of the scan %s is in the point_range, so its labels are mere guesses.", name)
+            log.warning("No point of the scan %s is in the point_range, so its labels are mere guesses.", name)
             seen = finite
         rest = {"result": str(result), "seen": torch.from_numpy(seen), "unseen": torch.from_numpy(points[~seen, :3])}
         return self.sample(name, points[seen]) | {"rest": rest}

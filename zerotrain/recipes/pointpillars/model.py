@@ -20,7 +20,7 @@ from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs
 from zerotrain.recipes.pointpillars.published import from_openpcdet, geometry_of_openpcdet
 from zerotrain.tensors.floats import full_precision
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _BOXES_BEFORE_NMS = 4096
 
@@ -125,7 +125,7 @@ class PointPillars(nn.Module):
         pillars = make_pillars(points, self.point_range, self.pillar_size, self.points_per_pillar, limit, sizes)
         if limit is not None and pillars.most > limit and key not in self._exceeded_limits:
             self._exceeded_limits.add(key)
-            logger.warning(
+            log.warning(
                 f"A scan fills {pillars.most:,} pillars, and model.{key}={limit} drops the rest: those that its last "
                 f"points reach. This is said once. To keep all pillars, set model.{key}=None."
             )

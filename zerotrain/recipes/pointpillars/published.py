@@ -9,7 +9,7 @@ from zerotrain.perception.datasets.kitti.dataset import intensity_geometry
 from zerotrain.recipes.pointpillars.anchors import KINDS
 from zerotrain.utils import departures
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _ENCODER = "vfe.pfn_layers.0.linear.weight"
 _STAGES = "backbone_2d.blocks."
@@ -26,7 +26,7 @@ def from_openpcdet(tensors: Mapping[str, Tensor], classes: Sequence[str]) -> dic
     """The tensors under this recipe's names, or None if they are not those of OpenPCDet's PointPillars."""
     if _ENCODER not in tensors or not any(name.startswith(_STAGES) for name in tensors):
         return None
-    logger.info("Converting the weights of OpenPCDet's PointPillars.")
+    log.info("Converting the weights of OpenPCDet's PointPillars.")
     _check_classes(classes)
     return {_our_name(name): tensor for name, tensor in tensors.items() if name != "global_step"}
 
@@ -53,7 +53,7 @@ def _check_classes(classes: Sequence[str]) -> None:
         way_out = "Unless the file was trained on yours, give model.classes and the data sets the published order."
         departures.current().require("changed_geometry", problem, way_out)
     else:
-        logger.warning(f"{problem} A head that fits is taken to be for this model's classes, in their order.")
+        log.warning(f"{problem} A head that fits is taken to be for this model's classes, in their order.")
 
 
 def _our_name(name: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.dataset import intensity_geometry
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _MARKS = ("backbone.aggregation_mlps.", "bbox_head.vote_module.")
 _STACKS = {
@@ -45,7 +45,7 @@ def from_mmdetection3d(tensors: Mapping[str, Tensor], meta: Any, assume_1: bool)
     meta = meta if isinstance(meta, Mapping) else {}
     if not assume_1:
         _refuse_old_boxes(meta)
-    logger.info("Converting the weights of mmdetection3d's 3DSSD, with the boxes of its version 1.0 and later.")
+    log.info("Converting the weights of mmdetection3d's 3DSSD, with the boxes of its version 1.0 and later.")
     # Its pointwise layers are convolutions, whose kernels end in one or two axes of size 1.
     return {_our_name(name): tensor.flatten(1) if tensor.ndim > 2 else tensor for name, tensor in tensors.items()}
 

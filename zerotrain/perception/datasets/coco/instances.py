@@ -12,7 +12,7 @@ from zerotrain.perception.datasets.coco.parsing import LAYOUT as LAYOUT
 from zerotrain.perception.datasets.coco.parsing import check_present, parse_instances, reading
 from zerotrain.utils.cache import built_and_checked, cache_dir, stamps
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # Raise it when parsing gives another result, or the packed file gets another layout.
 _CACHE_VERSION = 3
@@ -27,7 +27,7 @@ def map_instances(
     what cannot be trained on.
     """
     categories, images, summary = open_instances(file, folder, image_ids)
-    logger.info("%s: %s", file, summary)
+    log.info("%s: %s", file, summary)
     return categories, images
 
 
@@ -37,7 +37,7 @@ def open_instances(
     """As `map_instances`, but the summary is returned."""
 
     def build(path: Path) -> None:
-        logger.info("Reading %s, once, into %s", file, path.parent)
+        log.info("Reading %s, once, into %s", file, path.parent)
         write_packed(path, *parse_instances(file, folder, image_ids, crowds_as_objects))
         # glibc would keep the freed polygons' pages, half a gigabyte for train2017, until the run ends.
         if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):

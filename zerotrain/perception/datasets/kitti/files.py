@@ -22,7 +22,7 @@ from zerotrain.perception.datasets.kitti.survey import Survey
 from zerotrain.perception.ops.boxes import Detections
 from zerotrain.utils.cache import locked_entry, write_whole
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _BANK_VERSION = 2
 _SCANS_MEASURED = 8
@@ -125,7 +125,7 @@ class ScanFiles(DetectionDataset):
             try:
                 return ObjectBank.load(path)
             except (FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile):
-                logger.info("Cutting the objects to paste from %d frames, once, into %s", len(self), path.parent)
+                log.info("Cutting the objects to paste from %d frames, once, into %s", len(self), path.parent)
             bank = super().object_bank()
             write_whole(path, bank.save)
             return bank
@@ -147,7 +147,7 @@ def unlabelled(scans: Sequence[Path], cameras: Sequence[Camera | None], settings
     reader = CloudReader(settings["columns"], settings["max_intensity"])
     data = ScanFiles(scans, frames, reader, settings["classes"], settings["point_range"], settings["num_points"], None)
     for remark in Survey(data, training=False).of_scans(range(len(data))):
-        logger.warning(remark)
+        log.warning(remark)
     return data
 
 

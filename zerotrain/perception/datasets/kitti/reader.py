@@ -19,7 +19,7 @@ from zerotrain.utils.cache import stamps
 from zerotrain.utils.phrases import many, some
 from zerotrain.utils.signatures import with_defaults
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Kitti(ScanFiles):
@@ -85,7 +85,7 @@ class Kitti(ScanFiles):
                 folder, names, settings["image_size"], settings["camera_view"], settings["turn_scans"]
             )
             return unlabelled(scans, cameras, settings)
-        logger.info("There is no %s, so the results are boxes in the lidar's frame.", folder / "calib")
+        log.info("There is no %s, so the results are boxes in the lidar's frame.", folder / "calib")
         return unlabelled(scans, [None] * len(scans), settings)
 
     def object_bank(self) -> ObjectBank:

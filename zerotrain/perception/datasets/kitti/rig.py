@@ -11,7 +11,7 @@ from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.camera import USUAL_IMAGE_SIZE, Camera, read_camera
 from zerotrain.perception.datasets.picture_files import open_picture
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # KITTI's optical centres lie within 4% of its pictures' size from their middle.
 _OFF_CENTRE = 0.1
@@ -34,7 +34,7 @@ def read_cameras(
         cameras.append(read_camera(calibration, size, camera_view, turn_scans))
         _check_size(cameras[-1], calibration, picture, assumed=picture is None and image_size is None)
     if image_size is None and (unseen := sum(name not in pictures for name in names)):
-        logger.info("%d frames have no image in image_2/; its size is taken as %d x %d", unseen, width, height)
+        log.info("%d frames have no image in image_2/; its size is taken as %d x %d", unseen, width, height)
     return cameras
 
 

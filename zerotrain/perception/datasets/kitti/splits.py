@@ -9,7 +9,7 @@ from zerotrain.perception.datasets.clouds import SUFFIXES, files_by_name
 from zerotrain.perception.datasets.kitti.text import read_lines
 from zerotrain.perception.limits import FRAME_LIST
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # From the frames' names, those for training and those for validation.
 Divide = Callable[[list[str]], tuple[list[str], list[str]]]
@@ -90,7 +90,7 @@ def _part_of(names: list[str], split: str, divide: Divide, listing: Path) -> lis
         )
     part = training if split == "train" else validation
     if len(part) < len(names):
-        logger.info(
+        log.info(
             "There is no %s, so %r has %d of the %d frames, from %s to %s.",
             *(listing, split, len(part), len(names), part[0], part[-1]),
         )

@@ -10,7 +10,7 @@ from zerotrain.perception.datasets.waymo.messages import MalformedRecordError, P
 from zerotrain.perception.datasets.waymo.scene import Scene
 from zerotrain.perception.datasets.waymo.tfrecord import RecordIndex, read_record
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 DECODERS = {"scenario": decode_scenario, "tf_example": decode_example}
 # Leaves out hidden files and a downloader's unfinished ones, such as NAME_.gstmp.
@@ -34,7 +34,7 @@ class WaymoScenes:
         total = max(map(_shards_in_split, shards))
         self.is_whole = len(shards) >= total
         if not self.is_whole:
-            logger.warning("%s: using %d of the split's %d shards.", shards[0].parent, len(shards), total)
+            log.warning("%s: using %d of the split's %d shards.", shards[0].parent, len(shards), total)
         self.index = RecordIndex(shards)
 
     def __len__(self) -> int:

@@ -13,7 +13,7 @@ from zerotrain.perception.limits import MAX_SCORED_CLASSES
 from zerotrain.perception.metrics.kitti.protocol import MIN_IOU, average_precisions
 from zerotrain.utils.phrases import some
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def score_folders(
@@ -41,9 +41,9 @@ def score_folders(
     listing = Path(listing) if listing else _shortest_listing(Path(label_dir), labels, results.keys())
     if listing:
         labels = _listed(labels, listing)
-        logger.info("Scoring the %d frames of %s.", len(labels), listing)
+        log.info("Scoring the %d frames of %s.", len(labels), listing)
     if absent := labels.keys() - results.keys():
-        logger.warning(
+        log.warning(
             "%d of the %d frames have no result file, and count as having no detection: %s. To score another split, "
             "give its list with --frames.",
             *(len(absent), len(labels), some(sorted(absent), 5)),

@@ -12,7 +12,7 @@ from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, place
 from zerotrain.perception.metrics.kitti.matching import COUNTS, IGNORED, OTHER, Pairs, count_hits, matched_scores
 from zerotrain.perception.ops.box_overlap import bev_iou, iou_3d
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def average_precisions(
         own = labels[places_in(labels.names, [name]) == 0]
         if len(own) == 0 and (places_in(detections.names, [name]) == 0).any():
             types = ", ".join(np.unique(labels.names)) or "no objects"
-            logger.warning("No label counts for %s, so its scores are 0. The labels have %s.", name, types)
+            log.warning("No label counts for %s, so its scores are 0. The labels have %s.", name, types)
         levels = _levels(own, name) if has_camera else {"all": _ALL}
         roles = {level: _roles(labels, detections, name, limits) for level, limits in levels.items()}
         for view, overlap in overlaps.items():
@@ -115,7 +115,7 @@ def _levels(own: Objects, name: str) -> dict[str, Difficulty]:
         problem = f"{unrated.sum()} of the {len(own)} labels of {name} have no 2D box or are behind the camera"
     else:
         return _DIFFICULTIES
-    logger.warning("%s. Difficulties rest on the image, so read %s/3d/all/R40, where all labels count.", problem, name)
+    log.warning("%s. Difficulties rest on the image, so read %s/3d/all/R40, where all labels count.", problem, name)
     return _DIFFICULTIES | {"all": _ALL}
 
 

@@ -27,7 +27,7 @@ from zerotrain.perception.metrics.motion.submission import (
     write_submission,
 )
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 class Record(NamedTuple):
@@ -75,9 +75,7 @@ class MotionMetrics:
             write_submission(scenes, self.submission, folder)
         else:
             write_forecasts(scenes, self.submission, folder / FORECASTS)
-            logger.warning(
-                "Shards of the split are missing, so there is no submission. %s has the forecasts.", FORECASTS
-            )
+            log.warning("Shards of the split are missing, so there is no submission. %s has the forecasts.", FORECASTS)
 
     def compute(self, records: Sequence[Record]) -> dict[str, float]:
         outcomes = _join([record.outcomes for record in records])
@@ -89,7 +87,7 @@ class MotionMetrics:
                 table[f"{object_type.name.lower()}/{seconds}s/{measure}"] = value
                 by_measure[measure].append(value)
         if not table:
-            logger.warning(
+            log.warning(
                 "Nothing to score: it takes a forecast of 3 s or more for a vehicle, pedestrian or cyclist whose "
                 "future is known. Waymo's test split has no futures."
             )

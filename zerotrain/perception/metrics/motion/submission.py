@@ -13,7 +13,7 @@ from zerotrain.perception.datasets.waymo import FUTURE_STEPS
 from zerotrain.perception.datasets.waymo.messages import message_classes
 from zerotrain.perception.metrics.motion.forecast import Forecast
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 FILE = "submission.binproto"
 ARCHIVE = "submission.tar.gz"
@@ -73,4 +73,4 @@ def write_submission(scenes: Iterable[tuple[str, Sequence[Track]]], details: Map
     with tarfile.open(folder / ARCHIVE, "w:gz", compresslevel=1) as archive:
         archive.add(folder / FILE, FILE)
     if missing := [key for key in _REQUIRED if not details.get(key)]:
-        logger.warning("Waymo's server also asks for %s. Set them in evaluation.metric.submission.", ", ".join(missing))
+        log.warning("Waymo's server also asks for %s. Set them in evaluation.metric.submission.", ", ".join(missing))

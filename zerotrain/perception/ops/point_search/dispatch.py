@@ -11,7 +11,7 @@ from torch import Tensor
 from zerotrain.errors import require
 from zerotrain.perception.ops.point_search import compiled, portable
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def farthest_point_sample(points: Tensor, count: int) -> Tensor:
@@ -55,7 +55,7 @@ def checked_triton(device: torch.device) -> ModuleType:
         reason = "their results differ from the portable version's"
     except Exception as error:  # Triton's compiler and the driver share no narrower class.
         reason = f"{type(error).__name__}: {error}"
-    logger.warning(
+    log.warning(
         "The Triton kernels for sampling and ball query are off on %s; slower torch code runs (%s)", device, reason
     )
     return portable
