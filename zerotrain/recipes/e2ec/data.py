@@ -1,27 +1,29 @@
 """The data set that makes E2EC's samples from COCO files."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco import CocoImage, read_picture
+from zerotrain.perception.datasets.coco import CocoImage, clip, read_picture, signed_area
 from zerotrain.perception.datasets.coco.instances import open_instances
 from zerotrain.perception.datasets.coco.objects import Tally
 from zerotrain.perception.datasets.coco.packed import PackedImages
 from zerotrain.perception.datasets.coco.parsing import read_categories
 from zerotrain.perception.datasets.held_out import refuse_shared
-from zerotrain.recipes.e2ec import survey
 from zerotrain.recipes.e2ec.augment import CROP_SIDES
-from zerotrain.recipes.e2ec.samples import ContourDataset as ContourDataset
+from zerotrain.recipes.e2ec.contours import MIN_AREA
+from zerotrain.recipes.e2ec.samples import ContourDataset
 from zerotrain.recipes.e2ec.unlabelled import LoosePictures, WithoutLabels
 
 log = logging.getLogger(__name__)
 
 TEST_DEV = "annotations/image_info_test-dev2017.json"
+
+_SURVEYED_IMAGES = 200
 
 
 class CocoContours(ContourDataset):
@@ -93,7 +95,7 @@ class CocoContours(ContourDataset):
         learned = set(names)
         unknown = {name: count for name, count in counts.items() if name not in learned}
         if unknown:
-            found = f"{self.file} has objects of classes that the model does not know: {survey.listed(unknown)}."
+            found = f"{self.file} has objects of classes that the model does not know: {_listed(unknown)}."
             advice = f"Classes are matched by name, and the model's are {', '.join(names)}."
             if unknown == counts:
                 raise InputError(f"{found} It has no others. {advice} Rename the file's categories to match.")
@@ -110,13 +112,13 @@ class CocoContours(ContourDataset):
         counts = {name: (tally.outlined if training else tally.scored)[key] for key, name in self.categories.items()}
         known = {name: count for name, count in counts.items() if name in names}
         if not any(known.values()):
-            raise InputError(survey.nothing_usable(self.file, self._summary, tally, training))
-        lines = [f"{self.file}: {self._summary}", f"Objects per class: {survey.listed(known)}."]
+            raise InputError(_nothing_usable(self.file, self._summary, tally, training))
+        lines = [f"{self.file}: {self._summary}", f"Objects per class: {_listed(known)}."]
         if unknown := {name: count for name, count in counts.items() if count and name not in names}:
-            lines.append(f"Left out, since the model does not know their classes: {survey.listed(unknown)}.")
+            lines.append(f"Left out, since the model does not know their classes: {_listed(unknown)}.")
         if training:
             zoom = 1 / CROP_SIDES[0] if "crop" in self.augmentations else 1
-            lines += survey.too_small(self.file, self.images, self.size, zoom)
+            lines += _too_small(self.file, self.images, self.size, zoom)
         return "\n".join(lines)
 
     def _pictures(self) -> list[Path]:
@@ -139,3 +141,42 @@ def _annotation_file(root: str, split: str, annotations: str | None) -> Path:
                 "test2017.zip from cocodataset.org there. To predict on other pictures, name their folder."
             )
     return folder / (annotations or f"annotations/instances_{split}2017.json")
+
+
+def _listed(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
+
+
+def _nothing_usable(file: Path, summary: str, tally: Tally, training: bool) -> str:
+    """Why a file cannot teach or give a score, and the way out."""
+    problem = f"{file} has no object to {'train on' if training else 'score'}: {summary}"
+    if tally.crowds:
+        return (
+            f"{problem} If your labelling tool marks every painted mask with iscrowd=1, set crowds_as_objects=True in "
+            "both data.train and data.val."
+        )
+    return f"{problem} Use a file in which objects are outlined."
+
+
+def _too_small(file: Path, images: Sequence[CocoImage], size: int | None, zoom: float) -> list[str]:
+    """A line on the outlines that are too small to be targets, if any are. A crop enlarges by up to `zoom`."""
+    spread = images[:: -(-len(images) // _SURVEYED_IMAGES)]
+    areas = [area for image in spread for area in _areas(image, size)]
+    if not any(area * zoom**2 > MIN_AREA for image in images for area in _areas(image, size)):
+        raise InputError(
+            f"{file} has no object to train on: no outline covers more than {MIN_AREA} pixels of the model's input. "
+            "Coordinates must be in pixels, not in fractions of the picture. If they are, raise the data set's size."
+        )
+    if small := sum(area <= MIN_AREA for area in areas):
+        return [
+            f"In {len(spread):,} evenly spread images, {small:,} of {len(areas):,} outlines cover at most {MIN_AREA} "
+            "pixels of the model's input, and are left out unless a crop enlarges them."
+        ]
+    return []
+
+
+def _areas(image: CocoImage, size: int | None) -> list[float]:
+    """Of each outline, in the pixels of a canvas that shows the whole picture."""
+    scale = size / max(image.width, image.height) if size else 1
+    outlines = (clip(part, image.width, image.height) for item in image.objects for part in item.outlines)
+    return [abs(signed_area(outline)) * scale**2 for outline in outlines]

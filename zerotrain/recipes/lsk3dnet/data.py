@@ -1,9 +1,10 @@
 """Labelled scans as LSK3DNet takes them: cropped, augmented, and with surface normals."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -14,10 +15,11 @@ from zerotrain.perception.datasets.held_out import refuse_shared
 from zerotrain.perception.datasets.point_labels import IGNORED, LabelFormat, ScanFiles
 from zerotrain.perception.metrics.scan_drawing import draw_labels
 from zerotrain.perception.sample_files import sample_file
-from zerotrain.recipes.lsk3dnet.samples import Sample as Sample
-from zerotrain.recipes.lsk3dnet.samples import Scans
-from zerotrain.recipes.lsk3dnet.survey import survey_scans
+from zerotrain.recipes.lsk3dnet.samples import Sample, Scans
 from zerotrain.recipes.lsk3dnet.unlabelled import ScanFilesToLabel, UnlabelledScans
+
+# The second number of scans is read only if the first shows nothing to learn.
+_SURVEYED_SCANS = (16, 256)
 
 
 def _dropout(points: np.ndarray, labels: np.ndarray, rng: np.random.Generator) -> None:
@@ -97,7 +99,7 @@ class LabelledScans(Scans):
         return self.sample(name, points) | {"labels": labels} | for_metric
 
     def survey(self, training: bool) -> str:
-        return survey_scans(self, training)
+        return _survey(self, training)
 
     def output_names(self, method: str, dataset: Any) -> list[str]:
         return ["*.png"]
@@ -189,3 +191,59 @@ class NuScenesLidarseg(_ScansOnDisk):
         scans, name = nuscenes.list_inputs(inputs, Path(root).expanduser(), split, version, settings.get("val_scenes"))
         layout = cls.layout if settings.get("classes") is None else nuscenes.with_classes(settings["classes"])
         return ScanFilesToLabel(scans, layout, settings, nuscenes.submission_notes(name) if name else {})
+
+
+def _survey(scans: LabelledScans, training: bool) -> str:
+    """The points per class in some evenly spread scans. Raises if none of them has a labelled point in range."""
+    total = len(cast(Sized, scans))
+    for most in _SURVEYED_SCANS:
+        chosen = range(0, total, -(-total // most))
+        counts, outside, faults = _count(scans, chosen, training)
+        if set(counts) - {IGNORED}:
+            break
+    else:
+        if len(faults) == len(chosen):
+            raise faults[0]
+        found = f"There is nothing to {'train on' if training else 'score'} in {len(chosen):,} evenly spread scans"
+        if counts:
+            raise InputError(
+                f"{found}: none of their {counts.total():,} points in range has a class's label. Check the label files."
+            )
+        raise InputError(
+            f"{found}: none of their {outside:,} points is in the point_range {scans.point_range}. Scans must be in "
+            "metres from the lidar. If they are, set the point_range of the data sets and of the model to fit them."
+        )
+    names = scans.label_names(max(counts))
+    per_class = ", ".join(f"{name} ({counts[label]:,})" for label, name in enumerate(names) if label != IGNORED)
+    lines = [f"{total:,} scans. Points per class in {len(chosen):,} evenly spread ones: {per_class}."]
+    if training:
+        lines.append(f"Left out: points outside point_range ({outside:,}), points with no class ({counts[IGNORED]:,}).")
+    else:
+        lines.append(
+            f"Left out: points with no class ({counts[IGNORED]:,}). Points outside point_range ({outside:,}) are "
+            "scored by the label of the nearest one inside."
+        )
+    if faults:
+        lines.append(f"{len(faults)} of those scans cannot be read. The first: {faults[0]}")
+    return "\n".join(lines)
+
+
+def _count(scans: LabelledScans, chosen: range, training: bool) -> tuple[Counter[int], int, list[InputError]]:
+    """The points in range by label, the number of the others, and what was wrong with any training scans."""
+    counts = Counter[int]()
+    outside = 0
+    faults = []
+    for index in chosen:
+        try:
+            _, points, labels = scans.load(index)
+        except InputError as error:
+            # With data.on_error="skip", a run gets past a bad training scan.
+            if not training:
+                raise
+            faults.append(error)
+            continue
+        inside = scans.in_range(points)
+        found, numbers = np.unique(labels[inside], return_counts=True)
+        counts.update(dict(zip(found.tolist(), numbers.tolist(), strict=True)))
+        outside += int((~inside).sum())
+    return counts, outside, faults
