@@ -21,9 +21,9 @@ from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.translation import translate
-from zerotrain.runtime import console, users_warnings
+from zerotrain.runtime import console
 from zerotrain.runtime.allocator import host_memory
-from zerotrain.runtime.launch import answers, launching
+from zerotrain.runtime.launch import children, launching
 from zerotrain.runtime.mesh import slurm
 
 if TYPE_CHECKING:
@@ -127,9 +127,9 @@ def run_on_new_ranks(work: Work, config: Config, nproc: int, setup: Setup = _USU
 
 
 def call_on_new_ranks(work: Callable[[Config], T], config: Config, nproc: int, setup: Setup = _USUAL) -> T:
-    """What `work` returns on rank 0 of fresh ranks. Raises `answers.ChildFailure`."""
+    """What `work` returns on rank 0 of fresh ranks. Raises `children.ChildFailure`."""
     start = functools.partial(run_on_new_ranks, config=config, nproc=nproc, setup=setup)
-    return answers.collect(start, functools.partial(_of_rank_0, work))
+    return children.collect(start, functools.partial(_of_rank_0, work))
 
 
 @contextlib.contextmanager
@@ -140,7 +140,7 @@ def inside_program(config: Config) -> Iterator[Config]:
 
     with process_state.kept(), watchdog.watching(config.engine.timeout, interactive=True):
         engine = join(config.engine)
-        with console.captured(), users_warnings.python_warnings_to(console.log.warning):
+        with console.captured(), console.showing_python_warnings():
             yield dataclasses.replace(config, engine=engine)
 
 
@@ -196,7 +196,7 @@ def _rank_main(work: Work, config: Config, setup: Setup) -> None:
     with watchdog.watching(config.engine.timeout, setup.stop_on) if setup.stop_on else contextlib.nullcontext():
         engine = join(config.engine, setup.tunes_memory)
         console.capture(setup.stdout_is_reserved)
-        users_warnings.send_logged_warnings_to(console.log.warning)
-        with failure.fail_together(), users_warnings.python_warnings_to(console.log.warning):
+        console.show_logged_warnings()
+        with failure.fail_together(), console.showing_python_warnings():
             work(dataclasses.replace(config, engine=engine))
     torch.distributed.destroy_process_group()

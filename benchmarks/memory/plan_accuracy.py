@@ -19,7 +19,7 @@ from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import check_config, override
 from zerotrain.config.schema import Config
 from zerotrain.runtime.allocator import host_memory
-from zerotrain.runtime.launch import answers, children
+from zerotrain.runtime.launch import children
 
 FULL_3DSSD = {
     "model.samples": [4096, 512, 256],
@@ -96,7 +96,7 @@ def run_as_the_command(config: Config, ranks: int) -> list[float]:
     """One rank is the command's own process, with more of its libraries resident than a forked one."""
     if ranks > 1:
         return session.call_on_new_ranks(plan_and_train, config, ranks)
-    return answers.collect(functools.partial(session.run_on_ranks, config=config, nproc=1), plan_and_train)
+    return children.collect(functools.partial(session.run_on_ranks, config=config, nproc=1), plan_and_train)
 
 
 def run_case(name: str) -> str:

@@ -54,7 +54,7 @@ def values_of(name, **engine):
 def train(config, result, first, last, folder):
     job = Job(config, Progress(first, first * BATCH, samples=len(Samples())) if first else None)
     hooks, evaluator = Hooks([ModelsOwnHook()]), Evaluator(config)
-    with contextlib.closing(job.engine) as engine, job.batches() as batches, guard.plainly():
+    with contextlib.closing(job.engine) as engine, job.batches() as batches, guard.unwrapping_halts():
         if first:
             engine.load(folder)
         for micro_batches in itertools.islice(batches, last - first):

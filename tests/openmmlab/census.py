@@ -22,7 +22,6 @@ from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.library import building
 from zerotrain.runtime import console
 from zerotrain.runtime.launch import children
-from zerotrain.runtime.launch.answers import ChildFailure
 
 
 def unhonoured(path):
@@ -48,7 +47,7 @@ def why_no_runner_trains(path):
     try:
         with console.muted():
             children.call(build)
-    except ChildFailure:
+    except children.ChildFailure:
         return "mmengine cannot build its model here"
     return None
 

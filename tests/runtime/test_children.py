@@ -7,7 +7,7 @@ from tests import launch
 PROGRAM = """
 import os, signal, sys
 from zerotrain import InputError
-from zerotrain.runtime import answers, children
+from zerotrain.runtime.launch import children
 
 class Unpicklable(Exception):
     def __init__(self, first, second):
@@ -19,7 +19,7 @@ def fail(error):
 def failure_of(work):
     try:
         children.call(work)
-    except answers.ChildFailure as failure:
+    except children.ChildFailure as failure:
         return failure
 
 assert children.call(os.getppid) == os.getpid()

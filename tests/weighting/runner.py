@@ -43,7 +43,7 @@ def values_of(name, **engine):
 def by_the_trainer(name, engine):
     config = check_config(values_of(name, **engine))
     job, meters = Job(config), Meters()
-    with contextlib.closing(job.engine), job.batches() as batches, guard.plainly():
+    with contextlib.closing(job.engine), job.batches() as batches, guard.unwrapping_halts():
         first = job.engine.state_dict()
         try:
             for micro_batches in batches:

@@ -11,7 +11,7 @@ from zerotrain.config.schema import Config
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import console
 from zerotrain.runtime.faults import failure
-from zerotrain.runtime.launch.answers import ChildFailure
+from zerotrain.runtime.launch.children import ChildFailure
 
 T = TypeVar("T")
 

@@ -97,7 +97,7 @@ def measure_job(effort: Effort, config: Config) -> Measurement:
 
     weights = dict(job.engine.model.named_parameters())
     parameters = sum(entry.numel for name, entry in job.engine.state.entries.items() if name in weights)
-    with contextlib.closing(job.engine), job.batches() as batches, guard.plainly():
+    with contextlib.closing(job.engine), job.batches() as batches, guard.unwrapping_halts():
         measured = stopwatch.measure(step, batches, parameters)
     return dataclasses.replace(measured, formula_bytes=_formula_bytes(job))
 

@@ -37,11 +37,11 @@ from zerotrain.memory.tracing import trace_pass
 from zerotrain.runtime import console, devices, seeds
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.launch import children
-from zerotrain.runtime.launch.answers import ChildFailure
 from zerotrain.tensors import chunks
 from zerotrain.tensors.batches import map_tensors, to_device
 from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.job.job import build_dataset, build_model
+from zerotrain.utils.malloc import give_back_freed_pages
 
 _SAMPLES_SEEN = 8
 
@@ -192,7 +192,7 @@ def _batch_bytes(batch: Any) -> int:
 def _resident_by_file() -> dict[str, int]:
     """A child shows only those pages of a library that it has used itself, so the two are compared file by file."""
     gc.collect()
-    host_memory.give_back_freed_pages()
+    give_back_freed_pages()
     return {mapping.path: mapping.rss for mapping in psutil.Process().memory_maps()}
 
 
@@ -200,7 +200,7 @@ def _in_child(work: Callable[[], Any], on_gpu: bool) -> Any:
     """What `work` returns in another process with what that then holds and its peak, or else the error to raise."""
     try:
         return children.call(functools.partial(_child_main, work, on_gpu))
-    except ChildFailure as failure:
+    except children.ChildFailure as failure:
         ended = f"The memory probe ended with status {failure.status}. One sample may not fit this machine."
         return failure.error if isinstance(failure.error, Exception) else InputError(ended)
 

@@ -10,6 +10,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from tqdm import tqdm
 
 from zerotrain.config.references import hide
 from zerotrain.runtime import log_secrets
+from zerotrain.utils.libraries import is_library
 
 log = logging.getLogger("zerotrain")
 
@@ -225,3 +227,42 @@ def _flush() -> None:
         with contextlib.suppress(OSError):
             if stream:
                 stream.flush()
+
+
+@contextlib.contextmanager
+def showing_python_warnings() -> Iterator[None]:
+    """Show what the user's own code gives to `warnings.warn`. The libraries' warnings go on to the log."""
+    usual = warnings.showwarning
+
+    def show(message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **named: Any) -> None:
+        if _is_the_users(filename):
+            log.warning(f"{Path(filename).name}:{lineno}: {message}")
+        else:
+            usual(message, category, filename, lineno, *rest, **named)
+
+    warnings.showwarning = show
+    try:
+        yield
+    finally:
+        warnings.showwarning = usual
+
+
+def show_logged_warnings() -> None:
+    """Show the warnings that the user's own code logs, for the rest of the process.
+
+    A handler on the root logger would keep `logging.basicConfig` from working.
+    """
+    usual = logging.getLogRecordFactory()
+
+    def make(*args: Any, **named: Any) -> logging.LogRecord:
+        record = usual(*args, **named)
+        is_shown_anyway = str(record.name).partition(".")[0] == "zerotrain"
+        if (record.levelno or 0) >= logging.WARNING and not is_shown_anyway and _is_the_users(record.pathname):
+            log.warning(record.getMessage())
+        return record
+
+    logging.setLogRecordFactory(make)
+
+
+def _is_the_users(filename: str) -> bool:
+    return not is_library(filename) and Path(filename).is_file()

@@ -10,7 +10,7 @@ from zerotrain import session
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
 from zerotrain.runtime import console
-from zerotrain.runtime.launch import answers, launching
+from zerotrain.runtime.launch import children, launching
 
 
 def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dict[str, Any]:
@@ -25,8 +25,8 @@ def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dic
             session.call_on_new_ranks(functools.partial(_record, folder, steps), config, nproc, setup)
             # In a process of its own, the plain loop meets no process group and nothing that an engine has patched.
             compare = functools.partial(_compare, folder, config, nproc, tolerance)
-            found: dict[str, Any] = answers.collect(functools.partial(launching.run_ranks, count=1), compare)
-        except answers.ChildFailure as failure:
+            found: dict[str, Any] = children.collect(functools.partial(launching.run_ranks, count=1), compare)
+        except children.ChildFailure as failure:
             if failure.status == 2:
                 # Bad input has been shown, and would only be shown again.
                 raise SystemExit(failure.status) from None

@@ -35,7 +35,7 @@ def record(folder: Path, steps: int, config: Config) -> None:
     run.work_dir.mkdir(exist_ok=True)
     if job.source.length:
         job.progress.position = max(0, -(-job.source.length // job.batch_size) - half) * job.batch_size
-    with contextlib.closing(engine), job.batches() as batches, guard.plainly(), _with_torchs_random_numbers():
+    with contextlib.closing(engine), job.batches() as batches, guard.unwrapping_halts(), _with_torchs_random_numbers():
         if config.sparsity:
             Sparsity(config.sparsity, engine.state, config.train.seed, pretrained=False).before_train()
         layout = torch.get_num_threads(), job.progress.position, job.total_steps

@@ -295,7 +295,7 @@ def _catch_up(readers: list[Iterator[Any]]) -> None:
                     )
             elif item.again:
                 log.info(f"{_KEY} did not lead to the same samples, so it is read again {item.again}.")
-        watch.at(watch.doing)
+        watch.heartbeat(watch.doing)
 
 
 @dataclasses.dataclass

@@ -15,8 +15,8 @@ from zerotrain.inputs.text_files import PIECE_CHARACTERS, open_text, pieces_of_t
 from zerotrain.inputs.untrusted import parse_json
 from zerotrain.integrations.huggingface.repository import load_tokenizer
 from zerotrain.language.prompts import Prompts, refuse_a_split
-from zerotrain.runtime.allocator import host_memory
 from zerotrain.utils.cache import built_once, stamps
+from zerotrain.utils.malloc import give_back_freed_pages
 
 _TOKEN = np.dtype("<u4")
 _RECORD_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.IGNORECASE)
@@ -90,7 +90,7 @@ def _tokenised(files: list[Path], tokenizer: Any) -> Path:
                     out.write(np.array(tokens, _TOKEN).tobytes())
                     # Unless the allocator is set to be lean, each long text leaves holes that the next does not fill.
                     if len(tokens) > _MANY_TOKENS:
-                        host_memory.give_back_freed_pages()
+                        give_back_freed_pages()
 
     # Two revisions of one name may share a vocabulary, and differ in their merges or their normaliser.
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None

@@ -8,7 +8,6 @@ from zerotrain.integrations.mmengine.portable import pack
 from zerotrain.integrations.mmengine.section import Section, Values, listed, type_name
 from zerotrain.runtime import console
 from zerotrain.runtime.launch import children
-from zerotrain.runtime.launch.answers import ChildFailure
 
 _ADAM = ("lr", "weight_decay", "betas", "eps", "amsgrad")
 _ARGUMENTS = {"Adam": _ADAM, "AdamW": _ADAM, "SGD": ("lr", "weight_decay", "momentum", "nesterov")}
@@ -117,7 +116,7 @@ def _ask(function: str, key: str, *arguments: Values) -> Any:
     try:
         with console.muted():
             return children.call(functools.partial(_ask_in_child, function, *arguments))
-    except ChildFailure as failure:
+    except children.ChildFailure as failure:
         ended = f"The process that reads optim_wrapper.{key} ended with status {failure.status}."
         raise failure.error or InputError(ended) from None
 

@@ -42,12 +42,6 @@ def tune_allocator(mode: str) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
-def give_back_freed_pages() -> None:
-    """Also those between blocks that are still in use, which glibc would keep."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
-
-
 def resident_bytes() -> int:
     return _status_bytes("VmRSS")
 

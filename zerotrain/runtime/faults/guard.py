@@ -32,7 +32,7 @@ def attempt(
     `dispensable` work is also left out, or broken off, once the job is going to stop.
     """
     watch = watchdog.current()
-    watch.at(doing, patient)
+    watch.heartbeat(doing, patient)
     if dispensable and (watch.failing or watch.stop_signal):
         return None
     try:
@@ -66,7 +66,7 @@ def agree(*votes: bool, may_stop: bool = True) -> list[bool]:
 
 
 @contextlib.contextmanager
-def plainly() -> Iterator[None]:
+def unwrapping_halts() -> Iterator[None]:
     """Raise the error itself, in place of Halted."""
     try:
         yield

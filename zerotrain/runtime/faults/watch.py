@@ -30,7 +30,7 @@ class Watch:
     dispensable: bool | None = None
     # The error that another rank has raised to its program, and so has left the run with.
     peers_error: str | None = None
-    standing: Callable[[], str] = str
+    describe_saves: Callable[[], str] = str
     doing: str = "starting"
     # When that began. The clock stands still during start-up, which may build kernels and index data.
     since: float | None = None
@@ -40,7 +40,7 @@ class Watch:
     alarmed_at: float = 0.0
     interrupt: Interrupt | None = None
 
-    def at(self, doing: str, patient: bool = False) -> None:
+    def heartbeat(self, doing: str, patient: bool = False) -> None:
         """Report progress. `patient` work gets all of the timeout even when the job is in a hurry."""
         now = time.monotonic()
         before = self.since
@@ -51,7 +51,7 @@ class Watch:
         if before is None:
             self.on_clock_start()
 
-    def rest(self) -> None:
+    def stop_clock(self) -> None:
         """The run is over, and the clock stands still again."""
         self.since = None
         self.starting = False

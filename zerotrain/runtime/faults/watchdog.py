@@ -78,7 +78,7 @@ def watching(
 def _on_stop(interactive: bool, number: int, _frame: Any) -> None:
     again = _current.stop_signal and time.monotonic() - _current.alarmed_at > _ECHO_SECONDS
     if number == signal.SIGINT and (again or (interactive and _current.starting)):
-        _current.rest()
+        _current.stop_clock()
         raise KeyboardInterrupt
     _current.hear(number)
 
@@ -144,7 +144,7 @@ class _Dog(threading.Thread):
         late, limit = watch.overdue(watch.since or self._waiting_since())
         if late > _SLACK_SECONDS:
             error = watch.error or TrainingError(f"No progress {limit}: {self.relay.everyones_place()}")
-            error.add_note(watch.standing())
+            error.add_note(watch.describe_saves())
             failure.fail(error)
         elif late > 0 and watch.dispensable is not None:
             self._nudge(TrainingError(f"No progress {limit}: rank {ranks.rank()} {stacks.place(watch)}"))

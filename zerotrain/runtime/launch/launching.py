@@ -33,7 +33,7 @@ def launcher_pid() -> int | None:
     return os.getppid() if {"TORCHELASTIC_RUN_ID", "CROSS_RANK"} & set(os.environ) else None
 
 
-def leave_word(text: str) -> None:
+def leave_note(text: str) -> None:
     """What `run_ranks` should add if it has to report that a rank was killed."""
     if path := os.environ.get(_WORD_VARIABLE):
         with contextlib.suppress(OSError):

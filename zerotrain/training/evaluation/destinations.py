@@ -91,7 +91,7 @@ def _describe(spec: Any, folder: Path) -> Any:
 
 
 def _on_rank_0(work: Callable[[], None]) -> None:
-    with guard.plainly():
+    with guard.unwrapping_halts():
         if ranks.rank() == 0:
             guard.attempt("placing the results", work, patient=True)
         guard.agree(may_stop=False)

@@ -143,5 +143,5 @@ def _loaded(config: Config, source: Source, choice: Choice, datasets: dict[str, 
     with contextlib.closing(build_engine(config, not choice.exclude, next(iter(datasets.values())))) as engine:
         agreement.for_inference(config, engine.model, datasets, source)
         load_weights(engine.state, source, True, choice)
-        with watchdog.watching(config.engine.timeout, ()), guard.plainly():
+        with watchdog.watching(config.engine.timeout, ()), guard.unwrapping_halts():
             yield engine

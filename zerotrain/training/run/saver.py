@@ -76,7 +76,7 @@ class Saver:
     def stands(self, checkpoint: Path | None) -> None:
         self._standing = checkpoint
         if ranks.rank() == 0:
-            launching.leave_word(str(self))
+            launching.leave_note(str(self))
 
     def poll(self) -> None:
         """Call it between steps. If a background save has failed, the run stops when the ranks next agree."""
@@ -133,7 +133,7 @@ class Saver:
         if ranks.rank() == 0:
             guard.attempt("exporting the weights", self._export, patient=True)
         else:
-            watchdog.current().at("exporting the weights", patient=True)
+            watchdog.current().heartbeat("exporting the weights", patient=True)
         guard.agree(may_stop=False)
 
     def _export(self) -> None:
@@ -197,7 +197,7 @@ class Saver:
 
     def _begin(self) -> Path:
         step = self.job.progress.step
-        watchdog.current().at(f"saving step {step}", patient=True)
+        watchdog.current().heartbeat(f"saving step {step}", patient=True)
         if ranks.rank() == 0 and step != self.step:
             # If this fails, so does the save, on all ranks together.
             with contextlib.suppress(OSError):
@@ -208,7 +208,7 @@ class Saver:
         """Wait for the background save, and return its error if it is one that the ranks can stop on together."""
         if not (self._background and self._pending):
             return None
-        watchdog.current().at(f"saving step {self.step}", patient=True)
+        watchdog.current().heartbeat(f"saving step {self.step}", patient=True)
         failure = None
         try:
             self._background.wait()

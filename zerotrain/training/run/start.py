@@ -147,7 +147,7 @@ def _run(
     progress = trainer.progress
     watch = watchdog.current()
     description = summary.describe_run(job) | {"finetune": taken}
-    watch.standing = trainer.saver.__str__
+    watch.describe_saves = trainer.saver.__str__
     with _saying_what_stands(trainer):
         _record_start(job, folder, description, superseded)
         log.info("\n".join([summary.start_block(job, description, folder.path), *contents]))
@@ -185,4 +185,4 @@ def _saying_what_stands(trainer: Trainer) -> Iterator[None]:
             error.add_note(str(trainer.saver))
         raise
     finally:
-        watchdog.current().rest()
+        watchdog.current().stop_clock()

@@ -49,7 +49,7 @@ class Trainer:
 
     def train(self) -> bool:
         """Whether the run reached its end. After a stop signal, or an error in user code, it has saved first."""
-        with guard.plainly(), self.reports.writing(), self.job.batches() as batches:
+        with guard.unwrapping_halts(), self.reports.writing(), self.job.batches() as batches:
             try:
                 finished = self._train_until_stopped(batches)
                 self.reports.status = "finished" if finished else "stopped"
@@ -142,9 +142,9 @@ class Trainer:
         bad = bad_samples.count(job, micro_batches) if replaced else 0
         started = time.perf_counter()
         doing = f"computing step {progress.step + 1}"
-        self._watch.at(doing)
+        self._watch.heartbeat(doing)
         try:
-            outcome = job.step(micro_batches, after=lambda _phase: self._watch.at(doing))
+            outcome = job.step(micro_batches, after=lambda _phase: self._watch.heartbeat(doing))
         except StepUndone as refusal:
             vars(progress).update(vars(before))
             raise guard.Halted(refusal) from None

@@ -113,7 +113,7 @@ class Reports:
             with contextlib.suppress(OSError):
                 writer.close(self.status)
         if self.job.config.writers:
-            watchdog.current().at("waiting for the writers", patient=True)
+            watchdog.current().heartbeat("waiting for the writers", patient=True)
             for writer in self._wait():
                 writer.give_up()
             if together:

@@ -1,6 +1,5 @@
 """Opens a COCO instances file by way of the cache, so that it is parsed only once."""
 
-import ctypes
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,7 @@ from zerotrain.perception.datasets.coco.packed import PackedImages, write_packed
 from zerotrain.perception.datasets.coco.parsing import LAYOUT as LAYOUT
 from zerotrain.perception.datasets.coco.parsing import check_present, parse_instances, reading
 from zerotrain.utils.cache import built_and_checked, cache_dir, stamps
+from zerotrain.utils.malloc import give_back_freed_pages
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,7 @@ def open_instances(
         log.info("Reading %s, once, into %s", file, path.parent)
         write_packed(path, *parse_instances(file, folder, image_ids, crowds_as_objects))
         # glibc would keep the freed polygons' pages, half a gigabyte for train2017, until the run ends.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        give_back_freed_pages()
 
     with reading(file):
         chosen = None if image_ids is None else list(image_ids)
