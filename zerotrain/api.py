@@ -18,7 +18,7 @@ from zerotrain.engine.state.closing import for_a_program
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import process_state
-from zerotrain.training.run import applying
+from zerotrain.training.run import eval_and_predict
 from zerotrain.training.run.start import TrainResult
 from zerotrain.utils import departures
 from zerotrain.weights.choice import Choice, Weights
@@ -110,7 +110,7 @@ def evaluate(
     wanted = Weights(Path(weights), best, ema, Choice(rename or {}, exclude))
     with session.inside_program(checked) as joined, for_a_program(checked.model):
         folders = Path(results) if results else None, Path(draw) if draw else None
-        return applying.evaluate(joined, wanted, *folders, overwrite, config_files)
+        return eval_and_predict.evaluate(joined, wanted, *folders, overwrite, config_files)
 
 
 def predict(
@@ -151,7 +151,7 @@ def predict(
     with opened_files(with_code=True) as config_files:
         checked = session.for_inference(_checked(config, {}))
     with session.inside_program(checked) as joined, for_a_program(checked.model):
-        applying.predict(joined, wanted, inputs, Path(out), draw, overwrite, config_files)
+        eval_and_predict.predict(joined, wanted, inputs, Path(out), draw, overwrite, config_files)
     return Path(out)
 
 

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _evaluate(arguments: argparse.Namespace, weights: options.Weights, config: Config) -> None:
     from zerotrain.runtime import console
     from zerotrain.runtime.mesh import ranks
-    from zerotrain.training.run.applying import evaluate
+    from zerotrain.training.run.eval_and_predict import evaluate
 
     scores = evaluate(config, weights, arguments.results, arguments.draw, arguments.overwrite, arguments.config_files)
     if ranks.rank() == 0:

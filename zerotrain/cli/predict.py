@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _predict(arguments: argparse.Namespace, weights: options.Weights, config: Config) -> None:
-    from zerotrain.training.run.applying import predict
+    from zerotrain.training.run.eval_and_predict import predict
 
     predict(
         config, weights, arguments.input, arguments.out, arguments.draw, arguments.overwrite, arguments.config_files

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from zerotrain.data import generators, members
+from zerotrain.data import generators, introspection
 from zerotrain.errors import InputError
 
 # Effort is counted in objects looked at, each of which takes a microsecond or two.
@@ -73,7 +73,7 @@ def _digest(root: Any, skips_caches: bool, whole: bool) -> _Digest:
     while waiting and effort < (math.inf if whole else _GLANCE):
         value = waiting.popleft()
         effort += 1
-        if isinstance(value, members.PLAIN):
+        if isinstance(value, introspection.PLAIN):
             digest.update(repr(hash(value) if isinstance(value, str | bytes) else value).encode(errors="replace"))
             continue
         digest.update(id(value).to_bytes(8))
@@ -86,13 +86,13 @@ def _digest(root: Any, skips_caches: bool, whole: bool) -> _Digest:
         elif isinstance(value, np.ndarray | torch.Tensor):
             effort += _add_array(digest, value, whole) // _BYTES_FOR_AN_OBJECT
         else:
-            attributes = members.attributes(value)
-            if skips_caches and not members.is_users(type(value).__module__):
+            attributes = introspection.attributes(value)
+            if skips_caches and not introspection.is_users(type(value).__module__):
                 attributes = [attribute for attribute in attributes if not isinstance(attribute, dict)]
             waiting.extend(attributes)
-            held = members.entries(value)
+            held = introspection.entries(value)
             digest.update(len(held).to_bytes(8))
-            if len(held) <= members.LONG:
+            if len(held) <= introspection.LONG:
                 waiting.extend(held)
             elif whole and set(map(type, held)) <= {int, float, str, bool}:
                 # Later versions of the format depend on the counts of references.

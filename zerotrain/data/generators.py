@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import xxhash
 
-from zerotrain.data import members
+from zerotrain.data import introspection
 from zerotrain.runtime import seeds
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -28,10 +28,10 @@ def is_generator(value: Any) -> bool:
 
 def may_make_one(dataset: Any) -> bool:
     """Whether a method of its own, other than the constructor, names a way to make a generator."""
-    classes = [kind for kind in type(dataset).__mro__ if members.is_users(kind.__module__)]
+    classes = [kind for kind in type(dataset).__mro__ if introspection.is_users(kind.__module__)]
     methods = [method for kind in classes for name, method in vars(kind).items() if name != "__init__"]
     codes = [method.__code__ for method in methods if inspect.isfunction(method)]
-    return any(not _MAKERS.isdisjoint(members.names_in(code)) for code in codes)
+    return any(not _MAKERS.isdisjoint(introspection.names_in(code)) for code in codes)
 
 
 def mark(generator: Any) -> int:
@@ -44,7 +44,7 @@ class OwnGenerators:
     """Those that `dataset` has now, with the states that they are in."""
 
     def __init__(self, dataset: Any) -> None:
-        self._generators = [found for found in members.find(dataset, is_generator) if found not in GLOBAL]
+        self._generators = [found for found in introspection.find(dataset, is_generator) if found not in GLOBAL]
         self._states = [_state(generator) for generator in self._generators]
         self.marks = [mark(generator) for generator in self._generators]
 

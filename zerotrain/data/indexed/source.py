@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset
 from zerotrain import protocols
 from zerotrain.config.build import build, locate
 from zerotrain.config.schema import Config
-from zerotrain.data import members
+from zerotrain.data import introspection
 from zerotrain.data.changes import ChangeWatch
 from zerotrain.data.fetcher import Fetcher, MicroBatch, collate
 from zerotrain.data.generators import OwnGenerators
@@ -45,7 +45,7 @@ class IndexedSource(Source):
         self._is_open_ended = not config.train.epochs and not (off and off.last_epochs)
         self._tell_epoch(0)
         self._samples = len(dataset)
-        self._joined = members.find(dataset, lambda value: isinstance(value, ConcatDataset), _may_wrap)
+        self._joined = introspection.find(dataset, lambda value: isinstance(value, ConcatDataset), _may_wrap)
         if len(lengths := set(ranks.all_gather_object(len(dataset)))) > 1:
             raise InputError(f"data.train differs between ranks, which count {sorted(lengths)} samples.")
         is_plain = config.data.sampler is None
@@ -214,7 +214,9 @@ class IndexedSource(Source):
 
 def epoch_followers(dataset: Any) -> list[Any]:
     """The data set if it has `set_epoch`, and otherwise those with one that it wraps, as Subset does."""
-    return members.find(dataset, lambda value: _is_dataset(value) and protocols.has(value, "set_epoch"), _may_wrap)
+    return introspection.find(
+        dataset, lambda value: _is_dataset(value) and protocols.has(value, "set_epoch"), _may_wrap
+    )
 
 
 def _is_dataset(value: Any) -> bool:

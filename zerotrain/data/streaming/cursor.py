@@ -17,7 +17,7 @@ import numpy as np
 import torch
 import xxhash
 
-from zerotrain.data import generators, members
+from zerotrain.data import generators, introspection
 from zerotrain.data.fetcher import blame
 from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.streaming.streams import Stream
@@ -218,7 +218,7 @@ class Cursor:
         state = self._state()
         self._lags = fingerprint(state) == fingerprint(self._last_state)
         if _has_counted(self._last_state, state, 1) and not has_drawn:
-            self._only_counts = not members.find([self.data, self._samples], generators.is_generator)
+            self._only_counts = not introspection.find([self.data, self._samples], generators.is_generator)
 
     def _follow_lagging_state(self) -> None:
         """Such a state moves on only when the next sample is asked for, so it leads to that sample."""

@@ -18,7 +18,7 @@ from zerotrain.errors import InputError
 from zerotrain.training.job.job import Job
 from zerotrain.training.job.progress import Progress
 from zerotrain.training.run import config_changes
-from zerotrain.training.run.state_secrets import with_secrets
+from zerotrain.training.run.states import with_secrets
 from zerotrain.training.run.trainer import Trainer
 from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.training.run_folder.ledger import EMA_FILES, EXPORTS

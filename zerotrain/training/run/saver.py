@@ -22,7 +22,7 @@ from zerotrain.runtime.launch import launching
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job.job import Job
-from zerotrain.training.run.state_secrets import without_secrets
+from zerotrain.training.run.states import without_secrets
 from zerotrain.training.run_folder.folder import RunFolder, fate, shown
 from zerotrain.training.writers.reports import Reports
 

@@ -23,7 +23,7 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks
 from zerotrain.training.job.job import Job, build_seeded
-from zerotrain.training.run import agreement, provenance, resuming, summary, surveys
+from zerotrain.training.run import data_checks, provenance, resuming, summary, surveys
 from zerotrain.training.run.sparsity import Sparsity
 from zerotrain.training.run.trainer import Trainer
 from zerotrain.training.run_folder import ledger
@@ -87,7 +87,7 @@ def train(
             validation = evaluator.use_classes(job.progress.classes) if evaluator else {}
             datasets = {"data.train": job.dataset} | validation
             contents = surveys.of_all(datasets)
-            geometry = agreement.for_training(
+            geometry = data_checks.for_training(
                 config, job.engine.model, datasets, source or weights, job.progress.began_with > 1
             )
             if config.sparsity:

@@ -24,7 +24,7 @@ from zerotrain.training.evaluation.evaluator import Evaluator, Pictures
 from zerotrain.training.evaluation.inference import require
 from zerotrain.training.evaluation.prediction import PICTURES, PREDICTIONS, AsTheyAre, Predictor
 from zerotrain.training.job.job import build_engine, build_seeded, classes_of, ready
-from zerotrain.training.run import agreement
+from zerotrain.training.run import data_checks
 from zerotrain.training.run_folder.folder import shown
 from zerotrain.utils.phrases import many
 from zerotrain.weights.choice import Choice, Weights
@@ -141,7 +141,7 @@ def _loaded(config: Config, source: Source, choice: Choice, datasets: dict[str, 
     if isinstance(model := config.model, nn.Module) and not (choice.exclude or hasattr(model, "not_in_checkpoints")):
         reuse.take_back(model)
     with contextlib.closing(build_engine(config, not choice.exclude, next(iter(datasets.values())))) as engine:
-        agreement.for_inference(config, engine.model, datasets, source)
+        data_checks.for_inference(config, engine.model, datasets, source)
         load_weights(engine.state, source, True, choice)
         with watchdog.watching(config.engine.timeout, ()), guard.unwrapping_halts():
             yield engine
