@@ -114,7 +114,7 @@ def test_the_api_page_has_every_public_name_with_its_arguments_and_an_example_th
             arguments = list(inspect.signature(function).parameters)
             assert re.findall(r"\w+", re.search(rf"`zerotrain.{name}\((.*?)\)`", text)[1]) == arguments
             assert sorted(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| ([^|]*)", text, re.M)))) == sorted(arguments)
-    assert set(re.findall(r"`([A-Z]\w+)`", sections["protocols"])) | {"Hook"} == set(zerotrain.protocols.__all__)
+    assert set(re.findall(r"`([A-Z]\w+)`", sections["protocols"])) == set(zerotrain.protocols.__all__)
     (tmp_path / "examples.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
     said = run(sys.executable, "examples.py", cwd=tmp_path).stdout
     assert "runs/never does not exist" in said and "The run gave up: Non-finite values" in said

@@ -11,18 +11,8 @@ from zerotrain import InputError
 from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.data.datasets import check_dataset
 from zerotrain.engine.build import open_engine
-from zerotrain.protocols import (
-    _OPTIONAL,
-    Dataset,
-    Hook,
-    Metric,
-    Model,
-    Sampler,
-    Schedule,
-    Stream,
-    Writer,
-    refuse_near_misses,
-)
+from zerotrain.protocols import _OPTIONAL, Dataset, Metric, Model, Sampler, Schedule, Stream, Writer, refuse_near_misses
+from zerotrain.training.hooks import Hook
 from zerotrain.utils.spelling import _is_one_slip
 
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 from zerotrain import protocols
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.protocols import Hook
 from zerotrain.version import __version__
 
 if TYPE_CHECKING:
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
     from zerotrain.engine.engine import Engine
     from zerotrain.protocols.step_result import StepResult
     from zerotrain.tensors.means import global_mean
-    from zerotrain.training.hooks import Run
+    from zerotrain.training.hooks import Hook, Run
     from zerotrain.training.run.start import TrainResult
 
 __all__ = [
@@ -36,6 +35,7 @@ __all__ = [
 # These need torch, so they are imported at first use.
 _MODULES = {
     "Engine": "engine.engine",
+    "Hook": "training.hooks",
     "Run": "training.hooks",
     "StepResult": "protocols.step_result",
     "TrainResult": "training.run.start",

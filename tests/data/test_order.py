@@ -6,8 +6,8 @@ from torch.utils.data import DistributedSampler
 
 from tests.contract.models import Features, Movable, Pair, Slotted
 from tests.toy import Points
-from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.indexed.epochs import Draw, Epochs
+from zerotrain.data.fetcher import Draw, Fetcher
+from zerotrain.data.indexed.epochs import Epochs
 from zerotrain.data.source import Split
 from zerotrain.errors import InputError
 from zerotrain.tensors.batches import to_device

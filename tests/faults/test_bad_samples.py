@@ -4,8 +4,7 @@ from hypothesis import strategies as st
 
 from tests import toy
 from tests.project import assert_same_weights, one_message
-from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher
 
 
 class Files(toy.Points):

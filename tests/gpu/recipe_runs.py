@@ -11,8 +11,7 @@ from tests.simulated_gpu.watching import watch
 from zerotrain.config.build import build
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import override
-from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher
 from zerotrain.tensors.batches import to_device
 
 STEPS, BATCH_SIZES = 2, (2, 5)

@@ -14,8 +14,7 @@ from tests.weighting import recipes
 from tests.weighting.models import BATCH, EXACT, MODELS, REFUSED, STEPS, Samples
 from tests.weighting.runner import SGD, values_of
 from zerotrain import InputError, global_mean
-from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher
 from zerotrain.training.job.job import build_dataset, build_seeded
 
 IN_CI = pytest.mark.slow, pytest.mark.ci

@@ -9,8 +9,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from zerotrain import protocols
 from zerotrain.config.schema import Config
-from zerotrain.data.fetcher import Fetcher, MicroBatch
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
 from zerotrain.data.indexed.source import IndexedSource
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split

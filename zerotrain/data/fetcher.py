@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from torch.utils.data import default_collate
 
 from zerotrain.data.generators import OwnGenerators
-from zerotrain.data.indexed.epochs import Draw
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds
@@ -15,6 +14,19 @@ from zerotrain.utils.spelling import suggestion
 
 # The replacements that are tried for one sample. If all fail, the data set as a whole is at fault.
 _REPLACEMENTS = 20
+
+
+class Draw(NamedTuple):
+    """One use of one sample. `repeat` counts its earlier uses in the same epoch."""
+
+    epoch: int
+    sample: int
+    repeat: int = 0
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """What its augmentation depends on, beside the seed."""
+        return self if self.repeat else self[:2]
 
 
 class Replaced(NamedTuple):

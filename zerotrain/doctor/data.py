@@ -10,8 +10,7 @@ from tqdm import tqdm
 from zerotrain.config.schema import Config
 from zerotrain.config.schema.data import val_split
 from zerotrain.data.datasets import indexable, is_stream, open_source
-from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher
 from zerotrain.doctor.finding import Finding
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files

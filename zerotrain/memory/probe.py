@@ -19,8 +19,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.data.datasets import indexable, is_stream
-from zerotrain.data.fetcher import Fetcher
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher
 from zerotrain.data.indexed.source import epoch_followers
 from zerotrain.engine.build import open_engine
 from zerotrain.engine.gating.units import choose_units, group_parameters

@@ -5,7 +5,8 @@ the methods that are required, and each optional method has a small protocol of 
 """
 
 import inspect
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from zerotrain.errors import InputError
 from zerotrain.protocols.data import (
@@ -23,7 +24,7 @@ from zerotrain.protocols.data import (
     Surveys,
     WritesBatches,
 )
-from zerotrain.protocols.loop import Closes, Hook, Opens, RunStart, Schedule, SchedulesMomentum, TakesPictures, Writer
+from zerotrain.protocols.loop import Closes, Opens, RunStart, Schedule, SchedulesMomentum, TakesPictures, Writer
 from zerotrain.protocols.model import (
     ConvertsWeights,
     DrawsPredictions,
@@ -52,7 +53,6 @@ __all__ = [
     "FollowsEpochs",
     "HasGeometry",
     "HoldsOut",
-    "Hook",
     "KeepsItsPlace",
     "KnowsForeignGeometry",
     "LoadsWeights",
@@ -78,8 +78,22 @@ __all__ = [
     "WritesResults",
 ]
 
-_OF_ANY_DATA: list[type] = [Collates, FollowsEpochs, NamesClasses, Surveys, DrawsBatches, ReadsInputs, WritesBatches]
-_OF_ANY_DATA += [HasGeometry, ChecksModel, ServesEvaluation, HoldsOut, NamesOutputs]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+_OF_ANY_DATA: list[type] = [
+    Collates,
+    FollowsEpochs,
+    NamesClasses,
+    Surveys,
+    DrawsBatches,
+    ReadsInputs,
+    WritesBatches,
+    HasGeometry,
+    ChecksModel,
+    ServesEvaluation,
+    HoldsOut,
+    NamesOutputs,
+]
 # The methods that zerotrain looks for in each kind of object.
 _OPTIONAL: dict[type, list[type]] = {
     Model: [WeighsLoss, Predicts, FollowsEpochs, ConvertsWeights, HasGeometry, KnowsForeignGeometry],
@@ -88,28 +102,40 @@ _OPTIONAL: dict[type, list[type]] = {
     Sampler: [FollowsEpochs],
     Metric: [Metric, WritesResults, DrawsPredictions, NamesOutputs],
     Schedule: [SchedulesMomentum],
-    Hook: [Hook],
     Writer: [Writer, Opens, TakesPictures, Closes],
 }
 
 
+def placeholder(method: _Method) -> _Method:
+    """Marks an empty method of a base class, such as those of `Hook`, which only an override brings to life."""
+    # The mark is the function itself, since `functools.wraps` would pass a plain flag on to an override.
+    vars(method)["placeholder"] = method
+    return method
+
+
 def has(thing: Any, method: str) -> bool:
-    """Whether `thing` has this optional method. A number, a layer, and the empty methods of `Hook` do not count."""
+    """Whether `thing` has this optional method. A number, a layer and a `placeholder` do not count."""
     found = getattr(thing, method, None)
-    is_method = callable(found) and not hasattr(found, "forward")
-    return is_method and getattr(found, "__func__", found) is not getattr(Hook, method, None)
+    if not callable(found) or hasattr(found, "forward"):
+        return False
+    function = getattr(found, "__func__", found)
+    return getattr(function, "placeholder", None) is not function
 
 
 def refuse_near_misses(thing: Any, protocol: type, key: str) -> None:
     """Raise if `thing`, at `key` of the config, has misspelt one of the optional methods that go with `protocol`.
 
     Nothing would ever call that method. It is no error if the code of `thing` uses the name, or if it has the right
-    method too and the name is not that of an event.
+    method too and the name is not that of an event. A base class such as `Hook` lists its optional methods itself.
     """
-    members = (member for part in _OPTIONAL[protocol] for member in vars(part).items())
-    methods = {name: inspect.unwrap(method) for name, method in members if name[0] != "_"}
+    methods = {}
+    for part in _OPTIONAL.get(protocol, [protocol]):
+        for name, method in vars(part).items():
+            if not name.startswith("_"):
+                methods[name] = inspect.unwrap(method)
     # A hook is little else than its events, while a model has many methods for ends of its own.
-    for name, meant in spelling.near_misses(thing, methods, loosely=protocol is Hook):
+    has_events = any(map(spelling.is_like_an_event, methods))
+    for name, meant in spelling.near_misses(thing, methods, loosely=has_events):
         if spelling.is_like_an_event(name) or not has(thing, meant):
             raise InputError(
                 f"{key} ({type(thing).__name__}) has a method {name}, which would never be called. Did you mean "

@@ -1,13 +1,9 @@
-"""What takes part in the loop: schedules, hooks and writers."""
+"""What takes part in the loop: schedules and writers."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
-
-if TYPE_CHECKING:
-    from zerotrain.protocols.step_result import StepResult
-    from zerotrain.training.hooks import Run
+from typing import Any, Protocol
 
 
 class Schedule(Protocol):
@@ -25,36 +21,6 @@ class SchedulesMomentum(Protocol):
 
     def momentum(self, updates: int, /) -> float | None:
         """The value after this many applied updates. None leaves the optimizer's own."""
-
-
-class Hook:
-    """Your code inside the loop. Every method is optional and runs on all ranks, and rank 0's state is saved.
-
-    Example:
-        class StopWhenLow(zerotrain.Hook):
-            def after_step(self, run, result):
-                if result.loss < 0.02:
-                    run.stop()
-    """
-
-    def before_train(self, run: "Run") -> None:
-        """At every start, after any checkpoint has been loaded."""
-
-    def after_step(self, run: "Run", result: "StepResult") -> None:
-        """After every step, skipped ones included."""
-
-    def after_evaluation(self, run: "Run", scores: dict[str, float]) -> None:
-        """After every evaluation."""
-
-    def after_train(self, run: "Run") -> None:
-        """Once the run has reached its end and written its weights."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Numbers, text, tensors, numpy arrays, lists, tuples and dicts, to be saved with each checkpoint."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave."""
 
 
 @dataclass(frozen=True)

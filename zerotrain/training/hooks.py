@@ -12,7 +12,8 @@ from zerotrain.checkpoint.hook_state import split_tensors
 from zerotrain.data.streaming.source import IterableSource
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
-from zerotrain.protocols import Hook, has, refuse_near_misses
+from zerotrain.protocols import has, placeholder, refuse_near_misses
+from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job.job import Job
@@ -66,6 +67,42 @@ class Run:
     def stop(self) -> None:
         """End training early, as if it had reached its length. One rank's call is enough."""
         self.stop_requested = True
+
+
+class Hook:
+    """Your code inside the loop. Every method is optional and runs on all ranks, and rank 0's state is saved.
+
+    Example:
+        class StopWhenLow(zerotrain.Hook):
+            def after_step(self, run, result):
+                if result.loss < 0.02:
+                    run.stop()
+    """
+
+    @placeholder
+    def before_train(self, run: Run) -> None:
+        """At every start, after any checkpoint has been loaded."""
+
+    @placeholder
+    def after_step(self, run: Run, result: StepResult) -> None:
+        """After every step, skipped ones included."""
+
+    @placeholder
+    def after_evaluation(self, run: Run, scores: dict[str, float]) -> None:
+        """After every evaluation."""
+
+    @placeholder
+    def after_train(self, run: Run) -> None:
+        """Once the run has reached its end and written its weights."""
+
+    @placeholder
+    def state_dict(self) -> dict[str, Any]:
+        """Numbers, text, tensors, numpy arrays, lists, tuples and dicts, to be saved with each checkpoint."""
+        return {}
+
+    @placeholder
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave."""
 
 
 class PlaceInStream:

@@ -5,12 +5,13 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from zerotrain.data.fetcher import Draw
 from zerotrain.data.samplers import Described
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
@@ -21,19 +22,6 @@ _MOST = 10**7
 _MOST_PER_SAMPLE = 100
 # More samples than a loader reads ahead.
 _KEPT_SAMPLES = 2**20
-
-
-class Draw(NamedTuple):
-    """One use of one sample. `repeat` counts its earlier uses in the same epoch."""
-
-    epoch: int
-    sample: int
-    repeat: int = 0
-
-    @property
-    def key(self) -> tuple[int, ...]:
-        """What its augmentation depends on, beside the seed."""
-        return self if self.repeat else self[:2]
 
 
 @functools.lru_cache(maxsize=2)

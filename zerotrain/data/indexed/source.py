@@ -16,9 +16,9 @@ from zerotrain.config.build import build, locate
 from zerotrain.config.schema import Config
 from zerotrain.data import introspection
 from zerotrain.data.changes import ChangeWatch
-from zerotrain.data.fetcher import Fetcher, MicroBatch, collate
+from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch, collate
 from zerotrain.data.generators import OwnGenerators
-from zerotrain.data.indexed.epochs import Draw, Epochs, Iterated, Sampled
+from zerotrain.data.indexed.epochs import Epochs, Iterated, Sampled
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split
 from zerotrain.errors import InputError

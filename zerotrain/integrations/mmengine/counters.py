@@ -4,7 +4,7 @@ from typing import Any
 
 from mmengine.logging import MessageHub
 
-from zerotrain.protocols import Hook
+from zerotrain.training.hooks import Hook
 from zerotrain.utils import departures
 
 

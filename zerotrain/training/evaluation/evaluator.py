@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 from zerotrain.config.schema import BestMetric, Config
 from zerotrain.config.schema.data import val_split
 from zerotrain.data.datasets import indexable
-from zerotrain.data.fetcher import Fetcher, MicroBatch
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds

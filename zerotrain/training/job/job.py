@@ -14,8 +14,7 @@ from zerotrain.config.build import add_import_paths, build
 from zerotrain.config.schema import Config
 from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.data.datasets import check_dataset, indexable, open_source
-from zerotrain.data.fetcher import Fetcher, MicroBatch
-from zerotrain.data.indexed.epochs import Draw
+from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
 from zerotrain.data.indexed.source import IndexedSource
 from zerotrain.data.streaming.streams import Generated
 from zerotrain.engine.backends import support
