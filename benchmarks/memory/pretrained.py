@@ -32,7 +32,7 @@ def load(config: Config) -> tuple[int, int, int]:
     from zerotrain.memory.probe import warm_up
     from zerotrain.runtime import console
     from zerotrain.runtime.mesh import ranks
-    from zerotrain.training.job.job import build_engine
+    from zerotrain.training.job.building import build_engine
 
     console.silence()
     warm_up(config)

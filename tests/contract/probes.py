@@ -16,7 +16,8 @@ from zerotrain.config.read.resolving import check_config
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.job.job import Job, build_engine
+from zerotrain.training.job.building import build_engine
+from zerotrain.training.job.job import Job
 
 
 def tensor_bytes():

@@ -6,8 +6,8 @@ import itertools
 from tests.project import BASE
 from zerotrain.checkpoint.hook_state import join_tensors, split_tensors
 from zerotrain.config.read.resolving import check_config, override
-from zerotrain.data.datasets import open_source
-from zerotrain.data.streaming.source import IterableSource, begin_step_in_one_process
+from zerotrain.data.streaming.source import StreamSource, begin_step_in_one_process
+from zerotrain.training.job.building import open_source
 from zerotrain.utils import departures
 
 
@@ -44,7 +44,7 @@ class Reading:
     def state(self):
         """As a checkpoint would give it back."""
         first = self.sources[0]
-        assert isinstance(first, IterableSource)
+        assert isinstance(first, StreamSource)
         places = {}
         for source in self.sources:
             places |= source._standings[self.position].places

@@ -22,7 +22,7 @@ def test_any_split_takes_torchs_epoch_orders_end_to_end(length, ranks, share, se
         order.set_epoch(epoch)
         sampler += [(epoch, index) for index in order]
     for position in range(first_step * size, 9 * size, size):
-        parts = [part for rank in range(ranks) for part in Split(size, ranks, accumulate, rank).runs(position)]
+        parts = [part for rank in range(ranks) for part in Split(size, ranks, accumulate, rank).spans(position)]
         assert len(parts) == ranks * accumulate and all(parts)
         assert [epochs.draw(i).key for part in parts for i in part] == sampler[position : position + size]
 

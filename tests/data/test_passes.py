@@ -16,7 +16,7 @@ from tests.data.test_streams import web
 from tests.project import toy
 from zerotrain.config.build import build
 from zerotrain.data.streaming.cursor import fingerprint
-from zerotrain.data.streaming.source import IterableSource
+from zerotrain.data.streaming.source import StreamSource
 from zerotrain.errors import InputError
 
 pytestmark = pytest.mark.usefixtures("in_own_folder")
@@ -51,7 +51,7 @@ def test_unequal_parts_give_each_sample_once_a_pass_and_resume_exactly(sizes, ra
     accumulate = data.draw(st.integers(1, 2))
     with pytest.MonkeyPatch.context() as patch:
         # It forks, and these streams have no generator.
-        patch.setattr(IterableSource, "_parts_would_draw_alike", lambda *_: False)
+        patch.setattr(StreamSource, "_parts_would_draw_alike", lambda *_: False)
         reading = Reading(lambda: kind(sizes), ranks, engine__accumulate=accumulate)
         whole = reading.steps(9)
         stop = data.draw(st.integers(1, 8))

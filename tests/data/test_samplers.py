@@ -14,9 +14,9 @@ from tests.data.mine import growing, own, steps_of, taken
 from tests.project import BASE, assert_same_weights, one_message
 from tests.toy import Points
 from zerotrain.config.read.resolving import check_config, override
-from zerotrain.data.datasets import open_source
 from zerotrain.data.samplers import ClassBalanced, GroupedBySize, Weighted
 from zerotrain.errors import InputError
+from zerotrain.training.job.building import open_source
 
 SEEDS = st.integers(0, 2**32 - 1)
 

@@ -16,7 +16,7 @@ from zerotrain.cli import options
 from zerotrain.config.build import build, locate
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.portable import pack, unpack
-from zerotrain.training.job.job import build_seeded
+from zerotrain.training.job.building import build_seeded
 from zerotrain.training.job.schedules import Schedule
 from zerotrain.utils import departures
 

@@ -21,7 +21,7 @@ from zerotrain.protocols import RunStart
 from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.training.run_folder.lock import RunLock
 from zerotrain.training.writers.files import JsonLines
-from zerotrain.training.writers.meters import joined
+from zerotrain.training.writers.meters import make_record
 
 TAKEN = [
     *("config.json", "run.json", "metrics.jsonl", "model.safetensors", "model_ema.safetensors"),
@@ -248,7 +248,7 @@ def test_a_resume_loses_no_line_of_the_metrics(tmp_path_factory, odd, step, star
 @given(st.lists(st.sampled_from(["step", "split", "x", "my_step", "my_my_step", "my_split"]), unique=True))
 def test_no_value_replaces_a_field_or_another_value(names):
     values = {name: float(i) for i, name in enumerate(names)}
-    record = joined(dict(split="val", step=99), values, "my_")
+    record = make_record(dict(split="val", step=99), values, "my_")
     assert (record.pop("split"), record.pop("step")) == ("val", 99)
     assert list(record.values()) == list(values.values())
     assert all(record[name] == value for name, value in values.items() if name not in ("step", "split"))

@@ -18,7 +18,7 @@ from zerotrain.engine.sharding.writes import Writes
 from zerotrain.engine.state import state
 from zerotrain.engine.transforms import recompute, sync_bn
 from zerotrain.engine.weighting import shares
-from zerotrain.training.job import job
+from zerotrain.training.job import building
 
 _LOST_WRITES = Writes, "settle", lambda self: self.written.clear()
 # By habit: what is replaced, and what `verify` then says. Without the last ones the engine's run stops.
@@ -40,7 +40,7 @@ FAULTS = {
     "GradientHooks": (GradientHooks, "apply", lambda self, name, gradient: gradient, "at step 1, the gradient norm"),
     "OtherWeights": (proxy.Parameters, "__setitem__", lambda *_: None, "at step 1, the gradient of"),
     "TotalAndParts": (losses, "_independent", lambda values, means: list(values), ""),
-    "ChosenLoss": (job, "Objective", lambda patterns: losses.Objective(), "at step 1, the gradient of spread"),
+    "ChosenLoss": (building, "Objective", lambda patterns: losses.Objective(), "at step 1, the gradient of spread"),
     "ExtraState": (
         state,
         "read_entries",
@@ -50,7 +50,7 @@ FAULTS = {
     "OwnSyncNorm": (sync_bn._Synchronised, "__call__", lambda self, x: x, "at step 1, the gradient of"),
     "Penalty": (gathered.GatheredPasses, "_inner_copy", lambda *_: None, "it stopped"),
     "KeptReferences": (gathered.GatheredPasses, "_behind", lambda *_: None, ""),
-    "Lazy": (job, "size_lazy_layers", lambda *_: None, ""),
+    "Lazy": (building, "size_lazy_layers", lambda *_: None, ""),
     "OddAttributes": (shares, "has", hasattr, "it stopped"),
 }
 _QUICK = ("MomentumTeacher", "TotalAndParts")

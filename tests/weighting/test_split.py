@@ -15,7 +15,7 @@ from tests.weighting.models import BATCH, EXACT, MODELS, REFUSED, STEPS, Samples
 from tests.weighting.runner import SGD, values_of
 from zerotrain import InputError, global_mean
 from zerotrain.data.fetcher import Draw, Fetcher
-from zerotrain.training.job.job import build_dataset, build_seeded
+from zerotrain.training.job.building import build_dataset, build_seeded
 
 IN_CI = pytest.mark.slow, pytest.mark.ci
 ENGINES = [f"{backend}:{zero}" for backend in ("torch", "deepspeed", "colossalai") for zero in range(4)]

@@ -35,7 +35,7 @@ def masks_file(weights: Path) -> Path:
     return weights.with_suffix(".masks.safetensors")
 
 
-class Source(ABC):
+class TensorSource(ABC):
     """`keys` are what each name is stored under. `classes` and `geometry` are those of training, where known."""
 
     path: Path
@@ -59,7 +59,7 @@ class Source(ABC):
         """A run of the flattened tensor."""
 
 
-class CheckpointSource(Source):
+class CheckpointSource(TensorSource):
     """With `ema`, an entry's moving average stands in for its weight."""
 
     def __init__(self, folder: Path, manifest: Manifest, ema: bool = False) -> None:
@@ -134,7 +134,7 @@ class CheckpointSource(Source):
         return self.manifest.entries[self.keys[name]]
 
 
-class FileSource(Source):
+class FileSource(TensorSource):
     """Plain weights, and the masks beside them if there are any. `open_tensors` says what is `wanted`."""
 
     _tensors: Tensors

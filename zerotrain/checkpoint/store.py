@@ -11,7 +11,7 @@ from pathlib import Path
 from zerotrain import outputs
 from zerotrain.checkpoint.manifest import MANIFEST, DamagedError, Manifest, check_files, read_manifest
 from zerotrain.checkpoint.save import PARTIAL_SUFFIX, WEIGHT_FILES, is_checkpoint_file
-from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
+from zerotrain.checkpoint.sources import CheckpointSource, FileSource, TensorSource
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
 from zerotrain.weights.files import weights_in
@@ -78,7 +78,7 @@ def open_sound(path: Path, weights_only: bool = False, of_trainer: bool = True) 
     return None
 
 
-def open_weights(path: Path, ema: bool = False, best: bool = False, wanted: Collection[str] = ()) -> Source:
+def open_weights(path: Path, ema: bool = False, best: bool = False, wanted: Collection[str] = ()) -> TensorSource:
     """Anyone's weights, a checkpoint, or a run folder's newest sound checkpoint. All ranks call this.
 
     With `ema` the weights are the moving average, and with `best` they are those of the run's best checkpoint.

@@ -8,13 +8,10 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from zerotrain import protocols
-from zerotrain.config.schema import Config
 from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
-from zerotrain.data.indexed.source import IndexedSource
 from zerotrain.data.loader import load
-from zerotrain.data.source import Source, Split
+from zerotrain.data.source import Split
 from zerotrain.data.streaming.reader import Reader, Step
-from zerotrain.data.streaming.source import IterableSource
 from zerotrain.data.streaming.streams import check_repeatable, stream_of
 from zerotrain.errors import InputError
 
@@ -37,11 +34,6 @@ def check_dataset(dataset: Any, key: str) -> None:
     if not is_stream(dataset) and len(dataset) == 0:
         raise InputError(f"{key} has no samples.")
     protocols.refuse_near_misses(dataset, protocols.Stream if is_stream(dataset) else protocols.Dataset, key)
-
-
-def open_source(config: Config, dataset: Any, ranks: int, rank: int) -> Source:
-    split = Split(config.data.global_batch(ranks), ranks, config.engine.accumulate, rank)
-    return (IterableSource if is_stream(dataset) else IndexedSource)(config, dataset, split)
 
 
 class _Head(list[Any]):

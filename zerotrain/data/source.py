@@ -31,7 +31,7 @@ class Split:
     def share(self) -> int:
         return self.batch_size // self.ranks
 
-    def runs(self, position: int = 0) -> list[range]:
+    def spans(self, position: int = 0) -> list[range]:
         """The positions of each micro-batch, in the step that starts at `position`."""
         first = position + self.rank * self.share
         cuts = [first + self.share * i // self.accumulate for i in range(self.accumulate + 1)]

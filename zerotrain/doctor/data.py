@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from zerotrain.config.schema import Config
 from zerotrain.config.schema.data import val_split
-from zerotrain.data.datasets import indexable, is_stream, open_source
+from zerotrain.data.datasets import indexable, is_stream
 from zerotrain.data.fetcher import Draw, Fetcher
 from zerotrain.doctor.finding import Finding
 from zerotrain.errors import InputError
@@ -18,8 +18,8 @@ from zerotrain.outputs import OutputFolder, declared_names
 from zerotrain.protocols import has
 from zerotrain.tensors.batches import map_tensors
 from zerotrain.training.evaluation.destinations import inputs_of, purpose_of
-from zerotrain.training.job.job import build_dataset, classes_of
-from zerotrain.training.run.surveys import survey
+from zerotrain.training.job.building import build_dataset, classes_of, open_source
+from zerotrain.training.run.data_checks import survey
 
 _MOST_NAMED = 50
 _FROM_A_STREAM = 256

@@ -39,7 +39,7 @@ from zerotrain.runtime.launch import children
 from zerotrain.tensors import chunks
 from zerotrain.tensors.batches import map_tensors, to_device
 from zerotrain.training.evaluation.evaluator import Evaluator
-from zerotrain.training.job.job import build_dataset, build_model
+from zerotrain.training.job.building import build_dataset, build_model
 from zerotrain.utils.malloc import give_back_freed_pages
 
 _SAMPLES_SEEN = 8

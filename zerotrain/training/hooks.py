@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from zerotrain.checkpoint.hook_state import split_tensors
-from zerotrain.data.streaming.source import IterableSource
+from zerotrain.data.streaming.source import StreamSource
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.protocols import has, placeholder, refuse_near_misses
@@ -108,7 +108,7 @@ class Hook:
 class PlaceInStream:
     """Saves where each part of an iterable data.train stands, in the way that a hook's state is saved."""
 
-    def __init__(self, source: IterableSource, job: Job) -> None:
+    def __init__(self, source: StreamSource, job: Job) -> None:
         self.source = source
         self.job = job
 

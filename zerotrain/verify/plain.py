@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from zerotrain.config.schema import Config
-from zerotrain.data.datasets import is_stream, open_source
+from zerotrain.data.datasets import is_stream
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.indexed.source import IndexedSource, epoch_followers
 from zerotrain.data.streaming.source import begin_step_in_one_process
@@ -25,7 +25,7 @@ from zerotrain.engine.weighting import pooling
 from zerotrain.engine.weighting.shares import Count, Share
 from zerotrain.engine.weighting.terms import terms_of
 from zerotrain.runtime import devices
-from zerotrain.training.job.job import build_dataset
+from zerotrain.training.job.building import build_dataset, open_source
 from zerotrain.utils.patterns import uncompiled
 from zerotrain.verify.optimizers import PlainOptimizers
 from zerotrain.verify.replica import Counted, Replica

@@ -19,7 +19,8 @@ from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks, Run
-from zerotrain.training.job.job import Job, build_seeded
+from zerotrain.training.job.building import build_seeded
+from zerotrain.training.job.job import Job
 from zerotrain.training.run import nonfinite
 from zerotrain.training.run.sparsity import Sparsity
 from zerotrain.verify import trace

@@ -18,7 +18,7 @@ from zerotrain.engine.model.modes import Modes
 from zerotrain.runtime import devices, seeds
 from zerotrain.tensors import means
 from zerotrain.tensors.batches import map_tensors, to_device
-from zerotrain.training.job.job import build_seeded
+from zerotrain.training.job.building import build_seeded
 from zerotrain.utils.patterns import ancestors, uncompiled
 
 

@@ -15,7 +15,7 @@ from zerotrain.config.schema import Config
 from zerotrain.engine.optim.groups import group_names
 from zerotrain.engine.transforms.precision import autocast
 from zerotrain.runtime import devices
-from zerotrain.training.job.job import build_dataset, build_seeded
+from zerotrain.training.job.building import build_dataset, build_seeded
 
 
 class Peer(ABC):

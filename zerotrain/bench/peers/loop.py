@@ -14,14 +14,13 @@ from torch.utils.checkpoint import checkpoint
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config
-from zerotrain.data.datasets import open_source
 from zerotrain.engine.model.losses import Objective
 from zerotrain.engine.optim.groups import make_groups
 from zerotrain.engine.transforms.recompute import callable_modules
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_device
-from zerotrain.training.job.job import build_dataset, build_seeded
+from zerotrain.training.job.building import build_dataset, build_seeded, open_source
 from zerotrain.training.job.schedules import Schedule
 
 

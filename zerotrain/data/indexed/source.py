@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset
 
 from zerotrain import protocols
 from zerotrain.config.build import build, locate
-from zerotrain.config.schema import Config
+from zerotrain.config.schema.data import DataConfig
 from zerotrain.data import introspection
 from zerotrain.data.changes import ChangeWatch
 from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch, collate
@@ -28,37 +28,43 @@ from zerotrain.utils.phrases import many
 
 
 class IndexedSource(Source):
-    """A step takes the next samples of the epochs' orders. All ranks make one together."""
+    """A step takes the next samples of the epochs' orders. All ranks make one together.
+
+    `epochs` is the run's length, if that is given in epochs. A run that `has_hooks` may change its data set.
+    """
 
     length: int
 
-    def __init__(self, config: Config, dataset: Any, split: Split) -> None:
+    def __init__(
+        self, config: DataConfig, dataset: Any, split: Split, *, seed: int, epochs: int | None, has_hooks: bool
+    ) -> None:
         self.config = config
         self.dataset = dataset
         self.split = split
+        self._seed = seed
+        self._run_epochs = epochs
+        self._has_hooks = has_hooks
         self._followers = epoch_followers(dataset)
         # If the data set changes, nothing of an epoch is drawn or read before the epoch has been entered.
         self._changes = bool(self._followers)
         self._entered = 0
         # Nothing of such a run is laid out by the lengths of epochs that are yet to come.
-        off = config.data.augmentations_off
-        self._is_open_ended = not config.train.epochs and not (off and off.last_epochs)
+        off = config.augmentations_off
+        self._is_open_ended = not epochs and not (off and off.last_epochs)
         self._tell_epoch(0)
         self._samples = len(dataset)
         self._joined = introspection.find(dataset, lambda value: isinstance(value, ConcatDataset), _may_wrap)
         if len(lengths := set(ranks.all_gather_object(len(dataset)))) > 1:
             raise InputError(f"data.train differs between ranks, which count {sorted(lengths)} samples.")
-        is_plain = config.data.sampler is None
-        self.epochs = Epochs(len(dataset), config.train.seed, config.data.shuffle) if is_plain else self._sampled()
+        is_plain = config.sampler is None
+        self.epochs = Epochs(len(dataset), seed, config.shuffle) if is_plain else self._sampled()
         self.length = self.epochs.length
-        self.fetcher = Fetcher(
-            dataset, config.train.seed, off.names if off else (), skip=config.data.on_error == "skip"
-        )
+        self.fetcher = Fetcher(dataset, seed, off.names if off else (), skip=config.on_error == "skip")
 
     def end_at(self, position: int) -> None:
         """Say where the run ends, and so which epochs are its last."""
-        if off := self.config.data.augmentations_off:
-            epochs = self.config.train.epochs or self.epoch_at(position - 1) + 1
+        if off := self.config.augmentations_off:
+            epochs = self._run_epochs or self.epoch_at(position - 1) + 1
             self.fetcher.off_from = epochs - off.last_epochs if off.last_epochs else off.from_epoch or 0
 
     def steps_for(self, epochs: int, position: int = 0) -> int:
@@ -66,7 +72,7 @@ class IndexedSource(Source):
         return max(0, -(-(self.epochs.start(epochs) - position) // self.split.batch_size))
 
     def draws(self, position: int) -> list[list[Draw]]:
-        return [list(map(self.epochs.draw, run)) for run in self.split.runs(position)]
+        return [list(map(self.epochs.draw, run)) for run in self.split.spans(position)]
 
     def batches(self, position: int, steps: int) -> contextlib.AbstractContextManager[Iterator[list[MicroBatch]]]:
         if self._followers:
@@ -109,12 +115,11 @@ class IndexedSource(Source):
 
     def _steps_while_unchanged(self, starts: range) -> Generator[list[MicroBatch], None, int]:
         """One set of workers reads them, from copies of the data set as it is now. Return where they end."""
-        workers = self.config.data.workers
-        has_hooks = bool(self.config.hooks)
+        workers = self.config.workers
         self._check_length()
         watch = None
-        if workers or (has_hooks and isinstance(self.epochs, Sampled) and not self._changes):
-            watch = ChangeWatch(self.dataset, thorough=has_hooks and workers > 0)
+        if workers or (self._has_hooks and isinstance(self.epochs, Sampled) and not self._changes):
+            watch = ChangeWatch(self.dataset, thorough=self._has_hooks and workers > 0)
         with load(self.fetcher, (part for start in starts for part in self.draws(start)), workers) as loaded:
             for start in starts:
                 self._check_length()
@@ -127,7 +132,7 @@ class IndexedSource(Source):
 
     def _step_across_epochs(self, position: int) -> list[MicroBatch]:
         """Each epoch's samples are read while the data set is in that epoch, and are then joined."""
-        runs = self.split.runs(position)
+        runs = self.split.spans(position)
         pieces: list[list[MicroBatch]] = [[] for _ in runs]
         fetcher = copy.copy(self.fetcher)
         fetcher.joins = False
@@ -137,7 +142,7 @@ class IndexedSource(Source):
             stop = min(end, self.epochs.start(self._entered + 1))
             wanted = {i: range(max(run.start, position), min(run.stop, stop)) for i, run in enumerate(runs)}
             requests = {i: list(map(self.epochs.draw, run)) for i, run in wanted.items() if run}
-            with load(fetcher, requests.values(), min(self.config.data.workers, len(requests))) as loaded:
+            with load(fetcher, requests.values(), min(self.config.workers, len(requests))) as loaded:
                 for i, piece in zip(requests, loaded, strict=True):
                     pieces[i].append(piece)
             position = stop
@@ -146,7 +151,7 @@ class IndexedSource(Source):
     def _join(self, pieces: list[MicroBatch], run: range) -> MicroBatch:
         found = [pair for piece in pieces for pair in zip(piece.samples, piece.batch, strict=True)]
         replaced = tuple(sample for piece in pieces for sample in piece.replaced)
-        key = ("collate", self.config.train.seed, run.start)
+        key = ("collate", self._seed, run.start)
         with seeds.state_kept(gpu=False), OwnGenerators(self.dataset).seeded(*key):
             seeds.seed_host(seeds.derive(*key))
             return collate(self.dataset, "data.train", found)._replace(replaced=replaced)
@@ -176,7 +181,7 @@ class IndexedSource(Source):
 
     def _tell_epoch(self, epoch: int) -> None:
         with seeds.state_kept(gpu=False):
-            seeds.seed_host(seeds.derive("set_epoch", self.config.train.seed, epoch))
+            seeds.seed_host(seeds.derive("set_epoch", self._seed, epoch))
             for follower in self._followers:
                 follower.set_epoch(epoch)
 
@@ -194,8 +199,8 @@ class IndexedSource(Source):
                 )
 
     def _sampled(self) -> Sampled:
-        sampler = _build_sampler(self.config.data.sampler, self.split.batch_size)
-        seed = self.config.train.seed
+        sampler = _build_sampler(self.config.sampler, self.split.batch_size)
+        seed = self._seed
         protocols.refuse_near_misses(sampler, protocols.Sampler, "data.sampler")
         if isinstance(sampler, Iterable):
             epochs: Sampled = Iterated(sampler, self.dataset, seed, self.split.batch_size)

@@ -121,7 +121,7 @@ class Reader(_Reading):
                 cursor.leave()
 
     def _step(self, cursor: Cursor) -> Step | None:
-        runs = self.split.runs()
+        runs = self.split.spans()
         first = None
         kept: list[list[tuple[int, Any]]] = [[] for _ in runs]
         for i in range(self.split.batch_size):
@@ -188,7 +188,7 @@ class PartReader(_Reading):
 
 def joined(stream: Stream, key: str, split: Split, found: list[Loose]) -> list[MicroBatch]:
     numbered = [(loose.place.offset - 1, loose.sample) for loose in found]
-    return [collate(stream.dataset, key, numbered[run.start : run.stop]) for run in split.runs()]
+    return [collate(stream.dataset, key, numbered[run.start : run.stop]) for run in split.spans()]
 
 
 def forget_worker() -> None:

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from zerotrain.config.schema import Config
+from zerotrain.config.schema.data import DataConfig
 from zerotrain.data import generators
 from zerotrain.data.changes import ChangeWatch
 from zerotrain.data.fetcher import MicroBatch, name_samples
@@ -43,18 +43,26 @@ class _Standing(NamedTuple):
     places: dict[int, Place]
 
 
-class IterableSource(Source):
-    """The stream is read in `count` parts. If that is one, all ranks read all of it, and each keeps its share."""
+class StreamSource(Source):
+    """The stream is read in `count` parts. If that is one, all ranks read all of it, and each keeps its share.
+
+    With `strict_order`, a resume reads further back until it finds the run's samples again. A run that `has_hooks`
+    may change its data set.
+    """
 
     length = None
 
-    def __init__(self, config: Config, dataset: Any, split: Split) -> None:
-        _refuse_what_needs_a_length(config)
+    def __init__(
+        self, config: DataConfig, dataset: Any, split: Split, *, seed: int, strict_order: bool, has_hooks: bool
+    ) -> None:
         self.config = config
         self.dataset = dataset
         self.split = split
+        self._seed = seed
+        self._strict_order = strict_order
+        self._has_hooks = has_hooks
         self.stream = stream_of(dataset, _KEY)
-        if isinstance(config.data.train, dict):
+        if isinstance(config.train, dict):
             self.stream.check_same_when_rebuilt(_KEY)
         self._why_whole = self.stream.why_whole
         self.count = self._choose_count()
@@ -70,14 +78,13 @@ class IterableSource(Source):
     @contextlib.contextmanager
     def batches(self, position: int, steps: int) -> Iterator[Iterator[list[MicroBatch]]]:
         # One process cannot hold several parts, which are shallow copies of one object.
-        workers = int(self.config.data.workers > 0 or len(self._first.places) > 1)
-        insists = "stream_order" not in self.config.train.accept
+        workers = int(self.config.workers > 0 or len(self._first.places) > 1)
         starts = range(position, position + steps * self.split.batch_size, self.split.batch_size)
         with contextlib.ExitStack() as cleanup:
             if self.count == 1:
-                found = self._steps_of_whole(starts, workers, insists, cleanup)
+                found = self._steps_of_whole(starts, workers, cleanup)
             else:
-                found = self._steps_of_parts(starts, workers, insists, cleanup)
+                found = self._steps_of_parts(starts, workers, cleanup)
             yield self._while_unchanged(found, len(starts)) if workers and self.stream.is_users else found
 
     def epoch_at(self, position: int) -> int:
@@ -93,7 +100,7 @@ class IterableSource(Source):
         why = f", as {self._why_whole}" if self._why_whole else ""
         if self.split.ranks > 1:
             return f"a stream, all of which each rank reads{why}"
-        return f"a stream that one worker reads{why}" if self.config.data.workers > 1 else "a stream"
+        return f"a stream that one worker reads{why}" if self.config.workers > 1 else "a stream"
 
     def begin_step(self, position: int) -> None:
         mark = self._mark_read
@@ -136,7 +143,7 @@ class IterableSource(Source):
             log.info(f"To go on at the same sample, {_KEY} is read again up to there: {count:,} samples.")
 
     def _choose_count(self) -> int:
-        own = int(min(max(self.config.data.workers, 1), self.stream.most_parts / self.split.ranks))
+        own = int(min(max(self.config.workers, 1), self.stream.most_parts / self.split.ranks))
         count = own * self.split.ranks
         if not own and self.stream.most_parts:
             self._why_whole = f"it has only {many(int(self.stream.most_parts), 'shard')}"
@@ -147,7 +154,7 @@ class IterableSource(Source):
 
     def _parts_would_draw_alike(self, count: int) -> bool:
         """They may rely on that to agree on an order, so a generator that all ranks have alike is never reseeded."""
-        with load(_Probe(self.stream, self.config.train.seed, count), [0, 1], workers=2) as marks:
+        with load(_Probe(self.stream, self._seed, count), [0, 1], workers=2) as marks:
             shared = set.intersection(*map(set, marks))
         if set.intersection(*ranks.all_gather_object(shared)):
             return True
@@ -157,19 +164,16 @@ class IterableSource(Source):
     def _obstacle_to(self, count: int) -> str | None:
         if count > self.stream.most_parts:
             return self.stream.why_whole or "it cannot be cut into so many"
-        if count > max(_MOST_WORKERS, self.config.data.workers) * self.split.ranks:
+        if count > max(_MOST_WORKERS, self.config.workers) * self.split.ranks:
             return f"each rank would need over {_MOST_WORKERS} loader workers, and data.workers is lower"
         return None
 
     def _own_indices(self) -> range:
         return range(self.split.rank, self.count, self.split.ranks) if self.count > 1 else range(1)
 
-    def _steps_of_whole(
-        self, starts: range, workers: int, insists: bool, cleanup: contextlib.ExitStack
-    ) -> Iterator[list[MicroBatch]]:
+    def _steps_of_whole(self, starts: range, workers: int, cleanup: contextlib.ExitStack) -> Iterator[list[MicroBatch]]:
         standing = self._first
-        seed = self.config.train.seed
-        reader = Reader(self.stream, _KEY, seed, self.split, place=standing.places[0], insists=insists)
+        reader = Reader(self.stream, _KEY, self._seed, self.split, place=standing.places[0], insists=self._strict_order)
         reader.steps = len(starts)
         items = cleanup.enter_context(load(reader, itertools.repeat(()), workers))
         _catch_up([items])
@@ -184,16 +188,14 @@ class IterableSource(Source):
             self._standings[start + starts.step] = standing
             yield step.micro_batches
 
-    def _steps_of_parts(
-        self, starts: range, workers: int, insists: bool, cleanup: contextlib.ExitStack
-    ) -> Iterator[list[MicroBatch]]:
+    def _steps_of_parts(self, starts: range, workers: int, cleanup: contextlib.ExitStack) -> Iterator[list[MicroBatch]]:
         """A step is empty if this rank's parts have ended, and `begin_step` then fills it."""
 
         def start_reading(reader: PartReader, requests: Iterator[Any]) -> Iterator[Any]:
             return cleanup.enter_context(load(reader, requests, workers))
 
         share = Split(self.split.share, accumulate=self.split.accumulate)
-        pattern = PartReader(self.stream, _KEY, self.config.train.seed, share, insists=insists)
+        pattern = PartReader(self.stream, _KEY, self._seed, share, insists=self._strict_order)
         own = {}
         for index, place in self._first.places.items():
             reader = dataclasses.replace(pattern, part=(index, self.count), place=place)
@@ -221,7 +223,7 @@ class IterableSource(Source):
         self._epoch = min((yield share.epoch))
 
     def _while_unchanged(self, steps: Iterator[list[MicroBatch]], count: int) -> Iterator[list[MicroBatch]]:
-        watch = ChangeWatch(self.dataset, thorough=bool(self.config.hooks), skips_caches=True)
+        watch = ChangeWatch(self.dataset, thorough=self._has_hooks, skips_caches=True)
         for step in range(count):
             if step and watch.has_changed(now=step == count - 1):
                 raise InputError(
@@ -233,7 +235,7 @@ class IterableSource(Source):
 
 def begin_step_in_one_process(sources: Sequence[Source], position: int) -> None:
     """What `begin_step` does on the ranks, where one process has the source of each."""
-    streams = [source for source in sources if isinstance(source, IterableSource)]
+    streams = [source for source in sources if isinstance(source, StreamSource)]
     for source in streams:
         source._epoch = min(other._epoch_read for other in streams)
     if not any(source._is_lacking for source in streams):
@@ -331,20 +333,3 @@ def differs_between_ranks(key: str) -> InputError:
         f"{key} yields other samples on one rank than on another, so zerotrain cannot deal them out. If it draws "
         f"random numbers, give them a seed. If it splits itself by rank, leave that out{way_out}."
     )
-
-
-def _refuse_what_needs_a_length(config: Config) -> None:
-    data = config.data
-    in_steps = "has no known length. Use"
-    refusals = {
-        "train.epochs": (config.train.epochs, f"{in_steps} train.steps"),
-        "evaluation.every_epochs": (config.evaluation.every_epochs, f"{in_steps} evaluation.every_steps"),
-        "checkpoint.every_epochs": (config.checkpoint.every_epochs, f"{in_steps} checkpoint.every_steps"),
-        'schedule.unit="epochs"': (config.schedule.unit == "epochs", f'{in_steps} "steps"'),
-        "data.augmentations_off": (data.augmentations_off, f"{in_steps} the stream's set_epoch"),
-        "data.sampler": (data.sampler is not None, "has no indices. Let it choose its samples itself"),
-        'data.on_error="skip"': (data.on_error == "skip", "cannot go on after an error. Catch that in its __iter__"),
-    }
-    for key, (is_set, reason) in refusals.items():
-        if is_set:
-            raise InputError(f"{key} does not go with an iterable data.train, which {reason}.")

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from zerotrain.checkpoint.hook_state import HOOK_FILES, join_tensors
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
-from zerotrain.checkpoint.sources import CheckpointSource, FileSource, Source
+from zerotrain.checkpoint.sources import CheckpointSource, FileSource, TensorSource
 from zerotrain.engine.model.entries import make_buffer, place_of
 from zerotrain.engine.state.live import LiveSource
 from zerotrain.engine.state.state import State
@@ -34,7 +34,7 @@ class Match(Fit):
     extra: list[str] = field(default_factory=list)
 
 
-def load_weights(state: State, source: Source, strict: bool, choice: Choice | None = None) -> Fit:
+def load_weights(state: State, source: TensorSource, strict: bool, choice: Choice | None = None) -> Fit:
     """Take weights, buffers and masks. Unless `strict`, take what matches and report the rest."""
     if isinstance(source, FileSource) and has(state.model, "convert_weights"):
         source.convert(state.model.convert_weights)  # type: ignore[arg-type]
@@ -54,7 +54,7 @@ def load_weights(state: State, source: Source, strict: bool, choice: Choice | No
     return match
 
 
-def _take(state: State, source: Source, match: Match) -> set[str]:
+def _take(state: State, source: TensorSource, match: Match) -> set[str]:
     for name, dtype in match.remade.items():
         make_buffer(state.model, name, (source.shapes[name], dtype))
     flaws = take_weights(state, source, match.found)
@@ -93,7 +93,7 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     return join_tensors(manifest.hooks, of_hooks, source.path)
 
 
-def take_weights(state: State, source: Source | LiveSource, saved_names: dict[str, str]) -> set[str]:
+def take_weights(state: State, source: TensorSource | LiveSource, saved_names: dict[str, str]) -> set[str]:
     """Take these entries and their masks, and say what is wrong with a file's. The moving average starts over."""
     state.placement.changing(saved_names)
     flaws = set[str | None]()
@@ -144,7 +144,7 @@ def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) 
         )
 
 
-def _match(state: State, source: Source, strict: bool, naming: Naming) -> Match:
+def _match(state: State, source: TensorSource, strict: bool, naming: Naming) -> Match:
     owners = {extra_state.owner(name) for name in state.entries} - {None}
     match = Match(naming, extra=[name for name in source.shapes if extra_state.owner(name) in owners])
     match.remade = {name: dtype for name in source.shapes if (dtype := _new_type(state, source, name, strict))}
@@ -158,7 +158,7 @@ def _match(state: State, source: Source, strict: bool, naming: Naming) -> Match:
     return match
 
 
-def _new_type(state: State, source: Source, name: str, strict: bool) -> torch.dtype | None:
+def _new_type(state: State, source: TensorSource, name: str, strict: bool) -> torch.dtype | None:
     """The saved type, if the model's buffer must be made anew to take what is saved.
 
     A checkpoint says which buffers its run has changed. Plain weights do not, and may be another model's.

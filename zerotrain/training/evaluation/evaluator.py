@@ -18,7 +18,7 @@ from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.inference import Collected, Inference, build_metric, process, require
 from zerotrain.training.evaluation.own_loss import learn_objective, loss_record, mean_losses, with_means
-from zerotrain.training.job.job import build_dataset, build_seeded, ready
+from zerotrain.training.job.building import build_dataset, build_seeded, prepare_dataset
 from zerotrain.utils.spelling import suggestion
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Evaluator:
 
     def use_classes(self, classes: Sequence[str] | None) -> dict[str, Any]:
         """Number the labels as the model has learned them. Return the data sets by their keys."""
-        return {part.key: ready(part.dataset, part.key, classes) for part in self.sets}
+        return {part.key: prepare_dataset(part.dataset, part.key, classes) for part in self.sets}
 
     def run(
         self, engine: Engine, results: Path | None = None, pictures: Pictures | None = None, bar: bool = False

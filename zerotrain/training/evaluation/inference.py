@@ -21,7 +21,7 @@ from zerotrain.runtime import devices, seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import self_contained, to_device
-from zerotrain.training.job.job import build_seeded
+from zerotrain.training.job.building import build_seeded
 
 # From the model's output, the batch on the device, and the micro-batch.
 Take = Callable[[Any, Any, MicroBatch], list[Any]]
@@ -65,7 +65,7 @@ class Inference:
             tqdm(total=self.length, unit="sample", file=sys.stdout, disable=None if is_shown else True) as shown,
         ):
             for start in itertools.count(0, split.batch_size):
-                (indices,) = split.runs(start)
+                (indices,) = split.spans(start)
                 samples = name_samples(self.dataset, self.key, [i for i in indices if i < end])
                 read = guard.attempt(f"reading {samples}", next, loaded, None, dispensable=True)
                 micro_batch, mark = read or (None, 0)

@@ -23,7 +23,7 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import self_contained
 from zerotrain.training.evaluation.destinations import Producer
 from zerotrain.training.evaluation.inference import Inference, build_metric, process
-from zerotrain.training.job.job import build_seeded, ready
+from zerotrain.training.job.building import build_seeded, prepare_dataset
 from zerotrain.utils.signatures import with_defaults
 
 PREDICTIONS = "predictions.pt"
@@ -56,7 +56,7 @@ class Predictor(Inference):
             dataset = _read_as_the_config_does(config, path)
             self.origin = _reader_key(config)
             self.specs = [path] if path.exists() else [str(path), _reader(config)[1]]
-        super().__init__(config, ready(dataset, _KEY), _KEY)
+        super().__init__(config, prepare_dataset(dataset, _KEY), _KEY)
         self.metric = build_metric(config)
         if has(self.dataset, "write_results"):
             self.writer = Producer(self.dataset, "write_results", self.dataset)

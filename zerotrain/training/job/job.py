@@ -1,36 +1,24 @@
 """A config made real: data, engine and schedule, and the one step that training, `verify` and `bench` all drive."""
 
 import contextlib
-import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any
 
-from torch import nn
-
-from zerotrain.config.build import add_import_paths, build
 from zerotrain.config.schema import Config
-from zerotrain.config.tokenizer import with_models_tokenizer
-from zerotrain.data.datasets import check_dataset, indexable, open_source
-from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
+from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.indexed.source import IndexedSource
-from zerotrain.data.streaming.streams import Generated
 from zerotrain.engine.backends import support
-from zerotrain.engine.build import open_engine
-from zerotrain.engine.engine import Engine
-from zerotrain.engine.model.checks import size_lazy_layers
-from zerotrain.engine.model.losses import Losses, Objective
+from zerotrain.engine.model.losses import Losses
 from zerotrain.engine.weighting.shares import shares_of
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime import seeds
 from zerotrain.runtime.mesh import ranks
+from zerotrain.training.job.building import build_dataset, build_engine, classes_of, open_source
 from zerotrain.training.job.progress import Progress
 from zerotrain.training.job.schedules import Schedule
-from zerotrain.utils import departures
 
 
 @dataclass(frozen=True)
@@ -40,57 +28,6 @@ class Outcome:
     result: StepResult
     lr: float
     losses: list[Losses]
-
-
-def build_seeded(config: Config, spec: Any, key: str) -> Any:
-    """Build a model or a data set as one plain process with the run's seed would."""
-    add_import_paths(config.import_paths)
-    departures.accept(config.train.accept)
-    seeds.seed_all(config.train.seed)
-    return build(with_models_tokenizer(spec, config.model), key)
-
-
-def build_dataset(config: Config, split: str, classes: Sequence[str] | None = None) -> Any:
-    """`split` is "train", "val", or "val.NAME" for one of several."""
-    spec = config.data.train if split == "train" else config.data.val_sets[split.partition(".")[2]]
-    dataset = build_seeded(config, spec, f"data.{split}")
-    if inspect.isgenerator(dataset) and isinstance(spec, dict):
-        dataset = functools.partial(build, spec, f"data.{split}")
-    return ready(dataset, f"data.{split}", classes)
-
-
-def ready(dataset: Any, key: str, classes: Sequence[str] | None = None) -> Any:
-    """The checked data set, with its labels in the order of the model's `classes`."""
-    dataset = Generated(dataset) if isinstance(dataset, functools.partial) or inspect.isfunction(dataset) else dataset
-    check_dataset(dataset, key)
-    if classes and has(dataset, "use_classes"):
-        dataset.use_classes(list(classes))
-    return dataset
-
-
-def classes_of(dataset: Any) -> list[str] | None:
-    return list(map(str, dataset.class_names)) if has(dataset, "use_classes") else None
-
-
-def build_model(config: Config, example: Callable[[], Any]) -> Any:
-    """`example` gives a batch, if lazy layers need one."""
-    model = build_seeded(config, config.model, "model")
-    if isinstance(model, nn.Module):
-        size_lazy_layers(model, example)
-    return model
-
-
-def build_engine(config: Config, blank: bool = False, dataset: Any = None) -> Engine:
-    def example() -> Any:
-        samples = build_dataset(config, "train") if dataset is None else dataset
-        samples = indexable(samples, "data.train", config.train.seed, 2)
-        # BatchNorm refuses a single sample.
-        return Fetcher(samples, config.train.seed).fetch([Draw(0, 0), Draw(0, 1 % len(samples))]).batch
-
-    model = functools.partial(build_model, config, example)
-    engine = open_engine(model, config.engine, config.optimizer, blank, config.ema)
-    engine.objective = Objective(config.train.loss)
-    return engine
 
 
 class Job:
@@ -122,7 +59,7 @@ class Job:
         """The epoch in which the next step begins, from 0."""
         return self.source.epoch_at(self.progress.position)
 
-    def tell_epoch(self, epoch: int) -> None:
+    def set_epoch(self, epoch: int) -> None:
         if has(self.engine.model, "set_epoch"):
             self.engine.model.set_epoch(epoch)  # type: ignore[operator]
 
@@ -136,7 +73,7 @@ class Job:
         train = self.config.train
         progress = self.progress
         self.source.begin_step(progress.position)
-        self.tell_epoch(self.epoch)
+        self.set_epoch(self.epoch)
         shares = shares_of(engine.model, micro_batches, self.batch_size)
         for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
             seeds.seed_forward(train.seed, progress.step, ranks.rank(), i)

@@ -1,15 +1,19 @@
-"""Checks that the weights, the model and the data sets agree on their geometry, and that validation is held out."""
+"""Checks the data before the work: what they hold, that they fit the model and the weights, and what is held out.
 
+All ranks call the checks together.
+"""
+
+import contextlib
 import functools
 import json
 import logging
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from zerotrain.checkpoint.geometry import DATA, MODEL, Geometry, record, settings_of
-from zerotrain.checkpoint.sources import CheckpointSource, Source
+from zerotrain.checkpoint.sources import CheckpointSource, TensorSource
 from zerotrain.config.build import locate
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.read.resolving import to_json
@@ -23,13 +27,38 @@ from zerotrain.utils.signatures import with_defaults
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _TRAIN = "data.train"
 # A setting may have been through fp32.
 _TOLERANCE = 1e-6
 
 
+def survey(dataset: Any, key: str) -> str | None:
+    """What the data set says that it holds. It raises if its samples can teach or score nothing."""
+    with seeds.state_kept():
+        if has(dataset, "survey"):
+            return dataset.survey(key == _TRAIN)
+    return None
+
+
+def survey_all(datasets: Mapping[str, Any]) -> list[str]:
+    """The text for each data set that has one, by its key."""
+
+    def collect() -> list[str]:
+        texts = []
+        for key, dataset in datasets.items():
+            with _naming(key):
+                text = survey(dataset, key)
+            if text:
+                texts.append(f"{key}: " + text.replace("\n", "\n  "))
+        return texts
+
+    return _on_rank_0(collect)
+
+
 def for_training(
-    config: Config, model: Any, datasets: Mapping[str, Any], weights: Source | None, strict: bool
+    config: Config, model: Any, datasets: Mapping[str, Any], weights: TensorSource | None, strict: bool
 ) -> Geometry:
     """Check a run's parts, and return the geometry to record. `datasets` are by their keys in the config.
 
@@ -37,38 +66,39 @@ def for_training(
     """
 
     def check() -> Geometry:
-        if weights:
-            _check_weights(config, weights, model, {_TRAIN: datasets[_TRAIN]})
-        geometry = record(model, datasets[_TRAIN])
-        try:
-            _check_model(model, datasets)
-            _check_validation(geometry, datasets)
-        except InputError as error:
-            if strict:
-                raise
-            log.warning(f"This run goes on as it began, though a new one would be refused. {error}")
+        departures.accept(config.train.accept)
+        with seeds.state_kept():
+            if weights:
+                _check_weights(config, weights, model, {_TRAIN: datasets[_TRAIN]})
+            geometry = record(model, datasets[_TRAIN])
+            try:
+                _check_model(model, datasets)
+                _check_validation(geometry, datasets)
+            except InputError as error:
+                if strict:
+                    raise
+                log.warning(f"This run goes on as it began, though a new one would be refused. {error}")
         return geometry
 
-    return _on_rank_zero(config, check)
+    return _on_rank_0(check)
 
 
-def for_inference(config: Config, model: Any, datasets: Mapping[str, Any], weights: Source) -> None:
-    def check() -> Geometry:
-        _check_weights(config, weights, model, datasets)
-        _check_model(model, datasets)
-        return {}
-
-    _on_rank_zero(config, check)
-
-
-def _on_rank_zero(config: Config, check: Callable[[], Geometry]) -> Geometry:
-    """The checks read labels and scans, so one rank does them, and all ranks raise what it finds."""
-    found: Geometry | InputError = {}
-    if ranks.rank() == 0:
+def for_inference(config: Config, model: Any, datasets: Mapping[str, Any], weights: TensorSource) -> None:
+    def check() -> None:
         departures.accept(config.train.accept)
+        with seeds.state_kept():
+            _check_weights(config, weights, model, datasets)
+            _check_model(model, datasets)
+
+    _on_rank_0(check)
+
+
+def _on_rank_0(check: Callable[[], T]) -> T:
+    """The checks read labels and scans, so one rank does them, and all ranks return or raise what it finds."""
+    found: Any = None
+    if ranks.rank() == 0:
         try:
-            with seeds.state_kept():
-                found = check()
+            found = check()
         except InputError as error:
             found = error
     found = ranks.broadcast_object(found)
@@ -77,7 +107,15 @@ def _on_rank_zero(config: Config, check: Callable[[], Geometry]) -> Geometry:
     return found
 
 
-def _check_weights(config: Config, weights: Source, model: Any, datasets: Mapping[str, Any]) -> None:
+@contextlib.contextmanager
+def _naming(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+
+
+def _check_weights(config: Config, weights: TensorSource, model: Any, datasets: Mapping[str, Any]) -> None:
     recorded = weights.geometry
     if not recorded and has(model, "geometry_of_weights"):
         recorded = model.geometry_of_weights(list(weights.shapes)) or {}
@@ -101,12 +139,16 @@ def _check_weights(config: Config, weights: Source, model: Any, datasets: Mappin
 
 
 def _check_model(model: Any, datasets: Mapping[str, Any]) -> None:
-    if not (of_model := settings_of(model)):
+    of_model = settings_of(model)
+    if not of_model:
         return
     for key, dataset in datasets.items():
         if has(dataset, "check_model"):
-            _call(key, dataset.check_model, of_model)
-        elif changes := list(_differences(key, settings_of(dataset), of_model, "the model has")):
+            with _naming(key):
+                dataset.check_model(of_model)
+            continue
+        changes = list(_differences(key, settings_of(dataset), of_model, "the model has"))
+        if changes:
             raise InputError(f"The data do not fit the model: {'; '.join(changes)}. Make them the same.")
 
 
@@ -114,21 +156,16 @@ def _check_validation(geometry: Geometry, datasets: Mapping[str, Any]) -> None:
     for key, dataset in datasets.items():
         if key == _TRAIN:
             continue
-        if changes := list(_differences(key, settings_of(dataset), geometry.get(DATA, {}), f"{_TRAIN} has")):
+        changes = list(_differences(key, settings_of(dataset), geometry.get(DATA, {}), f"{_TRAIN} has"))
+        if changes:
             departures.current().require(
                 "changed_geometry",
                 f"The model would be scored on another geometry than it learns: {'; '.join(changes)}.",
                 "Make them the same.",
             )
         if has(dataset, "check_held_out"):
-            _call(key, dataset.check_held_out, datasets[_TRAIN])
-
-
-def _call(key: str, check: Callable[[Any], None], argument: Any) -> None:
-    try:
-        check(argument)
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
+            with _naming(key):
+                dataset.check_held_out(datasets[_TRAIN])
 
 
 def _differences(key: str, settings: Mapping[str, Any], others: Mapping[str, Any], others_have: str) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from zerotrain.checkpoint.sources import Source, masks_file
+from zerotrain.checkpoint.sources import TensorSource, masks_file
 from zerotrain.checkpoint.store import open_weights
 from zerotrain.config.schema import Config
 from zerotrain.engine.engine import Engine
@@ -23,7 +23,7 @@ from zerotrain.training.evaluation.destinations import Destination, Producer, in
 from zerotrain.training.evaluation.evaluator import Evaluator, Pictures
 from zerotrain.training.evaluation.inference import require
 from zerotrain.training.evaluation.prediction import PICTURES, PREDICTIONS, AsTheyAre, Predictor
-from zerotrain.training.job.job import build_engine, build_seeded, classes_of, ready
+from zerotrain.training.job.building import build_engine, build_seeded, classes_of, prepare_dataset
 from zerotrain.training.run import data_checks
 from zerotrain.training.run_folder.folder import shown
 from zerotrain.utils.phrases import many
@@ -83,7 +83,7 @@ def predict(
         source = _open(weights)
         predictor = Predictor(config, given)
         if has(predictor.dataset, "use_classes"):
-            ready(predictor.dataset, predictor.key, source.classes or _classes_of_training(config))
+            prepare_dataset(predictor.dataset, predictor.key, source.classes or _classes_of_training(config))
     inputs = inputs_of(config, given, predictor.dataset)
     inputs.add([*config_files, *read, *_files_of(source)])
 
@@ -109,7 +109,7 @@ def predict(
     log.info(f"Wrote the results for {many(count, 'sample')} to {shown(place)}.")
 
 
-def _files_of(source: Source) -> list[Path]:
+def _files_of(source: TensorSource) -> list[Path]:
     """Native code opens weights, so `opened_files` does not see them."""
     path = source.path
     if path.name.endswith(".index.json"):
@@ -117,7 +117,7 @@ def _files_of(source: Source) -> list[Path]:
     return [path] if path.is_dir() else [path, masks_file(path)]
 
 
-def _open(weights: Weights) -> Source:
+def _open(weights: Weights) -> TensorSource:
     return open_weights(weights.path, weights.ema, weights.best, weights.choice.first_parts)
 
 
@@ -136,7 +136,7 @@ def _classes_of_training(config: Config) -> list[str] | None:
 
 
 @contextlib.contextmanager
-def _loaded(config: Config, source: Source, choice: Choice, datasets: dict[str, Any]) -> Iterator[Engine]:
+def _loaded(config: Config, source: TensorSource, choice: Choice, datasets: dict[str, Any]) -> Iterator[Engine]:
     # What is excluded, or left out of checkpoints, keeps the values that the model is built with.
     if isinstance(model := config.model, nn.Module) and not (choice.exclude or hasattr(model, "not_in_checkpoints")):
         reuse.take_back(model)

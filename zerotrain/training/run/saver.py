@@ -23,7 +23,7 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job.job import Job
 from zerotrain.training.run.states import without_secrets
-from zerotrain.training.run_folder.folder import RunFolder, fate, shown
+from zerotrain.training.run_folder.folder import RunFolder, describe_move, shown
 from zerotrain.training.writers.reports import Reports
 
 
@@ -116,7 +116,7 @@ class Saver:
         self._collect()
         before = self.folder.path
         found = self.folder.follow()
-        notes = [fate(before, found)] if found != before else []
+        notes = [describe_move(before, found)] if found != before else []
         if self._standing and self._standing.is_relative_to(before):
             self.stands(found / self._standing.relative_to(before) if found else None)
         if found and self.job.engine.updates and self.step != self.job.progress.step:

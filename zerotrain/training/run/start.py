@@ -22,8 +22,9 @@ from zerotrain.runtime.faults import watchdog
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks
-from zerotrain.training.job.job import Job, build_seeded
-from zerotrain.training.run import data_checks, provenance, resuming, summary, surveys
+from zerotrain.training.job.building import build_seeded
+from zerotrain.training.job.job import Job
+from zerotrain.training.run import data_checks, provenance, resuming, summary
 from zerotrain.training.run.sparsity import Sparsity
 from zerotrain.training.run.trainer import Trainer
 from zerotrain.training.run_folder import ledger
@@ -86,7 +87,7 @@ def train(
             job.progress.variables = variables_checksums(job.config, job.progress.id)
             validation = evaluator.use_classes(job.progress.classes) if evaluator else {}
             datasets = {"data.train": job.dataset} | validation
-            contents = surveys.of_all(datasets)
+            contents = data_checks.survey_all(datasets)
             geometry = data_checks.for_training(
                 config, job.engine.model, datasets, source or weights, job.progress.began_with > 1
             )

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from zerotrain.data.fetcher import MicroBatch
-from zerotrain.data.streaming.source import IterableSource
+from zerotrain.data.streaming.source import StreamSource
 from zerotrain.errors import TrainingError
 from zerotrain.protocols.step_result import StepUndone
 from zerotrain.runtime.faults import guard, watchdog
@@ -18,7 +18,7 @@ from zerotrain.training.job.job import Job, Outcome
 from zerotrain.training.run import bad_samples, nonfinite, preflight, summary
 from zerotrain.training.run.saver import Saver
 from zerotrain.training.run_folder.folder import RunFolder
-from zerotrain.training.writers.meters import joined
+from zerotrain.training.writers.meters import make_record
 from zerotrain.training.writers.reports import Reports
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Trainer:
         self.progress = job.progress
         if job.schedule.scheduler:
             hooks.hooks = [*hooks.hooks, job.schedule.scheduler]
-        if isinstance(job.source, IterableSource):
+        if isinstance(job.source, StreamSource):
             hooks.hooks = [*hooks.hooks, PlaceInStream(job.source, job)]
         self.run = Run(job, folder.path, stop_requested=job.progress.ending)
         self.scores: dict[str, float] = {}
@@ -73,9 +73,9 @@ class Trainer:
 
     def _begin(self) -> None:
         self.hooks.call("before_train", self.run)
-        self._confer()
+        self._vote()
         # An evaluation before any step sees the model as the last step left it.
-        self.job.tell_epoch(self._last_epoch())
+        self.job.set_epoch(self._last_epoch())
         preflight.try_all(self.job, self.evaluator, self.hooks, self.folder)
         self._watch.starting = False
 
@@ -86,7 +86,7 @@ class Trainer:
             save = self._is_due(checkpoint.every_steps, checkpoint.every_epochs)
             evaluate = self._is_due(*evaluation.periods(self.progress.step, self.job.epoch))
             if save or evaluate:
-                self._confer()
+                self._vote()
                 if save:
                     self.saver.save()
                 if evaluate and not self._ending:
@@ -95,7 +95,7 @@ class Trainer:
                 self._step(batches)
 
     def _finish(self) -> None:
-        self._confer(may_stop=False)
+        self._vote(may_stop=False)
         self.saver.save()
         self.saver.export()
         if self._evaluate():
@@ -107,7 +107,7 @@ class Trainer:
             self.run.stop_requested = False
             self.saver.revise()
 
-    def _confer(self, replaced: bool = False, may_stop: bool = True) -> bool:
+    def _vote(self, replaced: bool = False, may_stop: bool = True) -> bool:
         """Clocks, signals and errors differ between ranks, so they vote. Return whether any `replaced` a sample."""
         self.saver.poll()
         now = time.monotonic()
@@ -134,7 +134,7 @@ class Trainer:
         read = guard.attempt(f"reading {samples}", next, batches, dispensable=True) if samples else None
         # An empty list must stay the source's own, which fills it as the step begins.
         micro_batches = [] if read is None else read
-        replaced = self._confer(any(part.replaced for part in micro_batches))
+        replaced = self._vote(any(part.replaced for part in micro_batches))
         if self._ending:
             return
         before = dataclasses.replace(progress)
@@ -204,7 +204,7 @@ class Trainer:
             if progress.best_value is None or sign * score > sign * progress.best_value:
                 progress.best_step = progress.step
                 progress.best_value = score
-        self.reports.write(joined({"split": "val", "step": progress.step}, self.scores, "metric_"))
+        self.reports.write(make_record({"split": "val", "step": progress.step}, self.scores, "metric_"))
         self.reports.write_pictures()
         before = self._fingerprint()
         self.hooks.call("after_evaluation", self.run, self.scores)

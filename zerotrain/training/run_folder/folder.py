@@ -46,7 +46,7 @@ def shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
-def fate(path: Path, found: Path | None) -> str:
+def describe_move(path: Path, found: Path | None) -> str:
     if found is None:
         return f"The run folder {path} was removed, or its disk is gone."
     return f"The run folder {path} was moved to {found}. Give that as --work-dir from now on."
@@ -123,7 +123,7 @@ class RunFolder:
 
     def _check_in_place(self) -> None:
         if ranks.rank() == 0 and (found := self._location()) != self.path:
-            raise InputError(fate(self.path, found))
+            raise InputError(describe_move(self.path, found))
 
     def _location(self) -> Path | None:
         assert self._descriptor is not None

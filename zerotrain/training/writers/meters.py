@@ -21,7 +21,7 @@ def numbers_of(record: Mapping[str, Any]) -> dict[str, float]:
     return {f"{record['split']}/{key}": float(value) for key, value in record.items() if key not in ("split", "step")}
 
 
-def joined(fields: Record, values: Mapping[str, float], prefix: str) -> Record:
+def make_record(fields: Record, values: Mapping[str, float], prefix: str) -> Record:
     """A record of zerotrain's `fields` and the user's `values`. One that is named like a field gets the prefix."""
     record = dict(fields)
     for name, value in values.items():
@@ -77,7 +77,7 @@ def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record
             sums[name] += amount
             shares[name] = 1 if share is None else shares[name] + share
     means = {name: total / shares[name] for name, total in sums.items() if name != "loss"}
-    return joined(record, means, "model_")
+    return make_record(record, means, "model_")
 
 
 def _machine_use() -> dict[str, float]:

@@ -17,12 +17,13 @@ from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.evaluator import Pictures
-from zerotrain.training.job.job import Job, build_seeded
+from zerotrain.training.job.building import build_seeded
+from zerotrain.training.job.job import Job
 from zerotrain.training.run_folder.folder import RunFolder, shown
 from zerotrain.training.writers.display import ProgressDisplay
 from zerotrain.training.writers.files import JsonLines, TensorBoard
 from zerotrain.training.writers.meters import Meters, Record
-from zerotrain.training.writers.threaded import Apart
+from zerotrain.training.writers.threaded import ThreadedWriter
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Reports:
         self._writers: list[Any] = []
         with seeds.state_kept():
             specs = enumerate(job.config.writers if ranks.rank() == 0 else ())
-            self._apart = [self._build(spec, f"writers[{i}]") for i, spec in specs]
+            self._threaded = [self._build(spec, f"writers[{i}]") for i, spec in specs]
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -86,12 +87,12 @@ class Reports:
                 self._hand_over("write_pictures", self.job.progress.step, named)
                 log.info(f"A picture of the predictions is in {shown(chosen[0])}.")
 
-    def _build(self, spec: Any, key: str) -> Apart:
+    def _build(self, spec: Any, key: str) -> ThreadedWriter:
         writer = build_seeded(self.job.config, spec, key)
         if not has(writer, "write"):
             raise InputError(f"{key} ({type(writer).__name__}) needs a method write(records).")
         protocols.refuse_near_misses(writer, protocols.Writer, key)
-        return Apart(writer, key)
+        return ThreadedWriter(writer, key)
 
     def _open(self) -> None:
         job = self.job
@@ -100,7 +101,7 @@ class Reports:
         start = RunStart(job.progress.id or "", Path(self.folder.path), config, job.progress.step)
         own = [JsonLines(job.progress.evaluated_at), *([TensorBoard()] if train.tensorboard else [])]
         with self.folder.writing():
-            for writer in [*own, *self._apart]:
+            for writer in [*own, *self._threaded]:
                 writer.open(start)  # type: ignore[attr-defined]
                 self._writers.append(writer)
         # A loader worker that was forked in the middle of a tracker's imports could hang on their locks.
@@ -120,11 +121,11 @@ class Reports:
                 # The first rank to leave with an error would end the others.
                 ranks.vote(0)
 
-    def _wait(self) -> list[Apart]:
+    def _wait(self) -> list[ThreadedWriter]:
         """Those that are still busy after it."""
         patience = _HURRIED_SECONDS if watchdog.current().stop_signal else _PATIENCE_SECONDS
         deadline = time.monotonic() + min(patience, self.job.config.engine.timeout / 3)
-        return [writer for writer in self._apart if not writer.wait(deadline)]
+        return [writer for writer in self._threaded if not writer.wait(deadline)]
 
     def _hand_over(self, method: str, *arguments: Any) -> None:
         def call(writer: Any) -> None:

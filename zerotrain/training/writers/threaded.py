@@ -21,7 +21,7 @@ _MOST_WAITING = 100_000
 _STALL_SECONDS = _RETRY_SECONDS = 60.0
 
 
-class Apart:
+class ThreadedWriter:
     """Records wait for as long as the writer cannot be opened. Those of a `write` that fails are not given again."""
 
     def __init__(self, writer: Any, key: str) -> None:

@@ -1,0 +1,109 @@
+"""Builds the parts that a config names, and gives each the settings that are its own."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from zerotrain.config.build import add_import_paths, build
+from zerotrain.config.schema import Config
+from zerotrain.config.tokenizer import with_models_tokenizer
+from zerotrain.data.datasets import check_dataset, indexable, is_stream
+from zerotrain.data.fetcher import Draw, Fetcher
+from zerotrain.data.indexed.source import IndexedSource
+from zerotrain.data.source import Source, Split
+from zerotrain.data.streaming.source import StreamSource
+from zerotrain.data.streaming.streams import Generated
+from zerotrain.engine.build import open_engine
+from zerotrain.engine.engine import Engine
+from zerotrain.engine.model.checks import size_lazy_layers
+from zerotrain.engine.model.losses import Objective
+from zerotrain.errors import InputError
+from zerotrain.protocols import has
+from zerotrain.runtime import seeds
+from zerotrain.utils import departures
+
+
+def build_seeded(config: Config, spec: Any, key: str) -> Any:
+    """Build a model or a data set as one plain process with the run's seed would."""
+    add_import_paths(config.import_paths)
+    departures.accept(config.train.accept)
+    seeds.seed_all(config.train.seed)
+    return build(with_models_tokenizer(spec, config.model), key)
+
+
+def build_dataset(config: Config, split: str, classes: Sequence[str] | None = None) -> Any:
+    """`split` is "train", "val", or "val.NAME" for one of several."""
+    key = f"data.{split}"
+    _, _, name = split.partition(".")
+    spec = config.data.train if split == "train" else config.data.val_sets[name]
+    dataset = build_seeded(config, spec, key)
+    if inspect.isgenerator(dataset) and isinstance(spec, dict):
+        dataset = functools.partial(build, spec, key)
+    return prepare_dataset(dataset, key, classes)
+
+
+def prepare_dataset(dataset: Any, key: str, classes: Sequence[str] | None = None) -> Any:
+    """The checked data set, with its labels in the order of the model's `classes`."""
+    if isinstance(dataset, functools.partial) or inspect.isfunction(dataset):
+        dataset = Generated(dataset)
+    check_dataset(dataset, key)
+    if classes and has(dataset, "use_classes"):
+        dataset.use_classes(list(classes))
+    return dataset
+
+
+def classes_of(dataset: Any) -> list[str] | None:
+    return list(map(str, dataset.class_names)) if has(dataset, "use_classes") else None
+
+
+def open_source(config: Config, dataset: Any, rank_count: int, rank: int) -> Source:
+    """What gives this rank its samples of data.train."""
+    train = config.train
+    split = Split(config.data.global_batch(rank_count), rank_count, config.engine.accumulate, rank)
+    has_hooks = bool(config.hooks)
+    if not is_stream(dataset):
+        return IndexedSource(config.data, dataset, split, seed=train.seed, epochs=train.epochs, has_hooks=has_hooks)
+    _refuse_what_needs_a_length(config)
+    strict_order = "stream_order" not in train.accept
+    return StreamSource(config.data, dataset, split, seed=train.seed, strict_order=strict_order, has_hooks=has_hooks)
+
+
+def build_model(config: Config, example: Callable[[], Any]) -> Any:
+    """`example` gives a batch, if lazy layers need one."""
+    model = build_seeded(config, config.model, "model")
+    if isinstance(model, nn.Module):
+        size_lazy_layers(model, example)
+    return model
+
+
+def build_engine(config: Config, blank: bool = False, dataset: Any = None) -> Engine:
+    def example() -> Any:
+        samples = build_dataset(config, "train") if dataset is None else dataset
+        samples = indexable(samples, "data.train", config.train.seed, 2)
+        # BatchNorm refuses a single sample.
+        return Fetcher(samples, config.train.seed).fetch([Draw(0, 0), Draw(0, 1 % len(samples))]).batch
+
+    model = functools.partial(build_model, config, example)
+    engine = open_engine(model, config.engine, config.optimizer, blank, config.ema)
+    engine.objective = Objective(config.train.loss)
+    return engine
+
+
+def _refuse_what_needs_a_length(config: Config) -> None:
+    data = config.data
+    in_steps = "has no known length. Use"
+    refusals = {
+        "train.epochs": (config.train.epochs, f"{in_steps} train.steps"),
+        "evaluation.every_epochs": (config.evaluation.every_epochs, f"{in_steps} evaluation.every_steps"),
+        "checkpoint.every_epochs": (config.checkpoint.every_epochs, f"{in_steps} checkpoint.every_steps"),
+        'schedule.unit="epochs"': (config.schedule.unit == "epochs", f'{in_steps} "steps"'),
+        "data.augmentations_off": (data.augmentations_off, f"{in_steps} the stream's set_epoch"),
+        "data.sampler": (data.sampler is not None, "has no indices. Let it choose its samples itself"),
+        'data.on_error="skip"': (data.on_error == "skip", "cannot go on after an error. Catch that in its __iter__"),
+    }
+    for key, (is_set, reason) in refusals.items():
+        if is_set:
+            raise InputError(f"{key} does not go with an iterable data.train, which {reason}.")
