@@ -24,6 +24,7 @@ from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 from zerotrain.outputs import file_name
 from zerotrain.runtime.allocator import host_memory
+from zerotrain.torch_internals import COMPILER_MODULE
 
 _ELSEWHERE = {"batch_size": "data.batch_size", "state_bits": "optimizer.state_bits"}
 
@@ -116,7 +117,7 @@ def measure_cell(cell: Cell, effort: Effort, folder: Path) -> Measurement:
         return run_fresh(functools.partial(measure_job, effort), *where)
     module = f"{peers.__name__}.with_{cell.peer}"
     is_tuned = cell.settings["backend"] != cell.peer
-    setup = session.Setup(stdout_is_reserved=True, preload=[module, "torch._dynamo"], tunes_memory=is_tuned)
+    setup = session.Setup(stdout_is_reserved=True, preload=[module, COMPILER_MODULE], tunes_memory=is_tuned)
     # torch chooses huge pages once, and a peer's imports must not reach the other rows. So it gets a parent of its own.
     prepare = None if is_tuned else host_memory.forget_huge_pages
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare) as parent:

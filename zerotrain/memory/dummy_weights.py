@@ -10,6 +10,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import buffer_table, parameter_table
 
 Build = Callable[[], Any]
 
@@ -63,10 +64,12 @@ def replace_tensors(
         for p in model.parameters()
     }
     for module in model.modules():
-        for name, parameter in module._parameters.items():
+        for name, parameter in parameter_table(module).items():
             if parameter is not None:
                 setattr(module, name, swapped[parameter])
-        module._buffers.update({name: buffer(value) for name, value in module._buffers.items() if value is not None})
+        buffer_table(module).update(
+            {name: buffer(value) for name, value in buffer_table(module).items() if value is not None}
+        )
     return model
 
 

@@ -14,8 +14,6 @@ import numpy as np
 import psutil
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.data.datasets import indexable, is_stream
@@ -38,6 +36,7 @@ from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.launch import children
 from zerotrain.tensors import chunks
 from zerotrain.tensors.batches import map_tensors, to_device
+from zerotrain.torch_internals import BatchNormBase, FakeTensorMode
 from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.job.building import build_dataset, build_model
 from zerotrain.utils.malloc import give_back_freed_pages
@@ -171,7 +170,9 @@ def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bo
         Parameters.of(model),
         # A step keeps a copy, to go back to if it is skipped.
         buffer_bytes=2 * sum(buffer.nbytes for buffer in model.buffers()),
-        has_batch_norm=any(isinstance(m, _BatchNorm) and m.training and n in called for n, m in model.named_modules()),
+        has_batch_norm=any(
+            isinstance(m, BatchNormBase) and m.training and n in called for n, m in model.named_modules()
+        ),
         is_real=is_real,
     )
 

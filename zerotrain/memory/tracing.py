@@ -10,21 +10,27 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from zerotrain.memory.timeline import Block, Call, Save, Trace
 from zerotrain.tensors import chunks
 from zerotrain.tensors.batches import map_tensors
+from zerotrain.torch_internals import (
+    CAST_OPERATOR,
+    NormBase,
+    TorchDispatchMode,
+    buffer_table,
+    schema_of,
+    storage_id,
+    tree_leaves,
+)
 
 aten = torch.ops.aten
 
 # How much arithmetic takes as long as writing one byte. It only serves to rank choices.
 _FLOPS_PER_BYTE = 30
 # What a weight's gradient may pass through on its way to the parameter.
-_HANDOVERS = (aten.add, aten._to_copy, aten.clone, aten.copy_)
+_HANDOVERS = (aten.add, CAST_OPERATOR, aten.clone, aten.copy_)
 _CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 
 
@@ -129,7 +135,7 @@ class _Recorder(TorchDispatchMode):
             weakref.finalize(tensor.untyped_storage(), self._free, key)
         if scratch := self._scratch(op, inputs, outputs):
             trace.blocks.append(Block(scratch, now, now + 0.5))
-        written = [_key(t) for t in outputs if _key(t) in known] if func._schema.is_mutable else []
+        written = [_key(t) for t in outputs if _key(t) in known] if schema_of(func).is_mutable else []
         self._note_writes(written, now)
         if in_forward:
             flops = flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
@@ -153,7 +159,7 @@ class _Recorder(TorchDispatchMode):
         for key in keys:
             if key in self._live:
                 self.trace.blocks[self._live[key]].written = now
-            elif self._open and not (key in self._state and isinstance(self._open[-1][1], _NormBase)):
+            elif self._open and not (key in self._state and isinstance(self._open[-1][1], NormBase)):
                 self._note_change_of_state()
 
     def _note_change_of_state(self) -> None:
@@ -170,11 +176,11 @@ class _Recorder(TorchDispatchMode):
         inputs = [self._live[key] for key in map(_key, _dense(tensors)) if key in self._live]
         tensors.clear()
         call = Call(name, self.tick(), inputs, work=-self.trace.work)
-        self._open.append((call, module, list(module._buffers.values())))
+        self._open.append((call, module, list(buffer_table(module).values())))
 
     def _leave(self, _module: nn.Module, _args: Any, _output: Any) -> None:
         call, module, buffers = self._open[-1]
-        if list(map(id, buffers)) != list(map(id, module._buffers.values())):
+        if list(map(id, buffers)) != list(map(id, buffer_table(module).values())):
             self._note_change_of_state()
         self._open.pop()
         call.end, call.work = self.tick(), call.work + self.trace.work
@@ -192,8 +198,8 @@ class _Recorder(TorchDispatchMode):
 
 
 def _draws_random_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    takes_rate = any(argument.name == "dropout_p" for argument in func._schema.arguments)
+    given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
+    takes_rate = any(argument.name == "dropout_p" for argument in schema_of(func).arguments)
     return bool(given.get("dropout_p")) if takes_rate else torch.Tag.nondeterministic_seeded in func.tags
 
 
@@ -202,4 +208,4 @@ def _dense(value: Any) -> list[torch.Tensor]:
 
 
 def _key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return storage_id(tensor.untyped_storage())

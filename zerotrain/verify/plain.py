@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from zerotrain.config.schema import Config
 from zerotrain.data.datasets import is_stream
@@ -25,6 +24,13 @@ from zerotrain.engine.weighting import pooling
 from zerotrain.engine.weighting.shares import Count, Share
 from zerotrain.engine.weighting.terms import terms_of
 from zerotrain.runtime import devices
+from zerotrain.torch_internals import (
+    BatchNormBase,
+    NormBase,
+    gradient_hooks,
+    non_persistent_buffers,
+    post_accumulate_hooks,
+)
 from zerotrain.training.job.building import build_dataset, open_source
 from zerotrain.utils.patterns import uncompiled
 from zerotrain.verify.optimizers import PlainOptimizers
@@ -57,7 +63,7 @@ class PlainLoop:
         # A built optimizer may leave some out.
         optimized = set(self.optimizers.parameters)
         self.parameters = {name: p for name, p in self.replicas[0].parameters.items() if p in optimized}
-        joined = _BatchNorm if config.engine.synchronises_norms(rank_count) else nn.SyncBatchNorm
+        joined = BatchNormBase if config.engine.synchronises_norms(rank_count) else nn.SyncBatchNorm
         self.norms = JoinedNorms([[m for m in r.model.modules() if isinstance(m, joined)] for r in self.replicas])
 
     def call_hooks(self, event: str, step: int, *details: Any) -> list[str]:
@@ -163,11 +169,9 @@ class PlainLoop:
         for twins in zip(*(replica.model.modules() for replica in self.replicas), strict=True):
             for key, first in twins[0].named_buffers(recurse=False):
                 buffers: list[Any] = [getattr(twin, key, None) for twin in twins]
-                if key in twins[0]._non_persistent_buffers_set or any(
-                    b is None or b.shape != first.shape for b in buffers
-                ):
+                if key in non_persistent_buffers(twins[0]) or any(b is None or b.shape != first.shape for b in buffers):
                     continue
-                is_own = isinstance(twins[0], _NormBase) and twins[0] not in self.norms.layers
+                is_own = isinstance(twins[0], NormBase) and twins[0] not in self.norms.layers
                 value = torch.stack(buffers).mean(0) if is_own and key.startswith("running_") else first
                 for buffer in buffers:
                     buffer.data = value.detach().clone()
@@ -176,7 +180,7 @@ class PlainLoop:
     def _without_gradient_hooks(self) -> Iterator[None]:
         """They are for the gradient of the whole batch."""
         parameters: list[Any] = [p for replica in self.replicas for p in replica.parameters.values()]
-        tables = [(t, dict(t)) for p in parameters for t in (p._backward_hooks, p._post_accumulate_grad_hooks) if t]
+        tables = [(t, dict(t)) for p in parameters for t in (gradient_hooks(p), post_accumulate_hooks(p)) if t]
         for table, _ in tables:
             table.clear()
         yield

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.engine.transforms.own_norms import call_own_forward, has_own_forward
 from zerotrain.runtime import seeds
 from zerotrain.tensors.moments import Moments
+from zerotrain.torch_internals import BatchNormBase
 
 
 class JoinedNorms:
-    def __init__(self, layers: Sequence[Sequence[_BatchNorm]]) -> None:
+    def __init__(self, layers: Sequence[Sequence[BatchNormBase]]) -> None:
         """Each rank's layers. The first rank's normalise for all."""
         self._turn = threading.Condition()
         self._running = 0
@@ -47,7 +47,7 @@ class JoinedNorms:
                 self._running -= 1
                 self._join_if_all_wait()
 
-    def _forward(self, index: int, layer: _BatchNorm, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
+    def _forward(self, index: int, layer: BatchNormBase, plain: Callable[..., Any], *args: Any) -> torch.Tensor:
         if not layer.training:
             return plain(*args)
         if has_own_forward(layer):
@@ -78,13 +78,13 @@ class JoinedNorms:
         self._turn.notify_all()
 
 
-def _normalise(layer: _BatchNorm, inputs: list[Any]) -> list[Any]:
+def _normalise(layer: BatchNormBase, inputs: list[Any]) -> list[Any]:
     if isinstance(inputs[0], Moments):
         values = sum(x.values for x in inputs)
         with torch.enable_grad():
             mean = sum(x.mean * (x.values / max(values, 1)) for x in inputs)
             variance = sum((x.variance + (x.mean - mean) ** 2) * (x.values / max(values, 1)) for x in inputs)
-            return [_BatchNorm.forward(layer, Moments(mean, variance, values))] * len(inputs)  # type: ignore[arg-type]
+            return [BatchNormBase.forward(layer, Moments(mean, variance, values))] * len(inputs)  # type: ignore[arg-type]
     rows = [x.transpose(0, 1).flatten(1) for x in inputs]
     count = 1 if layer.num_batches_tracked is None else int(layer.num_batches_tracked.add_(1))
     rate = 1 / count if layer.momentum is None else layer.momentum
