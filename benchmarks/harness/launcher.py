@@ -70,10 +70,10 @@ class Arena:
 
 def _run(side: Side, work: Callable[[Config], T], config: Config, nproc: int, log: Path) -> T:
     from benchmarks.harness.peers.loop import peer_module
-    from zerotrain.bench.isolation import run_fresh
+    from zerotrain.bench.isolation import run_isolated
 
     preload = [peer_module(config.engine.backend)] if side.bare else []
-    return run_fresh(work, config, nproc, log, session.Setup(preload=preload, tunes_memory=side.allocator))
+    return run_isolated(work, config, nproc, log, session.Setup(preload=preload, tunes_memory=side.allocator))
 
 
 def make_config(name: str, overrides: Mapping[str, Any], backend: str, zero: int) -> Config:

@@ -28,7 +28,9 @@ class CellFailure(Exception):
         self.reason = reason
 
 
-def run_fresh(work: Callable[[Config], T], config: Config, nproc: int, log: Path, setup: session.Setup = _QUIET) -> T:
+def run_isolated(
+    work: Callable[[Config], T], config: Config, nproc: int, log: Path, setup: session.Setup = _QUIET
+) -> T:
     """What `work` returns on rank 0. All that the ranks print is added to `log`."""
     try:
         with console.muted():
@@ -57,4 +59,6 @@ def _classify(status: int, error: BaseException | None, log: Path) -> BaseExcept
     text = str(error).strip().partition("\n")[0]
     if failure.is_out_of_memory(error):
         return CellFailure(OUT_OF_MEMORY, text)
-    return CellFailure(FAILED, str(error) if isinstance(error, InputError | TrainingError) else f"{text} (see {log})")
+    if isinstance(error, InputError | TrainingError):
+        return CellFailure(FAILED, str(error))
+    return CellFailure(FAILED, f"{text} (see {log})")

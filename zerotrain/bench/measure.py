@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -39,7 +39,8 @@ class Effort:
 
     @property
     def total_steps(self) -> int:
-        return self.warmup + self.steps + bool(self.trace)
+        traced = 1 if self.trace else 0
+        return self.warmup + self.steps + traced
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,11 @@ class Measurement:
         return [sum(phases.values()) for phases in self.seconds]
 
 
+class _TimedStep(NamedTuple):
+    seconds: dict[str, float]
+    loss: Any
+
+
 class Stopwatch:
     """Make it before the model, since it notes what the idle process holds."""
 
@@ -71,10 +77,10 @@ class Stopwatch:
     def measure(self, step: Step, batches: Iterator[Any], parameters: int) -> Measurement:
         timed = [_timed_step(step, batches) for _ in range(self.effort.warmup + self.effort.steps)]
         # A skipped step has no update, so it would flatter the time.
-        kept = [(phases, loss) for phases, loss in timed[self.effort.warmup :] if loss is not None]
+        kept = [each for each in timed[self.effort.warmup :] if each.loss is not None]
         if not kept:
             raise TrainingError("Every timed step was skipped, as its loss or gradients were not finite.")
-        seconds = torch.tensor([[phases[name] for name in PHASES] for phases, _ in kept], dtype=torch.float64)
+        seconds = torch.tensor([[each.seconds[phase] for phase in PHASES] for each in kept], dtype=torch.float64)
         means = [dict(zip(PHASES, row, strict=True)) for row in ranks.all_gather(seconds).mean(0).tolist()]
         peak = host_memory.peak_resident_bytes()
         on_device = torch.cuda.max_memory_allocated() if devices.on_gpu() else 0
@@ -82,7 +88,7 @@ class Stopwatch:
         host, above_idle, device = ranks.all_gather(peaks).amax(0).tolist()
         if self.effort.trace:
             _trace_step(step, batches, self.effort.trace)
-        loss = ranks.all_sum(float(kept[-1][1]))[0] / ranks.size()
+        loss = ranks.all_sum(float(kept[-1].loss))[0] / ranks.size()
         return Measurement(parameters, means, host, above_idle, device or None, loss)
 
 
@@ -124,7 +130,7 @@ def library_bytes() -> int:
     return psutil.Process().memory_info().shared
 
 
-def _timed_step(step: Step, batches: Iterator[Any]) -> tuple[dict[str, float], Any]:
+def _timed_step(step: Step, batches: Iterator[Any]) -> _TimedStep:
     phases = dict.fromkeys(PHASES, 0.0)
     marks = [time.perf_counter()]
 
@@ -135,7 +141,8 @@ def _timed_step(step: Step, batches: Iterator[Any]) -> tuple[dict[str, float], A
 
     data = next(batches)
     after("data")
-    return phases, step(data, after)
+    loss = step(data, after)
+    return _TimedStep(phases, loss)
 
 
 def _trace_step(step: Step, batches: Iterator[Any], path: Path) -> None:

@@ -13,7 +13,7 @@ from zerotrain.engine.backends.support import BACKENDS
 
 _NAMES = [*BACKENDS, *row_names(PEERS)]
 _PALETTE = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#7a3b69", "#e6b800", "#6b6b6b"]
-_COLOURS = dict[str, str](zip(_NAMES, itertools.cycle(_PALETTE)))
+_COLOURS: dict[str, str] = dict(zip(_NAMES, itertools.cycle(_PALETTE)))
 _MARKERS = {0: "o", 1: "s", 2: "D", 3: "^"}
 _LABELS = {
     "precision": "{}",
@@ -29,9 +29,10 @@ def draw(rows: Sequence[Row], title: str, path: Path) -> None:
     """A point for each of `rows`, which all ran. A line joins those that differ only in stage."""
     figure = Figure(figsize=(8, 4.8), dpi=130, layout="constrained")
     axes = figure.subplots()
+    labelled = varying(rows, list(_LABELS))
     lines: dict[tuple[str, str], list[Row]] = {}
     for row in sorted(rows, key=lambda row: row["zero"]):
-        label = ", ".join(_LABELS[key].format(shown(row[key])) for key in varying(rows, list(_LABELS)))
+        label = ", ".join(_LABELS[key].format(shown(row[key])) for key in labelled)
         lines.setdefault((row["backend"], label), []).append(row)
     for (backend, label), line in lines.items():
         colour = _COLOURS[backend]

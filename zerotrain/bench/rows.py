@@ -1,6 +1,9 @@
-"""Turns measured cells into rows of figures."""
+"""Turns measured cells into rows of figures, and names the hardware that they come from."""
 
 import csv
+import os
+import platform
+import re
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +13,7 @@ import numpy as np
 
 from zerotrain.bench.measure import PHASES, Measurement
 from zerotrain.bench.sweep import Cell
+from zerotrain.runtime import devices
 
 Row = dict[str, Any]
 
@@ -51,9 +55,11 @@ def summarise(repeats: Sequence[Measurement]) -> Row:
 
 def make_row(cell: Cell) -> Row:
     """Every row has the same keys. The figures of a cell that did not run are None."""
-    status, reason = (cell.failure.status, cell.failure.reason) if cell.failure else (OK, None)
-    row = {**cell.settings, "status": status, "reason": reason, **dict.fromkeys(_FIGURES)}
-    if cell.config and not cell.failure:
+    row = {**cell.settings, "status": OK, "reason": None, **dict.fromkeys(_FIGURES)}
+    if cell.failure:
+        row["status"] = cell.failure.status
+        row["reason"] = cell.failure.reason
+    elif cell.config:
         row |= summarise(cell.repeats)
         row["samples_per_second"] = row["batch_size"] / row["step_seconds_median"]
     return row
@@ -72,6 +78,14 @@ def shown(setting: Any) -> str:
     if isinstance(setting, list):
         return ",".join(setting) or "none"
     return "-" if setting is None else str(setting)
+
+
+def describe_machine() -> str:
+    model = re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    processor = model[1] if model else platform.machine()
+    gpus = devices.count()
+    device = f"{gpus} x {devices.name()}" if gpus else "no GPU"
+    return f"{len(os.sched_getaffinity(0))} cores of {processor}, {device}"
 
 
 def write_csv(rows: Sequence[Row], path: Path) -> None:

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from zerotrain import session
 from zerotrain.bench import peers
-from zerotrain.bench.isolation import UNSUPPORTED, CellFailure, run_fresh
+from zerotrain.bench.isolation import UNSUPPORTED, CellFailure, run_isolated
 from zerotrain.bench.measure import Effort, Measurement, measure_job
 from zerotrain.bench.peers.loop import measure_peer
 from zerotrain.config.read.resolving import check_config, override
@@ -26,7 +26,8 @@ from zerotrain.outputs import file_name
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.torch_internals import COMPILER_MODULE
 
-_ELSEWHERE = {"batch_size": "data.batch_size", "state_bits": "optimizer.state_bits"}
+# The config's keys for the axes that are not the engine's.
+_OTHER_KEYS = {"batch_size": "data.batch_size", "state_bits": "optimizer.state_bits"}
 
 
 @dataclass
@@ -66,10 +67,7 @@ def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> 
     has_peers = any(Cell({"backend": backend}).peer for backend in axes["backend"])
     for combination in itertools.product(*axes.values()):
         cell = Cell(dict(zip(axes, combination, strict=True)))
-        changes = {f"engine.{key}": value for key, value in cell.settings.items() if key not in ("ranks", *_ELSEWHERE)}
-        changes |= {key: cell.settings[axis] for axis, key in _ELSEWHERE.items() if cell.settings.get(axis)}
-        # A peer's ranks join as torch's do.
-        changes |= {"engine.backend": "torch"} if cell.peer else {}
+        changes = _overrides(cell)
         if has_peers and not values.get("engine", {}).get("sync_bn"):
             # The peers' loops keep BatchNorm by rank, and all cells must do the same work.
             changes["engine.sync_bn"] = False
@@ -77,7 +75,8 @@ def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> 
             cell.config = check_config(override(values, changes))
             cell.settings["batch_size"] = cell.config.data.global_batch(cell.settings["ranks"])
             cell.settings["state_bits"] = cell.config.optimizer.state_bits
-            if cell.peer and (reason := peers.refusal(cell.peer, cell.config)):
+            reason = peers.refusal(cell.peer, cell.config) if cell.peer else None
+            if reason:
                 raise InputError(reason)
         except InputError as error:
             cell.failure = CellFailure(UNSUPPORTED, str(error))
@@ -85,9 +84,23 @@ def make_cells(values: Mapping[str, Any], axes: Mapping[str, Sequence[Any]]) -> 
     return cells
 
 
+def _overrides(cell: Cell) -> dict[str, Any]:
+    changes = {f"engine.{axis}": value for axis, value in cell.settings.items() if axis not in ("ranks", *_OTHER_KEYS)}
+    for axis, key in _OTHER_KEYS.items():
+        if cell.settings.get(axis):
+            changes[key] = cell.settings[axis]
+    if cell.peer:
+        # A peer's ranks join as torch's do.
+        changes["engine.backend"] = "torch"
+    return changes
+
+
 def file_names(cells: Sequence[Cell], profile: bool) -> list[str]:
     """What `sweep` may write. Cells of the same settings share their files."""
-    return sorted({cell.log for cell in cells} | {cell.trace for cell in cells if profile})
+    names = {cell.log for cell in cells}
+    if profile:
+        names |= {cell.trace for cell in cells}
+    return sorted(names)
 
 
 def sweep(cells: Sequence[Cell], effort: Effort, repeats: int, folder: Path, profile: bool) -> None:
@@ -102,19 +115,19 @@ def sweep(cells: Sequence[Cell], effort: Effort, repeats: int, folder: Path, pro
             runs.set_postfix_str(f"{cell.settings['backend']} {cell.config.engine.zero}")
             trace = folder / cell.trace if profile and repeat == 0 else None
             threads = effort.threads or max(1, len(os.sched_getaffinity(0)) // nproc)
+            own_effort = dataclasses.replace(effort, trace=trace, threads=threads)
             try:
-                cell.repeats.append(
-                    measure_cell(cell, dataclasses.replace(effort, trace=trace, threads=threads), folder)
-                )
+                cell.repeats.append(measure_cell(cell, own_effort, folder))
             except CellFailure as failure:
                 cell.failure = failure
 
 
 def measure_cell(cell: Cell, effort: Effort, folder: Path) -> Measurement:
     assert cell.config is not None
-    where = cell.config, cell.settings["ranks"], folder / cell.log
+    nproc = cell.settings["ranks"]
+    log = folder / cell.log
     if not cell.peer:
-        return run_fresh(functools.partial(measure_job, effort), *where)
+        return run_isolated(functools.partial(measure_job, effort), cell.config, nproc, log)
     module = f"{peers.__name__}.with_{cell.peer}"
     is_tuned = cell.settings["backend"] != cell.peer
     setup = session.Setup(stdout_is_reserved=True, preload=[module, COMPILER_MODULE], tunes_memory=is_tuned)
@@ -122,4 +135,4 @@ def measure_cell(cell: Cell, effort: Effort, folder: Path) -> Measurement:
     prepare = None if is_tuned else host_memory.forget_huge_pages
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare) as parent:
         work = functools.partial(measure_peer, module, effort)
-        return parent.submit(functools.partial(run_fresh, work, *where, setup)).result()
+        return parent.submit(functools.partial(run_isolated, work, cell.config, nproc, log, setup)).result()

@@ -107,9 +107,8 @@ def _output_folder(arguments: argparse.Namespace, config: Config) -> OutputFolde
 def _write(results: list[dict[str, Any]], arguments: argparse.Namespace, folder: Path) -> tuple[str, str]:
     """Write the result files, and return the table and the JSON."""
     from zerotrain.bench import plot, rows
-    from zerotrain.bench.machine import describe_machine
 
-    machine = describe_machine()
+    machine = rows.describe_machine()
     effort = {key: getattr(arguments, key) for key in ("steps", "warmup", "repeats")}
     document = format_json({"config": arguments.config, "machine": machine, **effort, "rows": results})
     named = ["backend", "zero", *rows.varying(results, _SETTINGS[2:])]

@@ -43,8 +43,8 @@ def check_data(config: Config, limit: int | None, drawings: Drawings | None = No
         try:
             with opened_files() as files:
                 dataset = build_dataset(config, split, classes)
-                classes = classes_of(dataset) if split == "train" else classes
                 if split == "train":
+                    classes = classes_of(dataset)
                     # This tries the sampler, and the keys that a stream rules out.
                     open_source(config, dataset, 1, 0)
                 contents = survey(dataset, key)
@@ -52,24 +52,30 @@ def check_data(config: Config, limit: int | None, drawings: Drawings | None = No
         except Exception as error:
             yield Finding(key, "failed", _describe(error, files), f"Correct {key} or the file, or give --data-root.")
             continue
-        output = _checked_folder(config, dataset, files, drawings) if drawings and split == "train" else None
+        output = None
+        if drawings and split == "train":
+            output = _checked_folder(config, dataset, files, drawings)
         if contents:
             yield Finding(f"{key} holds", "ok", contents)
-        total = len(samples)
-        count = min(limit or total, total)
         fetcher = Fetcher(samples, config.train.seed)
-        bad = []
-        for i in tqdm(range(count), desc=key, leave=False, disable=None):
-            if finding := _read(fetcher, key, i * total // count):
-                bad.append(finding)
-        yield from bad[:_MOST_NAMED]
-        yield _summary(
-            key,
-            f"read the first {count:,} samples" if is_stream(dataset) else f"read {count:,} of {total:,} samples",
-            bad,
-        )
+        yield from _check_samples(fetcher, key, limit, is_stream(dataset))
         if output:
             yield _draw(dataset, fetcher, output)
+
+
+def _check_samples(fetcher: Fetcher, key: str, limit: int | None, from_stream: bool) -> Iterator[Finding]:
+    total = len(fetcher.dataset)
+    count = min(limit or total, total)
+    bad = []
+    for i in tqdm(range(count), desc=key, leave=False, disable=None):
+        finding = _read(fetcher, key, i * total // count)
+        if finding:
+            bad.append(finding)
+    yield from bad[:_MOST_NAMED]
+    if from_stream:
+        yield _summary(key, f"read the first {count:,} samples", bad)
+    else:
+        yield _summary(key, f"read {count:,} of {total:,} samples", bad)
 
 
 def _checked_folder(config: Config, dataset: Any, read: list[str], drawings: Drawings) -> OutputFolder:
@@ -95,7 +101,8 @@ def _draw(dataset: Any, fetcher: Fetcher, output: OutputFolder) -> Finding:
     count = min(_DRAWN, total)
     try:
         with output.written() as folder, output.staging.watched():
-            dataset.draw_batch(fetcher.fetch([Draw(0, i * total // count) for i in range(count)]).batch, folder)
+            draws = [Draw(0, i * total // count) for i in range(count)]
+            dataset.draw_batch(fetcher.fetch(draws).batch, folder)
     except Exception as error:
         return Finding("pictures", "failed", _describe(error, []))
     return Finding("pictures", "ok", f"drew {count} training samples into {output.path}")
@@ -127,4 +134,6 @@ def _describe(error: Exception, files: list[str]) -> str:
     if isinstance(error, InputError):
         return str(error)
     text = f"{type(error).__name__}: {error}"
-    return text if not files or files[-1] in text else f"{text} (last file opened: {files[-1]})"
+    if files and files[-1] not in text:
+        text += f" (last file opened: {files[-1]})"
+    return text

@@ -45,7 +45,9 @@ def check_machine(backends: Sequence[str]) -> Iterator[Finding]:
     cache = _cache()
     yield cache
     if cache.status == "ok":
-        yield from (_kernels(backend) for backend in installed if support.facts(backend).has_kernels)
+        for backend in installed:
+            if support.facts(backend).has_kernels:
+                yield _kernels(backend)
     yield from map(_extra, _EXTRAS)
 
 
@@ -71,7 +73,8 @@ def _devices() -> Iterator[Finding]:
 def _engine(backend: str) -> Finding:
     if not support.is_installed(backend):
         return Finding(backend, "absent", "not installed", support.INSTALL[backend])
-    if wrong := support.wrong_version(backend):
+    wrong = support.wrong_version(backend)
+    if wrong:
         return Finding(backend, "failed", wrong, support.INSTALL[backend])
     return Finding(backend, "ok", support.installed_version(backend))
 
@@ -91,7 +94,8 @@ def _launcher(backend: str) -> Finding:
 
 def _compiler() -> Finding:
     slower = "so the engines' Adam kernels cannot be built"
-    if (path := toolchain.compiler()) is None:
+    path = toolchain.compiler()
+    if path is None:
         return Finding("compiler", "warning", f"{os.environ.get('CXX', 'c++')} not found, {slower}", INSTALL_COMPILER)
     # Python's headers are a package of their own on many systems, and every kernel includes them.
     words = [path, "-std=c++17", "-fopenmp", "-fsyntax-only", "-I", sysconfig.get_path("include"), "-x", "c++", "-"]
@@ -102,7 +106,8 @@ def _compiler() -> Finding:
         return Finding("compiler", "warning", f"{path} finds no Python.h, {slower}", fix)
     if done.returncode:
         return Finding("compiler", "warning", f"{path} cannot compile C++17 with OpenMP, {slower}", INSTALL_COMPILER)
-    if devices.on_gpu() and (problem := cuda_toolkit.problem()):
+    problem = cuda_toolkit.problem() if devices.on_gpu() else None
+    if problem:
         fix = f"For the faster kernels, {cuda_toolkit.way_out()}."
         return Finding("compiler", "warning", f"{path}, but {problem}, {slower} for the GPU", fix)
     return Finding("compiler", "ok", path)
@@ -134,4 +139,6 @@ def _extra(name: str) -> Finding:
 
 def _can_find(module: str) -> bool:
     package = module.rpartition(".")[0]
-    return (not package or _can_find(package)) and support.is_installed(module)
+    if package and not _can_find(package):
+        return False
+    return support.is_installed(module)

@@ -38,20 +38,20 @@ _FIXES = {
 def try_engine(backend: str, timeout: float) -> Iterator[Finding]:
     if devices.count() == 1:
         # Two ranks cannot share a GPU.
-        yield _trial(f"1 rank on {backend}, GPU", backend, 1, timeout)
-        yield _trial(f"2 ranks on {backend}, CPU", backend, 2, timeout, CUDA_VISIBLE_DEVICES="")
+        yield _smoke_test(f"1 rank on {backend}, GPU", backend, 1, timeout)
+        yield _smoke_test(f"2 ranks on {backend}, CPU", backend, 2, timeout, CUDA_VISIBLE_DEVICES="")
     else:
-        yield _trial(f"2 ranks on {backend}", backend, 2, timeout)
+        yield _smoke_test(f"2 ranks on {backend}", backend, 2, timeout)
 
 
-def _trial(check: str, backend: str, ranks: int, timeout: float, **environment: str) -> Finding:
+def _smoke_test(check: str, backend: str, ranks: int, timeout: float, **environment: str) -> Finding:
     with tempfile.TemporaryDirectory(prefix="zerotrain-doctor-") as scratch:
         config = Path(scratch, "trial.json")
         run = Path(scratch, "run")
         config.write_text(json.dumps(_CONFIG))
         words = [sys.executable, "-m", "zerotrain", "train", str(config), "--work-dir", str(run)]
         words += ["--backend", backend, "--nproc", str(ranks)]
-        # Inside a launcher's job, the trial would take itself for one of its ranks.
+        # Inside a launcher's job, the run would take itself for one of its ranks.
         inherited = {key: value for key, value in os.environ.items() if key not in _RANK_VARIABLES}
         try:
             # Killing the command at the timeout ends its ranks too.
@@ -64,14 +64,16 @@ def _trial(check: str, backend: str, ranks: int, timeout: float, **environment: 
         if done.returncode:
             return diagnose(check, backend, done.stderr.strip() or f"exit status {done.returncode}")
         described = json.loads((run / "run.json").read_text())
-    detail = f"{described['engine']}, {described['optimizer'].rpartition('.')[2]}, {described['communication']}"
-    if notes := " ".join(described["notes"]):
+    optimizer = described["optimizer"].rpartition(".")[2]
+    detail = f"{described['engine']}, {optimizer}, {described['communication']}"
+    notes = " ".join(described["notes"])
+    if notes:
         return Finding(check, "warning", f"{detail}. {notes}")
     return Finding(check, "ok", detail)
 
 
 def diagnose(check: str, backend: str, output: str) -> Finding:
-    """A failed trial's last words, with the fix."""
+    """The last lines of a failed run, with the fix."""
     said = [line.strip() for line in output.splitlines() if line.strip() and not line.startswith("  ")]
     detail = " ".join(said[-_KEPT_LINES:]).replace("Traceback (most recent call last): ", "")
     again = f"See the whole error: zerotrain train gpt/synthetic --steps 2 --nproc 2 --backend {backend}"

@@ -27,7 +27,7 @@ def apply_budget(config: Config, name: str, resume: bool | Path = False) -> Conf
     if config.engine.memory is None:
         return config
     on_gpu = devices.on_gpu()
-    settings = dict[str, Any]()
+    settings: dict[str, Any] = {}
     if not on_gpu:
         if config.engine.allocator == "fast":
             raise InputError('On a CPU, engine.memory rules out engine.allocator="fast", which keeps all pages.')
@@ -38,9 +38,10 @@ def apply_budget(config: Config, name: str, resume: bool | Path = False) -> Conf
     outcome: dict[str, Any] | str = {}
     if ranks.rank() == 0:
         plan = make_plan(config, given_keys(config), ranks.size(), on_gpu)
-        before = _as_before(config, plan, _resumed_folder(config.work_dir, name, resume))
-        outcome = _announce(plan, before) if before else _choose(plan)
-    if isinstance(outcome := ranks.broadcast_object(outcome), str):
+        earlier = _earlier_choice(config, plan, _resumed_folder(config.work_dir, name, resume))
+        outcome = _announce(plan, earlier) if earlier else _choose(plan)
+    outcome = ranks.broadcast_object(outcome)
+    if isinstance(outcome, str):
         raise InputError(outcome)
     return with_engine(config, **settings, **outcome)
 
@@ -71,10 +72,12 @@ def _announce(plan: Plan, choice: Choice) -> dict[str, Any]:
 def _resumed_folder(work_dir: str | None, name: str, resume: bool | Path) -> Path | None:
     if isinstance(resume, Path):
         return run_of(resume)
-    return Path(work_dir or default_folder(name, resuming=True)) if resume else None
+    if not resume:
+        return None
+    return Path(work_dir or default_folder(name, resuming=True))
 
 
-def _as_before(config: Config, plan: Plan, folder: Path | None) -> Choice | None:
+def _earlier_choice(config: Config, plan: Plan, folder: Path | None) -> Choice | None:
     """A resumed run keeps its choices for the same budget. A few MiB either way could otherwise tip them."""
     engine = stored_config(folder).get("engine") if folder else None
     if not isinstance(engine, dict):

@@ -37,14 +37,17 @@ class Estimate:
 
 class Estimator:
     def __init__(self, config: Config, probe: Probe, ranks: int, on_gpu: bool) -> None:
-        self._config = config
+        self._evaluates = config.data.val is not None
+        self._evaluation_batch = config.evaluation.batch_size
         self._probe = probe
         self._ranks = ranks
         self._on_gpu = on_gpu
         self._slots = Slots.of(config, probe.parameters, ranks)
         self._in_pieces = self._slots.in_pieces()
-        # The probe counts each buffer twice.
-        self._save_copy = self._slots.saved() + probe.buffer_bytes // (2 * ranks) if config.checkpoint.background else 0
+        self._save_copy = 0
+        if config.checkpoint.background:
+            # The probe counts each buffer twice.
+            self._save_copy = self._slots.saved() + probe.buffer_bytes // (2 * ranks)
         self._timelines: dict[tuple[int, bool], Timeline] = {}
         self._inference = Timeline(probe.trace.without_saves())
 
@@ -76,20 +79,22 @@ class Estimator:
             process = probe.process_bytes
             offloaded = 0
             peak = max(process + constant + max(running, held.in_build), probe.floor_bytes)
-        buffers = max(0, _peak(held, timeline, 0 * large) + constant - (state.total - offloaded))
+        without_activations = _peak(held, timeline, np.zeros_like(large)) + constant
+        buffers = max(0, without_activations - (state.total - offloaded))
         activations = int(large.max() + heap + batch)
         return Estimate(state, offloaded, self._save_copy, int(buffers), activations, process, int(peak))
 
     def _timeline(self, engine: EngineConfig, layout: Layout) -> Timeline:
-        key = id(layout), not support.gathers_weights(engine)
+        keeps_casts = not support.gathers_weights(engine)
+        key = (id(layout), keeps_casts)
         if key not in self._timelines:
-            self._timelines[key] = Timeline(self._probe.trace, set(layout.recompute.modules), keeps_casts=key[1])
+            self._timelines[key] = Timeline(self._probe.trace, set(layout.recompute.modules), keeps_casts)
         return self._timelines[key]
 
     def _evaluation_bytes(self, micro_batch: int) -> float:
-        if self._config.data.val is None:
+        if not self._evaluates:
             return 0
-        samples = self._config.evaluation.batch_size or micro_batch
+        samples = self._evaluation_batch or micro_batch
         live = self._inference.live_bytes(samples)[~self._inference.in_backward]
         return live.max(initial=0) + self._probe.sample_bytes * samples
 

@@ -32,21 +32,27 @@ class ModelState:
 
 def model_state(slots: Slots, engine: EngineConfig) -> ModelState:
     """Stage 1 shards the slots, 2 the gradients too, and 3 the weights. Master weights count as optimizer state."""
-    working, master = (2, 4) if engine.half_weights else (4, 0)
+    working = 2 if engine.half_weights else 4
+    master = 4 if engine.half_weights else 0
     whole = slots.parameters.trainable
 
     def held(sharded_from: int) -> int:
         return -(-whole // slots.ranks) if engine.zero >= sharded_from else whole
 
-    optimizer, masks, average = (kind.held(slots.ranks if engine.zero else 1) for kind in slots.kinds)
+    shards = slots.ranks if engine.zero else 1
     return ModelState(
-        working * held(3) + frozen_bytes(slots, engine), working * held(2), master * held(1) + optimizer, masks, average
+        weights=working * held(3) + frozen_bytes(slots, engine),
+        gradients=working * held(2),
+        optimizer=master * held(1) + slots.optimizer.held(shards),
+        masks=slots.masks.held(shards),
+        average=slots.average.held(shards),
     )
 
 
 def frozen_bytes(slots: Slots, engine: EngineConfig) -> int:
     """A parameter that never trains has a weight and nothing else."""
-    return 4 * slots.parameters.frozen // (slots.ranks if support.shards_frozen_weights(engine) else 1)
+    shards = slots.ranks if support.shards_frozen_weights(engine) else 1
+    return 4 * slots.parameters.frozen // shards
 
 
 def model_state_bytes(parameters: int, ranks: int, engine: EngineConfig, optimizer: OptimizerConfig) -> ModelState:

@@ -26,7 +26,7 @@ class Parameters:
     @classmethod
     def of(cls, model: nn.Module) -> "Parameters":
         tensors = model.state_dict(keep_vars=True)
-        firsts = dict[int, str]()
+        firsts: dict[int, str] = {}
         return cls(
             {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad},
             frozen=sum(p.numel() for p in model.parameters() if not p.requires_grad),
@@ -40,15 +40,17 @@ class Parameters:
         return sum(map(math.prod, self.shapes.values()))
 
 
-def thaw_ahead(model: Any, epochs: int) -> None:
-    """Set the first epoch, but let all train that a later one thaws, since the plan must hold to the end."""
+def unfreeze_ahead(model: Any, epochs: int) -> None:
+    """Set the first epoch, but let all train that a later one unfreezes, since the plan must hold to the end."""
     if not hasattr(model, "set_epoch"):
         return
     model.set_epoch(0)
-    if frozen := [p for p in model.parameters() if not p.requires_grad]:
-        thawed: set[nn.Parameter] = set()
-        for epoch in [*range(1, min(epochs, _MOST_EPOCHS)), 0]:
-            model.set_epoch(epoch)
-            thawed.update(p for p in frozen if p.requires_grad)
-        for parameter in thawed:
-            parameter.requires_grad_(True)
+    frozen = [p for p in model.parameters() if not p.requires_grad]
+    if not frozen:
+        return
+    unfrozen: set[nn.Parameter] = set()
+    for epoch in [*range(1, min(epochs, _MOST_EPOCHS)), 0]:
+        model.set_epoch(epoch)
+        unfrozen.update(p for p in frozen if p.requires_grad)
+    for parameter in unfrozen:
+        parameter.requires_grad_(True)

@@ -3,11 +3,11 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, get_args, get_type_hints
 
-from zerotrain.config.schema import Config, EngineConfig
+from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.memory.estimate import Estimate, Estimator
@@ -54,7 +54,7 @@ class Plan:
     given: list[str]
     probe: Probe
     # Whether 8-bit moments would lower the least peak by much. They are lossy, so they are never picked.
-    could_round: bool = False
+    eight_bits_would_help: bool = False
 
     @property
     def allowed(self) -> list[Choice]:
@@ -79,13 +79,16 @@ class Plan:
         return math.ceil(self.leanest.memory.peak * MARGIN / 2**20 + 8) * 2**20
 
     def shortfall(self) -> str:
-        keys = ", ".join(f"engine.{key}" for key in self.given)
-        return (
+        text = (
             f"Nothing fits {format_size(self.budget or 0)} per rank. The least budget that would is "
             f"{self.least_budget // 2**20}MiB, with {self.leanest.describe()}."
-            + (f" What you have set stays as it is: {keys}." if keys else "")
-            + (" optimizer.state_bits=8 would save more, and changes the result." if self.could_round else "")
         )
+        if self.given:
+            keys = ", ".join(f"engine.{key}" for key in self.given)
+            text += f" What you have set stays as it is: {keys}."
+        if self.eight_bits_would_help:
+            text += " optimizer.state_bits=8 would save more, and changes the result."
+        return text
 
     def sharding_note(self) -> str | None:
         """Why ZeRO will not help, if it will not."""
@@ -115,20 +118,42 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
     samples = config.data.global_batch(ranks) // ranks
     if engine.accumulate > samples:
         raise InputError(f"engine.accumulate={engine.accumulate} is more than the {samples} samples of each rank.")
-    found = probe(
-        config, -(-samples // engine.accumulate), choose_recompute="recompute" not in given, ranks=ranks, on_gpu=on_gpu
-    )
-    estimator = Estimator(config, found, ranks, on_gpu)
-    # On a CPU the host is the device, so offload only adds copies.
-    offloads = get_args(get_type_hints(EngineConfig)["offload"]) if on_gpu else ["none"]
-    splits = sorted({-(-samples // size) for size in range(1, samples + 1)})
+    micro_batch = -(-samples // engine.accumulate)
+    found = probe(config, micro_batch, choose_recompute="recompute" not in given, ranks=ranks, on_gpu=on_gpu)
+    choices = _list_choices(engine, given, found, Estimator(config, found, ranks, on_gpu), samples, ranks, on_gpu)
+    # If the result must change, the largest micro-batch changes it least.
+    choices.sort(key=lambda choice: (choice.engine.accumulate if choice.change else 0, choice.cost))
+    budget = None if engine.memory is None else parse_size(engine.memory, "engine.memory")
+    plan = Plan(choices, budget, ranks, on_gpu, list(given), found)
+    if not plan.allowed:
+        raise InputError(support.refusal(engine))
+    return dataclasses.replace(plan, eight_bits_would_help=_eight_bits_would_help(config.optimizer, plan.leanest))
+
+
+def _list_choices(
+    engine: EngineConfig,
+    given: Collection[str],
+    found: Probe,
+    estimator: Estimator,
+    samples: int,
+    ranks: int,
+    on_gpu: bool,
+) -> list[Choice]:
+    """Every stage, with every value of the other keys that are left open. Each rank has `samples` in a step."""
+    offloads: Sequence[Any]
+    if "offload" in given:
+        offloads = [engine.offload]
+    elif on_gpu:
+        offloads = get_args(get_type_hints(EngineConfig)["offload"])
+    else:
+        # On a CPU the host is the device, so offload only adds copies.
+        offloads = ["none"]
+    if "accumulate" in given:
+        splits = [engine.accumulate]
+    else:
+        splits = sorted({-(-samples // size) for size in range(1, samples + 1)})
     choices = []
-    for zero, offload, layout, accumulate in itertools.product(
-        support.STAGES,
-        [engine.offload] if "offload" in given else offloads,
-        found.layouts,
-        [engine.accumulate] if "accumulate" in given else splits,
-    ):
+    for zero, offload, layout, accumulate in itertools.product(support.STAGES, offloads, found.layouts, splits):
         option = dataclasses.replace(
             engine, zero=zero, offload=offload, recompute=layout.recompute.patterns, accumulate=accumulate
         )
@@ -140,18 +165,14 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
         micro_batch = -(-samples // accumulate)
         memory = estimator.estimate(option, layout, micro_batch)
         cost = _cost(option, layout, found, samples, ranks)
-        choices.append(Choice(option, micro_batch, memory, cost, _change(config, option, found, given), refusal))
-    # If the result must change, the largest micro-batch changes it least.
-    choices.sort(key=lambda choice: (choice.engine.accumulate if choice.change else 0, choice.cost))
-    budget = None if engine.memory is None else parse_size(engine.memory, "engine.memory")
-    plan = Plan(choices, budget, ranks, on_gpu, list(given), found)
-    if not plan.allowed:
-        raise InputError(support.refusal(engine))
-    optimizer = config.optimizer
-    least = plan.leanest.memory
+        choices.append(Choice(option, micro_batch, memory, cost, _change(option, found, given), refusal))
+    return choices
+
+
+def _eight_bits_would_help(optimizer: OptimizerConfig, leanest: Choice) -> bool:
     is_plain_adam = optimizer.type in ("adam", "adamw") and optimizer.state_bits == 32 and not optimizer.amsgrad
-    on_device = least.state.optimizer if plan.leanest.engine.offload == "none" else 0
-    return dataclasses.replace(plan, could_round=is_plain_adam and on_device > _HELPS * least.peak)
+    on_device = leanest.memory.state.optimizer if leanest.engine.offload == "none" else 0
+    return is_plain_adam and on_device > _HELPS * leanest.memory.peak
 
 
 def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, ranks: int) -> float:
@@ -167,7 +188,7 @@ def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, rank
     return forward * (3 + layout.recompute.extra_work) + weights * (_NETWORK_COST * transfers + _OFFLOAD_COST * to_host)
 
 
-def _change(config: Config, engine: EngineConfig, found: Probe, given: Collection[str]) -> str | None:
+def _change(engine: EngineConfig, found: Probe, given: Collection[str]) -> str | None:
     if engine.accumulate > 1 and "accumulate" not in given:
         if found.has_batch_norm:
             return f"Each rank's batch is split in {engine.accumulate}, so BatchNorm sees fewer samples at a time."

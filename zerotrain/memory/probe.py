@@ -8,7 +8,7 @@ import importlib
 import multiprocessing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -27,7 +27,7 @@ from zerotrain.engine.transforms.compile import take_compilers
 from zerotrain.engine.transforms.precision import autocast, keep_fp32, weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.memory import dummy_weights, recomputing
-from zerotrain.memory.parameters import Parameters, thaw_ahead
+from zerotrain.memory.parameters import Parameters, unfreeze_ahead
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
@@ -71,6 +71,14 @@ class Probe:
     floor_bytes: int = 0
 
 
+class _ChildResult(NamedTuple):
+    """What the child found, and what it then held of each mapped file, and at its peak."""
+
+    probe: Probe
+    resident_by_file: dict[str, int]
+    peak_bytes: int
+
+
 class _Tiny(nn.Linear):
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
         return super().forward(batch).square().mean()
@@ -97,47 +105,63 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, 
     if config.train.tensorboard:
         importlib.import_module("torch.utils.tensorboard")
     # The run will hold both, so they stay alive until the process is measured.
-    holdings = build_dataset(config, "train"), Evaluator(config) if config.data.val is not None else None
-    for follower in epoch_followers(holdings[0]):
+    dataset = build_dataset(config, "train")
+    _evaluator = Evaluator(config) if config.data.val is not None else None
+    for follower in epoch_followers(dataset):
         follower.set_epoch(0)
-    fetcher = Fetcher(indexable(holdings[0], "data.train", config.train.seed, _SAMPLES_SEEN), config.train.seed)
+    fetcher = Fetcher(indexable(dataset, "data.train", config.train.seed, _SAMPLES_SEEN), config.train.seed)
     length = len(fetcher.dataset)
     draws = [Draw(0, int(i)) for i in np.unique(np.linspace(0, length - 1, _SAMPLES_SEEN).astype(int))]
     sample_bytes, largest = max((_batch_bytes(fetcher.fetch([draw]).batch), draw) for draw in draws)
-    # The child needs the model alone. A data set or a hook may be large, or may not pickle.
-    data = dataclasses.replace(config.data, train=None, val=None, sampler=None)
-    epochs = config.train.epochs or -(-(config.train.steps or 1) * data.global_batch(ranks) // length)
-    epochs = 1 if is_stream(holdings[0]) else epochs
-    train = dataclasses.replace(config.train, steps=None, epochs=epochs)
-    engine = dataclasses.replace(config.engine, sync_bn=config.engine.synchronises_norms(ranks))
-    bare = Config(config.model, data, train, engine=engine, import_paths=config.import_paths)
+    child_config = _model_alone(config, ranks, None if is_stream(dataset) else length)
     # BatchNorm may refuse a single sample.
     for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
         batch = fetcher.fetch([largest] * count).batch
-        found = _in_child(functools.partial(_probe, bare, batch, count, samples, is_real, choose_recompute), on_gpu)
-        if not isinstance(found, Exception):
+        work = functools.partial(_probe, child_config, batch, count, samples, is_real, choose_recompute)
+        child = _in_child(work, on_gpu)
+        if not isinstance(child, Exception):
             break
-    else:
-        raise found
-    result, theirs, their_peak = found
+    if isinstance(child, Exception):
+        raise child
     mine = _resident_by_file()
+    theirs = child.resident_by_file
     process = sum(max(mine.get(path, 0), theirs.get(path, 0)) for path in mine | theirs)
-    parent = psutil.Process(starter.pid).memory_info().rss if (starter := multiprocessing.parent_process()) else 0
-    built = sum(p.nbytes for p in config.model.parameters() if p.is_cpu) if isinstance(config.model, nn.Module) else 0
-    floor = max(parent, process, their_peak)
-    return dataclasses.replace(result, sample_bytes=sample_bytes, process_bytes=process - built, floor_bytes=floor)
+    floor = max(_parent_bytes(), process, child.peak_bytes)
+    if isinstance(config.model, nn.Module):
+        process -= sum(p.nbytes for p in config.model.parameters() if p.is_cpu)
+    return dataclasses.replace(child.probe, sample_bytes=sample_bytes, process_bytes=process, floor_bytes=floor)
+
+
+def _model_alone(config: Config, ranks: int, length: int | None) -> Config:
+    """The child's config, for `length` samples or a stream. A data set or a hook may be large, or may not pickle."""
+    data = dataclasses.replace(config.data, train=None, val=None, sampler=None)
+    if length is None:
+        epochs = 1
+    else:
+        epochs = config.train.epochs or -(-(config.train.steps or 1) * data.global_batch(ranks) // length)
+    train = dataclasses.replace(config.train, steps=None, epochs=epochs)
+    engine = dataclasses.replace(config.engine, sync_bn=config.engine.synchronises_norms(ranks))
+    return Config(config.model, data, train, engine=engine, import_paths=config.import_paths)
+
+
+def _parent_bytes() -> int:
+    parent = multiprocessing.parent_process()
+    return psutil.Process(parent.pid).memory_info().rss if parent else 0
 
 
 def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:
     engine = config.engine
     device = devices.current()
-    build = lambda: take_compilers(build_model(config, lambda: batch))[0]  # noqa: E731
+
+    def build() -> nn.Module:
+        return take_compilers(build_model(config, lambda: batch))[0]
+
     batch = to_device(batch, device)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     if is_real:
-        model = dummy_weights.build_computable(build, weight_dtype(engine), device)
+        model = dummy_weights.build_runnable(build, weight_dtype(engine), device)
     else:
-        model = dummy_weights.build_hollow(build)
+        model = dummy_weights.build_on_meta(build)
         batch = map_tensors(batch, mode.from_tensor)
         with mode:
             dummy_weights.replace_tensors(
@@ -148,7 +172,7 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
             )
     Modes(model)
     keep_fp32(model, engine)
-    thaw_ahead(model, config.train.epochs or 1)
+    unfreeze_ahead(model, config.train.epochs or 1)
 
     def loss_of() -> torch.Tensor:
         with autocast(engine.precision):
@@ -157,22 +181,22 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
 
     with contextlib.nullcontext() if is_real else mode:
         trace = trace_pass(model, loss_of, count, bool(engine.sync_bn))
-    own = [recomputing.resolve(model, trace, engine.recompute)]
-    options = recomputing.ladder(model, trace, samples) if choose_recompute else own
+    options = [recomputing.resolve(model, trace, engine.recompute)]
+    if choose_recompute:
+        options = recomputing.candidates(model, trace, samples)
     return _describe(model, trace, [_layout(model, engine, option) for option in options], is_real)
 
 
 def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bool) -> Probe:
-    called = {call.name for call in trace.calls}
+    names_called = {call.name for call in trace.calls}
+    called = [module for name, module in model.named_modules() if name in names_called]
     return Probe(
         trace,
         layouts,
         Parameters.of(model),
         # A step keeps a copy, to go back to if it is skipped.
         buffer_bytes=2 * sum(buffer.nbytes for buffer in model.buffers()),
-        has_batch_norm=any(
-            isinstance(m, BatchNormBase) and m.training and n in called for n, m in model.named_modules()
-        ),
+        has_batch_norm=any(isinstance(module, BatchNormBase) and module.training for module in called),
         is_real=is_real,
     )
 
@@ -180,7 +204,8 @@ def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bo
 def _layout(model: nn.Module, engine: EngineConfig, option: Recomputation) -> Layout:
     groups = group_parameters(model, choose_units(model, engine, option.modules))
     sizes = {unit: sum(model.get_parameter(name).numel() for name in names) for unit, names in groups.items()}
-    return Layout(option, sizes.pop(""), max(sizes.values(), default=0))
+    root = sizes.pop("")
+    return Layout(option, root, max(sizes.values(), default=0))
 
 
 def _batch_bytes(batch: Any) -> int:
@@ -196,20 +221,21 @@ def _resident_by_file() -> dict[str, int]:
     return {mapping.path: mapping.rss for mapping in psutil.Process().memory_maps()}
 
 
-def _in_child(work: Callable[[], Any], on_gpu: bool) -> Any:
-    """What `work` returns in another process with what that then holds and its peak, or else the error to raise."""
+def _in_child(work: Callable[[], Probe], on_gpu: bool) -> _ChildResult | Exception:
+    """What `work` comes to in another process, or else the error to raise."""
     try:
         return children.call(functools.partial(_child_main, work, on_gpu))
     except children.ChildFailure as failure:
-        ended = f"The memory probe ended with status {failure.status}. One sample may not fit this machine."
-        return failure.error if isinstance(failure.error, Exception) else InputError(ended)
+        if isinstance(failure.error, Exception):
+            return failure.error
+        return InputError(f"The memory probe ended with status {failure.status}. One sample may not fit this machine.")
 
 
-def _child_main(work: Callable[[], Any], on_gpu: bool) -> tuple[Any, dict[str, int], int]:
+def _child_main(work: Callable[[], Probe], on_gpu: bool) -> _ChildResult:
     # As in a loader's worker: OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
     if on_gpu:
         chunks.CPU_CHUNK = chunks.GPU_CHUNK
     with console.muted():
         console.silence()
-        return work(), _resident_by_file(), host_memory.peak_resident_bytes()
+        return _ChildResult(work(), _resident_by_file(), host_memory.peak_resident_bytes())

@@ -1,9 +1,11 @@
 """Finds the sets of modules that are worth recomputing."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import nn
 
@@ -25,6 +27,11 @@ class Recomputation:
     extra_work: float
 
 
+class _Candidate(NamedTuple):
+    peak: float
+    option: Recomputation
+
+
 def resolve(model: nn.Module, trace: Trace, patterns: Sequence[str]) -> Recomputation:
     modules = callable_modules(model, patterns, "engine.recompute")
     chosen = set(modules)
@@ -32,27 +39,28 @@ def resolve(model: nn.Module, trace: Trace, patterns: Sequence[str]) -> Recomput
     return Recomputation(list(patterns), modules, work / max(trace.work, 1))
 
 
-def ladder(model: nn.Module, trace: Trace, samples: int) -> list[Recomputation]:
+def candidates(model: nn.Module, trace: Trace, samples: int) -> list[Recomputation]:
     """From no recomputation up to the set that keeps least, each dearer and leaner than the one before."""
     unsafe = {call.name for call in trace.calls if not trace.can_replay(call)}
-    tried: dict[tuple[str, ...], tuple[float, Recomputation]] = {}
+    tried: dict[tuple[str, ...], _Candidate] = {}
 
     def peak(patterns: Sequence[str]) -> float:
-        if (key := tuple(patterns)) not in tried:
+        key = tuple(patterns)
+        if key not in tried:
             option = resolve(model, trace, patterns)
             live = Timeline(trace, set(option.modules)).live_bytes(samples).max()
-            tried[key] = (live if unsafe.isdisjoint(option.modules) else float("inf"), option)
-        return tried[key][0]
+            tried[key] = _Candidate(live if unsafe.isdisjoint(option.modules) else math.inf, option)
+        return tried[key].peak
 
     families = _families(trace)
-    best = list[str]()
+    best: list[str] = []
     for _ in range(_ROUNDS):
         wider = min(([*best, family] for family in families if family not in best), key=peak, default=best)
         if peak(wider) >= peak(best):
             break
         best = wider
     # The modules that run first keep their activations longest.
-    chosen = set(tried[tuple(best)][1].modules) if best else set()
+    chosen = set(tried[tuple(best)].option.modules) if best else set()
     in_order = list(dict.fromkeys(call.name for call in trace.calls if call.name in chosen))
     for quarters in range(4):
         peak(in_order[: len(in_order) * quarters // 4])
@@ -77,11 +85,13 @@ def _starred(name: str) -> str:
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
 
 
-def _frontier(tried: list[tuple[float, Recomputation]]) -> list[Recomputation]:
-    tried.sort(key=lambda pair: (pair[1].extra_work, len(pair[1].patterns), pair[0]))
-    least = min(live for live, _ in tried)
-    steps = [tried[0]]
-    for live, option in tried:
-        if live < steps[-1][0] * _WORTHWHILE or live == least < steps[-1][0]:
-            steps.append((live, option))
-    return [option for _, option in steps]
+def _frontier(tried: list[_Candidate]) -> list[Recomputation]:
+    """From the cheapest up, those that save enough to be worth their cost, and the one that saves most."""
+    tried.sort(key=lambda each: (each.option.extra_work, len(each.option.patterns), each.peak))
+    least = min(candidate.peak for candidate in tried)
+    kept = [tried[0]]
+    for candidate in tried:
+        previous = kept[-1].peak
+        if candidate.peak < previous * _WORTHWHILE or candidate.peak == least < previous:
+            kept.append(candidate)
+    return [candidate.option for candidate in kept]

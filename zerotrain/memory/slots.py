@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
@@ -24,16 +24,16 @@ _REWRITE_BYTES = 40
 class Kind:
     """Bytes of one kind of slot.
 
-    `in_pieces` lies as the master weights do, and is given for each whole parameter. `apart` is the fullest rank's
-    part of what is shared out at every stage.
+    `in_pieces` lies as the master weights do, and is given for each whole parameter. `always_sharded` is the fullest
+    rank's part of what is sharded at every stage.
     """
 
     in_pieces: Mapping[str, int] = field(default_factory=dict)
-    apart: int = 0
+    always_sharded: int = 0
 
-    def held(self, sharers: int) -> int:
-        """By one rank, when the master weights are shared among this many."""
-        return -(-sum(self.in_pieces.values()) // sharers) + self.apart
+    def held(self, shards: int) -> int:
+        """By one rank, when the master weights are cut into this many shards."""
+        return -(-sum(self.in_pieces.values()) // shards) + self.always_sharded
 
 
 @dataclass(frozen=True)
@@ -58,20 +58,20 @@ class Slots:
             own = config.model.named_parameters() if isinstance(config.model, nn.Module) else ()
             groups = adopt_groups(config.optimizer.built, dict(own))
         cost = state_cost(groups, parameters.shapes, ranks)
-        bucket = min(config.engine.bucket_bytes, 4 * parameters.trainable // ranks)
-        # A rank is dealt a bucket of whole weights at a time, and their gradients.
-        hand = cost.largest_dealt and max(4 * cost.largest_dealt, bucket)
-        patterns = config.sparsity.match if config.sparsity else []
-        masks = {
-            n: math.prod(shape) for n, shape in parameters.shapes.items() if any(fnmatchcase(n, p) for p in patterns)
-        }
+        gathered = 0
+        if cost.largest_dealt:
+            # A rank is sent a bucket of whole weights at a time, and their gradients.
+            bucket = min(config.engine.bucket_bytes, 4 * parameters.trainable // ranks)
+            gathered = 2 * max(4 * cost.largest_dealt, bucket)
+        masks = _mask_bytes(parameters, config.sparsity.match if config.sparsity else [])
+        average = 4 * -(-parameters.trainable // ranks) if config.ema else 0
         return cls(
             parameters,
             ranks,
-            Kind(cost.in_pieces, cost.dealt),
-            Kind(masks),
-            Kind(apart=4 * -(-parameters.trainable // ranks) if config.ema else 0),
-            in_update=2 * hand + _TEMPORARIES * 4 * max(cost.largest_dealt, cost.largest_unfused),
+            optimizer=Kind(cost.in_pieces, cost.dealt),
+            masks=Kind(masks),
+            average=Kind(always_sharded=average),
+            in_update=gathered + _TEMPORARIES * 4 * max(cost.largest_dealt, cost.largest_unfused),
             on_host=_REWRITE_BYTES * max(masks.values(), default=0),
             decoding=cost.decoding,
         )
@@ -86,10 +86,19 @@ class Slots:
         shapes = self.parameters.shapes
         for kind in self.kinds:
             sizes.update(kind.in_pieces)
-        return sizes.total(), max((size / math.prod(shapes[name]) for name, size in sizes.items() if size), default=0)
+        per_weight = [size / math.prod(shapes[name]) for name, size in sizes.items() if size]
+        return sizes.total(), max(per_weight, default=0)
 
     def saved(self) -> int:
         """The bytes that a rank gives to a checkpoint, without the buffers. At every stage that is its own share."""
         sizes = self.parameters
         weights = Kind({"": 4 * (sizes.trainable + sizes.frozen - sizes.unsaved) + self.decoding})
         return sum(kind.held(self.ranks) for kind in (weights, *self.kinds))
+
+
+def _mask_bytes(parameters: Parameters, patterns: Sequence[str]) -> dict[str, int]:
+    return {
+        name: math.prod(shape)
+        for name, shape in parameters.shapes.items()
+        if any(fnmatchcase(name, pattern) for pattern in patterns)
+    }

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,13 +60,14 @@ class Trace:
     is_random: bool = False
 
     def saves_in(self, call: Call) -> list[Save]:
-        first, last = (bisect.bisect(self.saves, time, key=lambda save: save.time) for time in (call.start, call.end))
+        first = bisect.bisect(self.saves, call.start, key=lambda save: save.time)
+        last = bisect.bisect(self.saves, call.end, key=lambda save: save.time)
         return self.saves[first:last]
 
     def blocks_in(self, call: Call) -> range:
-        return range(
-            *(bisect.bisect(self.blocks, time, key=lambda block: block.born) for time in (call.start, call.end))
-        )
+        first = bisect.bisect(self.blocks, call.start, key=lambda block: block.born)
+        last = bisect.bisect(self.blocks, call.end, key=lambda block: block.born)
+        return range(first, last)
 
     def without_saves(self) -> "Trace":
         """The pass as it runs with no gradients."""
@@ -75,6 +77,12 @@ class Trace:
         return not call.changes_state and all(self.blocks[i].written < call.start for i in call.inputs)
 
 
+class _Lifetime(NamedTuple):
+    block: Block
+    start: float
+    end: float
+
+
 class Timeline:
     """The lifetimes of a trace's blocks, had the modules in `recomputed` been recomputed.
 
@@ -82,26 +90,12 @@ class Timeline:
     """
 
     def __init__(self, trace: Trace, recomputed: Collection[str] = (), keeps_casts: bool = True) -> None:
-        ends = [block.died for block in trace.blocks]
-        replays = []
-        dropped: set[int] = set()
-        for call in trace.calls:
-            if call.name in recomputed and (saves := trace.saves_in(call)):
-                dropped.update(map(id, saves))
-                replays += _replay(trace, call, saves)
-                for i in call.inputs:
-                    ends[i] = max(ends[i], *(save.released for save in saves))
-        for save in trace.saves:
-            if save.block is None or id(save) in dropped:
-                continue
-            if keeps_casts or trace.blocks[save.block].per_sample:
-                ends[save.block] = max(ends[save.block], save.released)
-        spans = [(block, block.born, end) for block, end in zip(trace.blocks, ends, strict=True)] + replays
-        self._sizes = np.array([block.size for block, _, _ in spans], dtype=float)
-        self._per_sample = np.array([block.per_sample for block, _, _ in spans], dtype=bool)
+        lives = _lifetimes(trace, recomputed, keeps_casts)
+        self._sizes = np.array([life.block.size for life in lives], dtype=float)
+        self._per_sample = np.array([life.block.per_sample for life in lives], dtype=bool)
         self._samples = trace.samples
-        self._rooms = np.array([block.room for block, _, _ in spans])
-        self.times, places = np.unique([[start, end] for _, start, end in spans], return_inverse=True)
+        self._rooms = np.array([life.block.room for life in lives])
+        self.times, places = np.unique([[life.start, life.end] for life in lives], return_inverse=True)
         self._starts, self._ends = places.reshape(-1, 2).T
         self.in_backward = self.times >= trace.backward_from
         arrivals, elements = np.array([(-1, 0), *trace.gradients], dtype=float).T
@@ -111,12 +105,35 @@ class Timeline:
     def live_bytes(self, samples: int, sizes_from: float = 0, sizes_below: float = math.inf) -> np.ndarray:
         """At each of `times`, the bytes in live blocks of the given sizes, in a pass over `samples` samples."""
         sizes = np.where(self._per_sample, np.minimum(samples / self._samples, self._rooms), 1) * self._sizes
-        sizes = sizes * ((sizes >= sizes_from) & (sizes < sizes_below))
+        sizes = np.where((sizes >= sizes_from) & (sizes < sizes_below), sizes, 0.0)
         count = len(self.times)
         return np.cumsum(np.bincount(self._starts, sizes, count) - np.bincount(self._ends, sizes, count))
 
 
-def _replay(trace: Trace, call: Call, saves: list[Save]) -> list[tuple[Block, float, float]]:
+def _lifetimes(trace: Trace, recomputed: Collection[str], keeps_casts: bool) -> list[_Lifetime]:
+    """Those of the trace's blocks, and then those of the blocks that recomputation makes again."""
+    ends = [block.died for block in trace.blocks]
+    replays = []
+    dropped: set[int] = set()
+    for call in trace.calls:
+        if call.name not in recomputed:
+            continue
+        saves = trace.saves_in(call)
+        if not saves:
+            continue
+        dropped.update(map(id, saves))
+        replays += _replay(trace, call, saves)
+        for i in call.inputs:
+            ends[i] = max(ends[i], *(save.released for save in saves))
+    for save in trace.saves:
+        if save.block is None or id(save) in dropped:
+            continue
+        if keeps_casts or trace.blocks[save.block].per_sample:
+            ends[save.block] = max(ends[save.block], save.released)
+    return [_Lifetime(block, block.born, end) for block, end in zip(trace.blocks, ends, strict=True)] + replays
+
+
+def _replay(trace: Trace, call: Call, saves: list[Save]) -> list[_Lifetime]:
     """The call's blocks come again just before its first saved tensor is needed, up to the last that is saved."""
     needed = min(save.used for save in saves)
     if needed == math.inf:
@@ -128,5 +145,9 @@ def _replay(trace: Trace, call: Call, saves: list[Save]) -> list[tuple[Block, fl
     def again(time: float) -> float:
         return needed - (call.end - min(time, call.end)) / (call.end - call.start) / 4
 
-    blocks = [(i, trace.blocks[i]) for i in trace.blocks_in(call)]
-    return [(b, again(b.born), held.get(i, again(b.died))) for i, b in blocks if b.born < saves[-1].time]
+    lives = []
+    for i in trace.blocks_in(call):
+        block = trace.blocks[i]
+        if block.born < saves[-1].time:
+            lives.append(_Lifetime(block, again(block.born), held.get(i, again(block.died))))
+    return lives

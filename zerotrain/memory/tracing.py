@@ -6,7 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -68,6 +68,14 @@ class _Packed:
         return torch.zeros(extent, dtype=dtype, device=device).as_strided(shape, stride)
 
 
+class _OpenCall(NamedTuple):
+    """`buffers` are the module's own as the call began."""
+
+    call: Call
+    module: nn.Module
+    buffers: list[Any]
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self, model: nn.Module, samples: int, sync_bn: bool) -> None:
         super().__init__()
@@ -79,7 +87,7 @@ class _Recorder(TorchDispatchMode):
         self._weights = {_key(parameter) for parameter in model.parameters()}
         self._state = self._weights | {_key(buffer) for buffer in model.buffers()}
         self._sources: dict[int, list[int]] = {}
-        self._open: list[tuple[Call, nn.Module, list[Any]]] = []
+        self._open: list[_OpenCall] = []
         for name, module in model.named_modules():
             module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True)
             module.register_forward_hook(self._leave, always_call=True)
@@ -89,12 +97,16 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self._paused and (outputs := _dense(result)):
+        if self._paused:
+            return result
+        outputs = _dense(result)
+        if outputs:
             self._record(func, args, kwargs or {}, result, outputs)
         return result
 
     def pack(self, tensor: torch.Tensor) -> _Packed:
-        save = Save(self._live.get(_key(tensor)) if _dense(tensor) else None, self.tick())
+        block = self._live.get(_key(tensor)) if _dense(tensor) else None
+        save = Save(block, self.tick())
         self.trace.saves.append(save)
         packed = self._unrecorded(lambda: _Packed(tensor, save))
         weakref.finalize(packed, lambda: setattr(save, "released", self.tick()))
@@ -109,7 +121,8 @@ class _Recorder(TorchDispatchMode):
         first = len(self.trace.blocks)
         yield
         for block in self.trace.blocks[first:]:
-            block.room = room if block.died < math.inf else block.room
+            if block.died < math.inf:
+                block.room = room
 
     def _unrecorded(self, work: Callable[[], Any]) -> Any:
         self._paused = True
@@ -133,24 +146,37 @@ class _Recorder(TorchDispatchMode):
             self._live[key] = len(trace.blocks)
             trace.blocks.append(Block(tensor.untyped_storage().nbytes(), born, per_sample=per_sample))
             weakref.finalize(tensor.untyped_storage(), self._free, key)
-        if scratch := self._scratch(op, inputs, outputs):
+        scratch = self._scratch(op, inputs, outputs)
+        if scratch:
             trace.blocks.append(Block(scratch, now, now + 0.5))
         written = [_key(t) for t in outputs if _key(t) in known] if schema_of(func).is_mutable else []
         self._note_writes(written, now)
         if in_forward:
             flops = flop_registry[op](*args, **kwargs, out_val=result) if op in flop_registry else 0
-            trace.work += flops / _FLOPS_PER_BYTE + (sum(t.nbytes for t in outputs) if fresh or written else 0)
+            bytes_written = sum(t.nbytes for t in outputs) if fresh or written else 0
+            trace.work += flops / _FLOPS_PER_BYTE + bytes_written
             trace.is_random |= _draws_random_numbers(func, args, kwargs)
-        elif op in _HANDOVERS and (block := self._live.get(_key(outputs[0]))) is not None:
-            alike = [_key(t) for t in inputs if t.numel() == outputs[0].numel()]
-            self._sources[block] = [self._live[key] for key in alike if key in self._live]
+        elif op in _HANDOVERS:
+            self._note_sources(outputs[0], inputs)
+
+    def _note_sources(self, output: torch.Tensor, inputs: list[torch.Tensor]) -> None:
+        block = self._live.get(_key(output))
+        if block is not None:
+            self._sources[block] = self._blocks_of([t for t in inputs if t.numel() == output.numel()])
+
+    def _blocks_of(self, tensors: list[torch.Tensor]) -> list[int]:
+        """Tensors that are older than the pass have none."""
+        return [self._live[key] for key in map(_key, tensors) if key in self._live]
 
     def _scratch(self, op: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
         """What a kernel allocates for itself, where no dispatch shows it."""
         if op in _CONVOLUTIONS and inputs[0].is_cpu:
             # oneDNN works on copies in a layout of its own.
-            return inputs[0].nbytes + (outputs[0].nbytes if op is aten.convolution else inputs[1].nbytes)
-        return 4 * inputs[0].numel() if self._sync_bn and "batch_norm_backward" in str(op) else 0
+            other = outputs[0] if op is aten.convolution else inputs[1]
+            return inputs[0].nbytes + other.nbytes
+        if self._sync_bn and "batch_norm_backward" in str(op):
+            return 4 * inputs[0].numel()
+        return 0
 
     def _is_from_weights(self, key: int) -> bool:
         return key in self._weights or (key in self._live and not self.trace.blocks[self._live[key]].per_sample)
@@ -159,12 +185,12 @@ class _Recorder(TorchDispatchMode):
         for key in keys:
             if key in self._live:
                 self.trace.blocks[self._live[key]].written = now
-            elif self._open and not (key in self._state and isinstance(self._open[-1][1], NormBase)):
+            elif self._open and not (key in self._state and isinstance(self._open[-1].module, NormBase)):
                 self._note_change_of_state()
 
     def _note_change_of_state(self) -> None:
-        for call, _, _ in self._open:
-            call.changes_state = True
+        for opened in self._open:
+            opened.call.changes_state = True
 
     def _free(self, key: int) -> None:
         block = self.trace.blocks[self._live.pop(key)]
@@ -172,24 +198,30 @@ class _Recorder(TorchDispatchMode):
 
     def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         tensors: list[torch.Tensor] = []
-        map_tensors((args, kwargs), lambda tensor: tensors.append(tensor) or tensor)  # type: ignore[func-returns-value]
-        inputs = [self._live[key] for key in map(_key, _dense(tensors)) if key in self._live]
+
+        def collect(tensor: torch.Tensor) -> torch.Tensor:
+            tensors.append(tensor)
+            return tensor
+
+        map_tensors((args, kwargs), collect)
+        inputs = self._blocks_of(_dense(tensors))
         tensors.clear()
         call = Call(name, self.tick(), inputs, work=-self.trace.work)
-        self._open.append((call, module, list(buffer_table(module).values())))
+        self._open.append(_OpenCall(call, module, list(buffer_table(module).values())))
 
     def _leave(self, _module: nn.Module, _args: Any, _output: Any) -> None:
         call, module, buffers = self._open[-1]
         if list(map(id, buffers)) != list(map(id, buffer_table(module).values())):
             self._note_change_of_state()
         self._open.pop()
-        call.end, call.work = self.tick(), call.work + self.trace.work
+        call.end = self.tick()
+        call.work += self.trace.work
         if call.end < self.trace.backward_from:
             self.trace.calls.append(call)
 
     def _take_gradient(self, parameter: torch.Tensor) -> None:
         self.trace.gradients.append((self.tick(), parameter.numel()))
-        pending = [self._live[key] for key in map(_key, _dense(parameter.grad)) if key in self._live]
+        pending = self._blocks_of(_dense(parameter.grad))
         while pending:
             block = pending.pop()
             self.trace.blocks[block].per_sample = False
@@ -198,9 +230,11 @@ class _Recorder(TorchDispatchMode):
 
 
 def _draws_random_numbers(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    given = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
-    takes_rate = any(argument.name == "dropout_p" for argument in schema_of(func).arguments)
-    return bool(given.get("dropout_p")) if takes_rate else torch.Tag.nondeterministic_seeded in func.tags
+    names = [argument.name for argument in schema_of(func).arguments]
+    if "dropout_p" not in names:
+        return torch.Tag.nondeterministic_seeded in func.tags
+    given = dict(zip(names, args, strict=False)) | kwargs
+    return bool(given.get("dropout_p"))
 
 
 def _dense(value: Any) -> list[torch.Tensor]:

@@ -16,7 +16,8 @@ from zerotrain.runtime.launch import children, launching
 def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dict[str, Any]:
     """A row of the report."""
     row = {"backend": config.engine.backend, "zero": config.engine.zero}
-    if reason := support.refusal(config.engine):
+    reason = support.refusal(config.engine)
+    if reason:
         return row | {"result": "refused", "reason": reason}
     with tempfile.TemporaryDirectory(prefix="zerotrain-verify-") as name:
         folder = Path(name)
@@ -31,7 +32,8 @@ def verify_case(config: Config, nproc: int, steps: int, tolerance: float) -> dic
                 # Bad input has been shown, and would only be shown again.
                 raise SystemExit(failure.status) from None
             return row | {"result": "FAILED", "reason": "it stopped with the error above"}
-    return row | {"result": "DIFFERS" if found["first_departure"] else "same"} | found
+    result = "DIFFERS" if found["first_departure"] else "same"
+    return row | {"result": result} | found
 
 
 def _record(folder: Path, steps: int, config: Config) -> None:

@@ -46,17 +46,17 @@ class Comparison:
     def note(self, measure: str, difference: float, what: str, allowance: float = 1) -> None:
         if math.isfinite(difference):
             setattr(self, measure, max(getattr(self, measure), difference))
-        if not difference <= (WEIGHT_TOLERANCE if measure == "weights" else self.tolerance * allowance):
+        limit = WEIGHT_TOLERANCE if measure == "weights" else self.tolerance * allowance
+        # Written so that NaN counts as too large.
+        if not difference <= limit:
             how = f"by {difference:.2g}" if math.isfinite(difference) else "in kind"
             self.first_departure = self.first_departure or f"{what} differs {how}"
 
 
 def compare(folder: Path, config: Config, rank_count: int, tolerance: float) -> Comparison:
     # torch 2.5 cannot switch the user's own compiling off.
-    with (
-        getattr(torch.compiler, "set_stance", contextlib.nullcontext)("force_eager"),
-        contextlib.ExitStack() as cleanup,
-    ):
+    set_stance = getattr(torch.compiler, "set_stance", contextlib.nullcontext)
+    with set_stance("force_eager"), contextlib.ExitStack() as cleanup:
         return _follow(folder, config, rank_count, tolerance, cleanup)
 
 
@@ -71,8 +71,8 @@ def _follow(
     _compare_state(loop, start.state, found, "before training")
     remarks = [*start.remarks, *loop.call_hooks("before_train", 0)]
     allowance = _KINK_ALLOWANCE if loop.norms.layers else 1
-    used = set[str]()
-    trained = set[str]()
+    used: set[str] = set()
+    trained: set[str] = set()
     for step in range(len(list(folder.glob("[0-9]*.pt")))):
         engine = trace.load_step(folder, step)
         when = f"at step {step + 1}"
@@ -122,8 +122,15 @@ def _difference(plain: Any, engines: Any) -> float:
         return math.inf
     plain = plain.cpu().contiguous()
     # This also serves for types that torch cannot compute with.
-    if torch.equal(*(tensor.reshape(-1).view(torch.uint8) for tensor in (plain, engines))):
+    if torch.equal(_as_bytes(plain), _as_bytes(engines)):
         return 0.0
-    plain, engines = (tensor.to(torch.cdouble if plain.is_complex() else torch.double) for tensor in (plain, engines))
+    wide = torch.cdouble if plain.is_complex() else torch.double
+    plain = plain.to(wide)
+    engines = engines.to(wide)
     differences = (engines - plain).abs() / plain.abs().clamp(min=1)
-    return float(differences.masked_fill((plain == engines) | (plain.isnan() & engines.isnan()), 0).max())
+    same = (plain == engines) | (plain.isnan() & engines.isnan())
+    return float(differences.masked_fill(same, 0).max())
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1).view(torch.uint8)

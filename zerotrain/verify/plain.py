@@ -5,6 +5,7 @@ It shares with the trainer the data, the seeds and the reading of a loss's means
 
 import contextlib
 import dataclasses
+import fnmatch
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerotrain.config.schema import Config
+from zerotrain.config.build import locate
+from zerotrain.config.schema import Config, OptimizerConfig
 from zerotrain.data.datasets import is_stream
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.indexed.source import IndexedSource, epoch_followers
@@ -33,9 +35,8 @@ from zerotrain.torch_internals import (
 )
 from zerotrain.training.job.building import build_dataset, open_source
 from zerotrain.utils.patterns import uncompiled
-from zerotrain.verify.optimizers import PlainOptimizers
 from zerotrain.verify.replica import Counted, Replica
-from zerotrain.verify.sync_bn import JoinedNorms
+from zerotrain.verify.sync_bn import PlainSyncBatchNorm
 from zerotrain.verify.trace import Start, StepTrace, Tensors
 
 
@@ -49,13 +50,14 @@ class PlainLoop:
         self.masks = start.masks
         self.position = start.position
         steps = self._read(rank_count, start.total_steps, cleanup)
-        self._steps = itertools.chain([first := next(steps)], steps)
+        first_step = next(steps)
+        self._steps = itertools.chain([first_step], steps)
         self.replicas = [Replica(config, rank, start.total_steps, folder) for rank in range(rank_count)]
         devices.set_arithmetic(config.engine.tf32, config.engine.cudnn_benchmark)
         for replica in self.replicas:
             if any(map(nn.parameter.is_lazy, (*replica.model.parameters(), *replica.model.buffers()))):
                 # Their first weights depend on the random state of the pass that makes them.
-                replica.losses(first[0][0], (0, 0, 0))
+                replica.losses(first_step[0][0], (0, 0, 0))
                 replica.model.load_state_dict({key: start.state[uncompiled(key)] for key in replica.model.state_dict()})
             for name, mask in start.masks.items():
                 replica.parameters[name].data *= mask.to(devices.current())
@@ -64,7 +66,10 @@ class PlainLoop:
         optimized = set(self.optimizers.parameters)
         self.parameters = {name: p for name, p in self.replicas[0].parameters.items() if p in optimized}
         joined = BatchNormBase if config.engine.synchronises_norms(rank_count) else nn.SyncBatchNorm
-        self.norms = JoinedNorms([[m for m in r.model.modules() if isinstance(m, joined)] for r in self.replicas])
+        layers = []
+        for replica in self.replicas:
+            layers.append([module for module in replica.model.modules() if isinstance(module, joined)])
+        self.norms = PlainSyncBatchNorm(layers)
 
     def call_hooks(self, event: str, step: int, *details: Any) -> list[str]:
         epoch = self.source.epoch_at(self.position)
@@ -78,40 +83,42 @@ class PlainLoop:
         rounds = list(zip(*next(self._steps), strict=True))
         epoch = self.source.epoch_at(self.position)
         for replica in self.replicas:
-            getattr(replica.model, "set_epoch", int)(epoch)
+            if hasattr(replica.model, "set_epoch"):
+                replica.model.set_epoch(epoch)
             replica.model.zero_grad()
         counts = [list(map(Replica.count, self.replicas, together)) for together in rounds]
         parts = len(rounds) * len(self.replicas)
 
         def share_of(count: Callable[[str], Counted], names: Iterable[str], samples: int) -> Share:
-            stated = {
-                name: Count(count(name).number, sum(other(name).number or 0 for row in counts for other in row))
-                for name in names
-                if count(name).is_stated
-            }
+            stated = {}
+            for name in names:
+                if count(name).is_stated:
+                    in_step = sum(other(name).number or 0 for row in counts for other in row)
+                    stated[name] = Count(count(name).number, in_step)
             return Share(Count(samples, self.source.split.batch_size), False, stated, samples)
 
         total = 0.0
         bases = []
         for i, together in enumerate(rounds):
-            passes = [functools.partial(r.losses, together[k], (step, k, i)) for k, r in enumerate(self.replicas)]
+            passes = [
+                functools.partial(replica.losses, together[rank], (step, rank, i))
+                for rank, replica in enumerate(self.replicas)
+            ]
             loss = torch.zeros(())
             for micro_batch, count, (entries, taken) in zip(together, counts[i], self.norms.run(passes), strict=True):
                 share = share_of(count, entries, len(micro_batch.samples))
                 terms = terms_of(Losses(loss, entries, tuple(entries)), taken if parts > 1 else [], share, parts)
                 bases.append([term.basis for term in terms])
                 for value, basis in terms:
-                    if weight := pooling.weight_of(basis, totals):
+                    weight = pooling.weight_of(basis, totals)
+                    if weight:
                         loss = loss + value * weight
             if loss.requires_grad:
                 with self._without_gradient_hooks():
                     loss.backward()
             total += loss.item()
         self.position += self.source.split.batch_size
-        found = {name: [replica.parameters[name].grad for replica in self.replicas] for name in self.parameters}
-        used = {name: [part.to_dense() for part in own if part is not None] for name, own in found.items()}
-        gradients = {name: sum(own[1:], own[0]) for name, own in used.items() if own}
-        return total, gradients, pooling.totals_of(bases)
+        return total, self._sum_gradients(), pooling.totals_of(bases)
 
     def update(self, gradients: Tensors, engine: StepTrace) -> float:
         """`gradients` say which parameters have one, and the engine's trace gives the values. Return their norm."""
@@ -128,9 +135,11 @@ class PlainLoop:
                 parameter.grad *= self.masks[name].to(parameter.device)
         given = [parameter.grad for parameter in parameters if parameter.grad is not None]
         norm = sum(float(gradient.double().square().sum()) for gradient in given) ** 0.5
-        for gradient in given if train.clip_norm else ():
+        if train.clip_norm:
             # By the engine's norm: Muon computes in bf16, which would blow up the last digit of another.
-            gradient.mul_(min(1.0, (train.clip_norm or 0) / (engine.grad_norm + 1e-6)))
+            scale = min(1.0, train.clip_norm / (engine.grad_norm + 1e-6))
+            for gradient in given:
+                gradient.mul_(scale)
         if train.clip_value and given:
             nn.utils.clip_grad_value_(parameters, train.clip_value)
         self.optimizers.step(engine.rates, engine.momentum)
@@ -143,6 +152,16 @@ class PlainLoop:
             for name, parameter in replica.parameters.items():
                 parameter.data.copy_(weights[name])
 
+    def _sum_gradients(self) -> Tensors:
+        """Over the replicas. A parameter that none of them has used is left out."""
+        gradients = {}
+        for name in self.parameters:
+            found = [replica.parameters[name].grad for replica in self.replicas]
+            parts = [part.to_dense() for part in found if part is not None]
+            if parts:
+                gradients[name] = sum(parts[1:], parts[0])
+        return gradients
+
     def _read(
         self, rank_count: int, steps: int, cleanup: contextlib.ExitStack
     ) -> Iterator[tuple[list[MicroBatch], ...]]:
@@ -153,36 +172,105 @@ class PlainLoop:
         if not is_stream(dataset):
             config = dataclasses.replace(config, data=dataclasses.replace(config.data, workers=0))
         for rank in range(rank_count):
-            own = (
-                build_dataset(config, "train") if rank and (is_stream(dataset) or epoch_followers(dataset)) else dataset
-            )
-            sources.append(source := open_source(config, own, rank_count, rank))
+            own = dataset
+            if rank and (is_stream(dataset) or epoch_followers(dataset)):
+                own = build_dataset(config, "train")
+            source = open_source(config, own, rank_count, rank)
+            sources.append(source)
             if isinstance(source, IndexedSource):
                 source.end_at(steps * source.split.batch_size)
         self.source = sources[0]
-        for step in zip(*(cleanup.enter_context(s.batches(self.position, steps)) for s in sources), strict=True):
+        batches = [cleanup.enter_context(source.batches(self.position, steps)) for source in sources]
+        for step in zip(*batches, strict=True):
             begin_step_in_one_process(sources, self.position)
             yield step
 
     def _share_buffers(self) -> None:
         """A norm's running statistics are averaged. Other saved buffers follow rank 0, as under torch's DDP."""
-        for twins in zip(*(replica.model.modules() for replica in self.replicas), strict=True):
-            for key, first in twins[0].named_buffers(recurse=False):
-                buffers: list[Any] = [getattr(twin, key, None) for twin in twins]
-                if key in non_persistent_buffers(twins[0]) or any(b is None or b.shape != first.shape for b in buffers):
+        for copies in zip(*(replica.model.modules() for replica in self.replicas), strict=True):
+            module = copies[0]
+            for key, first in module.named_buffers(recurse=False):
+                if key in non_persistent_buffers(module):
                     continue
-                is_own = isinstance(twins[0], NormBase) and twins[0] not in self.norms.layers
-                value = torch.stack(buffers).mean(0) if is_own and key.startswith("running_") else first
+                buffers: list[Any] = [getattr(copy, key, None) for copy in copies]
+                if any(buffer is None or buffer.shape != first.shape for buffer in buffers):
+                    continue
+                is_by_rank = isinstance(module, NormBase) and module not in self.norms.layers
+                value = torch.stack(buffers).mean(0) if is_by_rank and key.startswith("running_") else first
                 for buffer in buffers:
                     buffer.data = value.detach().clone()
 
     @contextlib.contextmanager
     def _without_gradient_hooks(self) -> Iterator[None]:
         """They are for the gradient of the whole batch."""
-        parameters: list[Any] = [p for replica in self.replicas for p in replica.parameters.values()]
-        tables = [(t, dict(t)) for p in parameters for t in (gradient_hooks(p), post_accumulate_hooks(p)) if t]
+        parameters = [p for replica in self.replicas for p in replica.parameters.values()]
+        tables = []
+        for parameter in parameters:
+            for table in (gradient_hooks(parameter), post_accumulate_hooks(parameter)):
+                if table:
+                    tables.append((table, dict(table)))
         for table, _ in tables:
             table.clear()
         yield
         for table, hooks in tables:
             table.update(hooks)
+
+
+class PlainOptimizers:
+    """torch's own optimizers or the user's class, on whole parameters, with no code of the engines.
+
+    There is one for each of `optimizer.groups`, and one for the rest. They also hold frozen parameters, which may be
+    unfrozen later.
+    """
+
+    def __init__(self, config: OptimizerConfig, model: nn.Module) -> None:
+        self.optimizers = [config.built] if config.built else _optimizers_for_groups(config, model)
+        self.groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        self.parameters = [parameter for group in self.groups for parameter in group["params"]]
+        self._first_rates = [group.get("lr") for group in self.groups]
+        self._peak = self._first_rates[0 if config.built else -1]
+
+    def step(self, rates: float | list[float], momentum: float | None) -> None:
+        for i, (group, first) in enumerate(zip(self.groups, self._first_rates, strict=True)):
+            if isinstance(rates, list):
+                group["lr"] = rates[i]
+            elif first and self._peak:
+                group["lr"] = rates * (first / self._peak)
+            if momentum is None:
+                continue
+            if "betas" in group:
+                group["betas"] = (momentum, *group["betas"][1:])
+            elif "momentum" in group:
+                group["momentum"] = momentum
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
+def _optimizers_for_groups(config: OptimizerConfig, model: nn.Module) -> list[Any]:
+    left = [parameter for parameter in model.parameters() if parameter.is_floating_point()]
+    named = list(model.named_parameters(remove_duplicate=False))
+    optimizers = []
+    for rule in config.groups:
+        matched = {p for name, p in named if _matches(name, rule.match)}
+        optimizers.append(_build_optimizer(rule.optimizer or config, [p for p in left if p in matched]))
+        group = optimizers[-1].param_groups[0]
+        if group.get("lr"):
+            group["lr"] *= rule.lr_scale
+        if rule.weight_decay is not None:
+            group["weight_decay"] = rule.weight_decay
+        left = [p for p in left if p not in matched]
+    return [*optimizers, _build_optimizer(config, left)]
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(uncompiled(name), uncompiled(pattern)) for pattern in patterns)
+
+
+def _build_optimizer(config: OptimizerConfig, parameters: list[nn.Parameter]) -> Any:
+    groups = [{"params": parameters}]
+    if config.names_a_class:
+        return locate(config.type, "optimizer")(groups, **config.arguments)
+    if config.type == "sgd":
+        return torch.optim.SGD(groups, config.lr, config.momentum, weight_decay=config.decay, nesterov=config.nesterov)
+    cls = torch.optim.AdamW if config.type == "adamw" else torch.optim.Adam
+    return cls(groups, config.lr, config.betas, config.eps, config.decay, amsgrad=bool(config.amsgrad))

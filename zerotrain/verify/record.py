@@ -17,6 +17,7 @@ from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import eager_random_numbers
 from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job.building import build_seeded
@@ -35,12 +36,13 @@ def record(folder: Path, steps: int, config: Config) -> None:
     half = (min(steps, job.total_steps) + 1) // 2
     run.work_dir.mkdir(exist_ok=True)
     if job.source.length:
-        job.progress.position = max(0, -(-job.source.length // job.batch_size) - half) * job.batch_size
-    with contextlib.closing(engine), job.batches() as batches, guard.unwrapping_halts(), _with_torchs_random_numbers():
+        steps_per_epoch = -(-job.source.length // job.batch_size)
+        job.progress.position = max(0, steps_per_epoch - half) * job.batch_size
+    # Compiled code would otherwise draw its own dropout masks.
+    with contextlib.closing(engine), job.batches() as batches, guard.unwrapping_halts(), eager_random_numbers():
         if config.sparsity:
             Sparsity(config.sparsity, engine.state, config.train.seed, pretrained=False).before_train()
-        layout = torch.get_num_threads(), job.progress.position, job.total_steps
-        _save(folder, "start", trace.Start(engine.state_dict(), engine.state.read(MASK), *layout, remarks))
+        _save(folder, "start", _start(job, remarks))
         _call(hooks, "before_train", run)
         for step, micro_batches in enumerate(itertools.islice(batches, steps)):
             if step == half and evaluator:
@@ -51,17 +53,23 @@ def record(folder: Path, steps: int, config: Config) -> None:
 
 
 def _evaluator(config: Config) -> tuple[Evaluator | None, list[str]]:
+    if config.data.val is None:
+        return None, []
     try:
-        return Evaluator(config) if config.data.val is not None else None, []
+        return Evaluator(config), []
     except InputError as error:
         return None, [f"The evaluation was left out. {error}"]
 
 
-def _with_torchs_random_numbers() -> Any:
-    """Compiled code would draw its own dropout masks."""
-    from torch._inductor import config
-
-    return config.patch(fallback_random=True)
+def _start(job: Job, remarks: list[str]) -> trace.Start:
+    return trace.Start(
+        state=job.engine.state_dict(),
+        masks=job.engine.state.read(MASK),
+        threads=torch.get_num_threads(),
+        position=job.progress.position,
+        total_steps=job.total_steps,
+        remarks=remarks,
+    )
 
 
 def _call(hooks: Hooks, event: str, run: Run, *details: Any) -> None:
@@ -80,14 +88,15 @@ def _step(job: Job, micro_batches: list[MicroBatch], hooks: Hooks, run: Run) -> 
         if phase == "backward" and phases.count(phase) == len(micro_batches):
             gradients.update(engine.read_gradients())
 
-    scheduled = job.schedule.rates(engine.updates), job.schedule.momentum(engine.updates)
+    rates = job.schedule.rates(engine.updates)
+    momentum = job.schedule.momentum(engine.updates)
     outcome = job.step(micro_batches, after)
     result = outcome.result
     if not result.applied:
         raise TrainingError(nonfinite.explain(job.progress.step, outcome, micro_batches))
     _call(hooks, "after_step", run, result)
     return trace.StepTrace(
-        result.loss, result.grad_norm, *scheduled, gradients, engine.state_dict(), engine.last_totals
+        result.loss, result.grad_norm, rates, momentum, gradients, engine.state_dict(), engine.last_totals
     )
 
 

@@ -34,14 +34,14 @@ class Replica:
         self.config = config
         self.hooks = [build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)]
         with devices.as_default(config.engine.build_on_device):
-            self.model = model = build_seeded(config, config.model, "model").to(devices.current())
+            model = build_seeded(config, config.model, "model").to(devices.current())
+        self.model = model
         self.modes = Modes(model)
         for parameter in model.parameters():
             if parameter.dtype in (torch.float16, torch.bfloat16):
                 parameter.data = parameter.data.float()
-        for name, module in model.named_modules() if config.engine.precision != "fp32" else ():
-            if _matches([*ancestors(uncompiled(name)), uncompiled(name)], config.engine.keep_fp32):
-                module.forward = functools.partial(_in_fp32, module.forward)
+        if config.engine.precision != "fp32":
+            _keep_fp32(model, config.engine.keep_fp32)
         self.parameters = {uncompiled(name): parameter for name, parameter in model.named_parameters()}
         engine = SimpleNamespace(model=model, state_dict=self.state_dict, infer=self._infer)
         self.run = SimpleNamespace(
@@ -53,11 +53,13 @@ class Replica:
 
     def call_hooks(self, event: str, step: int, epoch: int, *details: Any) -> Iterator[str]:
         """Yield a remark on each hook that needs more than a plain loop has."""
-        vars(self.run).update(step=step, epoch=epoch)
+        self.run.step = step
+        self.run.epoch = epoch
         seeds.seed_all(step)
         for hook in list(self.hooks):
             try:
-                getattr(hook, event, lambda *_: None)(self.run, *details)
+                if hasattr(hook, event):
+                    getattr(hook, event)(self.run, *details)
             except Exception as error:  # It has run on the engine, so what it lacks is the engine or the other ranks.
                 self.hooks.remove(hook)
                 yield f"The plain loop goes on without {type(hook).__name__}, which failed there: {error!r}"
@@ -65,7 +67,9 @@ class Replica:
     def count(self, micro_batch: MicroBatch) -> Callable[[str], Counted]:
         """By a loss entry's name, how many things it is a mean over."""
         counter = getattr(self.model, "loss_weight", None)
-        found = counter(micro_batch.batch) if callable(counter) and not isinstance(counter, nn.Module) else {}
+        found: Any = {}
+        if callable(counter) and not isinstance(counter, nn.Module):
+            found = counter(micro_batch.batch)
 
         def count(name: str) -> Counted:
             if isinstance(found, Mapping) and name not in found:
@@ -91,16 +95,15 @@ class Replica:
         given = output if isinstance(output, Mapping) else {"loss": output}
         patterns = self.config.train.loss
         terms = {
-            name: [torch.as_tensor(term) for term in (value if isinstance(value, list | tuple) else [value])]
-            for name, value in given.items()
-            if _matches([str(name)], patterns or ["*loss*"])
+            name: _terms_of(value) for name, value in given.items() if _matches([str(name)], patterns or ["*loss*"])
         }
         chosen = list(terms) if patterns else _outermost(terms, taken)
         entries = {name: sum((term.float().mean() for term in terms[name]), torch.zeros(())) for name in chosen}
         return {name: entry.as_subclass(torch.Tensor) for name, entry in entries.items()}, taken
 
     def _autocast(self) -> Any:
-        return torch.autocast(devices.current().type, torch.bfloat16, self.config.engine.precision == "bf16", False)
+        enabled = self.config.engine.precision == "bf16"
+        return torch.autocast(devices.current().type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
     def _infer(self, work: Callable[[], Any]) -> Any:
         with _modes_kept(list(self.model.modules())), torch.no_grad(), self._autocast():
@@ -125,6 +128,11 @@ class _PlainPass:
         return None
 
 
+def _terms_of(entry: Any) -> list[torch.Tensor]:
+    terms = entry if isinstance(entry, list | tuple) else [entry]
+    return [torch.as_tensor(term) for term in terms]
+
+
 def _total(entries: Mapping[str, torch.Tensor]) -> torch.Tensor:
     return sum(entries.values(), torch.zeros(()))
 
@@ -135,14 +143,16 @@ def _matches(names: list[str], patterns: list[str]) -> bool:
 
 def _outermost(terms: dict[str, list[torch.Tensor]], taken: list[means.Mean]) -> list[str]:
     """Those that have a gradient, and of which no other has a derivative. Failing that, all."""
-    live = {
-        name: found
-        for name, own in terms.items()
-        if (found := [term for term in own if means.has_gradient(term, taken)])
-    }
+    live = {}
+    for name, own in terms.items():
+        with_gradient = [term for term in own if means.has_gradient(term, taken)]
+        if with_gradient:
+            live[name] = with_gradient
     for name in sorted(reversed(live), key=lambda name: name == "loss"):
         others = [term.sum() for other in live if other != name for term in live[other]]
-        slopes = torch.autograd.grad(others, live[name], retain_graph=True, allow_unused=True) if others else ()
+        if not others:
+            continue
+        slopes = torch.autograd.grad(others, live[name], retain_graph=True, allow_unused=True)
         if any(slope is not None for slope in slopes):
             del live[name]
     return list(live or terms)
@@ -154,6 +164,12 @@ def _modes_kept(modules: list[nn.Module]) -> Iterator[None]:
     yield
     for module, mode in zip(modules, modes, strict=True):
         module.training = mode
+
+
+def _keep_fp32(model: nn.Module, patterns: list[str]) -> None:
+    for name, module in model.named_modules():
+        if _matches([*ancestors(uncompiled(name)), uncompiled(name)], patterns):
+            module.forward = functools.partial(_in_fp32, module.forward)
 
 
 def _in_fp32(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

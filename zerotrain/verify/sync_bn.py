@@ -1,4 +1,4 @@
-"""The plain loop's stand-in for sync_bn: one process, and torch's own BatchNorm on the ranks' joined inputs.
+"""sync_bn in the plain loop: one process, and torch's own BatchNorm on the ranks' joined inputs.
 
 Each rank's forward pass runs in a thread. Only one runs at a time, and it hands over at each BatchNorm layer.
 """
@@ -18,7 +18,7 @@ from zerotrain.tensors.moments import Moments
 from zerotrain.torch_internals import BatchNormBase
 
 
-class JoinedNorms:
+class PlainSyncBatchNorm:
     def __init__(self, layers: Sequence[Sequence[BatchNormBase]]) -> None:
         """Each rank's layers. The first rank's normalise for all."""
         self._turn = threading.Condition()
@@ -27,16 +27,16 @@ class JoinedNorms:
         # By thread: the layer that it waits at with its input, and then its output.
         self._waiting: dict[int, tuple[int, torch.Tensor]] = {}
         self._outputs: dict[int, torch.Tensor | Exception] = {}
-        for i, layer in (pair for of_rank in layers for pair in enumerate(of_rank)):
-            layer.forward = functools.partial(self._forward, i, layer, layer.forward)  # type: ignore[method-assign]
+        for of_rank in layers:
+            for i, layer in enumerate(of_rank):
+                layer.forward = functools.partial(self._forward, i, layer, layer.forward)  # type: ignore[method-assign]
 
     def run(self, passes: Sequence[Callable[[], Any]]) -> list[Any]:
         if not self.layers:
             return [one() for one in passes]
         self._running = len(passes)
-        with ThreadPoolExecutor(
-            len(passes), initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),)
-        ) as pool:
+        threads = torch.get_num_threads()
+        with ThreadPoolExecutor(len(passes), initializer=torch.set_num_threads, initargs=(threads,)) as pool:
             return list(pool.map(self._run_one, passes))
 
     def _run_one(self, one: Callable[[], Any]) -> Any:
@@ -70,7 +70,9 @@ class JoinedNorms:
         if not self._waiting or len(self._waiting) < self._running:
             return
         index = min(layer for layer, _ in self._waiting.values())
-        inputs = {thread: self._waiting.pop(thread)[1] for thread, (i, _) in list(self._waiting.items()) if i == index}
+        inputs = {thread: x for thread, (layer, x) in self._waiting.items() if layer == index}
+        for thread in inputs:
+            del self._waiting[thread]
         try:
             self._outputs |= zip(inputs, _normalise(self.layers[index], list(inputs.values())), strict=True)
         except Exception as error:
@@ -80,11 +82,7 @@ class JoinedNorms:
 
 def _normalise(layer: BatchNormBase, inputs: list[Any]) -> list[Any]:
     if isinstance(inputs[0], Moments):
-        values = sum(x.values for x in inputs)
-        with torch.enable_grad():
-            mean = sum(x.mean * (x.values / max(values, 1)) for x in inputs)
-            variance = sum((x.variance + (x.mean - mean) ** 2) * (x.values / max(values, 1)) for x in inputs)
-            return [BatchNormBase.forward(layer, Moments(mean, variance, values))] * len(inputs)  # type: ignore[arg-type]
+        return [_normalise_moments(layer, inputs)] * len(inputs)
     rows = [x.transpose(0, 1).flatten(1) for x in inputs]
     count = 1 if layer.num_batches_tracked is None else int(layer.num_batches_tracked.add_(1))
     rate = 1 / count if layer.momentum is None else layer.momentum
@@ -95,12 +93,20 @@ def _normalise(layer: BatchNormBase, inputs: list[Any]) -> list[Any]:
             layer.running_var,
             layer.weight,
             layer.bias,
-            True,
-            rate,
-            layer.eps,
+            training=True,
+            momentum=rate,
+            eps=layer.eps,
         )
         parts = joined[0].split([row.shape[1] for row in rows], 1)
         return [
             part.reshape(x.transpose(0, 1).shape).transpose(0, 1).clone(memory_format=torch.contiguous_format)
             for part, x in zip(parts, inputs, strict=True)
         ]
+
+
+def _normalise_moments(layer: BatchNormBase, inputs: list[Any]) -> Any:
+    values = sum(x.values for x in inputs)
+    with torch.enable_grad():
+        mean = sum(x.mean * (x.values / max(values, 1)) for x in inputs)
+        variance = sum((x.variance + (x.mean - mean) ** 2) * (x.values / max(values, 1)) for x in inputs)
+        return BatchNormBase.forward(layer, Moments(mean, variance, values))  # type: ignore[arg-type]

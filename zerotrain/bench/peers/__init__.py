@@ -2,11 +2,20 @@
 
 import importlib.util
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from zerotrain.config.schema import Config
 
-# The name of a row -> what it needs, and the stages that it has.
-PEERS = {"fabric": (("lightning_fabric",), (0, 2, 3)), "accelerate": (("accelerate", "deepspeed"), (0, 1, 2, 3))}
+
+class Peer(NamedTuple):
+    needs: tuple[str, ...]
+    stages: tuple[int, ...]
+
+
+PEERS = {
+    "fabric": Peer(needs=("lightning_fabric",), stages=(0, 2, 3)),
+    "accelerate": Peer(needs=("accelerate", "deepspeed"), stages=(0, 1, 2, 3)),
+}
 # After a peer's name: it is given zerotrain's allocator.
 WITH_ALLOCATOR = "+allocator"
 
@@ -17,12 +26,12 @@ def row_names(peers: Iterable[str]) -> list[str]:
 
 
 def refusal(peer: str, config: Config) -> str | None:
-    (modules, stages) = PEERS[peer]
     engine = config.engine
     optimizer = config.optimizer
-    if missing := next((module for module in modules if importlib.util.find_spec(module) is None), None):
-        return f"{peer} needs {missing}. Run: pip install 'zerotrain[peers,deepspeed]'"
-    if engine.zero not in stages:
+    for module in PEERS[peer].needs:
+        if importlib.util.find_spec(module) is None:
+            return f"{peer} needs {module}. Run: pip install 'zerotrain[peers,deepspeed]'"
+    if engine.zero not in PEERS[peer].stages:
         return f"{peer} has no stage {engine.zero}."
     own = {
         "engine.offload": engine.offload != "none",
@@ -36,4 +45,6 @@ def refusal(peer: str, config: Config) -> str | None:
         "ema": config.ema,
     }
     unmatched = ", ".join(key for key, is_set in own.items() if is_set)
-    return f"The peers' loops are set up without {unmatched}. Leave that out to compare." if unmatched else None
+    if unmatched:
+        return f"The peers' loops are set up without {unmatched}. Leave that out to compare."
+    return None

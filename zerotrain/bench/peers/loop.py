@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.config.read.resolving import with_engine
-from zerotrain.config.schema import Config
+from zerotrain.config.schema import Config, OptimizerConfig
 from zerotrain.engine.model.losses import Objective
 from zerotrain.engine.optim.groups import make_groups
 from zerotrain.engine.transforms.recompute import callable_modules
@@ -36,14 +36,18 @@ class Trainer(Protocol):
         """Clip, step and clear the gradients."""
 
 
-def make_optimizer(model: nn.Module, config: Config) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """torch's own class, fused where it can be."""
     named = {name: p for name, p in model.named_parameters() if p.requires_grad}
     first = {id(p): name for name, p in model.named_parameters()}
     every_name = {name: first[id(p)] for name, p in model.named_parameters(remove_duplicate=False)}
-    groups = make_groups(config.optimizer, named, every_name)
-    given = [g.settings | {"params": [named[n] for n in g.names], "lr_scale": g.lr_scale} for g in groups if g.names]
-    return groups[-1].cls(given, **groups[-1].arguments)
+    groups = make_groups(config, named, every_name)
+    param_groups = []
+    for group in groups:
+        if group.names:
+            parameters = [named[name] for name in group.names]
+            param_groups.append(group.settings | {"params": parameters, "lr_scale": group.lr_scale})
+    return groups[-1].cls(param_groups, **groups[-1].arguments)
 
 
 def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
@@ -59,7 +63,9 @@ def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
     def step(batch: Any, rate: float, after: Callable[[str], None]) -> torch.Tensor:
         for group in trainer.optimizer.param_groups:
             group["lr"] = rate * group["lr_scale"]
-        loss = objective.read(trainer.model(to_device(batch, devices.current())), devices.current()).total
+        device = devices.current()
+        # The output gets no name, which would keep it alive through the backward pass.
+        loss = objective.read(trainer.model(to_device(batch, device)), device).total
         after("forward")
         trainer.backward(loss)
         after("backward")

@@ -27,7 +27,7 @@ class Accelerate:
         plugin.deepspeed_config.update(train_batch_size=batch, train_micro_batch_size_per_gpu=batch // ranks.size())
         precision = "no" if engine.precision == "fp32" else engine.precision
         self._accelerator = accelerate.Accelerator(deepspeed_plugin=plugin, mixed_precision=precision)
-        self.model, self.optimizer = self._accelerator.prepare(model, make_optimizer(model, config))
+        self.model, self.optimizer = self._accelerator.prepare(model, make_optimizer(model, config.optimizer))
 
     def backward(self, loss: torch.Tensor) -> None:
         """Under DeepSpeed this also clips and steps."""

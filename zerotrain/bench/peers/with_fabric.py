@@ -30,7 +30,7 @@ class Fabric:
         )
         self._fabric.launch()
         self.model = self._fabric.setup_module(model)
-        self.optimizer: Any = self._fabric.setup_optimizers(make_optimizer(model, config))
+        self.optimizer: Any = self._fabric.setup_optimizers(make_optimizer(model, config.optimizer))
 
     def backward(self, loss: torch.Tensor) -> None:
         self._fabric.backward(loss)
