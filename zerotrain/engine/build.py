@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.config.schema import EmaConfig, EngineConfig, OptimizerConfig
 from zerotrain.engine.backends import support
@@ -31,6 +30,7 @@ from zerotrain.errors import InputError
 from zerotrain.protocols import Model, refuse_near_misses
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import BatchNormBase
 
 
 def open_engine(
@@ -88,7 +88,7 @@ def _notes(model: nn.Module, in_eval: list[str], synchronised: set[nn.Module], a
     if in_eval:
         names = ", ".join(in_eval[:3]) + f" and {len(in_eval) - 3} more" * (len(in_eval) > 3)
         yield f"Left in eval mode, as built: {names}. Call train() on the model to change that."
-    norms = {module for module in model.modules() if isinstance(module, _BatchNorm) and module.training}
+    norms = {module for module in model.modules() if isinstance(module, BatchNormBase) and module.training}
     if norms - synchronised and ranks.size() > 1:
         yield "With engine.sync_bn=False, BatchNorm sees each rank's samples alone, so their number counts."
     if norms and accumulate > 1:

@@ -13,6 +13,7 @@ from zerotrain.engine.backends import options, support
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import local_tensor
 
 # By parameter name, where this rank's piece starts and stops.
 Runs = dict[str, tuple[int, int]]
@@ -143,7 +144,7 @@ class Adapter(ABC):
 def flat(tensor: torch.Tensor | None) -> torch.Tensor:
     """A view of this rank's part of a DTensor, or of a plain tensor, outside autograd."""
     assert tensor is not None
-    return getattr(tensor, "_local_tensor", tensor).detach().view(-1)
+    return local_tensor(tensor).detach().view(-1)
 
 
 def even_runs(gate: Gate) -> Runs:

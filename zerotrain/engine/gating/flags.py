@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
+from zerotrain.torch_internals import parameter_table
+
 
 @contextlib.contextmanager
 def flagged(parameters: Iterable[torch.Tensor], flag: bool) -> Iterator[None]:
@@ -21,7 +23,7 @@ def flagged(parameters: Iterable[torch.Tensor], flag: bool) -> Iterator[None]:
 def stood_in_for(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[None]:
     """Inside, the model's modules have frozen views of these parameters."""
     views = {id(parameter): nn.Parameter(parameter.detach(), requires_grad=False) for parameter in parameters}
-    tables = [module._parameters for module in model.modules()] if views else []
+    tables = [parameter_table(module) for module in model.modules()] if views else []
     places = [(table, key, found) for table in tables for key, found in table.items() if id(found) in views]
     for table, key, found in places:
         table[key] = views[id(found)]

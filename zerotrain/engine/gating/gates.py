@@ -15,13 +15,21 @@ from torch import nn
 
 from zerotrain.engine.gating import refusals
 from zerotrain.engine.gating.lockstep import Lockstep
+from zerotrain.torch_internals import (
+    backward_pass_id,
+    forward_hooks,
+    forward_pre_hooks,
+    parameter_table,
+    pre_hook_takes_kwargs,
+    set_sequence_number,
+)
 
 _FIRST_PRIORITY = 2**62
 
 
 def in_backward() -> bool:
     """Whether this forward call is a replay, made by the backward pass."""
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def _ignore(_gate: "Gate") -> None:
@@ -60,22 +68,22 @@ class Gate(nn.Module):
 
     def enter(self, token: torch.Tensor) -> torch.Tensor:
         """The first half of a call: the engine's hooks gather the parameters. They stay until `leave`."""
-        for key, hook in self._forward_pre_hooks.items():
-            if key in self._forward_pre_hooks_with_kwargs:
+        for key, hook in forward_pre_hooks(self).items():
+            if pre_hook_takes_kwargs(self, key):
                 (token,), _ = hook(self, (token,), {}) or ((token,), {})
             else:
                 (token,) = hook(self, (token,)) or (token,)
         return token
 
     def leave(self, token: torch.Tensor) -> torch.Tensor:
-        for hook in self._forward_hooks.values():
+        for hook in forward_hooks(self).values():
             changed = hook(self, (token,), token)
             token = token if changed is None else changed
         return token
 
     def own(self) -> dict[str, Any]:
         """This gate's parameters under the model's names, in whatever form the engine now keeps them."""
-        return dict(zip(self.shapes, self._parameters.values(), strict=True))
+        return dict(zip(self.shapes, parameter_table(self).values(), strict=True))
 
     def all_gates(self) -> list["Gate"]:
         return [self, *self.units]
@@ -173,4 +181,4 @@ def _alias(parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 
 def fix_priority(accumulator: Any, index: int) -> None:
     """Order gradients that become ready together. Autograd breaks such ties by what else it has queued."""
-    accumulator._set_sequence_nr(_FIRST_PRIORITY + index)
+    set_sequence_number(accumulator, _FIRST_PRIORITY + index)

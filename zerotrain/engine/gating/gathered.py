@@ -18,6 +18,7 @@ from zerotrain.engine.gating.proxy import Parameters, twin_of
 from zerotrain.engine.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
 from zerotrain.engine.gating.units import Unit, group_parameters, unit_name
 from zerotrain.runtime import devices
+from zerotrain.torch_internals import PARAMETERS_KEY, has_backward_hooks, parameter_table
 
 
 class GatheredPasses(WholePasses):
@@ -53,7 +54,7 @@ class GatheredPasses(WholePasses):
                 self._doors[module] = unit_name(unit)
         self.hold([], set())
         for module in (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)):
-            module.__dict__["_parameters"] = Parameters(module._parameters, look_up)
+            module.__dict__[PARAMETERS_KEY] = Parameters(parameter_table(module), look_up)
             if isinstance(module, nn.RNNBase):
                 # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
                 module.__dict__["flatten_parameters"] = lambda: None
@@ -141,7 +142,7 @@ class GatheredPasses(WholePasses):
         """A module's backward hook runs at a node that is made before its `forward`, so the gate must open earlier."""
         with contextlib.ExitStack() as hooks:
             for module, name in self._doors.items():
-                if module._backward_hooks and name in self._numbers:
+                if has_backward_hooks(module) and name in self._numbers:
                     visit = torch.compiler.disable(functools.partial(self._visit, self._numbers[name]))
                     hooks.enter_context(module.register_forward_pre_hook(visit))
             yield

@@ -7,13 +7,14 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from zerotrain.engine.gating.write_tracking import Watched, is_shown_to_numpy, plain_data, stamp
+from zerotrain.torch_internals import DisableTorchFunctionSubclass, counts_as_parameter, disabled_torch_function
 
 
+@counts_as_parameter
 class Lent(Watched, torch.Tensor):
     """Gathered weights. They count as an nn.Parameter, and `_face` is the model's own object for them."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    _is_param = True
+    __torch_function__ = disabled_torch_function
     _face: torch.Tensor
 
     @property
@@ -30,7 +31,7 @@ class _Copied(Lent):
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return (_gradients_of_all_uses if func is torch.autograd.grad else func)(*args, **(kwargs or {}))
 
 

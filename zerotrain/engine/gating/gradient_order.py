@@ -11,6 +11,7 @@ import torch
 from zerotrain.engine.gating.gates import fix_priority
 from zerotrain.engine.gating.graph import Edge, Graph
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import sequence_number, set_sequence_number
 
 
 class _Last(torch.autograd.Function):
@@ -38,7 +39,7 @@ def settle_order(parameters: Sequence[torch.Tensor], graph: Graph, token: torch.
     same_everywhere = sum(ranks.all_max(signature, -signature)) == 0
     held = [i for i in range(len(parameters)) if i not in arrivals or not same_everywhere]
     last = _Last.apply([i not in arrivals for i in held], token, *(parameters[i] for i in held))
-    last.grad_fn._set_sequence_nr(0)
+    set_sequence_number(last.grad_fn, 0)
     for i, (accumulator, _) in zip(held, last.grad_fn.next_functions[1:], strict=True):
         fix_priority(accumulator, i)
     return last
@@ -50,5 +51,5 @@ def _arrivals(edges: Iterable[Edge], index: dict[int, int]) -> dict[int, int]:
     for node, leaf, _ in edges:
         if (i := index.get(id(leaf.variable))) is not None:
             fix_priority(leaf, i)
-            arrivals[i] = min(node._sequence_nr(), arrivals.get(i, 2**64))
+            arrivals[i] = min(sequence_number(node), arrivals.get(i, 2**64))
     return arrivals

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from zerotrain.engine.gating.sync_nodes import SYNC_NODES
+from zerotrain.torch_internals import sequence_number
 
 # A node, the leaf or the gate that it takes an input from, and which of that one's outputs it is.
 Edge = tuple[Any, Any, int]
@@ -31,7 +32,7 @@ class Graph:
             kind = type(node).__name__
             inputs = node.next_functions
             if kind in SYNC_NODES:
-                self.collectives.append(node._sequence_nr())
+                self.collectives.append(sequence_number(node))
                 chain.append(inputs[0][0])
                 inputs = inputs[1:]
             for child, output in inputs:

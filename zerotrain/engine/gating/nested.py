@@ -16,6 +16,7 @@ from zerotrain.engine.gating.lockstep import Lockstep
 from zerotrain.engine.gating.proxy import Face, Parameters
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import parameter_table
 
 Weights = dict[str, torch.Tensor]
 
@@ -42,7 +43,9 @@ def is_held(model: nn.Module) -> bool:
 
 def check_unsharded(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(module._parameters, Parameters) or any(isinstance(p, Face) for p in module.parameters(False)):
+        if isinstance(parameter_table(module), Parameters) or any(
+            isinstance(p, Face) for p in module.parameters(False)
+        ):
             raise InputError(f"Another engine has sharded the weights of {name or 'this model'}. {_WAY_OUT}")
 
 

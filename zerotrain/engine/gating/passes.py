@@ -16,6 +16,7 @@ from zerotrain.engine.gating.graph import Graph
 from zerotrain.engine.gating.nested import Resident
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import backward_pass_id
 
 Work = Callable[[], Any]
 
@@ -92,10 +93,10 @@ class WholePasses:
         return loss
 
     def _note_task(self, _gradient: torch.Tensor) -> None:
-        self._task = torch._C._current_graph_task_id()
+        self._task = backward_pass_id()
 
     def _arrived(self, parameter: Any) -> None:
-        if torch._C._current_graph_task_id() != self._task:
+        if backward_pass_id() != self._task:
             refusals.inner_backward(self._names[id(parameter)])
         if parameter.grad is None:
             # An autograd function has returned None. The engines count on every rank's gradients in one order.

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from zerotrain.engine.gating.write_tracking import mix_in
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
+from zerotrain.torch_internals import DisableTorchFunctionSubclass, never_compiled, tree_map_only
 
 WeightOf = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -43,7 +43,7 @@ class Face:
                 pass
             else:
                 return func(*args, **kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*given[0], **given[1])
 
     @property
@@ -61,7 +61,7 @@ class Face:
     @property
     def requires_grad(self: Any) -> bool:
         """Each step reads this several times, and the way through `__torch_function__` is slow."""
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return _REQUIRES_GRAD.__get__(self)
 
     @requires_grad.setter
@@ -73,7 +73,7 @@ class _NoWeights(RuntimeError):
     """The engine itself is using the face, and needs none of its values."""
 
 
-@torch._disable_dynamo
+@never_compiled
 def _weights(face: Any) -> torch.Tensor:
     source = _sources[id(face)]()
     if source is None:

@@ -6,10 +6,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-# torch 2.5 cannot tell.
-_top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+from zerotrain.torch_internals import (
+    CAN_SEE_PACK_HOOK,
+    DisableTorchFunctionSubclass,
+    active_pack_hook,
+    base_of,
+    has_storage,
+    in_func_transform,
+    never_compiled,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 
 
 class _Recipe(NamedTuple):
@@ -24,18 +34,13 @@ class _Recipe(NamedTuple):
 
 def checkpoint_region() -> object:
     """What stands for the call of torch's `checkpoint` that is running or being replayed, or None."""
-    hook = _active_hook()
+    hook = active_pack_hook()
     return hook if getattr(hook, "__module__", None) == "torch.utils.checkpoint" else None
 
 
 def builds_a_graph_of_its_own() -> bool:
     """In a backward pass: whether the running code is other than a replay by torch's `checkpoint`."""
-    return torch.is_grad_enabled() and _top_hooks is not None and not checkpoint_region()
-
-
-def _active_hook() -> Any:
-    hooks = _top_hooks and _top_hooks(True)
-    return hooks and hooks[0]
+    return torch.is_grad_enabled() and CAN_SEE_PACK_HOOK and not checkpoint_region()
 
 
 class Opening:
@@ -58,7 +63,7 @@ class Opening:
 
     def saving_by_reference(self) -> contextlib.AbstractContextManager[Any]:
         # Hooks do not stack, and those of the model's own checkpointing save less still.
-        if _active_hook() or torch._C._are_functorch_transforms_active():
+        if active_pack_hook() or in_func_transform():
             return contextlib.nullcontext()
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
@@ -73,11 +78,11 @@ class Opening:
         return tree_map_only(torch.Tensor, lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)
 
     # Autograd calls these inside compiled code too, where the compiler would trace them.
-    @torch._disable_dynamo
+    @never_compiled
     def _pack(self, tensor: torch.Tensor) -> Any:
         if found := self._as_view(tensor) or self._as_cast(tensor):
             return _Recipe(found[0], tensor.dtype, tensor.shape, tensor.stride(), found[1])
-        return tensor.detach(), tensor._version
+        return tensor.detach(), version_of(tensor)
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[int, int] | None:
         if starts := self._by_memory.get(_memory(tensor)):
@@ -88,14 +93,14 @@ class Opening:
         return None
 
     def _as_cast(self, tensor: torch.Tensor) -> tuple[int, int] | None:
-        base: Any = tensor if tensor._base is None else tensor._base
+        base: Any = base_of(tensor)
         if type(base.grad_fn).__name__ == "ToCopyBackward0" and base.is_contiguous():
             node, i = base.grad_fn.next_functions[0]
             if node is not None and node is self._node and tensor.device == self._parameters[i].device:
                 return i, tensor.storage_offset() - base.storage_offset()
         return None
 
-    @torch._disable_dynamo
+    @never_compiled
     def _unpack(self, packed: Any) -> torch.Tensor:
         if isinstance(packed, _Recipe):
             copy = self._copy_of(packed.parameter)
@@ -103,7 +108,7 @@ class Opening:
             return weight.as_strided(packed.shape, packed.stride, weight.storage_offset() + packed.offset)
         tensor, version = packed
         # Autograd leaves this check to the hooks.
-        if tensor._version != version:
+        if version_of(tensor) != version:
             raise RuntimeError(
                 f"A tensor of shape {list(tensor.shape)} that the backward pass needs was modified by an inplace "
                 "operation."
@@ -112,9 +117,9 @@ class Opening:
 
 
 def _storage(tensor: torch.Tensor) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
-        return tensor.untyped_storage() if torch._C._has_storage(tensor) else None
+    with DisableTorchFunctionSubclass():
+        return tensor.untyped_storage() if has_storage(tensor) else None
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    return 0 if (storage := _storage(tensor)) is None else storage._cdata
+    return 0 if (storage := _storage(tensor)) is None else storage_id(storage)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
 
 from zerotrain.engine.gating.mapped_weights import Unread
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import DisableTorchFunction, function_modes, storage_id, tree_leaves
 
 WHOLE_BYTES = 48 * 2**20
 _SMALLEST_BYTES = 2**18
@@ -76,7 +76,7 @@ class FirstWeights(TorchFunctionMode):
             parameter.data = parameter.data.float().contiguous()
 
     def _is_parked(self, tensor: torch.Tensor) -> bool:
-        return _in_memory(tensor) and (tensor.untyped_storage()._cdata in self._parked or tensor in self.unread)
+        return _in_memory(tensor) and (storage_id(tensor.untyped_storage()) in self._parked or tensor in self.unread)
 
     def _make_room(self) -> None:
         while len(self._whole) > 1 and sum(storage.nbytes() for storage in self._whole.values()) > WHOLE_BYTES:
@@ -84,29 +84,29 @@ class FirstWeights(TorchFunctionMode):
 
     def _register(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         """A loader never touches the parameters that it has put together from several tensors."""
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             if _in_memory(parameter) and not self._is_parked(parameter):
                 self._touch(parameter, blank=False)
                 self._make_room()
 
     def _touch(self, tensor: torch.Tensor, blank: bool) -> None:
         storage = tensor.untyped_storage()
-        known = self._unpark(tensor, blank) or self._whole.pop(storage._cdata, None) is not None
+        known = self._unpark(tensor, blank) or self._whole.pop(storage_id(storage), None) is not None
         if known or (isinstance(tensor, nn.Parameter) and storage.nbytes() >= _SMALLEST_BYTES):
-            self._whole[storage._cdata] = storage
+            self._whole[storage_id(storage)] = storage
 
     def _park(self, storage: torch.UntypedStorage) -> None:
         if storage.resizable():
             start, stop = ranks.even_share(storage.nbytes())
-            self._parked[storage._cdata] = (storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone())
+            self._parked[storage_id(storage)] = (storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone())
             storage.resize_(0)
 
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
         """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
         self.unread.read(storage := tensor.untyped_storage())
-        if storage._cdata not in self._parked:
+        if storage_id(storage) not in self._parked:
             return False
-        _, length, share = self._parked.pop(storage._cdata)
+        _, length, share = self._parked.pop(storage_id(storage))
         storage.resize_(length)
         if blank and tensor.is_contiguous() and tensor.nbytes == length:
             _as_bytes(storage).zero_()
@@ -118,7 +118,7 @@ class FirstWeights(TorchFunctionMode):
 @contextlib.contextmanager
 def from_mapped_files() -> Iterator[None]:
     """In here, a constructor may load weights from files that stay as they are."""
-    modes = [mode for mode in _get_current_function_mode_stack() if isinstance(mode, FirstWeights)]
+    modes = [mode for mode in function_modes() if isinstance(mode, FirstWeights)]
     with contextlib.ExitStack() as stack:
         for mode in modes:
             stack.enter_context(mode.unread.on())

@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from zerotrain.torch_internals import make_subclass, never_compiled, version_of
+
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
 # The answer of an `Account` when the engine itself is using `grad`.
@@ -30,7 +32,7 @@ def plain_data(tensor: torch.Tensor) -> torch.Tensor:
 def stamp(tensor: torch.Tensor) -> int:
     """It grows with each write."""
     through_data = tensor.__dict__.get("_through_data")
-    return tensor._version + (0 if through_data is None else through_data._version)
+    return version_of(tensor) + (0 if through_data is None else version_of(through_data))
 
 
 def is_shown_to_numpy(tensor: torch.Tensor) -> bool:
@@ -84,7 +86,7 @@ class StandsFor:
 
     def _plain(self: Any) -> Any:
         """Another parameter of the same weights, in fp32, with nothing of the engine's."""
-        plain = torch.Tensor._make_subclass(self.own_class, self.data.float(), self.requires_grad)
+        plain = make_subclass(self.own_class, self.data.float(), self.requires_grad)
         if account := accounts.get(id(self)):
             vars(plain).update(account.attributes)
         return plain
@@ -111,7 +113,7 @@ class Watched:
 
     # Compiled code may come here, as `Module.to` does. The compiler would take the bookkeeping for the model's own.
     @property
-    @torch._disable_dynamo
+    @never_compiled
     def data(self: Any) -> torch.Tensor:
         _announce(self)
         # All that is handed out shares one count, and autograd's own check does not see it.
@@ -122,7 +124,7 @@ class Watched:
         return given
 
     @data.setter
-    @torch._disable_dynamo
+    @never_compiled
     def data(self: Any, values: torch.Tensor) -> None:
         if values is self:
             # `Module.to` with nothing to convert.
@@ -135,7 +137,7 @@ class Watched:
         _DATA.__set__(self, values)
         self._through_data.data = values
 
-    @torch._disable_dynamo
+    @never_compiled
     def set_(self: Any, *args: Any, **kwargs: Any) -> Any:
         """torch's own would give the weight a new gradient accumulator, which lacks the engine's hooks."""
         self.data = plain_data(self).set_(*args, **kwargs)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
+
+from zerotrain.torch_internals import NormBase, buffer_table, foreach_copy_, non_persistent_buffers
 
 _STATISTICS = ("running_mean", "running_var")
 _COUNT = "num_batches_tracked"
@@ -27,7 +28,7 @@ class Slot(NamedTuple):
 
     def now(self) -> torch.Tensor:
         """What stands there, or the remembered tensor if that is now of another kind."""
-        buffers = self.module._buffers
+        buffers = buffer_table(self.module)
         data = self.data
         # A scripted module's table has no `get`.
         found = buffers[self.key] if self.key in buffers else None  # noqa: SIM401
@@ -55,7 +56,7 @@ class Group(NamedTuple):
         if writable := [(tensor, part) for tensor, part in pairs if tensor.is_contiguous() or 0 not in tensor.stride()]:
             targets, sources = map(list, zip(*writable, strict=True))
             if self.role in (STATISTIC, COUNTER):
-                torch._foreach_copy_(targets, sources)
+                foreach_copy_(targets, sources)
             else:
                 list(map(torch.Tensor.copy_, targets, sources))
 
@@ -74,9 +75,9 @@ class Group(NamedTuple):
 
 
 def role_of(module: nn.Module, key: str) -> int:
-    if key in module._non_persistent_buffers_set:
+    if key in non_persistent_buffers(module):
         return UNSAVED
-    if isinstance(module, _NormBase) and key in (*_STATISTICS, _COUNT):
+    if isinstance(module, NormBase) and key in (*_STATISTICS, _COUNT):
         return COUNTER if key == _COUNT else STATISTIC
     return SAVED
 

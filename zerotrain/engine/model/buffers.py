@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from zerotrain.engine.model.buffer_groups import (
     CHECKED,
@@ -25,6 +24,7 @@ from zerotrain.engine.model.buffer_groups import (
 from zerotrain.engine.model.entries import make_buffer
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import NormBase, buffer_table, non_persistent_buffers
 
 _PLAIN = (bool, int, float, str, tuple, torch.Size, type(None))
 
@@ -42,7 +42,7 @@ class _Snapshot(NamedTuple):
 class Buffers:
     def __init__(self, model: nn.Module, synchronised: set[nn.Module], placement: Placement) -> None:
         self._modules = [(f"{name}." * bool(name), module) for name, module in model.named_modules()]
-        norms = [module for _, module in self._modules if isinstance(module, _NormBase)]
+        norms = [module for _, module in self._modules if isinstance(module, NormBase)]
         self._averaged = any(norm not in synchronised for norm in norms) and ranks.size() > 1
         self.synchronised = synchronised
         self._placement = placement
@@ -144,17 +144,17 @@ class Buffers:
         return {
             prefix + key: (tensor.shape, tensor.dtype)
             for prefix, module in self._modules
-            for key, tensor in module._buffers.items()
-            if tensor is not None and key not in module._non_persistent_buffers_set
+            for key, tensor in buffer_table(module).items()
+            if tensor is not None and key not in non_persistent_buffers(module)
         }
 
     def _snapshot(self, every_module: bool = False) -> _Snapshot:
         found = defaultdict(list)
         attributes = {}
         for prefix, module in self._modules:
-            if every_module or (len(module._buffers) and not isinstance(module, _NormBase)):
+            if every_module or (len(buffer_table(module)) and not isinstance(module, NormBase)):
                 attributes[module] = {key: value for key, value in vars(module).items() if type(value) in _PLAIN}
-            for key, tensor in module._buffers.items():
+            for key, tensor in buffer_table(module).items():
                 if tensor is not None and tensor.layout is torch.strided and not tensor.is_quantized:
                     slot = Slot(prefix + key, module, key, tensor, tensor.data)
                     found[OWN if slot.name in self._own else role_of(module, key), tensor.dtype, tensor.device].append(
@@ -173,7 +173,7 @@ class Buffers:
                 make_buffer(self._modules[0][1], name, None)
         for group in snapshot.groups:
             for slot in group.slots if group.role != UNSAVED or with_attributes else ():
-                slot.module._buffers[slot.key], slot.tensor.data = slot.tensor, slot.data
+                buffer_table(slot.module)[slot.key], slot.tensor.data = slot.tensor, slot.data
             group.write(group.before)
 
 

@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
 from zerotrain.tensors.batches import to_device
+from zerotrain.torch_internals import initialize_lazy, is_lazy
 
 
 def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:
     """Give them the first weights that a first pass would. A copy makes that pass, so it leaves no other trace."""
-    if not (names := [name for name, module in model.named_modules() if _is_lazy(module)]):
+    if not (names := [name for name, module in model.named_modules() if is_lazy(module)]):
         return
     calls: dict[str, Any] = {}
     with seeds.state_kept(), torch.no_grad():
@@ -32,11 +32,7 @@ def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:
             twin(to_device(batch, devices.current()))
     for name, (args, kwargs) in calls.items():
         layer: Any = model.get_submodule(name)
-        layer._infer_parameters(layer, args, kwargs)
-
-
-def _is_lazy(module: nn.Module) -> bool:
-    return isinstance(module, LazyModuleMixin) and hasattr(module, "_initialize_hook")
+        initialize_lazy(layer, args, kwargs)
 
 
 def check_built(model: nn.Module) -> None:

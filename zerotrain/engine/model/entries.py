@@ -11,6 +11,7 @@ from zerotrain.engine.model.checks import is_too_wide
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import buffer_table
 from zerotrain.weights import extra_state
 
 
@@ -53,4 +54,4 @@ def make_buffer(model: nn.Module, name: str, form: tuple[tuple[int, ...], torch.
     """Zeros of this shape and type, or None."""
     module, key = place_of(model, name)
     vars(module).pop(key, None)
-    module._buffers[key] = form and torch.zeros(form[0], dtype=form[1], device=devices.current())
+    buffer_table(module)[key] = form and torch.zeros(form[0], dtype=form[1], device=devices.current())

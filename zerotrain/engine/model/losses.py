@@ -10,6 +10,7 @@ import torch
 
 from zerotrain.errors import InputError
 from zerotrain.tensors.means import Mean, has_gradient
+from zerotrain.torch_internals import sequence_number
 
 _WAY_OUT = 'Name the entries to optimise, as in train.loss=["loss"].'
 
@@ -99,12 +100,12 @@ def _independent(values: dict[str, Any], means: Sequence[Mean]) -> list[str]:
 def _edges_below(nodes: set[Any]) -> set[tuple[Any, int]]:
     """As far back as the oldest of `nodes`, unless one is a parameter's own."""
     leaves = any(hasattr(node, "variable") for node in nodes)
-    oldest = 0 if leaves else min(node._sequence_nr() for node in nodes)
+    oldest = 0 if leaves else min(sequence_number(node) for node in nodes)
     edges = set()
     pending = list(nodes)
     while pending:
         for edge in pending.pop().next_functions:
-            if edge[0] is not None and edge not in edges and edge[0]._sequence_nr() >= oldest:
+            if edge[0] is not None and edge not in edges and sequence_number(edge[0]) >= oldest:
                 edges.add(edge)
                 pending.append(edge[0])
     return edges

@@ -11,10 +11,10 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from zerotrain.engine.transforms.recompute import Moment, is_container
 from zerotrain.runtime import seeds
+from zerotrain.torch_internals import NormBase, parameter_table
 from zerotrain.utils.patterns import outermost, uncompiled
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ class _Part:
     def find_frozen_norms(self) -> None:
         """Freezing a norm means its statistics too, unless it was peft that froze the whole base."""
         has_adapters = any(_package(member) == "peft" for member in self.members)
-        norms = [member for member in self.members if isinstance(member, _NormBase) and member.affine]
+        norms = [member for member in self.members if isinstance(member, NormBase) and member.affine]
         self._frozen_norms = {norm for norm in norms if not has_adapters and not norm.weight.requires_grad}
 
     def set_mode(self, training: bool) -> None:
@@ -166,7 +166,7 @@ def _set_training(model: nn.Module) -> list[_Part]:
         chosen = set[nn.Module]()
         doubtful = [model]
     else:
-        weights_in_training = any(module.training and len(module._parameters) for module in model.modules())
+        weights_in_training = any(module.training and len(parameter_table(module)) for module in model.modules())
         all_in_doubt = not weights_in_training or (not model.training and _has_loader(model))
         chosen = set() if all_in_doubt else in_eval - {model}
         doubtful = list(dict.fromkeys(_doubtful_parts(model, all_in_doubt)))

@@ -9,6 +9,7 @@ import torch
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import Kept, kept_whole
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import mark_as_stepped
 
 
 def adopted_group(built: Any, settings: dict[str, Any], names: list[str]) -> Group:
@@ -49,7 +50,7 @@ def retire(built: Any) -> list[Any]:
         return hook
 
     # A scheduler would warn that it is stepped before the optimizer.
-    built._opt_called = True
+    mark_as_stepped(built)
     return [
         built.register_step_pre_hook(refuse("step", "engine.step")),
         built.register_state_dict_pre_hook(refuse("state_dict", "engine.save")),

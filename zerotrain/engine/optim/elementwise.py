@@ -10,6 +10,7 @@ from zerotrain.engine.backends.contract import Kernel, Piece
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import TENSOR, Kept, Saved, Update, batches
 from zerotrain.engine.sharding.placement import Placement
+from zerotrain.torch_internals import foreach_mul_
 
 
 class InPieces:
@@ -35,7 +36,7 @@ class InPieces:
         for batch in batches(((name, weight.numel()) for name, weight in weights.items()), self._placement.batch_size):
             gradients = [update.gradients[name].to(weights[name].device, torch.float32) for name in batch]
             if update.factor != 1:
-                torch._foreach_mul_(gradients, update.factor)
+                foreach_mul_(gradients, update.factor)
             self._states |= {name: self._first_state(weights[name]) for name in batch if name not in self._states}
             self._step([weights[name] for name in batch], gradients, [self._states[name] for name in batch], settings)
 

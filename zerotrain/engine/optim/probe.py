@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import kept_whole
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
+from zerotrain.torch_internals import TorchDispatchMode
 
 # Some classes begin to move weights, or to rectify, only after ten steps.
 _STEPS = 12

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from zerotrain.engine.optim.eight_bit.rule import coded_bytes
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.probe import Trial, try_out
 from zerotrain.runtime import devices
+from zerotrain.torch_internals import tree_leaves
 
 Shapes = Mapping[str, Sequence[int]]
 

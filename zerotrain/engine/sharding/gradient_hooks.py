@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerotrain.torch_internals import DisableTorchFunctionSubclass, gradient_hooks, post_accumulate_hooks
+
 Hooks = dict[int, Callable[..., Any]]
 
 
@@ -39,9 +41,9 @@ class GradientHooks:
 
     def apply(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
         face = self._faces[name]
-        for hook in self._users(face._backward_hooks):
+        for hook in self._users(gradient_hooks(face)):
             gradient = gradient if (changed := hook(gradient)) is None else changed
-        if later := self._users(face._post_accumulate_grad_hooks):
+        if later := self._users(post_accumulate_hooks(face)):
             engines = face.grad
             face.grad = gradient.to(face.dtype)
             for hook in later:
@@ -54,10 +56,10 @@ class GradientHooks:
         return [hook for key, hook in (table or {}).items() if key not in self._engines]
 
     def _tables(self) -> list[tuple[str, Hooks]]:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return [
                 (name, table)
                 for name, face in self._faces.items()
-                for table in (face._backward_hooks, face._post_accumulate_grad_hooks)
+                for table in (gradient_hooks(face), post_accumulate_hooks(face))
                 if table
             ]

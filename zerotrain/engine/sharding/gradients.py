@@ -6,6 +6,7 @@ import torch
 
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import foreach_norm
 
 Gradients = Mapping[str, torch.Tensor]
 
@@ -27,7 +28,7 @@ def sum_of_squares(gradients: Gradients, replicated: Container[str]) -> torch.Te
         chunks += owned.split(_NORM_CHUNK) if owned.numel() > _NORM_CHUNK else [owned]
     if not chunks:
         return torch.zeros(())
-    return torch.stack(torch._foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
+    return torch.stack(foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
 
 
 def through_hooks(

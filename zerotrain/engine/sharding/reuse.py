@@ -12,6 +12,7 @@ from torch import nn
 from zerotrain.engine.gating.nested import is_held
 from zerotrain.engine.gating.proxy import Face, Parameters
 from zerotrain.engine.gating.write_tracking import unmix
+from zerotrain.torch_internals import PARAMETERS_KEY, parameter_table
 
 # What the transforms and the gates put in place of a module's own.
 _METHODS = ("forward", "flatten_parameters")
@@ -44,8 +45,8 @@ class AsBuilt:
         for module in self._engines:
             self._take_off(module)
         for module in self._own:
-            if isinstance(module._parameters, Parameters):
-                vars(module)["_parameters"] = dict(dict.items(module._parameters))
+            if isinstance(parameter_table(module), Parameters):
+                vars(module)[PARAMETERS_KEY] = dict(dict.items(parameter_table(module)))
 
     def _take_off(self, module: nn.Module) -> Methods:
         """A method that the user has set since then stays. Return those that were taken off."""

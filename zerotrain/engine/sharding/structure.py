@@ -8,18 +8,26 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from zerotrain.engine.gating.proxy import Parameters
 from zerotrain.engine.sharding.agreement import first_differing
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import (
+    BUFFERS_KEY,
+    CHILDREN_KEY,
+    FORWARD_PRE_HOOKS_KEY,
+    PARAMETERS_KEY,
+    NormBase,
+    child_table,
+    parameter_table,
+)
 
 _WAY_OUT = (
     "An engine keeps the parameters that it began with. Build the model with all that it will need, and freeze or "
     "pass by a part until its time comes. To give a parameter new values, write into it with copy_. Otherwise change "
     "the model after engine.close() or after the run, and start a new one from it."
 )
-_TABLES = ("_modules", "_parameters", "_buffers", "_forward_pre_hooks")
+_TABLES = (CHILDREN_KEY, PARAMETERS_KEY, BUFFERS_KEY, FORWARD_PRE_HOOKS_KEY)
 
 
 class _Table(NamedTuple):
@@ -100,7 +108,7 @@ class Structure:
             if new_name != first_name:
                 raise InputError(f"{first_name} has been renamed to {new_name}. {_WAY_OUT}")
         for name, module in self._model.named_modules():
-            if module not in self._first_modules and isinstance(module, _NormBase) and module.training:
+            if module not in self._first_modules and isinstance(module, NormBase) and module.training:
                 raise InputError(f"{name} is a new norm, whose statistics the ranks would not share. {_WAY_OUT}")
         self._newcomers = {}
         for name, parameter in now.items():
@@ -117,7 +125,7 @@ def _items(table: Any) -> list[tuple[str, Any]]:
 
 def _contents(modules: list[nn.Module]) -> list[tuple[str, int]]:
     """It runs twice in each pass, so it only tells whether anything has changed. A scripted module cannot change."""
-    tables: list[Any] = [table for module in modules for table in (module._modules, module._parameters)]
+    tables: list[Any] = [table for module in modules for table in (child_table(module), parameter_table(module))]
     return [(key, id(value)) for table in tables if isinstance(table, dict) for key, value in dict.items(table)]
 
 
@@ -125,7 +133,7 @@ def _parameters_of(model: nn.Module) -> dict[str, nn.Parameter]:
     """Under all their names."""
     found = {}
     for path, module in model.named_modules(remove_duplicate=False):
-        for key, parameter in _items(module._parameters):
+        for key, parameter in _items(parameter_table(module)):
             if parameter is not None:
                 found[f"{path}.{key}" if path else key] = parameter
     return found

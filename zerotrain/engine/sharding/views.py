@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
-from zerotrain.engine.transforms.recompute import MODULE_TABLES
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import MODULE_KEYS, parameter_table, storage_id, tree_map_only
 
 
 class _Follower(torch.Tensor):
@@ -114,7 +113,7 @@ def _span_of(tensor: torch.Tensor) -> _Span | None:
         return None
     start = int(tensor.storage_offset())
     last = start + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _Span(tensor.untyped_storage()._cdata, start * tensor.itemsize, (last + 1) * tensor.itemsize)
+    return _Span(storage_id(tensor.untyped_storage()), start * tensor.itemsize, (last + 1) * tensor.itemsize)
 
 
 def _follower(view: torch.Tensor, parameter: torch.Tensor) -> _Follower:
@@ -130,7 +129,7 @@ def _attributes(model: nn.Module) -> Iterator[tuple[Any, Any, torch.Tensor]]:
     for module in model.modules():
         for key, value in vars(module).items():
             # torch's older spectral norm leaves such a view, and replaces it in each call.
-            if key in MODULE_TABLES or f"{key}_orig" in module._parameters:
+            if key in MODULE_KEYS or f"{key}_orig" in parameter_table(module):
                 continue
             if type(value) is torch.Tensor:
                 yield vars(module), key, value

@@ -13,11 +13,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from zerotrain.engine.gating.write_tracking import ENGINES_OWN, Account, accounts
 from zerotrain.engine.sharding import agreement
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import FOREACH_ZERO, SHALLOW_COPY_CHECK, DisableTorchFunctionSubclass, tree_leaves
 
 if TYPE_CHECKING:
     from zerotrain.engine.sharding.placement import Placement
@@ -31,7 +31,7 @@ _GIVE_THE_SAME = {"detach", "detach_", "requires_grad_", "to", "cpu", "cuda", "f
 _WITHOUT_VALUES = {
     "__get__",
     "__set__",
-    "_has_compatible_shallow_copy_type",
+    SHALLOW_COPY_CHECK,
     "size",
     "dim",
     "numel",
@@ -56,7 +56,7 @@ class _OutOfReach(torch.Tensor):
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         found = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-        if name in ("zero_", "_foreach_zero_"):
+        if name in ("zero_", FOREACH_ZERO):
             for gradient in found:
                 gradient.clear()
             return args[0]
@@ -64,7 +64,7 @@ class _OutOfReach(torch.Tensor):
             return found[0]
         if name not in _WITHOUT_VALUES:
             found[0].refuse()
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
 
 

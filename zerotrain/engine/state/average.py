@@ -9,6 +9,7 @@ from zerotrain.config.schema import EmaConfig
 from zerotrain.engine.backends.contract import Piece
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import foreach_lerp_
 
 
 class Average:
@@ -35,7 +36,7 @@ class Average:
     def move(self, pieces: Mapping[str, Piece], decay: float) -> None:
         if names := [name for name in self.runs if name in pieces]:
             weights = [pieces[name].own_weight() for name in names]
-            torch._foreach_lerp_([self.runs[name] for name in names], weights, 1 - decay)
+            foreach_lerp_([self.runs[name] for name in names], weights, 1 - decay)
 
     def swap(self, pieces: Mapping[str, Piece]) -> None:
         """Exchange the weights and the average. A second call undoes it exactly."""

@@ -23,6 +23,7 @@ from zerotrain.engine.gating.write_tracking import unmix
 from zerotrain.engine.state.state import State
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import default_store
 
 # After an error, how long a rank waits for the others. They may be in a collective that it will never join.
 _SECONDS_AFTER_AN_ERROR = 5.0
@@ -135,7 +136,7 @@ def _all_come() -> bool:
     """It goes through the job's store, since a rank that closes after an error must not start a collective alone."""
     if ranks.size() == 1:
         return True
-    store = dist.PrefixStore(f"zerotrain/closing{next(_meetings)}", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore(f"zerotrain/closing{next(_meetings)}", default_store())
     if store.add("arrived", 1) == ranks.size():
         store.compare_set("verdict", "", "all")
     if sys.exception() is not None:

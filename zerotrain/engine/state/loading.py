@@ -17,6 +17,7 @@ from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import buffer_table, non_persistent_buffers, parameter_table
 from zerotrain.utils.patterns import uncompiled
 from zerotrain.utils.phrases import some
 from zerotrain.weights import extra_state
@@ -164,14 +165,14 @@ def _new_type(state: State, source: TensorSource, name: str, strict: bool) -> to
     A checkpoint says which buffers its run has changed. Plain weights do not, and may be another model's.
     """
     module, key = place_of(state.model, name)
-    if module is None or key in module._parameters or extra_state.owner(name) is not None:
+    if module is None or key in parameter_table(module) or extra_state.owner(name) is not None:
         return None
-    own = dict(module._buffers.items()).get(key)
+    own = dict(buffer_table(module).items()).get(key)
     if isinstance(source, CheckpointSource):
         may_differ = source.has_changed(name) or (name in state.entries and state.entries[name].changed)
     else:
-        may_differ = key in module._buffers and (strict or own is None or not own.numel())
-    if not may_differ or key in module._non_persistent_buffers_set:
+        may_differ = key in buffer_table(module) and (strict or own is None or not own.numel())
+    if not may_differ or key in non_persistent_buffers(module):
         return None
     dtype = source.read(name, WEIGHT, 0, 0).dtype
     if own is None or own.shape != source.shapes[name]:

@@ -18,6 +18,7 @@ from zerotrain.engine.state.average import Average
 from zerotrain.engine.state.loss_scale import LossScale
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import BUFFERS_KEY
 
 
 class State:
@@ -78,7 +79,7 @@ class State:
         found = {}
         for name, entry in self._first_entries.items():
             module, key = place_of(self.model, name)
-            buffer = getattr(module, "_buffers", {}).get(key)
+            buffer = getattr(module, BUFFERS_KEY, {}).get(key)
             as_built = buffer is not None and (tuple(buffer.shape), buffer.dtype) == (entry.shape, entry.dtype)
             if as_built and entry.dtype.is_floating_point:
                 found[name] = self._whole_piece(name)

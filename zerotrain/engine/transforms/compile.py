@@ -5,17 +5,26 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from zerotrain.engine.gating.proxy import Parameters
 from zerotrain.engine.weighting.labels import with_counted_labels
+from zerotrain.torch_internals import (
+    PARAMETERS_KEY,
+    Compiler,
+    allows_no_break,
+    child_table,
+    compiler_of,
+    copy_call_hooks,
+    parameter_table,
+    recompile_limit,
+    set_recompile_limit,
+    uncompiled_function,
+    undo_compile_in_place,
+    unwrap_compiled,
+)
 from zerotrain.utils.patterns import ancestors, outermost
 
-# What `torch.compile` returns when it is given only settings.
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-_HOOK_TABLES = [key for key in vars(nn.Module()) if key.startswith(("_forward_", "_backward_"))]
 # torch compiles one function this many times, and then runs it as it is. Here unlike blocks may share one.
 _VERSIONS_OF_EACH = 8
 
@@ -23,37 +32,34 @@ _VERSIONS_OF_EACH = 8
 def take_compilers(model: nn.Module) -> tuple[nn.Module, dict[str, Compiler]]:
     """The model without what the user has compiled, which would trace the gates, and the compilers by module."""
     found: dict[nn.Module, Compiler] = {}
-
-    def bare(module: Any) -> nn.Module:
-        while "_orig_mod" in module._modules and "dynamo_ctx" in vars(module):
-            wrapper = module
-            module = module._orig_mod
-            found[module] = wrapper.dynamo_ctx
-            for key in _HOOK_TABLES:
-                vars(module)[key].update(vars(wrapper)[key])
-        if compiler := _compiler_of(module._compiled_call_impl):
-            found[module] = compiler
-            module._compiled_call_impl = None
-        forward = vars(module).get("forward") or inspect.getattr_static(type(module), "forward")
-        if compiler := _compiler_of(forward):
-            original = forward._torchdynamo_orig_callable
-            found[module] = compiler
-            module.forward = original if "forward" in vars(module) else original.__get__(module)
-        for key, child in list(module._modules.items()):
-            if child is not None and (inner := bare(child)) is not child:
-                module._modules[key] = inner
-        return module
-
-    model = bare(model)
+    model = _uncompiled(model, found)
     return model, {name: found[module] for name, module in model.named_modules() if module in found}
 
 
-def _compiler_of(function: Any) -> Compiler | None:
-    if not inspect.isfunction(function) or not hasattr(function, "_torchdynamo_orig_callable"):
-        return None
-    # torch keeps the settings nowhere else.
-    context = inspect.getclosurevars(function).nonlocals.get("self")
-    return context if type(context).__name__ == "OptimizeContext" else None
+def _uncompiled(module: nn.Module, found: dict[nn.Module, Compiler]) -> nn.Module:
+    """A user may have compiled a module by wrapping it, in place, or by compiling its `forward`."""
+    while unwrapped := unwrap_compiled(module):
+        wrapper = module
+        module, wrappers_compiler = unwrapped
+        found[module] = wrappers_compiler
+        copy_call_hooks(wrapper, module)
+    compiler = undo_compile_in_place(module)
+    if compiler:
+        found[module] = compiler
+    forward = vars(module).get("forward") or inspect.getattr_static(type(module), "forward")
+    compiler = compiler_of(forward)
+    if compiler:
+        original = uncompiled_function(forward)
+        found[module] = compiler
+        module.forward = original if "forward" in vars(module) else original.__get__(module)
+    children = child_table(module)
+    for key, child in list(children.items()):
+        if child is None:
+            continue
+        inner = _uncompiled(child, found)
+        if inner is not child:
+            children[key] = inner
+    return module
 
 
 def compile_modules(
@@ -64,7 +70,8 @@ def compile_modules(
     With `counts_labels`, a cross-entropy keeps its count in sight, unless the user has forbidden a break in the graph.
     """
     chosen: dict[str, Compiler] = {}
-    for name in outermost(list(compilers)) if "" not in compilers else [""]:
+    roots = [""] if "" in compilers else outermost(list(compilers))
+    for name in roots:
         inside = [other for other in boundaries if not name or name in ancestors(other)]
         leaves = [other for other in inside if not any(other in ancestors(deeper) for deeper in inside)]
         chosen |= dict.fromkeys(leaves or [name], compilers[name])
@@ -77,10 +84,6 @@ def compile_modules(
         module.forward = functools.partial(_compiled, list(module.modules()), forward, limit)
 
 
-def allows_no_break(compiler: Compiler) -> bool:
-    return bool(getattr(compiler, "fullgraph", False))
-
-
 def _may_hold_the_loss(name: str, module: nn.Module) -> bool:
     """The whole model may, and so may a library's model that is given labels. Its blocks do not."""
     arguments = inspect.signature(type(module).forward).parameters
@@ -89,15 +92,14 @@ def _may_hold_the_loss(name: str, module: nn.Module) -> bool:
 
 def _compiled(modules: list[nn.Module], forward: Callable[..., Any], limit: int, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler sees plain tables of weights, and so like blocks share one graph."""
-    tables = [(vars(module), module._parameters) for module in modules if isinstance(module._parameters, Parameters)]
-    for attributes, table in tables:
-        attributes["_parameters"] = dict(table.items())
-    config = torch._dynamo.config
-    usual = config.cache_size_limit
-    config.cache_size_limit = max(limit, config.cache_size_limit)
+    tables = [(module, table) for module in modules if isinstance(table := parameter_table(module), Parameters)]
+    for module, table in tables:
+        vars(module)[PARAMETERS_KEY] = dict(table.items())
+    usual = recompile_limit()
+    set_recompile_limit(max(limit, usual))
     try:
         return forward(*args, **kwargs)
     finally:
-        config.cache_size_limit = usual
-        for attributes, table in tables:
-            attributes["_parameters"] = table
+        set_recompile_limit(usual)
+        for module, table in tables:
+            vars(module)[PARAMETERS_KEY] = table

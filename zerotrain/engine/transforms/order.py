@@ -10,13 +10,14 @@ from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import support
 from zerotrain.engine.gating.lockstep import Lockstep
 from zerotrain.engine.gating.units import Unit, choose_units
-from zerotrain.engine.transforms.compile import Compiler, allows_no_break, compile_modules
+from zerotrain.engine.transforms.compile import compile_modules
 from zerotrain.engine.transforms.precision import keep_fp32
 from zerotrain.engine.transforms.recompute import callable_modules, recompute
 from zerotrain.engine.transforms.sync_bn import synchronise_norms
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import Compiler, allows_no_break
 
 
 @dataclass

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import BatchNormBase, never_compiled
 
 # From the input, the weight and the bias. It also updates the layer's running statistics and its count of batches.
 Normalise = Callable[[Any, Any, Any], Any]
 
 
 def has_own_forward(layer: nn.Module) -> bool:
-    return type(layer).forward not in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
+    return type(layer).forward not in (BatchNormBase.forward, nn.SyncBatchNorm.forward)
 
 
 def cannot_synchronise(name: str, reason: str) -> InputError:
@@ -26,8 +26,8 @@ def cannot_synchronise(name: str, reason: str) -> InputError:
     )
 
 
-@torch._disable_dynamo
-def call_own_forward(name: str, layer: _BatchNorm, normalise: Normalise, *args: Any, **kwargs: Any) -> Any:
+@never_compiled
+def call_own_forward(name: str, layer: BatchNormBase, normalise: Normalise, *args: Any, **kwargs: Any) -> Any:
     """The layer's own `forward` in training mode, with `normalise` in place of `F.batch_norm`."""
     with _Redirected(name, layer, normalise) as mode:
         output = type(layer).forward(layer, *args, **kwargs)
@@ -37,7 +37,7 @@ def call_own_forward(name: str, layer: _BatchNorm, normalise: Normalise, *args: 
 
 
 class _Redirected(TorchFunctionMode):
-    def __init__(self, name: str, layer: _BatchNorm, normalise: Normalise) -> None:
+    def __init__(self, name: str, layer: BatchNormBase, normalise: Normalise) -> None:
         super().__init__()
         self.name = name
         self.layer = layer

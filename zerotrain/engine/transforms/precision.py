@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -16,10 +15,11 @@ from torch.nn.utils.weight_norm import WeightNorm
 from zerotrain.config.schema import EngineConfig
 from zerotrain.runtime import devices
 from zerotrain.tensors.batches import map_tensors
+from zerotrain.torch_internals import NormBase, forward_pre_hooks, parameter_table
 from zerotrain.utils.patterns import outermost, select
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_FP32_WEIGHTS = (_NormBase, nn.LayerNorm, nn.GroupNorm, ParametrizationList)
+_FP32_WEIGHTS = (NormBase, nn.LayerNorm, nn.GroupNorm, ParametrizationList)
 
 
 def weight_dtype(config: EngineConfig) -> torch.dtype:
@@ -45,9 +45,9 @@ def keep_fp32(model: nn.Module, config: EngineConfig) -> None:
             wrapped = functools.partial(_with_fp32_weights, module, module.forward)
             module.forward = wrapped if "forward" in vars(module) else MethodType(_own_forward_in_fp32, module)
         # The older kind of weight norm and spectral norm is a hook.
-        for key, hook in module._forward_pre_hooks.items() if config.half_weights else ():
+        for key, hook in forward_pre_hooks(module).items() if config.half_weights else ():
             if isinstance(hook, WeightNorm | SpectralNorm):
-                module._forward_pre_hooks[key] = functools.partial(_with_fp32_weights, module, hook)
+                forward_pre_hooks(module)[key] = functools.partial(_with_fp32_weights, module, hook)
         # Containers are never called, so each module inside must switch for itself.
         if config.precision != "fp32" and module in inside:
             module.forward = functools.partial(_without_autocast, module.forward)
@@ -73,7 +73,9 @@ def _own_forward_in_fp32(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _with_fp32_weights(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     # Instance attributes hide the parameters of the same name. A callable child widens its own.
     owners = [module, *(child for child in module.children() if isinstance(child, nn.ParameterList | nn.ParameterDict))]
-    widened = [(owner, name, _widened(p)) for owner in owners for name, p in owner._parameters.items() if p is not None]
+    widened = [
+        (owner, name, _widened(p)) for owner in owners for name, p in parameter_table(owner).items() if p is not None
+    ]
     for owner, name, weight in widened:
         owner.__dict__[name] = weight
     try:

@@ -13,10 +13,8 @@ from zerotrain.engine.gating.write_tracking import stamp
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.tensors.batches import map_tensors
+from zerotrain.torch_internals import MODULE_KEYS, buffer_table, never_compiled, parameter_table, version_of
 from zerotrain.utils.patterns import ancestors, outermost, select
-
-# The attributes that every module has.
-MODULE_TABLES = frozenset(vars(nn.Module()))
 
 
 def is_container(module: nn.Module) -> bool:
@@ -38,14 +36,14 @@ def recompute(model: nn.Module, names: Sequence[str]) -> None:
         module.forward = functools.partial(_recomputed, name, list(module.modules()), module.forward)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     versions: list[tuple[torch.Tensor, int]] = []
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        versions.append((tensor, tensor._version))
+        versions.append((tensor, version_of(tensor)))
         return tensor
 
     # The module may edit a dict that it is given, and the replay must start from the dict as it was.
@@ -59,7 +57,7 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
         if first_call:
             first_args, first_kwargs = first_call.pop()
             return forward(*first_args, **first_kwargs)
-        if any(tensor._version != version for tensor, version in versions):
+        if any(version_of(tensor) != version for tensor, version in versions):
             raise InputError(f"engine.recompute: an input of {name} is changed in place, so it cannot be replayed.")
         again_args, again_kwargs = map_tensors(as_given, lambda tensor: tensor)
         with _as_it_was(moments), seeds.state_kept():
@@ -77,7 +75,7 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
 
 
 def _stamps(modules: list[nn.Module]) -> list[tuple[torch.Tensor, int]]:
-    return [(w, stamp(w)) for module in modules for _, w in module._parameters.items() if w is not None]
+    return [(w, stamp(w)) for module in modules for _, w in parameter_table(module).items() if w is not None]
 
 
 class Moment(NamedTuple):
@@ -90,15 +88,15 @@ class Moment(NamedTuple):
 
     @classmethod
     def of(cls, module: nn.Module) -> "Moment":
-        table = module._parameters
+        table = parameter_table(module)
         parameters = dict(dict.items(table)) if isinstance(table, dict) else {}
-        return cls(module, dict(vars(module)), dict(module._buffers.items()), parameters)
+        return cls(module, dict(vars(module)), dict(buffer_table(module).items()), parameters)
 
     def apart(self) -> "Moment":
         """With copies of what a call may change in place."""
         buffers = {key: b if b is None else b.clone() for key, b in self.buffers.items()}
         attributes = {
-            key: value.copy() if type(value) in (list, dict, set) and key not in MODULE_TABLES else value
+            key: value.copy() if type(value) in (list, dict, set) and key not in MODULE_KEYS else value
             for key, value in self.attributes.items()
         }
         return self._replace(attributes=attributes, buffers=buffers)
@@ -108,12 +106,12 @@ class Moment(NamedTuple):
         vars(self.module).clear()
         vars(self.module).update(self.attributes)
         for key in other.buffers.keys() - self.buffers.keys():
-            del self.module._buffers[key]
+            del buffer_table(self.module)[key]
         for key, buffer in self.buffers.items():
-            self.module._buffers[key] = buffer
+            buffer_table(self.module)[key] = buffer
         for key, weight in self.parameters.items():
             if getattr(other.parameters.get(key), "_face", None) is not weight or weight is None:
-                self.module._parameters[key] = weight
+                parameter_table(self.module)[key] = weight
 
 
 @contextlib.contextmanager

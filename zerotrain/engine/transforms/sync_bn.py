@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from zerotrain.engine.gating.gates import in_backward
 from zerotrain.engine.gating.lockstep import Lockstep
@@ -17,12 +16,13 @@ from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import map_tensors
 from zerotrain.tensors.moments import Affine, Moments
+from zerotrain.torch_internals import BatchNormBase, never_compiled
 
 
 class _Synchronised:
     """The `forward` of one BatchNorm layer."""
 
-    def __init__(self, name: str, layer: _BatchNorm, lockstep: Lockstep) -> None:
+    def __init__(self, name: str, layer: BatchNormBase, lockstep: Lockstep) -> None:
         self.name = name
         self.layer = layer
         self.lockstep = lockstep
@@ -39,10 +39,10 @@ class _Synchronised:
 
     def _plain(self, *args: Any, **kwargs: Any) -> Any:
         # SyncBatchNorm's own refuses a CPU.
-        cls = type(self.layer) if self.has_own_forward else _BatchNorm
+        cls = type(self.layer) if self.has_own_forward else BatchNormBase
         return cls.forward(self.layer, *args, **kwargs)
 
-    @torch._disable_dynamo
+    @never_compiled
     def _in_training(self, *args: Any, **kwargs: Any) -> Any:
         x = next(iter([*args, *kwargs.values()]))
         if ranks.size() == 1 and (self.has_own_forward or x.numel() > self.layer.num_features):
@@ -134,7 +134,7 @@ def synchronise_norms(model: nn.Module, lockstep: Lockstep, everywhere: bool) ->
     for name, layer in model.named_modules():
         if everywhere and ranks.size() > 1 and _is_scripted_norm(layer) and layer.training:
             raise cannot_synchronise(name, "it is scripted")
-        if isinstance(layer, _BatchNorm if everywhere else nn.SyncBatchNorm):
+        if isinstance(layer, BatchNormBase if everywhere else nn.SyncBatchNorm):
             if isinstance(layer, nn.SyncBatchNorm) and has_own_forward(layer):
                 raise InputError(
                     f"{name} is a SyncBatchNorm with a forward of its own, whose exchanges zerotrain cannot order. "

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from zerotrain.torch_internals import output_shape, saved_by
+
 _MEAN = 1
 _SUM = 2
 # They add, move or retype single numbers.
@@ -67,9 +69,9 @@ def _read_node(node: Any, operation: str, samples: int | None) -> tuple[Finding 
     if operation == "Mul":
         return None, [] if _multiplies_by_zero(node) else sources
     if operation == "Div":
-        return _divided(operation, node._saved_other.detach(), [node.next_functions[0][0]], samples)
+        return _divided(operation, saved_by(node, "other").detach(), [node.next_functions[0][0]], samples)
     if operation in _NONLINEAR and any(map(_is_reduced, sources)):
-        return Finding("operand", operation, getattr(node, f"_saved_{_NONLINEAR[operation]}").detach()), []
+        return Finding("operand", operation, saved_by(node, _NONLINEAR[operation]).detach()), []
     if operation in ("Mean", "Sum"):
         return _read_reduction(node, operation, samples)
     return _read_loss_function(node, operation), []
@@ -108,13 +110,13 @@ def _read_loss_function(node: Any, operation: str) -> Finding:
         if node.targets.reduction == "mean":
             return Finding("mean", "NllLoss", node.counted)
         return Finding("sum", "NllLoss")
-    reduction = node._saved_reduction if operation in _OVER_LABELS | _OVER_ELEMENTS else None
+    reduction = saved_by(node, "reduction") if operation in _OVER_LABELS | _OVER_ELEMENTS else None
     if reduction == _SUM:
         return Finding("sum", operation)
     if reduction != _MEAN:
         return Finding("opaque", operation)
     if operation in _OVER_LABELS:
-        return Finding("mean", operation, node._saved_total_weight.detach())
+        return Finding("mean", operation, saved_by(node, "total_weight").detach())
     return Finding("mean", operation, float(math.prod(_operand_shape(node))))
 
 
@@ -133,11 +135,11 @@ def _multiplies_by_zero(node: Any) -> bool:
 
 
 def _constant_factors(node: Any) -> Iterator[torch.Tensor]:
-    for (source, _), name in zip(node.next_functions, ("_saved_self", "_saved_other"), strict=False):
+    for (source, _), name in zip(node.next_functions, ("self", "other"), strict=False):
         if source is None:
-            yield getattr(node, name)
+            yield saved_by(node, name)
 
 
 def _operand_shape(node: Any) -> list[int]:
     source, output = next(edge for edge in node.next_functions if edge[0] is not None)
-    return list(source._input_metadata[output].shape)
+    return output_shape(source, output)

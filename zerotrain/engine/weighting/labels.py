@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zerotrain.tensors.means import is_evaluating, traced
+from zerotrain.torch_internals import never_compiled
 
 _CROSS_ENTROPY = F.cross_entropy
 _NLL_LOSS = F.nll_loss
@@ -39,7 +40,7 @@ def _label_loss(func: Any, input: Tensor, target: Tensor, *rest: Any, **settings
     return _divide(func(input, target, **{**settings, "reduction": "sum"}), count)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _divide(total: Tensor, count: Tensor) -> Tensor:
     if is_evaluating():
         with torch.enable_grad():

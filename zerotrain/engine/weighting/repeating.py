@@ -7,6 +7,7 @@ import torch
 from zerotrain.engine.weighting.shares import Share
 from zerotrain.runtime import seeds
 from zerotrain.tensors.batches import map_tensors
+from zerotrain.torch_internals import version_of
 
 
 class KeptBatch:
@@ -19,9 +20,9 @@ class KeptBatch:
         self.batch = map_tensors(batch, self._note)
 
     def has_changed(self) -> bool:
-        return any(tensor._version != version for tensor, version in self._versions)
+        return any(version_of(tensor) != version for tensor, version in self._versions)
 
     def _note(self, tensor: torch.Tensor) -> torch.Tensor:
         if not tensor.is_inference():
-            self._versions.append((tensor, tensor._version))
+            self._versions.append((tensor, version_of(tensor)))
         return tensor

@@ -12,6 +12,7 @@ from zerotrain.engine.weighting.divisors import Finding, read_divisors
 from zerotrain.engine.weighting.shares import Share
 from zerotrain.errors import InputError
 from zerotrain.tensors.means import Mean
+from zerotrain.torch_internals import version_of
 
 # In place of an operation, for a count that the model has stated.
 STATED = "loss_weight"
@@ -81,7 +82,7 @@ def terms_of(losses: Losses, means: Sequence[Mean], share: Share, parts: int) ->
 def split_off_means(entry: Tensor, means: Sequence[Mean]) -> list[tuple[Tensor, Mean]] | None:
     """Each of the `means` that `entry` holds, times its factor. None if a factor depends on a mean."""
     for mean in means:
-        if entry.data_ptr() == mean.given.data_ptr() and not mean.given._version:
+        if entry.data_ptr() == mean.given.data_ptr() and not version_of(mean.given):
             return [(entry, mean)]
     if not means or not entry.requires_grad:
         return []

@@ -17,6 +17,7 @@ from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import remove_ddp_hooks
 
 # A bucket copies each weight three times. On a CPU that costs a larger piece more than a gather of its own.
 _LARGEST_IN_A_HOST_BUCKET = 2**16
@@ -56,7 +57,7 @@ class DDP(Replicated, Boosted):
         self.boost(setup, plugin, "TorchDDPPlugin")
 
     def close(self) -> None:
-        self.module.module._remove_autograd_hooks()
+        remove_ddp_hooks(self.module.module)
 
 
 class LowLevelZero(Boosted):

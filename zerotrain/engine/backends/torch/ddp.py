@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from zerotrain.engine.backends.contract import Piece, Placeholder, Setup, flat
 from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.runtime import devices
+from zerotrain.torch_internals import broadcast_owned_parameters, remove_ddp_hooks
 
 
 class DDP(Replicated):
@@ -29,7 +30,7 @@ class DDP(Replicated):
         loss.backward()
 
     def close(self) -> None:
-        self.module._remove_autograd_hooks()
+        remove_ddp_hooks(self.module)
 
 
 class ZeroRedundancy(DDP):
@@ -49,4 +50,4 @@ class ZeroRedundancy(DDP):
         return {name: flat(parameter.grad) for name, parameter in self.mine.items()}
 
     def refresh(self) -> None:
-        self.sharded._sync_params()
+        broadcast_owned_parameters(self.sharded)

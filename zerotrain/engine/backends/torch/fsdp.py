@@ -14,12 +14,9 @@ from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import import_fsdp2
 
-try:
-    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-except ImportError:
-    # torch 2.5, which ColossalAI's own pins give.
-    from torch.distributed._composable.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+fsdp2 = import_fsdp2()
 
 
 class _OnHost:
@@ -59,10 +56,10 @@ class FSDP2(Adapter):
             )
         arguments: dict[str, Any] = {
             "mesh": init_device_mesh(devices.current().type, (ranks.size(),)),
-            "mp_policy": MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
+            "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
         }
         if config.offload == "all":
-            arguments["offload_policy"] = CPUOffloadPolicy(pin_memory=devices.on_gpu())
+            arguments["offload_policy"] = fsdp2.CPUOffloadPolicy(pin_memory=devices.on_gpu())
         self.gates: list[Any] = self.root.all_gates()
         for gate in (*self.gates[1:], self.root):
             setup.restore(gate, {})
@@ -70,7 +67,7 @@ class FSDP2(Adapter):
             for parameter in originals:
                 parameter.data = torch.atleast_1d(parameter.data)
             reshard = config.zero == 3 and gate is not self.root
-            setup.call_with_options(fully_shard, gate, reshard_after_forward=reshard, **arguments)
+            setup.call_with_options(fsdp2.fully_shard, gate, reshard_after_forward=reshard, **arguments)
             _use_host_collectives(gate)
             if setup.overlap:
                 gate.register_forward_pre_hook(_prefetch, prepend=True)
