@@ -7,7 +7,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests.memory.models import Stack
-from zerotrain.engine.transforms.recompute import callable_modules, recompute
+from zerotrain.engine.model.modules import callable_modules
+from zerotrain.engine.transforms.recompute import recompute
 from zerotrain.memory.timeline import Timeline
 from zerotrain.memory.tracing import trace_pass
 from zerotrain.recipes.gpt import GPT

@@ -8,7 +8,7 @@ import torch
 from zerotrain.config.build import build
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import check_config, override
-from zerotrain.engine.transforms.recompute import callable_modules
+from zerotrain.engine.model.modules import callable_modules
 
 # Of each model's names and shapes in the first release.
 DIGESTS = {"3dssd/kitti": "0067fdac204d", "pointpillars/kitti": "98573b58e8b2", "lsk3dnet/nuscenes": "c1522cd83071"}

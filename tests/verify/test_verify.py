@@ -8,7 +8,7 @@ from tests.contract.cases import COSINE, MUON, NADAM, ROW_WISE
 from tests.launch import REPO
 from tests.quick import quick
 from zerotrain.engine import stepping
-from zerotrain.engine.backends.torch.ddp import DDP
+from zerotrain.engine.backends.torch.adapters import DDP
 from zerotrain.engine.engine import Engine
 from zerotrain.training.job import job
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,27 +11,31 @@ from torch import nn
 from zerotrain.config.schema import EmaConfig, EngineConfig, OptimizerConfig
 from zerotrain.engine.backends import support
 from zerotrain.engine.engine import Engine
+from zerotrain.engine.gating.lockstep import Lockstep
 from zerotrain.engine.gating.nested import check_unsharded
 from zerotrain.engine.gating.sharded_init import FirstWeights
+from zerotrain.engine.gating.units import Unit, choose_units
 from zerotrain.engine.model.buffers import Buffers
 from zerotrain.engine.model.checks import check_built, check_frozen
 from zerotrain.engine.model.entries import read_entries
 from zerotrain.engine.model.modes import Modes
+from zerotrain.engine.model.modules import callable_modules
 from zerotrain.engine.optim.built import take_state
 from zerotrain.engine.optim.rules import Rules
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.sharding.reuse import AsBuilt
 from zerotrain.engine.state.average import Average
-from zerotrain.engine.state.live import LiveSource
-from zerotrain.engine.state.loading import take_rest
+from zerotrain.engine.state.loading import LiveSource, take_rest
 from zerotrain.engine.state.state import State
-from zerotrain.engine.transforms.compile import take_compilers
-from zerotrain.engine.transforms.order import transform
+from zerotrain.engine.transforms.compile import compile_modules, take_compilers
+from zerotrain.engine.transforms.precision import keep_fp32
+from zerotrain.engine.transforms.recompute import recompute
+from zerotrain.engine.transforms.sync_bn import synchronise_norms
 from zerotrain.errors import InputError
-from zerotrain.protocols import Model, refuse_near_misses
+from zerotrain.protocols import Model, has, refuse_near_misses
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
-from zerotrain.torch_internals import BatchNormBase
+from zerotrain.torch_internals import BatchNormBase, Compiler, allows_no_break
 
 
 def open_engine(
@@ -112,3 +117,57 @@ def _place_buffers(model: nn.Module) -> None:
         expanded = buffer.layout is torch.strided and 0 in buffer.stride()
         buffer.data = (buffer.data.contiguous() if expanded else buffer.data).to(devices.current())
         ranks.broadcast(buffer)
+
+
+@dataclass
+class Transformed:
+    """The model, and what the rest of the engine must know of what was done to it."""
+
+    model: nn.Module
+    config: EngineConfig
+    compilers: dict[str, Compiler]
+    recomputed: list[str]
+    units: list[Unit]
+    lockstep: Lockstep = field(default_factory=Lockstep)
+    synchronised: set[nn.Module] = field(default_factory=set)
+
+
+def _sync_bn(done: Transformed) -> None:
+    everywhere = done.config.synchronises_norms(ranks.size())
+    done.synchronised = synchronise_norms(done.model, done.lockstep, everywhere)
+
+
+def _precision(done: Transformed) -> None:
+    keep_fp32(done.model, done.config)
+
+
+def _compile(done: Transformed) -> None:
+    gated = [name for unit in done.units for name in unit] if support.gathers_weights(done.config) else []
+    for name, compiler in done.compilers.items():
+        inside = [module for module in done.model.get_submodule(name).modules() if module in done.synchronised]
+        if allows_no_break(compiler) and any(module.training for module in inside):
+            raise InputError(
+                f"{name or 'The model'} is compiled with fullgraph=True, and no graph can span a BatchNorm that is "
+                "synchronised over the ranks. Leave out fullgraph, or set engine.sync_bn=False."
+            )
+    is_split = ranks.size() * done.config.accumulate > 1
+    counts_labels = is_split and not has(done.model, "loss_weight")
+    compile_modules(done.model, done.compilers, [*gated, *done.recomputed], counts_labels)
+
+
+def _recompute(done: Transformed) -> None:
+    recompute(done.model, done.recomputed)
+
+
+TRANSFORMS: list[Callable[[Transformed], None]] = [_sync_bn, _precision, _compile, _recompute]
+
+
+def transform(model: nn.Module, config: EngineConfig, compilers: dict[str, Compiler]) -> Transformed:
+    """`compilers` are the user's own, by module."""
+    named: dict[str, Compiler] = dict.fromkeys(callable_modules(model, config.compile, "engine.compile"), torch.compile)
+    recomputed = callable_modules(model, config.recompute, "engine.recompute")
+    units = choose_units(model, config, recomputed, list(compilers))
+    done = Transformed(model, config, named | compilers, recomputed, units)
+    for step in TRANSFORMS:
+        step(done)
+    return done

@@ -17,9 +17,8 @@ from zerotrain.engine.state.state import State
 from zerotrain.engine.state.trainable import Usage, follow_flags
 from zerotrain.engine.transforms.precision import autocast
 from zerotrain.engine.weighting.pooling import Totals
-from zerotrain.engine.weighting.repeating import KeptBatch
 from zerotrain.engine.weighting.shares import Share, share_in_own_loop
-from zerotrain.engine.weighting.step_loss import StepLoss
+from zerotrain.engine.weighting.step_loss import KeptBatch, StepLoss
 from zerotrain.errors import InputError
 from zerotrain.protocols.step_result import StepResult, StepUndone
 from zerotrain.runtime import devices

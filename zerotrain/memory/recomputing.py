@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from zerotrain.engine.transforms.recompute import callable_modules
+from zerotrain.engine.model.modules import callable_modules
 from zerotrain.memory.timeline import Timeline, Trace
 
 _FAMILIES = 16

@@ -9,7 +9,7 @@ import torch
 from benchmarks.harness.peers.loop import Peer
 from zerotrain.config.schema import Config
 from zerotrain.engine.backends.deepspeed.adam import provide_kernel
-from zerotrain.engine.backends.deepspeed.imports import import_ahead
+from zerotrain.engine.backends.deepspeed.adapters import import_ahead
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 

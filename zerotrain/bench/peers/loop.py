@@ -15,8 +15,8 @@ from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config, OptimizerConfig
 from zerotrain.engine.model.losses import Objective
+from zerotrain.engine.model.modules import callable_modules
 from zerotrain.engine.optim.groups import make_groups
-from zerotrain.engine.transforms.recompute import callable_modules
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_device

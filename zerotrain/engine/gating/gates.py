@@ -6,8 +6,9 @@ dataclass. Autograd runs nodes from the newest to the oldest, so the hooks that 
 bracket the body in the backward pass as well.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -182,3 +183,13 @@ def _alias(parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
 def fix_priority(accumulator: Any, index: int) -> None:
     """Order gradients that become ready together. Autograd breaks such ties by what else it has queued."""
     set_sequence_number(accumulator, _FIRST_PRIORITY + index)
+
+
+@contextlib.contextmanager
+def flagged(parameters: Iterable[torch.Tensor], flag: bool) -> Iterator[None]:
+    changed = [parameter.requires_grad_(flag) for parameter in parameters if parameter.requires_grad != flag]
+    try:
+        yield
+    finally:
+        for parameter in changed:
+            parameter.requires_grad_(not flag)

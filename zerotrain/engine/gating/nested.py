@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from zerotrain.engine.gating.flags import flagged
+from zerotrain.engine.gating.gates import flagged
 from zerotrain.engine.gating.lockstep import Lockstep
 from zerotrain.engine.gating.proxy import Face, Parameters
 from zerotrain.errors import InputError

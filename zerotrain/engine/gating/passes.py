@@ -2,21 +2,19 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from zerotrain.engine.gating import refusals
-from zerotrain.engine.gating.flags import flagged, stood_in_for
-from zerotrain.engine.gating.gates import Close, Gate
-from zerotrain.engine.gating.gradient_order import settle_order
-from zerotrain.engine.gating.graph import Graph
+from zerotrain.engine.gating.gates import Close, Gate, fix_priority, flagged
+from zerotrain.engine.gating.graph import Edge, Graph
 from zerotrain.engine.gating.nested import Resident
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
-from zerotrain.torch_internals import backward_pass_id
+from zerotrain.torch_internals import backward_pass_id, parameter_table, sequence_number, set_sequence_number
 
 Work = Callable[[], Any]
 
@@ -53,7 +51,7 @@ class WholePasses:
     def backward(self) -> Iterator[None]:
         """The engine waits for a gradient of each parameter. A module that is replayed must still see its flags."""
         frozen = [parameter for parameter in self.root.own().values() if not parameter.requires_grad]
-        with stood_in_for(self.model, frozen), flagged(frozen, True):
+        with _frozen_views(self.model, frozen), flagged(frozen, True):
             yield
 
     def train(self, enter: Callable[[torch.Tensor], torch.Tensor], loss_of: Work) -> torch.Tensor:
@@ -115,3 +113,60 @@ class WholePasses:
                 yield
         finally:
             self.lockstep.running, self.lockstep.token = False, self.lockstep.token.detach()
+
+
+@contextlib.contextmanager
+def _frozen_views(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[None]:
+    """Inside, the model's modules have frozen views of these parameters."""
+    views = {id(parameter): nn.Parameter(parameter.detach(), requires_grad=False) for parameter in parameters}
+    tables = [parameter_table(module) for module in model.modules()] if views else []
+    places = [(table, key, found) for table in tables for key, found in table.items() if id(found) in views]
+    for table, key, found in places:
+        table[key] = views[id(found)]
+        vars(table[key])["_face"] = found
+    try:
+        yield
+    finally:
+        for table, key, found in places:
+            table[key] = found
+
+
+class _Last(torch.autograd.Function):
+    """Depends on `parameters`, so their gradients wait for it. Those marked unused get zeros."""
+
+    @staticmethod
+    def forward(ctx: Any, unused: list[bool], token: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+        ctx.unused = [p if flag else None for p, flag in zip(parameters, unused, strict=True)]
+        return token.clone()
+
+    @staticmethod
+    def backward(ctx: Any, token: torch.Tensor) -> tuple[Any, ...]:
+        return None, token, *(None if p is None else torch.zeros_like(p) for p in ctx.unused)
+
+
+def settle_order(parameters: Sequence[torch.Tensor], graph: Graph, token: torch.Tensor) -> Any:
+    """Return a token for the loss to depend on.
+
+    If `graph` yields gradients in the same order on all ranks, those flow as usual, which keeps
+    the engine's overlap and its memory savings. If not, they all wait for the end of this backward pass.
+    """
+    arrivals = _arrivals([*graph.used, *graph.reached], {id(parameter): i for i, parameter in enumerate(parameters)})
+    events = sorted([(time, i) for i, time in arrivals.items()] + [(time, -1) for time in graph.collectives])
+    signature = hash(tuple(i for _, i in events)) // 2
+    same_everywhere = sum(ranks.all_max(signature, -signature)) == 0
+    held = [i for i in range(len(parameters)) if i not in arrivals or not same_everywhere]
+    last = _Last.apply([i not in arrivals for i in held], token, *(parameters[i] for i in held))
+    set_sequence_number(last.grad_fn, 0)
+    for i, (accumulator, _) in zip(held, last.grad_fn.next_functions[1:], strict=True):
+        fix_priority(accumulator, i)
+    return last
+
+
+def _arrivals(edges: Iterable[Edge], index: dict[int, int]) -> dict[int, int]:
+    """The sequence number of each parameter's oldest use, at which its gradient is complete."""
+    arrivals: dict[int, int] = {}
+    for node, leaf, _ in edges:
+        if (i := index.get(id(leaf.variable))) is not None:
+            fix_priority(leaf, i)
+            arrivals[i] = min(sequence_number(node), arrivals.get(i, 2**64))
+    return arrivals

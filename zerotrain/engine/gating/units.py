@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from zerotrain.config.schema import EngineConfig
-from zerotrain.engine.transforms.recompute import callable_modules, is_container
+from zerotrain.engine.model.modules import callable_modules, is_container
 from zerotrain.utils.patterns import ancestors, outermost
 
 # The names of one module, or of several small neighbours.

@@ -12,7 +12,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import nn
 
-from zerotrain.engine.transforms.recompute import Moment, is_container
+from zerotrain.engine.model.modules import ModuleState, is_container
 from zerotrain.runtime import seeds
 from zerotrain.torch_internals import NormBase, parameter_table
 from zerotrain.utils.patterns import outermost, uncompiled
@@ -223,13 +223,13 @@ def _watching(parts: list[_Part]) -> Iterator[None]:
 
 def _remember(model: nn.Module) -> Callable[[], None]:
     """Return a function that puts the modules' attributes and buffers, and the generators, back as they are now."""
-    moments = [Moment.of(module) for module in model.modules()]
+    states = [ModuleState.of(module) for module in model.modules()]
     values = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
     rewind_generators = seeds.remember()
 
     def rewind() -> None:
-        for moment in moments:
-            moment.enact(Moment.of(moment.module))
+        for state in states:
+            state.restore(ModuleState.of(state.module))
         for buffer, value in values:
             buffer.data = value
         rewind_generators()

@@ -10,8 +10,7 @@ from torch import nn
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import support
 from zerotrain.engine.backends.contract import Adapter, Piece, Runs, Setup, flat
-from zerotrain.engine.gating.flags import flagged
-from zerotrain.engine.gating.gates import Gate
+from zerotrain.engine.gating.gates import Gate, flagged
 from zerotrain.engine.gating.gathered import GatheredPasses
 from zerotrain.engine.gating.gathered_weights import as_lent
 from zerotrain.engine.gating.lockstep import Lockstep

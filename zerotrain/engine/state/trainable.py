@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from zerotrain.checkpoint.snapshot import EMA, WEIGHT
-from zerotrain.engine.gating.flags import flagged
+from zerotrain.engine.gating.gates import flagged
 from zerotrain.engine.model.checks import check_frozen
-from zerotrain.engine.state.live import LiveSource
-from zerotrain.engine.state.loading import take_rest, take_weights
+from zerotrain.engine.state.loading import LiveSource, take_rest, take_weights
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks

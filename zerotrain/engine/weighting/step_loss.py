@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +14,9 @@ from zerotrain.engine.weighting.shares import Share
 from zerotrain.engine.weighting.terms import Basis, Term, terms_of
 from zerotrain.runtime import devices, seeds
 from zerotrain.runtime.mesh import ranks
-from zerotrain.tensors.batches import to_host_at_once
+from zerotrain.tensors.batches import map_tensors, to_host_at_once
 from zerotrain.tensors.means import Mean
+from zerotrain.torch_internals import version_of
 
 T = TypeVar("T")
 
@@ -156,3 +157,21 @@ def _of_all_ranks(own: T) -> list[T]:
     if highest == -lowest:
         return [own] * ranks.size()
     return ranks.all_gather_object(own)
+
+
+class KeptBatch:
+    """A micro-batch as it was given, and the random generators as they then were."""
+
+    def __init__(self, batch: Any, share: Share) -> None:
+        self.share = share
+        self.rewind_generators = seeds.remember()
+        self._versions: list[tuple[torch.Tensor, int]] = []
+        self.batch = map_tensors(batch, self._note)
+
+    def has_changed(self) -> bool:
+        return any(version_of(tensor) != version for tensor, version in self._versions)
+
+    def _note(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_inference():
+            self._versions.append((tensor, version_of(tensor)))
+        return tensor

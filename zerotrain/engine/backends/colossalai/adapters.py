@@ -1,10 +1,122 @@
 """The adapter for each stage."""
 
+import contextlib
+from typing import Any
+
+import colossalai
+import torch
+from colossalai.booster import Booster
+from colossalai.booster.plugin import LowLevelZeroPlugin, TorchDDPPlugin
+from colossalai.zero.low_level._utils import all_gather_into_flat_tensor_nd
+from colossalai.zero.low_level.bookkeeping import TensorBucket
+
 from zerotrain.engine.backends.colossalai.cpu import adapt_to_cpu, use_host_collectives
 from zerotrain.engine.backends.colossalai.gemini import Gemini
-from zerotrain.engine.backends.colossalai.plugins import DDP, LowLevelZero
-from zerotrain.engine.backends.contract import Adapter, Setup
+from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
+from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
+from zerotrain.engine.backends.patching import patch
+from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
+from zerotrain.errors import InputError
 from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import remove_ddp_hooks
+
+# A bucket copies each weight three times. On a CPU that costs a larger piece more than a gather of its own.
+_LARGEST_IN_A_HOST_BUCKET = 2**16
+
+
+class Boosted(Adapter):
+    # Whether gradients may wait on each rank until the step's last micro-batch.
+    can_delay_reduction = True
+
+    def boost(self, setup: Setup, plugin: Any, name: str) -> None:
+        self.description = f"ColossalAI {colossalai.__version__}, {name}"
+        self.booster = Booster(plugin=plugin)
+        self.module, self.wrapper, *_ = self.booster.boost(setup.root, setup.placeholder())
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        with self._reducing(last):
+            return self.module(token)
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        with self._reducing(last):
+            self.booster.backward(loss, self.wrapper)
+
+    def adam_kernel(self) -> Kernel:
+        return hybrid_adam()
+
+    def _reducing(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        if last or not self.can_delay_reduction:
+            return contextlib.nullcontext()
+        return self.booster.no_sync(self.module, self.wrapper)
+
+
+class DDP(Replicated, Boosted):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        plugin = setup.call_with_options(TorchDDPPlugin, **ddp_arguments(setup))
+        plugin.ddp_kwargs |= NO_SECOND_SEND
+        self.boost(setup, plugin, "TorchDDPPlugin")
+
+    def close(self) -> None:
+        remove_ddp_hooks(self.module.module)
+
+
+class LowLevelZero(Boosted):
+    def __init__(self, setup: Setup) -> None:
+        config = setup.engine
+        if ranks.size() % setup.options.get("extra_dp_size", 1):
+            raise InputError(f"engine.options.colossalai.extra_dp_size must divide the {ranks.size()} ranks.")
+        setup.restore(setup.root, even_runs(setup.root))
+        plugin = setup.call_with_options(
+            LowLevelZeroPlugin,
+            stage=config.zero,
+            precision=config.precision if config.half_weights else "fp32",
+            reduce_bucket_size_in_m=setup.bucket_elements / 2**20,
+            overlap_communication=setup.overlap,
+            cpu_offload=config.offload != "none",
+            # In fp32 the working weights can be their own masters.
+            master_weights=config.half_weights or config.offload != "none",
+            cast_inputs=False,
+        )
+        self.boost(setup, plugin, f"LowLevelZeroPlugin, stage {config.zero}")
+        self.can_delay_reduction = config.zero == 1
+        self.parameters = setup.root.own()
+        # The shared step scales the loss.
+        patch(self.wrapper, "mixed_precision_mixin", None)
+
+    def pieces(self) -> dict[str, Piece]:
+        return {name: even_piece(self._master(p), p.numel()) for name, p in self.parameters.items()}
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        padded_gradient = self.wrapper.get_working_grad_by_param_id
+        return {name: even_piece(flat(padded_gradient(id(p))), p.numel()).weight for name, p in self.parameters.items()}
+
+    def discard(self) -> None:
+        self.wrapper.zero_grad()
+
+    def refresh(self) -> None:
+        ((group, store),) = self.wrapper.pg_to_bucket_store.items()
+        bucket = TensorBucket(store.reduce_bucket_size)
+        largest = bucket.max_size if devices.on_gpu() else min(bucket.max_size, _LARGEST_IN_A_HOST_BUCKET)
+        for parameter in self.parameters.values():
+            padded = self.wrapper._working_param_to_padded_working_param[parameter]
+            piece = self._master(parameter).to(padded.device).to(padded.dtype)
+            if len(piece) > largest:
+                all_gather_into_flat_tensor_nd(padded, piece, group)
+                continue
+            if bucket.will_exceed_max_size(len(piece)):
+                bucket.all_gather(group)
+            bucket.add_to_bucket(piece, write_back_tensor=parameter)
+        if not bucket.is_empty():
+            bucket.all_gather(group)
+
+    def close(self) -> None:
+        for handle in self.wrapper.grad_handles:
+            handle.remove()
+
+    def _master(self, parameter: torch.Tensor) -> torch.Tensor:
+        return flat(self.wrapper.working_to_master_param[id(parameter)])
 
 
 def wrap(setup: Setup) -> Adapter:

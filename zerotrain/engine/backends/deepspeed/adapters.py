@@ -1,13 +1,276 @@
 """The adapter for each stage."""
 
-from zerotrain.engine.backends.contract import Adapter, Setup
-from zerotrain.engine.backends.deepspeed.imports import import_ahead
-from zerotrain.engine.backends.deepspeed.stage0 import Stage0
-from zerotrain.engine.backends.deepspeed.stage3 import Stage3
-from zerotrain.engine.backends.deepspeed.stage12 import Stage12
+import functools
+import importlib
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
+from deepspeed.runtime import compiler
+from torch import nn
+
+from zerotrain.engine.backends import host_collectives
+from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
+from zerotrain.engine.backends.deepspeed.adam import provide_kernel
+from zerotrain.engine.backends.patching import patch, patched
+from zerotrain.engine.backends.replicated import Replicated
+from zerotrain.engine.transforms.precision import weight_dtype
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import COMPILER_MODULE
+
+
+def import_ahead() -> None:
+    importlib.import_module(COMPILER_MODULE)
+    # ZeRO imports Muon only to see that it is not in use. Its torch.compile would cost 3 s and 60 MiB.
+    with patched(compiler, "compile", lambda: compiler.dummy_decorator):
+        importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
+def connect(setup: Setup) -> dict[str, Any]:
+    """Let DeepSpeed use the job's process group, and return its checked config."""
+    if not devices.on_gpu():
+        # Its shared-memory collective is no faster than gloo, and leaves 66 MiB per rank in /dev/shm.
+        # Merely reading its table of ops would spend seconds on probing each.
+        patch(deepspeed.ops, "_probe_compatible_ops", lambda: {"deepspeed_shm_comm": False})
+        # It refuses fp16 weights unless oneDNN has fp16 kernels, but torch has portable ones.
+        patch(get_accelerator(), "is_fp16_supported", lambda: True)
+    deepspeed.init_distributed()
+    if not devices.on_gpu():
+        patch(deepspeed.comm.comm.cdb, "all_gather_function", host_collectives.all_gather)
+        patch(deepspeed.comm.comm.cdb, "reduce_scatter_function", host_collectives.reduce_scatter)
+    config = deepspeed_config(setup)
+    try:
+        deepspeed.DeepSpeedConfig(config)
+    except (ValueError, AssertionError) as error:
+        raise InputError(f"DeepSpeed refuses engine.options.deepspeed: {error}") from None
+    return config
+
+
+class DeepSpeedAdapter(Adapter):
+    def start(self, setup: Setup, config: dict[str, Any]) -> None:
+        self.description = f"DeepSpeed {deepspeed.__version__}, stage {setup.engine.zero}"
+        self.parameters = setup.root.all_parameters()
+        self.offloaded = setup.engine.offload != "none"
+        # The ranks have the same weights already.
+        with patched(deepspeed.DeepSpeedEngine, "_broadcast_model", lambda _engine: None):
+            self.engine, self.zero, *_ = deepspeed.initialize(
+                model=setup.root, optimizer=setup.placeholder(), config=config
+            )
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        self.engine.set_gradient_accumulation_boundary(last)
+        return self.engine(token)
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        # Given the very tensor that it returned, stage 0 divides by the number of micro-batches regardless.
+        self.engine.backward(loss.clone(), scale_wrt_gas=False)
+
+    def adam_kernel(self) -> Kernel:
+        cls, decoupled = (DeepSpeedCPUAdam, "adamw_mode") if self.offloaded else (FusedAdam, "adam_w_mode")
+        return Kernel(cls, decoupled, provide_kernel(self.offloaded))
+
+    def close(self) -> None:
+        self.engine.destroy()
+
+
+class ZeroAdapter(DeepSpeedAdapter):
+    """DeepSpeed clears its gradient buffers only in a step. One that finds an infinite norm does nothing else."""
+
+    def never_update(self, norm_method: str, infinite: Any) -> None:
+        patch(self.zero, norm_method, lambda: infinite)
+        patch(self.zero, "check_overflow", lambda *_args, **_kwargs: None)
+        # Its loss scale is fixed, so all that this would do is report an overflow at every step.
+        patch(self.zero, "_update_scale", lambda _overflow: None)
+
+    def discard(self) -> None:
+        self.engine.step()
+
+
+class Stage0(Replicated, DeepSpeedAdapter):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.start(setup, connect(setup))
+        # No config key reaches this bucket, which would copy all gradients at once.
+        in_buckets = functools.partial(self.engine.allreduce_gradients, setup.bucket_elements)
+        patch(self.engine, "allreduce_gradients", in_buckets)
+
+
+class Stage12(ZeroAdapter):
+    def __init__(self, setup: Setup) -> None:
+        setup.restore(setup.root, None)
+        self.start(setup, connect(setup))
+        self.never_update("scaled_global_norm", torch.tensor(torch.inf))
+        # In bf16 it would not look at the norm otherwise.
+        patch(self.zero, "check_grad_overflow", True)
+        if not setup.engine.half_weights and setup.engine.offload == "none":
+            self._drop_master_copy()
+        self._link_pieces()
+        self.mine = {name: p for name, p in self.parameters.items() if p._hp_mapping is not None}
+
+    def _drop_master_copy(self) -> None:
+        """In fp32 the working partition can be its own master, which saves 4 bytes per weight of it."""
+        working = self.zero.parallel_partitioned_bit16_groups
+        for master, partitions in zip(self.zero.single_partition_of_fp32_groups, working, strict=True):
+            master.data = partitions[ranks.rank()].data
+
+    def _link_pieces(self) -> None:
+        """DeepSpeed maps the parameters in the model's order, even where round_robin_gradients has laid them anew."""
+        with patched(self.zero, "bit16_groups", self.zero.round_robin_bit16_groups):
+            self.zero._link_all_hp_params()
+
+    def pieces(self) -> dict[str, Piece]:
+        places = {name: parameter._hp_mapping for name, parameter in self.mine.items()}
+        return {name: Piece(int(at.lp_fragment_address.start), flat(at.hp_fragment)) for name, at in places.items()}
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        if self.zero.cpu_offload:
+            self.zero._wait_for_offload_copies()
+        return {
+            name: flat(p._hp_mapping.get_lp_grad_fragment(p._index_in_param_group)) for name, p in self.mine.items()
+        }
+
+    def refresh(self) -> None:
+        masters = self.zero.single_partition_of_fp32_groups
+        if self.offloaded:
+            # They are rounded into pinned memory, as in DeepSpeed's own step.
+            pinned = self.zero.param_buffer_of_bit16_for_cpu_offload_groups
+            masters = [buffer.data.copy_(master.data) for buffer, master in zip(pinned, masters, strict=True)]
+        with patched(self.zero, "single_partition_of_fp32_groups", masters):
+            self.zero.update_lp_params()
+
+
+class Stage3(ZeroAdapter):
+    def __init__(self, setup: Setup) -> None:
+        config = connect(setup)
+        _partition_gate_by_gate(setup, config)
+        self.start(setup, config)
+        self.never_update("_get_norm_groups", [torch.tensor(torch.inf)])
+        self.gather_stream = self.zero.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
+        # DeepSpeed has no masters for frozen parameters. These keep the exact values for checkpoints.
+        self.frozen = {
+            name: flat(p.ds_tensor).to("cpu", torch.float32) if setup.engine.half_weights else flat(p.ds_tensor)
+            for name, p in self.parameters.items()
+            if not p.requires_grad
+        }
+
+    def pieces(self) -> dict[str, Piece]:
+        pieces = {}
+        for name, parameter in self.parameters.items():
+            if name in self.frozen:
+                pieces[name] = even_piece(self.frozen[name], parameter.ds_numel)
+            else:
+                masters, run = self._place(parameter)
+                pieces[name] = even_piece(flat(masters)[run], parameter.ds_numel)
+        return pieces
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        partitions = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        if self.zero.offload_optimizer:
+            devices.synchronize()
+        gradients = {}
+        for name, parameter in self.parameters.items():
+            if name not in self.frozen:
+                masters, run = self._place(parameter)
+                padded = flat(masters.grad)[run] if self.zero.offload_optimizer else partitions[parameter.ds_id]
+                gradients[name] = even_piece(padded, parameter.ds_numel).weight
+        return gradients
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        # DeepSpeed gathers on a stream of its own, which nothing but its timers would hold back until an update or a
+        # refresh has written the weights.
+        if self.gather_stream is not None:
+            self.gather_stream.wait_stream(torch.cuda.current_stream())
+        return super().forward(token, last)
+
+    def refresh(self) -> None:
+        self.zero._partition_all_parameters()
+        for name, master in self.frozen.items():
+            flat(self.parameters[name].ds_tensor).copy_(master)
+        self._copy_masters()
+
+    def publish(self) -> None:
+        self.discard()
+        self._copy_masters()
+
+    def _copy_masters(self) -> None:
+        for group in range(len(self.zero.fp16_groups)):
+            self.zero._reassign_or_swap_out_partitioned_parameters(group)
+        self.zero.invalidate_secondary_tensor()
+
+    def _place(self, parameter: Any) -> tuple[torch.Tensor, slice]:
+        group, offset, length = self.zero.grad_position[self.zero.get_param_id(parameter)]
+        return self.zero.fp32_partitioned_groups_flat[group], slice(offset, offset + length)
+
+
+def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> None:
+    """Only one gate's parameters are whole at a time."""
+    dtype = weight_dtype(setup.engine)
+    partitioner = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
+    for gate in setup.root.all_gates():
+        setup.restore(gate, even_runs(gate))
+        for parameter in gate.own().values():
+            parameter.data = parameter.data.to(partitioner.local_device, dtype)
+            # DeepSpeed's own conversion would first send rank 0's copy to the others again.
+            partitioner._convert_to_deepspeed_param(parameter)
+            parameter.partition()
+
 
 import_ahead()
 
 
 def wrap(setup: Setup) -> Adapter:
     return {0: Stage0, 3: Stage3}.get(setup.engine.zero, Stage12)(setup)
+
+
+def deepspeed_config(setup: Setup) -> dict[str, Any]:
+    engine = setup.engine
+    bucket = setup.bucket_elements
+    zero: dict[str, Any] = {
+        "stage": engine.zero,
+        # The defaults are 500M elements, which is more than many whole models.
+        "reduce_bucket_size": bucket,
+        # DeepSpeed refuses an odd one.
+        "allgather_bucket_size": bucket + bucket % 2,
+        "overlap_comm": setup.overlap,
+    }
+    if engine.zero == 3:
+        root, *units = (gate.numel for gate in setup.root.all_gates())
+        ahead = max([bucket, *units])
+        zero |= {
+            "sub_group_size": bucket,
+            # Room for the next unit, beside the root and the unit in use.
+            "stage3_prefetch_bucket_size": ahead if setup.overlap else 0,
+            "stage3_max_live_parameters": root + 2 * ahead,
+            "stage3_max_reuse_distance": 0,
+            # A unit's small parameters travel with its large ones.
+            "stage3_param_persistence_threshold": 0,
+            # This would replace F.linear for the whole process. saved_weights.py does its job, for all layers.
+            "memory_efficient_linear": False,
+        }
+    on_host = {"device": "cpu", "pin_memory": devices.on_gpu()}
+    if engine.offload != "none":
+        zero["offload_optimizer"] = on_host
+    if engine.offload == "all":
+        zero["offload_param"] = on_host
+    config: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": engine.accumulate,
+        # DeepSpeed clips at 1.0 unless told otherwise.
+        "gradient_clipping": 0.0,
+        "zero_optimization": zero,
+        # Its optimizer is a placeholder.
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        # This timer waits for the device at every step.
+        "timers": {"throughput": {"enabled": False}},
+    }
+    if engine.half_weights:
+        config[engine.precision] = {"enabled": True} | ({"loss_scale": 1.0} if engine.precision == "fp16" else {})
+    for key, value in setup.options.items():
+        section, _, name = key.rpartition(".")
+        (config[section] if section else config)[name] = value
+    return config

@@ -1,8 +1,152 @@
 """The adapter for each stage."""
 
-from zerotrain.engine.backends.contract import Adapter, Setup
-from zerotrain.engine.backends.torch.ddp import DDP, ZeroRedundancy
-from zerotrain.engine.backends.torch.fsdp import FSDP2
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.torch_version import TorchVersion
+
+from zerotrain.engine.backends import host_collectives
+from zerotrain.engine.backends.contract import Adapter, Piece, Placeholder, Setup, flat
+from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
+from zerotrain.engine.transforms.precision import weight_dtype
+from zerotrain.errors import InputError
+from zerotrain.runtime import devices
+from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import broadcast_owned_parameters, import_fsdp2, remove_ddp_hooks
+
+
+class DDP(Replicated):
+    description = "torch DistributedDataParallel"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.module = setup.call_with_options(
+            DistributedDataParallel, setup.root.to(devices.current()), **ddp_arguments(setup), **NO_SECOND_SEND
+        )
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        with contextlib.nullcontext() if last else self.module.no_sync():
+            return self.module(token)
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        loss.backward()
+
+    def close(self) -> None:
+        remove_ddp_hooks(self.module)
+
+
+class ZeroRedundancy(DDP):
+    description = "torch DistributedDataParallel with ZeroRedundancyOptimizer"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        parameters = list(self.parameters.values())
+        self.sharded: Any = ZeroRedundancyOptimizer(parameters, Placeholder, parameters_as_bucket_view=True)
+        mine = {id(parameter) for parameter in self.sharded.optim.param_groups[0]["params"]}
+        self.mine = {name: parameter for name, parameter in self.parameters.items() if id(parameter) in mine}
+
+    def pieces(self) -> dict[str, Piece]:
+        return {name: Piece(0, flat(parameter)) for name, parameter in self.mine.items()}
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: flat(parameter.grad) for name, parameter in self.mine.items()}
+
+    def refresh(self) -> None:
+        broadcast_owned_parameters(self.sharded)
+
+
+fsdp2 = import_fsdp2()
+
+
+class _OnHost:
+    """One of the host's collectives, in the form that FSDP2 takes."""
+
+    def __init__(self, collective: Callable[..., Any]) -> None:
+        self.collective = collective
+
+    def allocate(self, size: Sequence[int], **kind: Any) -> torch.Tensor:
+        return torch.empty(size, **kind)
+
+    def __call__(self, **arguments: Any) -> None:
+        self.collective(**arguments)
+
+
+def _use_host_collectives(sharded: Any) -> None:
+    if not devices.on_gpu() and hasattr(sharded, "set_custom_all_gather"):
+        sharded.set_custom_all_gather(_OnHost(host_collectives.all_gather))
+        sharded.set_custom_reduce_scatter(_OnHost(host_collectives.reduce_scatter))
+
+
+def _prefetch(gate: Any, _inputs: Any) -> None:
+    """In the backward pass FSDP2 prefetches by itself."""
+    gate.set_modules_to_forward_prefetch(gate.upcoming)
+
+
+class FSDP2(Adapter):
+    description = "torch FSDP2"
+
+    def __init__(self, setup: Setup) -> None:
+        config = setup.engine
+        self.root = setup.root
+        if TorchVersion(torch.__version__) < "2.6" and not devices.on_gpu():
+            raise InputError(
+                f"engine.zero={config.zero} on torch {torch.__version__}: FSDP requires CUDA. "
+                'Use zero=1, backend="deepspeed", or a newer torch.'
+            )
+        arguments: dict[str, Any] = {
+            "mesh": init_device_mesh(devices.current().type, (ranks.size(),)),
+            "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
+        }
+        if config.offload == "all":
+            arguments["offload_policy"] = fsdp2.CPUOffloadPolicy(pin_memory=devices.on_gpu())
+        self.gates: list[Any] = self.root.all_gates()
+        for gate in (*self.gates[1:], self.root):
+            setup.restore(gate, {})
+            originals = list(gate.own().values())
+            for parameter in originals:
+                parameter.data = torch.atleast_1d(parameter.data)
+            reshard = config.zero == 3 and gate is not self.root
+            setup.call_with_options(fsdp2.fully_shard, gate, reshard_after_forward=reshard, **arguments)
+            _use_host_collectives(gate)
+            if setup.overlap:
+                gate.register_forward_pre_hook(_prefetch, prepend=True)
+            # FSDP2 made parameters of its own.
+            for parameter in originals:
+                parameter.data = parameter.data.new_empty(0)
+        self.parameters = self.root.all_parameters()
+
+    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+        output = self.root(token)
+        if not torch.is_grad_enabled():
+            self.refresh()
+        return output
+
+    def backward(self, loss: torch.Tensor, last: bool) -> None:
+        loss.backward()
+
+    def pieces(self) -> dict[str, Piece]:
+        pieces = {}
+        for name, parameter in self.parameters.items():
+            first_row, _ = ranks.even_share(parameter.shape[0])
+            pieces[name] = Piece(first_row * math.prod(parameter.shape[1:]), flat(parameter))
+        return pieces
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        return {name: flat(p.grad) for name, p in self.parameters.items() if p.requires_grad}
+
+    def discard(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def refresh(self) -> None:
+        for gate in self.gates:
+            gate.reshard()
 
 
 def wrap(setup: Setup) -> Adapter:
