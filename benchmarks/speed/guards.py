@@ -15,7 +15,7 @@ from zerotrain.bench.measure import Effort, measure_job
 from zerotrain.config.schema import Config
 from zerotrain.engine.engine import Engine
 from zerotrain.engine.gating.gates import Lend
-from zerotrain.engine.gating.gathered_weights import Lending
+from zerotrain.engine.gating.gathered_weights import GatheredWeights
 from zerotrain.engine.gating.passes import WholePasses
 from zerotrain.engine.gating.saved_weights import Opening
 from zerotrain.engine.model.buffers import Buffers
@@ -36,8 +36,8 @@ _GUARDS: dict[Any, list[str]] = {
     Buffers: ["remember", "inspect"],
     Objective: ["read"],
     Lend: ["apply", "backward"],
-    Lending: ["give", "take_back", "end"],
-    Opening: ["__init__", "apart", "_as_view"],
+    GatheredWeights: ["give", "take_back", "end"],
+    Opening: ["__init__", "without_views", "_as_view"],
 }
 
 

@@ -14,7 +14,7 @@ def squared_error(output, batch):
     return (output[:, 0] - batch["y"]).square().mean()
 
 
-class Lending(nn.Module):
+class GatheredWeights(nn.Module):
     """With a `guest`, it calls that module in the middle of its own forward, and hands it one of its weights."""
 
     def __init__(self):
@@ -39,7 +39,7 @@ class Surprising(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.a, self.b, self.c = Lending(), block(), block()
+        self.a, self.b, self.c = GatheredWeights(), block(), block()
         self.guest, self.head = Guest(WIDTH, WIDTH), nn.Linear(WIDTH, 1)
 
     def forward(self, batch):

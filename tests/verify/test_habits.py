@@ -38,7 +38,7 @@ FAULTS = {
     "CacheByRank": (buffers.Buffers, "_restore", lambda *_: None, "saved differs in kind"),
     "RecomputedState": (recompute, "_as_it_was", contextlib.nullcontext, "at step 1, the gradient of"),
     "GradientHooks": (GradientHooks, "apply", lambda self, name, gradient: gradient, "at step 1, the gradient norm"),
-    "OtherWeights": (proxy.Parameters, "__setitem__", lambda *_: None, "at step 1, the gradient of"),
+    "OtherWeights": (proxy.ParameterTable, "__setitem__", lambda *_: None, "at step 1, the gradient of"),
     "TotalAndParts": (losses, "_independent", lambda values, means: list(values), ""),
     "ChosenLoss": (building, "Objective", lambda patterns: losses.Objective(), "at step 1, the gradient of spread"),
     "ExtraState": (

@@ -13,7 +13,7 @@ from zerotrain.engine.backends import support
 from zerotrain.engine.engine import Engine
 from zerotrain.engine.gating.lockstep import Lockstep
 from zerotrain.engine.gating.nested import check_unsharded
-from zerotrain.engine.gating.sharded_init import FirstWeights
+from zerotrain.engine.gating.sharded_init import ShardedInit
 from zerotrain.engine.gating.units import Unit, choose_units
 from zerotrain.engine.model.buffers import Buffers
 from zerotrain.engine.model.checks import check_built, check_frozen
@@ -51,9 +51,9 @@ def open_engine(
     """
     settings: Any = OptimizerConfig.of_object(optimizer) or optimizer
     support.check(config)
-    first_weights = FirstWeights()
+    init = ShardedInit()
     in_pieces = support.gathers_weights(config) and ranks.size() > 1
-    with devices.as_default(config.build_on_device), first_weights if in_pieces else contextlib.nullcontext():
+    with devices.as_default(config.build_on_device), init if in_pieces else contextlib.nullcontext():
         model = build()
     if not isinstance(model, nn.Module):
         raise InputError(f"model must give a torch.nn.Module, not {type(model).__name__}.")
@@ -62,7 +62,7 @@ def open_engine(
     check_built(model)
     refuse_near_misses(model, Model, "model")
     as_built = AsBuilt(model)
-    first_weights.unread.read_all_but(model.parameters())
+    init.mapped.read_all_but(model.parameters())
     _check_scripted(model, config)
     modes = Modes(model)
     entries, _ = read_entries(model)
@@ -76,11 +76,9 @@ def open_engine(
     state = State(model, entries, placement, Rules(settings, placement, every_name), average)
     if not state.trainable():
         raise InputError("The model has no trainable parameter.")
-    earlier = take_state(settings.built, placement.faces) if settings.built else {}
+    earlier = take_state(settings.built, placement.originals) if settings.built else {}
     state.trained = set(earlier)
-    placement.hold(
-        state.trainable() | state.trained, first_weights, entries.keys() - placement.unsaved if blank else ()
-    )
+    placement.hold(state.trainable() | state.trained, init, entries.keys() - placement.unsaved if blank else ())
     placement.views.follow(placement.gathers)
     state.rules.assign()
     if settings.built:

@@ -62,7 +62,7 @@ class Engine(Stepping):
         self._check_open()
         with in_eval_mode(self.model), self._visible.hidden():
             self._meet_if_sharded()
-            with self._placement.resident.hosting(last=True):
+            with self._placement.nested.running(last=True):
                 return self._placement.passes.infer(lambda token: self._placement.adapter.forward(token, True), body)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
@@ -84,7 +84,7 @@ class Engine(Stepping):
         return {
             name: self.state.gather(name, piece, parts.get(name, torch.empty(0)).float() / scale)
             for name, piece in self.state.pieces().items()
-            if name in self._usage.flagged
+            if name in self._usage.unfrozen
         }
 
     def save(self, path: str | Path, extra: Any = None) -> None:
@@ -121,7 +121,7 @@ class Engine(Stepping):
         """For saving, which takes rank 0's buffers and must leave no trace on any rank's."""
         self._writes.meet()
         self._placement.structure.check()
-        self._placement.structure.compare_newcomers()
+        self._placement.structure.compare_additions()
         return self._buffers.set_aside(of_any_shape=True)
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from zerotrain.engine.model.modes import Modes
 from zerotrain.engine.sharding import gradients as shared
 from zerotrain.engine.sharding.agreement import StepSettings
 from zerotrain.engine.state.state import State
-from zerotrain.engine.state.trainable import Usage, follow_flags
+from zerotrain.engine.state.trainable import Usage, follow_requires_grad
 from zerotrain.engine.transforms.precision import autocast
 from zerotrain.engine.weighting.pooling import Totals
 from zerotrain.engine.weighting.shares import Share, share_in_own_loop
@@ -34,10 +34,10 @@ class _Totals(NamedTuple):
     loss: float
     squared_norm: float
     settings_digest: float
-    has_newcomers: float
+    has_additions: float
     has_gradient_hooks: float
     wrote_weights: float
-    spoilt_buffers: float
+    nonfinite_buffers: float
     changed_buffers: float
     reshaped_buffers: float
 
@@ -74,7 +74,7 @@ class Stepping:
             self._placement.structure.check()
             self._meet_if_sharded()
             self._modes.begin_step(self.state.trainable, self.state.trained)
-            follow_flags(self.state)
+            follow_requires_grad(self.state)
             self._usage = Usage(self.state)
             self._buffers.remember()
         if not isinstance(share, Share):
@@ -90,7 +90,7 @@ class Stepping:
         self._visible.hide()
         self._backward()
         if not self._loss.is_complete:
-            self._visible.show_partial(self._usage.flagged)
+            self._visible.show_partial(self._usage.unfrozen)
             return
         if self._loss.must_be_repeated:
             self._repeat()
@@ -174,14 +174,14 @@ class Stepping:
         self._kept = []
         adapter = self._placement.adapter
         scale = self.loss_scale.value
-        gradients = {name: part for name, part in adapter.gradients().items() if name in self._usage.flagged}
+        gradients = {name: part for name, part in adapter.gradients().items() if name in self._usage.unfrozen}
         shared.mask(gradients, self.state.masks)
 
         totals, used = self._sum_over_ranks(step_loss, gradients, settings)
         with self._undone_on(InputError):
             settings.check(totals.settings_digest)
-            if totals.has_newcomers:
-                self._placement.structure.compare_newcomers()
+            if totals.has_additions:
+                self._placement.structure.compare_additions()
             self._check_loss(step_loss)
         with self._undone_on(Refusal):
             if totals.wrote_weights:
@@ -191,8 +191,8 @@ class Stepping:
         if totals.has_gradient_hooks:
             squared_norm = shared.through_hooks(gradients, self._placement, used, self.state.masks, scale)
         norm = math.sqrt(squared_norm) / scale
-        if totals.spoilt_buffers or not math.isfinite(norm + totals.loss):
-            return self._skip(gradients, totals.loss, norm, bool(totals.spoilt_buffers))
+        if totals.nonfinite_buffers or not math.isfinite(norm + totals.loss):
+            return self._skip(gradients, totals.loss, norm, bool(totals.nonfinite_buffers))
         buffer_news = bool(totals.changed_buffers), bool(totals.reshaped_buffers)
         with self._undone_on(Refusal):
             self._buffers.check(*buffer_news)
@@ -214,7 +214,7 @@ class Stepping:
     ) -> tuple[_Totals, set[str]]:
         """The update's one wait for the device, and its one exchange. Also the parameters that any rank has used."""
         squared_norm = shared.sum_of_squares(gradients, self._placement.replicated)
-        squared_norm, losses, values, (spoilt, changed, reshaped) = to_host_at_once(
+        squared_norm, losses, values, (nonfinite, changed, reshaped) = to_host_at_once(
             (squared_norm, step_loss.losses, step_loss.values, self._buffers.inspect())
         )
         self.last_totals = step_loss.totals
@@ -223,10 +223,10 @@ class Stepping:
             loss=sum(part.part_of_step() for part in self.last_losses),
             squared_norm=float(squared_norm),
             settings_digest=settings.digest,
-            has_newcomers=self._placement.structure.has_unchecked_newcomers,
+            has_additions=self._placement.structure.has_unchecked_additions,
             has_gradient_hooks=bool(self._placement.hooks.names),
             wrote_weights=self._writes.collect(),
-            spoilt_buffers=any(spoilt),
+            nonfinite_buffers=any(nonfinite),
             changed_buffers=any(changed),
             reshaped_buffers=any(reshaped),
         )
@@ -287,12 +287,12 @@ class Stepping:
         self._placement.adapter.discard()
         self._writes.mark()
         self._buffers.undo()
-        self._visible.show_spent(self._usage.flagged)
+        self._visible.show_spent(self._usage.unfrozen)
 
-    def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float, spoilt: bool) -> StepResult:
-        overflow = self.loss_scale.dynamic and math.isfinite(loss) and not spoilt
+    def _skip(self, gradients: dict[str, torch.Tensor], loss: float, norm: float, nonfinite: bool) -> StepResult:
+        overflow = self.loss_scale.dynamic and math.isfinite(loss) and not nonfinite
         finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
-        here = [name for name in gradients if not finite[name]], self._buffers.spoilt_names() if spoilt else []
+        here = [name for name in gradients if not finite[name]], self._buffers.nonfinite_names() if nonfinite else []
         parameters, buffers = (set().union(*names) for names in zip(*ranks.all_gather_object(here), strict=True))
         self._undo()
         if overflow:

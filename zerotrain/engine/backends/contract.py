@@ -16,7 +16,7 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import local_tensor
 
 # By parameter name, where this rank's piece starts and stops.
-Runs = dict[str, tuple[int, int]]
+Spans = dict[str, tuple[int, int]]
 
 
 class Placeholder(torch.optim.Optimizer):
@@ -37,7 +37,7 @@ class Setup:
     engine: EngineConfig
     # Makes a gate's parameters whole. Call it once per gate, just before the engine takes them.
     # The runs are those of the masters that the engine will make from half weights, or None if they are not known yet.
-    restore: Callable[[Gate, Runs | None], None]
+    restore: Callable[[Gate, Spans | None], None]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ def flat(tensor: torch.Tensor | None) -> torch.Tensor:
     return local_tensor(tensor).detach().view(-1)
 
 
-def even_runs(gate: Gate) -> Runs:
+def even_spans(gate: Gate) -> Spans:
     return {name: ranks.even_share(shape.numel()) for name, shape in gate.shapes.items()}
 
 

@@ -186,7 +186,7 @@ def fix_priority(accumulator: Any, index: int) -> None:
 
 
 @contextlib.contextmanager
-def flagged(parameters: Iterable[torch.Tensor], flag: bool) -> Iterator[None]:
+def requiring_grad(parameters: Iterable[torch.Tensor], flag: bool) -> Iterator[None]:
     changed = [parameter.requires_grad_(flag) for parameter in parameters if parameter.requires_grad != flag]
     try:
         yield

@@ -10,11 +10,11 @@ from torch import nn
 
 from zerotrain.engine.gating import refusals
 from zerotrain.engine.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward
-from zerotrain.engine.gating.gathered_weights import Lending, as_lent
+from zerotrain.engine.gating.gathered_weights import GatheredWeights, as_gathered
 from zerotrain.engine.gating.graph import Graph
-from zerotrain.engine.gating.nested import Resident
+from zerotrain.engine.gating.nested import NestedEngine
 from zerotrain.engine.gating.passes import WholePasses, Work
-from zerotrain.engine.gating.proxy import Parameters, twin_of
+from zerotrain.engine.gating.proxy import ParameterTable, replace_by_proxy
 from zerotrain.engine.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
 from zerotrain.engine.gating.units import Unit, group_parameters, unit_name
 from zerotrain.runtime import devices
@@ -27,8 +27,8 @@ class GatheredPasses(WholePasses):
     def __init__(
         self,
         model: nn.Module,
-        faces: dict[str, nn.Parameter],
-        resident: Resident,
+        originals: dict[str, nn.Parameter],
+        nested: NestedEngine,
         units: Sequence[Unit],
         written: dict[str, torch.Tensor],
         borrow: Callable[[str], torch.Tensor],
@@ -38,29 +38,29 @@ class GatheredPasses(WholePasses):
 
         `borrow` gathers a weight between passes, and `fetch` does so in the backward pass.
         """
-        super().__init__(model, faces, resident)
+        super().__init__(model, originals, nested)
         self._written = written
         self._borrow = borrow
-        self._lending = Lending(faces, written)
+        self._gathered = GatheredWeights(originals, written)
         self._fetch = fetch
         # The modules that open a gate, with their unit's name.
-        self._doors: dict[nn.Module, str] = {}
+        self._unit_modules: dict[nn.Module, str] = {}
         # A function that the user has compiled may call a unit, or read a weight.
         unit_forward, look_up = map(torch.compiler.disable, (self._unit_forward, self._look_up))
         self._groups = group_parameters(model, units)
         for unit in units:
             for module in map(model.get_submodule, unit if unit_name(unit) in self._groups else ()):
                 module.forward = functools.partial(unit_forward, unit_name(unit), module.forward)
-                self._doors[module] = unit_name(unit)
+                self._unit_modules[module] = unit_name(unit)
         self.hold([], set())
         for module in (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)):
-            module.__dict__[PARAMETERS_KEY] = Parameters(parameter_table(module), look_up)
+            module.__dict__[PARAMETERS_KEY] = ParameterTable(parameter_table(module), look_up)
             if isinstance(module, nn.RNNBase):
                 # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
                 module.__dict__["flatten_parameters"] = lambda: None
 
     def hold(self, names: list[str], trainable: set[str]) -> None:
-        twins = {name: twin_of(self.faces[name], name in trainable, self._behind) for name in names}
+        twins = {name: replace_by_proxy(self.originals[name], name in trainable, self._behind) for name in names}
         groups = {unit: {n: twins[n] for n in members if n in twins} for unit, members in self._groups.items()}
         self.root = Gate("", groups.pop(""))
         self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
@@ -90,7 +90,7 @@ class GatheredPasses(WholePasses):
         return results[0]
 
     def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
-        frozen = {name for name, face in self.faces.items() if not face.requires_grad}
+        frozen = {name for name, original in self.originals.items() if not original.requires_grad}
         for gate in self.root.all_gates():
             gate.frozen = frozen
         loss = self._in_root(token, loss_of)
@@ -118,11 +118,11 @@ class GatheredPasses(WholePasses):
 
     def _in_root(self, token: torch.Tensor, work: Work) -> Any:
         self._lend(self.root, token)
-        self._lending.training = self.lockstep.training
+        self._gathered.training = self.lockstep.training
         try:
             with self._opening_for_backward_hooks():
                 result = work()
-            self._notice_thaw()
+            self._notice_unfreezing()
             self.lockstep.finish()
             # A unit that no rank used still owes the engine its zero gradients.
             for unit, gate in enumerate(self._gates if self.lockstep.training else ()):
@@ -131,8 +131,8 @@ class GatheredPasses(WholePasses):
                     self._close_unit(unit)
             self.root.upcoming = self._closed[-1:]
         finally:
-            self._lending.take_back(self.root.names)
-            self._lending.end()
+            self._gathered.take_back(self.root.names)
+            self._gathered.end()
             self._start_afresh()
         self._take_back(self.root)
         return result
@@ -141,7 +141,7 @@ class GatheredPasses(WholePasses):
     def _opening_for_backward_hooks(self) -> Iterator[None]:
         """A module's backward hook runs at a node that is made before its `forward`, so the gate must open earlier."""
         with contextlib.ExitStack() as hooks:
-            for module, name in self._doors.items():
+            for module, name in self._unit_modules.items():
                 if has_backward_hooks(module) and name in self._numbers:
                     visit = torch.compiler.disable(functools.partial(self._visit, self._numbers[name]))
                     hooks.enter_context(module.register_forward_pre_hook(visit))
@@ -164,7 +164,7 @@ class GatheredPasses(WholePasses):
         return Opening(lender, list(gate.own().values()), functools.partial(self._inner_copy, gate.names))
 
     def _take_back(self, gate: Gate) -> None:
-        self._lending.take_back(gate.names)
+        self._gathered.take_back(gate.names)
         gate.visible = None
         gate.on_close(gate)
 
@@ -201,7 +201,7 @@ class GatheredPasses(WholePasses):
         try:
             self._need([*self._entered, unit])
             with (opening := self._openings[unit]).saving_by_reference():
-                return opening.apart(work())
+                return opening.without_views(work())
         except RuntimeError as error:
             refusals.if_from_torch_func(error, gate.name)
             raise
@@ -213,15 +213,15 @@ class GatheredPasses(WholePasses):
         self.lockstep.meet()
 
     def _unit_forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if name not in self._numbers or self.resident.lent() is not None:
+        if name not in self._numbers or self.nested.lent() is not None:
             return forward(*args, **kwargs)
         return self._inside(self._numbers[name], lambda: forward(*args, **kwargs))
 
-    def _notice_thaw(self) -> None:
+    def _notice_unfreezing(self) -> None:
         """A flag that the model sets on a gathered weight would be lost with it. On the face, it is refused."""
         for name, weight in self._watched.items():
             if weight.requires_grad:
-                self.faces[name].requires_grad_()
+                self.originals[name].requires_grad_()
 
     def _replaying(self) -> bool:
         """Whether this is the engine's backward pass, and not a `torch.autograd.grad` inside the model's forward."""
@@ -230,22 +230,22 @@ class GatheredPasses(WholePasses):
     def _inner_copy(self, names: list[str], place: int) -> torch.Tensor | None:
         return self._weight(names[place]) if self.lockstep.running else None
 
-    def _behind(self, face: torch.Tensor) -> torch.Tensor | None:
-        weight = self._look_up(face)
-        return self._borrow(self._names[id(face)]) if weight is None and not in_backward() else weight
+    def _behind(self, original: torch.Tensor) -> torch.Tensor | None:
+        weight = self._look_up(original)
+        return self._borrow(self._names[id(original)]) if weight is None and not in_backward() else weight
 
-    def _look_up(self, face: torch.Tensor) -> torch.Tensor | None:
-        self._notice_thaw()
-        if (name := self._names.get(id(face))) is None:
+    def _look_up(self, original: torch.Tensor) -> torch.Tensor | None:
+        self._notice_unfreezing()
+        if (name := self._names.get(id(original))) is None:
             return None
         weight = self._weight(name)
-        if weight is not None and self.lockstep.running and not face.requires_grad:
+        if weight is not None and self.lockstep.running and not original.requires_grad:
             self._watched = {name: weight}
         return weight
 
     def _weight(self, name: str) -> torch.Tensor | None:
         """What the model gets for a parameter. One that is read outside its unit is gathered and copied."""
-        if (lent := self.resident.lent()) is not None:
+        if (lent := self.nested.lent()) is not None:
             return lent.get(name)
         unit = self._homes.get(name)
         gate: Any = self.root if unit is None else self._gates[unit]
@@ -256,9 +256,9 @@ class GatheredPasses(WholePasses):
                 # This is no replay, but a hook or an autograd function that reads another unit's weight.
                 return self._fetch(name)
             weights = gate.visible if unit is None else self._inside(unit, lambda: gate.visible)
-            return None if weights is None else as_lent(weights[name], self.faces[name])
+            return None if weights is None else as_gathered(weights[name], self.originals[name])
         if not self.lockstep.running:
             return None
         if unit is None or (unit in self._entered and not in_backward()):
-            return self._lending.give(name, gate.visible[name], copy=False)
-        return self._inside(unit, lambda: self._lending.give(name, gate.visible[name], copy=True))
+            return self._gathered.give(name, gate.visible[name], copy=False)
+        return self._inside(unit, lambda: self._gathered.give(name, gate.visible[name], copy=True))

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
-from zerotrain.engine.gating.write_tracking import Watched, is_shown_to_numpy, plain_data, stamp
+from zerotrain.engine.gating.write_tracking import WriteTracked, is_shown_to_numpy, plain_data, write_count
 from zerotrain.torch_internals import DisableTorchFunctionSubclass, counts_as_parameter, disabled_torch_function
 
 
 @counts_as_parameter
-class Lent(Watched, torch.Tensor):
-    """Gathered weights. They count as an nn.Parameter, and `_face` is the model's own object for them."""
+class GatheredTensor(WriteTracked, torch.Tensor):
+    """Gathered weights. They count as an nn.Parameter, and `_stands_for` is the model's own object for them."""
 
     __torch_function__ = disabled_torch_function
-    _face: torch.Tensor
+    _stands_for: torch.Tensor
 
     @property
     def grad(self) -> None:  # type: ignore[override]
@@ -23,14 +23,14 @@ class Lent(Watched, torch.Tensor):
         return None
 
 
-class _Copied(Lent):
+class _Copied(GatheredTensor):
     """Weights that were read from outside their unit, which has computed with other tensors."""
 
     # Where the gradients of all those tensors arrive.
     _edges: dict[GradientEdge, None]
 
     @classmethod
-    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with DisableTorchFunctionSubclass():
             return (_gradients_of_all_uses if func is torch.autograd.grad else func)(*args, **(kwargs or {}))
 
@@ -51,15 +51,15 @@ def _gradients_of_all_uses(outputs: Any, inputs: Any, **settings: Any) -> tuple[
 
 class _Loan(NamedTuple):
     weight: torch.Tensor
-    stamp: int
+    write_count: int
     is_copy: bool
 
 
-class Lending:
+class GatheredWeights:
     """A weight that is read from outside its unit, or has been written, is a copy until the pass ends."""
 
-    def __init__(self, faces: dict[str, Any], written: dict[str, torch.Tensor]) -> None:
-        self._faces = faces
+    def __init__(self, originals: dict[str, Any], written: dict[str, torch.Tensor]) -> None:
+        self._originals = originals
         self._written = written
         self.training = False
         self._loans: dict[str, _Loan] = {}
@@ -69,12 +69,12 @@ class Lending:
         if (loan := self._loans.get(name)) and (loan.is_copy or not copy):
             return loan.weight
         self.take_back([name])
-        face = self._faces[name]
+        original = self._originals[name]
         weight = gathered
         uses = self._uses.setdefault(name, {})
         if gathered.grad_fn:
             uses[GradientEdge(gathered.grad_fn, gathered.output_nr)] = None
-        elif face.requires_grad:
+        elif original.requires_grad:
             # Outside training, a model may still ask for gradients.
             gathered.requires_grad_()
         if copy := copy or name in self._written:
@@ -83,7 +83,9 @@ class Lending:
             if name in self._written:
                 weight.data = self._written[name].to(weight.dtype)
             vars(weight)["_edges"] = uses
-        self._loans[name] = _Loan(as_lent(weight, face, _Copied if copy else Lent), stamp(weight), copy)
+        self._loans[name] = _Loan(
+            as_gathered(weight, original, _Copied if copy else GatheredTensor), write_count(weight), copy
+        )
         return weight
 
     def take_back(self, names: Iterable[str]) -> None:
@@ -103,9 +105,9 @@ class Lending:
 
     def _is_written(self, loan: _Loan) -> bool:
         """What an evaluation writes is dropped anyway."""
-        return stamp(loan.weight) != loan.stamp or (self.training and is_shown_to_numpy(loan.weight))
+        return write_count(loan.weight) != loan.write_count or (self.training and is_shown_to_numpy(loan.weight))
 
 
-def as_lent(weight: torch.Tensor, face: torch.Tensor, cls: type = Lent) -> torch.Tensor:
-    weight.__class__, vars(weight)["_face"] = cls, face
+def as_gathered(weight: torch.Tensor, original: torch.Tensor, cls: type = GatheredTensor) -> torch.Tensor:
+    weight.__class__, vars(weight)["_stands_for"] = cls, original
     return weight

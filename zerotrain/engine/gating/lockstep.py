@@ -21,7 +21,7 @@ class _Turn(NamedTuple):
 
 
 @dataclass
-class _Habit:
+class _LastPass:
     """What the last pass of one kind did, and whether the next will follow it without asking."""
 
     path: list[_Turn] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Lockstep:
         """`open_unit` is given a unit, and the next one if that is certain."""
         self._open_unit = open_unit
         self._close_unit = close_unit
-        self._habits = {True: _Habit(), False: _Habit()}
+        self._last_passes = {True: _LastPass(), False: _LastPass()}
 
     def register(self, stand_in: Callable[[], None]) -> int:
         """Add an exchange, and return its number. `stand_in` makes it on a rank that has no use for it."""
@@ -71,13 +71,13 @@ class Lockstep:
         return call
 
     def begin(self, training: bool) -> None:
-        habit = self._habits[training]
+        last = self._last_passes[training]
         self.running, self.training, self.passes = True, training, self.passes + 1
         self.needed = []
         self._opened = []
         self._path = []
         self._stood_in = False
-        self._script = habit.path if habit.trusted else []
+        self._script = last.path if last.trusted else []
 
     def meet(self, call: int | None = None) -> None:
         """Return once the needed units are open, and it is the turn of `call`."""
@@ -101,8 +101,8 @@ class Lockstep:
             return
         self.needed = []
         self.meet(END)
-        before = self._habits[self.training].path
-        self._habits[self.training] = _Habit(self._path, not self._stood_in and before in ([], self._path))
+        before = self._last_passes[self.training].path
+        self._last_passes[self.training] = _LastPass(self._path, not self._stood_in and before in ([], self._path))
 
     def _scripted(self) -> _Turn | None:
         position = len(self._path)

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 import torch
 from torch import nn
 
-from zerotrain.engine.gating.gates import flagged
+from zerotrain.engine.gating.gates import requiring_grad
 from zerotrain.engine.gating.lockstep import Lockstep
-from zerotrain.engine.gating.proxy import Face, Parameters
+from zerotrain.engine.gating.proxy import ParameterProxy, ParameterTable
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import parameter_table
@@ -25,31 +25,31 @@ _WAY_OUT = (
     "or keep the other model out of this one's modules, as in self.others = [other]."
 )
 _serials = itertools.count()
-_residents: "weakref.WeakValueDictionary[int, Resident]" = weakref.WeakValueDictionary()
+_residents: "weakref.WeakValueDictionary[int, NestedEngine]" = weakref.WeakValueDictionary()
 # Only `close` takes a serial out of this set, since the ranks collect their garbage at different times.
 _sharded: set[int] = set()
-_hosts: list["Resident"] = []
+_hosts: list["NestedEngine"] = []
 
 
-def is_guest(lockstep: Lockstep) -> bool:
+def is_nested(lockstep: Lockstep) -> bool:
     return bool(_hosts) and _hosts[-1].lockstep is not lockstep
 
 
 def is_held(model: nn.Module) -> bool:
     """Whether an engine that is still open has any of its parameters."""
-    held = {id(parameter) for resident in _residents.values() for parameter in resident._held.values()}
+    held = {id(parameter) for nested in _residents.values() for parameter in nested._held.values()}
     return any(id(parameter) in held for parameter in model.parameters())
 
 
 def check_unsharded(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(parameter_table(module), Parameters) or any(
-            isinstance(p, Face) for p in module.parameters(False)
+        if isinstance(parameter_table(module), ParameterTable) or any(
+            isinstance(p, ParameterProxy) for p in module.parameters(False)
         ):
             raise InputError(f"Another engine has sharded the weights of {name or 'this model'}. {_WAY_OUT}")
 
 
-class Resident:
+class NestedEngine:
     """One wrapped model, as the others in the process see it. `gather` gives its weights if they are sharded."""
 
     def __init__(self, lockstep: Lockstep, gather: Callable[[], Weights] | None) -> None:
@@ -77,7 +77,7 @@ class Resident:
         _sharded.update([self._serial] if self._gather else [])
 
     @contextlib.contextmanager
-    def hosting(self, last: bool) -> Iterator[None]:
+    def running(self, last: bool) -> Iterator[None]:
         """Around each pass. After the `last` one, nothing will be replayed."""
         if self._lost:
             raise InputError(f"A later engine has taken {self._lost} from this one. {_WAY_OUT}")
@@ -86,7 +86,7 @@ class Resident:
         others = self._others()
         _hosts.append(self)
         try:
-            with flagged((parameter for other in others for parameter in other._held.values()), False):
+            with requiring_grad((parameter for other in others for parameter in other._held.values()), False):
                 yield
         finally:
             _hosts.pop()
@@ -95,7 +95,7 @@ class Resident:
 
     def lent(self) -> Weights | None:
         """While this model is a guest, a whole copy of its sharded weights."""
-        if not is_guest(self.lockstep):
+        if not is_nested(self.lockstep):
             return None
         host = _hosts[-1]
         while self._lent is None and host.lockstep.running:
@@ -107,7 +107,7 @@ class Resident:
         _residents.pop(self._serial, None)
         _sharded.discard(self._serial)
 
-    def _others(self) -> list["Resident"]:
+    def _others(self) -> list["NestedEngine"]:
         return [other for other in _residents.values() if other is not self]
 
 

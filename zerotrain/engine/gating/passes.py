@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from zerotrain.engine.gating import refusals
-from zerotrain.engine.gating.gates import Close, Gate, fix_priority, flagged
+from zerotrain.engine.gating.gates import Close, Gate, fix_priority, requiring_grad
 from zerotrain.engine.gating.graph import Edge, Graph
-from zerotrain.engine.gating.nested import Resident
+from zerotrain.engine.gating.nested import NestedEngine
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import backward_pass_id, parameter_table, sequence_number, set_sequence_number
@@ -22,15 +22,15 @@ Work = Callable[[], Any]
 class WholePasses:
     """The model computes with the very tensors that the engine holds."""
 
-    def __init__(self, model: nn.Module, faces: dict[str, nn.Parameter], resident: Resident) -> None:
+    def __init__(self, model: nn.Module, originals: dict[str, nn.Parameter], nested: NestedEngine) -> None:
         self.model = model
-        self.faces = faces
-        self.resident = resident
-        self.lockstep = resident.lockstep
+        self.originals = originals
+        self.nested = nested
+        self.lockstep = nested.lockstep
         self.root = Gate("", {})
         # The parameters that the last training pass's loss depends on.
         self.used: set[str] = set()
-        self._names = {id(face): name for name, face in faces.items()}
+        self._names = {id(original): name for name, original in originals.items()}
         self._handles: list[Any] = []
         # Autograd's number for the engine's backward pass.
         self._task: int | None = None
@@ -38,9 +38,9 @@ class WholePasses:
     def hold(self, names: list[str], trainable: set[str]) -> None:
         """Make new gates, for an engine that will take these parameters."""
         self.close()
-        self.root = Gate("", {name: self.faces[name] for name in names})
+        self.root = Gate("", {name: self.originals[name] for name in names})
         # These come before the engine's own hooks.
-        with flagged(self.root.own().values(), True):
+        with requiring_grad(self.root.own().values(), True):
             self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in self.root.own().values()]
 
     def close(self) -> None:
@@ -51,7 +51,7 @@ class WholePasses:
     def backward(self) -> Iterator[None]:
         """The engine waits for a gradient of each parameter. A module that is replayed must still see its flags."""
         frozen = [parameter for parameter in self.root.own().values() if not parameter.requires_grad]
-        with _frozen_views(self.model, frozen), flagged(frozen, True):
+        with _frozen_views(self.model, frozen), requiring_grad(frozen, True):
             yield
 
     def train(self, enter: Callable[[torch.Tensor], torch.Tensor], loss_of: Work) -> torch.Tensor:
@@ -84,7 +84,7 @@ class WholePasses:
         self.lockstep.finish()
         graph = Graph(loss, self.lockstep.token)
         self.used = self._leaves_of(graph)
-        with flagged(parameters, True):
+        with requiring_grad(parameters, True):
             last = settle_order(parameters, graph, token)
         loss = Close.apply(None, loss, self.lockstep.token, last)
         loss.register_hook(self._note_task)
@@ -123,7 +123,7 @@ def _frozen_views(model: nn.Module, parameters: list[nn.Parameter]) -> Iterator[
     places = [(table, key, found) for table in tables for key, found in table.items() if id(found) in views]
     for table, key, found in places:
         table[key] = views[id(found)]
-        vars(table[key])["_face"] = found
+        vars(table[key])["_stands_for"] = found
     try:
         yield
     finally:

@@ -28,7 +28,7 @@ _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 _sources: dict[int, Callable[[], WeightOf | None]] = {}
 
 
-class Face:
+class ParameterProxy:
     """Any operation on a face is done on its weights, so the model may keep references to its parameters."""
 
     __slots__ = ()
@@ -38,7 +38,7 @@ class Face:
         given = args, kwargs or {}
         if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
             try:
-                args, kwargs = tree_map_only(Face, _weights, given)
+                args, kwargs = tree_map_only(ParameterProxy, _weights, given)
             except _NoWeights:
                 pass
             else:
@@ -74,16 +74,16 @@ class _NoWeights(RuntimeError):
 
 
 @never_compiled
-def _weights(face: Any) -> torch.Tensor:
-    source = _sources[id(face)]()
+def _weights(proxy: Any) -> torch.Tensor:
+    source = _sources[id(proxy)]()
     if source is None:
         _refuse_closed("This parameter")
-    if (weights := source(face)) is None:
+    if (weights := source(proxy)) is None:
         raise _NoWeights("This parameter is sharded, and its engine cannot gather it now.")
     return weights
 
 
-def _refuse_closed(name: str, *_face: Any) -> NoReturn:
+def _refuse_closed(name: str, *_stands_for: Any) -> NoReturn:
     raise InputError(
         f"{name} was sharded, and its engine has closed without putting the weights together: they were too many for "
         "one rank, or another rank had failed. Load them from the run folder into a new model, or call "
@@ -91,20 +91,20 @@ def _refuse_closed(name: str, *_face: Any) -> NoReturn:
     )
 
 
-def leave_without_weights(face: torch.Tensor, name: str) -> None:
-    _sources[id(face)] = lambda: functools.partial(_refuse_closed, name)
+def leave_without_weights(proxy: torch.Tensor, name: str) -> None:
+    _sources[id(proxy)] = lambda: functools.partial(_refuse_closed, name)
 
 
-def twin_of(face: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
+def replace_by_proxy(proxy: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
     """A new parameter that takes the weights. The face is left with NaN of the right shape, in no memory."""
-    twin = nn.Parameter(face.data, trains)
-    face.data = torch.full((), torch.nan, device=devices.current()).expand(face.shape)
-    _sources[id(face)] = weakref.WeakMethod(weights_of)
-    mix_in(face, Face)
+    twin = nn.Parameter(proxy.data, trains)
+    proxy.data = torch.full((), torch.nan, device=devices.current()).expand(proxy.shape)
+    _sources[id(proxy)] = weakref.WeakMethod(weights_of)
+    mix_in(proxy, ParameterProxy)
     return twin
 
 
-class Parameters(dict[str, Any]):
+class ParameterTable(dict[str, Any]):
     """A module's `_parameters`. It gives the gathered weights during a pass, and the faces between passes."""
 
     def __init__(self, original: dict[str, Any], look_up: WeightOf) -> None:
@@ -113,12 +113,12 @@ class Parameters(dict[str, Any]):
 
     def __getitem__(self, key: str) -> Any:
         found = super().__getitem__(key)
-        weight = self._look_up(found) if isinstance(found, Face) else None  # type: ignore[arg-type]
+        weight = self._look_up(found) if isinstance(found, ParameterProxy) else None  # type: ignore[arg-type]
         return found if weight is None else weight
 
     def __setitem__(self, key: str, value: Any) -> None:
         """`functional_call` puts back what it read, and those weights will be gone when their unit closes."""
-        super().__setitem__(key, getattr(value, "_face", value))
+        super().__setitem__(key, getattr(value, "_stands_for", value))
 
     def __reduce_ex__(self, _protocol: Any) -> Any:
         """A copy or a pickle is a plain table."""

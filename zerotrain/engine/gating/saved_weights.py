@@ -22,7 +22,7 @@ from zerotrain.torch_internals import (
 )
 
 
-class _Recipe(NamedTuple):
+class _WeightReference(NamedTuple):
     """How to make a saved tensor again from a parameter, once that is gathered again."""
 
     parameter: int
@@ -67,7 +67,7 @@ class Opening:
             return contextlib.nullcontext()
         return torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
 
-    def apart(self, output: Any) -> Any:
+    def without_views(self, output: Any) -> Any:
         """A module's output, with a copy of any view of the weights, such as a table of positions."""
 
         def is_view(leaf: Any) -> bool:
@@ -81,7 +81,7 @@ class Opening:
     @never_compiled
     def _pack(self, tensor: torch.Tensor) -> Any:
         if found := self._as_view(tensor) or self._as_cast(tensor):
-            return _Recipe(found[0], tensor.dtype, tensor.shape, tensor.stride(), found[1])
+            return _WeightReference(found[0], tensor.dtype, tensor.shape, tensor.stride(), found[1])
         return tensor.detach(), version_of(tensor)
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[int, int] | None:
@@ -102,7 +102,7 @@ class Opening:
 
     @never_compiled
     def _unpack(self, packed: Any) -> torch.Tensor:
-        if isinstance(packed, _Recipe):
+        if isinstance(packed, _WeightReference):
             copy = self._copy_of(packed.parameter)
             weight = torch.detach(self._parameters[packed.parameter] if copy is None else copy).to(packed.dtype)
             return weight.as_strided(packed.shape, packed.stride, weight.storage_offset() + packed.offset)

@@ -19,7 +19,7 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import DisableTorchFunction, function_modes, storage_id, tree_leaves
 
 
-class Unread:
+class MappedWeights:
     """fp32 tensors with no memory yet, and the mapped tensors that they are to equal."""
 
     def __init__(self) -> None:
@@ -91,20 +91,20 @@ _OVERWRITING = {
 }
 
 
-class FirstWeights(TorchFunctionMode):
+class ShardedInit(TorchFunctionMode):
     """A context for the constructor. Afterwards `restore` makes one parameter whole, for the engine to shard."""
 
     def __init__(self) -> None:
         super().__init__()
         self._whole: dict[int, torch.UntypedStorage] = {}
         self._parked: dict[int, tuple[torch.UntypedStorage, int, torch.Tensor]] = {}
-        self.unread = Unread()
+        self.mapped = MappedWeights()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _METADATA or (func in _ALIASING and self._is_parked(args[0])):
             return func(*args, **(kwargs or {}))
-        if self.unread.is_on and func is torch.Tensor.to and _in_memory(args[0]):
-            hollow = self.unread.stand_in(args[0], lambda tensor: func(tensor, *args[1:], **(kwargs or {})))
+        if self.mapped.is_on and func is torch.Tensor.to and _in_memory(args[0]):
+            hollow = self.mapped.stand_in(args[0], lambda tensor: func(tensor, *args[1:], **(kwargs or {})))
             if hollow is not None:
                 return hollow
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if _in_memory(leaf)]
@@ -131,7 +131,7 @@ class FirstWeights(TorchFunctionMode):
             parameter.data = parameter.data.float().contiguous()
 
     def _is_parked(self, tensor: torch.Tensor) -> bool:
-        return _in_memory(tensor) and (storage_id(tensor.untyped_storage()) in self._parked or tensor in self.unread)
+        return _in_memory(tensor) and (storage_id(tensor.untyped_storage()) in self._parked or tensor in self.mapped)
 
     def _make_room(self) -> None:
         while len(self._whole) > 1 and sum(storage.nbytes() for storage in self._whole.values()) > WHOLE_BYTES:
@@ -158,7 +158,7 @@ class FirstWeights(TorchFunctionMode):
 
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
         """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
-        self.unread.read(storage := tensor.untyped_storage())
+        self.mapped.read(storage := tensor.untyped_storage())
         if storage_id(storage) not in self._parked:
             return False
         _, length, share = self._parked.pop(storage_id(storage))
@@ -173,10 +173,10 @@ class FirstWeights(TorchFunctionMode):
 @contextlib.contextmanager
 def from_mapped_files() -> Iterator[None]:
     """In here, a constructor may load weights from files that stay as they are."""
-    modes = [mode for mode in function_modes() if isinstance(mode, FirstWeights)]
+    modes = [mode for mode in function_modes() if isinstance(mode, ShardedInit)]
     with contextlib.ExitStack() as stack:
         for mode in modes:
-            stack.enter_context(mode.unread.on())
+            stack.enter_context(mode.mapped.on())
             stack.enter_context(register_module_parameter_registration_hook(mode._register))
         yield
 

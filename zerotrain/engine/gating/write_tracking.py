@@ -17,7 +17,7 @@ from zerotrain.torch_internals import make_subclass, never_compiled, version_of
 
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
-# The answer of an `Account` when the engine itself is using `grad`.
+# The answer of an `ParameterRecord` when the engine itself is using `grad`.
 ENGINES_OWN = object()
 # What `.data` has given and somebody still holds, by the weight's id and its own.
 _given: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
@@ -29,7 +29,7 @@ def plain_data(tensor: torch.Tensor) -> torch.Tensor:
     return _DATA.__get__(tensor)
 
 
-def stamp(tensor: torch.Tensor) -> int:
+def write_count(tensor: torch.Tensor) -> int:
     """It grows with each write."""
     through_data = tensor.__dict__.get("_through_data")
     return version_of(tensor) + (0 if through_data is None else version_of(through_data))
@@ -51,7 +51,7 @@ def listening(listener: Callable[[Any], None]) -> Iterator[None]:
 
 
 @dataclass
-class Account:
+class ParameterRecord:
     """What an engine keeps for one parameter: the user's own attributes of it, and the way to its gradient."""
 
     attributes: dict[str, Any]
@@ -60,10 +60,10 @@ class Account:
 
 
 # By the parameter's id.
-accounts: "weakref.WeakValueDictionary[int, Account]" = weakref.WeakValueDictionary()
+accounts: "weakref.WeakValueDictionary[int, ParameterRecord]" = weakref.WeakValueDictionary()
 
 
-class StandsFor:
+class _EngineParameter:
     """Mixed into a parameter's own class, which a copy or a pickle of the parameter has again."""
 
     __slots__ = ()
@@ -108,7 +108,7 @@ class StandsFor:
         self.grad = None
 
 
-class Watched:
+class WriteTracked:
     __slots__ = ()
 
     # Compiled code may come here, as `Module.to` does. The compiler would take the bookkeeping for the model's own.
@@ -152,19 +152,19 @@ def _announce(tensor: Any) -> None:
 def _announcing(name: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         _announce(self)
-        return getattr(super(Watched, self), name)(*args, **kwargs)
+        return getattr(super(WriteTracked, self), name)(*args, **kwargs)
 
     return method
 
 
 _WRITING = {name for name in dir(torch.Tensor) if name[0] != "_" and name[-1] == "_"} - {"set_", "requires_grad_"}
 for _name in (*_WRITING, "detach", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"):
-    setattr(Watched, _name, _announcing(_name))
+    setattr(WriteTracked, _name, _announcing(_name))
 
 
 @functools.lru_cache(64)
 def _mixed(mixin: type, own_class: type) -> type:
-    return type(own_class)(own_class.__name__, (mixin, StandsFor, own_class), {"own_class": own_class})
+    return type(own_class)(own_class.__name__, (mixin, _EngineParameter, own_class), {"own_class": own_class})
 
 
 def mix_in(parameter: torch.Tensor, mixin: type) -> None:
@@ -173,6 +173,6 @@ def mix_in(parameter: torch.Tensor, mixin: type) -> None:
 
 
 def unmix(parameter: torch.Tensor) -> None:
-    if isinstance(parameter, StandsFor):
+    if isinstance(parameter, _EngineParameter):
         parameter.__class__ = parameter.own_class
         vars(parameter).pop("_through_data", None)

@@ -22,7 +22,7 @@ SHARED = (STATISTIC, COUNTER, SAVED)
 CHECKED = (STATISTIC, SAVED, OWN)
 
 
-class Slot(NamedTuple):
+class BufferRef(NamedTuple):
     """Where a buffer stands. A model may write into the tensor, give it other `data`, or put another in its place."""
 
     name: str
@@ -41,22 +41,22 @@ class Slot(NamedTuple):
         return found.data if found is not None and alike else data
 
 
-class Group(NamedTuple):
+class BufferGroup(NamedTuple):
     """Buffers of one role and type, and one flat copy of their values."""
 
     role: int
-    slots: list[Slot]
+    refs: list[BufferRef]
     before: torch.Tensor
 
     def now(self) -> torch.Tensor:
-        return joined(slot.now() for slot in self.slots)
+        return joined(ref.now() for ref in self.refs)
 
     def parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
-        parts = flat.split([slot.data.numel() for slot in self.slots])
-        return [part.view(slot.data.shape) for part, slot in zip(parts, self.slots, strict=True)]
+        parts = flat.split([ref.data.numel() for ref in self.refs])
+        return [part.view(ref.data.shape) for part, ref in zip(parts, self.refs, strict=True)]
 
     def write(self, flat: torch.Tensor) -> None:
-        pairs = zip((slot.now() for slot in self.slots), self.parts(flat), strict=True)
+        pairs = zip((ref.now() for ref in self.refs), self.parts(flat), strict=True)
         # An expanded tensor cannot be written, so the model has not changed it either.
         if writable := [(tensor, part) for tensor, part in pairs if tensor.is_contiguous() or 0 not in tensor.stride()]:
             targets, sources = map(list, zip(*writable, strict=True))
@@ -69,10 +69,10 @@ class Group(NamedTuple):
         now = self.now()
         if torch.equal(now.view(torch.uint8), other.view(torch.uint8)):
             return []
-        pairs = zip(self.slots, self.parts(now), self.parts(other), strict=True)
-        return [slot.name for slot, *both in pairs if not torch.equal(*(t.reshape(-1).view(torch.uint8) for t in both))]
+        pairs = zip(self.refs, self.parts(now), self.parts(other), strict=True)
+        return [ref.name for ref, *both in pairs if not torch.equal(*(t.reshape(-1).view(torch.uint8) for t in both))]
 
-    def spoilt(self, now: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    def nonfinite(self, now: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
         """Whether a NaN is new. Masks and running extremes hold infinities on purpose, unlike a norm's statistics."""
         if self.role == STATISTIC:
             return (before.isfinite() & ~now.isfinite()).any()
@@ -98,7 +98,7 @@ Layout = dict[str, tuple[torch.Size, torch.dtype]]
 
 
 class _Snapshot(NamedTuple):
-    groups: list[Group]
+    groups: list[BufferGroup]
     layout: Layout
     # The modules' plain attributes, in which they note what they have made of their buffers.
     attributes: dict[nn.Module, dict[str, Any]]
@@ -122,20 +122,20 @@ class Buffers:
 
     def inspect(self) -> tuple[list[torch.Tensor], list[torch.Tensor], list[bool]]:
         """Flags: that the step spoilt a saved buffer, that it changed one which ranks share, and their layout."""
-        spoilt = []
+        nonfinite = []
         changed = []
         for group in (group for group in self._step.groups if group.role in CHECKED):
             now = group.now()
             if now.is_floating_point():
-                spoilt.append(group.spoilt(now, group.before))
+                nonfinite.append(group.nonfinite(now, group.before))
             if group.role == SAVED and (ranks.size() > 1 or self._accumulates):
                 changed.append((now.view(torch.uint8) != group.before.view(torch.uint8)).any())
-        return spoilt, changed, [not self._agreed == self._step.layout == self._layout()]
+        return nonfinite, changed, [not self._agreed == self._step.layout == self._layout()]
 
-    def spoilt_names(self) -> list[str]:
+    def nonfinite_names(self) -> list[str]:
         groups = [g for g in self._step.groups if g.role in CHECKED and g.before.is_floating_point()]
-        slots = [(g, slot, before) for g in groups for slot, before in zip(g.slots, g.parts(g.before), strict=True)]
-        return [slot.name for group, slot, before in slots if group.spoilt(slot.now(), before)]
+        refs = [(g, ref, before) for g in groups for ref, before in zip(g.refs, g.parts(g.before), strict=True)]
+        return [ref.name for group, ref, before in refs if group.nonfinite(ref.now(), before)]
 
     def undo(self, with_attributes: bool = False) -> None:
         self._restore(self._step, with_attributes)
@@ -221,11 +221,11 @@ class Buffers:
                 attributes[module] = {key: value for key, value in vars(module).items() if type(value) in _PLAIN}
             for key, tensor in buffer_table(module).items():
                 if tensor is not None and tensor.layout is torch.strided and not tensor.is_quantized:
-                    slot = Slot(prefix + key, module, key, tensor, tensor.data)
-                    found[OWN if slot.name in self._own else role_of(module, key), tensor.dtype, tensor.device].append(
-                        slot
+                    ref = BufferRef(prefix + key, module, key, tensor, tensor.data)
+                    found[OWN if ref.name in self._own else role_of(module, key), tensor.dtype, tensor.device].append(
+                        ref
                     )
-        groups = [Group(role, slots, joined(slot.data for slot in slots)) for (role, _, _), slots in found.items()]
+        groups = [BufferGroup(role, refs, joined(ref.data for ref in refs)) for (role, _, _), refs in found.items()]
         return _Snapshot(groups, self._layout(), attributes)
 
     def _restore(self, snapshot: _Snapshot, with_attributes: bool = False) -> None:
@@ -237,12 +237,12 @@ class Buffers:
             for name in layout.keys() - snapshot.layout.keys():
                 make_buffer(self._modules[0][1], name, None)
         for group in snapshot.groups:
-            for slot in group.slots if group.role != UNSAVED or with_attributes else ():
-                buffer_table(slot.module)[slot.key], slot.tensor.data = slot.tensor, slot.data
+            for ref in group.refs if group.role != UNSAVED or with_attributes else ():
+                buffer_table(ref.module)[ref.key], ref.tensor.data = ref.tensor, ref.data
             group.write(group.before)
 
 
-def _saved(snapshot: _Snapshot) -> list[Group]:
+def _saved(snapshot: _Snapshot) -> list[BufferGroup]:
     return [group for group in snapshot.groups if group.role == SAVED]
 
 
@@ -251,12 +251,12 @@ def _first_of_any_rank(names: Iterable[list[str]]) -> str | None:
     return next((name for of_rank in ranks.all_gather_object(own[:1]) for name in of_rank), None)
 
 
-def _of_first_rank(group: Group) -> torch.Tensor:
+def _of_first_rank(group: BufferGroup) -> torch.Tensor:
     flat = group.now()
     ranks.broadcast(flat)
     return flat
 
 
-def _take_first(groups: Iterable[Group]) -> None:
+def _take_first(groups: Iterable[BufferGroup]) -> None:
     for group in groups if ranks.size() > 1 else ():
         group.write(_of_first_rank(group))

@@ -56,5 +56,5 @@ class ModuleState(NamedTuple):
         for key, buffer in self.buffers.items():
             buffers[key] = buffer
         for key, weight in self.parameters.items():
-            if weight is None or getattr(current.parameters.get(key), "_face", None) is not weight:
+            if weight is None or getattr(current.parameters.get(key), "_stands_for", None) is not weight:
                 parameter_table(self.module)[key] = weight

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.rule import Kept, kept_whole
+from zerotrain.engine.optim.rule import OptimizerState, whole_state
 from zerotrain.errors import InputError
 from zerotrain.torch_internals import mark_as_stepped
 
@@ -31,13 +31,13 @@ def adopt_groups(built: Any, parameters: Mapping[str, torch.Tensor]) -> list[Gro
     return [adopted_group(built, group, [names[id(p)] for p in group["params"]]) for group in built.param_groups]
 
 
-def take_state(built: Any, parameters: Mapping[str, torch.Tensor]) -> dict[str, Kept]:
+def take_state(built: Any, parameters: Mapping[str, torch.Tensor]) -> dict[str, OptimizerState]:
     """What the optimizer has from earlier steps or from `load_state_dict`. It is left without."""
-    kept = {}
+    states = {}
     for name, parameter in parameters.items():
         if state := built.state.pop(parameter, None):
-            kept[name] = kept_whole({"state": state})
-    return kept
+            states[name] = whole_state({"state": state})
+    return states
 
 
 def retire(built: Any) -> list[Any]:

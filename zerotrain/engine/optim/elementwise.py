@@ -8,12 +8,12 @@ import torch
 
 from zerotrain.engine.backends.contract import Kernel, Piece
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.rule import TENSOR, Kept, Saved, Update, batches
+from zerotrain.engine.optim.rule import TENSOR, OptimizerState, StateSource, Update, batches
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.torch_internals import foreach_mul_
 
 
-class InPieces:
+class ElementwiseRule:
     def __init__(self, group: Group, template: dict[str, Any], kernel: Kernel | None, placement: Placement) -> None:
         """`template` is the state of some small vector."""
         self._group = group
@@ -40,17 +40,17 @@ class InPieces:
             self._states |= {name: self._first_state(weights[name]) for name in batch if name not in self._states}
             self._step([weights[name] for name in batch], gradients, [self._states[name] for name in batch], settings)
 
-    def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
-        kept = {}
+    def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
+        states = {}
         for name, state in self._states.items():
             piece = pieces[name]
             shape = self._placement.shapes[name]
-            slots = {key: piece.slot(shape, value) for key, value in state.items() if _is_run(value)}
+            slots = {key: piece.slot(shape, value) for key, value in state.items() if _is_per_weight(value)}
             record = {key: {TENSOR: key} if key in slots else _number(value) for key, value in state.items()}
-            kept[name] = Kept({"state": record}, slots)
-        return kept
+            states[name] = OptimizerState({"state": record}, slots)
+        return states
 
-    def load(self, name: str, piece: Piece, saved: Saved) -> None:
+    def load(self, name: str, piece: Piece, saved: StateSource) -> None:
         record = saved.optimizer(name)["state"]
         template = dict(self._template)
         state = dict[str, Any]()
@@ -60,7 +60,7 @@ class InPieces:
         for key, like in template.items():
             # Where AMSGrad was off, the running maximum starts from the moment itself.
             value = record[key if key in record else key.removeprefix("max_")]
-            if _is_run(like):
+            if _is_per_weight(like):
                 state[key] = saved.read(name, value[TENSOR], piece.start, piece.stop).to(piece.weight)
             else:
                 value = saved.read(name, value[TENSOR], 0, 1).item() if isinstance(value, dict) else value
@@ -69,7 +69,7 @@ class InPieces:
             self._states[name] = state
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
-        for value in filter(_is_run, self._states.get(name, {}).values()):
+        for value in filter(_is_per_weight, self._states.get(name, {}).values()):
             value.masked_fill_(~alive.view(-1)[piece.start : piece.stop].to(value.device), 0)
 
     def clear(self) -> None:
@@ -101,7 +101,7 @@ class InPieces:
                 state["step"] = count + 1
 
 
-def _is_run(value: Any) -> bool:
+def _is_per_weight(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dim() == 1
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.rule import kept_whole
+from zerotrain.engine.optim.rule import whole_state
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
 from zerotrain.torch_internals import TorchDispatchMode
@@ -23,7 +23,7 @@ _LENGTHS = (13, 11, 7, 5, 3, 2)
 
 
 @dataclass(frozen=True)
-class Trial:
+class OptimizerProbe:
     shape: tuple[int, ...]
     # One parameter's state after some steps, and the keys that it has from the first.
     state: dict[str, Any]
@@ -43,7 +43,7 @@ def settings_of(group: Group) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != "params"}
 
 
-def try_out(group: Group, name: str, shape: Sequence[int], device: torch.device) -> Trial:
+def probe_optimizer(group: Group, name: str, shape: Sequence[int], device: torch.device) -> OptimizerProbe:
     """All ranks get the same answer, or the same refusal. `name` is a parameter of the group with this `shape`."""
     shape = small_shape((0,) if group.elementwise else shape)
     closure = inspect.signature(group.cls.step).parameters.get("closure")
@@ -52,7 +52,7 @@ def try_out(group: Group, name: str, shape: Sequence[int], device: torch.device)
     run = functools.partial(_run, group, name, shape, device)
     if group.elementwise:
         state = run([0], steps=1).state
-        return Trial(shape, state, list(state))
+        return OptimizerProbe(shape, state, list(state))
     with _Collectives() as collectives:
         keys = list(run([0], steps=1).state)
     if collectives.found:
@@ -70,7 +70,9 @@ def try_out(group: Group, name: str, shape: Sequence[int], device: torch.device)
             "If that is its own clipping, turn it off and use train.clip_norm",
         )
     _check_saving(group, alone.optimizer.state_dict())
-    return Trial(shape, alone.state, keys, counts_idle_steps=not torch.equal(alone.moved, run([0], idle=1).moved))
+    return OptimizerProbe(
+        shape, alone.state, keys, counts_idle_steps=not torch.equal(alone.moved, run([0], idle=1).moved)
+    )
 
 
 def _check_saving(group: Group, saved: dict[str, Any]) -> None:
@@ -79,7 +81,7 @@ def _check_saving(group: Group, saved: dict[str, Any]) -> None:
         raise _refusal(group, 'gives a state_dict without "state" and "param_groups". It may wrap another optimizer')
     try:
         # A group's settings come from the config again, so they may be of any type.
-        kept_whole(saved | {"param_groups": []})
+        whole_state(saved | {"param_groups": []})
     except InputError as error:
         raise _refusal(group, f"keeps {str(error).partition(':')[0]} in a form that no checkpoint can hold") from None
 

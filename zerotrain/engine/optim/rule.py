@@ -22,14 +22,14 @@ class Update(NamedTuple):
     earlier: int
 
 
-class Kept(NamedTuple):
+class OptimizerState(NamedTuple):
     """What a rule keeps for one parameter. The tensors in `record` are references to `slots`."""
 
     record: dict[str, Any]
     slots: dict[str, Slot]
 
 
-class Saved(Protocol):
+class StateSource(Protocol):
     """Where a rule's state comes from. All ranks read the same kinds in the same order, if only an empty run."""
 
     def optimizer(self, name: str) -> Any: ...
@@ -46,9 +46,9 @@ class Rule(Protocol):
 
     def update(self, names: list[str], update: Update) -> None: ...
 
-    def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]: ...
+    def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]: ...
 
-    def load(self, name: str, piece: Piece, saved: Saved) -> None: ...
+    def load(self, name: str, piece: Piece, saved: StateSource) -> None: ...
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
         """Forget the weights that the whole mask `alive` leaves out."""
@@ -56,10 +56,12 @@ class Rule(Protocol):
     def clear(self) -> None: ...
 
 
-def kept_whole(state: dict[str, Any]) -> Kept:
+def whole_state(state: dict[str, Any]) -> OptimizerState:
     tensors: dict[str, torch.Tensor] = {}
     record = split_tensors(state, tensors, "optimizer")
-    return Kept(record, {kind: Slot(tuple(tensor.shape), 0, tensor.reshape(-1)) for kind, tensor in tensors.items()})
+    return OptimizerState(
+        record, {kind: Slot(tuple(tensor.shape), 0, tensor.reshape(-1)) for kind, tensor in tensors.items()}
+    )
 
 
 def batches(numels: Iterable[tuple[str, int]], limit: int) -> Iterator[list[str]]:

@@ -7,12 +7,12 @@ from zerotrain.config.schema.optimizer import OptimizerConfig
 from zerotrain.engine.backends.contract import Kernel, Piece
 from zerotrain.engine.optim.built import adopt_groups
 from zerotrain.engine.optim.eight_bit.rule import EightBitAdam
-from zerotrain.engine.optim.elementwise import InPieces
+from zerotrain.engine.optim.elementwise import ElementwiseRule
 from zerotrain.engine.optim.groups import Group, make_groups
-from zerotrain.engine.optim.probe import Trial, settings_of, try_out
-from zerotrain.engine.optim.rule import Kept, Rule, Update
+from zerotrain.engine.optim.probe import OptimizerProbe, probe_optimizer, settings_of
+from zerotrain.engine.optim.rule import OptimizerState, Rule, Update
 from zerotrain.engine.optim.sizes import state_bytes
-from zerotrain.engine.optim.whole_tensors import Dealt
+from zerotrain.engine.optim.whole_tensors import WholeTensorRule
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.errors import InputError
 
@@ -26,11 +26,11 @@ class Rules:
         self.covered: set[str] = set()
         self.of: dict[str, Rule] = {}
         self._placement = placement
-        self._dealt = Dealt(placement)
-        self._in_pieces: dict[Group, InPieces | EightBitAdam] = {}
-        self._trials: dict[tuple[Group, int], Trial] = {}
+        self._whole_tensors = WholeTensorRule(placement)
+        self._elementwise: dict[Group, ElementwiseRule | EightBitAdam] = {}
+        self._probes: dict[tuple[Group, int], OptimizerProbe] = {}
         if config.built is None:
-            self._add(make_groups(config, placement.faces, every_name))
+            self._add(make_groups(config, placement.originals, every_name))
         self.follow_built()
         # The rate that a number given to `set_rates` stands for. The config's own comes last.
         rates = [group.base_rate for group in self.groups]
@@ -48,19 +48,19 @@ class Rules:
         counting = set[str]()
         for group in self.groups:
             for name in (name for name in group.names if name in self._placement.trainable):
-                trial = self.trial(group, name)
-                if group.elementwise and group not in self._in_pieces:
-                    self._in_pieces[group] = self._rule(group, trial)
-                self.of[name] = self._in_pieces.get(group, self._dealt)
+                probe = self.probe(group, name)
+                if group.elementwise and group not in self._elementwise:
+                    self._elementwise[group] = self._rule(group, probe)
+                self.of[name] = self._elementwise.get(group, self._whole_tensors)
                 dealt |= {} if group.elementwise else {name: group}
-                counting |= {name} if trial.counts_idle_steps else set()
-        self._dealt.take(dealt, counting)
+                counting |= {name} if probe.counts_idle_steps else set()
+        self._whole_tensors.take(dealt, counting)
 
-    def trial(self, group: Group, name: str) -> Trial:
+    def probe(self, group: Group, name: str) -> OptimizerProbe:
         shape = self._placement.shapes[name]
-        if (key := (group, 1 if group.elementwise else len(shape))) not in self._trials:
-            self._trials[key] = try_out(group, name, shape, self._placement.device)
-        return self._trials[key]
+        if (key := (group, 1 if group.elementwise else len(shape))) not in self._probes:
+            self._probes[key] = probe_optimizer(group, name, shape, self._placement.device)
+        return self._probes[key]
 
     def set_rates(self, lr: float | Sequence[float] | None, momentum: float | None) -> None:
         if isinstance(lr, Sequence) and len(lr) != len(self.groups):
@@ -79,21 +79,21 @@ class Rules:
         for rule in names:
             rule.update(names[rule], update)
 
-    def all(self, lying_as_pieces: bool = False) -> list[Rule]:
-        return [*self._in_pieces.values(), *([] if lying_as_pieces else [self._dealt])]
+    def all(self, elementwise_only: bool = False) -> list[Rule]:
+        return [*self._elementwise.values(), *([] if elementwise_only else [self._whole_tensors])]
 
-    def kept(self, pieces: Mapping[str, Piece], lying_as_pieces: bool = False) -> dict[str, Kept]:
-        return {name: kept for rule in self.all(lying_as_pieces) for name, kept in rule.kept(pieces).items()}
+    def states(self, pieces: Mapping[str, Piece], elementwise_only: bool = False) -> dict[str, OptimizerState]:
+        return {name: states for rule in self.all(elementwise_only) for name, states in rule.states(pieces).items()}
 
     def saved_bytes(self) -> int:
         """Over all ranks, once every parameter that may train has done so."""
         pairs = ((group, name) for group in self.groups for name in group.names if name in self.of)
-        return sum(state_bytes(self.trial(group, name), self._placement.shapes[name]) for group, name in pairs)
+        return sum(state_bytes(self.probe(group, name), self._placement.shapes[name]) for group, name in pairs)
 
     def describe(self) -> dict[str, Any]:
         groups = []
         for group in (group for group in self.groups if not self.of.keys().isdisjoint(group.names)):
-            cls = type(self._in_pieces[group].optimizer) if group.elementwise else group.cls
+            cls = type(self._elementwise[group].optimizer) if group.elementwise else group.cls
             groups.append(
                 {
                     "optimizer": f"{cls.__module__}.{cls.__qualname__}",
@@ -110,14 +110,14 @@ class Rules:
             if self.config.built is None:
                 group.settings = settings_of(group)
             group.begin()
-            group.names = [name for name in group.names if name in self._placement.faces]
+            group.names = [name for name in group.names if name in self._placement.originals]
             self.covered |= set(group.names)
         self.groups += groups
 
-    def _rule(self, group: Group, trial: Trial) -> InPieces | EightBitAdam:
+    def _rule(self, group: Group, probe: OptimizerProbe) -> ElementwiseRule | EightBitAdam:
         if group.state_bits == 8:
             return EightBitAdam(group, self._placement)
-        return InPieces(group, trial.state, self._kernel(group), self._placement)
+        return ElementwiseRule(group, probe.state, self._kernel(group), self._placement)
 
     def _kernel(self, group: Group) -> Kernel | None:
         kernel = None if group.decoupled is None else self._placement.adapter.adam_kernel()

@@ -8,7 +8,7 @@ import torch
 
 from zerotrain.engine.optim.eight_bit.rule import coded_bytes
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.probe import Trial, try_out
+from zerotrain.engine.optim.probe import OptimizerProbe, probe_optimizer
 from zerotrain.runtime import devices
 from zerotrain.torch_internals import tree_leaves
 
@@ -39,10 +39,10 @@ def deal(numels: Mapping[str, int], loads: list[int]) -> dict[str, int]:
     return owners
 
 
-def state_bytes(trial: Trial, shape: Sequence[int]) -> int:
+def state_bytes(probe: OptimizerProbe, shape: Sequence[int]) -> int:
     """The trial's state, grown to a parameter of this shape."""
-    lengths = dict(zip(trial.shape, shape, strict=False)) | {math.prod(trial.shape): math.prod(shape), 1: 1}
-    tensors = [leaf for leaf in tree_leaves(trial.state) if isinstance(leaf, torch.Tensor) and leaf.dim()]
+    lengths = dict(zip(probe.shape, shape, strict=False)) | {math.prod(probe.shape): math.prod(shape), 1: 1}
+    tensors = [leaf for leaf in tree_leaves(probe.state) if isinstance(leaf, torch.Tensor) and leaf.dim()]
     return sum(math.prod(lengths.get(n, n) for n in tensor.shape) * tensor.itemsize for tensor in tensors)
 
 
@@ -53,11 +53,11 @@ def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost
     unfused = 0
     decoding = 0
     for group in groups:
-        trials: dict[int, Trial] = {}
+        probes: dict[int, OptimizerProbe] = {}
         for name in (name for name in group.names if name in shapes):
-            if (axes := len(shapes[name])) not in trials:
-                trials[axes] = try_out(group, name, shapes[name], devices.current())
-            size = state_bytes(trials[axes], shapes[name])
+            if (axes := len(shapes[name])) not in probes:
+                probes[axes] = probe_optimizer(group, name, shapes[name], devices.current())
+            size = state_bytes(probes[axes], shapes[name])
             held = coded_bytes(math.prod(shapes[name])) if group.state_bits == 8 else size
             (in_pieces if group.elementwise else whole)[name], decoding = held, decoding + size - held
             if group.elementwise and not group.arguments.get("fused"):

@@ -12,7 +12,7 @@ from zerotrain.checkpoint.hook_state import join_tensors
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.engine.backends.contract import Piece
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.rule import Kept, Saved, Update, batches, kept_whole
+from zerotrain.engine.optim.rule import OptimizerState, StateSource, Update, batches, whole_state
 from zerotrain.engine.optim.sizes import deal
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.runtime.mesh import ranks
@@ -69,7 +69,7 @@ class _Single:
         self.release()
 
 
-class Dealt:
+class WholeTensorRule:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._loads = [0] * ranks.size()
@@ -94,15 +94,15 @@ class Dealt:
         for hands in itertools.zip_longest(*queues, fillvalue=[]):
             self._round([name for hand in hands for name in hand], hands[ranks.rank()], update)
 
-    def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
-        return {name: kept_whole(single.record()) for name, single in self._singles.items()}
+    def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
+        return {name: whole_state(single.record()) for name, single in self._singles.items()}
 
-    def load(self, name: str, piece: Piece, saved: Saved) -> None:
+    def load(self, name: str, piece: Piece, saved: StateSource) -> None:
         is_mine = self._owners[name] == ranks.rank()
         shapes = {kind: saved.shape(name, kind) for kind in saved.kinds(name) if kind not in (WEIGHT, MASK, EMA)}
-        runs = {kind: saved.read(name, kind, 0, math.prod(shape) * is_mine) for kind, shape in shapes.items()}
+        spans = {kind: saved.read(name, kind, 0, math.prod(shape) * is_mine) for kind, shape in shapes.items()}
         if is_mine:
-            record = join_tensors(saved.optimizer(name), {kind: run.view(shapes[kind]) for kind, run in runs.items()})
+            record = join_tensors(saved.optimizer(name), {kind: run.view(shapes[kind]) for kind, run in spans.items()})
             weight = torch.zeros(self._placement.shapes[name], device=self._placement.device)
             self._single(name, weight).load(record)
 
@@ -124,7 +124,7 @@ class Dealt:
 
         def to_owner(name: str, part: torch.Tensor, wholes: dict[str, torch.Tensor]) -> Move:
             place = only_on(self._owners[name], self._numel(name))
-            return Move(part, placement.runs[name], wholes.get(name, nothing), place)
+            return Move(part, placement.spans[name], wholes.get(name, nothing), place)
 
         move(
             [to_owner(name, update.pieces[name].weight, weights) for name in names]

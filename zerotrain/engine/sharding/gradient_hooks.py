@@ -13,8 +13,8 @@ Hooks = dict[int, Callable[..., Any]]
 
 
 class GradientHooks:
-    def __init__(self, faces: Mapping[str, nn.Parameter]) -> None:
-        self._faces = faces
+    def __init__(self, originals: Mapping[str, nn.Parameter]) -> None:
+        self._originals = originals
         self._engines = set[int]()
         # The parameters that had a hook of the user's in the last backward pass.
         self.names: set[str] = set()
@@ -40,16 +40,16 @@ class GradientHooks:
                 table.update(hooks)
 
     def apply(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
-        face = self._faces[name]
-        for hook in self._users(gradient_hooks(face)):
+        original = self._originals[name]
+        for hook in self._users(gradient_hooks(original)):
             gradient = gradient if (changed := hook(gradient)) is None else changed
-        if later := self._users(post_accumulate_hooks(face)):
-            engines = face.grad
-            face.grad = gradient.to(face.dtype)
+        if later := self._users(post_accumulate_hooks(original)):
+            engines = original.grad
+            original.grad = gradient.to(original.dtype)
             for hook in later:
-                hook(face)
-            gradient = torch.zeros_like(gradient) if face.grad is None else face.grad
-            face.grad = engines
+                hook(original)
+            gradient = torch.zeros_like(gradient) if original.grad is None else original.grad
+            original.grad = engines
         return gradient
 
     def _users(self, table: Hooks | None) -> list[Callable[..., Any]]:
@@ -59,7 +59,7 @@ class GradientHooks:
         with DisableTorchFunctionSubclass():
             return [
                 (name, table)
-                for name, face in self._faces.items()
-                for table in (gradient_hooks(face), post_accumulate_hooks(face))
+                for name, original in self._originals.items()
+                for table in (gradient_hooks(original), post_accumulate_hooks(original))
                 if table
             ]

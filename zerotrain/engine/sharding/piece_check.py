@@ -55,10 +55,10 @@ class PieceCheck:
         """All ranks call this once the engine has started, and all raise if any piece is misplaced."""
         pieces = adapter.pieces()
         misplaced = [name for name, piece in pieces.items() if not self._holds_its_sample(name, piece)]
-        runs = {name: piece.owned() for name, piece in pieces.items()}
-        by_rank = ranks.all_gather_object((misplaced, runs))
+        spans = {name: piece.owned() for name, piece in pieces.items()}
+        by_rank = ranks.all_gather_object((misplaced, spans))
         problems = [f"{name} on rank {rank}" for rank, (names, _) in enumerate(by_rank) for name in names]
-        problems += self._not_covered([runs for _, runs in by_rank])
+        problems += self._not_covered([spans for _, spans in by_rank])
         if problems:
             raise InputError(
                 f"{adapter.description} does not keep these weights where it says that it does: {some(problems, 6)}. "
@@ -78,11 +78,11 @@ class PieceCheck:
         dtype = weight_dtype(self._config)
         return torch.allclose(found.to(dtype), sample.values[inside].to(dtype), rtol=0, atol=0, equal_nan=True)
 
-    def _not_covered(self, runs_by_rank: list[dict[str, Run]]) -> Iterator[str]:
+    def _not_covered(self, spans_by_rank: list[dict[str, Run]]) -> Iterator[str]:
         """Each weight must belong to exactly one rank."""
         for name, sample in self._samples.items():
-            runs = sorted(runs[name] for runs in runs_by_rank if name in runs)
-            starts = [start for start, stop in runs if start < stop]
-            stops = [stop for start, stop in runs if start < stop]
+            spans = sorted(spans[name] for spans in spans_by_rank if name in spans)
+            starts = [start for start, stop in spans if start < stop]
+            stops = [stop for start, stop in spans if start < stop]
             if [*starts, sample.numel] != [0, *stops]:
                 yield f"{name}, whose pieces overlap or leave a gap"

@@ -9,14 +9,14 @@ from torch import nn
 
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import support
-from zerotrain.engine.backends.contract import Adapter, Piece, Runs, Setup, flat
-from zerotrain.engine.gating.gates import Gate, flagged
+from zerotrain.engine.backends.contract import Adapter, Piece, Setup, Spans, flat
+from zerotrain.engine.gating.gates import Gate, requiring_grad
 from zerotrain.engine.gating.gathered import GatheredPasses
-from zerotrain.engine.gating.gathered_weights import as_lent
+from zerotrain.engine.gating.gathered_weights import as_gathered
 from zerotrain.engine.gating.lockstep import Lockstep
-from zerotrain.engine.gating.nested import Resident, Weights
+from zerotrain.engine.gating.nested import NestedEngine, Weights
 from zerotrain.engine.gating.passes import WholePasses
-from zerotrain.engine.gating.sharded_init import FirstWeights
+from zerotrain.engine.gating.sharded_init import ShardedInit
 from zerotrain.engine.gating.units import Unit
 from zerotrain.engine.model.checks import is_too_wide, unsaved_weights
 from zerotrain.engine.sharding.gradient_hooks import GradientHooks
@@ -46,16 +46,16 @@ class Placement:
         self.parameters = dict(model.named_parameters())
         self.too_wide = {name: p for name, p in self.parameters.items() if is_too_wide(p)}
         # The user's own objects, for the parameters that could train.
-        self.faces = {
+        self.originals = {
             name: p
             for name, p in self.parameters.items()
             if p.is_floating_point() and p.numel() and name not in self.too_wide
         }
-        for face in self.faces.values():
+        for original in self.originals.values():
             # The engine would add it to the first step's.
-            face.grad = None
-        self.shapes = {name: tuple(face.shape) for name, face in self.faces.items()}
-        self.attributes = {name: dict(vars(face)) for name, face in self.faces.items()}
+            original.grad = None
+        self.shapes = {name: tuple(original.shape) for name, original in self.originals.items()}
+        self.attributes = {name: dict(vars(original)) for name, original in self.originals.items()}
         # Frozen weights that the constructor loads by itself. Checkpoints leave them out until any of them changes.
         self.unsaved = unsaved_weights(model)
         # Where the masters lie, and how many weights are updated at a time.
@@ -64,14 +64,14 @@ class Placement:
         self.trainable = set[str]()
         self.replicated = set[str]()
         # For each parameter that the engine holds, every rank's run.
-        self.runs: dict[str, list[Run]] = {}
+        self.spans: dict[str, list[Run]] = {}
         self.gathers = support.gathers_weights(config)
-        self.resident = Resident(lockstep, self._whole_weights if self.gathers else None)
-        arguments = model, self.faces, self.resident
-        self.writes, self.hooks = Writes(self), GradientHooks(self.faces)
-        self.views = Views(model, self.faces)
+        self.nested = NestedEngine(lockstep, self._whole_weights if self.gathers else None)
+        arguments = model, self.originals, self.nested
+        self.writes, self.hooks = Writes(self), GradientHooks(self.originals)
+        self.views = Views(model, self.originals)
         self.visible_gradients = VisibleGradients(self)
-        self.structure = Structure(model, lambda: self.runs)
+        self.structure = Structure(model, lambda: self.spans)
         self.passes = (
             GatheredPasses(*arguments, units, self.writes.written, self.writes.borrow, self.writes.fetch)
             if self.gathers
@@ -95,35 +95,39 @@ class Placement:
         """All ranks call this when weights are written other than by the optimizer."""
         self.unsaved = self.unsaved if self.unsaved.isdisjoint(names) else set()
 
-    def hold(self, trainable: set[str], first_weights: FirstWeights, blank: Container[str]) -> None:
+    def hold(self, trainable: set[str], init: ShardedInit, blank: Container[str]) -> None:
         """Start the engine. Nobody needs the values of the parameters in `blank`."""
         config = self.config
         exact = dict[str, tuple[torch.Tensor, bool]]()
-        unread = dict[str, torch.Tensor]()
-        held = [name for name in self.faces if name in trainable or support.shards_frozen_weights(config)]
-        self.resident.claim({name: self.faces[name] for name in held}, self.parameters.values())
+        mapped = dict[str, torch.Tensor]()
+        held = [name for name in self.originals if name in trainable or support.shards_frozen_weights(config)]
+        self.nested.claim({name: self.originals[name] for name in held}, self.parameters.values())
         self.writes.release()
         self.trainable = trainable
-        self.runs = {name: [] for name in held}
+        self.spans = {name: [] for name in held}
         for name, parameter in self.parameters.items():
-            if name not in self.runs:
-                first_weights.restore(parameter, name in blank)
+            if name not in self.spans:
+                init.restore(parameter, name in blank)
                 parameter.data = parameter.data.to(devices.current())
 
         check = PieceCheck(config)
 
-        def restore(gate: Gate, runs: Runs | None) -> None:
+        def restore(gate: Gate, spans: Spans | None) -> None:
             for name, parameter in gate.own().items():
-                if (source := first_weights.unread.take(parameter)) is not None:
-                    unread.update({} if name in blank else {name: source})
+                if (source := init.mapped.take(parameter)) is not None:
+                    mapped.update({} if name in blank else {name: source})
                     continue
-                first_weights.restore(parameter, name in blank)
-                if config.half_weights and name not in blank and (runs is None or name in runs):
-                    start, stop = ranks.even_share(parameter.numel()) if runs is None else runs[name]
-                    exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True), runs is not None
-            check.sample(gate, {name for name in gate.shapes if name in blank or name in unread})
+                init.restore(parameter, name in blank)
+                if config.half_weights and name not in blank and (spans is None or name in spans):
+                    start, stop = ranks.even_share(parameter.numel()) if spans is None else spans[name]
+                    exact[name] = parameter.detach().view(-1)[start:stop].to("cpu", copy=True), spans is not None
+            check.sample(gate, {name for name in gate.shapes if name in blank or name in mapped})
 
-        with self.hooks.not_the_users(), console.chatter(), flagged((self.faces[name] for name in trainable), True):
+        with (
+            self.hooks.not_the_users(),
+            console.chatter(),
+            requiring_grad((self.originals[name] for name in trainable), True),
+        ):
             self.passes.hold(held, trainable)
             wrap = import_large(support.adapter_module(config.backend)).wrap
             self.adapter = wrap(Setup(self.passes.root, config, restore))
@@ -131,8 +135,8 @@ class Placement:
         pieces = self.adapter.pieces()
         self.replicated = {name for name, piece in pieces.items() if piece.replicated}
         everywhere = ranks.all_gather_object({name: (piece.start, piece.stop) for name, piece in pieces.items()})
-        self.runs = {name: [runs.get(name, NOTHING) for runs in everywhere] for name in held}
-        self._write_masters(exact, unread)
+        self.spans = {name: [spans.get(name, NOTHING) for spans in everywhere] for name in held}
+        self._write_masters(exact, mapped)
         self.writes.watch()
 
     def hold_blank(self, trainable: set[str]) -> None:
@@ -140,23 +144,23 @@ class Placement:
         self.writes.release()
         self._drop_adapter()
         self.unsaved = set()
-        for name, face in self.faces.items():
-            face.grad = None
-            face.__dict__ = dict(self.attributes[name])
-            face.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
+        for name, original in self.originals.items():
+            original.grad = None
+            original.__dict__ = dict(self.attributes[name])
+            original.data = torch.zeros([1] * len(self.shapes[name])).expand(self.shapes[name])
         # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
         gc.collect()
-        self.hold(trainable, FirstWeights(), self.parameters)
+        self.hold(trainable, ShardedInit(), self.parameters)
 
     def held_pieces(self) -> dict[str, Piece]:
         """This rank's piece of each parameter that the engine holds, maybe empty."""
         pieces = self.adapter.pieces()
-        if len(pieces) < len(self.runs):
-            return dict.fromkeys(self.runs, Piece(0, torch.empty(0, device=self.device))) | pieces
+        if len(pieces) < len(self.spans):
+            return dict.fromkeys(self.spans, Piece(0, torch.empty(0, device=self.device))) | pieces
         return pieces
 
     def close(self) -> None:
-        self.resident.close()
+        self.nested.close()
         self.visible_gradients.hide()
         self._drop_adapter()
 
@@ -169,24 +173,24 @@ class Placement:
         """Whole tensors on the device, from values that lie as each rank's pieces do. All ranks must call this."""
         wholes = {name: torch.empty(self.shapes[name], dtype=dtype, device=devices.current()) for name in own}
         move(
-            Move(own[name], self.runs[name], flat(whole), [(0, whole.numel())] * ranks.size())
+            Move(own[name], self.spans[name], flat(whole), [(0, whole.numel())] * ranks.size())
             for name, whole in wholes.items()
         )
         return wholes
 
     def _whole_weights(self) -> Weights:
         pieces = self.held_pieces()
-        weights = self.joined({name: pieces[name].weight for name in self.runs}, weight_dtype(self.config))
-        return {name: as_lent(weight, self.faces[name]) for name, weight in weights.items()}
+        weights = self.joined({name: pieces[name].weight for name in self.spans}, weight_dtype(self.config))
+        return {name: as_gathered(weight, self.originals[name]) for name, weight in weights.items()}
 
-    def _write_masters(self, exact: dict[str, tuple[torch.Tensor, bool]], unread: dict[str, torch.Tensor]) -> None:
-        """The engines make their master weights from the half ones, already rounded, and got zeros for the `unread`.
+    def _write_masters(self, exact: dict[str, tuple[torch.Tensor, bool]], mapped: dict[str, torch.Tensor]) -> None:
+        """The engines make their master weights from the half ones, already rounded, and got zeros for the `mapped`.
 
         Each of `exact` is this rank's own piece, or else its even share, from which the pieces must be put together.
         """
-        if exact or unread:
+        if exact or mapped:
             pieces = self.held_pieces()
-            for name, source in unread.items():
+            for name, source in mapped.items():
                 pieces[name].weight.copy_(source[pieces[name].start : pieces[name].stop])
             for name in list(exact):
                 (values, is_piece) = exact.pop(name)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from zerotrain.engine.gating.nested import is_held
-from zerotrain.engine.gating.proxy import Face, Parameters
+from zerotrain.engine.gating.proxy import ParameterProxy, ParameterTable
 from zerotrain.engine.gating.write_tracking import unmix
 from zerotrain.torch_internals import PARAMETERS_KEY, parameter_table
 
@@ -45,7 +45,7 @@ class AsBuilt:
         for module in self._engines:
             self._take_off(module)
         for module in self._own:
-            if isinstance(parameter_table(module), Parameters):
+            if isinstance(parameter_table(module), ParameterTable):
                 vars(module)[PARAMETERS_KEY] = dict(dict.items(parameter_table(module)))
 
     def _take_off(self, module: nn.Module) -> Methods:
@@ -81,6 +81,6 @@ def take_back(model: nn.Module) -> None:
     if is_held(model):
         return
     for parameter in model.parameters():
-        if isinstance(parameter, Face):
+        if isinstance(parameter, ParameterProxy):
             unmix(parameter)
             parameter.data = torch.zeros(parameter.shape)

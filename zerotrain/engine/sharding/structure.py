@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from zerotrain.engine.gating.proxy import Parameters
+from zerotrain.engine.gating.proxy import ParameterTable
 from zerotrain.engine.sharding.agreement import first_differing
 from zerotrain.errors import InputError
 from zerotrain.torch_internals import (
@@ -48,23 +48,23 @@ class Structure:
         self._first_names = {id(parameter): name for name, parameter in reversed(self._first.items())}
         self._first_modules = set(model.modules())
         # The frozen parameters that have come since, by name.
-        self._newcomers: dict[str, nn.Parameter] = {}
-        self.has_unchecked_newcomers = False
+        self._additions: dict[str, nn.Parameter] = {}
+        self.has_unchecked_additions = False
         self._accept()
 
     def check(self) -> None:
         if _contents(self._modules) != self._accepted:
             self._compare()
             self._accept()
-            self.has_unchecked_newcomers = bool(self._newcomers)
-        for name, parameter in self._newcomers.items():
+            self.has_unchecked_additions = bool(self._additions)
+        for name, parameter in self._additions.items():
             if parameter.requires_grad:
                 raise InputError(f"{name} has been added to the model, and would never be trained. {_WAY_OUT}")
 
-    def compare_newcomers(self) -> None:
+    def compare_additions(self) -> None:
         """All ranks call this. Each saves a stretch of a frozen parameter, so they must have the same."""
-        self.has_unchecked_newcomers = False
-        if name := first_differing(self._newcomers):
+        self.has_unchecked_additions = False
+        if name := first_differing(self._additions):
             raise InputError(
                 f"{name} has been added to the model, and is not the same on all ranks. "
                 "Make it on every rank, from the same seed or as a copy of other weights."
@@ -110,16 +110,16 @@ class Structure:
         for name, module in self._model.named_modules():
             if module not in self._first_modules and isinstance(module, NormBase) and module.training:
                 raise InputError(f"{name} is a new norm, whose statistics the ranks would not share. {_WAY_OUT}")
-        self._newcomers = {}
+        self._additions = {}
         for name, parameter in now.items():
             if self._first_names.get(id(parameter)) != names_now[id(parameter)]:
-                self._newcomers[name] = parameter
+                self._additions[name] = parameter
 
 
 def _items(table: Any) -> list[tuple[str, Any]]:
     """What a module's table holds. A sharded module's own `items` would gather its weights."""
-    if isinstance(table, Parameters):
-        return list(super(Parameters, table).items())
+    if isinstance(table, ParameterTable):
+        return list(super(ParameterTable, table).items())
     return list(table.items())
 
 

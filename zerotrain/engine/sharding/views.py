@@ -37,18 +37,18 @@ class _Follower(torch.Tensor):
         return self.current().detach().clone().__reduce_ex__(protocol)
 
 
-class _Span(NamedTuple):
+class _Extent(NamedTuple):
     """The bytes of a storage that a tensor lies in."""
 
     storage: int
     start: int
     stop: int
 
-    def covers(self, other: "_Span") -> bool:
+    def covers(self, other: "_Extent") -> bool:
         return self.storage == other.storage and self.start <= other.start and other.stop <= self.stop
 
 
-class _Kept(NamedTuple):
+class _KeptView(NamedTuple):
     """A view in a module's attributes, or in a list or dict there."""
 
     holder: Any
@@ -59,14 +59,14 @@ class _Kept(NamedTuple):
 class Views:
     """Make it before an engine moves the parameters."""
 
-    def __init__(self, model: nn.Module, faces: Mapping[str, nn.Parameter]) -> None:
-        self._faces = faces
-        self._by_storage: dict[int, list[tuple[str, _Span]]] = {}
-        for name, face in faces.items():
-            if (span := _span_of(face)) and face.is_contiguous():
-                self._by_storage.setdefault(span.storage, []).append((name, span))
+    def __init__(self, model: nn.Module, originals: Mapping[str, nn.Parameter]) -> None:
+        self._originals = originals
+        self._by_storage: dict[int, list[tuple[str, _Extent]]] = {}
+        for name, original in originals.items():
+            if (extent := _extent_of(original)) and original.is_contiguous():
+                self._by_storage.setdefault(extent.storage, []).append((name, extent))
         self._kept = [
-            _Kept(holder, key, _follower(tensor, faces[under]))
+            _KeptView(holder, key, _follower(tensor, originals[under]))
             for holder, key, tensor in _attributes(model)
             if (under := self._parameter_under(tensor))
         ]
@@ -80,10 +80,10 @@ class Views:
     def follow(self, gathers: bool) -> None:
         """Once the engine has the parameters."""
         for name, tensor, under in self._sharing:
-            face = self._faces[under]
-            span = None if gathers else _span_of(face)
-            still_shared = span is not None and span.covers(_span_of(tensor) or _Span(0, 0, 0))
-            if (face.requires_grad or tensor.requires_grad) and not still_shared:
+            original = self._originals[under]
+            extent = None if gathers else _extent_of(original)
+            still_shared = extent is not None and extent.covers(_extent_of(tensor) or _Extent(0, 0, 0))
+            if (original.requires_grad or tensor.requires_grad) and not still_shared:
                 raise InputError(
                     f"{name} lies in the memory of {under}, and this engine keeps them apart. Give it a clone, or "
                     f"tie the two by using the parameter {under} itself."
@@ -100,20 +100,20 @@ class Views:
                 holder[key] = follower.current()
 
     def _parameter_under(self, tensor: torch.Tensor) -> str | None:
-        span = _span_of(tensor)
-        for name, whole in self._by_storage.get(span.storage, ()) if span else ():
-            face = self._faces[name]
-            if span and face is not tensor and face.dtype == tensor.dtype and whole.covers(span):
+        extent = _extent_of(tensor)
+        for name, whole in self._by_storage.get(extent.storage, ()) if extent else ():
+            original = self._originals[name]
+            if extent and original is not tensor and original.dtype == tensor.dtype and whole.covers(extent):
                 return name
         return None
 
 
-def _span_of(tensor: torch.Tensor) -> _Span | None:
+def _extent_of(tensor: torch.Tensor) -> _Extent | None:
     if tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
         return None
     start = int(tensor.storage_offset())
     last = start + sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return _Span(storage_id(tensor.untyped_storage()), start * tensor.itemsize, (last + 1) * tensor.itemsize)
+    return _Extent(storage_id(tensor.untyped_storage()), start * tensor.itemsize, (last + 1) * tensor.itemsize)
 
 
 def _follower(view: torch.Tensor, parameter: torch.Tensor) -> _Follower:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from zerotrain.engine.gating.write_tracking import ENGINES_OWN, Account, accounts
+from zerotrain.engine.gating.write_tracking import ENGINES_OWN, ParameterRecord, accounts
 from zerotrain.engine.sharding import agreement
 from zerotrain.errors import InputError
 from zerotrain.torch_internals import FOREACH_ZERO, SHALLOW_COPY_CHECK, DisableTorchFunctionSubclass, tree_leaves
@@ -77,7 +77,7 @@ class VisibleGradients:
         self._join: Callable[[], set[str]] | None = None
         self._scale = 1.0
         self._copies: dict[str, torch.Tensor | None] = {}
-        self._accounts = [self._open_account(name) for name in placement.faces]
+        self._accounts = [self._open_account(name) for name in placement.originals]
 
     def hide(self) -> None:
         """The engine is about to use `p.grad` itself."""
@@ -141,10 +141,10 @@ class VisibleGradients:
                 own.zero_()
         return {name: name in given for name in copies}
 
-    def _open_account(self, name: str) -> Account:
+    def _open_account(self, name: str) -> ParameterRecord:
         get = functools.partial(self._get, name)
-        account = Account(self._placement.attributes[name], get, functools.partial(self._set, name))
-        accounts[id(self._placement.faces[name])] = account
+        account = ParameterRecord(self._placement.attributes[name], get, functools.partial(self._set, name))
+        accounts[id(self._placement.originals[name])] = account
         return account
 
     def _get(self, name: str) -> Any:
@@ -187,13 +187,17 @@ class VisibleGradients:
         self._names.discard(name)
 
     def _out_of_reach(self, name: str) -> _OutOfReach:
-        face = self._placement.faces[name]
+        original = self._placement.originals[name]
         when = self._phase.value
 
         def refuse() -> NoReturn:
             raise InputError(f"{name}.grad is used {when}. {_WAY_OUT}")
 
-        gradient = torch.empty((), dtype=face.dtype, device=face.device).expand(face.shape).as_subclass(_OutOfReach)
+        gradient = (
+            torch.empty((), dtype=original.dtype, device=original.device)
+            .expand(original.shape)
+            .as_subclass(_OutOfReach)
+        )
         gradient.refuse = refuse
         gradient.clear = lambda: self._clear(name)
         return gradient

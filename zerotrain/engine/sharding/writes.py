@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 import xxhash
 
-from zerotrain.engine.gating.gathered_weights import as_lent
+from zerotrain.engine.gating.gathered_weights import as_gathered
 from zerotrain.engine.gating.write_tracking import (
-    Watched,
+    WriteTracked,
     is_shown_to_numpy,
     listening,
     mix_in,
     plain_data,
-    stamp,
     unmix,
+    write_count,
 )
 from zerotrain.engine.sharding.agreement import checksum
 from zerotrain.engine.transforms.precision import weight_dtype
@@ -35,7 +35,7 @@ _SECONDS_IN_BACKWARD = 60.0
 class Writes:
     def __init__(self, placement: "Placement") -> None:
         self._placement = placement
-        self._names = list(placement.faces)
+        self._names = list(placement.originals)
         # The whole new values, until `settle`. For a weight that is not sharded, they are the weight itself.
         self.written: dict[str, torch.Tensor] = {}
         self._whole: dict[str, torch.Tensor] = {}
@@ -47,30 +47,32 @@ class Writes:
         """Once the engine has taken its parameters."""
         placement = self._placement
         self._whole = {
-            n: face for n, face in placement.faces.items() if not (placement.gathers and n in placement.runs)
+            n: original
+            for n, original in placement.originals.items()
+            if not (placement.gathers and n in placement.spans)
         }
-        for face in self._whole.values():
-            mix_in(face, Watched)
+        for original in self._whole.values():
+            mix_in(original, WriteTracked)
         self.mark()
 
     def release(self) -> None:
         self._whole = {}
         self._marks = []
         self._borrowed = {}
-        for face in self._placement.faces.values():
-            unmix(face)
+        for original in self._placement.originals.values():
+            unmix(original)
 
     def mark(self) -> None:
         """What has been written since `collect` was the engine's own doing."""
-        self._marks = [(stamp(weight), plain_data(weight)) for weight in self._whole.values()]
+        self._marks = [(write_count(weight), plain_data(weight)) for weight in self._whole.values()]
 
     def collect(self) -> bool:
         """Note what has been written since `mark`. Return whether anything waits for `settle`."""
         for (name, weight), (before, home) in zip(self._whole.items(), self._marks, strict=True):
-            if stamp(weight) != before or self._differs_from_master(name, weight):
+            if write_count(weight) != before or self._differs_from_master(name, weight):
                 self.written[name] = weight
             # Engines update views of their own buffers. An assignment, or cuDNN, moves a weight out of those.
-            if name in self._placement.runs and weight.data_ptr() != home.data_ptr():
+            if name in self._placement.spans and weight.data_ptr() != home.data_ptr():
                 weight.data = home.copy_(self._fitting(name, plain_data(weight)))
         for name, (weight, before) in self._borrowed.items():
             if _loan_stamp(weight) != before:
@@ -163,10 +165,10 @@ class Writes:
         """Afterwards the weights are as they were. `found` is then filled with those that had been written."""
         placement = self._placement
         before = dict[str, torch.Tensor]()
-        names = {id(face): name for name, face in placement.faces.items()}
+        names = {id(original): name for name, original in placement.originals.items()}
 
         def keep(weight: Any) -> None:
-            if (name := names.get(id(getattr(weight, "_face", weight)))) and name not in before:
+            if (name := names.get(id(getattr(weight, "_stands_for", weight)))) and name not in before:
                 before[name] = plain_data(weight).to("cpu", memory_format=torch.contiguous_format, copy=True)
 
         with listening(keep):
@@ -189,12 +191,12 @@ class Writes:
 
     def _has_whole_writes(self) -> bool:
         marks = zip(self._whole.items(), self._marks, strict=True)
-        changed = (stamp(w) != before or self._differs_from_master(name, w) for (name, w), (before, _) in marks)
+        changed = (write_count(w) != before or self._differs_from_master(name, w) for (name, w), (before, _) in marks)
         return bool(self.written) or any(changed)
 
     def _differs_from_master(self, name: str, weight: torch.Tensor) -> bool:
         """For a write through numpy, which only the values show."""
-        if name not in self._placement.runs or not is_shown_to_numpy(weight):
+        if name not in self._placement.spans or not is_shown_to_numpy(weight):
             return False
         piece = self._placement.held_pieces()[name]
         own = plain_data(weight).reshape(-1)[piece.start : piece.stop]
@@ -218,14 +220,14 @@ class Writes:
         name = self._names[number]
         weight = self._gathered(name)
         if name not in self._borrowed:
-            weight = as_lent(self.written.get(name, weight).detach(), self._placement.faces[name])
+            weight = as_gathered(self.written.get(name, weight).detach(), self._placement.originals[name])
             self._borrowed[name] = weight, _loan_stamp(weight)
 
     def _gathered(self, name: str) -> torch.Tensor:
         return self._placement.joined({name: self._placement.held_pieces()[name].weight})[name]
 
     def _fitting(self, name: str, values: torch.Tensor) -> torch.Tensor:
-        if name in self._placement.runs and tuple(values.shape) != self._placement.shapes[name]:
+        if name in self._placement.spans and tuple(values.shape) != self._placement.shapes[name]:
             raise InputError(f"{name} has been given another shape. Make it as large as it will get, and mask it.")
         return values
 
@@ -236,7 +238,7 @@ class Writes:
         own = plain_data(earlier if values is None else values)
         ranks.broadcast(first := own.to(torch.float32, copy=True))
         if ranks.all_max(not torch.allclose(first, own.float(), 0, 0, equal_nan=True))[0]:
-            if placement.faces[name].requires_grad:
+            if placement.originals[name].requires_grad:
                 raise InputError(
                     f"The ranks write different values into {name}, as max_norm does to each rank's own rows. "
                     "Write all of it alike on every rank, in forward or in a hook, or train on one rank."
@@ -248,5 +250,5 @@ class Writes:
 def _loan_stamp(weight: torch.Tensor) -> int:
     """On the host it covers the values too, which numpy can write unseen."""
     if not weight.is_cpu:
-        return stamp(weight)
-    return stamp(weight) + xxhash.xxh3_64_intdigest(plain_data(weight).reshape(-1).view(torch.uint8).numpy().data)
+        return write_count(weight)
+    return write_count(weight) + xxhash.xxh3_64_intdigest(plain_data(weight).reshape(-1).view(torch.uint8).numpy().data)

@@ -20,7 +20,7 @@ class Average:
         self._schedule = build(config.schedule, "ema.schedule")
         if self._schedule is not None and not callable(self._schedule):
             raise InputError("ema.schedule must give a function from the number of updates to the decay.")
-        self.runs: dict[str, torch.Tensor] = {}
+        self.values: dict[str, torch.Tensor] = {}
 
     def decay(self, updates: int) -> float:
         """The decay of the update that follows so many others."""
@@ -31,17 +31,17 @@ class Average:
 
     def begin(self, names: Iterable[str], pieces: Mapping[str, Piece]) -> None:
         """Before these weights are updated."""
-        self.runs |= {name: pieces[name].own_weight().clone() for name in names if name not in self.runs}
+        self.values |= {name: pieces[name].own_weight().clone() for name in names if name not in self.values}
 
     def move(self, pieces: Mapping[str, Piece], decay: float) -> None:
-        if names := [name for name in self.runs if name in pieces]:
+        if names := [name for name in self.values if name in pieces]:
             weights = [pieces[name].own_weight() for name in names]
-            foreach_lerp_([self.runs[name] for name in names], weights, 1 - decay)
+            foreach_lerp_([self.values[name] for name in names], weights, 1 - decay)
 
     def swap(self, pieces: Mapping[str, Piece]) -> None:
         """Exchange the weights and the average. A second call undoes it exactly."""
-        for name in (name for name in self.runs if name in pieces):
-            average = self.runs[name]
+        for name in (name for name in self.values if name in pieces):
+            average = self.values[name]
             piece = pieces[name]
             weight = pieces[name].own_weight().clone()
             if piece.replicated:

@@ -61,43 +61,43 @@ def current_owner() -> Owner:
 
 def close(state: State, owner: Owner) -> None:
     placement = state.placement
-    if placement.resident.is_lost:
+    if placement.nested.is_lost:
         # The parameters are a later engine's now.
         placement.close()
         return
-    whole_bytes = _bytes_of(state, set(placement.runs))
+    whole_bytes = _bytes_of(state, set(placement.spans))
     has_room = whole_bytes <= max(_bytes_held(state), WHOLE_BYTES)
     is_wanted = owner is Owner.GIVER or (owner is Owner.BUILDER and (has_room or not placement.gathers))
     masters_are_apart = placement.gathers or placement.config.half_weights
     for rule in state.rules.all():
         rule.clear()
     if state.average:
-        state.average.runs = {}
+        state.average.values = {}
     pieces = _own_pieces(state) if is_wanted and masters_are_apart else {}
     pieces_came = bool(pieces)
     placement.close()
     placement.as_built.restore()
-    for name, face in placement.faces.items():
-        if not (placement.gathers and name in placement.runs):
-            unmix(face)
-            face.grad = None
-        face.__dict__ = dict(placement.attributes[name])
+    for name, original in placement.originals.items():
+        if not (placement.gathers and name in placement.spans):
+            unmix(original)
+            original.grad = None
+        original.__dict__ = dict(placement.attributes[name])
     if pieces_came and whole_bytes > WHOLE_BYTES:
         # The engines are full of cycles.
         gc.collect()
     device = devices.current()
     if pieces_came and not (has_room and placement.config.offload == "none"):
         device = torch.device("cpu")
-    for name in placement.runs:
-        face = placement.faces[name]
+    for name in placement.spans:
+        original = placement.originals[name]
         if name in pieces:
             whole = placement.joined({name: pieces.pop(name)})[name]
-            unmix(face)
-            face.data = whole.to(device)
+            unmix(original)
+            original.data = whole.to(device)
         elif placement.gathers:
-            proxy.leave_without_weights(face, name)
+            proxy.leave_without_weights(original, name)
         elif is_wanted:
-            face.data = face.data.float()
+            original.data = original.data.float()
     if device != devices.current():
         state.model.to(device)
     if pieces_came or not placement.gathers:
@@ -110,7 +110,7 @@ def _bytes_of(state: State, names: set[str]) -> int:
 
 def _bytes_held(state: State) -> float:
     """A rank's share of the sharded weights, gradients and optimizer's state."""
-    held = _bytes_of(state, set(state.placement.runs))
+    held = _bytes_of(state, set(state.placement.spans))
     if state.updates:
         held += _bytes_of(state, state.placement.trainable) + state.rules.saved_bytes()
     return held / ranks.size()
@@ -119,7 +119,7 @@ def _bytes_held(state: State) -> float:
 def _own_pieces(state: State) -> dict[str, torch.Tensor]:
     """Host copies of this rank's master weights, or nothing if the ranks cannot put them together any more."""
     placement = state.placement
-    if any(len(runs) != ranks.size() for runs in placement.runs.values()):
+    if any(len(spans) != ranks.size() for spans in placement.spans.values()):
         # The program has ended its process group.
         return {}
     try:

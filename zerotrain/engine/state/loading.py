@@ -116,8 +116,8 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     trained = {name for name in rules.covered if name in source.shapes and source.optimizer(name) is not None}
     _check_resumable(state, source, trained)
     for name, flag in manifest.requires_grad.items():
-        if (name := uncompiled(name)) in placement.faces:
-            placement.faces[name].requires_grad_(flag)
+        if (name := uncompiled(name)) in placement.originals:
+            placement.originals[name].requires_grad_(flag)
     for rule in rules.all():
         rule.clear()
     if not trained <= placement.trainable:
@@ -146,10 +146,10 @@ def take_weights(state: State, source: TensorSource | LiveSource, saved_names: d
             piece.weight.copy_(values)
             if isinstance(source, FileSource):
                 flaws.add(flaw(name, values, name in parameters, piece.weight.is_floating_point()))
-            if source.has(saved, MASK) and name in state.placement.faces:
+            if source.has(saved, MASK) and name in state.placement.originals:
                 state.masks[name] = source.read(saved, MASK, piece.start, piece.stop).to(piece.weight.device, copy=True)
     if state.average:
-        state.average.runs = {}
+        state.average.values = {}
     state.refresh()
     return set(filter(None, flaws))
 
@@ -162,7 +162,7 @@ def take_rest(state: State, source: CheckpointSource | LiveSource) -> None:
             rule.load(name, pieces[name], source)
     for name in (*state.rules.of, *state.averaged_buffers()):
         if state.average and source.has(name, EMA):
-            state.average.runs[name] = source.read(name, EMA, *pieces[name].owned()).to(pieces[name].weight.device)
+            state.average.values[name] = source.read(name, EMA, *pieces[name].owned()).to(pieces[name].weight.device)
 
 
 def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) -> None:
@@ -176,7 +176,7 @@ def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) 
     for group in state.rules.groups:
         for name in (name for name in group.names if name in trained):
             saved = (source.optimizer(name) or {"state": {}})["state"]
-            keys = [key for key in state.rules.trial(group, name).keys if key not in saved and key != "max_exp_avg_sq"]
+            keys = [key for key in state.rules.probe(group, name).keys if key not in saved and key != "max_exp_avg_sq"]
             lacking |= {name: [key for key in keys if key != "step"] or keys} if keys else {}
     if lacking:
         keys = list(dict.fromkeys(key for found in lacking.values() for key in found))

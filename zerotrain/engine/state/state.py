@@ -11,7 +11,7 @@ from torch import nn
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Counters, Entry, Slot, Snapshot
 from zerotrain.engine.backends.contract import Piece, flat
 from zerotrain.engine.model.entries import place_of, read_entries
-from zerotrain.engine.optim.rule import Kept, Update
+from zerotrain.engine.optim.rule import OptimizerState, Update
 from zerotrain.engine.optim.rules import Rules
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.state.average import Average
@@ -40,11 +40,13 @@ class State:
         self.trained: set[str] = set()
         self._first_entries = entries
         self.model = model
-        self._first_flags = {name: face.requires_grad for name, face in placement.faces.items()}
+        self._first_flags = {name: original.requires_grad for name, original in placement.originals.items()}
 
     def trainable(self) -> set[str]:
         """The parameters that require a gradient now, and that the optimizer has."""
-        return {name for name, face in self.placement.faces.items() if face.requires_grad} & self.rules.covered
+        return {
+            name for name, original in self.placement.originals.items() if original.requires_grad
+        } & self.rules.covered
 
     def pieces(self) -> dict[str, Piece]:
         """This rank's piece of every entry, maybe empty. Call `refresh` after writing to a weight."""
@@ -106,20 +108,20 @@ class State:
         if rule := self.rules.of.get(name):
             rule.prune(name, piece, alive)
 
-    def snapshot(self, kept: Mapping[str, Kept] | None = None) -> Snapshot:
+    def snapshot(self, kept: Mapping[str, OptimizerState] | None = None) -> Snapshot:
         """Views of what this rank alone answers for. `kept` is the optimizer's part, by default all of it."""
         pieces = self.pieces()
         slots = {}
         buffers = self.averaged_buffers()
-        kept = self.rules.kept(pieces) if kept is None else kept
+        kept = self.rules.states(pieces) if kept is None else kept
         for name, piece in pieces.items():
             shape = self.entries[name].shape
             slots[name] = {WEIGHT: (weight := piece.slot(shape, piece.weight))}
             slots[name] |= {MASK: piece.slot(shape, self.masks[name])} if name in self.masks else {}
-            if self.average and (name in self.placement.trainable or (name in buffers and name in self.average.runs)):
-                slots[name][EMA] = Slot(shape, weight.start, self.average.runs.get(name, weight.tensor()))
+            if self.average and (name in self.placement.trainable or (name in buffers and name in self.average.values)):
+                slots[name][EMA] = Slot(shape, weight.start, self.average.values.get(name, weight.tensor()))
             slots[name] |= kept[name].slots if name in kept else {}
-        flags = {name: face.requires_grad for name, face in self.placement.faces.items()}
+        flags = {name: original.requires_grad for name, original in self.placement.originals.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._first_flags[name]}
         counters = Counters(self.updates, self.loss_scale.saved(), self.rules.idle, changed)
         return Snapshot(self.entries, slots, {name: part.record for name, part in kept.items()}, counters)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from zerotrain.engine.gating.proxy import Parameters
+from zerotrain.engine.gating.proxy import ParameterTable
 from zerotrain.engine.weighting.labels import with_counted_labels
 from zerotrain.torch_internals import (
     PARAMETERS_KEY,
@@ -92,7 +92,7 @@ def _may_hold_the_loss(name: str, module: nn.Module) -> bool:
 
 def _compiled(modules: list[nn.Module], forward: Callable[..., Any], limit: int, /, *args: Any, **kwargs: Any) -> Any:
     """The compiler sees plain tables of weights, and so like blocks share one graph."""
-    tables = [(module, table) for module in modules if isinstance(table := parameter_table(module), Parameters)]
+    tables = [(module, table) for module in modules if isinstance(table := parameter_table(module), ParameterTable)]
     for module, table in tables:
         vars(module)[PARAMETERS_KEY] = dict(table.items())
     usual = recompile_limit()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.engine.gating.write_tracking import stamp
+from zerotrain.engine.gating.write_tracking import write_count
 from zerotrain.engine.model.modules import ModuleState
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
@@ -38,7 +38,7 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
     rewind_generators = seeds.remember()
     first_call = [(args, kwargs)]
     states = [ModuleState.of(module).copied() for module in modules]
-    stamps = _stamps(modules)
+    counts = _write_counts(modules)
 
     def run() -> Any:
         if first_call:
@@ -53,7 +53,7 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
 
     # torch would rewind its own generators only.
     output = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-    if any(stamp(weight) != before for weight, before in stamps):
+    if any(write_count(weight) != before for weight, before in counts):
         raise InputError(
             f"engine.recompute: {name} writes into its own weights, which a replay would do again. "
             "Write them outside that module, or do not recompute it."
@@ -61,8 +61,8 @@ def _recomputed(name: str, modules: list[nn.Module], forward: Callable[..., Any]
     return output
 
 
-def _stamps(modules: list[nn.Module]) -> list[tuple[torch.Tensor, int]]:
-    return [(w, stamp(w)) for module in modules for _, w in parameter_table(module).items() if w is not None]
+def _write_counts(modules: list[nn.Module]) -> list[tuple[torch.Tensor, int]]:
+    return [(w, write_count(w)) for module in modules for _, w in parameter_table(module).items() if w is not None]
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from torch import nn
 
 from zerotrain.engine.gating.gates import in_backward
 from zerotrain.engine.gating.lockstep import Lockstep
-from zerotrain.engine.gating.nested import is_guest
+from zerotrain.engine.gating.nested import is_nested
 from zerotrain.engine.gating.sync_nodes import Statistics, SyncAffine, SyncNorm, other_axes
 from zerotrain.engine.transforms.own_norms import call_own_forward, cannot_synchronise, has_own_forward
 from zerotrain.errors import InputError
@@ -47,7 +47,7 @@ class _Synchronised:
         x = next(iter([*args, *kwargs.values()]))
         if ranks.size() == 1 and (self.has_own_forward or x.numel() > self.layer.num_features):
             return self._plain(*args, **kwargs)
-        if is_guest(self.lockstep):
+        if is_nested(self.lockstep):
             raise InputError(
                 f"{self.name} is a synchronised BatchNorm in another engine's pass, where it cannot see the whole "
                 "batch. Put it in eval mode for that pass, or wrap its model with sync_bn=False."

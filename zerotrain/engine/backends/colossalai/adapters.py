@@ -13,7 +13,7 @@ from colossalai.zero.low_level.bookkeeping import TensorBucket
 from zerotrain.engine.backends.colossalai.cpu import adapt_to_cpu, use_host_collectives
 from zerotrain.engine.backends.colossalai.gemini import Gemini
 from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
-from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
+from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_spans, flat
 from zerotrain.engine.backends.patching import patch
 from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.errors import InputError
@@ -67,7 +67,7 @@ class LowLevelZero(Boosted):
         config = setup.engine
         if ranks.size() % setup.options.get("extra_dp_size", 1):
             raise InputError(f"engine.options.colossalai.extra_dp_size must divide the {ranks.size()} ranks.")
-        setup.restore(setup.root, even_runs(setup.root))
+        setup.restore(setup.root, even_spans(setup.root))
         plugin = setup.call_with_options(
             LowLevelZeroPlugin,
             stage=config.zero,

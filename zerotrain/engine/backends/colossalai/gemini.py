@@ -10,7 +10,7 @@ from colossalai.zero import GeminiDDP
 from torch import nn
 
 from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
-from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Runs, Setup
+from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, Spans
 from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.engine.transforms.precision import weight_dtype
@@ -18,15 +18,15 @@ from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
 
 
-def _chunk_runs(gate: Gate) -> Runs:
+def _chunk_spans(gate: Gate) -> Spans:
     """A gate's parameters lie end to end in its chunk, of which each rank holds an even share."""
-    runs = {}
+    spans = {}
     (start, stop) = ranks.even_share(gate.numel)
     for name, shape in gate.shapes.items():
-        runs[name] = max(start, 0), max(stop, 0)
+        spans[name] = max(start, 0), max(stop, 0)
         start = start - shape.numel()
         stop = stop - shape.numel()
-    return runs
+    return spans
 
 
 class _GateChunks(GeminiDDP):
@@ -44,7 +44,7 @@ class _GateChunks(GeminiDDP):
 
     def _preprocess_param(self, parameter: nn.Parameter) -> None:
         if gate := self._first_of.pop(id(parameter), None):
-            self._setup.restore(gate, _chunk_runs(gate))
+            self._setup.restore(gate, _chunk_spans(gate))
             # Chunks of one size would be part empty, and would mix neighbouring units.
             self.chunk_manager.dp_degree_chunk_size_dict[ranks.size()] = gate.numel + -gate.numel % ranks.size()
         super()._preprocess_param(parameter)
@@ -129,8 +129,8 @@ class Gemini(Adapter):
 
     def pieces(self) -> dict[str, Piece]:
         return {
-            name: Piece(start, self._shard_of(chunk.paired_chunk if self.module.master_weights else chunk)[run])
-            for name, (chunk, run, start) in self._places.items()
+            name: Piece(start, self._shard_of(chunk.paired_chunk if self.module.master_weights else chunk)[span])
+            for name, (chunk, span, start) in self._places.items()
         }
 
     def _shard_of(self, chunk: Any) -> torch.Tensor:
@@ -142,8 +142,8 @@ class Gemini(Adapter):
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {
-            name: (chunk if self.chunks.reuse_fp16_chunk else chunk.grad_chunk).payload[run]
-            for name, (chunk, run, _) in self._places.items()
+            name: (chunk if self.chunks.reuse_fp16_chunk else chunk.grad_chunk).payload[span]
+            for name, (chunk, span, _) in self._places.items()
         }
 
     def discard(self) -> None:

@@ -12,7 +12,7 @@ from deepspeed.runtime import compiler
 from torch import nn
 
 from zerotrain.engine.backends import host_collectives
-from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_runs, flat
+from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_spans, flat
 from zerotrain.engine.backends.deepspeed.adam import provide_kernel
 from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.backends.replicated import Replicated
@@ -163,8 +163,8 @@ class Stage3(ZeroAdapter):
             if name in self.frozen:
                 pieces[name] = even_piece(self.frozen[name], parameter.ds_numel)
             else:
-                masters, run = self._place(parameter)
-                pieces[name] = even_piece(flat(masters)[run], parameter.ds_numel)
+                masters, span = self._place(parameter)
+                pieces[name] = even_piece(flat(masters)[span], parameter.ds_numel)
         return pieces
 
     def gradients(self) -> dict[str, torch.Tensor]:
@@ -174,8 +174,8 @@ class Stage3(ZeroAdapter):
         gradients = {}
         for name, parameter in self.parameters.items():
             if name not in self.frozen:
-                masters, run = self._place(parameter)
-                padded = flat(masters.grad)[run] if self.zero.offload_optimizer else partitions[parameter.ds_id]
+                masters, span = self._place(parameter)
+                padded = flat(masters.grad)[span] if self.zero.offload_optimizer else partitions[parameter.ds_id]
                 gradients[name] = even_piece(padded, parameter.ds_numel).weight
         return gradients
 
@@ -211,7 +211,7 @@ def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> None:
     dtype = weight_dtype(setup.engine)
     partitioner = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
     for gate in setup.root.all_gates():
-        setup.restore(gate, even_runs(gate))
+        setup.restore(gate, even_spans(gate))
         for parameter in gate.own().values():
             parameter.data = parameter.data.to(partitioner.local_device, dtype)
             # DeepSpeed's own conversion would first send rank 0's copy to the others again.

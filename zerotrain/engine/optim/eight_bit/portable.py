@@ -37,9 +37,9 @@ class Codes(NamedTuple):
         step = _CPU_CHUNK if self.codes.is_cpu else _GPU_CHUNK
         found = []
         for first in range(0, self.lead + len(self.codes), step):
-            run = slice(max(first - self.lead, 0), first + step - self.lead)
+            span = slice(max(first - self.lead, 0), first + step - self.lead)
             blocks = self.sizes[first // BLOCK :]
-            found.append((run, Codes(self.codes[run], blocks[: step // BLOCK], 0 if first else self.lead)))
+            found.append((span, Codes(self.codes[span], blocks[: step // BLOCK], 0 if first else self.lead)))
         return found
 
     def read(self) -> Tensor:
@@ -76,13 +76,13 @@ class Numbers(NamedTuple):
 
 def update(weight: Tensor, gradient: Tensor, first: Codes, second: Codes, numbers: Numbers, phase: int) -> None:
     """`phase` is the dither of the piece's first weight. The weights move by the moments before they are rounded."""
-    for (run, firsts), (_, seconds) in zip(first.chunks(), second.chunks(), strict=True):
-        part = weight[run]
-        slope = numbers.factor * gradient[run] + numbers.decay * part
+    for (span, firsts), (_, seconds) in zip(first.chunks(), second.chunks(), strict=True):
+        part = weight[span]
+        slope = numbers.factor * gradient[span] + numbers.decay * part
         mean = numbers.beta1 * firsts.read() + numbers.rest1 * slope
         root = (numbers.beta2 * seconds.read().square_() + numbers.rest2 * slope.square_()).sqrt_()
         part.mul_(numbers.keep).sub_(numbers.rate * mean / (root * numbers.correction + numbers.eps))
-        places = torch.arange(run.start, run.start + len(part), device=part.device)
+        places = torch.arange(span.start, span.start + len(part), device=part.device)
         dither = ((((phase + places * WEIGHT_STRIDE) >> 20) & 4095).float() + 0.5) / 4096
         firsts.write(mean, dither)
         seconds.write(root, dither)

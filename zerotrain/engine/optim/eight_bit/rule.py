@@ -11,7 +11,7 @@ from zerotrain.engine.backends.contract import Piece
 from zerotrain.engine.optim.eight_bit import kernels, portable
 from zerotrain.engine.optim.eight_bit.portable import BLOCK, STEP_STRIDE, WEIGHT_STRIDE, Codes, Numbers
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.rule import TENSOR, Kept, Saved, Update
+from zerotrain.engine.optim.rule import TENSOR, OptimizerState, StateSource, Update
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.runtime.mesh import ranks
 
@@ -60,8 +60,8 @@ class EightBitAdam:
             phase = (piece.start * WEIGHT_STRIDE + state.step * STEP_STRIDE) % 2**32
             self._update(piece.weight, gradient, state.moments["exp_avg"], state.moments["exp_avg_sq"], numbers, phase)
 
-    def kept(self, pieces: Mapping[str, Piece]) -> dict[str, Kept]:
-        kept = {}
+    def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
+        states = {}
         for name, state in self._states.items():
             piece = pieces[name]
             (start, stop) = pieces[name].owned()
@@ -69,18 +69,20 @@ class EightBitAdam:
             for key, codes in state.moments.items():
                 decode = functools.partial(_decoded, piece, codes, _MOMENTS[key][1])
                 slots[key] = Slot(self._placement.shapes[name], start, Coded(stop - start, torch.float32, decode))
-            kept[name] = Kept({"state": {"step": state.step} | {key: {TENSOR: key} for key in slots}}, slots)
-        return kept
+            states[name] = OptimizerState(
+                {"state": {"step": state.step} | {key: {TENSOR: key} for key in slots}}, slots
+            )
+        return states
 
-    def load(self, name: str, piece: Piece, saved: Saved) -> None:
+    def load(self, name: str, piece: Piece, saved: StateSource) -> None:
         record = saved.optimizer(name)["state"]
         state = _State.zeros(piece)
         step = record["step"]
         state.step = int(saved.read(name, step[TENSOR], 0, 1).item() if isinstance(step, dict) else step)
         for key, codes in state.moments.items():
             values = saved.read(name, record[key][TENSOR], piece.start, piece.stop)
-            for run, part in codes.chunks():
-                part.write(values[run].to(piece.weight).pow(1 / _MOMENTS[key][1]))
+            for span, part in codes.chunks():
+                part.write(values[span].to(piece.weight).pow(1 / _MOMENTS[key][1]))
         if len(piece.weight):
             self._states[name] = state
 
@@ -95,6 +97,6 @@ class EightBitAdam:
 
 def _decoded(piece: Piece, codes: Codes, power: int) -> torch.Tensor:
     values = torch.empty(len(codes.codes), device="cpu")
-    for run, part in codes.chunks():
-        values[run] = part.read() ** power
+    for span, part in codes.chunks():
+        values[span] = part.read() ** power
     return piece.own_part(values)
