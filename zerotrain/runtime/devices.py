@@ -17,7 +17,9 @@ def count() -> int:
 
 
 def current() -> torch.device:
-    return torch.device("cuda", torch.cuda.current_device()) if on_gpu() else torch.device("cpu")
+    if on_gpu():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
 
 
 def name() -> str:
@@ -26,7 +28,9 @@ def name() -> str:
 
 def as_default(wanted: bool) -> contextlib.AbstractContextManager[object]:
     """If `wanted`, tensors that name no device are made on the GPU."""
-    return current() if wanted and on_gpu() else contextlib.nullcontext()
+    if wanted and on_gpu():
+        return current()
+    return contextlib.nullcontext()
 
 
 def synchronize() -> None:
@@ -55,20 +59,34 @@ def without_tf32() -> Iterator[None]:
 
 @contextlib.contextmanager
 def arithmetic_kept() -> Iterator[None]:
+    """Put the switches of TF32 and of cuDNN's benchmark back afterwards."""
     cudnn: Any = torch.backends.cudnn
-    convolutions = cudnn.conv.fp32_precision == "tf32" if hasattr(cudnn, "conv") else cudnn.allow_tf32
-    before = _allows_tf32(), convolutions, cudnn.benchmark
+    convolution_tf32 = _convolutions_allow_tf32()
+    matmul_tf32 = _allows_tf32()
+    benchmark = cudnn.benchmark
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
+        torch.backends.cuda.matmul.allow_tf32 = matmul_tf32
+        cudnn.allow_tf32 = convolution_tf32
+        cudnn.benchmark = benchmark
 
 
 def _allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     # Once a program has used torch's newer name, reading the older one is an error.
-    return matmul.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else matmul.allow_tf32
+    if hasattr(torch.backends, "fp32_precision"):
+        return matmul.fp32_precision == "tf32"
+    return matmul.allow_tf32
+
+
+def _convolutions_allow_tf32() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    if hasattr(cudnn, "conv"):
+        return cudnn.conv.fp32_precision == "tf32"
+    return cudnn.allow_tf32
 
 
 def _allow_tf32(allowed: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+    torch.backends.cudnn.allow_tf32 = allowed

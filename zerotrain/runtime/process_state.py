@@ -1,4 +1,4 @@
-"""What a run changes in the process that it is a guest of."""
+"""Restores what a run changes in the process of a program that goes on afterwards."""
 
 import contextlib
 import os

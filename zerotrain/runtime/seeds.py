@@ -13,7 +13,8 @@ from zerotrain.runtime import devices
 
 def derive(*parts: int | str) -> int:
     """A 32-bit seed that depends on all of `parts`."""
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest(), "little")
+    digest = hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little")
 
 
 def seed_host(seed: int) -> None:

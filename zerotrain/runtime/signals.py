@@ -11,34 +11,48 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # How the watchdog breaks into the main thread.
 NUDGE = signal.SIGRTMIN + 1
 
-_replaced: list[dict[int, Any]] = []
+
+class _ReplacedHandlers:
+    """The handlers that `handled` has replaced and not yet restored, the innermost last."""
+
+    def __init__(self) -> None:
+        self._stack: list[dict[int, Any]] = []
+
+    def add(self, handlers: dict[int, Any]) -> None:
+        self._stack.append(handlers)
+
+    def restore(self, handlers: dict[int, Any]) -> None:
+        self._stack[:] = [other for other in self._stack if other is not handlers]
+        _install(handlers)
+
+    def restore_all_after_fork(self) -> None:
+        """A pool in a user's metric ends its processes with SIGTERM. They must end, and the run must not hear of it."""
+        if self._stack:
+            signal.set_wakeup_fd(-1)
+        while self._stack:
+            _install(self._stack.pop())
+
+
+_replaced = _ReplacedHandlers()
+os.register_at_fork(after_in_child=_replaced.restore_all_after_fork)
 
 
 @contextlib.contextmanager
 def handled(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
     """Only the main thread can take signals, so on any other this does nothing."""
-    _replaced.append(previous := {number: signal.signal(number, handler) for number in numbers if on_main_thread()})
+    previous = {}
+    if on_main_thread():
+        previous = {number: signal.signal(number, handler) for number in numbers}
+    _replaced.add(previous)
     try:
         yield
     finally:
-        _replaced[:] = [other for other in _replaced if other is not previous]
-        _put_back(previous)
+        _replaced.restore(previous)
 
 
-def _put_back(handlers: dict[int, Any]) -> None:
+def _install(handlers: dict[int, Any]) -> None:
     for number, handler in handlers.items():
         signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def _disown() -> None:
-    """A pool in a user's metric ends its processes with SIGTERM. They must end, and the run must not hear of it."""
-    if _replaced:
-        signal.set_wakeup_fd(-1)
-    while _replaced:
-        _put_back(_replaced.pop())
-
-
-os.register_at_fork(after_in_child=_disown)
 
 
 @contextlib.contextmanager

@@ -27,19 +27,21 @@ def tune_allocator(mode: str) -> None:
     Mode "pool" is "lean", except that torch keeps freed pages as far as that does not raise the peak.
     glibc's default does some of each, and then hides what sharding saves. A user's own MALLOC_ settings win.
     """
+    # These import torch, which must wait until the cores have been shared out.
     from zerotrain.runtime import devices
     from zerotrain.runtime.allocator import page_pool
 
     page_pool.use(mode == "pool" and not devices.on_gpu())
     libc = ctypes.CDLL(None)
-    if not hasattr(libc, "mallopt") or {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & set(os.environ):
+    user_has_tuned = "MALLOC_MMAP_THRESHOLD_" in os.environ or "MALLOC_TRIM_THRESHOLD_" in os.environ
+    if user_has_tuned or not hasattr(libc, "mallopt"):
         return
-    if mode != "fast":
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
-        libc.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
-    else:
+    if mode == "fast":
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    else:
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 
 def resident_bytes() -> int:

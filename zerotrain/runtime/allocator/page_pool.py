@@ -22,7 +22,11 @@ class _NoCompilerError(Exception):
 
 def use(active: bool) -> None:
     """Start or stop pooling. Where the pool cannot be built, torch's own allocator stays, which is only slower."""
-    if (active or _library.cache_info().currsize) and (library := _library()):
+    was_asked_for = _library.cache_info().currsize > 0
+    if not active and not was_asked_for:
+        return
+    library = _library()
+    if library is not None:
         library.use_page_pool(active)
 
 
@@ -40,7 +44,8 @@ def _library() -> ctypes.CDLL | None:
 
 
 def _build(path: Path) -> None:
-    if (compiler := toolchain.compiler()) is None:
+    compiler = toolchain.compiler()
+    if compiler is None:
         raise _NoCompilerError
     console.announce("Building the page pool. This happens once, and takes a few seconds.")
     # In conda's torch this is a link, and the headers lie beside the library that it leads to.

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from zerotrain.config.references import hide
 from zerotrain.errors import InputError, TrainingError
-from zerotrain.runtime import console, log_secrets
+from zerotrain.runtime import console
 from zerotrain.runtime.mesh import ranks
 
 _POLL_SECONDS = 0.5
@@ -30,11 +30,15 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
+def _is_lost_peer(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error)))
+
+
 @contextlib.contextmanager
 def fail_together() -> Iterator[None]:
     """Run the body on a joined rank. If it raises on any rank, all exit with a non-zero status."""
     finished = threading.Event()
-    watcher = threading.Thread(target=_watch, args=(lasting_store(), finished), daemon=True)
+    watcher = threading.Thread(target=_leave_when_a_peer_fails, args=(lasting_store(), finished), daemon=True)
     if ranks.size() > 1:
         watcher.start()
     try:
@@ -52,14 +56,16 @@ def fail_together() -> Iterator[None]:
 def shared_store(prefix: str = "failure") -> Any:
     """A connection of its own, which stays free while the main thread waits on the store."""
     store: Any = dist.distributed_c10d._get_default_store()
-    return dist.PrefixStore(f"zerotrain/{prefix}", store.clone() if hasattr(store, "clone") else store)
+    if hasattr(store, "clone"):
+        store = store.clone()
+    return dist.PrefixStore(f"zerotrain/{prefix}", store)
 
 
 # Opening a connection to a store that is gone takes minutes, so the one for warnings and errors is opened once.
 lasting_store = functools.cache(shared_store)
 
 
-def _watch(store: Any, finished: threading.Event) -> None:
+def _leave_when_a_peer_fails(store: Any, finished: threading.Event) -> None:
     """A rank that waits in a collective cannot notice a peer's error, so this thread does."""
     while not finished.wait(_POLL_SECONDS):
         try:
@@ -80,13 +86,17 @@ def fail(error: BaseException) -> NoReturn:
     def leave_alone() -> NoReturn:
         if not answered.is_set():
             console.announce(_describe(error))
-        log_secrets.blot()
+        console.mask_secrets_in_log()
         os._exit(status)
 
+    def leave_unless_answered() -> None:
+        if not answered.is_set():
+            leave_alone()
+
     # A call to a store on a host that has gone silent waits for as long as TCP does.
-    threading.Timer(_LINGER_SECONDS, lambda: answered.is_set() or leave_alone()).start()
+    threading.Timer(_LINGER_SECONDS, leave_unless_answered).start()
     threading.Timer(3 * _LINGER_SECONDS, leave_alone).start()
-    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+    if _is_lost_peer(error):
         # The peer's own error says more, so let it come first.
         time.sleep(2 * _POLL_SECONDS)
     with contextlib.suppress(RuntimeError):
@@ -109,7 +119,7 @@ def explain(error: BaseException) -> str:
         return text
     if isinstance(error, InputError):
         return text if text.startswith("rank ") else f"{where}: {text}"
-    if isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+    if _is_lost_peer(error):
         return f"{where} lost contact with another rank, or waited past engine.timeout: {text}"
     text = f"{where} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
     if is_out_of_memory(error):
@@ -131,7 +141,7 @@ def leave(status: int) -> NoReturn:
             _wait_until(lambda: ranks.rank() > 0 or lasting_store().add("left", 0) >= ranks.size())
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-    log_secrets.blot()
+    console.mask_secrets_in_log()
     # An ordinary exit would wait for collectives that can no longer finish.
     os._exit(status)
 

@@ -50,8 +50,11 @@ def attempt(
 
 
 def hold(error: Exception) -> None:
+    """Keep `error` for the next `agree`, unless this rank holds an earlier one."""
     watch = watchdog.current()
-    watch.alarmed_at, watch.failing, watch.error = time.monotonic(), True, watch.error or error
+    watch.alarmed_at = time.monotonic()
+    watch.failing = True
+    watch.error = watch.error or error
 
 
 def agree(*votes: bool, may_stop: bool = True) -> list[bool]:
@@ -81,6 +84,9 @@ def _first_error(watch: Watch) -> Exception:
     own = watch.error
     watch.error = None
     watch.failing = False
-    told = own and (InputError if isinstance(own, InputError) else TrainingError)(failure.explain(own))
-    first = next(error for error in ranks.all_gather_object(told) if error)
+    for_others = None
+    if own:
+        kind = InputError if isinstance(own, InputError) else TrainingError
+        for_others = kind(failure.explain(own))
+    first = next(error for error in ranks.all_gather_object(for_others) if error)
     return own or first

@@ -30,13 +30,16 @@ class Watch:
     dispensable: bool | None = None
     # The error that another rank has raised to its program, and so has left the run with.
     peers_error: str | None = None
+    # What the checkpoints hold, for the message about a stall.
     describe_saves: Callable[[], str] = str
     doing: str = "starting"
     # When that began. The clock stands still during start-up, which may build kernels and index data.
     since: float | None = None
     on_clock_start: Callable[[], object] = str
     patient: bool = False
+    # The most seconds that a piece of work has taken.
     longest: float = 0.0
+    # When the stop signal or the error came.
     alarmed_at: float = 0.0
     interrupt: Interrupt | None = None
 
@@ -57,7 +60,9 @@ class Watch:
         self.starting = False
 
     def hear(self, number: int) -> None:
-        if not self.stop_signal or signal.SIGTERM == number != self.stop_signal:
+        """Note a stop signal. The first one counts, except that SIGTERM takes the place of any other."""
+        is_more_urgent = number == signal.SIGTERM and self.stop_signal != signal.SIGTERM
+        if not self.stop_signal or is_more_urgent:
             self.alarmed_at = time.monotonic()
             self.stop_signal = number
 
@@ -65,9 +70,11 @@ class Watch:
         """The seconds by which the present work has passed its limit, and that limit in words."""
         now = time.monotonic()
         limits = [(now - since - self.timeout, f"for {self.timeout:g} s (engine.timeout)")]
-        if self.since and not self.patient and (self.failing or self.stop_signal == signal.SIGTERM):
+        is_hurried = self.failing or self.stop_signal == signal.SIGTERM
+        if self.since and not self.patient and is_hurried:
             # Work that has always been slow is no stall.
             seconds = max(_HURRY_SECONDS, 3 * self.longest)
             cause = "an error" if self.failing else "SIGTERM"
-            limits.append((now - max(self.since, self.alarmed_at) - seconds, f"for {seconds:.0f} s after {cause}"))
+            late = now - max(self.since, self.alarmed_at) - seconds
+            limits.append((late, f"for {seconds:.0f} s after {cause}"))
         return max(limits)

@@ -20,6 +20,7 @@ from zerotrain.runtime.kernels.toolchain import NO_COMPILER, compiler, processor
 from zerotrain.runtime.mesh import ranks
 from zerotrain.utils.cache import cache_dir
 
+# A cache of the extensions that this process has loaded.
 _loaded: dict[Path, ModuleType] = {}
 
 
@@ -48,8 +49,11 @@ def load_kernel(folder: Path, name: str, build: Callable[[], ModuleType]) -> Mod
     kernel = _loaded.get(folder / name) or _load_or_build(folder, name, build)
     if isinstance(kernel, ModuleType):
         _loaded[folder / name] = kernel
-    reasons = [reason for reason in ranks.all_gather_object(kernel if isinstance(kernel, str) else None) if reason]
-    return reasons[0] if reasons else kernel
+    own_reason = kernel if isinstance(kernel, str) else None
+    for reason in ranks.all_gather_object(own_reason):
+        if reason:
+            return reason
+    return kernel
 
 
 def _load_or_build(folder: Path, name: str, build: Callable[[], ModuleType]) -> ModuleType | str:
@@ -57,13 +61,16 @@ def _load_or_build(folder: Path, name: str, build: Callable[[], ModuleType]) -> 
     folder.mkdir(exist_ok=True)
     # The system releases this lock when its holder dies. torch's own lock file would stay, and hang the next run.
     with FileLock(folder / f"{name}.lock"):
-        library = Path(stamp.read_text()) if stamp.exists() else None
-        if library and library.is_file():
-            return _import(library)
+        if stamp.exists():
+            library = Path(stamp.read_text())
+            if library.is_file():
+                return _import(library)
         if compiler() is None:
             return NO_COMPILER
-        if isinstance(build, WithCuda) and (problem := cuda_toolkit.problem()):
-            return f"{problem} ({cuda_toolkit.way_out()})"
+        if isinstance(build, WithCuda):
+            problem = cuda_toolkit.problem()
+            if problem:
+                return f"{problem} ({cuda_toolkit.way_out()})"
         console.announce(f"Building the {name} kernel. This happens once, and takes about a minute.")
         shutil.rmtree(folder / name, ignore_errors=True)
         try:
@@ -80,8 +87,9 @@ def _build_in(folder: Path, name: str, build: Callable[[], ModuleType]) -> Modul
     import ninja
 
     before = dict(os.environ)
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(folder)
     # ninja is installed beside Python, which is not on PATH unless its environment is active.
-    os.environ.update(TORCH_EXTENSIONS_DIR=str(folder), PATH=os.environ.get("PATH", "") + os.pathsep + ninja.BIN_DIR)
+    os.environ["PATH"] = os.environ.get("PATH", "") + os.pathsep + ninja.BIN_DIR
     try:
         if isinstance(build, WithCuda):
             os.environ.update(cuda_toolkit.search_paths(folder / f"{name}.links"))

@@ -34,9 +34,10 @@ def search_paths(links: Path) -> dict[str, str]:
     torch's headers include those of cuSPARSE and cuBLAS, which a slim toolkit lacks. `links` is a folder to make.
     """
     # nvcc knows where its toolkit is, even if torch found only a script that calls it.
-    own = " ".join(re.findall(r"^#\$ \w*(?:INCLUDES|LIBRARIES)=(.*)", _ask_nvcc("--dryrun", "none.cu"), re.MULTILINE))
-    headers = re.findall(r'"-I([^"]+)"', own)
-    libraries = re.findall(r'"-L([^"]+)"', own)
+    dry_run = _ask_nvcc("--dryrun", "none.cu")
+    flags = " ".join(re.findall(r"^#\$ \w*(?:INCLUDES|LIBRARIES)=(.*)", dry_run, re.MULTILINE))
+    headers = re.findall(r'"-I([^"]+)"', flags)
+    libraries = re.findall(r'"-L([^"]+)"', flags)
     links.mkdir(exist_ok=True)
     for package in _pip_packages():
         headers.append(str(package / "include"))
@@ -44,16 +45,25 @@ def search_paths(links: Path) -> dict[str, str]:
         for runtime in package.glob("lib/libcudart.so.*"):
             (links / "libcudart.so").unlink(missing_ok=True)
             (links / "libcudart.so").symlink_to(runtime)
-    added = {"CPLUS_INCLUDE_PATH": headers, "LIBRARY_PATH": [*libraries, str(links)]}
-    return {name: os.pathsep.join(filter(None, [os.environ.get(name), *paths])) for name, paths in added.items()}
+    return {
+        "CPLUS_INCLUDE_PATH": _extended("CPLUS_INCLUDE_PATH", headers),
+        "LIBRARY_PATH": _extended("LIBRARY_PATH", [*libraries, str(links)]),
+    }
+
+
+def _extended(variable: str, paths: list[str]) -> str:
+    return os.pathsep.join(filter(None, [os.environ.get(variable), *paths]))
 
 
 def _pip_packages() -> list[Path]:
     """From CUDA 13 on they share a folder such as nvidia/cu13. Before, each had its own, such as nvidia/cusparse."""
     spec = importlib.util.find_spec("nvidia")
-    roots = (spec and spec.submodule_search_locations) or []
+    if spec is None:
+        return []
+    roots = spec.submodule_search_locations or []
     packages = [headers.parent for root in roots for headers in sorted(Path(root).glob("*/include"))]
-    shared = [package for package in packages if package.name == "cu" + str(torch.version.cuda).partition(".")[0]]
+    major = str(torch.version.cuda).partition(".")[0]
+    shared = [package for package in packages if package.name == f"cu{major}"]
     return shared or [package for package in packages if not re.fullmatch(r"cu\d+", package.name)]
 
 
