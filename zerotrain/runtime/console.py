@@ -3,9 +3,6 @@
 import contextlib
 import errno
 import functools
-import threading
-from collections.abc import Callable
-from typing import NamedTuple
 import hashlib
 import io
 import logging
@@ -14,11 +11,12 @@ import shutil
 import socket
 import sys
 import tempfile
+import threading
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any, NamedTuple, TextIO
 
 from tqdm import tqdm
 
@@ -197,7 +195,7 @@ def captured() -> Iterator[None]:
         return
     stdout = sys.stdout
     capture()
-    screens = {sys.__stdout__: terminal(), sys.__stderr__: errors()}
+    screens: dict[Any, TextIO] = {sys.__stdout__: terminal(), sys.__stderr__: errors()}
     # A notebook's streams do not lead to the descriptors.
     sys.stdout = screens.get(stdout, stdout)
     handlers = _programs_handlers()
@@ -352,5 +350,3 @@ def _flush() -> None:
         with contextlib.suppress(OSError):
             if stream:
                 stream.flush()
-
-

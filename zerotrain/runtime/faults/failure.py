@@ -17,6 +17,7 @@ from zerotrain.config.references import hide
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import console
 from zerotrain.runtime.mesh import ranks
+from zerotrain.torch_internals import default_store
 
 _POLL_SECONDS = 0.5
 _LINGER_SECONDS = 5.0
@@ -55,7 +56,7 @@ def fail_together() -> Iterator[None]:
 
 def shared_store(prefix: str = "failure") -> Any:
     """A connection of its own, which stays free while the main thread waits on the store."""
-    store: Any = dist.distributed_c10d._get_default_store()
+    store: Any = default_store()
     if hasattr(store, "clone"):
         store = store.clone()
     return dist.PrefixStore(f"zerotrain/{prefix}", store)

@@ -4,12 +4,12 @@ import contextlib
 import faulthandler
 import functools
 import itertools
-from collections import defaultdict
 import os
 import signal
 import socket
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
