@@ -108,10 +108,12 @@ def inside(folder: Path, name: str, named_by: str | Path) -> Path:
 def _is_a_name(name: str) -> bool:
     """The system would raise errors of its own for these."""
     try:
-        spelt = os.fsencode(name)
+        encoded = os.fsencode(name)
     except UnicodeEncodeError:
         return False
-    return b"\0" not in spelt and len(spelt) <= _LONGEST_PATH and max(map(len, spelt.split(b"/"))) <= _LONGEST_NAME
+    if b"\0" in encoded or len(encoded) > _LONGEST_PATH:
+        return False
+    return all(len(part) <= _LONGEST_NAME for part in encoded.split(b"/"))
 
 
 def _leads_up(relative: str) -> bool:
@@ -124,12 +126,15 @@ def check_depth(text: str, what: str | Path, most: int = MAX_DEPTH) -> None:
     open_escape = b""
     open_quote = b""
     for start in range(0, len(text), _PIECE):
-        piece = (open_escape + text[start : start + _PIECE].encode("ascii", "replace")).replace(b"\\\\", b"")
+        piece = open_escape + text[start : start + _PIECE].encode("ascii", "replace")
+        # Without the escaped backslashes, each that is left escapes the character after it.
+        piece = piece.replace(b"\\\\", b"")
         open_escape = b"\\" if piece.endswith(b"\\") else b""
         marks = open_quote + piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
         parts = marks.replace(b'""', b"").split(b'"')
         open_quote = b"" if len(parts) % 2 else b'"'
-        depths = list(itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, b"".join(parts[::2])), initial=depth))
+        brackets = b"".join(parts[::2])
+        depths = list(itertools.accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
         if max(depths) > most:
             raise too_deep(what, most)
         depth = depths[-1]

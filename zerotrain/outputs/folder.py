@@ -52,7 +52,9 @@ class Purpose(NamedTuple):
 
 def declared_names(writer: Any, method: str, dataset: Any) -> Iterable[Name] | None:
     """The files that a metric or a data set will write in `method`, if it can tell. See `protocols.NamesOutputs`."""
-    return writer.output_names(method, dataset) if hasattr(writer, "output_names") else None
+    if not hasattr(writer, "output_names"):
+        return None
+    return writer.output_names(method, dataset)
 
 
 def in_the_way(path: Path, why: str, way_out: str) -> InputError:
@@ -87,7 +89,8 @@ class OutputFolder:
         """
         folder = self.path / within
         with self._writing():
-            if owner := owner_of(folder / OWN_PREFIX):
+            owner = owner_of(folder / OWN_PREFIX)
+            if owner:
                 raise not_ours_to_write(folder, owner, self._way_out)
             if names is None:
                 self._check_for_any_name(folder)
@@ -130,9 +133,10 @@ class OutputFolder:
         with self._writing():
             try:
                 names = self.staging.finish()
-                for target in (self.path / name for name in names):
-                    if sets_aside and os.path.lexists(target) and not self.purpose.is_in(marks.of(target)):
-                        log.warning(f"{target} {_whose(target, self.purpose)}. It is kept as {set_aside(target).name}.")
+                for name in names:
+                    target = self.path / name
+                    if sets_aside:
+                        self._set_aside_unless_ours(target)
                     self._check_target(target)
             except InputError as error:
                 self._unlock()
@@ -171,6 +175,12 @@ class OutputFolder:
         with contextlib.closing(self):
             yield self.staging.new
             self.publish(sets_aside)
+
+    def _set_aside_unless_ours(self, path: Path) -> None:
+        if os.path.lexists(path) and not self.purpose.is_in(marks.of(path)):
+            whose = _whose(path, self.purpose)
+            kept = set_aside(path)
+            log.warning(f"{path} {whose}. It is kept as {kept.name}.")
 
     def _check_target(self, path: Path) -> None:
         mark = marks.of(path)
@@ -214,7 +224,10 @@ class OutputFolder:
 
     def _remove_stale(self, written: set[str]) -> None:
         left = [path for path in files_under(self.path) if path.relative_to(self.path).as_posix() not in written]
-        stale = [path for path in left if self.remove_if_ours(path)]
+        stale = []
+        for path in left:
+            if self.remove_if_ours(path):
+                stale.append(path)
         for path in stale:
             with contextlib.suppress(OSError):
                 for folder in path.relative_to(self.path).parents[:-1]:

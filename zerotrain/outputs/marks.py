@@ -37,7 +37,10 @@ def put(mark: Mark, new: Path, target: Path) -> None:
         os.setxattr(new, _ATTRIBUTE, json.dumps([mark]).encode())
     except OSError:
         # The file that stands there must stay known if the command is killed before the rename.
-        marks = [mark, *filter(None, [of(target)])]
+        marks = [mark]
+        earlier = of(target)
+        if earlier is not None:
+            marks.append(earlier)
         _beside(target).parent.mkdir(exist_ok=True)
         with replacing(_beside(target)) as partial:
             partial.write_text(json.dumps(marks))

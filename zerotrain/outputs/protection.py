@@ -43,7 +43,9 @@ class Inputs:
         vars(self).pop("_in_folders", None)
 
     def holds(self, path: Path) -> bool:
-        return self.names(path) or (_identity(path) is not None and marks.of(path) is None and self.is_data(path))
+        if self.names(path):
+            return True
+        return _identity(path) is not None and marks.of(path) is None and self.is_data(path)
 
     def names(self, path: Path) -> bool:
         """Whether it is one of the paths themselves."""
@@ -94,7 +96,8 @@ def owner_of(path: Path) -> str | None:
 
 def refuse_if_protected(path: Path, inputs: Inputs, way_out: str) -> None:
     """`way_out` is such as "Choose another folder with --out"."""
-    if owner := owner_of(path):
+    owner = owner_of(path)
+    if owner:
         raise not_ours_to_write(path, owner, way_out)
     if inputs.holds(path):
         raise InputError(f"{path} is among this command's inputs, which not even --overwrite replaces. {way_out}.")

@@ -49,7 +49,8 @@ class Staging:
         kept = []
         for version in sorted(self._earlier.glob("*")):
             for name in _names_in(version):
-                if other := self._keep_if_different(version / name, self.new / name):
+                other = self._keep_if_different(version / name, self.new / name)
+                if other:
                     kept.append((name, other.name))
         if kept:
             name, other_name = kept[0]

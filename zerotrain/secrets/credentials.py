@@ -100,7 +100,8 @@ def in_setting(keys: Sequence[str], value: str) -> list[str]:
     if is_secret("secret" if in_section else names[-1], value):
         return [value]
     spans = [*in_text(value), *_named(value, [_SETTING_IN_TEXT])]
-    if (login := _LOGIN_AT_HOST.fullmatch(value)) and not _NO_SECRET.fullmatch(login["value"]):
+    login = _LOGIN_AT_HOST.fullmatch(value)
+    if login and not _NO_SECRET.fullmatch(login["value"]):
         spans.append(login.span("value"))
     return [value[start:end] for start, end in spans]
 
@@ -111,7 +112,8 @@ def in_command(words: Sequence[str]) -> Iterator[tuple[int, str]]:
         name, equals, value = word.removeprefix("--cfg-options=").partition("=")
         found = in_setting(name.split("."), value) if equals else []
         if not word.startswith("-"):
-            found += in_setting([before if before.startswith("--") and "=" not in before else "word"], word)
+            follows_flag = before.startswith("--") and "=" not in before
+            found += in_setting([before if follows_flag else "word"], word)
         for secret in found:
             yield number, secret
 

@@ -27,8 +27,9 @@ def learn(secrets: Iterable[str]) -> None:
 
 def redact(text: str, references: Mapping[str, str] | None = None, mask: str = MASK, is_code: bool = True) -> str:
     """`text` with `mask` in place of each secret, and with `references` in place of the texts that they stand for."""
+    stand_ins = dict.fromkeys(_all_known(), mask) | dict(references or {})
     replacements: dict[str, str] = {}
-    for secret, stand_in in (dict.fromkeys(_all_known(), mask) | dict(references or {})).items():
+    for secret, stand_in in stand_ins.items():
         if len(secret) >= SHORTEST_SOUGHT:
             replacements |= dict.fromkeys(_spellings(secret), stand_in)
     return mask_by_form(replace_all(text, replacements), mask, is_code)

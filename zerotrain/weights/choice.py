@@ -16,15 +16,14 @@ class Choice:
     exclude: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if not isinstance(self.rename, Mapping) or not all(
-            isinstance(n, str) for n in (*self.rename, *self.rename.values())
-        ):
+        if not _maps_names(self.rename):
             raise InputError(
                 f'rename must be a dict of old and new names, such as {{"fc": "head"}}, not {self.rename!r}.'
             )
-        plain = {old.removesuffix("*").strip("."): new.removesuffix("*").strip(".") for old, new in self.rename.items()}
-        object.__setattr__(self, "rename", plain)
-        object.__setattr__(self, "exclude", [self.exclude] if isinstance(self.exclude, str) else list(self.exclude))
+        rename = {_bare(old): _bare(new) for old, new in self.rename.items()}
+        exclude = [self.exclude] if isinstance(self.exclude, str) else list(self.exclude)
+        object.__setattr__(self, "rename", rename)
+        object.__setattr__(self, "exclude", exclude)
 
     @property
     def first_parts(self) -> list[str]:
@@ -32,9 +31,11 @@ class Choice:
 
     def renamed(self, name: str) -> tuple[str, str | None]:
         """The new name, and the rename that gave it: the longest that fits."""
-        for old in (name, *(prefix.rstrip(".") for prefix in reversed(prefixes(name)))):
+        modules = [prefix.rstrip(".") for prefix in reversed(prefixes(name))]
+        for old in (name, *modules):
             if old in self.rename:
-                return ".".join(filter(None, [self.rename[old], name[len(old) :].lstrip(".")])), old
+                rest = name[len(old) :].lstrip(".")
+                return ".".join(filter(None, [self.rename[old], rest])), old
         return name, None
 
 
@@ -48,3 +49,12 @@ class Weights(NamedTuple):
 def prefixes(name: str) -> list[str]:
     """For example "", "a." and "a.b." of "a.b.c"."""
     return ["", *(name[: i + 1] for i, char in enumerate(name) if char == ".")]
+
+
+def _maps_names(rename: object) -> bool:
+    return isinstance(rename, Mapping) and all(isinstance(name, str) for name in (*rename, *rename.values()))
+
+
+def _bare(prefix: str) -> str:
+    """Both "fc.*" and "fc." mean "fc"."""
+    return prefix.removesuffix("*").strip(".")

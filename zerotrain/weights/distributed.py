@@ -9,8 +9,7 @@ import torch
 
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import GIB, Limit, check_expansion, check_file, inside
-from zerotrain.weights.pickles import Unpickler, load_torch_bytes
-from zerotrain.weights.rehearsal import check_pickle
+from zerotrain.weights.pickles import Unpickler, check_pickle, load_torch_bytes
 from zerotrain.weights.stored import TENSOR_NAME, Stored, Tensors
 
 METADATA = ".metadata"
@@ -21,6 +20,14 @@ class _Place(NamedTuple):
     path: Path
     offset: int
     length: int
+
+
+class _Chunk(NamedTuple):
+    """The part of a tensor that one rank saved."""
+
+    sizes: tuple[int, ...]
+    offsets: Any
+    place: _Place
 
 
 def read_distributed(folder: Path) -> Tensors:
@@ -39,10 +46,7 @@ def read_distributed(folder: Path) -> Tensors:
             if entry.state and "chunks" in entry.state:
                 TENSOR_NAME.check(len(name.encode()), f"A name in {path}")
                 shape = _counts(entry.state["size"])
-                chunks = [
-                    (_counts(chunk.state["sizes"]), chunk.state["offsets"], places[name, chunk.state["offsets"]])
-                    for chunk in entry.state["chunks"]
-                ]
+                chunks = [_chunk(name, chunk.state, places) for chunk in entry.state["chunks"]]
                 stored[name] = Stored(shape, functools.partial(_joined, folder, name, shape, chunks))
                 numbers += math.prod(shape)
     except InputError:
@@ -58,7 +62,9 @@ def _places(folder: Path, storage_data: Any) -> dict[Any, _Place]:
     places = {}
     for key, record in storage_data.items():
         state = record.state
-        place = _Place(named(state["relative_path"]), *_counts([state["offset"], state["length"]]))
+        path = named(state["relative_path"])
+        offset, length = _counts([state["offset"], state["length"]])
+        place = _Place(path, offset, length)
         if not place.path.is_file() or place.path.stat().st_size < place.offset + place.length:
             raise InputError(
                 f"{place.path} is missing or cut short. The folder needs the files of every rank that saved it."
@@ -67,14 +73,18 @@ def _places(folder: Path, storage_data: Any) -> dict[Any, _Place]:
     return places
 
 
+def _chunk(name: str, state: Any, places: dict[Any, _Place]) -> _Chunk:
+    return _Chunk(_counts(state["sizes"]), state["offsets"], places[name, state["offsets"]])
+
+
 def _counts(values: Any) -> tuple[int, ...]:
     if not all(type(value) is int and value >= 0 for value in values):
         raise ValueError("a size or an offset is no count")
     return tuple(values)
 
 
-def _joined(folder: Path, name: str, shape: tuple[int, ...], chunks: list[tuple[Any, Any, _Place]]) -> torch.Tensor:
-    if sum(math.prod(sizes) for sizes, _, _ in chunks) != math.prod(shape):
+def _joined(folder: Path, name: str, shape: tuple[int, ...], chunks: list[_Chunk]) -> torch.Tensor:
+    if sum(math.prod(chunk.sizes) for chunk in chunks) != math.prod(shape):
         raise InputError(
             f"{folder} holds only a part of {name}. Save the checkpoint again, with all ranks taking part."
         )
@@ -87,7 +97,8 @@ def _joined(folder: Path, name: str, shape: tuple[int, ...], chunks: list[tuple[
             part = load_torch_bytes(content, name)
             if whole is None:
                 whole = part.new_zeros(shape)
-            whole[tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))] = part
+            region = tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+            whole[region] = part
         except Exception:
             raise InputError(
                 f"{name} in {place.path} is damaged, or was saved with compression or in another format. For those, "

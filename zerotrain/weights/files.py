@@ -9,6 +9,7 @@ import torch
 
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import KIB, MIB, Limit, inside, read_bytes, read_json
+from zerotrain.torch_internals import STATE_METADATA
 from zerotrain.utils.phrases import some
 from zerotrain.weights.distributed import METADATA, read_distributed
 from zerotrain.weights.stored import SafetensorsFile, Tensors
@@ -25,7 +26,8 @@ _ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\b)\d+\.\w+$|\.distcp$|_optim_state
 def weights_in(folder: Path) -> Path | None:
     """The file in it that stands for its weights, or the folder of a distributed checkpoint."""
     for pattern in _IN_A_FOLDER:
-        if len(found := sorted(folder.glob(pattern))) > 1:
+        found = sorted(folder.glob(pattern))
+        if len(found) > 1:
             raise InputError(f"{folder} holds {' and '.join(path.name for path in found)}. Give one of them.")
         if found:
             return found[0]
@@ -33,7 +35,9 @@ def weights_in(folder: Path) -> Path | None:
         # DeepSpeed notes its newest checkpoint there.
         tag = read_bytes(folder / "latest", LATEST).decode("utf-8-sig", errors="replace").strip()
         folder = inside(folder, tag, folder / "latest")
-    return folder if (folder / METADATA).is_file() or any(folder.glob(MODEL_FILES)) else None
+    if (folder / METADATA).is_file() or any(folder.glob(MODEL_FILES)):
+        return folder
+    return None
 
 
 def open_tensors(path: Path, wanted: Collection[str] = ()) -> Tensors:
@@ -41,7 +45,8 @@ def open_tensors(path: Path, wanted: Collection[str] = ()) -> Tensors:
     if not path.exists():
         raise InputError(f"The weights file {path} does not exist.")
     if path.is_dir():
-        if (found := weights_in(path)) is None:
+        found = weights_in(path)
+        if found is None:
             raise InputError(
                 f"{path} holds no weights: none of {', '.join(_IN_A_FOLDER)}, and no checkpoint of zerotrain, "
                 "DeepSpeed or torch.distributed. Give the file itself."
@@ -65,12 +70,15 @@ def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
     """All of the tensors, under the file's own names."""
     tensors = open_tensors(path)
     state = OrderedDict(tensors.items())
-    vars(state).update({"_metadata": tensors.versions} if tensors.versions else {})
+    if tensors.versions:
+        setattr(state, STATE_METADATA, tensors.versions)
     return state
 
 
 def _read_file(path: Path, wanted: Collection[str] = ()) -> Tensors:
-    return SafetensorsFile(path).tensors() if path.suffix.lower() == ".safetensors" else read_torch_file(path, wanted)
+    if path.suffix.lower() == ".safetensors":
+        return SafetensorsFile(path).tensors()
+    return read_torch_file(path, wanted)
 
 
 def _read_shards(index: Path) -> Tensors:
@@ -80,7 +88,8 @@ def _read_shards(index: Path) -> Tensors:
         files = {name: paths[file] for name, file in names.items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{index} is not a whole index of shards with a weight_map: {error}") from None
-    if missing := sorted({path.name for path in paths.values() if not path.is_file()}):
+    missing = sorted({path.name for path in paths.values() if not path.is_file()})
+    if missing:
         raise InputError(f"{index.parent} lacks {some(missing)}, which {index.name} lists. Download it again.")
     shards = {path: _read_file(path) for path in set(paths.values())}
     for name, path in files.items():

@@ -33,15 +33,18 @@ class Fit:
         if any(other in self.naming.excluded for other in names) and key is None:
             return
         if key is None:
-            self.missing += [name] * needed
+            if needed:
+                self.missing.append(name)
         elif saved[key] == shape:
             self.found[name] = key
         else:
             self.reshaped.append(f"{name} (saved {list(saved[key])}, now {list(shape)})")
-            self._empty += [name] * (math.prod(saved[key]) == 0)
+            if math.prod(saved[key]) == 0:
+                self._empty.append(name)
 
     def check(self, parameters: Collection[str], origin: object, strict: bool = False) -> None:
-        if empty := [name for name in self._empty if name in parameters]:
+        empty = [name for name in self._empty if name in parameters]
+        if empty:
             raise InputError(
                 f"{origin} holds empty placeholders for {len(empty)} parameters: {some(empty, 4)}. That is what "
                 "state_dict() gives under ZeRO's stage 3. Give the folder that DeepSpeed's save_checkpoint wrote."
@@ -88,7 +91,9 @@ def flaw(name: str, values: torch.Tensor, is_parameter: bool, wants_floats: bool
         return f"{name} is quantised to {values.dtype}, with no scale beside it"
     if values.dtype in _FLOATS and values.numel() and (is_parameter or "running_" in name):
         # NaN and infinity both show in the extremes, and those need no copy.
-        return None if all(map(math.isfinite, values.aminmax())) else f"{name} holds NaN or infinity"
+        extremes = values.aminmax()
+        if not all(map(math.isfinite, extremes)):
+            return f"{name} holds NaN or infinity"
     return None
 
 

@@ -56,9 +56,11 @@ def with_scales(
         if not beside or key in beside or not is_float8(tensors[key].dtype):
             continue
         spare = [name for name in beside if name not in taken]
-        if scale := next((name for name in scale_names(key) if name in spare), None):
+        scale = next((name for name in scale_names(key) if name in spare), None)
+        if scale:
             stored[key] = _scaled(stored[key], stored[scale], f"{origin} holds {key} in float8")
-            used |= {scale, *(name for name in spare if name.endswith(_OF_INPUTS))}
+            used.add(scale)
+            used.update(name for name in spare if name.endswith(_OF_INPUTS))
         elif spare == beside:
             raise InputError(
                 f"{origin} holds {key} in float8, and it is not clear which of {', '.join(spare)} is its scale. "
@@ -67,7 +69,8 @@ def with_scales(
         else:
             # Widened, the codes no longer look as if they lacked their scale.
             stored[key] = Stored(stored[key].shape, functools.partial(_widened, stored[key]))
-    return replace(tensors, stored=stored), {name: key for name, key in keys.items() if key not in used}
+    left = {name: key for name, key in keys.items() if key not in used}
+    return replace(tensors, stored=stored), left
 
 
 def _widened(codes: Stored) -> torch.Tensor:
@@ -89,8 +92,10 @@ def _blocks(shape: tuple[int, ...], scales: tuple[int, ...]) -> list[int] | None
     if math.prod(scales) == 1:
         return list(shape)
     if len(scales) < len(shape):
+        if scales != shape[: len(scales)]:
+            return None
         # One for each row, or for each expert.
-        return [1] * len(scales) + list(shape[len(scales) :]) if scales == shape[: len(scales)] else None
+        return [1] * len(scales) + list(shape[len(scales) :])
     if len(scales) > len(shape) or 0 in scales:
         return None
     blocks = list[int]()

@@ -11,6 +11,8 @@ from zerotrain.utils.phrases import some
 from zerotrain.weights.choice import Choice, prefixes
 
 Shapes = Mapping[str, tuple[int, ...]]
+# For each pair of a prefix to drop and one to add, how well the names then fit.
+_Votes = Counter[tuple[str, str]]
 # What torch.compile, activation checkpointing, FSDP and Lightning put into the names below a module.
 _WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\.")
 
@@ -26,8 +28,12 @@ class Naming:
     beside: list[str] = field(default_factory=list)
 
     def remark(self) -> str:
-        changes = [f'{verb} the prefix "{p}"' for verb, p in [("Dropped", self.dropped), ("Added", self.added)] if p]
-        return "".join(f" {change}." for change in changes)
+        text = ""
+        if self.dropped:
+            text += f' Dropped the prefix "{self.dropped}".'
+        if self.added:
+            text += f' Added the prefix "{self.added}".'
+        return text
 
 
 def find_names(saved: Shapes, own: Shapes, parameters: Collection[str], choice: Choice, origin: object) -> Naming:
@@ -40,31 +46,41 @@ def find_names(saved: Shapes, own: Shapes, parameters: Collection[str], choice: 
     # A name has two votes, one of them for its shape. So here under half have found a place.
     if _most(votes) < min(len(free), len(wanted)):
         votes = max(votes, _votes_to_add(free, wanted), key=_most)
-    naming = Naming({}, *_winner(votes, origin))
+    dropped, added = _winner(votes, origin)
+    naming = Naming(dropped=dropped, added=added)
+    renames_fill_the_model = bool(settled) and not wanted
     used = set[str | None]()
     renamed = set[str]()
     for name, key in plain.items():
         new, old = choice.renamed(name)
         # DDP may have wrapped only a part of the model.
-        is_outside = naming.dropped != "module." and not name.startswith(naming.dropped)
-        if old is None and (is_outside or (settled and not wanted and name not in own)):
+        is_outside = dropped != "module." and not name.startswith(dropped)
+        if old is None and (is_outside or (renames_fill_the_model and name not in own)):
             naming.beside.append(key)
             continue
         if old is None:
-            new, old = choice.renamed(name.removeprefix(naming.dropped))
-            new = new if old is not None else naming.added + new
-        new = new if new in own or _without_ddp(new) not in own else _without_ddp(new)
-        if old is not None and new in renamed:
+            new, old = choice.renamed(name.removeprefix(dropped))
+        is_renamed = old is not None
+        if not is_renamed:
+            new = added + new
+        if new not in own and _without_ddp(new) in own:
+            new = _without_ddp(new)
+        if is_renamed and new in renamed:
             raise InputError(f"--rename gives both {naming.saved[new]} and {key} of {origin} the name {new}.")
-        # What was renamed takes the place of what had that name.
-        if new in naming.saved:
-            naming.beside.append(naming.saved[new] if old is not None else key)
-        if old is not None or new not in naming.saved:
+        if new not in naming.saved:
             naming.saved[new] = key
-        used.add(old)
-        renamed |= {new} if old is not None else set()
-    for old in choice.rename.keys() - used:
-        raise InputError(f'--rename: no name in {origin} begins with "{old}". It has {some(plain)}.')
+        elif is_renamed:
+            # What was renamed takes the place of what had that name.
+            naming.beside.append(naming.saved[new])
+            naming.saved[new] = key
+        else:
+            naming.beside.append(key)
+        if is_renamed:
+            used.add(old)
+            renamed.add(new)
+    unused = [old for old in choice.rename if old not in used]
+    if unused:
+        raise InputError(f'--rename: no name in {origin} begins with "{unused[0]}". It has {some(plain)}.')
     _exclude(naming, own, choice.exclude, origin)
     return naming
 
@@ -73,18 +89,19 @@ def _without_ddp(name: str) -> str:
     return re.sub(r"(?<![^.])module\.", "", name)
 
 
-def _votes_to_drop(saved: Shapes, wanted: Shapes, choice: Choice) -> Counter[tuple[str, str]]:
-    votes = Counter[tuple[str, str]]()
+def _votes_to_drop(saved: Shapes, wanted: Shapes, choice: Choice) -> _Votes:
+    votes = _Votes()
     for name, shape in saved.items():
         for prefix in prefixes(name):
             rest = choice.renamed(name[len(prefix) :])[0]
-            inner = rest if rest in wanted or rest.startswith("module.") else _without_ddp(rest)
-            if inner in wanted:
-                votes[prefix, ""] += 1 + (wanted[inner] == shape)
+            if rest not in wanted and not rest.startswith("module."):
+                rest = _without_ddp(rest)
+            if rest in wanted:
+                votes[prefix, ""] += 2 if wanted[rest] == shape else 1
     return votes
 
 
-def _votes_to_add(saved: Shapes, wanted: Shapes) -> Counter[tuple[str, str]]:
+def _votes_to_add(saved: Shapes, wanted: Shapes) -> _Votes:
     """For a file that holds one of the model's modules. Most of what lies under a prefix must fit, shapes and all."""
     above = defaultdict(list)
     for name, shape in wanted.items():
@@ -94,9 +111,8 @@ def _votes_to_add(saved: Shapes, wanted: Shapes) -> Counter[tuple[str, str]]:
     # Buffers lie among the parameters, and have no vote.
     kinds = {name.rpartition(".")[2] for name in wanted}
     under = Counter(prefix for name in saved if name.rpartition(".")[2] in kinds for prefix in prefixes(name))
-    votes = Counter(
-        _additions(saved, above, {p for p, count in under.items() if p.count(".") < 2 or count == under[""]})
-    )
+    droppable = {prefix for prefix, count in under.items() if prefix.count(".") < 2 or count == under[""]}
+    votes = Counter(_additions(saved, above, droppable))
     return Counter({pair: 2 * count for pair, count in votes.items() if 2 * count > under[pair[0]]})
 
 
@@ -105,21 +121,26 @@ def _additions(
 ) -> Iterator[tuple[str, str]]:
     for name, shape in saved.items():
         for dropped in droppable.intersection(prefixes(name)):
-            yield from ((dropped, added) for added in above.get((name[len(dropped) :], shape), ()))
+            for added in above.get((name[len(dropped) :], shape), ()):
+                yield dropped, added
 
 
-def _most(votes: Counter[tuple[str, str]]) -> int:
+def _most(votes: _Votes) -> int:
     return max(votes.values(), default=0)
 
 
-def _winner(votes: Counter[tuple[str, str]], origin: object) -> tuple[str, str]:
+def _winner(votes: _Votes, origin: object) -> tuple[str, str]:
     most = _most(votes)
     best = sorted((pair for pair, count in votes.items() if count == most), key=lambda pair: (len(pair[0]), pair))
     if not best or best[0] == ("", ""):
         return "", ""
     dropped, added = best[0]
-    # Dropping "a.b." and adding "c.b." is the same as dropping "a." and adding "c.".
-    rivals = [best[0], *(p for p in best if not (p[0].startswith(dropped) and p[1] == added + p[0][len(dropped) :]))]
+    rivals = [best[0]]
+    for other_dropped, other_added in best:
+        # Dropping "a.b." and adding "c.b." is the same as dropping "a." and adding "c.".
+        is_same = other_dropped.startswith(dropped) and other_added == added + other_dropped[len(dropped) :]
+        if not is_same:
+            rivals.append((other_dropped, other_added))
     if len(rivals) > 1:
         flags = [f"--rename {old.rstrip('.')}={new.rstrip('.')}" for old, new in rivals]
         raise InputError(f"{origin} fits the model in {len(rivals)} ways. Choose one: {some(flags, 6)}")
@@ -129,12 +150,13 @@ def _winner(votes: Counter[tuple[str, str]], origin: object) -> tuple[str, str]:
 def _exclude(naming: Naming, own: Shapes, patterns: Sequence[str], origin: object) -> None:
     spellings = {name: (name, naming.saved.get(name, name)) for name in {**naming.saved, **own}}
     for pattern in patterns:
-        matches = [
-            name
-            for name, both in spellings.items()
-            if any(fnmatchcase(one, pattern) or fnmatchcase(one, f"{pattern.rstrip('.')}.*") for one in both)
-        ]
+        matches = [name for name, both in spellings.items() if any(_matches(one, pattern) for one in both)]
         if not matches:
             raise InputError(f'--exclude "{pattern}" matches nothing in the model or in {origin}: {some(spellings)}.')
         naming.excluded += [name for name in matches if name not in naming.excluded]
     naming.saved = {name: key for name, key in naming.saved.items() if name not in naming.excluded}
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """A pattern may name the tensor, or a module that holds it."""
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern.rstrip('.')}.*")

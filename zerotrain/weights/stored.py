@@ -69,16 +69,21 @@ class SafetensorsFile:
 
     def rows(self, key: str, start: int, stop: int) -> torch.Tensor:
         with self._explained():
-            return (self._whole(key) if self._is_float4(key) else self._file.get_slice(key))[start:stop]
+            if self._is_float4(key):
+                return self._whole(key)[start:stop]
+            return self._file.get_slice(key)[start:stop]
 
     def _shape(self, key: str) -> tuple[int, ...]:
         shape = self._file.get_slice(key).get_shape()
-        return (*shape[:-1], shape[-1] // 2) if self._is_float4(key) else tuple(shape)
+        if self._is_float4(key):
+            return (*shape[:-1], shape[-1] // 2)
+        return tuple(shape)
 
     def _whole(self, key: str) -> torch.Tensor:
         # safetensors 0.8 reads float4 only whole, and only from a mapped file.
         with self._explained():
-            return (safe_open(self.path, "pt") if self._is_float4(key) else self._file).get_tensor(key)
+            file = safe_open(self.path, "pt") if self._is_float4(key) else self._file
+            return file.get_tensor(key)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

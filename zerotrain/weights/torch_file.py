@@ -10,9 +10,9 @@ import torch
 
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import MAX_DEPTH, check_expansion, size_of, too_deep
+from zerotrain.torch_internals import BUFFERS_KEY, CHILDREN_KEY, NON_PERSISTENT_KEY, PARAMETERS_KEY, STATE_METADATA
 from zerotrain.weights import extra_state
-from zerotrain.weights.inert import Inert
-from zerotrain.weights.pickles import load_torch_file
+from zerotrain.weights.pickles import Placeholder, load_torch_file
 from zerotrain.weights.stored import TENSOR_NAME, Stored, Tensors
 
 MOST_REPEATS = 200_000
@@ -38,8 +38,11 @@ def tensors_in(whole: Any, origin: object, wanted: Collection[str] = (), size: i
             f"{origin} holds no state_dict of plain tensors. If it is one rank's file of a sharded model, "
             "give the whole checkpoint's folder, or save the full state_dict."
         )
-    versions = getattr(content, "_metadata", None)
-    return Tensors(stored, {} if content is whole else whole, versions if isinstance(versions, dict) else None)
+    versions = getattr(content, STATE_METADATA, None)
+    if not isinstance(versions, dict):
+        versions = None
+    beside = {} if content is whole else whole
+    return Tensors(stored, beside, versions)
 
 
 def _unwrapped(content: Any, origin: object, wanted: Collection[str], size: int) -> Any:
@@ -107,11 +110,14 @@ class _Walk:
 
 def _entries(content: Mapping[Any, Any]) -> tuple[dict[Any, Any], bool]:
     """Also whether it is a flat state dict. Whatever else stands among those entries is not part of the model."""
-    state = content.state if isinstance(content, Inert) else None
-    if not isinstance(state, dict) or "_modules" not in state:
-        return dict(content), 2 * sum(map(torch.is_tensor, content.values())) > len(content)
+    state = content.state if isinstance(content, Placeholder) else None
+    if not isinstance(state, dict) or CHILDREN_KEY not in state:
+        entries = dict(content)
+        tensors = sum(map(torch.is_tensor, content.values()))
+        return entries, 2 * tensors > len(content)
     # A whole module was saved.
-    unsaved = state.get("_non_persistent_buffers_set", ())
-    unsaved = unsaved.arguments[0] if isinstance(unsaved, Inert) and unsaved.arguments else unsaved
-    buffers = {key: value for key, value in state["_buffers"].items() if key not in unsaved}
-    return {**state["_parameters"], **buffers, **state["_modules"]}, False
+    unsaved = state.get(NON_PERSISTENT_KEY, ())
+    if isinstance(unsaved, Placeholder) and unsaved.arguments:
+        unsaved = unsaved.arguments[0]
+    buffers = {key: value for key, value in state[BUFFERS_KEY].items() if key not in unsaved}
+    return {**state[PARAMETERS_KEY], **buffers, **state[CHILDREN_KEY]}, False
