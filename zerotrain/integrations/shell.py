@@ -4,13 +4,15 @@ from typing import Any, Self
 
 from torch import nn
 
+from zerotrain.torch_internals import BUFFERS_KEY, CHILDREN_KEY, NON_PERSISTENT_KEY, PARAMETERS_KEY
+
 
 class Shell(nn.Module):
     """Shares the model's children, parameters and buffers. As a child, the model would put a prefix on each name."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        shared = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        shared = (CHILDREN_KEY, PARAMETERS_KEY, BUFFERS_KEY, NON_PERSISTENT_KEY)
         self.__dict__.update({name: model.__dict__[name] for name in shared}, _model=model, training=model.training)
 
     @property

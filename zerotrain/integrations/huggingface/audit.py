@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from zerotrain.integrations.huggingface.heads import Batch, Head, Terms
+from zerotrain.torch_internals import saved_by
 
 _LINEAR = ("AddBackward", "ToCopyBackward", "ViewBackward", "SqueezeBackward", "CloneBackward")
 _SCALING = ("MulBackward", "DivBackward")
@@ -21,7 +22,7 @@ def miscount(head: Head, batch: Batch, terms: Terms) -> str | None:
         summands = list(_summands(terms[name].grad_fn))
         for node in summands:
             if node.name().startswith(("NllLoss", "LinearCrossEntropy")):
-                divisor = node.counted.float() if hasattr(node, "counted") else node._saved_total_weight
+                divisor = node.counted.float() if hasattr(node, "counted") else saved_by(node, "total_weight")
                 precision = max(torch.finfo(divisor.dtype).eps, 1e-4)
                 if not math.isclose(found := float(divisor), count or 0, rel_tol=precision):
                     return f"its loss is a mean over {found:g} labels where zerotrain counted {count:g}"

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 
 from zerotrain.logits import SMALL_VOCABULARY, Step, Targets, after_steps, linear_cross_entropy
+from zerotrain.torch_internals import tree_map_only
 
 log = logging.getLogger(__name__)
 
