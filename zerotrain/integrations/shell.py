@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from zerotrain.torch_internals import BUFFERS_KEY, CHILDREN_KEY, NON_PERSISTENT_KEY, PARAMETERS_KEY
+from zerotrain.torch_internals import BUFFERS_KEY, CHILDREN_KEY, NON_PERSISTENT_KEY, PARAMETERS_KEY, parameter_table
 
 
 class Shell(nn.Module):
@@ -13,14 +13,18 @@ class Shell(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         shared = (CHILDREN_KEY, PARAMETERS_KEY, BUFFERS_KEY, NON_PERSISTENT_KEY)
-        self.__dict__.update({name: model.__dict__[name] for name in shared}, _model=model, training=model.training)
+        for key in shared:
+            self.__dict__[key] = model.__dict__[key]
+        # An ordinary assignment would register it as a child.
+        self.__dict__["_model"] = model
+        self.__dict__["training"] = model.training
 
     @property
     def original(self) -> Any:
         """The model itself, ready to be called."""
         model = self.__dict__["_model"]
         # The engines set these two directly, on the modules that they can see.
-        model.__dict__.update(_parameters=self._parameters, training=self.training)
+        model.__dict__.update({PARAMETERS_KEY: parameter_table(self), "training": self.training})
         return model
 
     def train(self, mode: bool = True) -> Self:

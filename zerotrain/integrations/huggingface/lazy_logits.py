@@ -7,7 +7,7 @@ capping. When the stand-in reaches a cross-entropy, that is taken in chunks. Any
 import contextlib
 import inspect
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -31,7 +31,9 @@ class OutputLayer:
     def __call__(self, hidden: Tensor, targets: Targets | None = None, now: bool = False) -> Any:
         if targets is not None:
             return linear_cross_entropy(hidden, self.layer.weight, self.layer.bias, targets)
-        return Logits(self, hidden, ()) if self.defers and not now else nn.Linear.forward(self.layer, hidden)
+        if self.defers and not now:
+            return Logits(self, hidden, ())
+        return nn.Linear.forward(self.layer, hidden)
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -47,7 +49,8 @@ def defer_logits(model: Any) -> OutputLayer | None:
     layer = model.get_output_embeddings()
     if type(layer) is not nn.Linear or layer.out_features <= SMALL_VOCABULARY:
         return None
-    layer.forward = output = OutputLayer(layer)  # type: ignore[method-assign, assignment]
+    output = OutputLayer(layer)
+    layer.forward = output  # type: ignore[method-assign, assignment]
     return output
 
 
@@ -77,22 +80,29 @@ class Logits:
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
-        last = parts[-1] if len(parts) == self.ndim or any(part is ... for part in parts) else slice(None)
-        are_runs = all(isinstance(part, slice) or part is ... for part in parts)
-        if self._computed or not are_runs or last not in (..., slice(None)):
+        reaches_last_axis = len(parts) == self.ndim or any(part is ... for part in parts)
+        last = parts[-1] if reaches_last_axis else slice(None)
+        are_slices = all(isinstance(part, slice) or part is ... for part in parts)
+        if self._computed or not are_slices or last not in (..., slice(None)):
             return self._real("indexing")[index]
         return Logits(self._source, self._hidden[index], self._steps)
 
     def __mul__(self, other: Any) -> Any:
-        return self._then(other) if isinstance(other, int | float) else self._real("*") * other
+        if isinstance(other, int | float):
+            return self._then(other)
+        return self._real("*") * other
 
     def __truediv__(self, other: Any) -> Any:
-        return self._then(1 / other) if isinstance(other, int | float) else self._real("/") / other
+        if isinstance(other, int | float):
+            return self._then(1 / other)
+        return self._real("/") / other
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         target = self._hidden.new_empty(0, dtype=torch.float32).to(*args, **kwargs)
-        is_same = (target.device, target.dtype) == (self.device, torch.float32)
-        return self if is_same and not self._computed else self._real("to").to(*args, **kwargs)
+        is_same = target.device == self.device and target.dtype == torch.float32
+        if is_same and not self._computed:
+            return self
+        return self._real("to").to(*args, **kwargs)
 
     def float(self) -> Any:
         return self.to(torch.float32)
@@ -108,9 +118,7 @@ class Logits:
             return first._then("tanh")
         if isinstance(first, cls) and func is F.cross_entropy and not first._computed and first.ndim == 2:
             given = inspect.signature(func).bind(*args, **kwargs).arguments
-            is_plain = given["reduction"] != "none" and not given["label_smoothing"]
-            is_plain &= all(given[key] is None for key in ("weight", "size_average", "reduce"))
-            if is_plain and given["target"].shape == first.shape[:1]:
+            if _is_plain_cross_entropy(given) and given["target"].shape == first.shape[:1]:
                 targets = Targets(given["target"], given["ignore_index"], given["reduction"], first._steps)
                 return first._source.layer(first._hidden, targets)
         args, kwargs = tree_map_only(cls, lambda logits: logits._real(func.__name__), (args, kwargs))
@@ -133,6 +141,12 @@ class Logits:
         if not self._computed:
             self._computed.append(after_steps(self._source.layer(self._hidden, now=True), self._steps))
         return self._computed[0]
+
+
+def _is_plain_cross_entropy(given: Mapping[str, Any]) -> bool:
+    if given["reduction"] == "none" or given["label_smoothing"]:
+        return False
+    return all(given[key] is None for key in ("weight", "size_average", "reduce"))
 
 
 def _on_real_logits(name: str) -> Any:

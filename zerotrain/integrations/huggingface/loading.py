@@ -61,7 +61,8 @@ class Loaded:
 
 def load_model(name: str, architecture: str | None, pretrained: bool, settings: Mapping[str, Any]) -> Loaded:
     """`settings` are the keys of the repository and of the weights, and changes to the model's config."""
-    if refused := [f"model.{key} cannot take effect. {_REFUSED[key]}" for key in _REFUSED if settings.get(key)]:
+    refused = [f"model.{key} cannot take effect. {_REFUSED[key]}" for key in _REFUSED if settings.get(key)]
+    if refused:
         raise InputError("\n".join(refused))
     changes = {key: value for key, value in settings.items() if key not in _REFUSED}
     repository = Repository.from_keys({"name": name} | _take(changes, HUB_KEYS), "model")
@@ -75,8 +76,12 @@ def load_model(name: str, architecture: str | None, pretrained: bool, settings: 
     else:
         model = _with_random_weights(repository, architecture, config, keys)
         fresh = []
-    resized = _resize(model, keys.resize_token_embeddings or (changes.get("vocab_size") if pretrained else None))
-    return Loaded(model, repository, keys, fresh, resized, _widen_buffers(model))
+    tokens = keys.resize_token_embeddings
+    if pretrained and not tokens:
+        tokens = changes.get("vocab_size")
+    resized = _resize(model, tokens)
+    half = _widen_buffers(model)
+    return Loaded(model, repository, keys, fresh, resized, half)
 
 
 def _take(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
@@ -86,8 +91,10 @@ def _take(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
 
 def _weight_keys(settings: dict[str, Any]) -> WeightKeys:
     given = _take(settings, [item.name for item in fields(WeightKeys)])
-    if earlier_name := settings.pop("torch_dtype", None):
-        given.setdefault("dtype", earlier_name)
+    # transformers takes both names.
+    torch_dtype = settings.pop("torch_dtype", None)
+    if torch_dtype:
+        given.setdefault("dtype", torch_dtype)
     if "dtype" in given:
         given["dtype"] = str(given["dtype"]).removeprefix("torch.")
     keys = check_section(WeightKeys, given, "model")
@@ -99,8 +106,9 @@ def _weight_keys(settings: dict[str, Any]) -> WeightKeys:
 def _config(repository: Repository, changes: Mapping[str, Any]) -> Any:
     config, unknown = repository.load("AutoConfig", return_unused_kwargs=True, **changes)
     known = [*config.to_dict(), *HUB_KEYS, *(item.name for item in fields(WeightKeys))]
-    for key in changes.keys() & unknown.keys():
-        raise InputError(f"Unknown key model.{key}. {suggestion(key, known)}")
+    for key in changes:
+        if key in unknown:
+            raise InputError(f"Unknown key model.{key}. {suggestion(key, known)}")
     return config
 
 
@@ -136,7 +144,8 @@ def _architecture(repository: Repository, config: Any, given: str | None) -> str
 
 def _with_random_weights(repository: Repository, architecture: str, config: Any, keys: WeightKeys) -> Any:
     vars(config).pop("quantization_config", None)
-    dtype = (config.dtype or torch.float32) if keys.dtype == "auto" else getattr(torch, keys.dtype)
+    saved_dtype = config.dtype or torch.float32
+    dtype = saved_dtype if keys.dtype == "auto" else getattr(torch, keys.dtype)
     reference = getattr(config, "auto_map", {}).get(architecture)
     if reference and repository.trust_remote_code:
         # `from_config` would look for the code without the keys that choose the files.
@@ -187,7 +196,8 @@ def _read(repository: Repository, architecture: str, config: Any, keys: WeightKe
     with from_mapped_files(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
         model, report = repository.load(architecture, **arguments)
     for name, _ in model.named_parameters():
-        if scale := next((key for key in scale_names(name) if key in report["unexpected_keys"]), None):
+        scale = next((key for key in scale_names(name) if key in report["unexpected_keys"]), None)
+        if scale:
             raise InputError(
                 f"{repository.name} holds {scale}, and its config.json does not tell transformers to apply it. "
                 "Set model.pretrained=False and give the folder to --finetune, which applies float8 scales."

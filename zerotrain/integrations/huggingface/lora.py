@@ -61,8 +61,9 @@ def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str
     """Change `model` in place, and return peft's wrapper of it. `fresh` are the weights that its files lacked."""
     peft = require("peft", "huggingface")
     known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
-    for key in settings.keys() - known:
-        raise InputError(f"Unknown key model.lora.{key}. {suggestion(key, known)}")
+    for key in settings:
+        if key not in known:
+            raise InputError(f"Unknown key model.lora.{key}. {suggestion(key, known)}")
     if settings.get("init_lora_weights", True) not in _PLAIN_STARTS:
         raise InputError(
             f"model.lora.init_lora_weights={settings['init_lora_weights']!r} changes the base or needs data, and the "
@@ -79,7 +80,8 @@ def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str
     model.train(model.training)
     # peft leaves a module of modules_to_save frozen, and trains a copy.
     in_use = {id(p) for name, p in model.named_parameters() if not p.requires_grad and ".original_module." not in name}
-    if lost := sorted({name.rpartition(".")[0] for name, parameter in own.items() if id(parameter) in in_use}):
+    lost = sorted({name.rpartition(".")[0] for name, parameter in own.items() if id(parameter) in in_use})
+    if lost:
         raise InputError(
             f"{', '.join(lost[:12])} would stay at random weights, and be missing from the adapter. "
             f"Set model.lora.modules_to_save={lost[:12]}."

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.integrations.huggingface import audit
+from zerotrain.integrations.huggingface import heads
 from zerotrain.integrations.huggingface.heads import Counts, Terms
 from zerotrain.integrations.huggingface.lazy_logits import defer_logits
 from zerotrain.integrations.huggingface.loading import load_model
 from zerotrain.integrations.huggingface.lora import Adapters, BaseIdentity
-from zerotrain.integrations.huggingface.matching import counting_own_objects
 from zerotrain.integrations.huggingface.tasks import generates, head_of, takes
 from zerotrain.integrations.shell import Shell
 
@@ -61,7 +60,7 @@ class HuggingFaceModel(Shell):
         self._fixed = {"use_cache": False} if takes(model, "use_cache") else {}
         self._for_loss = {"return_loss": True} if takes(model, "return_loss") else {}
         self._head, reason = head_of(model)
-        self.depends_on_split = reason and self._note(reason)
+        self.depends_on_split = self._note(reason) if reason else None
         self._audits_left = _AUDITED_BATCHES
         self._generation = {"max_new_tokens": 50} | (generation or {})
 
@@ -75,7 +74,7 @@ class HuggingFaceModel(Shell):
         """The model's own output, such as `.logits`. For `Prompts`, their new tokens."""
         if _arguments(batch).keys() == {"names", "prompts"}:
             return list(map(self._continue, batch["prompts"]))
-        with counting_own_objects():
+        with heads.counting_own_objects():
             return self.original(**{**self._fixed, **_arguments(batch)})
 
     def loss_weight(self, batch: Mapping[str, Any]) -> Counts:
@@ -108,15 +107,16 @@ class HuggingFaceModel(Shell):
 
     def _check(self, batch: Mapping[str, Any], loss: torch.Tensor, terms: Terms) -> None:
         audited = self._audits_left > 0
-        self._audits_left = self._audits_left - 1
-        if audited and terms and not audit.adds_up(terms, loss):
+        self._audits_left -= 1
+        if audited and terms and not heads.adds_up(terms, loss):
             raise InputError(
                 f"The loss of {type(self.original).__name__} is not the sum of {' and '.join(terms)}, as it is for "
                 "other heads of its kind. Wrap it in a model of your own, whose forward returns its loss."
             )
         if audited and not self.depends_on_split:
-            reason = audit.miscount(self._head, batch, terms or {"loss": loss})
-            self.depends_on_split = reason and self._note(reason)
+            reason = heads.miscount(self._head, batch, terms or {"loss": loss})
+            if reason:
+                self.depends_on_split = self._note(reason)
 
     def _note(self, reason: str) -> str:
         return (

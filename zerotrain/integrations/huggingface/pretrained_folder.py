@@ -21,7 +21,7 @@ class PretrainedFolder:
     """Writes <run folder>/huggingface. The run folder itself will not do, as its config.json is zerotrain's."""
 
     def __init__(self, tokenizer: str | dict[str, Any] | None = None) -> None:
-        self.tokenizer = tokenizer and load_tokenizer(tokenizer)
+        self.tokenizer = load_tokenizer(tokenizer) if tokenizer else None
 
     def before_train(self, run: Any) -> None:
         if not isinstance(run.engine.model, HuggingFaceModel):
@@ -49,14 +49,15 @@ class PretrainedFolder:
                 _save_model(model.original, weights, folder)
             if self.tokenizer:
                 self.tokenizer.save_pretrained(folder)
-        log.info(f"{'PeftModel.from_pretrained' if model.adapters else 'from_pretrained'} loads {output.path}.")
+        loader = "PeftModel.from_pretrained" if model.adapters else "from_pretrained"
+        log.info(f"{loader} loads {output.path}.")
 
     def _output(self, run: Any) -> OutputFolder:
         folder = run.work_dir / "huggingface"
         base = Path(run.engine.model.original.name_or_path)
         if folder.is_dir() and base.is_dir() and folder.samefile(base):
             raise InputError(f'The hook "huggingface_folder" would write over {folder}, the model itself. {_WAY_OUT}.')
-        return OutputFolder(folder, Purpose("the model of a run"), Inputs(), False, _WAY_OUT)
+        return OutputFolder(folder, Purpose("the model of a run"), Inputs(), overwrite=False, way_out=_WAY_OUT)
 
 
 def _save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:

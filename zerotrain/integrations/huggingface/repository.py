@@ -1,6 +1,9 @@
 """The files of a model or a tokenizer, on the hub or in a folder. Every `from_pretrained` is called through this."""
 
 import contextlib
+import json
+import os
+import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,9 +12,21 @@ from typing import Any, Self
 from zerotrain.config.checking import check_section
 from zerotrain.config.tokenizer import HUB_KEYS
 from zerotrain.errors import InputError, require
-from zerotrain.integrations.huggingface.folder import check_folder
+from zerotrain.inputs.untrusted import MIB, Limit, check_depth, inside, read_bytes
+from zerotrain.weights.files import INDEX
+from zerotrain.weights.pickles import can_be_mapped
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+MODEL_JSON = Limit("a JSON file of a Hugging Face folder", 256 * MIB)
+_TOKENS = ("tokenizer.json", "vocab.json", "added_tokens.json", "special_tokens_map.json")
+# The keys under which these files name others.
+_NAMING = {
+    "config.json": ("configuration_files", "transformers_weights"),
+    "generation_config.json": (),
+    "tokenizer_config.json": ("fast_tokenizer_files",),
+}
+# The files that transformers unpickles, and those that it takes in their place.
+_WEIGHTS = {"pytorch_model*.bin": "model*.safetensors", "adapter_model.bin": "adapter_model.safetensors"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +70,7 @@ class Repository:
             arguments |= self._code_arguments()
         folder = Path(self.location, arguments.get("subfolder", ""))
         if folder.is_dir():
-            check_folder(folder, class_name, arguments.get("use_safetensors"))
+            _check_folder(folder, class_name, arguments.get("use_safetensors"))
         with self._explaining(class_name):
             return cls.from_pretrained(self.location, **arguments)
 
@@ -94,8 +109,13 @@ class Repository:
         except (OSError, ValueError, ImportError, RecursionError) as error:
             if "trust_remote_code" in str(error) and not self.trust_remote_code:
                 raise self.needs_trust() from None
-            chosen = "".join(f', {key} "{value}"' for key in ("revision", "subfolder") if (value := getattr(self, key)))
-            message = f'{class_name} cannot load "{self.name}"{chosen}: {str(error).strip().splitlines()[0]}'
+            message = f'{class_name} cannot load "{self.name}"'
+            if self.revision:
+                message += f', revision "{self.revision}"'
+            if self.subfolder:
+                message += f', subfolder "{self.subfolder}"'
+            first_line = str(error).strip().splitlines()[0]
+            message += f": {first_line}"
             if not isinstance(error, ImportError):
                 message += "\nGive a model's name on the Hugging Face hub, or a folder that save_pretrained wrote."
             raise InputError(message) from None
@@ -109,7 +129,8 @@ class Repository:
 
 def load_tokenizer(tokenizer: str | Mapping[str, Any]) -> Any:
     """`tokenizer` is a name, or a dict of a `name` and the keys that choose its files."""
-    repository = Repository.from_keys(tokenizer if isinstance(tokenizer, Mapping) else {"name": tokenizer}, "tokenizer")
+    keys = tokenizer if isinstance(tokenizer, Mapping) else {"name": tokenizer}
+    repository = Repository.from_keys(keys, "tokenizer")
     if repository.subfolder and not any(map(repository.find, _TOKENIZER_FILES)):
         # Several models often share the tokenizer at the top. The library would make an empty one from their config.
         return repository.load("AutoTokenizer", subfolder="")
@@ -117,6 +138,69 @@ def load_tokenizer(tokenizer: str | Mapping[str, Any]) -> Any:
 
 
 def transformers_class(name: str) -> Any:
-    if (cls := getattr(require("transformers", "huggingface"), name, None)) is None:
+    cls = getattr(require("transformers", "huggingface"), name, None)
+    if cls is None:
         raise InputError(f'transformers has no class {name}. Set model.architecture, such as "AutoModelForCausalLM".')
     return cls
+
+
+def _check_folder(folder: Path, class_name: str, use_safetensors: bool | None) -> None:
+    """Check the files that this class of transformers reads, here and in an adapter's base. It knows no limits."""
+    for place in filter(None, [folder, _local_base(folder)]):
+        for name, keys in _NAMING.items():
+            content = _content(place / name, MODEL_JSON)
+            for key in keys:
+                _check_names(content.get(key), place / name)
+        if class_name.endswith("Tokenizer"):
+            for name in _TOKENS:
+                _text(place / name, MODEL_JSON)
+        elif not class_name.endswith("Config"):
+            _check_weights(place, use_safetensors)
+
+
+def _check_weights(folder: Path, use_safetensors: bool | None) -> None:
+    for index in folder.glob("[!.]*.index*.json"):
+        files = _content(index, INDEX).get("weight_map")
+        if isinstance(files, dict):
+            _check_names(list(files.values()), index)
+    for pickled, preferred in _WEIGHTS.items():
+        if use_safetensors is False or not any(folder.glob(preferred)):
+            for path in folder.glob(pickled):
+                _check_pickled(path)
+
+
+def _local_base(folder: Path) -> Path | None:
+    """The folder of an adapter's base. It names a model, as a name on the hub does, and so may lie anywhere."""
+    base = _content(folder / "adapter_config.json", MODEL_JSON).get("base_model_name_or_path")
+    if isinstance(base, str) and os.path.isdir(base):  # noqa: PTH112
+        return Path(base)
+    return None
+
+
+def _check_pickled(path: Path) -> None:
+    if not can_be_mapped(path) and zipfile.is_zipfile(path):
+        raise InputError(f"{path} is compressed, and transformers would misread it. Save it again with torch.save.")
+
+
+def _text(path: Path, limit: Limit) -> str:
+    """The library has its own words for a file that is missing or garbled."""
+    try:
+        text = read_bytes(path, limit).decode(errors="replace")
+    except OSError:
+        return ""
+    check_depth(text, path)
+    return text
+
+
+def _content(path: Path, limit: Limit) -> dict[str, Any]:
+    try:
+        content = json.loads(_text(path, limit))
+    except ValueError:
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def _check_names(names: Any, named_by: Path) -> None:
+    listed = names if isinstance(names, list | dict) else [names]
+    for name in {name for name in listed if isinstance(name, str)}:
+        inside(named_by.parent, name, named_by)

@@ -4,7 +4,7 @@ import inspect
 import re
 from typing import Any
 
-from zerotrain.integrations.huggingface import heads, matching
+from zerotrain.integrations.huggingface import heads
 from zerotrain.integrations.huggingface.heads import Head, Labels
 
 _GENERATING = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT")
@@ -67,11 +67,11 @@ def _known_head(model: Any) -> Head | None:
         # A masked autoencoder hides the same number of patches in every image.
         return Head()
     if _uses_loss(model, *_SOFTMAX_MATCHING) and hasattr(config, "eos_coefficient"):
-        return matching.BoxQueries(config)
+        return heads.BoxQueries(config)
     if _uses_loss(model, *_FOCAL_MATCHING):
-        return matching.Objects()
+        return heads.Objects()
     if takes(model, "mask_labels") and hasattr(model, "criterion") and hasattr(config, "no_object_weight"):
-        return matching.MaskQueries(config, model.criterion)
+        return heads.MaskQueries(config, model.criterion)
     return None
 
 
@@ -81,7 +81,9 @@ def _serves(model: Any, *tasks: str) -> bool:
 
     tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES", {}) for task in tasks]
     entries = [entry for table in tables for entry in table.values()]
-    return any(type(model).__name__ in ([entry] if isinstance(entry, str) else entry) for entry in entries)
+    name = type(model).__name__
+    # An entry is the name of one class, or those of several.
+    return any(name == entry if isinstance(entry, str) else name in entry for entry in entries)
 
 
 def _uses_loss(model: Any, *loss_types: str) -> bool:
@@ -98,6 +100,6 @@ def _shifts_labels(model: Any) -> bool:
         source = inspect.getsource(type(model).forward)
     except OSError:
         return True
-    return bool(re.search(r"labels\[(\.\.\.|:), 1:", source)) or not re.search(
-        r"CrossEntropyLoss\(|cross_entropy\(", source
-    )
+    drops_first_label = re.search(r"labels\[(\.\.\.|:), 1:", source) is not None
+    has_own_loss = re.search(r"CrossEntropyLoss\(|cross_entropy\(", source) is not None
+    return drops_first_label or not has_own_loss

@@ -54,7 +54,8 @@ class TokenisedText:
         self.length = length
         count = self.path.stat().st_size // _TOKEN.itemsize
         cut = count - round(count * val_fraction)
-        self.start, stop = (0, cut) if split == "train" else (cut, count)
+        self.start = 0 if split == "train" else cut
+        stop = cut if split == "train" else count
         self.windows = (stop - self.start) // length
         if not self.windows:
             raise InputError(f"{root} has {count} tokens, too few for one {split} sample of length {length}.")
@@ -110,20 +111,28 @@ def _tokens(file: Path, encode: _Encode) -> Iterator[list[int]]:
         tokens = encode(text)
         given = 0
         while not text.endswith("\n") and (piece := next(pieces, "")):
-            if joint := _joint(text, tokens, piece, encode):
+            joint = _joint(text, tokens, piece, encode)
+            if joint is not None:
                 yield tokens[given : -joint.unsettled]
                 text = joint.text
                 tokens = joint.tokens
                 given = joint.settled
                 continue
             text += piece
+            if len(text) > _LONGEST_UNCUT:
+                raise _cannot_cut(file)
             settled = tokens[:given]
-            if len(text) > _LONGEST_UNCUT or (tokens := encode(text))[:given] != settled:
-                raise InputError(
-                    f"{file} has a very long line that this tokenizer cannot take in parts without changing its "
-                    f"tokens. Break it into lines of up to {PIECE_CHARACTERS:,} characters, which need no cut."
-                )
+            tokens = encode(text)
+            if tokens[:given] != settled:
+                raise _cannot_cut(file)
         yield tokens[given:]
+
+
+def _cannot_cut(file: Path) -> InputError:
+    return InputError(
+        f"{file} has a very long line that this tokenizer cannot take in parts without changing its "
+        f"tokens. Break it into lines of up to {PIECE_CHARACTERS:,} characters, which need no cut."
+    )
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,9 @@ class MMEngineDataset:
             self.dataset = DATASETS.build(unpack(moved(config, data_root, root)))
             if hasattr(self.dataset, "full_init"):
                 self.dataset.full_init()
-            self._switched = _switched(self.dataset, unpack(moved(switch, data_root, root))) if switch else self.dataset
+            self._switched = self.dataset
+            if switch:
+                self._switched = _switched(self.dataset, unpack(moved(switch, data_root, root)))
             self._collate = _collate_function(unpack(collate_fn)) if collate_fn else _collate_by_protocol
         self.augmentations = ["before_switch"] if switch else []
         # A metric is built apart from its data set, so this reaches it with the batch.
@@ -48,7 +50,8 @@ class MMEngineDataset:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> Any:
-        return (self._switched if self.augmentations_off else self.dataset)[index]
+        dataset = self._switched if self.augmentations_off else self.dataset
+        return dataset[index]
 
     def collate(self, samples: list[Any]) -> dict[str, Any]:
         return {"data": self._collate(samples), "metainfo": self._metainfo, "samples": len(samples)}
@@ -92,4 +95,6 @@ def _collate_legacy(values: list[Any]) -> Any:
     contents = [value.data for value in values]
     if not first.stack:
         return contents
-    return stack_batch(contents, pad_value=first.padding_value) if first.pad_dims else torch.stack(contents)
+    if first.pad_dims:
+        return stack_batch(contents, pad_value=first.padding_value)
+    return torch.stack(contents)

@@ -1,7 +1,7 @@
 """Translates the Runner's hooks. None of them runs, and each known one becomes a setting."""
 
 from zerotrain.integrations.mmengine.portable import pack
-from zerotrain.integrations.mmengine.section import Section, Values, listed, period
+from zerotrain.integrations.mmengine.section import Section, Values, listed, period, steps_for
 
 # The score that save_best="auto" adds.
 AUTO_SCORE = "save_best"
@@ -22,21 +22,21 @@ def translate_hooks(runner: Section, values: Values, library: Values, counts: in
     defaults = {"checkpoint": {"type": "CheckpointHook", "interval": 1}, **(runner.take("default_hooks") or {})}
     hooks = {f"default_hooks.{name}": hook for name, hook in defaults.items()}
     hooks |= {f"custom_hooks[{i}]": hook for i, hook in enumerate(runner.take("custom_hooks", []))}
-    if hooks.get("default_hooks.param_scheduler", ...) is None:
+    if "param_scheduler" in defaults and defaults["param_scheduler"] is None:
         runner.drop("default_hooks.param_scheduler=None", "the schedulers do step")
     values["hooks"] = [{"type": "mmengine_counters", "counts": counts, "max_epochs": epochs}]
     for name, settings in hooks.items():
         hook = Section(settings, name, runner.dropped)
         is_ours = ":" in str(hook.left.get("type"))
         kind = hook.kind()
-        _ = hook.take("priority")
+        hook.take("priority")
         if is_ours:
             # No name in mmengine's registries has a colon, so it is a zerotrain hook.
             values["hooks"].append(settings)
         elif kind == "CheckpointHook":
             _checkpoints(hook, values, counts)
         elif kind == "LoggerHook":
-            values["train"]["log_every"] = -(-hook.count("interval", 10) // counts)
+            values["train"]["log_every"] = steps_for(hook.count("interval", 10), counts)
             hook.close(trains=False, log_metric_by_epoch=...)
         elif kind == "EMAHook" and "ema" not in values:
             _average(hook, values, library, counts)
@@ -44,7 +44,8 @@ def translate_hooks(runner: Section, values: Values, library: Values, counts: in
             _switch(hook, kind, values, epochs)
         elif settings and kind not in _BUILT_IN and hook.take("enable", True):
             runner.drop(f"{name} ({kind})", "this hook is not run", trains=not kind.endswith(_ONLY_WATCH))
-    if "ema" in values and (best := values["checkpoint"].get("best")):
+    best = values["checkpoint"].get("best")
+    if "ema" in values and best:
         # The Runner evaluates the average alone.
         best["key"] = f"ema/{best['key']}"
 
@@ -63,18 +64,22 @@ def _checkpoints(hook: Section, values: Values, counts: int) -> None:
     if interval > 0 and (values["model"]["by_epoch"] or not by_epoch):
         checkpoint |= period(interval, by_epoch, counts)
     checkpoint["keep"] = keep if keep > 0 else 10**6
-    if (best := hook.take("save_best")) and "val" in values["data"]:
-        _best(hook, values, listed(best), listed(hook.take("rule"))[0])
+    best = hook.take("save_best")
+    if best and "val" in values["data"]:
+        rules = listed(hook.take("rule"))
+        _best(hook, values, listed(best), rules[0])
     hook.close(trains=False, save_last=True, save_optimizer=True, save_param_scheduler=True)
 
 
 def _best(hook: Section, values: Values, keys: list[str], rule: str | None) -> None:
     key = keys[0]
     mode = {"greater": "max", "less": "min"}.get(str(rule))
-    if keys[1:]:
+    if len(keys) > 1:
         hook.drop(f"save_best={keys!r}", f"only the best {key} is kept", trains=False)
     if key != "auto":
-        values["checkpoint"]["best"] = {"key": key, "mode": mode or ("min" if is_loss(key) else "max")}
+        if mode is None:
+            mode = "min" if is_loss(key) else "max"
+        values["checkpoint"]["best"] = {"key": key, "mode": mode}
     elif "metric" in values["evaluation"]:
         values["evaluation"]["metric"]["first_score"] = "as_it_is" if mode else "rising"
         values["checkpoint"]["best"] = {"key": AUTO_SCORE, "mode": mode or "max"}
@@ -83,7 +88,8 @@ def _best(hook: Section, values: Values, keys: list[str], rule: str | None) -> N
 
 
 def _average(hook: Section, values: Values, library: Values, counts: int) -> None:
-    if (epoch := hook.take("begin_epoch", 0)) > 1:
+    epoch = hook.take("begin_epoch", 0)
+    if epoch > 1:
         hook.drop(f"begin_epoch={epoch}", "the average begins at once. Give begin_iter in its place")
     if counts > 1:
         hook.drop("momentum", f"the average moves once a step, as far as in the Runner's {counts} iterations")

@@ -28,8 +28,11 @@ def find_class(named: dict[str, Any], library: dict[str, Any]) -> tuple[str, dic
             f"optim_wrapper.optimizer.type={found} is no optimizer class in mmengine's registry. Name its module in "
             f"custom_imports, or check its spelling. {suggestion(str(found), OPTIMIZERS.module_dict)}"
         )
-    given = [p for p in inspect.signature(cls).parameters.values() if p.default is not p.empty]
-    return f"{cls.__module__}:{cls.__qualname__}", {p.name: p.default for p in given if p.name in ("momentum", "betas")}
+    defaults = {}
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if name in ("momentum", "betas") and parameter.default is not parameter.empty:
+            defaults[name] = parameter.default
+    return f"{cls.__module__}:{cls.__qualname__}", defaults
 
 
 def find_groups(spec: dict[str, Any], wrapper: dict[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:

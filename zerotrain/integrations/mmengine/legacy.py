@@ -10,9 +10,14 @@ def upgrade(values: Values, dropped: list[str]) -> Values:
     new["model"] |= old.section("model").left
     loop = old.section("runner")
     by_epoch = "max_iters" not in loop.left
-    length = loop.count("max_epochs", old.take("total_epochs")) if by_epoch else loop.count("max_iters")
-    loop.close(type="EpochBasedRunner" if by_epoch else "IterBasedRunner")
-    new["train_cfg"] = {"max_epochs" if by_epoch else "max_iters": length}
+    if by_epoch:
+        length = loop.count("max_epochs", old.take("total_epochs"))
+        loop.close(type="EpochBasedRunner")
+        new["train_cfg"] = {"max_epochs": length}
+    else:
+        length = loop.count("max_iters")
+        loop.close(type="IterBasedRunner")
+        new["train_cfg"] = {"max_iters": length}
     _data(old, new)
     _optimizer(old, new)
     new["param_scheduler"] = _rates(old.section("lr_config"), length, by_epoch)
@@ -37,7 +42,8 @@ def _data(old: Section, new: Values) -> None:
     evaluation = old.section("evaluation")
     loader = {"batch_size": data.count("samples_per_gpu"), "num_workers": data.take("workers_per_gpu", 0)}
     new["train_dataloader"] = {"dataset": data.need("train"), "sampler": {"shuffle": data.take("shuffle")}, **loader}
-    if val := data.section("val").left:
+    val = data.section("val").left
+    if val:
         new["val_dataloader"] = {"batch_size": val.pop("samples_per_gpu", 1), "dataset": val}
         new["train_cfg"]["val_interval"] = evaluation.take("interval", 1)
         for key in ("save_best", "rule", "start", "by_epoch"):
@@ -51,12 +57,14 @@ def _data(old: Section, new: Values) -> None:
 def _optimizer(old: Section, new: Values) -> None:
     optimizer = old.section("optimizer")
     hook = old.section("optimizer_config")
-    wrapper = new["optim_wrapper"] = {key: optimizer.take(key) for key in ("constructor", "paramwise_cfg")}
+    wrapper = {key: optimizer.take(key) for key in ("constructor", "paramwise_cfg")}
     wrapper |= {"optimizer": optimizer.left, "clip_grad": hook.take("grad_clip")}
     wrapper["accumulative_counts"] = hook.take("cumulative_iters")
     hook.close(type="GradientCumulativeOptimizerHook" if wrapper["accumulative_counts"] else "OptimizerHook")
-    if (half := old.take("fp16")) is not None:
+    half = old.take("fp16")
+    if half is not None:
         wrapper |= {"type": "AmpOptimWrapper", **half}
+    new["optim_wrapper"] = wrapper
 
 
 def _rates(config: Section, length: int, run_by_epoch: bool) -> list[Values]:
@@ -65,12 +73,10 @@ def _rates(config: Section, length: int, run_by_epoch: bool) -> list[Values]:
     if policy == "step":
         step = config.need("step")
         gamma = config.take("gamma", 0.1)
-        steps = (
-            {"type": "StepLR", "step_size": step}
-            if isinstance(step, int)
-            else {"type": "MultiStepLR", "milestones": step}
-        )
-        schedulers = [{**steps, "gamma": gamma, **unit}]
+        if isinstance(step, int):
+            schedulers = [{"type": "StepLR", "step_size": step, "gamma": gamma, **unit}]
+        else:
+            schedulers = [{"type": "MultiStepLR", "milestones": step, "gamma": gamma, **unit}]
     elif policy == "cosineannealing":
         floor = {"eta_min": config.take("min_lr"), "eta_min_ratio": config.take("min_lr_ratio")}
         schedulers = [{"type": "CosineAnnealingLR", **floor, **unit}]
@@ -89,8 +95,10 @@ def _rates(config: Section, length: int, run_by_epoch: bool) -> list[Values]:
 
 
 def _momenta(config: Section, length: int, by_epoch: bool) -> list[Values]:
-    cyclic = config.left.get("policy") == "cyclic" and config.take("policy")
-    schedulers = _cycle(config, "CosineAnnealingMomentum", (0.85 / 0.95, 1), length, by_epoch) if cyclic else []
+    schedulers = []
+    if config.left.get("policy") == "cyclic":
+        config.take("policy")
+        schedulers = _cycle(config, "CosineAnnealingMomentum", (0.85 / 0.95, 1), length, by_epoch)
     config.close()
     return schedulers
 
@@ -102,7 +110,8 @@ def _cycle(config: Section, kind: str, ratios: tuple[float, float], length: int,
     if config.left.get("cyclic_times") == 1:
         config.take("cyclic_times")
     unit = {"by_epoch": by_epoch, "convert_to_iter_based": by_epoch}
-    turn = turn if by_epoch else int(turn)
+    if not by_epoch:
+        turn = int(turn)
     return [
         {"type": kind, "begin": 0, "end": turn, "eta_min_ratio": turning, **unit},
         {"type": kind, "begin": turn, "end": length, "eta_min_ratio": last, **unit},

@@ -34,18 +34,20 @@ def building(key: str, scope: str, imports: Any) -> Iterator[None]:
     except KeyError as error:
         if "registry" not in str(error):
             raise
-        is_old = str(getattr(sys.modules.get("mmcv"), "__version__", "")).startswith("1.")
-        raise InputError(
+        message = (
             f"{key}: {error.args[0].partition('registry')[0]}registry. Check its spelling, "
             f'that the package of default_scope="{scope}" is installed, and custom_imports.'
-            + " A class in mmcv 1's registries needs a bridge, as docs/guides/mmengine.md shows."
-            * is_old
-        ) from None
+        )
+        mmcv_version = str(getattr(sys.modules.get("mmcv"), "__version__", ""))
+        if mmcv_version.startswith("1."):
+            message += " A class in mmcv 1's registries needs a bridge, as docs/guides/mmengine.md shows."
+        raise InputError(message) from None
 
 
 def _import(imports: str | list[str], allow_failed_imports: bool = False) -> None:
+    names = imports if isinstance(imports, str) else list(imports)
     try:
-        import_modules_from_strings(imports if isinstance(imports, str) else list(imports), allow_failed_imports)
+        import_modules_from_strings(names, allow_failed_imports)
     except ImportError as error:
         raise ImportError(f"custom_imports: {error.__context__ or error}") from None
 
@@ -57,11 +59,11 @@ def moved(config: Any, data_root: str | None, root: str | None) -> Any:
     if data_root is None:
         raise InputError("--data-root replaces a data set's data_root, and this one has none. Use --cfg-options.")
     if isinstance(config, dict):
+        result = {key: moved(item, data_root, root) for key, item in config.items()}
         # A bare word such as "data" may be a key or a split, so it counts only as a data_root.
-        return {
-            key: root if (key, item) == ("data_root", data_root) else moved(item, data_root, root)
-            for key, item in config.items()
-        }
+        if config.get("data_root") == data_root:
+            result["data_root"] = root
+        return result
     if isinstance(config, list):
         return [moved(item, data_root, root) for item in config]
     prefix = data_root.rstrip(os.sep) + os.sep

@@ -46,7 +46,8 @@ class MMEngineMetric:
         kept = [list(metric.results) for metric in self.evaluator.metrics]
         for metric in self.evaluator.metrics:
             metric.results.clear()
-        return [kept, *[None] * (len(predictions) - 1)]
+        others = [None] * (len(predictions) - 1)
+        return [kept, *others]
 
     def compute(self, records: list[Any]) -> dict[str, float]:
         scores: dict[str, float] = {}
@@ -57,12 +58,16 @@ class MMEngineMetric:
         if self._first_score:
             # A metric may give no score at all, as when nothing was detected.
             name, first = next(iter(scores.items()), ("", math.nan))
-            scores[AUTO_SCORE] = -first if self._first_score == "rising" and is_loss(name) else first
+            is_negated = self._first_score == "rising" and is_loss(name)
+            scores[AUTO_SCORE] = -first if is_negated else first
         return scores
 
     def _evaluate(self, records: list[Any]) -> dict[str, Any]:
         metrics = self.evaluator.metrics
-        results = [[result for kept in records if kept for result in kept[i]] for i in range(len(metrics))]
+        batches = [kept for kept in records if kept]
+        results = []
+        for i in range(len(metrics)):
+            results.append([result for kept in batches for result in kept[i]])
         if self._has_own_evaluate:
             for metric, own in zip(metrics, results, strict=True):
                 metric.results = own
@@ -103,4 +108,6 @@ def _numbers(name: str, value: Any) -> dict[str, float]:
     except (TypeError, ValueError):
         log.warning(f"The score {name} is not a number, and is left out.")
         return {}
-    return {name: numbers[0]} if len(numbers) == 1 else {f"{name}/{i}": number for i, number in enumerate(numbers)}
+    if len(numbers) == 1:
+        return {name: numbers[0]}
+    return {f"{name}/{i}": number for i, number in enumerate(numbers)}

@@ -22,7 +22,7 @@ from zerotrain.utils import departures
 _WRITES = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
 
 
-class _Sequel(TorchFunctionMode):
+class _AfterUpdate(TorchFunctionMode):
     """Watches what a `train_step` of the model's own does after `update_params`. Only logging is harmless there."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class _Sequel(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         self._uses_weights |= any(isinstance(t, torch.nn.Parameter) or id(t) in self.weights for t in tensors)
         self._writes |= name in _WRITES or (name.endswith("_") and not name.endswith("__"))
-        return function(*arguments, **named or {})
+        return function(*arguments, **(named or {}))
 
 
 class _LossCatcher:
@@ -49,7 +49,7 @@ class _LossCatcher:
 
     def __init__(self, model: Any) -> None:
         self.losses: list[torch.Tensor] = []
-        self.sequel = _Sequel()
+        self.after_update = _AfterUpdate()
         self.watching = contextlib.ExitStack()
         self._model = model
 
@@ -59,8 +59,8 @@ class _LossCatcher:
     def update_params(self, loss: torch.Tensor) -> None:
         self.losses.append(loss)
         if len(self.losses) == 1 and type(self._model).train_step is not BaseModel.train_step:
-            self.sequel.weights = set(map(id, self._model.parameters()))
-            self.watching.enter_context(self.sequel)
+            self.after_update.weights = set(map(id, self._model.parameters()))
+            self.watching.enter_context(self.after_update)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise InputError(f"The model's train_step uses optim_wrapper.{name}. zerotrain offers only update_params.")
@@ -114,11 +114,14 @@ class MMEngineModel(Shell):
             self.iteration += 1
         if self._is_legacy:
             losses = model.forward_train(**batch["data"])
-            return _entries(*model._parse_losses(losses)) if hasattr(model, "_parse_losses") else losses
+            if not hasattr(model, "_parse_losses"):
+                return losses
+            total, logged = model._parse_losses(losses)
+            return _entries(total, logged)
         catcher = _LossCatcher(model)
         with catcher.watching:
             logged = model.train_step(batch["data"], optim_wrapper=catcher)
-        if catcher.sequel.depends_on_update:
+        if catcher.after_update.depends_on_update:
             departures.current().require(
                 "mmengine_settings",
                 f"{type(model).__name__}.train_step goes on to work with the weights after update_params. zerotrain "

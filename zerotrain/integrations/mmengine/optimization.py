@@ -37,7 +37,7 @@ def translate_optimization(runner: Section, values: Values, library: Values, by_
     wrapper.close()
     if any(grouping.values()):
         asked = pack({"optimizer": written, **grouping})
-        values["optimizer"]["groups"], others = _ask("find_groups", "paramwise_cfg", values["model"], asked)
+        values["optimizer"]["groups"], others = _inspect("find_groups", "paramwise_cfg", values["model"], asked)
         for key in others:
             wrapper.drop(f"paramwise_cfg ({key})", "groups differ only in rate and weight decay")
     schedulers = _schedulers(runner, values["optimizer"])
@@ -59,13 +59,17 @@ def _optimizer(optimizer: Section, written: Values, library: Values) -> tuple[Va
     values: Values
     defaults: Values = {}
     if kind in _ARGUMENTS and others.keys() <= set(_ARGUMENTS[kind]):
-        values = {"type": kind.lower()} | ({"momentum": 0.0} if kind == "SGD" else {}) | others
+        values = {"type": kind.lower()}
+        if kind == "SGD":
+            values["momentum"] = 0.0
+        values |= others
     else:
-        name, defaults = _ask("find_class", "optimizer", pack(named), library)
+        name, defaults = _inspect("find_class", "optimizer", pack(named), library)
         # To a class, None may mean something other than its default.
         values = {"type": name} | {key: value for key, value in written.items() if key not in named}
     settings = {key: value for key, value in (defaults | values).items() if value is not None}
-    return values, settings.get("momentum", settings.get("betas", [0.9])[0])
+    first_beta = settings.get("betas", [0.9])[0]
+    return values, settings.get("momentum", first_beta)
 
 
 def _clipping(clip: Section, values: Values) -> None:
@@ -84,7 +88,8 @@ def _precision(wrapper: Section, values: Values) -> None:
         if dtype not in _PRECISIONS:
             raise InputError(f"optim_wrapper.dtype must be one of {', '.join(_PRECISIONS)}, not {dtype}.")
         values["engine"]["precision"] = _PRECISIONS[dtype]
-        if (scale := wrapper.take("loss_scale", "dynamic")) != "dynamic":
+        scale = wrapper.take("loss_scale", "dynamic")
+        if scale != "dynamic":
             wrapper.drop(
                 f"loss_scale={scale!r}", "the scale is dynamic, and starts from engine.loss_scale", trains=False
             )
@@ -111,17 +116,17 @@ def _schedulers(runner: Section, optimizer: Values) -> list[Values]:
     return kept
 
 
-def _ask(function: str, key: str, *arguments: Values) -> Any:
+def _inspect(function: str, key: str, *arguments: Values) -> Any:
     """Call a function of `inspecting`. A child does it, since a process that has used torch cannot fork."""
     try:
         with console.muted():
-            return children.call(functools.partial(_ask_in_child, function, *arguments))
+            return children.call(functools.partial(_inspect_in_child, function, *arguments))
     except children.ChildFailure as failure:
         ended = f"The process that reads optim_wrapper.{key} ended with status {failure.status}."
         raise failure.error or InputError(ended) from None
 
 
-def _ask_in_child(function: str, *arguments: Values) -> Any:
+def _inspect_in_child(function: str, *arguments: Values) -> Any:
     from zerotrain.integrations.mmengine import inspecting
 
     return getattr(inspecting, function)(*arguments)

@@ -50,9 +50,10 @@ def _with_checked_type(spec: Any) -> Any:
     """mmengine's registries call any object that stands under `type`, and import any dotted name."""
     from mmengine.utils import get_object_from_string
 
-    kind = found = spec.get("type")
+    kind = spec.get("type")
     if trust.is_vouched(kind):
         return spec
+    found = kind
     if isinstance(kind, str) and re.fullmatch(r"\w+(\.\w+)+", kind):
         trust.check_module(kind.rpartition(".")[0], f"type={kind!r}")
         found = get_object_from_string(kind)

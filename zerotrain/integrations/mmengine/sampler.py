@@ -17,6 +17,8 @@ from zerotrain.runtime import seeds
 
 log = logging.getLogger(__name__)
 
+_PLAIN = ("DefaultSampler", "InfiniteSampler")
+
 
 class MMEngineSampler:
     """A `data.sampler` with the order of a Runner on one rank, whose `counts` batches make up a step of all ranks."""
@@ -45,7 +47,8 @@ class MMEngineSampler:
                 return self._order(self._of_finite(epoch, seed))
             while True:
                 seeds.seed_host(seeds.derive("sampler", seed, self._next))
-                batches = list(itertools.islice(self._endless, -(-len(dataset) // self._size)))
+                batches_per_epoch = -(-len(dataset) // self._size)
+                batches = list(itertools.islice(self._endless, batches_per_epoch))
                 self._next += 1
                 if self._next > epoch:
                     return self._order(batches)
@@ -58,8 +61,11 @@ class MMEngineSampler:
         self._next = 0
         sampler, batches = self._build(dataset, seed)
         is_endless = any(True for _ in itertools.islice(sampler, len(sampler), len(sampler) + 1))
-        # An endless sampler has gone on by that look at it.
-        self._sampler, self._batches = self._build(dataset, seed) if is_endless else (sampler, batches)
+        if is_endless:
+            # It has gone on by that look at it.
+            sampler, batches = self._build(dataset, seed)
+        self._sampler = sampler
+        self._batches = batches
         self._endless = iter(self._batches) if is_endless else None
 
     def _build(self, dataset: Any, seed: int) -> tuple[Any, Any]:
@@ -94,11 +100,9 @@ class MMEngineSampler:
             if len(batch) < self._size and not self._warned:
                 log.warning(f"train_dataloader has a batch of {len(batch)}, which the epoch's first samples fill up.")
                 self._warned = True
-            order += map(int, itertools.islice(itertools.chain(batch, itertools.cycle(first)), self._size))
+            filled = itertools.chain(batch, itertools.cycle(first))
+            order += map(int, itertools.islice(filled, self._size))
         return order
-
-
-_PLAIN = ("DefaultSampler", "InfiniteSampler")
 
 
 class _Sizes:

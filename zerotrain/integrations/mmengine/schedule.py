@@ -3,7 +3,7 @@
 import logging
 import math
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from mmengine.registry import PARAM_SCHEDULERS
@@ -13,6 +13,11 @@ from zerotrain.integrations.mmengine.portable import unpack
 from zerotrain.runtime.mesh import ranks
 
 log = logging.getLogger(__name__)
+
+
+class _Setting(NamedTuple):
+    lr: float
+    momentum: float
 
 
 class MMEngineSchedule:
@@ -39,7 +44,9 @@ class MMEngineSchedule:
                 "The Runner would train on a short batch, unless train_dataloader.drop_last is set."
             )
         if base_batch_size:
-            peak *= (batch_size or (batch_size_per_rank or 1) * ranks.size()) / base_batch_size
+            if not batch_size:
+                batch_size = (batch_size_per_rank or 1) * ranks.size()
+            peak *= batch_size / base_batch_size
         self._by_epoch = by_epoch
         self._counts = counts
         self._epoch_length = math.ceil(steps_per_epoch * counts)
@@ -54,11 +61,11 @@ class MMEngineSchedule:
         self._values = [self._read()]
 
     def lr(self, updates: int) -> float:
-        return self._at(updates)[0]
+        return self._at(updates).lr
 
     def momentum(self, updates: int) -> float | None:
         is_scheduled = any(scheduler.param_name == "momentum" for scheduler in self._schedulers)
-        return self._at(updates)[1] if is_scheduled else None
+        return self._at(updates).momentum if is_scheduled else None
 
     def _build(self, settings: dict[str, Any], epochs: int, iterations: int) -> Any:
         end = epochs if settings.get("by_epoch", True) else iterations
@@ -67,18 +74,22 @@ class MMEngineSchedule:
         given = {"optimizer": self._optimizer, "epoch_length": self._epoch_length}
         return PARAM_SCHEDULERS.build(settings, default_args=given)
 
-    def _at(self, updates: int) -> tuple[float, float]:
+    def _at(self, updates: int) -> _Setting:
         """An update takes the values of its last iteration."""
         iteration = math.floor(updates * self._iterations_per_step) + self._counts - 1
         while len(self._values) <= iteration:
             epoch_is_over = self._by_epoch and len(self._values) % self._epoch_length == 0
-            for by_epoch in (False, True) if epoch_is_over else (False,):
-                for scheduler in self._schedulers:
-                    if scheduler.by_epoch == by_epoch:
-                        scheduler.step()
+            self._step_schedulers(by_epoch=False)
+            if epoch_is_over:
+                self._step_schedulers(by_epoch=True)
             self._values.append(self._read())
         return self._values[iteration]
 
-    def _read(self) -> tuple[float, float]:
+    def _step_schedulers(self, by_epoch: bool) -> None:
+        for scheduler in self._schedulers:
+            if scheduler.by_epoch == by_epoch:
+                scheduler.step()
+
+    def _read(self) -> _Setting:
         group = self._optimizer.param_groups[0]
-        return float(group["lr"]), float(group["momentum"])
+        return _Setting(float(group["lr"]), float(group["momentum"]))

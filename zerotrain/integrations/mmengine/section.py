@@ -61,13 +61,20 @@ class Section:
     def pass_over(self, *keys: str) -> None:
         """List those of these keys that are set, which have no bearing on the training."""
         for key in keys:
-            if (value := self.take(key)) is not None:
+            value = self.take(key)
+            if value is not None:
                 self.drop(f"{key}={value!r}"[:80], "has no effect", trains=False)
 
 
+def steps_for(iterations: int, counts: int) -> int:
+    """A Runner's iteration is one micro-batch, and `counts` of them make a step. The result is rounded up."""
+    return -(-iterations // counts)
+
+
 def period(count: int, by_epoch: bool, counts: int) -> dict[str, int]:
-    """A Runner's iteration is one micro-batch, and `counts` of them make a step."""
-    return {"every_epochs": count} if by_epoch else {"every_steps": -(-count // counts)}
+    if by_epoch:
+        return {"every_epochs": count}
+    return {"every_steps": steps_for(count, counts)}
 
 
 def listed(value: Any) -> list[Any]:

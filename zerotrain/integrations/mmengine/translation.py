@@ -9,11 +9,11 @@ from zerotrain.config.hints import keys_of
 from zerotrain.config.read.resolving import override
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
-from zerotrain.integrations.mmengine import legacy, loaders
+from zerotrain.integrations.mmengine import legacy
 from zerotrain.integrations.mmengine.hooks import translate_hooks
 from zerotrain.integrations.mmengine.optimization import translate_optimization
 from zerotrain.integrations.mmengine.portable import pack
-from zerotrain.integrations.mmengine.section import Harmless, Section, Values, period, type_name
+from zerotrain.integrations.mmengine.section import Harmless, Section, Values, period, steps_for, type_name
 from zerotrain.runtime import console
 from zerotrain.utils.spelling import suggestion
 
@@ -54,12 +54,15 @@ def translate(file: Values, options: Mapping[str, Any], flags: Mapping[str, Any]
     dropped = list[str]()
     if "train_dataloader" not in runner and "data" in runner:
         runner = legacy.upgrade(runner, dropped)
-    translated = _translate(Section(runner, "", dropped), flags.get("train.epochs", ours.get("train.epochs")))
-    if unhonoured := [line for line in dropped if not isinstance(line, Harmless)]:
+    epochs = flags.get("train.epochs", ours.get("train.epochs"))
+    translated = _translate(Section(runner, "", dropped), epochs)
+    unhonoured = [line for line in dropped if not isinstance(line, Harmless)]
+    if unhonoured:
         # Only training builds that hook, so the config still serves to evaluate and to predict.
         translated["hooks"][0]["unhonoured"] = unhonoured
     values = override(override(translated, ours), flags)
-    if (schedule := values["schedule"].get("custom", {})).get("base_batch_size"):
+    schedule = values["schedule"].get("custom", {})
+    if schedule.get("base_batch_size"):
         # It scales the rate by the batch as the command line left it.
         schedule |= {key: values["data"].get(key) for key in ("batch_size", "batch_size_per_rank")}
     harmless = [line for line in dropped if isinstance(line, Harmless)]
@@ -86,17 +89,22 @@ def _translate(runner: Section, epochs: Any) -> Values:
     model = runner.need("model")
     if not isinstance(model, dict) or "type" not in model:
         raise InputError(f"model must be a dict with a type, not {model!r}.")
-    if preprocessor := runner.take("data_preprocessor"):
+    preprocessor = runner.take("data_preprocessor")
+    if preprocessor:
         model = {"data_preprocessor": preprocessor, **model}
     values: Values = {name: {} for name in ("data", "train", "schedule", "engine", "evaluation", "checkpoint")}
     values["model"] = {"type": "mmengine", "config": pack(model), "load_from": runner.take("load_from"), **library}
     values["work_dir"] = runner.take("work_dir")
     loop = runner.section("train_cfg")
-    by_epoch = values["model"]["by_epoch"] = _counts_epochs(loop)
+    by_epoch = _counts_epochs(loop)
+    values["model"]["by_epoch"] = by_epoch
     counts = translate_optimization(runner, values, library, by_epoch)
-    loaders.translate_training(runner.section("train_dataloader"), values, library, counts)
-    _train_loop(loop, values, by_epoch, counts, validates=loaders.translate_validation(runner, values, library))
-    max_epochs = (epochs if isinstance(epochs, int) else values["train"]["epochs"]) if by_epoch else 1
+    _train_loader(runner.section("train_dataloader"), values, library, counts)
+    validates = _validation(runner, values, library)
+    _train_loop(loop, values, by_epoch, counts, validates)
+    max_epochs = 1
+    if by_epoch:
+        max_epochs = epochs if isinstance(epochs, int) else values["train"]["epochs"]
     translate_hooks(runner, values, library, counts, max_epochs)
     _environment(runner, values)
     values["engine"] |= runner.section("engine").left
@@ -130,10 +138,13 @@ def _counts_epochs(loop: Section) -> bool:
 
 
 def _train_loop(loop: Section, values: Values, by_epoch: bool, counts: int, validates: bool) -> None:
-    length = loop.count("max_epochs" if by_epoch else "max_iters")
-    values["train"] |= {"epochs": length} if by_epoch else {"steps": -(-length // counts)}
-    if not by_epoch and length % counts:
-        loop.drop(f"max_iters={length}", f"rounded up to a multiple of accumulative_counts={counts}")
+    if by_epoch:
+        values["train"]["epochs"] = loop.count("max_epochs")
+    else:
+        iterations = loop.count("max_iters")
+        values["train"]["steps"] = steps_for(iterations, counts)
+        if iterations % counts:
+            loop.drop(f"max_iters={iterations}", f"rounded up to a multiple of accumulative_counts={counts}")
     interval = loop.count("val_interval", 1 if by_epoch else 1000)
     begin = loop.take("val_begin", 1)
     later = loop.take("dynamic_intervals", [])
@@ -144,10 +155,13 @@ def _train_loop(loop: Section, values: Values, by_epoch: bool, counts: int, vali
         raise InputError(f"train_cfg.dynamic_intervals must be a list of (milestone, interval), not {later!r}.")
     if validates:
         values["evaluation"] |= period(interval, by_epoch, counts)
-        values["evaluation"] |= {"begin": -(-begin // unit)} if begin > 1 else {}
-        # The Runner takes up an interval one epoch or iteration before its milestone.
-        intervals = [(max(0, -(-(milestone - 1) // unit)), -(-every // unit)) for milestone, every in later]
-        values["evaluation"] |= {"intervals": intervals} if later else {}
+        if begin > 1:
+            values["evaluation"]["begin"] = steps_for(begin, unit)
+        if later:
+            # The Runner takes up an interval one epoch or iteration before its milestone.
+            values["evaluation"]["intervals"] = [
+                (max(0, steps_for(milestone - 1, unit)), steps_for(every, unit)) for milestone, every in later
+            ]
     loop.close()
 
 
@@ -167,5 +181,73 @@ def _environment(runner: Section, values: Values) -> None:
     environment.close(trains=False, dist_cfg=..., mp_cfg=...)
     # Unless it is asked to, the Runner leaves each rank's BatchNorm its own statistics.
     values["engine"]["sync_bn"] = bool(runner.take("sync_bn"))
-    if modules := runner.take("activation_checkpointing"):
+    modules = runner.take("activation_checkpointing")
+    if modules:
         values["engine"]["recompute"] = [modules] if isinstance(modules, str) else list(modules)
+
+
+def _train_loader(loader: Section, values: Values, library: Values, counts: int) -> None:
+    sampler = {"type": "DefaultSampler"} | loader.section("sampler").left
+    batches = loader.section("batch_sampler").left
+    drop_last = bool(loader.take("drop_last"))
+    kind = type_name(sampler["type"])
+    shuffle = sampler.get("shuffle", True)
+    values["data"] |= {"train": _dataset(loader, library), "workers": loader.take("num_workers", 0)}
+    values["data"]["batch_size_per_rank"] = loader.count("batch_size", 1) * counts
+    is_plain = kind == "DefaultSampler" or (kind == "InfiniteSampler" and not shuffle)
+    if kind == "TrackImgSampler":
+        loader.drop(f"sampler.type={kind}", "it names frames of videos, and whole samples come in a plain shuffle")
+        if batches:
+            loader.drop(f"batch_sampler.type={type_name(batches.get('type'))}", "it needs that sampler")
+    elif is_plain and not batches and not drop_last and sampler.keys() <= {"type", "shuffle", "round_up", "_scope_"}:
+        values["data"]["shuffle"] = shuffle
+    else:
+        spec = {"type": "mmengine_sampler", "sampler": pack(sampler), "batch_sampler": pack(batches or None)}
+        values["data"]["sampler"] = spec | {"drop_last": drop_last, "counts": counts} | library
+    loader.pass_over("prefetch_factor", "timeout", "multiprocessing_context", "pin_memory_device")
+    loader.close(persistent_workers=..., pin_memory=...)
+
+
+def _validation(runner: Section, values: Values, library: Values) -> bool:
+    """Return whether the config validates."""
+    loader = runner.section("val_dataloader")
+    evaluator = runner.take("val_evaluator")
+    if not loader.left:
+        return False
+    dataset = _dataset(loader, library) | {"with_metainfo": True}
+    values["data"]["val"] = dataset
+    values["evaluation"]["batch_size"] = loader.count("batch_size", 1)
+    if evaluator:
+        roots = {key: dataset[key] for key in ("root", "data_root")}
+        values["evaluation"]["metric"] = {"type": "mmengine_metric", "config": pack(evaluator), **library, **roots}
+    kind = loader.section("sampler").kind("DefaultSampler")
+    if kind != "DefaultSampler":
+        loader.drop(f"sampler.type={kind}", "each sample is evaluated once, in order", trains=False)
+    loader.close(trains=False, persistent_workers=..., pin_memory=..., num_workers=..., drop_last=False)
+    loop = runner.section("val_cfg")
+    kind = loop.kind("ValLoop")
+    if kind != "ValLoop":
+        loop.drop(f"type={kind}", "zerotrain runs its own loop", trains=False)
+    loop.close(trains=False, fp16=False)
+    return True
+
+
+def _dataset(loader: Section, library: Values) -> Values:
+    dataset = loader.need("dataset")
+    root = _data_root(dataset)
+    spec = {"type": "mmengine_dataset", "config": pack(dataset), "collate_fn": pack(loader.take("collate_fn"))}
+    return spec | library | {"root": root, "data_root": root}
+
+
+def _data_root(node: Any) -> str | None:
+    """The first one in a data set, or in those that it wraps."""
+    if isinstance(node, dict):
+        if node.get("data_root"):
+            return pack(node["data_root"])
+        node = list(node.values())
+    if isinstance(node, list | tuple):
+        for part in node:
+            root = _data_root(part)
+            if root:
+                return root
+    return None

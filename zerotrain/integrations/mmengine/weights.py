@@ -45,5 +45,7 @@ def safe_loader() -> Any:
 def load_into(model: nn.Module, source: str) -> None:
     """Take what matches, as the Runner does, and say what did not."""
     content = safe_loader().load_checkpoint(source, map_location="cpu")
-    fit = fill(model, tensors_in(content, source), f"load_from={source!r}")
-    (log.warning if fit.differences() else log.info)(fit.report(len(model.state_dict()), f"load_from={source!r}"))
+    origin = f"load_from={source!r}"
+    fit = fill(model, tensors_in(content, source), origin)
+    level = logging.WARNING if fit.differences() else logging.INFO
+    log.log(level, fit.report(len(model.state_dict()), origin))

@@ -42,7 +42,8 @@ class MlflowWriter:
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
 
     def open(self, start: RunStart) -> None:
-        self.client = client = self.mlflow.MlflowClient(self.tracking_uri)
+        client = self.mlflow.MlflowClient(self.tracking_uri)
+        self.client = client
         known = client.get_experiment_by_name(self.experiment)
         if known and known.lifecycle_stage != "active":
             raise InputError(
@@ -52,11 +53,10 @@ class MlflowWriter:
         experiment = known.experiment_id if known else client.create_experiment(self.experiment)
         earlier = client.search_runs([experiment], f"tags.`{_ID_TAG}` = '{start.id}'", max_results=1)
         tags = {**map_leaves(dict(self.tags), masked), _ID_TAG: start.id}
-        run = (
-            earlier[0]
-            if earlier
-            else client.create_run(experiment, tags=tags, run_name=self.name or start.work_dir.name)
-        )
+        if earlier:
+            run = earlier[0]
+        else:
+            run = client.create_run(experiment, tags=tags, run_name=self.name or start.work_dir.name)
         self.run = run.info.run_id
         client.update_run(self.run, "RUNNING")
         # A parameter cannot be changed, so each start's config is kept as a file too.
@@ -70,13 +70,12 @@ class MlflowWriter:
 
     def write(self, records: Sequence[Mapping[str, Any]]) -> None:
         now = int(1000 * time.time())
-        metric = self.mlflow.entities.Metric
-        metrics = [
-            metric(_allowed(name), value, now, record["step"])
-            for record in records
-            if record["split"] != "train" or (record["step"], record["loss"]) not in self._held
-            for name, value in numbers_of(record).items()
-        ]
+        metrics = []
+        for record in records:
+            if record["split"] == "train" and (record["step"], record["loss"]) in self._held:
+                continue
+            for name, value in numbers_of(record).items():
+                metrics.append(self.mlflow.entities.Metric(_allowed(name), value, now, record["step"]))
         self.client.log_batch(self.run, metrics=metrics)
         # After the numbers, since the store of files may be out of reach while the tracking server is not.
         start = self._unsent
@@ -97,7 +96,8 @@ def _flat(value: Any, *place: str) -> Iterator[tuple[str, str]]:
         for key, item in value.items():
             yield from _flat(item, *place, key)
     else:
-        yield _allowed(".".join(place)), (value if isinstance(value, str) else json.dumps(value))[:_LONGEST_VALUE]
+        text = value if isinstance(value, str) else json.dumps(value)
+        yield _allowed(".".join(place)), text[:_LONGEST_VALUE]
 
 
 def _allowed(name: str) -> str:

@@ -28,8 +28,9 @@ class WandbWriter:
         self.wandb = require("wandb", "wandb")
         self.arguments = arguments
         known = inspect.signature(self.wandb.init).parameters
-        for key in arguments.keys() - known.keys():
-            raise InputError(f"The wandb writer has no key {key}. {suggestion(key, known)}")
+        for key in arguments:
+            if key not in known:
+                raise InputError(f"The wandb writer has no key {key}. {suggestion(key, known)}")
 
     def open(self, start: RunStart) -> None:
         # The terminal is zerotrain's, and the command line may hold what the config hides.
