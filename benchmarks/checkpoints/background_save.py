@@ -17,6 +17,7 @@ from zerotrain.runtime.mesh import ranks
 from zerotrain.training.hooks import Hooks, Run
 from zerotrain.training.job.job import Job
 from zerotrain.training.run.saver import Saver
+from zerotrain.training.run.states import States
 from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.training.writers.reports import Reports
 
@@ -33,7 +34,7 @@ def seconds_of(work: Callable[[], object]) -> float:
 def saver_for(job: Job, folder: RunFolder, background: bool) -> Saver:
     checkpoint = dataclasses.replace(job.config.checkpoint, background=background)
     job.config = dataclasses.replace(job.config, checkpoint=checkpoint)
-    return Saver(job, Hooks([]), Run(job, folder.path), folder, Reports(job, folder))
+    return Saver(job, States(job, Hooks([])), Run(job, folder.path), folder, Reports(job, folder), geometry={})
 
 
 def measure(parent: Path, repeats: int, config: Config) -> dict[bool, list[tuple[float, float]]]:

@@ -1,24 +1,16 @@
 """The points at which a user's code can join the loop."""
 
-import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from zerotrain.checkpoint.hook_state import split_tensors
-from zerotrain.data.streaming.source import StreamSource
 from zerotrain.engine.engine import Engine
-from zerotrain.errors import InputError
 from zerotrain.protocols import has, placeholder, refuse_near_misses
 from zerotrain.protocols.step_result import StepResult
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job.job import Job
-
-log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -29,7 +21,7 @@ class Run:
     `bench` drive too. The `Trainer` is the loop around a job, which logs, evaluates, saves and calls the hooks.
 
     Example:
-        class Thaw(zerotrain.Hook):
+        class Unfreeze(zerotrain.Hook):
             def after_step(self, run, result):
                 if run.step == run.total_steps // 2:
                     run.engine.model.requires_grad_(True)
@@ -105,20 +97,6 @@ class Hook:
         """Take back what `state_dict` gave."""
 
 
-class PlaceInStream:
-    """Saves where each part of an iterable data.train stands, in the way that a hook's state is saved."""
-
-    def __init__(self, source: StreamSource, job: Job) -> None:
-        self.source = source
-        self.job = job
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.source.state(self.job.progress.position)
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.source.restore(state)
-
-
 class Hooks:
     """The run's hooks. They need not derive from `Hook`. An error in one is held until the ranks next agree."""
 
@@ -130,16 +108,16 @@ class Hooks:
         self.built_in: list[Any] = []
 
     def call(self, event: str, run: Run, *details: Any) -> None:
-        arguments = run, *details
         for hook in self.built_in:
-            getattr(hook, event, lambda *_: None)(*arguments)
+            if hasattr(hook, event):
+                getattr(hook, event)(run, *details)
         if not self.listen_to(event):
             return
         placement = run.engine.state.placement
         before = placement.structure.remember()
         for hook in self.hooks:
             if has(hook, event):
-                guard.attempt(f"running {type(hook).__name__}.{event}", getattr(hook, event), *arguments)
+                guard.attempt(f"running {type(hook).__name__}.{event}", getattr(hook, event), run, *details)
         # Once the weights are written, the model may be changed at will.
         if event != "after_train":
             guard.attempt("checking the model after the hooks", placement.structure.check_or_undo, before)
@@ -147,37 +125,3 @@ class Hooks:
 
     def listen_to(self, event: str) -> bool:
         return any(has(hook, event) for hook in self.hooks)
-
-    def state_dict(self, too_early: bool = False) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        """As it is stored, without the hooks that fail. If it is `too_early`, a hook may have none to give yet."""
-        values: dict[str, Any] = {}
-        tensors: dict[str, torch.Tensor] = {}
-
-        def take(key: str, hook: Any) -> None:
-            try:
-                state = hook.state_dict()
-            except Exception:
-                if too_early:
-                    return
-                raise
-            values[key] = split_tensors(state, tensors, f"hooks/{key}")
-            if values[key] and not hasattr(hook, "load_state_dict"):
-                raise InputError(f"The hook {type(hook).__name__} has state, and needs load_state_dict to resume.")
-
-        for key, hook in self._keyed():
-            if hasattr(hook, "state_dict"):
-                guard.attempt(f"running {type(hook).__name__}.state_dict", take, key, hook)
-        return values, tensors
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for key, hook in self._keyed():
-            if key in state and (state[key] or hasattr(hook, "load_state_dict")):
-                hook.load_state_dict(state[key])
-            elif key not in state and has(hook, "state_dict"):
-                log.warning(f"The checkpoint has no state for the hook {type(hook).__name__}, so that starts afresh.")
-
-    def _keyed(self) -> Iterator[tuple[str, Any]]:
-        """By class and not by place, so that adding a hook does not hand it another's state."""
-        names = [type(hook).__name__ for hook in self.hooks]
-        for i, hook in enumerate(self.hooks):
-            yield f"{names[i]}.{names[:i].count(names[i])}", hook

@@ -31,6 +31,8 @@ class Outcome:
 
 
 class Job:
+    """All ranks make one together. Whoever makes it closes its engine."""
+
     def __init__(self, config: Config, progress: Progress | None = None, classes: list[str] | None = None) -> None:
         """Given the `progress` of a checkpoint, the engine is left blank for that checkpoint's weights.
 
@@ -69,29 +71,37 @@ class Job:
 
     def step(self, micro_batches: Sequence[MicroBatch], after: Callable[[str], None] = lambda _phase: None) -> Outcome:
         """One optimizer step. `after` is told as each "forward", "backward" and "optimizer" phase ends."""
-        engine = self.engine
-        train = self.config.train
-        progress = self.progress
-        self.source.begin_step(progress.position)
+        self._begin_step()
+        self._compute_gradients(micro_batches, after)
+        lr, result = self._update_weights()
+        after("optimizer")
+        self.progress.advance(self.batch_size, result.applied)
+        return Outcome(result, lr, self.engine.last_losses)
+
+    def _begin_step(self) -> None:
+        """A stream learns its epoch only here, so the model is told afterwards."""
+        self.source.begin_step(self.progress.position)
         self.set_epoch(self.epoch)
+
+    def _compute_gradients(self, micro_batches: Sequence[MicroBatch], after: Callable[[str], None]) -> None:
+        engine = self.engine
         shares = shares_of(engine.model, micro_batches, self.batch_size)
         for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
-            seeds.seed_forward(train.seed, progress.step, ranks.rank(), i)
+            seeds.seed_forward(self.config.train.seed, self.progress.step, ranks.rank(), i)
             engine.forward(micro_batch.batch, share)
             after("forward")
             engine.backward()
             after("backward")
-        schedule = self.schedule
-        updates = engine.updates
-        lr = schedule.lr(updates)
-        rates = schedule.rates(updates)
-        momentum = schedule.momentum(updates)
-        result = engine.step(rates, momentum=momentum, clip_norm=train.clip_norm, clip_value=train.clip_value)
-        after("optimizer")
-        progress.step += 1
-        progress.position += self.batch_size
-        progress.skips_in_a_row = 0 if result.applied else progress.skips_in_a_row + 1
-        return Outcome(result, lr, engine.last_losses)
+
+    def _update_weights(self) -> tuple[float, StepResult]:
+        """Return the rate to log, and what the engine reports."""
+        train = self.config.train
+        updates = self.engine.updates
+        lr = self.schedule.lr(updates)
+        rates = self.schedule.rates(updates)
+        momentum = self.schedule.momentum(updates)
+        result = self.engine.step(rates, momentum=momentum, clip_norm=train.clip_norm, clip_value=train.clip_value)
+        return lr, result
 
     def _lengths(self) -> tuple[int, Fraction]:
         """The steps of the run, and of an epoch. Where a sampler's epochs differ, that is their mean."""
@@ -99,7 +109,9 @@ class Job:
         progress = self.progress
         train = self.config.train
         if not isinstance(source, IndexedSource):
-            return train.steps or 0, Fraction(train.steps or 0)
+            # A stream has no epochs to count in, so the whole run stands for one.
+            steps = train.steps or 0
+            return steps, Fraction(steps)
         progress.fit_to(source.length)
         steps = train.steps or progress.step + source.steps_for(train.epochs or 0, progress.position)
         source.end_at(progress.position + (steps - progress.step) * self.batch_size)
@@ -109,9 +121,13 @@ class Job:
     def _build_schedule(self) -> Schedule:
         config = self.config
         engine = self.engine
-        steps_per_epoch = self.steps_per_epoch
         schedule = Schedule(
-            config.schedule, engine.lr, self.total_steps, steps_per_epoch, list(engine.rates), config.checkpoint.best
+            config.schedule,
+            engine.lr,
+            self.total_steps,
+            self.steps_per_epoch,
+            list(engine.rates),
+            config.checkpoint.best,
         )
         if schedule.follows_a_score and not (config.evaluation.every_steps or config.evaluation.every_epochs):
             raise InputError(

@@ -42,6 +42,16 @@ class Progress:
         values.pop("keeps_old_recipe", None)
         return check_section(cls, values, "progress")
 
+    def advance(self, samples: int, applied: bool) -> None:
+        """Count a step that took so many `samples`."""
+        self.step += 1
+        self.position += samples
+        self.skips_in_a_row = 0 if applied else self.skips_in_a_row + 1
+
+    def roll_back(self, earlier: "Progress") -> None:
+        """In place, since the parts of a run share this object."""
+        vars(self).update(vars(earlier))
+
     def fit_to(self, samples: int) -> None:
         """On a data set of another size, go on in the same epoch."""
         epoch, offset = divmod(self.position, self.samples or samples)

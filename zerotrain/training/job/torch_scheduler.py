@@ -30,7 +30,7 @@ class _StandIn(torch.optim.Optimizer):
 
 
 class TorchScheduler:
-    """It is one of the run's hooks, which is how its state is saved."""
+    """A scheduler has a past that the count of updates does not give, so checkpoints hold its state."""
 
     def __init__(self, spec: Mapping[str, Any], rates: Sequence[float], best: BestMetric | None) -> None:
         """`rates` has one for each group. A scheduler that follows a score takes `best`, unless `spec` has a key."""

@@ -4,17 +4,19 @@ import logging
 import math
 import shutil
 import time
+from dataclasses import dataclass, field
 
 from zerotrain.checkpoint import store
 from zerotrain.checkpoint.tensor_file import stored_shape
+from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.runtime import console
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.evaluator import Evaluator, ValidationSet, as_scores, best_score, of_the_average
 from zerotrain.training.evaluation.inference import Collected
-from zerotrain.training.hooks import Hooks
 from zerotrain.training.job.job import Job
+from zerotrain.training.run.states import States
 from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.utils.sizes import format_size
 
@@ -29,32 +31,26 @@ _UNTRAINED = (ArithmeticError, IndexError, ValueError, AssertionError)
 _WAY_OUT = "This was a trial before the first step. If a trained model would pass it, set evaluation.trial=False."
 
 
-def try_all(job: Job, evaluator: Evaluator | None, hooks: Hooks, folder: RunFolder) -> None:
-    guard.attempt("trying the save", _try_types, job)
+def check(job: Job, evaluator: Evaluator | None, states: States, folder: RunFolder) -> None:
+    guard.attempt("trying the save", _check_types, job.engine.state)
     if ranks.rank() == 0:
-        guard.attempt("trying the save", _try_room, job, folder)
-    hooks.state_dict(too_early=True)
+        guard.attempt("trying the save", _check_room, job, folder)
+    states.check(before_first_step=True)
     guard.agree()
     if evaluator and job.config.evaluation.trial and job.progress.step < job.total_steps:
-        for part in evaluator.sets:
-            _try_evaluation(job, part)
+        for validation in evaluator.sets:
+            _MetricCheck(job, validation).run()
 
 
-def _try_types(job: Job) -> None:
-    for name, entry in job.engine.state.entries.items():
+def _check_types(state: State) -> None:
+    for name, entry in state.entries.items():
         stored_shape(name, entry.dtype, entry.shape)
 
 
-def _try_room(job: Job, folder: RunFolder) -> None:
+def _check_room(job: Job, folder: RunFolder) -> None:
     """Refuse what cannot fit. Saves by the clock and for a new best may not come, so they only warn."""
-    state = job.engine.state
     checkpoint = job.config.checkpoint
-    left = job.total_steps - job.progress.step
-    saved = [entry for name, entry in state.entries.items() if name not in state.placement.unsaved]
-    weights = sum(entry.numel * entry.dtype.itemsize for entry in saved)
-    averaged = state.placement.trainable if state.average else ()
-    size = weights + state.rules.saved_bytes() + 4 * sum(state.entries[name].numel for name in averaged)
-    exported = weights * (2 if state.average else 1)
+    size, exported = _saved_bytes(job.engine.state)
     existing = len(store.saved_steps(folder.path))
     disk = shutil.disk_usage(folder.path)
 
@@ -62,11 +58,16 @@ def _try_room(job: Job, folder: RunFolder) -> None:
         # Each save is whole before the oldest goes, and the exported weights come last.
         at_most = min(kept + 1, existing + saves)
         at_end = min(kept, existing + saves)
-        return max(max(at_most - existing, min(saves, 1)) * size, (at_end - existing) * size + exported)
+        while_saving = max(at_most - existing, min(saves, 1)) * size
+        after_export = (at_end - existing) * size + exported
+        return max(while_saving, after_export)
 
-    epochs = (checkpoint.every_epochs or math.inf) * job.steps_per_epoch
-    certain = needed(math.ceil(left / min(checkpoint.every_steps or math.inf, epochs, left or 1)), checkpoint.keep)
-    possible = needed(left, checkpoint.keep + bool(checkpoint.best))
+    steps_left = job.total_steps - job.progress.step
+    by_steps = checkpoint.every_steps or math.inf
+    by_epochs = (checkpoint.every_epochs or math.inf) * job.steps_per_epoch
+    period = min(by_steps, by_epochs, steps_left or 1)
+    certain = needed(math.ceil(steps_left / period), checkpoint.keep)
+    possible = needed(steps_left, (checkpoint.keep + 1) if checkpoint.best else checkpoint.keep)
     # Some mounted stores report no size at all.
     if disk.total and disk.free < possible:
         text = f"{format_size(disk.free)} is free for {folder.path}, and a checkpoint takes {format_size(size)}."
@@ -76,59 +77,86 @@ def _try_room(job: Job, folder: RunFolder) -> None:
         log.warning(f"{text} This run may come to need {format_size(possible)}. {way_out}")
 
 
-def _try_evaluation(job: Job, evaluator: ValidationSet) -> None:
-    wanted = evaluator.batch_size
-    names = list[set[str]]()
-    started = time.monotonic()
-    while True:
-        began = time.monotonic()
-        trial = guard.attempt("trying the metric", evaluator.with_spare_metric)
-        if guard.agree(trial is None)[0] or trial is None:
-            log.warning("evaluation.metric cannot be copied, so it is not tried before the first step.")
-            return
-        found = trial.records(job.engine, wanted)
-        now = time.monotonic()
-        is_whole = found.samples < wanted or found.samples == trial.length
-        is_last = is_whole or now - started + _GROWTH * (now - began) > _SECONDS
-        passed = ranks.rank() == 0 and guard.attempt(
-            "trying the metric", _judge, job, trial, found, names, is_whole, is_last, dispensable=True
-        )
-        if guard.agree(bool(passed))[0]:
-            return
-        wanted *= _GROWTH
+def _saved_bytes(state: State) -> tuple[int, int]:
+    """Those of one checkpoint, and of the exported weights."""
+    saved = [entry for name, entry in state.entries.items() if name not in state.placement.unsaved]
+    weights = sum(entry.numel * entry.dtype.itemsize for entry in saved)
+    checkpoint = weights + state.rules.saved_bytes()
+    if not state.average:
+        return checkpoint, weights
+    average = 4 * sum(state.entries[name].numel for name in state.placement.trainable)
+    return checkpoint + average, 2 * weights
 
 
-def _judge(
-    job: Job, trial: ValidationSet, taken: Collected, names: list[set[str]], is_whole: bool, is_last: bool
-) -> bool:
-    """Whether the trial is over. `names` gathers the scores' names from each attempt."""
-    best = trial.config.checkpoint.best
-    scores = None
-    try:
-        with console.chatter():
-            found = trial.compute(taken.records)
-    except Exception as error:
-        problem = error
-        certain = isinstance(error, _BUGS) or (is_whole and not isinstance(error, _UNTRAINED))
-    else:
-        scores = trial.named(as_scores(found, seconds_per_sample=0.0))
-        scores |= of_the_average(scores) if job.engine.ema else {}
-    if scores is not None:
-        names.append(set(scores))
+@dataclass
+class _MetricCheck:
+    """Evaluates ever more samples with a copy of the metric, until that passes, surely fails, or takes too long."""
+
+    job: Job
+    validation: ValidationSet
+    # The names of the scores, from each attempt that gave some.
+    _names: list[set[str]] = field(default_factory=list)
+
+    def run(self) -> None:
+        wanted = self.validation.batch_size
+        started = time.monotonic()
+        while True:
+            attempt_started = time.monotonic()
+            spare = guard.attempt("trying the metric", self.validation.with_spare_metric)
+            (any_lacks,) = guard.agree(spare is None)
+            if any_lacks or spare is None:
+                log.warning("evaluation.metric cannot be copied, so it is not tried before the first step.")
+                return
+            collected = spare.records(self.job.engine, wanted)
+            now = time.monotonic()
+            is_whole = collected.samples < wanted or collected.samples == spare.length
+            is_last = is_whole or now - started + _GROWTH * (now - attempt_started) > _SECONDS
+            verdict = None
+            if ranks.rank() == 0:
+                verdict = guard.attempt(
+                    "trying the metric", self._is_over, spare, collected, is_whole, is_last, dispensable=True
+                )
+            (is_over,) = guard.agree(bool(verdict))
+            if is_over:
+                return
+            wanted *= _GROWTH
+
+    def _is_over(self, spare: ValidationSet, collected: Collected, is_whole: bool, is_last: bool) -> bool:
+        """It raises a problem that neither more samples nor training would mend."""
         try:
-            if (scheduler := job.schedule.scheduler) and scheduler.key and trial.owns(scheduler.key):
-                scheduler.score_among(scores)
-            return best is None or not trial.owns(best.key) or best_score(scores, best) is not None
-        except InputError as error:
-            # More samples bring more classes, and a metric may give no score at all for no detections.
+            with console.chatter():
+                computed = spare.compute(collected.records)
+        except Exception as error:
             problem = error
-            certain = bool(found) and (is_whole or (is_last and names[-2:] == [set(scores)] * 2))
-    if certain:
-        problem.add_note(_WAY_OUT)
-        raise problem
-    if is_last:
-        log.warning(
-            f"A trial evaluation of {taken.samples} samples failed, which may only mean that they are too few, or that "
-            f"the model is untrained. {type(problem).__name__}: {problem}"
-        )
-    return is_last
+            is_certain = isinstance(error, _BUGS) or (is_whole and not isinstance(error, _UNTRAINED))
+        else:
+            scores = spare.named(as_scores(computed, seconds_per_sample=0.0))
+            if self.job.engine.ema:
+                scores |= of_the_average(scores)
+            self._names.append(set(scores))
+            try:
+                self._look_up_followed_scores(scores)
+                return True
+            except InputError as error:
+                problem = error
+            # More samples bring more classes, and a metric may give no score at all for no detections.
+            have_settled = is_last and self._names[-2:] == [set(scores)] * 2
+            is_certain = bool(computed) and (is_whole or have_settled)
+        if is_certain:
+            problem.add_note(_WAY_OUT)
+            raise problem
+        if is_last:
+            log.warning(
+                f"A trial evaluation of {collected.samples} samples failed, which may only mean that they are too few, "
+                f"or that the model is untrained. {type(problem).__name__}: {problem}"
+            )
+        return is_last
+
+    def _look_up_followed_scores(self, scores: dict[str, float]) -> None:
+        """Raise if this set lacks a score that the schedule or checkpoint.best expects of it."""
+        scheduler = self.job.schedule.scheduler
+        if scheduler and scheduler.key and self.validation.owns(scheduler.key):
+            scheduler.score_among(scores)
+        best = self.job.config.checkpoint.best
+        if best and self.validation.owns(best.key):
+            best_score(scores, best)

@@ -18,7 +18,6 @@ from zerotrain.errors import InputError
 from zerotrain.training.job.job import Job
 from zerotrain.training.job.progress import Progress
 from zerotrain.training.run import config_changes
-from zerotrain.training.run.states import with_secrets
 from zerotrain.training.run.trainer import Trainer
 from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.training.run_folder.ledger import EMA_FILES, EXPORTS
@@ -95,10 +94,11 @@ def resume(trainer: Trainer, source: CheckpointSource) -> Superseded:
     job = trainer.job
     if job.progress.step > job.total_steps:
         raise InputError(f"{source.path} is already past step {job.total_steps}. Raise --steps.")
-    of_hooks = load_checkpoint(job.engine.state, source)
-    trainer.hooks.load_state_dict(with_secrets(of_hooks, job.config))
+    states = load_checkpoint(job.engine.state, source)
+    trainer.states.restore(states)
     config_changes.say_what_differs(job.config, source.manifest)
-    if (before := source.manifest.progress.get("samples")) not in (None, job.progress.samples):
+    before = source.manifest.progress.get("samples")
+    if before not in (None, job.progress.samples):
         log.warning(
             f"data.train had {before} samples, and now has {job.progress.samples}. The run goes on in epoch "
             f"{job.epoch}, in a new order if it shuffles. A length or a schedule in epochs now counts the new size."
@@ -109,7 +109,8 @@ def resume(trainer: Trainer, source: CheckpointSource) -> Superseded:
             'decays. Set optimizer.idle="skip" to leave it alone, as torch does.'
         )
     former_best = _review_checkpoints(trainer, source.manifest)
-    return Superseded(source.path, former_best, source.has_average() and _has_changed("ema", job, source.manifest))
+    drops_average = source.has_average() and _has_changed("ema", job, source.manifest)
+    return Superseded(source.path, former_best, drops_average)
 
 
 def set_aside(folder: RunFolder, step: int, superseded: Superseded) -> None:
@@ -154,7 +155,8 @@ def _review_checkpoints(trainer: Trainer, manifest: Manifest) -> int | None:
         if new.best and (not old["best"] or _has_changed("checkpoint.best", trainer.job, manifest)):
             log.warning(f"checkpoint.best starts afresh. {best} was the best so far.")
             former_best = progress.best_step
-            progress.best_step = progress.best_value = None
+            progress.best_step = None
+            progress.best_value = None
         elif progress.best_step not in earlier:
             log.warning(
                 f"The best checkpoint so far is {best}, with {progress.best_value:g}. It is not in this folder."

@@ -20,14 +20,14 @@ from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.runtime.launch import launching
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.hooks import Hooks, Run
+from zerotrain.training.hooks import Run
 from zerotrain.training.job.job import Job
-from zerotrain.training.run.states import without_secrets
+from zerotrain.training.run.states import States
 from zerotrain.training.run_folder.folder import RunFolder, describe_move, shown
 from zerotrain.training.writers.reports import Reports
 
 
-class _Pending(NamedTuple):
+class _BackgroundSave(NamedTuple):
     """A background save that has not been waited for, and the step that was saved before it."""
 
     path: Path
@@ -37,56 +37,60 @@ class _Pending(NamedTuple):
 class Saver:
     """All ranks call the same methods. As text, it says which checkpoint stands."""
 
-    def __init__(self, job: Job, hooks: Hooks, run: Run, folder: RunFolder, reports: Reports) -> None:
+    def __init__(
+        self, job: Job, states: States, run: Run, folder: RunFolder, reports: Reports, geometry: Geometry
+    ) -> None:
         self.job = job
-        self.hooks = hooks
+        self.states = states
         self.run = run
         self.folder = folder
         self.reports = reports
+        self.geometry = geometry
         # The newest step that is saved in this run's folder, or on its way there. It is the same on all ranks.
         self.step: int | None = None
         self.saved_at = time.monotonic()
-        self.geometry: Geometry = {}
-        self._standing: Path | None = None
-        self._pending: _Pending | None = None
-        self._background = BackgroundWriter(job.config.engine.timeout) if job.config.checkpoint.background else None
-        self._is_cold = True
-        if self._background:
+        # The newest checkpoint that is known to be whole. It may lie in another run's folder.
+        self._latest: Path | None = None
+        self._pending: _BackgroundSave | None = None
+        self._background: BackgroundWriter | None = None
+        self._has_copied = False
+        if job.config.checkpoint.background:
+            self._background = BackgroundWriter(job.config.engine.timeout)
             folder.writers.callback(self._background.close)
 
     def __str__(self) -> str:
-        standing = self._standing
+        latest = self._latest
         pending = self._pending
-        coming = pending and pending.path != standing and f"The save of {shown(pending.path)} was under way"
-        if standing is None:
-            if coming:
-                return f"{coming}. --resume takes it if it was completed, and otherwise starts anew."
+        under_way = None
+        if pending and pending.path != latest:
+            under_way = f"The save of {shown(pending.path)} was under way"
+        if latest is None:
+            if under_way:
+                return f"{under_way}. --resume takes it if it was completed, and otherwise starts anew."
             return "No checkpoint stands, so the run must start anew."
-        path = shown(standing)
-        flag = "--resume" if standing.is_relative_to(self.folder.path) else f"--resume {path}"
+        path = shown(latest)
+        flag = "--resume" if latest.is_relative_to(self.folder.path) else f"--resume {path}"
         text = f"The checkpoint {path} stands. Go on with {flag}."
-        return f"{text} {coming}, and takes its place if it was completed." if coming else text
+        if under_way:
+            text += f" {under_way}, and takes its place if it was completed."
+        return text
 
-    def starts_from(self, checkpoint: Path | None) -> None:
+    def start_from(self, checkpoint: Path | None) -> None:
         own = store.checkpoint_path(self.folder.path, self.job.progress.step)
         if checkpoint and own.exists() and own.samefile(checkpoint):
             self.step = self.job.progress.step
-        self.stands(checkpoint)
-
-    def stands(self, checkpoint: Path | None) -> None:
-        self._standing = checkpoint
-        if ranks.rank() == 0:
-            launching.leave_note(str(self))
+        self._set_latest(checkpoint)
 
     def poll(self) -> None:
         """Call it between steps. If a background save has failed, the run stops when the ranks next agree."""
         if not self._background:
             return
-        if self._is_cold and self.job.engine.updates and not self._pending:
+        if not self._has_copied and self.job.engine.updates and not self._pending:
             # The optimizer's state exists by now. If its copy does not fit, that shows here and not hours later.
             self._background.copy(self.job.engine.snapshot())
-            self._is_cold = False
-        if error := self._background.error:
+            self._has_copied = True
+        error = self._background.error
+        if error:
             if not isinstance(error, InputError | TrainingError):
                 raise error
             guard.hold(error)
@@ -95,7 +99,8 @@ class Saver:
         """Until no background save is under way."""
         if self._pending:
             # Only rank 0 learns that old checkpoints could not be removed, so the ranks must agree.
-            if error := self._collect():
+            error = self._collect()
+            if error:
                 guard.hold(error)
             guard.agree(may_stop=False)
 
@@ -106,7 +111,7 @@ class Saver:
             self._save(weights=True, may_outlast=True)
 
     def revise(self, weights: bool = False) -> None:
-        """Bring this step's checkpoint up to date: its progress, the hooks' state and, if asked, the engine's."""
+        """Bring this step's checkpoint up to date: its progress, its states and, if asked, the engine's."""
         self.wait()
         self._save(weights, may_outlast=False)
 
@@ -116,9 +121,11 @@ class Saver:
         self._collect()
         before = self.folder.path
         found = self.folder.follow()
-        notes = [describe_move(before, found)] if found != before else []
-        if self._standing and self._standing.is_relative_to(before):
-            self.stands(found / self._standing.relative_to(before) if found else None)
+        notes = []
+        if found != before:
+            notes.append(describe_move(before, found))
+        if self._latest and self._latest.is_relative_to(before):
+            self._set_latest(found / self._latest.relative_to(before) if found else None)
         if found and self.job.engine.updates and self.step != self.job.progress.step:
             try:
                 self._write(self._contents(), weights=True)
@@ -136,6 +143,12 @@ class Saver:
             watchdog.current().heartbeat("exporting the weights", patient=True)
         guard.agree(may_stop=False)
 
+    def _set_latest(self, checkpoint: Path | None) -> None:
+        """The launcher is told too, so that it can name the checkpoint if the ranks are killed."""
+        self._latest = checkpoint
+        if ranks.rank() == 0:
+            launching.leave_note(str(self))
+
     def _export(self) -> None:
         step = self.job.progress.step
         checkpoint = store.checkpoint_path(self.folder.path, step)
@@ -150,7 +163,7 @@ class Saver:
         retain = functools.partial(self._retain, progress.best_step, progress.skips_in_a_row)
         goes_on = not (stopping or progress.ending) and progress.step < self.job.total_steps
         if self._background and may_outlast and goes_on:
-            self._start(self._background, contents, retain)
+            self._write_in_background(self._background, contents, retain)
             return
         try:
             self._write(contents, weights)
@@ -169,7 +182,7 @@ class Saver:
         self.reports.write(sync=True)
         self.job.progress.ending = any(ranks.all_gather_object(self.run.stop_requested))
         progress = dataclasses.asdict(self.job.progress)
-        values, tensors = without_secrets(self.hooks.state_dict(), self.job.config)
+        values, tensors = self.states.to_store()
         return Contents(progress, to_json(self.job.config), values, tensors, self.geometry)
 
     def _write(self, contents: Contents, weights: bool) -> None:
@@ -178,18 +191,20 @@ class Saver:
             save_checkpoint(path, self.job.engine.snapshot(), contents, weights)
         self.step = self.job.progress.step
         self.saved_at = time.monotonic()
-        self.stands(path)
+        self._set_latest(path)
 
-    def _start(self, background: BackgroundWriter, contents: Contents, retain: Callable[[], None]) -> None:
+    def _write_in_background(
+        self, background: BackgroundWriter, contents: Contents, retain: Callable[[], None]
+    ) -> None:
         path = self._begin()
 
         def committed() -> None:
-            self.stands(path)
+            self._set_latest(path)
             if ranks.rank() == 0:
                 retain()
 
-        self._pending = _Pending(path, self.step)
-        self.stands(self._standing)
+        self._pending = _BackgroundSave(path, self.step)
+        self._set_latest(self._latest)
         with self.job.engine.buffers_set_aside():
             background.start(path, self.job.engine.snapshot(), contents, committed)
         self.step = self.job.progress.step
@@ -214,8 +229,8 @@ class Saver:
             self._background.wait()
         except (InputError, TrainingError) as error:
             failure = error
-        if self._standing != self._pending.path:
+        if self._latest != self._pending.path:
             self.step = self._pending.step_before
         self._pending = None
-        self.stands(self._standing)
+        self._set_latest(self._latest)
         return failure

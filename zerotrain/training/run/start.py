@@ -7,11 +7,12 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from zerotrain import outputs
 from zerotrain.checkpoint import store
-from zerotrain.checkpoint.sources import CheckpointSource
+from zerotrain.checkpoint.geometry import Geometry
+from zerotrain.checkpoint.sources import CheckpointSource, TensorSource
 from zerotrain.checkpoint.store import WEIGHTS
 from zerotrain.config.read.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
@@ -24,6 +25,7 @@ from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.hooks import Hooks
 from zerotrain.training.job.building import build_seeded
 from zerotrain.training.job.job import Job
+from zerotrain.training.job.progress import Progress
 from zerotrain.training.run import data_checks, provenance, resuming, summary
 from zerotrain.training.run.sparsity import Sparsity
 from zerotrain.training.run.trainer import Trainer
@@ -56,6 +58,17 @@ class TrainResult:
     scores: dict[str, float]
 
 
+class _Start(NamedTuple):
+    """A run that has passed every check and has its first weights, and what there is to say of that."""
+
+    trainer: Trainer
+    # What the data sets hold.
+    surveys: list[str]
+    # What was taken from the weights that the run, or the one that it resumes, is fine-tuned from.
+    finetuned: dict[str, Any] | None
+    superseded: resuming.Superseded
+
+
 def train(
     config: Config,
     name: str,
@@ -67,47 +80,91 @@ def train(
 ) -> TrainResult:
     """Train on a joined rank. `name` names the run folder if the config does not. `config_files` gave the config."""
     choice = choice or Choice()
+    if isinstance(resume, Path):
+        resume = resume.absolute()
+    _check_arguments(resume, finetune, choice)
+    with contextlib.ExitStack() as cleanup:
+        path = _choose_folder(config.work_dir, name, resume)
+        folder = RunFolder(path, _resumes_in_place(path, resume), _inputs(config, config_files, finetune), overwrite)
+        cleanup.callback(folder.close)
+        start = _prepare(config, name, folder, resume, finetune, choice, cleanup)
+        return _run(start)
+
+
+def _prepare(
+    config: Config,
+    name: str,
+    folder: RunFolder,
+    resume: bool | Path,
+    finetune: Path | None,
+    choice: Choice,
+    cleanup: contextlib.ExitStack,
+) -> _Start:
+    """The files of weights that this opens are let go when it returns, so they take no memory during the run."""
+    # Find what to start from.
+    checkpoint = _find_checkpoint(folder.path, resume)
+    progress = None
+    weights = None
+    if checkpoint:
+        config, progress = resuming.starting_point(config, name, checkpoint)
+    elif finetune:
+        weights = store.open_weights(finetune, wanted=choice.first_parts)
+
+    # Build the parts.
+    evaluator = Evaluator(config) if config.data.val is not None else None
+    hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
+    job = Job(config, progress, weights.classes if weights else None)
+    cleanup.enter_context(contextlib.closing(job.engine))
+    _identify(job)
+
+    # Check that they fit each other.
+    surveys, geometry = _check_data(job, evaluator, checkpoint or weights)
+    if config.sparsity:
+        pretrained = bool(checkpoint or weights)
+        hooks.built_in.append(Sparsity(config.sparsity, job.engine.state, config.train.seed, pretrained))
+    trainer = Trainer(job, evaluator, hooks, folder, geometry)
+
+    # Load the checkpoint or the weights.
+    finetuned = None
+    superseded = resuming.Superseded()
+    if checkpoint:
+        superseded = resuming.resume(trainer, checkpoint)
+        finetuned = ledger.description(run_of(checkpoint.path)).get("finetune")
+    elif weights:
+        finetuned = _load_for_finetuning(job, weights, choice)
+    trainer.saver.start_from(checkpoint.path if checkpoint else None)
+    return _Start(trainer, surveys, finetuned, superseded)
+
+
+def _run(start: _Start) -> TrainResult:
+    trainer = start.trainer
+    job = trainer.job
+    folder = trainer.folder
+    progress = trainer.progress
+    description = summary.describe_run(job) | {"finetune": start.finetuned}
+    with _naming_the_last_checkpoint(trainer):
+        _record_start(job, folder, description, start.superseded)
+        log.info("\n".join([summary.start_block(job, description, folder.path), *start.surveys]))
+        finished = trainer.train()
+        _record_end(progress, folder, description, finished)
+    if progress.bad_samples:
+        log.warning(f"Samples that could not be read were replaced {progress.bad_samples} times. The log names them.")
+    if finished:
+        log.info(f"Finished at step {progress.step}. The weights are in {shown(folder.path / WEIGHTS)}.")
+    return TrainResult(folder.path, progress.step, finished, trainer.scores)
+
+
+def _check_arguments(resume: bool | Path, finetune: Path | None, choice: Choice) -> None:
     if finetune is None and (choice.rename or choice.exclude):
         raise InputError("--rename and --exclude say how to read the weights of --finetune. Give that too.")
-    resume = resume.absolute() if isinstance(resume, Path) else resume
     if isinstance(resume, Path) and not resume.is_dir():
         raise InputError(f"--resume {resume}: there is no such checkpoint or run folder.")
-    path = _choose_folder(config, name, resume)
-    in_place = resume is True or (isinstance(resume, Path) and run_of(resume).resolve() == path.resolve())
-    inputs = _inputs(config, config_files, finetune)
-    with contextlib.closing(RunFolder(path, in_place, inputs, overwrite)) as folder:
-        source = _find_checkpoint(folder.path, resume)
-        config, progress = resuming.starting_point(config, name, source) if source else (config, None)
-        weights = store.open_weights(finetune, wanted=choice.first_parts) if finetune and source is None else None
-        evaluator = Evaluator(config) if config.data.val is not None else None
-        hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
-        job = Job(config, progress, weights.classes if weights else None)
-        with contextlib.closing(job.engine):
-            job.progress.id = job.progress.id or ranks.broadcast_object(uuid.uuid4().hex)
-            job.progress.variables = variables_checksums(job.config, job.progress.id)
-            validation = evaluator.use_classes(job.progress.classes) if evaluator else {}
-            datasets = {"data.train": job.dataset} | validation
-            contents = data_checks.survey_all(datasets)
-            geometry = data_checks.for_training(
-                config, job.engine.model, datasets, source or weights, job.progress.began_with > 1
-            )
-            if config.sparsity:
-                hooks.built_in = [
-                    Sparsity(config.sparsity, job.engine.state, config.train.seed, bool(weights or source))
-                ]
-            trainer = Trainer(job, evaluator, hooks, folder)
-            trainer.saver.geometry = geometry
-            taken = None
-            superseded = resuming.Superseded()
-            if source:
-                superseded = resuming.resume(trainer, source)
-                taken = ledger.description(run_of(source.path)).get("finetune")
-            elif weights:
-                _say_if_classes_differ(weights.classes, job.progress.classes)
-                taken = {"path": str(weights.path)} | load_weights(job.engine.state, weights, False, choice).record()
-            trainer.saver.starts_from(source.path if source else None)
-            del source, weights
-            return _run(trainer, folder, taken, contents, superseded)
+
+
+def _resumes_in_place(folder: Path, resume: bool | Path) -> bool:
+    if isinstance(resume, Path):
+        return run_of(resume).resolve() == folder.resolve()
+    return resume is True
 
 
 def _inputs(config: Config, config_files: Sequence[str | Path], finetune: Path | None) -> Iterator[str | Path]:
@@ -117,9 +174,9 @@ def _inputs(config: Config, config_files: Sequence[str | Path], finetune: Path |
         yield finetune
 
 
-def _choose_folder(config: Config, name: str, resume: bool | Path) -> Path:
-    if config.work_dir:
-        return Path(config.work_dir)
+def _choose_folder(work_dir: str | None, name: str, resume: bool | Path) -> Path:
+    if work_dir:
+        return Path(work_dir)
     if isinstance(resume, Path) and not store.is_checkpoint(run_of(resume)):
         return run_of(resume)
     return default_folder(name, resuming=resume is True)
@@ -136,30 +193,32 @@ def _find_checkpoint(folder: Path, resume: bool | Path) -> CheckpointSource | No
     return source
 
 
-def _say_if_classes_differ(learned: list[str] | None, wanted: list[str] | None) -> None:
+def _identify(job: Job) -> None:
+    """Give a new run its id, and note the values of the config's variables as checksums that only this run has."""
+    progress = job.progress
+    if not progress.id:
+        progress.id = ranks.broadcast_object(uuid.uuid4().hex)
+    progress.variables = variables_checksums(job.config, progress.id)
+
+
+def _check_data(job: Job, evaluator: Evaluator | None, weights: TensorSource | None) -> tuple[list[str], Geometry]:
+    """Return what the data sets hold, and the geometry to record."""
+    datasets = {"data.train": job.dataset}
+    if evaluator:
+        datasets |= evaluator.use_classes(job.progress.classes)
+    surveys = data_checks.survey_all(datasets)
+    strict = job.progress.began_with > 1
+    return surveys, data_checks.for_training(job.config, job.engine.model, datasets, weights, strict)
+
+
+def _load_for_finetuning(job: Job, weights: TensorSource, choice: Choice) -> dict[str, Any]:
+    """Return what run.json says of it."""
+    learned = weights.classes
+    wanted = job.progress.classes
     if learned and wanted and learned != wanted:
         log.warning(f"The weights have learned the classes {some(learned)}. This run teaches them {some(wanted)}.")
-
-
-def _run(
-    trainer: Trainer, folder: RunFolder, taken: Any, contents: list[str], superseded: resuming.Superseded
-) -> TrainResult:
-    job = trainer.job
-    progress = trainer.progress
-    watch = watchdog.current()
-    description = summary.describe_run(job) | {"finetune": taken}
-    watch.describe_saves = trainer.saver.__str__
-    with _saying_what_stands(trainer):
-        _record_start(job, folder, description, superseded)
-        log.info("\n".join([summary.start_block(job, description, folder.path), *contents]))
-        finished = trainer.train()
-        ending = {"finished": finished, "last_step": progress.step, "best_step": progress.best_step}
-        folder.write_json(ledger.DESCRIPTION, description | ending | {"bad_samples": progress.bad_samples})
-    if progress.bad_samples:
-        log.warning(f"Samples that could not be read were replaced {progress.bad_samples} times. The log names them.")
-    if finished:
-        log.info(f"Finished at step {progress.step}. The weights are in {shown(folder.path / WEIGHTS)}.")
-    return TrainResult(folder.path, progress.step, finished, trainer.scores)
+    fit = load_weights(job.engine.state, weights, strict=False, choice=choice)
+    return {"path": str(weights.path)} | fit.record()
 
 
 def _record_start(job: Job, folder: RunFolder, description: dict[str, Any], superseded: resuming.Superseded) -> None:
@@ -177,8 +236,20 @@ def _record_start(job: Job, folder: RunFolder, description: dict[str, Any], supe
     ranks.barrier()
 
 
+def _record_end(progress: Progress, folder: RunFolder, description: dict[str, Any], finished: bool) -> None:
+    ending = {
+        "finished": finished,
+        "last_step": progress.step,
+        "best_step": progress.best_step,
+        "bad_samples": progress.bad_samples,
+    }
+    folder.write_json(ledger.DESCRIPTION, description | ending)
+
+
 @contextlib.contextmanager
-def _saying_what_stands(trainer: Trainer) -> Iterator[None]:
+def _naming_the_last_checkpoint(trainer: Trainer) -> Iterator[None]:
+    """An error, and the watchdog if it has to end the process, say how the run can go on."""
+    watchdog.current().describe_saves = trainer.saver.__str__
     try:
         yield
     except BaseException as error:
