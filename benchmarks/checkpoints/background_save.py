@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.harness.launcher import ZEROTRAIN, Arena, configs_of, parser_for, print_table
+from benchmarks.harness.command import configs_of, parser_for, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Launcher
 from zerotrain.bench.measure import with_steps
 from zerotrain.cli import options
 from zerotrain.config.schema import Config
@@ -49,7 +50,9 @@ def measure(parent: Path, repeats: int, config: Config) -> dict[bool, list[tuple
         savers[True].poll()
         for _ in range(repeats):
             for background, saver in savers.items():
-                times[background].append((seconds_of(saver.save), seconds_of(lambda: job.step(next(batches)))))
+                saving = seconds_of(saver.save)
+                stepping = seconds_of(lambda: job.step(next(batches)))
+                times[background].append((saving, stepping))
                 saver.wait()
     return times
 
@@ -59,14 +62,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--repeats", type=options.count, default=5)
     arguments = parser.parse_args(argv)
     table = []
-    with Arena() as arena:
+    with Launcher() as launcher:
         for config in configs_of(arguments):
             with tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
                 work = functools.partial(measure, Path(folder), arguments.repeats)
-                times = arena.run(ZEROTRAIN, work, config, arguments.nproc)
+                times = launcher.run(ZEROTRAIN, work, config, arguments.nproc)
             blocking, step = map(statistics.median, zip(*times[False], strict=True))
             waiting, busy_step = map(statistics.median, zip(*times[True], strict=True))
-            figures = blocking, waiting, waiting / blocking, times[True][0][0], step, busy_step
+            first_wait, _ = times[True][0]
+            figures = [blocking, waiting, waiting / blocking, first_wait, step, busy_step]
             table.append([config.engine.backend, config.engine.zero, *(f"{value:.2f}" for value in figures)])
     saves = ["Blocking, s", "Background, s", "Ratio", "First background, s"]
     print_table(["Backend", "Stage", *saves, "Step, s", "Step beside a write, s"], table)

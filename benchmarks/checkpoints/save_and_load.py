@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness.launcher import TUNED, ZEROTRAIN, Arena, configs_of, mebibytes, parser_for, print_table
+from benchmarks.harness.command import configs_of, mebibytes, parser_for, print_table
+from benchmarks.harness.launcher import TUNED, ZEROTRAIN, Launcher
 from benchmarks.harness.peers.loop import train_peer
 from zerotrain.bench.measure import Effort, with_steps
 from zerotrain.cli import options
@@ -68,7 +69,9 @@ def save_and_load(folder: Path, repeats: int, config: Config) -> tuple[Cost, Cos
     def save(parent: Path) -> None:
         job.engine.save(parent / "saved")
 
-    return cost_of_saving(save, folder, repeats), cost_of(lambda: job.engine.load(folder / "saved"))
+    saving = cost_of_saving(save, folder, repeats)
+    loading = cost_of(lambda: job.engine.load(folder / "saved"))
+    return saving, loading
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -76,11 +79,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--repeats", type=options.count, default=3)
     arguments = parser.parse_args(argv)
     table = []
-    with Arena() as arena, tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
+    with Launcher() as launcher, tempfile.TemporaryDirectory(prefix="zerotrain-") as folder:
         for config in configs_of(arguments):
-            given = Path(folder), arguments.repeats
-            own = arena.run(TUNED, functools.partial(own_save, *given), config, arguments.nproc)
-            saving, loading = arena.run(ZEROTRAIN, functools.partial(save_and_load, *given), config, arguments.nproc)
+            theirs = functools.partial(own_save, Path(folder), arguments.repeats)
+            ours = functools.partial(save_and_load, Path(folder), arguments.repeats)
+            own = launcher.run(TUNED, theirs, config, arguments.nproc)
+            saving, loading = launcher.run(ZEROTRAIN, ours, config, arguments.nproc)
             times = [f"{value:.2f}" for value in (saving.seconds, own.seconds, own.seconds_on_disk)]
             memory = [mebibytes(cost.extra_bytes) for cost in (saving, loading, own)]
             ratio = f"{saving.seconds / own.seconds:.2f}"

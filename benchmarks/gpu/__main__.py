@@ -52,8 +52,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _timed_table(device: str, part: str, budget: float, end: float) -> Table:
     now = time.monotonic()
-    seconds = _OF_THE_BUDGET[part] * budget if part in _OF_THE_BUDGET else _OF_THE_REST[part] * (end - now)
-    return Table(device, min(now + seconds, end), _OF_A_ROW.get(part, 1.0) * budget)
+    if part in _OF_THE_BUDGET:
+        deadline = min(now + _OF_THE_BUDGET[part] * budget, end)
+    else:
+        deadline = min(now + _OF_THE_REST[part] * (end - now), end)
+    return Table(device, deadline, _OF_A_ROW.get(part, 1.0) * budget)
 
 
 def main(argv: Sequence[str]) -> int:
@@ -73,11 +76,13 @@ def main(argv: Sequence[str]) -> int:
             endings[part] = table.ending
         except Exception as error:
             endings[part] = f"failed ({type(error).__name__}: {error})"
-    print("\n" + "".join(f"{part}: {ending}\n" for part, ending in endings.items()), end="")
+    print()
+    for part, ending in endings.items():
+        print(f"{part}: {ending}")
     print(f"This took {time.monotonic() - started:.0f} s.")
     if arguments.rehearse:
         print(f"It was a rehearsal with tiny models on the {device}, and its figures mean nothing.")
-    return int(set(endings.values()) != {"passed"})
+    return 0 if set(endings.values()) == {"passed"} else 1
 
 
 if __name__ == "__main__":

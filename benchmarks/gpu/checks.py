@@ -44,21 +44,22 @@ def kernels(table: Table, arguments: argparse.Namespace) -> None:
 def _time_build(key: tuple[str, str], seconds: float | None) -> list[str]:
     started = time.monotonic()
     with closing(Worker()) as worker:
-        if reason := worker.call(_provide, key[0], *_KERNELS[key], timeout=seconds):
+        reason = worker.call(_provide, key[0], *_KERNELS[key], timeout=seconds)
+        if reason:
             raise CellFailure(FAILED, reason)
     return [f"{time.monotonic() - started:.0f}"]
 
 
 def _provide(backend: str, module: str, function: str, *arguments: object) -> str | None:
     with console.muted():
-        return getattr(importlib.import_module(f"zerotrain.engine.backends.{backend}.{module}"), function)(*arguments)
+        provide = getattr(importlib.import_module(f"zerotrain.engine.backends.{backend}.{module}"), function)
+        return provide(*arguments)
 
 
 def tests(table: Table, arguments: argparse.Namespace) -> None:
     """An engine's cases share one launch, so each engine gets one pytest. They run at once."""
-    groups = {backend: backend for backend in arguments.backend} | {
-        "the rest": f"not ({' or '.join(support.BACKENDS)})"
-    }
+    groups = {backend: backend for backend in arguments.backend}
+    groups["the rest"] = f"not ({' or '.join(support.BACKENDS)})"
     chosen = ["-m", "gpu"] if devices.on_gpu() else ["--rehearse-gpu"]
     table.start("Tests", "Summary")
     with tempfile.TemporaryDirectory() as folder:
@@ -71,7 +72,8 @@ def tests(table: Table, arguments: argparse.Namespace) -> None:
         with ThreadPoolExecutor(len(groups)) as threads:
             passed = list(threads.map(add, groups))
         for group, ok in zip(groups, passed, strict=True):
-            if not ok and (output := Path(folder, group).read_text(errors="replace")):
+            output = Path(folder, group).read_text(errors="replace")
+            if output and not ok:
                 print(f"\n### {group}\n\n{output}", end="", flush=True)
 
 

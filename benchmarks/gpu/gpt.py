@@ -8,9 +8,9 @@ from typing import Any
 import psutil
 
 from benchmarks.gpu.table import FAILED, Table
-from benchmarks.harness.launcher import DEFAULT, TUNED, ZEROTRAIN, Arena, Side, make_config, mebibytes
-from benchmarks.memory.peak import count_parameters
-from benchmarks.speed.step_time import measure
+from benchmarks.harness.command import make_config, mebibytes
+from benchmarks.harness.launcher import DEFAULT, TUNED, ZEROTRAIN, Launcher, Side
+from benchmarks.harness.measurements import count_parameters, measure_steps
 from zerotrain.bench.isolation import OUT_OF_MEMORY
 from zerotrain.bench.measure import Effort
 from zerotrain.bench.rows import peak_bytes, summarise
@@ -41,7 +41,7 @@ def peers(table: Table, arguments: argparse.Namespace) -> None:
 
     def figures(backend: str, zero: int, side: Side, seconds: float | None) -> list[str]:
         config = make_config("gpt/1b", size | {"engine.recompute": [], "engine.half_weights": zero > 0}, backend, zero)
-        row = summarise([measure(arena, side, effort, config, arguments.nproc, seconds)])
+        row = summarise([measure_steps(launcher, side, effort, config, arguments.nproc, seconds)])
         rate = size["data.batch_size_per_rank"] * size["data.train.length"] / row["step_seconds_median"]
         peak = arguments.peak_tflops
         mfu = f"{rate * flops_per_token(config) / (peak * 1e12):.1%}" if peak else "-"
@@ -50,9 +50,11 @@ def peers(table: Table, arguments: argparse.Namespace) -> None:
     table.start("Backend", "Stage", "Side", "Step, ms", "Tokens/s per rank", "MFU", "Peak MiB")
     # What matters most comes first, as the budget may end the list.
     cases = [("torch", 0), ("deepspeed", 2), ("colossalai", 2), ("torch", 3), ("deepspeed", 3), ("colossalai", 3)]
-    with Arena() as arena:
+    with Launcher() as launcher:
         for sides, (backend, zero) in itertools.product([(ZEROTRAIN, TUNED), (DEFAULT,)], cases):
-            for side in sides if backend in arguments.backend else ():
+            if backend not in arguments.backend:
+                continue
+            for side in sides:
                 table.add([backend, zero, side.name], functools.partial(figures, backend, zero, side))
 
 
@@ -63,12 +65,12 @@ def largest(table: Table, arguments: argparse.Namespace) -> None:
     offload = "all" if backend == "torch" else "optimizer"
 
     def figures(config: Config, seconds: float | None) -> list[str]:
-        run = measure(arena, ZEROTRAIN, Effort(1, 1), config, arguments.nproc, seconds)
+        run = measure_steps(launcher, ZEROTRAIN, Effort(1, 1), config, arguments.nproc, seconds)
         on_device = mebibytes(run.device_bytes) if run.device_bytes else "-"
         return [f"{run.step_seconds[0]:.2f}", on_device, mebibytes(run.host_bytes)]
 
     table.start("Backend", "Stage", "Offload", "Parameters", "Step, s", "GPU MiB per rank", "Host MiB per rank")
-    with Arena() as arena:
+    with Launcher() as launcher:
         for settings in shapes:
             config = make_config("gpt/1b", settings | {"engine.offload": offload}, backend, 3)
             parameters = count_parameters(config)

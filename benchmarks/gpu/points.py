@@ -11,9 +11,10 @@ from contextlib import closing
 import torch
 
 from benchmarks.gpu.table import Table
-from benchmarks.harness.launcher import ZEROTRAIN, Arena, make_config, mebibytes
+from benchmarks.harness.command import make_config, mebibytes
+from benchmarks.harness.launcher import ZEROTRAIN, Launcher
+from benchmarks.harness.measurements import measure_steps
 from benchmarks.harness.worker import Worker
-from benchmarks.speed.step_time import measure
 from zerotrain.bench.measure import Effort
 from zerotrain.bench.rows import peak_bytes, summarise
 from zerotrain.runtime import devices
@@ -30,22 +31,29 @@ _REPEATS = 3
 
 def ssd3d(table: Table, arguments: argparse.Namespace) -> None:
     """The published settings, on generated scenes."""
-    points, clouds, effort = (256, 2, Effort(1, 1)) if arguments.rehearse else (16384, 16, Effort(10, 3))
-    settings = {
-        "data.train": {"type": "synthetic_kitti", "num_points": points},
-        "data.batch_size_per_rank": clouds,
-        **({"model.samples": [64, 16, 8]} if arguments.rehearse else {"data.workers": 8}),
-    }
+    settings: dict[str, object]
+    if arguments.rehearse:
+        points = 256
+        clouds = 2
+        effort = Effort(steps=1, warmup=1)
+        settings = {"model.samples": [64, 16, 8]}
+    else:
+        points = 16384
+        clouds = 16
+        effort = Effort(steps=10, warmup=3)
+        settings = {"data.workers": 8}
+    settings["data.train"] = {"type": "synthetic_kitti", "num_points": points}
+    settings["data.batch_size_per_rank"] = clouds
 
     def figures(backend: str, seconds: float | None) -> list[str]:
         config = make_config("3dssd/kitti", settings, backend, 2)
-        row = summarise([measure(arena, ZEROTRAIN, effort, config, arguments.nproc, seconds)])
+        row = summarise([measure_steps(launcher, ZEROTRAIN, effort, config, arguments.nproc, seconds)])
         step = row["step_seconds_median"]
         data = row["data_seconds"]
         return [f"{step * 1e3:.1f}", f"{data * 1e3:.1f}", f"{clouds / step:.1f}", mebibytes(peak_bytes(row))]
 
     table.start("Backend", "Stage", "Points", "Step, ms", "Of it data, ms", "Clouds/s per rank", "Peak MiB")
-    with Arena() as arena:
+    with Launcher() as launcher:
         for backend in arguments.backend:
             table.add([backend, 2, f"{clouds} x {points:,}"], functools.partial(figures, backend))
 
@@ -53,7 +61,7 @@ def ssd3d(table: Table, arguments: argparse.Namespace) -> None:
 def triton(table: Table, arguments: argparse.Namespace) -> None:
     def figures(call: tuple[str, int, int, int, int], seconds: float | None) -> list[str]:
         try:
-            ours, plain = worker.call(_race, *call, timeout=seconds)
+            ours, plain = worker.call(_time_both, *call, timeout=seconds)
         except Exception:
             # After a faulty kernel, CUDA refuses every call of that process.
             worker.close()
@@ -68,9 +76,10 @@ def triton(table: Table, arguments: argparse.Namespace) -> None:
             table.add(call, functools.partial(figures, call))
 
 
-def _race(name: str, clouds: int, channels: int, size: int, picks: int) -> list[float]:
+def _time_both(name: str, clouds: int, channels: int, size: int, picks: int) -> list[float]:
     """The seconds of the kernel and of plain torch."""
-    device, module = ("cuda", "triton_kernels") if devices.on_gpu() else ("cpu", "compiled")
+    device = "cuda" if devices.on_gpu() else "cpu"
+    module = "triton_kernels" if devices.on_gpu() else "compiled"
     both = [importlib.import_module(f"zerotrain.perception.ops.point_search.{each}") for each in (module, "portable")]
     # At 20 m a ball of 0.8 m holds a few of 16,384 points, so the query scans the whole cloud.
     points = 20 * torch.rand(clouds, channels, size, generator=torch.Generator().manual_seed(0)).to(device)

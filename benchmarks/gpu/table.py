@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-from benchmarks.harness.launcher import print_row, print_table
+from benchmarks.harness.command import print_row, print_table
 from zerotrain.bench.isolation import CellFailure
 
 OK = "ok"
@@ -49,9 +49,9 @@ class Table:
     def show(self, cells: Sequence[object], outcome: str, reason: str = "") -> None:
         self.outcomes[outcome] += 1
         reason = reason.strip().partition("\n")[0].replace("|", "/")
-        print_row(
-            [self.device, *cells, *"-" * (self.width - len(cells)), f"{outcome}: {reason}" if reason else outcome]
-        )
+        padding = ["-"] * (self.width - len(cells))
+        result = f"{outcome}: {reason}" if reason else outcome
+        print_row([self.device, *cells, *padding, result])
 
     @property
     def ending(self) -> str:

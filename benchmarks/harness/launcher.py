@@ -1,20 +1,15 @@
 """Runs zerotrain and its peers in turn, each in fresh ranks, under the same environment."""
 
-import argparse
 import os
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from benchmarks.harness.worker import Worker
 from zerotrain import session
-from zerotrain.cli import options
-from zerotrain.config.read.files import find_config, read_config
-from zerotrain.config.read.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config
-from zerotrain.engine.backends import support
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.launch import launching
 
@@ -38,7 +33,7 @@ TUNED_WITHOUT_ALLOCATOR = Side("tuned-allocator", bare=True, tuned=True, allocat
 SIDES = {side.name: side for side in (ZEROTRAIN, TUNED, DEFAULT, DEFAULT_WITH_ALLOCATOR, TUNED_WITHOUT_ALLOCATOR)}
 
 
-class Arena:
+class Launcher:
     """torch chooses huge pages once, at its first allocation. So there are two parents that ranks are forked from."""
 
     def __init__(self) -> None:
@@ -46,7 +41,7 @@ class Arena:
         self._parents = {True: Worker(host_memory.prefer_huge_pages), False: Worker()}
         self._keep_log = False
 
-    def __enter__(self) -> "Arena":
+    def __enter__(self) -> "Launcher":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
@@ -74,39 +69,3 @@ def _run(side: Side, work: Callable[[Config], T], config: Config, nproc: int, lo
 
     preload = [peer_module(config.engine.backend)] if side.bare else []
     return run_isolated(work, config, nproc, log, session.Setup(preload=preload, tunes_memory=side.allocator))
-
-
-def make_config(name: str, overrides: Mapping[str, Any], backend: str, zero: int) -> Config:
-    values = read_config(find_config(name))
-    return check_config(override(values, {**overrides, "engine.backend": backend, "engine.zero": zero}))
-
-
-def parser_for(description: str | None, config: str, stages: Sequence[int], nproc: int) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--config", default=config, help=f"a GPT config ({config})")
-    parser.add_argument("--cfg-options", nargs="+", default=[], metavar="KEY=VALUE")
-    parser.add_argument("--backend", type=options.list_of(support.BACKENDS), default=support.BACKENDS)
-    parser.add_argument("--zero", type=options.list_of(support.STAGES), default=stages)
-    parser.add_argument("--nproc", type=options.count, default=nproc)
-    return parser
-
-
-def configs_of(arguments: argparse.Namespace) -> list[Config]:
-    """A config for each backend and stage that was asked for."""
-    overrides = parse_overrides(arguments.cfg_options)
-    return [make_config(arguments.config, overrides, b, zero) for b in arguments.backend for zero in arguments.zero]
-
-
-def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """In Markdown, as the docs show it."""
-    for row in (header, ["---"] * len(header), *rows):
-        print_row(row)
-
-
-def print_row(row: Sequence[object]) -> None:
-    # One write, as threads may print rows.
-    print("| " + " | ".join(map(str, row)) + " |\n", end="", flush=True)
-
-
-def mebibytes(count: float) -> str:
-    return f"{count / 2**20:,.0f}"

@@ -1,4 +1,4 @@
-"""Whole runs of `zerotrain train`, from building the model to writing its weights."""
+"""Measures a side's steps, or its whole run from building the model to writing its weights."""
 
 import dataclasses
 import functools
@@ -9,9 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.harness.launcher import Arena, Side
-from benchmarks.harness.peers.loop import train_peer
-from zerotrain.bench.measure import Effort
+import torch
+
+from benchmarks.harness.launcher import Launcher, Side
+from benchmarks.harness.peers.loop import measure_peer, train_peer
+from zerotrain.bench.measure import Effort, Measurement, measure_job
+from zerotrain.config.build import build
 from zerotrain.config.schema import Config
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.mesh import ranks
@@ -23,7 +26,21 @@ class Cost(NamedTuple):
     peak_bytes: int
 
 
-def whole_run(arena: Arena, side: Side, config: Config, nproc: int) -> Cost:
+def count_parameters(config: Config) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in build(config.model, "model").parameters())
+
+
+def measure_steps(
+    launcher: Launcher, side: Side, effort: Effort, config: Config, nproc: int, timeout: float | None = None
+) -> Measurement:
+    work = functools.partial(measure_job, effort)
+    if side.bare:
+        work = functools.partial(measure_peer, side.tuned, effort)
+    return launcher.run(side, work, config, nproc, timeout)
+
+
+def whole_run(launcher: Launcher, side: Side, config: Config, nproc: int) -> Cost:
     """A bare loop only builds and trains. zerotrain also evaluates, saves a checkpoint and exports the weights."""
     folder = tempfile.mkdtemp(prefix="zerotrain-")
     work: Callable[[Config], object] = functools.partial(train, name="benchmark")
@@ -31,18 +48,19 @@ def whole_run(arena: Arena, side: Side, config: Config, nproc: int) -> Cost:
         work = functools.partial(train_peer, side.tuned, Effort(config.train.steps or 1, warmup=0))
     try:
         config = dataclasses.replace(config, work_dir=str(Path(folder, "run")))
-        return arena.run(side, functools.partial(_cost, work), config, nproc)
+        return launcher.run(side, functools.partial(_cost, work), config, nproc)
     finally:
         shutil.rmtree(folder)
 
 
-def above_idle(arena: Arena, side: Side, config: Config, nproc: int) -> int:
+def above_idle(launcher: Launcher, side: Side, config: Config, nproc: int) -> int:
     """The peak resident bytes of a rank, less those of the same run with a model of a few thousand parameters."""
     idle = dataclasses.replace(config, model={**config.model, "layers": 1, "width": 16, "heads": 1})
-    return whole_run(arena, side, config, nproc).peak_bytes - whole_run(arena, side, idle, nproc).peak_bytes
+    return whole_run(launcher, side, config, nproc).peak_bytes - whole_run(launcher, side, idle, nproc).peak_bytes
 
 
 def _cost(work: Callable[[Config], object], config: Config) -> Cost:
     started = time.perf_counter()
     work(config)
-    return Cost(time.perf_counter() - started, max(ranks.all_gather_object(host_memory.peak_resident_bytes())))
+    seconds = time.perf_counter() - started
+    return Cost(seconds, max(ranks.all_gather_object(host_memory.peak_resident_bytes())))

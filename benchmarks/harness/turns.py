@@ -1,4 +1,7 @@
-"""The hook with which `benchmarks.speed.against` holds a rank between steps. It runs under any commit."""
+"""The hook with which `benchmarks.speed.against` holds a rank between steps.
+
+It imports nothing of zerotrain, so it runs under any commit, wherever that keeps its modules.
+"""
 
 import json
 import socket
@@ -36,4 +39,6 @@ class Turns:
 
 
 def _status(field: str) -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0])
+    """In bytes."""
+    rest = Path("/proc/self/status").read_text().partition(f"{field}:")[2]
+    return 1024 * int(rest.split()[0])

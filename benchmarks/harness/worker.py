@@ -3,7 +3,7 @@
 import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
@@ -25,10 +25,7 @@ class Worker:
         """Raises what `function` does, TimeoutError, or BrokenProcessPool."""
         if self._pool is None:
             self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-            # Restoring the environment empties it for a moment, which other threads' workers must not see.
-            with mock.patch.dict(os.environ) if self._prepare else contextlib.nullcontext():
-                if self._prepare:
-                    self._prepare()
+            with self._environment():
                 self._pid = self._pool.submit(os.getpid).result()
         try:
             return self._pool.submit(function, *arguments).result(timeout)
@@ -44,6 +41,16 @@ class Worker:
         if self._pool:
             self._pool.shutdown()
             self._pool = None
+
+    @contextlib.contextmanager
+    def _environment(self) -> Iterator[None]:
+        if self._prepare is None:
+            # Restoring the environment empties it for a moment, which other threads' workers must not see.
+            yield
+            return
+        with mock.patch.dict(os.environ):
+            self._prepare()
+            yield
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:

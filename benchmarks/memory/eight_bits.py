@@ -8,9 +8,10 @@ import logging
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
-from benchmarks.harness.launcher import print_row, print_table
+from benchmarks.harness.command import print_row, print_table
 from benchmarks.harness.worker import Worker
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import override
@@ -40,10 +41,9 @@ def main() -> None:
     arguments = parser.parse_args()
 
     def losses_with(bits: int) -> list[float]:
-        worker = Worker()
-        found = [worker.call(validation_loss, arguments.text, arguments.steps, bits, s) for s in range(arguments.seeds)]
-        worker.close()
-        return found
+        with closing(Worker()) as worker:
+            seeds = range(arguments.seeds)
+            return [worker.call(validation_loss, arguments.text, arguments.steps, bits, seed) for seed in seeds]
 
     print_table(["Bits", *(f"Seed {seed}" for seed in range(arguments.seeds)), "Mean"], [])
     with ThreadPoolExecutor() as pool:

@@ -3,6 +3,7 @@
 python -m benchmarks.memory.largest gpt --plot docs/reference/largest.png
 python -m benchmarks.memory.largest 3dssd
 
+The first adds layers of width 768, at stage 3 on 2 ranks. The second adds full-size clouds, on one rank of DeepSpeed.
 Each answer has been run and has fitted. A larger size has been run too, and has not.
 """
 
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness.launcher import mebibytes, print_row, print_table
+from benchmarks.harness.command import mebibytes, print_row, print_table
 from zerotrain.bench.peers import PEERS, row_names
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import override
@@ -25,12 +26,12 @@ from zerotrain.runtime.launch import launching
 from zerotrain.utils.sizes import parse_size
 
 
-class Contender(NamedTuple):
+class Trainer(NamedTuple):
     backend: str
     keys: dict[str, Any]
 
 
-class Contest(NamedTuple):
+class Search(NamedTuple):
     """`grown` is the key whose largest value is sought, from the two sizes in `first`, to within `step`."""
 
     config: str
@@ -39,24 +40,24 @@ class Contest(NamedTuple):
     grown: str
     first: tuple[int, int]
     step: float
-    contenders: dict[str, Contender]
+    trainers: dict[str, Trainer]
 
 
-CONTESTS = {
-    "gpt": Contest(
+SEARCHES = {
+    "gpt": Search(
         "gpt/25m",
         {"model.width": 768, "model.heads": 12, "engine.zero": 3, "data.batch_size_per_rank": 1},
         ranks=2,
         grown="model.layers",
         first=(2, 8),
         step=0,
-        contenders={
-            "zerotrain, 8-bit moments": Contender("torch", {"optimizer.state_bits": 8}),
-            "zerotrain": Contender("torch", {}),
-            **{peer: Contender(peer, {}) for peer in row_names(PEERS)},
+        trainers={
+            "zerotrain, 8-bit moments": Trainer("torch", {"optimizer.state_bits": 8}),
+            "zerotrain": Trainer("torch", {}),
+            **{peer: Trainer(peer, {}) for peer in row_names(PEERS)},
         },
     ),
-    "3dssd": Contest(
+    "3dssd": Search(
         "3dssd/synthetic",
         {
             "model.samples": [4096, 512, 256],
@@ -70,9 +71,9 @@ CONTESTS = {
         grown="data.batch_size",
         first=(1, 4),
         step=0.1,
-        contenders={
-            "zerotrain": Contender("deepspeed", {}),
-            "the plain model": Contender("deepspeed", {"model.type": "benchmarks.memory.largest:plain_3dssd"}),
+        trainers={
+            "zerotrain": Trainer("deepspeed", {}),
+            "the plain model": Trainer("deepspeed", {"model.type": "benchmarks.memory.largest:plain_3dssd"}),
         },
     ),
 }
@@ -85,39 +86,42 @@ def plain_3dssd(**settings: Any) -> Any:
     return as_plain(SSD3D(**settings))
 
 
-def measure(contest: Contest, contender: Contender, folder: Path, size: int) -> dict[str, Any]:
+def measure(search: Search, trainer: Trainer, folder: Path, size: int) -> dict[str, Any]:
     from zerotrain.bench import rows, sweep
     from zerotrain.bench.measure import Effort
 
-    values = override(read_config(find_config(contest.config)), contest.keys | contender.keys | {contest.grown: size})
-    (cell,) = sweep.make_cells(values, {"backend": [contender.backend], "batch_size": [None], "ranks": [contest.ranks]})
+    values = override(read_config(find_config(search.config)), search.keys | trainer.keys | {search.grown: size})
+    (cell,) = sweep.make_cells(values, {"backend": [trainer.backend], "batch_size": [None], "ranks": [search.ranks]})
     # The optimizer's state is made in the first step, so the second has the peak.
     cell.repeats.append(sweep.measure_cell(cell, Effort(steps=1, warmup=1), folder))
-    peak = rows.peak_bytes(row := rows.make_row(cell))
-    print(f"{contender.backend}, {contest.grown}={size}: {mebibytes(peak)} MiB", file=sys.stderr)
+    row = rows.make_row(cell)
+    peak = rows.peak_bytes(row)
+    print(f"{trainer.backend}, {search.grown}={size}: {mebibytes(peak)} MiB", file=sys.stderr)
     return row | {"size": size, "peak": peak}
 
 
-def largest(run: Callable[[int], dict[str, Any]], contest: Contest, budget: int) -> dict[str, Any]:
+def largest(run: Callable[[int], dict[str, Any]], search: Search, budget: int) -> dict[str, Any]:
     """Memory is nearly linear in the size, so the line through the two nearest results says what to try next."""
-    tried = [run(size) for size in contest.first]
+    tried = [run(size) for size in search.first]
     while True:
         fits = max((row for row in tried if row["peak"] <= budget), key=lambda row: row["size"])
         over = [row for row in tried if row["peak"] > budget and row["size"] > fits["size"]]
         other = min(over or tried, key=lambda row: row["size"])
-        least = fits["size"] + max(1, math.floor(contest.step * fits["size"]))
+        least = fits["size"] + max(1, math.floor(search.step * fits["size"]))
         most = other["size"] - 1 if over else math.inf
         if least > most:
             return fits
         slope = (fits["peak"] - other["peak"]) / (fits["size"] - other["size"])
-        tried.append(run(int(min(max(fits["size"] + (budget - fits["peak"]) // slope, least), most))))
+        guess = fits["size"] + (budget - fits["peak"]) // slope
+        tried.append(run(int(min(max(guess, least), most))))
 
 
 def draw(found: dict[str, dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3), dpi=130, layout="constrained")
-    axes, colours = figure.subplots(), ["#0072b2" if "zerotrain" in name else "0.65" for name in found]
+    axes = figure.subplots()
+    colours = ["#0072b2" if "zerotrain" in name else "0.65" for name in found]
     bars = axes.barh(list(found), [row["parameters"] / 1e6 for row in found.values()], color=colours)
     axes.bar_label(bars, fmt="%.0fM", padding=3)
     axes.set(xlabel="Parameters, in millions", title=title)
@@ -129,28 +133,28 @@ def draw(found: dict[str, dict[str, Any]], title: str, path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("contest", choices=CONTESTS)
+    parser.add_argument("search", choices=SEARCHES)
     parser.add_argument("--memory", default="1280MiB")
     parser.add_argument("--plot", type=Path, help="draw the numbers of parameters into this file")
     parser.add_argument("--only", default="*", metavar="PATTERN", help="the trainers to measure")
     arguments = parser.parse_args()
-    contest = CONTESTS[arguments.contest]
+    search = SEARCHES[arguments.search]
     budget = parse_size(arguments.memory, "--memory")
     found = {}
     host_memory.prefer_huge_pages()
-    launching.share_cores(contest.ranks)
-    print_table(["Trainer", contest.grown, "Parameters", "Peak, MiB", "Step, s"], [])
+    launching.share_cores(search.ranks)
+    print_table(["Trainer", search.grown, "Parameters", "Peak, MiB", "Step, s"], [])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "logs").mkdir()
-        for name in fnmatch.filter(contest.contenders, arguments.only):
-            contender = contest.contenders[name]
-            row = found[name] = largest(functools.partial(measure, contest, contender, Path(folder)), contest, budget)
+        for name in fnmatch.filter(search.trainers, arguments.only):
+            trainer = search.trainers[name]
+            row = largest(functools.partial(measure, search, trainer, Path(folder)), search, budget)
+            found[name] = row
             seconds = f"{row['step_seconds_median']:.1f}"
             print_row([name, row["size"], f"{row['parameters'] / 1e6:.0f}M", mebibytes(row["peak"]), seconds])
     if arguments.plot:
-        draw(
-            found, f"The largest GPT in {mebibytes(budget)} MiB per rank, on {contest.ranks} CPU ranks", arguments.plot
-        )
+        title = f"The largest GPT in {mebibytes(budget)} MiB per rank, on {search.ranks} CPU ranks"
+        draw(found, title, arguments.plot)
 
 
 if __name__ == "__main__":

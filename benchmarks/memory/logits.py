@@ -10,13 +10,13 @@ import argparse
 import contextlib
 import functools
 import time
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
 
-from benchmarks.harness.launcher import mebibytes, print_row, print_table
+from benchmarks.harness.command import mebibytes, paired_ratio, print_row, print_table
 from benchmarks.harness.worker import Worker
-from benchmarks.speed.against import ratio
 from zerotrain.bench.measure import library_bytes
 from zerotrain.logits import Targets, linear_cross_entropy
 from zerotrain.runtime.allocator import host_memory
@@ -24,6 +24,14 @@ from zerotrain.runtime.allocator import host_memory
 VOCABULARY = 50_257
 # Tokens and width.
 CASES = [(2048, 384), (2048, 768), (4096, 768)]
+
+
+class Pass(NamedTuple):
+    """`peak` is the process's so far, and `gradients` is a sample of them."""
+
+    seconds: float
+    peak: int
+    gradients: list[float]
 
 
 @functools.cache
@@ -37,8 +45,7 @@ def inputs(tokens: int, width: int) -> tuple[torch.Tensor, torch.Tensor, torch.T
     return hidden.requires_grad_(), weight.requires_grad_(), torch.randint(VOCABULARY, (tokens,)), idle
 
 
-def one_pass(chunked: bool, tokens: int, width: int) -> tuple[float, int, list[float]]:
-    """Seconds, the peak so far, and a sample of the gradients."""
+def one_pass(chunked: bool, tokens: int, width: int) -> Pass:
     hidden, weight, targets, idle = inputs(tokens, width)
     started = time.perf_counter()
     if chunked:
@@ -48,7 +55,26 @@ def one_pass(chunked: bool, tokens: int, width: int) -> tuple[float, int, list[f
     gradients = torch.autograd.grad(loss, [hidden, weight])
     seconds = time.perf_counter() - started
     peak = host_memory.peak_resident_bytes() - library_bytes() - idle
-    return seconds, peak, torch.cat([gradient[:, 0] for gradient in gradients]).tolist()
+    return Pass(seconds, peak, torch.cat([gradient[:, 0] for gradient in gradients]).tolist())
+
+
+def compare(tokens: int, width: int, passes: int) -> list[str]:
+    chunked = []
+    whole = []
+    with (
+        contextlib.closing(Worker(host_memory.prefer_huge_pages)) as ours,
+        contextlib.closing(Worker(host_memory.prefer_huge_pages)) as theirs,
+    ):
+        for _ in range(1 + passes):
+            chunked.append(ours.call(one_pass, True, tokens, width))
+            whole.append(theirs.call(one_pass, False, tokens, width))
+    # The first pass warms up.
+    times = paired_ratio([each.seconds for each in chunked[1:]], [each.seconds for each in whole[1:]])
+    expected = torch.tensor(whole[-1].gradients)
+    gap = (torch.tensor(chunked[-1].gradients) - expected).norm() / expected.norm()
+    peak = chunked[-1].peak
+    whole_peak = whole[-1].peak
+    return [mebibytes(peak), mebibytes(whole_peak), f"{peak / whole_peak:.3f}", times, f"{gap:.0e}"]
 
 
 def main() -> None:
@@ -56,14 +82,8 @@ def main() -> None:
     parser.add_argument("--passes", type=int, default=2)
     passes = parser.parse_args().passes
     print_table(["Tokens", "Width", "Peak, MiB", "Whole", "Ratio", "Ratio of time", "Gap in the gradient"], [])
-    for case in CASES:
-        with contextlib.ExitStack() as stack:
-            sides = [stack.enter_context(contextlib.closing(Worker(host_memory.prefer_huge_pages))) for _ in range(2)]
-            rounds = [[side.call(one_pass, i == 0, *case) for i, side in enumerate(sides)] for _ in range(1 + passes)]
-        (_, peak, ours), (_, whole, theirs) = rounds[-1]
-        times = ratio(*([seconds for seconds, _, _ in side] for side in zip(*rounds[1:], strict=True)))
-        gap = (torch.tensor(ours) - torch.tensor(theirs)).norm() / torch.tensor(theirs).norm()
-        print_row([*case, mebibytes(peak), mebibytes(whole), f"{peak / whole:.3f}", times, f"{gap:.0e}"])
+    for tokens, width in CASES:
+        print_row([tokens, width, *compare(tokens, width, passes)])
 
 
 if __name__ == "__main__":

@@ -3,20 +3,12 @@
 import sys
 from collections.abc import Sequence
 
-import torch
-
-from benchmarks.harness.launcher import SIDES, Arena, configs_of, mebibytes, parser_for, print_table
-from benchmarks.harness.measurements import above_idle
+from benchmarks.harness.command import configs_of, mebibytes, parser_for, print_table
+from benchmarks.harness.launcher import SIDES, Launcher
+from benchmarks.harness.measurements import above_idle, count_parameters
 from zerotrain.bench.measure import with_steps
 from zerotrain.cli import options
-from zerotrain.config.build import build
-from zerotrain.config.schema import Config
 from zerotrain.memory.formula import model_state_bytes
-
-
-def count_parameters(config: Config) -> int:
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in build(config.model, "model").parameters())
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,11 +17,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=options.count, default=3)
     arguments = parser.parse_args(argv)
     table = []
-    with Arena() as arena:
+    with Launcher() as launcher:
         for config in configs_of(arguments):
             config = with_steps(config, arguments.steps)
             formula = model_state_bytes(count_parameters(config), arguments.nproc, config.engine, config.optimizer)
-            peaks = [above_idle(arena, SIDES[name], config, arguments.nproc) for name in arguments.sides]
+            peaks = [above_idle(launcher, SIDES[name], config, arguments.nproc) for name in arguments.sides]
             shown = [f"{mebibytes(peak)} ({peak / formula.total:.2f})" for peak in peaks]
             table.append([config.engine.backend, config.engine.zero, mebibytes(formula.total), *shown])
             print(*table[-1], file=sys.stderr)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.harness.command import print_row, print_table
 from zerotrain import session
 from zerotrain.config.read.files import find_config, read_config
 from zerotrain.config.read.resolving import check_config, override
@@ -86,7 +87,9 @@ def plan_and_train(config: Config) -> list[float]:
     console.silence()
     warm_up(config)
     idle = host_memory.resident_bytes()
-    predicted = make_plan(config, KEYS, ranks.size(), on_gpu=False).leanest.memory.peak if ranks.rank() == 0 else 0
+    predicted = 0
+    if ranks.rank() == 0:
+        predicted = make_plan(config, KEYS, ranks.size(), on_gpu=False).leanest.memory.peak
     train(config, "accuracy")
     measured = max(ranks.all_gather_object(host_memory.peak_resident_bytes()))
     return [size / 2**20 for size in (idle, predicted, measured)]
@@ -99,7 +102,7 @@ def run_as_the_command(config: Config, ranks: int) -> list[float]:
     return children.collect(functools.partial(session.run_on_ranks, config=config, nproc=1), plan_and_train)
 
 
-def run_case(name: str) -> str:
+def run_case(name: str) -> list[object]:
     source, ranks, backend, zero, keys = CASES[name]
     with tempfile.TemporaryDirectory() as folder:
         run: dict[str, Any] = {"train.steps": 2, "data.val": None, "evaluation": {}, "checkpoint": {}}
@@ -107,20 +110,28 @@ def run_case(name: str) -> str:
         engine = {"engine.backend": backend, "engine.zero": zero, "engine.allocator": "lean"}
         config = check_config(override(read_config(find_config(source)), run | engine | keys))
         idle, predicted, measured = children.call(functools.partial(run_as_the_command, config, ranks))
-    pairs = [(predicted, measured), (predicted - idle, measured - idle)]
-    figures = " | ".join(f"{ours:,.0f} | {true:,.0f} | {ours / true - 1:+.1%}" for ours, true in pairs)
-    return f"| {name} | {backend} {zero} | {ranks} | {figures} |"
+    return [
+        name,
+        f"{backend} {zero}",
+        ranks,
+        *_errors(predicted, measured),
+        *_errors(predicted - idle, measured - idle),
+    ]
+
+
+def _errors(predicted: float, measured: float) -> list[str]:
+    return [f"{predicted:,.0f}", f"{measured:,.0f}", f"{predicted / measured - 1:+.1%}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("patterns", nargs="*", default=["*"], metavar="PATTERN")
     patterns = parser.parse_args().patterns
-    print("| Case | Engine | Ranks | Predicted, MiB | Measured | Error | Predicted above idle | Measured | Error |")
-    print("|---" * 9 + "|", flush=True)
+    figures = ["Predicted, MiB", "Measured", "Error", "Predicted above idle", "Measured", "Error"]
+    print_table(["Case", "Engine", "Ranks", *figures], [])
     for name in CASES:
         if any(fnmatchcase(name, pattern) for pattern in patterns):
-            print(run_case(name), flush=True)
+            print_row(run_case(name))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import threading
 
 import psutil
 
-from benchmarks.harness.launcher import mebibytes, print_row, print_table
+from benchmarks.harness.command import mebibytes, print_row, print_table
 from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.config.read.resolving import check_config, override, parse_overrides
@@ -36,20 +36,22 @@ def load(config: Config) -> tuple[int, int, int]:
 
     console.silence()
     warm_up(config)
+    # This imports the model's class, so that its code counts as idle.
     getattr(transformers, transformers.AutoConfig.from_pretrained(config.model["name"]).architectures[0])
     idle = private_bytes()
-    seen = [0]
+    highest = 0
     done = threading.Event()
 
     def watch() -> None:
+        nonlocal highest
         while not done.wait(_SAMPLING_SECONDS):
-            seen[0] = max(seen[0], private_bytes())
+            highest = max(highest, private_bytes())
 
     threading.Thread(target=watch, daemon=True).start()
     engine = build_engine(config)
     done.set()
     size = 4 * sum(entry.numel for entry in engine.state.entries.values())
-    peak, end = ranks.all_max(max(seen[0], private_bytes()) - idle, private_bytes() - idle)
+    peak, end = ranks.all_max(max(highest, private_bytes()) - idle, private_bytes() - idle)
     return size, peak, end
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from benchmarks.harness.command import print_row, print_table
 from zerotrain.recipes.e2ec import CocoContours
 
 IMAGES = 118_287
@@ -30,7 +31,8 @@ def segmentation(rng: np.random.Generator, crowd: bool) -> Any:
     if crowd:
         counts = [100, *[80, HEIGHT - 80] * 250]
         return {"size": [HEIGHT, WIDTH], "counts": [*counts[:-1], HEIGHT * WIDTH - sum(counts[:-1])]}
-    sizes = rng.integers(4, 45, size=1 + (rng.random() < 1 / 9))
+    polygons = 2 if rng.random() < 1 / 9 else 1
+    sizes = rng.integers(4, 45, size=polygons)
     return [(rng.random((size, 2)) * (WIDTH, HEIGHT)).round(2).ravel().tolist() for size in sizes]
 
 
@@ -47,10 +49,18 @@ def generate(root: Path) -> None:
         file.write(head[:-1] + ', "annotations": [')
         for number in range(ANNOTATIONS):
             crowd = number % 86 == 0
-            entry = {"segmentation": segmentation(rng, crowd), "area": rng.random() * 1e4, "iscrowd": int(crowd)}
-            entry |= {"image_id": int(rng.integers(IMAGES)), "bbox": (rng.random(4) * HEIGHT).round(2).tolist()}
-            entry |= {"category_id": number % 80, "id": number}
-            file.write("," * bool(number) + json.dumps(entry, separators=(",", ":")))
+            entry = {
+                "segmentation": segmentation(rng, crowd),
+                "area": rng.random() * 1e4,
+                "iscrowd": int(crowd),
+                "image_id": int(rng.integers(IMAGES)),
+                "bbox": (rng.random(4) * HEIGHT).round(2).tolist(),
+                "category_id": number % 80,
+                "id": number,
+            }
+            if number:
+                file.write(",")
+            file.write(json.dumps(entry, separators=(",", ":")))
         file.write("]}")
 
 
@@ -88,7 +98,7 @@ def worker_memory(data: CocoContours, order: np.ndarray) -> tuple[int, int]:
     return private, together
 
 
-def measure(root: Path) -> str:
+def measure(root: Path) -> list[str]:
     idle = psutil.Process().memory_info().rss
     idle_pss = data_pss(psutil.Process())
     started = time.perf_counter()
@@ -98,7 +108,7 @@ def measure(root: Path) -> str:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     private, together = worker_memory(data, np.random.default_rng(0).permutation(len(data)))
     sizes = (peak - idle, held - idle, private, together - idle_pss)
-    return " | ".join([f"{seconds:.2f} s", *(f"{size / MIB:.0f} MiB" for size in sizes)])
+    return [f"{seconds:.2f} s", *(f"{size / MIB:.0f} MiB" for size in sizes)]
 
 
 def overviews(root: Path) -> str:
@@ -126,11 +136,9 @@ def main() -> None:
         os.environ["ZEROTRAIN_CACHE"] = str(Path(scratch, "cache"))
         if not root.exists():
             in_fresh_process(generate, root)
-        print(
-            "| Start | Time | Peak | Held | One worker's own | Rank and workers together |\n|---|---|---|---|---|---|"
-        )
+        print_table(["Start", "Time", "Peak", "Held", "One worker's own", "Rank and workers together"], [])
         for start in ("First", "Second", "Third"):
-            print(f"| {start} | {in_fresh_process(measure, root)} |", flush=True)
+            print_row([start, *in_fresh_process(measure, root)])
         source = (root / "annotations/instances_train2017.json").stat().st_size
         cached = sum(path.stat().st_size for path in Path(scratch).glob("cache/coco/*"))
         print(f"The annotation file has {source / MIB:.0f} MiB, and the cache {cached / MIB:.0f} MiB.")

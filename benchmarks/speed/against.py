@@ -3,6 +3,7 @@
 mkdir other && git archive COMMIT | tar -x -C other && python -m benchmarks.speed.against other
 
 Both run `zerotrain train` at once and take their steps in turn, so a machine whose speed drifts slows both alike.
+Only the command line and a hook reach into a checkout, so the two may keep their modules in different places.
 Give this checkout's own path to see the noise, or with --only-here what a setting gains.
 """
 
@@ -19,12 +20,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from benchmarks.harness import turns
-from benchmarks.harness.launcher import mebibytes, parser_for, print_row, print_table
+from benchmarks.harness.command import mebibytes, paired_ratio, parser_for, print_row, print_table
 from zerotrain.cli import options
 
 _HERE = Path(__file__).resolve().parents[2]
@@ -39,7 +41,7 @@ class Turn(NamedTuple):
     loss: float | None
 
 
-class Side:
+class SteppedRun:
     """One checkout's run, which moves only when it is told to."""
 
     def __init__(self, checkout: Path, folder: Path, words: Sequence[str], nproc: int) -> None:
@@ -49,7 +51,8 @@ class Side:
         self._lines: list[TextIO] = []
         self._cpu = 0.0
         self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(address := str(folder / "turns"))
+        address = str(folder / "turns")
+        self._listener.bind(address)
         self._listener.listen()
         shutil.copy(turns.__file__, folder)
         hook = ["hooks=[None]", "hooks.0.type=turns:Turns", f"hooks.0.address={address}"]
@@ -99,45 +102,84 @@ class Side:
         return SystemExit(f"The run of {self._checkout} failed:\n{self._log.read_text()}")
 
 
-@contextlib.contextmanager
-def started(runs: Sequence[tuple[Path, Sequence[str]]], nproc: int) -> Iterator[list[Side]]:
+@dataclass
+class Side:
+    """A checkout, the arguments of its `zerotrain train`, and what its runs have given so far.
+
+    `steps` are the timed steps of all runs. The other lists have one entry for each run.
+    """
+
+    checkout: Path
+    words: list[str]
+    steps: list[Turn] = field(default_factory=list)
+    median_seconds: list[float] = field(default_factory=list)
+    peaks: list[int] = field(default_factory=list)
+
+    def add(self, turns: Sequence[Turn], warmup: int) -> None:
+        """The last turn is the end of the run, with its save and its export. It counts for the peak alone."""
+        timed = turns[warmup:-1]
+        self.steps += timed
+        self.median_seconds.append(statistics.median(turn.wall for turn in timed))
+        self.peaks.append(turns[-1].peak)
+
+
+def run_in_turn(sides: Sequence[Side], steps: int, nproc: int) -> list[list[Turn]]:
+    """One run of each side, in new processes."""
     with contextlib.ExitStack() as stack:
-        sides = []
-        for checkout, words in runs:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zerotrain-")))
-            sides.append(stack.enter_context(contextlib.closing(Side(checkout, folder, words, nproc))))
+        runs = []
         for side in sides:
-            side.await_start()
-        yield sides
-
-
-def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
-    """The geometric mean of neighbouring steps' ratios, and twice its standard error."""
-    logs = [math.log(mine / other) for mine, other in zip(ours, theirs, strict=True)]
-    return f"{math.exp(statistics.mean(logs)):.3f} ± {2 * statistics.stdev(logs) / math.sqrt(len(logs)):.3f}"
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zerotrain-")))
+            run = SteppedRun(side.checkout, folder, side.words, nproc)
+            stack.callback(run.close)
+            runs.append(run)
+        for run in runs:
+            run.await_start()
+        taken: list[list[Turn]] = [[] for _ in runs]
+        for _ in range(steps + 1):
+            for run, own in zip(runs, taken, strict=True):
+                own.append(run.take_turn())
+    return taken
 
 
 def compare(arguments: argparse.Namespace, backend: str, zero: int) -> list[str]:
     steps = arguments.warmup + arguments.steps
     words = [arguments.config, "--backend", backend, "--zero", str(zero), "--steps", str(steps)]
     words += ["--cfg-options", *arguments.cfg_options]
-    with started([(_HERE, [*words, *arguments.only_here]), (arguments.other, words)], arguments.nproc) as sides:
-        taken: dict[Side, list[Turn]] = {side: [] for side in sides}
-        for _ in range(steps + 1):
-            for side in sides:
-                taken[side].append(side.take_turn())
-    ours, theirs = taken.values()
-    walls = [[turn.wall for turn in run[arguments.warmup : -1]] for run in (ours, theirs)]
-    cpus = [[turn.cpu for turn in run[arguments.warmup : -1]] for run in (ours, theirs)]
+    ours = Side(_HERE, [*words, *arguments.only_here])
+    theirs = Side(arguments.other, words)
+    order = [ours, theirs]
+    for _ in range(arguments.repeats):
+        for side, taken in zip(order, run_in_turn(order, steps, arguments.nproc), strict=True):
+            side.add(taken, arguments.warmup)
+        # Neither side always goes first.
+        order.reverse()
+    loss_gap = abs((ours.steps[-1].loss or math.nan) - (theirs.steps[-1].loss or math.nan))
     return [
-        *(f"{statistics.median(seconds) * 1e3:,.0f}" for seconds in walls),
-        ratio(*walls),
-        ratio(*cpus),
-        mebibytes(ours[-1].peak),
-        mebibytes(theirs[-1].peak),
-        f"{ours[-1].peak / theirs[-1].peak:.3f}",
-        f"{abs((ours[-2].loss or math.nan) - (theirs[-2].loss or math.nan)):.0e}",
+        _step_time(ours),
+        _step_time(theirs),
+        paired_ratio([turn.wall for turn in ours.steps], [turn.wall for turn in theirs.steps]),
+        paired_ratio([turn.cpu for turn in ours.steps], [turn.cpu for turn in theirs.steps]),
+        _peak(ours),
+        _peak(theirs),
+        f"{statistics.median(ours.peaks) / statistics.median(theirs.peaks):.3f}",
+        f"{loss_gap:.0e}",
     ]
+
+
+def _step_time(side: Side) -> str:
+    median = statistics.median(turn.wall for turn in side.steps)
+    return f"{median * 1e3:,.0f}{_spread(side.median_seconds)}"
+
+
+def _peak(side: Side) -> str:
+    return mebibytes(statistics.median(side.peaks)) + _spread(side.peaks)
+
+
+def _spread(by_run: Sequence[float]) -> str:
+    """The range over the runs, as a share of their median."""
+    if len(by_run) < 2:
+        return ""
+    return f" ({(max(by_run) - min(by_run)) / statistics.median(by_run):.1%})"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -146,6 +188,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--only-here", nargs="+", default=[], metavar="KEY=VALUE", help="keys for this side alone")
     parser.add_argument("--steps", type=options.count, default=20)
     parser.add_argument("--warmup", type=options.count, default=2)
+    parser.add_argument("--repeats", type=options.count, default=1, help="runs of each side; 2 or more give a spread")
     arguments = parser.parse_args(argv)
     # Python would find the installed package in its place, and this checkout would meet itself.
     if not (arguments.other / "zerotrain" / "__main__.py").is_file():

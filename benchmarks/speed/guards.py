@@ -10,7 +10,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.harness.launcher import ZEROTRAIN, Arena, configs_of, parser_for, print_table
+from benchmarks.harness.command import configs_of, parser_for, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Launcher
 from zerotrain.bench.measure import Effort, measure_job
 from zerotrain.config.schema import Config
 from zerotrain.engine.engine import Engine
@@ -27,7 +28,7 @@ from zerotrain.engine.weighting.step_loss import StepLoss
 from zerotrain.runtime.mesh import ranks
 
 _EFFORT = Effort(steps=10, warmup=2)
-_GUARDS: dict[Any, list[str]] = {
+GUARDS: dict[Any, list[str]] = {
     Writes: ["mark", "collect", "meet"],
     Structure: ["check"],
     StepLoss: ["add", "weigh", "weighted"],
@@ -44,17 +45,20 @@ _GUARDS: dict[Any, list[str]] = {
 def seconds_per_step(config: Config) -> tuple[float, float, float]:
     """The step, the part of it in the guards over all ranks' mean, and that part on the rank that waited least."""
     by_step = [0.0]
-    depth = [0]
+    depth = 0
     step = Engine.step
 
     def timed(function: Any) -> Any:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal depth
             started = time.perf_counter()
-            depth[0] = depth[0] + 1
+            depth += 1
             result = function(*args, **kwargs)
-            depth[0] -= 1
-            by_step[-1] += 0 if depth[0] else time.perf_counter() - started
+            depth -= 1
+            # One guard may call another.
+            if depth == 0:
+                by_step[-1] += time.perf_counter() - started
             return result
 
         return call
@@ -66,8 +70,9 @@ def seconds_per_step(config: Config) -> tuple[float, float, float]:
 
     with contextlib.ExitStack() as patches:
         patches.enter_context(mock.patch.object(Engine, "step", counted))
-        for owner, name in ((owner, name) for owner, names in _GUARDS.items() for name in names):
-            patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
+        for owner, names in GUARDS.items():
+            for name in names:
+                patches.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         seconds = statistics.mean(measure_job(_EFFORT, config).step_seconds)
     by_rank = ranks.all_gather(torch.tensor(by_step[-1 - _EFFORT.steps : -1]))
     return seconds, float(by_rank.mean()), float(by_rank.amin(0).mean())
@@ -76,9 +81,9 @@ def seconds_per_step(config: Config) -> tuple[float, float, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser_for(__doc__, "gpt/25m", (2, 3), nproc=2).parse_args(argv)
     table = []
-    with Arena() as arena:
+    with Launcher() as launcher:
         for config in configs_of(arguments):
-            step, *parts = arena.run(ZEROTRAIN, seconds_per_step, config, arguments.nproc)
+            step, *parts = launcher.run(ZEROTRAIN, seconds_per_step, config, arguments.nproc)
             shares = [f"{part * 1e3:.1f} ms, {part / step:.1%}" for part in parts]
             table.append([config.engine.backend, config.engine.zero, f"{step * 1e3:,.0f}", *shares])
     print_table(["Backend", "Stage", "Step, ms", "With waiting for the other ranks", "On the last to arrive"], table)

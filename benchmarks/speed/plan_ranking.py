@@ -6,7 +6,8 @@ python -m benchmarks.speed.plan_ranking
 import itertools
 import statistics
 
-from benchmarks.harness.launcher import ZEROTRAIN, Arena, configs_of, parser_for, print_row, print_table
+from benchmarks.harness.command import configs_of, parser_for, print_row, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Launcher
 from zerotrain.config.read.resolving import with_engine
 from zerotrain.config.schema import Config, EngineConfig
 
@@ -18,10 +19,11 @@ def costs(config: Config) -> list[tuple[float, EngineConfig]]:
 
     choices = make_plan(config, [], ranks.size(), on_gpu=False).choices
     most = min(choices, key=lambda choice: (choice.engine.accumulate, choice.memory.activations)).engine.recompute
+    wanted = [(1, []), (2, []), (1, most)]
     return [
-        (c.cost, c.engine)
-        for c in choices
-        if (c.engine.accumulate, c.engine.recompute) in [(1, []), (2, []), (1, most)]
+        (choice.cost, choice.engine)
+        for choice in choices
+        if (choice.engine.accumulate, choice.engine.recompute) in wanted
     ]
 
 
@@ -33,14 +35,16 @@ def step_seconds(config: Config) -> float:
 
 def main() -> None:
     arguments = parser_for(__doc__, "gpt/25m", [0], nproc=2).parse_args()
-    with Arena() as arena:
+    with Launcher() as launcher:
         for config in configs_of(arguments):
-            ranked = sorted(arena.run(ZEROTRAIN, costs, config, arguments.nproc), key=lambda pair: pair[0])
+            ranked = sorted(launcher.run(ZEROTRAIN, costs, config, arguments.nproc), key=lambda pair: pair[0])
             times = []
             print_table(["Backend", "Stage", "Micro-batches", "Recomputed", "Cost", "Step, ms"], [])
             for cost, engine in ranked:
-                times.append(arena.run(ZEROTRAIN, step_seconds, with_engine(config, **vars(engine)), arguments.nproc))
-                keys = engine.backend, engine.zero, engine.accumulate, "yes" if engine.recompute else "no"
+                times.append(
+                    launcher.run(ZEROTRAIN, step_seconds, with_engine(config, **vars(engine)), arguments.nproc)
+                )
+                keys = [engine.backend, engine.zero, engine.accumulate, "yes" if engine.recompute else "no"]
                 print_row([*keys, f"{cost / ranked[0][0]:.2f}", f"{times[-1] * 1e3:,.0f}"])
             pairs = list(itertools.combinations(times, 2))
             print(f"{sum(a <= b for a, b in pairs)} of {len(pairs)} pairs are in the planner's order.")

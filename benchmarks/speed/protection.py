@@ -8,7 +8,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.harness.launcher import ZEROTRAIN, Arena, configs_of, parser_for, print_table
+from benchmarks.harness.command import configs_of, parser_for, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Launcher
 from zerotrain.bench.measure import Effort, measure_job
 from zerotrain.config.schema import Config
 from zerotrain.engine.gating import lockstep, passes
@@ -47,9 +48,9 @@ def seconds_per_step(config: Config) -> tuple[float, float, float]:
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser_for(__doc__, "gpt/25m", (2, 3), nproc=2).parse_args(argv)
     table = []
-    with Arena() as arena:
+    with Launcher() as launcher:
         for config in configs_of(arguments):
-            step, *parts = arena.run(ZEROTRAIN, seconds_per_step, config, arguments.nproc)
+            step, *parts = launcher.run(ZEROTRAIN, seconds_per_step, config, arguments.nproc)
             shares = [f"{part * 1e3:.1f} ms, {part / step:.1%}" for part in parts]
             table.append([config.engine.backend, config.engine.zero, *shares])
     print_table(["Backend", "Stage", "With waiting for the other ranks", "On the last rank to arrive"], table)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from benchmarks.harness.launcher import ZEROTRAIN, Arena, make_config, mebibytes, parser_for, print_table
+from benchmarks.harness.command import make_config, mebibytes, parser_for, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Launcher
 from benchmarks.harness.measurements import Cost, whole_run
 
 _TINY = {"model.layers": 1, "model.width": 16, "model.heads": 1, "data.batch_size_per_rank": 1, "train.steps": 4}
@@ -21,16 +22,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__, "gpt/synthetic", (3,), nproc=2)
     arguments = parser.parse_args(argv)
     table = []
-    with Arena() as arena:
+    with Launcher() as launcher:
 
         def cost(settings: dict[str, Any], backend: str, zero: int) -> Cost:
-            return whole_run(arena, ZEROTRAIN, make_config(arguments.config, settings, backend, zero), arguments.nproc)
+            config = make_config(arguments.config, settings, backend, zero)
+            return whole_run(launcher, ZEROTRAIN, config, arguments.nproc)
 
         for backend in arguments.backend:
             for zero in arguments.zero:
                 idle = cost(_TINY, backend, zero).peak_bytes
                 for name, (settings, key, value) in _CASES.items():
-                    small, large = (cost(settings | {key: value * factor}, backend, zero) for factor in (1, 10))
+                    small = cost(settings | {key: value}, backend, zero)
+                    large = cost(settings | {key: 10 * value}, backend, zero)
                     seconds = f"{small.seconds:.1f} to {large.seconds:.1f}"
                     memory = f"{mebibytes(small.peak_bytes - idle)} to {mebibytes(large.peak_bytes - idle)}"
                     table.append([backend, zero, name, seconds, memory])

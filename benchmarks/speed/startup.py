@@ -1,5 +1,6 @@
 """Wall time of a cold one-step run of a tiny GPT on one rank: `zerotrain train` beside the bare engine."""
 
+import argparse
 import pickle
 import statistics
 import subprocess
@@ -9,17 +10,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.harness.launcher import make_config, print_table
+from benchmarks.harness.command import make_config, print_table
+from zerotrain.cli import options
 from zerotrain.engine.backends import support
 
 _SETTINGS = {"train.steps": 1, "data.val": None, "data.batch_size_per_rank": 1}
-# The config comes ready-made, so the bare loop does not pay for reading one.
-_BARE = """
-import pickle, sys
-from benchmarks.harness.peers.loop import Effort, ranks, train_peer
-ranks.join(60)
-train_peer(False, Effort(1, 0), pickle.load(sys.stdin.buffer))
-"""
 
 
 def seconds(words: Sequence[str], given: bytes = b"") -> float:
@@ -28,20 +23,26 @@ def seconds(words: Sequence[str], given: bytes = b"") -> float:
     return time.perf_counter() - started
 
 
-def both(backend: str) -> tuple[float, float]:
+def seconds_of_zerotrain(backend: str) -> float:
+    settings = [f"{key}={value}" for key, value in _SETTINGS.items()]
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--backend", backend, "--zero", "2", "--work-dir", str(Path(folder, "run")), "--cfg-options"]
-        ours = seconds(
-            ["-m", "zerotrain", "train", "gpt/synthetic", *flags, *(f"{k}={v}" for k, v in _SETTINGS.items())]
-        )
-    return ours, seconds(["-c", _BARE], pickle.dumps(make_config("gpt/synthetic", _SETTINGS, backend, 2)))
+        flags = ["--backend", backend, "--zero", "2", "--work-dir", str(Path(folder, "run"))]
+        return seconds(["-m", "zerotrain", "train", "gpt/synthetic", *flags, "--cfg-options", *settings])
+
+
+def seconds_of_bare_engine(backend: str) -> float:
+    config = make_config("gpt/synthetic", _SETTINGS, backend, 2)
+    return seconds(["-m", "benchmarks.harness.peers"], pickle.dumps(config))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", type=options.list_of(support.BACKENDS), default=support.BACKENDS)
     table = []
-    for backend in filter(support.is_installed, support.BACKENDS):
+    for backend in filter(support.is_installed, parser.parse_args().backend):
+        pairs = [(seconds_of_zerotrain(backend), seconds_of_bare_engine(backend)) for _ in range(3)]
         # The first pair builds the kernels, and fills the file cache.
-        ours, bare = zip(*[both(backend) for _ in range(3)][1:], strict=True)
+        ours, bare = zip(*pairs[1:], strict=True)
         shown = [f"{statistics.median(side):.1f} ({min(side):.1f} to {max(side):.1f})" for side in (ours, bare)]
         table.append([backend, *shown, f"{statistics.median(ours) - statistics.median(bare):+.1f}"])
     print_table(["Backend", "zerotrain", "Bare engine", "Difference"], table)

@@ -1,31 +1,26 @@
 """Step time of zerotrain beside the bare engines, interleaved."""
 
-import functools
 import sys
 from collections.abc import Sequence
 
-from benchmarks.harness.launcher import SIDES, ZEROTRAIN, Arena, Side, configs_of, mebibytes, parser_for, print_table
-from benchmarks.harness.peers.loop import measure_peer
-from zerotrain.bench.measure import PHASES, Effort, Measurement, measure_job
+from benchmarks.harness.command import configs_of, mebibytes, parser_for, print_table
+from benchmarks.harness.launcher import SIDES, ZEROTRAIN, Launcher, Side
+from benchmarks.harness.measurements import measure_steps
+from zerotrain.bench.measure import PHASES, Effort, Measurement
 from zerotrain.bench.rows import Row, peak_bytes, summarise
 from zerotrain.cli import options
 from zerotrain.config.schema import Config
 
 
-def measure(
-    arena: Arena, side: Side, effort: Effort, config: Config, nproc: int, timeout: float | None = None
-) -> Measurement:
-    work = functools.partial(measure_peer, side.tuned, effort) if side.bare else functools.partial(measure_job, effort)
-    return arena.run(side, work, config, nproc, timeout)
-
-
-def race(arena: Arena, sides: Sequence[Side], effort: Effort, config: Config, nproc: int, repeats: int) -> list[Row]:
+def interleaved(
+    launcher: Launcher, sides: Sequence[Side], effort: Effort, config: Config, nproc: int, repeats: int
+) -> list[Row]:
     """A summary for each side. They take turns, and the order rotates."""
     runs: dict[Side, list[Measurement]] = {side: [] for side in sides}
     for repeat in range(repeats):
         for i in range(len(sides)):
             side = sides[(i + repeat) % len(sides)]
-            runs[side].append(measure(arena, side, effort, config, nproc))
+            runs[side].append(measure_steps(launcher, side, effort, config, nproc))
     return [summarise(runs[side]) for side in sides]
 
 
@@ -48,10 +43,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     sides = list(dict.fromkeys([ZEROTRAIN, *(SIDES[name] for name in arguments.sides)]))
     effort = Effort(arguments.steps, arguments.warmup)
     table = []
-    with Arena() as arena:
+    with Launcher() as launcher:
         for config in configs_of(arguments):
             where = [config.engine.backend, config.engine.zero]
-            rows = race(arena, sides, effort, config, arguments.nproc, arguments.repeats)
+            rows = interleaved(launcher, sides, effort, config, arguments.nproc, arguments.repeats)
             for side, row in zip(sides, rows, strict=True):
                 print(*where, side.name, _details(row), file=sys.stderr)
             ratios = [f"{rows[0]['step_seconds_median'] / row['step_seconds_median']:.2f}" for row in rows[1:]]

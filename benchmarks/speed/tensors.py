@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from benchmarks.harness.launcher import ZEROTRAIN, Arena, make_config, parser_for, print_table
+from benchmarks.harness.command import make_config, parser_for, print_table
+from benchmarks.harness.launcher import ZEROTRAIN, Launcher
 from benchmarks.harness.measurements import whole_run
 from zerotrain.bench.measure import Effort, measure_job
 
@@ -27,10 +28,14 @@ class Chain(nn.Sequential):
         return x.square().mean()
 
 
+def _growth(small: float, large: float) -> str:
+    return f"{small:.2f} to {large:.2f} s, {large / small:.1f} times"
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     arguments = parser_for(__doc__, "gpt/synthetic", (3,), nproc=2).parse_args(argv)
     table = []
-    with Arena() as arena:
+    with Launcher() as launcher:
         for backend in arguments.backend:
             for zero in arguments.zero:
                 steps = []
@@ -38,10 +43,10 @@ def main(argv: Sequence[str] | None = None) -> None:
                 for count in _COUNTS:
                     model = dict(type="benchmarks.speed.tensors:Chain", tensors=count)
                     config = make_config(arguments.config, _SETTINGS | {"model": model}, backend, zero)
-                    measured = arena.run(ZEROTRAIN, partial(measure_job, _EFFORT), config, arguments.nproc)
+                    measured = launcher.run(ZEROTRAIN, partial(measure_job, _EFFORT), config, arguments.nproc)
                     steps.append(statistics.median(measured.step_seconds))
-                    runs.append(whole_run(arena, ZEROTRAIN, config, arguments.nproc).seconds)
-                table.append([backend, zero, *(f"{a:.2f} to {b:.2f} s, {b / a:.1f} times" for a, b in (steps, runs))])
+                    runs.append(whole_run(launcher, ZEROTRAIN, config, arguments.nproc).seconds)
+                table.append([backend, zero, _growth(*steps), _growth(*runs)])
     print_table(["Backend", "Stage", "Step", "Whole run of 3 steps"], table)
 
 

@@ -5,7 +5,9 @@ import signal
 
 import torch
 
-ALLOCATION_FAILS, KILLED, RAISES = 3, 5, 7
+ALLOCATION_FAILS = 3
+KILLED = 5
+RAISES = 7
 
 
 class Ones(torch.utils.data.Dataset):
@@ -19,7 +21,8 @@ class Ones(torch.utils.data.Dataset):
 class Net(torch.nn.Module):
     def __init__(self, scratch_bytes=0):
         super().__init__()
-        self.layer, self.scratch_bytes = torch.nn.Linear(4, 2), scratch_bytes
+        self.layer = torch.nn.Linear(4, 2)
+        self.scratch_bytes = scratch_bytes
 
     def forward(self, batch):
         if len(batch) == ALLOCATION_FAILS:

@@ -2,9 +2,10 @@
 
 import pytest
 
-from benchmarks.gpu import flops_per_token
-from benchmarks.harness.launcher import DEFAULT, TUNED, ZEROTRAIN, Arena, make_config
-from benchmarks.speed.step_time import measure
+from benchmarks.gpu.gpt import flops_per_token
+from benchmarks.harness.command import make_config
+from benchmarks.harness.launcher import DEFAULT, TUNED, ZEROTRAIN, Launcher
+from benchmarks.harness.measurements import measure_steps
 from zerotrain.bench.measure import Effort
 from zerotrain.engine.backends.support import BACKENDS, STAGES
 
@@ -13,22 +14,26 @@ TINY = {"model.layers": 2, "model.width": 32, "data.batch_size": 4, "schedule.wa
 
 
 @pytest.fixture(scope="module")
-def arena():
-    with Arena() as arena:
-        yield arena
+def launcher():
+    with Launcher() as launcher:
+        yield launcher
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("zero", STAGES)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_all_sides_reach_the_same_loss(arena, backend, zero):
+def test_all_sides_reach_the_same_loss(launcher, backend, zero):
     config = make_config("gpt/synthetic", TINY, backend, zero)
-    ours, *bare = (measure(arena, side, Effort(4, 0), config, 2).last_loss for side in (ZEROTRAIN, TUNED, DEFAULT))
+    ours, *bare = (
+        measure_steps(launcher, side, Effort(4, 0), config, 2).last_loss for side in (ZEROTRAIN, TUNED, DEFAULT)
+    )
     assert bare == pytest.approx([ours, ours], abs=1e-4)
 
 
 def test_flops_match_a_count_by_hand():
     settings = {"model.layers": 1, "model.width": 8, "model.heads": 1, "model.context": 4, "data.train.length": 4}
-    embeddings, block, last_norm = 256 * 8 + 4 * 8, 12 * 8 * 8 + 13 * 8, 2 * 8
+    embeddings = 256 * 8 + 4 * 8
+    block = 12 * 8 * 8 + 13 * 8
+    last_norm = 2 * 8
     config = make_config("gpt/synthetic", settings, "torch", 0)
     assert flops_per_token(config) == 6 * (embeddings + block + last_norm) + 12 * 8 * 4

@@ -60,14 +60,17 @@ def test_a_chunk_of_logits_does_not_grow_and_eight_bits_are_only_suggested():
             values() | dict(model=model, data=data, engine=engine, optimizer=dict(state_bits=bits)), ranks=1
         )
 
-    small, large, rounded = plan_with(4), plan_with(16), plan_with(4, bits=8)
+    small = plan_with(4)
+    large = plan_with(16)
+    rounded = plan_with(4, bits=8)
     all_logits = 12 * 32 * 50_000 * 4
     assert 0 < large.leanest.memory.activations - small.leanest.memory.activations < all_logits / 4
     assert rounded.leanest.memory.state.optimizer / small.leanest.memory.state.optimizer == pytest.approx(
         2.125 / 8, 0.01
     )
     # The hint weighs the moments against a peak that counts this process, which is large after many tests.
-    wide, wide_rounded = plan_with(4, width=2048), plan_with(4, bits=8, width=2048)
+    wide = plan_with(4, width=2048)
+    wide_rounded = plan_with(4, bits=8, width=2048)
     assert "state_bits=8" in wide.shortfall() and "state_bits" not in wide_rounded.shortfall()
 
 
@@ -87,7 +90,8 @@ def test_a_real_probe_agrees_with_a_fake_one():
 def test_a_real_probe_does_not_allocate_a_large_model():
     settings = values(rows=1, layers=24, width=512, picks_rows=True)
     settings["data"]["train"]["width"] = 512
-    small, large = plan_for(values(picks_rows=True)), plan_for(settings, ranks=8)
+    small = plan_for(values(picks_rows=True))
+    large = plan_for(settings, ranks=8)
     assert large.probe.is_real and large.probe.parameters.trainable > 100e6
     assert large.probe.process_bytes < small.probe.process_bytes + 50e6
     assert large.sharding_note() is None

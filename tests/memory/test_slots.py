@@ -48,7 +48,8 @@ def test_a_built_optimizer_is_counted_group_by_group_and_left_alone():
 
 
 def test_a_group_may_name_a_tied_weight_by_its_second_name():
-    model, sgd = Tied(), dict(match=["blocks.1.0.weight"], optimizer=dict(type="sgd"))
+    model = Tied()
+    sgd = dict(match=["blocks.1.0.weight"], optimizer=dict(type="sgd"))
     saved = state_of(model=model).optimizer - state_of(model=model, optimizer=dict(groups=[sgd])).optimizer
     assert saved == 8 * 32 * 256
 
@@ -68,7 +69,8 @@ def test_the_fullest_rank_counts_where_whole_tensors_do_not_divide():
 def test_a_frozen_weight_has_no_slot():
     model = Stack()
     model.blocks[:2].requires_grad_(False)
-    half, whole = state_of(model=model, ema={}), state_of(ema={})
+    half = state_of(model=model, ema={})
+    whole = state_of(ema={})
     assert (half.weights, 2 * half.optimizer, 2 * half.average) == (whole.weights, whole.optimizer, 4 * WEIGHTS)
 
 

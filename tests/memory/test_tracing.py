@@ -31,7 +31,10 @@ def allocated_peak(work):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_timeline_predicts_a_real_pass(name, patterns):
     build, batch_of = MODELS[name]
-    traced, model, one, batch = build(), build(), batch_of(1), batch_of(12)
+    traced = build()
+    model = build()
+    one = batch_of(1)
+    batch = batch_of(12)
     modules = callable_modules(model, patterns, "recompute")
     predicted = Timeline(trace_pass(traced, lambda: traced(one), 1), modules).live_bytes(12).max()
     recompute(model, modules)
@@ -40,20 +43,23 @@ def test_the_timeline_predicts_a_real_pass(name, patterns):
 
 
 def test_tracing_keeps_no_activations():
-    model, batch = Stack(layers=16), torch.randn(1, 512, 32)
+    model = Stack(layers=16)
+    batch = torch.randn(1, 512, 32)
     plain = allocated_peak(lambda: model(batch).backward())
     assert allocated_peak(lambda: trace_pass(model, lambda: model(batch), 1)) < plain / 4
 
 
 def test_weight_gradients_and_half_copies_do_not_grow_with_the_batch():
-    model, batch = Stack(layers=2, width=128), torch.randn(1, 1, 128)
+    model = Stack(layers=2, width=128)
+    batch = torch.randn(1, 1, 128)
     timeline = Timeline(trace_pass(model, torch.autocast("cpu", torch.bfloat16)(lambda: model(batch)), 1))
     assert timeline.live_bytes(4).max() < 1.1 * timeline.live_bytes(1).max()
 
 
 def test_a_module_that_edits_its_input_or_its_state_cannot_be_replayed():
     model = Stack(layers=2, inner="counter")
-    model.blocks[1][1], model.blocks[1][2] = torch.nn.BatchNorm1d(256), torch.nn.ReLU(inplace=True)
+    model.blocks[1][1] = torch.nn.BatchNorm1d(256)
+    model.blocks[1][2] = torch.nn.ReLU(inplace=True)
     trace = trace_pass(model, lambda: model(torch.randn(1, 8, 32)), 1)
     refused = {call.name for call in trace.calls if not trace.can_replay(call)}
     assert refused == {"", "blocks.0", "blocks.0.1", "blocks.1.2"}

@@ -35,7 +35,8 @@ def forget_autocast():
 
 def never_thaw():
     """What is frozen at the start stays so."""
-    forward, frozen = Engine.forward, []
+    forward = Engine.forward
+    frozen = []
 
     def keeping_frozen(self, *arguments, **settings):
         if not self.updates:

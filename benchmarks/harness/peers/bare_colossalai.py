@@ -34,11 +34,17 @@ class ColossalAI(Peer):
     def wrap(self) -> None:
         if not devices.on_gpu():
             adapt_to_cpu()
-        if reason := provide_kernels():
+        reason = provide_kernels()
+        if reason:
             raise InputError(f"HybridAdam is not available, as {reason}.")
         model = self.build_model()
         optimizer = HybridAdam(self.groups(model), **self.adam)
-        plugin = {0: self._ddp, 3: self._gemini}.get(self.stage, self._low_level_zero)()
+        if self.stage == 0:
+            plugin = self._ddp()
+        elif self.stage == 3:
+            plugin = self._gemini()
+        else:
+            plugin = self._low_level_zero()
         if self.stage == 3 and not self.half:
             model = _GeminiInFP32(model, **plugin.gemini_config)
         self.booster = Booster(plugin=plugin)

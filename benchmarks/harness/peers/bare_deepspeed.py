@@ -20,7 +20,8 @@ import_ahead()
 class DeepSpeed(Peer):
     def wrap(self) -> None:
         # DeepSpeed's own kernel, from zerotrain's cache, so that it is compiled only once.
-        if reason := provide_kernel(offloaded=False):
+        reason = provide_kernel(offloaded=False)
+        if reason:
             raise InputError(f"FusedAdam is not available, as {reason}.")
         # As in zerotrain. It needs another kernel, and leaves 66 MiB per rank in /dev/shm.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -47,13 +48,14 @@ class DeepSpeed(Peer):
             "allgather_bucket_size": bucket,
             "overlap_comm": devices.on_gpu(),
         }
-        at_stage_3 = {
-            "sub_group_size": bucket,
-            "stage3_prefetch_bucket_size": bucket,
-            "stage3_max_live_parameters": bucket,
-            "stage3_max_reuse_distance": 0,
-        }
-        return settings | (at_stage_3 if self.stage == 3 else {})
+        if self.stage == 3:
+            settings |= {
+                "sub_group_size": bucket,
+                "stage3_prefetch_bucket_size": bucket,
+                "stage3_max_live_parameters": bucket,
+                "stage3_max_reuse_distance": 0,
+            }
+        return settings
 
     def backward(self, loss: torch.Tensor) -> None:
         self.module.backward(loss)

@@ -48,7 +48,8 @@ class DDP(Peer):
 
 class FSDP2(DDP):
     def wrap(self) -> None:
-        self.module = model = self.build_model()
+        model = self.build_model()
+        self.module = model
         arguments: dict[str, Any] = {
             "mesh": init_device_mesh(devices.current().type, (ranks.size(),)),
             "mp_policy": MixedPrecisionPolicy(param_dtype=torch.bfloat16 if self.half else None),
@@ -65,4 +66,6 @@ class FSDP2(DDP):
 
 
 def make_peer(config: Config, tuned: bool) -> Peer:
-    return (DDP if config.engine.zero < 2 else FSDP2)(config, tuned)
+    if config.engine.zero < 2:
+        return DDP(config, tuned)
+    return FSDP2(config, tuned)
