@@ -47,7 +47,7 @@ class Reading:
         assert isinstance(first, StreamSource)
         places = {}
         for source in self.sources:
-            places |= source._standings[self.position].places
-        first._standings[self.position].places.update(places)
+            places |= source._places_at[self.position].places
+        first._places_at[self.position].places.update(places)
         tensors = {}
         return join_tensors(split_tensors(first.state(self.position), tensors, "stream"), tensors)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from zerotrain.checkpoint.save import Contents, save_checkpoint
-from zerotrain.checkpoint.snapshot import Snapshot
+from zerotrain.checkpoint.snapshot import Slot, Snapshot
 from zerotrain.runtime.mesh import ranks
 
 
@@ -30,19 +30,20 @@ class BackgroundWriter:
     def copy(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot in this writer's own memory, which the next call overwrites."""
         assert self._thread is None, "the copy is still in use"
-        slots = {
-            name: {
-                kind: replace(slot, values=self._keep((name, kind), slot.tensor())) for kind, slot in by_kind.items()
-            }
-            for name, by_kind in snapshot.slots.items()
-        }
-        return replace(deepcopy(replace(snapshot, slots={})), slots=slots)
+        slots: dict[str, dict[str, Slot]] = {}
+        for name, by_kind in snapshot.slots.items():
+            slots[name] = {}
+            for kind, slot in by_kind.items():
+                slots[name][kind] = replace(slot, values=self._keep((name, kind), slot.tensor()))
+        without_slots = deepcopy(replace(snapshot, slots={}))
+        return replace(without_slots, slots=slots)
 
     def start(self, folder: Path, snapshot: Snapshot, contents: Contents, committed: Callable[[], object]) -> None:
         """Return once the live tensors are copied. The thread calls `committed` when the checkpoint stands."""
-        of_hooks = contents.hook_tensors.items() if ranks.rank() == 0 else ()
-        contents = contents._replace(hook_tensors={key: tensor.to("cpu", copy=True) for key, tensor in of_hooks})
-        arguments = folder, self.copy(snapshot), contents, committed
+        of_hooks = {}
+        if ranks.rank() == 0:
+            of_hooks = {key: tensor.to("cpu", copy=True) for key, tensor in contents.hook_tensors.items()}
+        arguments = (folder, self.copy(snapshot), contents._replace(hook_tensors=of_hooks), committed)
         self._thread = threading.Thread(target=self._write, args=arguments, name="zerotrain-save", daemon=True)
         self._thread.start()
 
@@ -74,6 +75,7 @@ class BackgroundWriter:
 
     def _keep(self, key: tuple[str, str], values: torch.Tensor) -> torch.Tensor:
         kept = self._kept.get(key)
-        if kept is None or (kept.shape, kept.dtype) != (values.shape, values.dtype):
-            kept = self._kept[key] = torch.empty(values.shape, dtype=values.dtype, device="cpu")
+        if kept is None or kept.shape != values.shape or kept.dtype != values.dtype:
+            kept = torch.empty(values.shape, dtype=values.dtype, device="cpu")
+            self._kept[key] = kept
         return kept.copy_(values.detach())

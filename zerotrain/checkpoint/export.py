@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from zerotrain import torch_internals
 from zerotrain.checkpoint.manifest import read_manifest
 from zerotrain.checkpoint.snapshot import MASK, WEIGHT
 from zerotrain.checkpoint.sources import CLASSES, GEOMETRY, HAS_MASKS, NOTES, CheckpointSource, FileSource, masks_file
@@ -50,7 +51,9 @@ def export_weights(source: CheckpointSource, out: Path, overwrite: bool = False)
     masks = _masks(source)
     output.check([out.name])
     sharing = _others_taking_masks(out)
-    writes_masks = bool(masks) and not (sharing and _holds(masks_file(out), masks))
+    writes_masks = bool(masks)
+    if masks and sharing:
+        writes_masks = not _holds(masks_file(out), masks)
     if writes_masks and sharing:
         raise InputError(f"{sharing[0]} would be loaded with these masks too, from {masks_file(out)}. {_WAY_OUT}.")
     if masks:
@@ -71,7 +74,8 @@ def _export_in_run(source: CheckpointSource, out: Path) -> None:
     with _naming_errors(out):
         with replacing(out) as partial:
             _write_weights(source, partial, out)
-        if masks := _masks(source):
+        masks = _masks(source)
+        if masks:
             with replacing(masks_file(out)) as partial:
                 write_tensors(partial, masks)
         elif not _others_taking_masks(out):
@@ -128,7 +132,7 @@ def _write_weights(source: CheckpointSource, path: Path, out: Path) -> None:
         return
     whole = OrderedDict(extra_state.unpack(name, pending.produce()) for name, pending in tensors.items())
     # A key beside the tensors would fail a strict `load_state_dict`.
-    vars(whole)["_metadata"] = {NOTES: metadata}
+    vars(whole)[torch_internals.STATE_METADATA] = {NOTES: metadata}
     try:
         torch.save(whole, path)
     except KeyError as error:  # torch 2.5 has uint16, uint32 and uint64, but cannot save them.

@@ -30,4 +30,5 @@ def record(model: Any, dataset: Any = None) -> Geometry:
     """A setting that both have is the model's, since the data set's was checked against it."""
     of_model = settings_of(model)
     of_data = {name: value for name, value in settings_of(dataset).items() if name not in of_model}
-    return {part: settings for part, settings in ((MODEL, of_model), (DATA, of_data)) if settings}
+    parts = {MODEL: of_model, DATA: of_data}
+    return {part: settings for part, settings in parts.items() if settings}

@@ -64,7 +64,8 @@ def _split(state: Any, tensors: dict[str, torch.Tensor], where: str, outer: tupl
         # As a .npy file, since numpy has many dtypes that safetensors lacks.
         file = io.BytesIO()
         np.save(file, state, allow_pickle=False)
-        return {_MARK: ["array", _put(torch.frombuffer(file.getbuffer(), dtype=torch.uint8), tensors, where)]}
+        content = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+        return {_MARK: ["array", _put(content, tensors, where)]}
     # Before Python's own numbers: np.float64 is a float.
     if isinstance(state, np.generic) and not isinstance(state, np.void):
         scalar = np.asarray(state)
@@ -73,13 +74,16 @@ def _split(state: Any, tensors: dict[str, torch.Tensor], where: str, outer: tupl
         kind = type(state).__name__ if type(state) in _MAPPINGS.values() else "dict"
         if kind == "dict" and all(type(key) is str and key != _MARK for key in state):
             return {key: inner(value, key) for key, value in state.items()}
-        return {_MARK: [kind, [[inner(key, "(a key)"), inner(value, key)] for key, value in state.items()]]}
+        pairs = [[inner(key, "(a key)"), inner(value, key)] for key, value in state.items()]
+        return {_MARK: [kind, pairs]}
     if isinstance(state, list | tuple):
         values = [inner(value, i) for i, value in enumerate(state)]
         return values if isinstance(state, list) else {_MARK: ["tuple", values]}
     if state is None or isinstance(state, str | int | float):
         return state
-    found = type(state).__name__ + (f" of dtype {state.dtype}" if isinstance(state, np.ndarray) else "")
+    found = type(state).__name__
+    if isinstance(state, np.ndarray):
+        found += f" of dtype {state.dtype}"
     raise InputError(
         f"{where}: a hook's state may hold numbers, text, tensors, plain numpy arrays, lists, tuples and dicts, "
         f"not this {found}. Convert it in state_dict(), and back in load_state_dict()."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
+from zerotrain.checkpoint.snapshot import WEIGHT, WEIGHT_KINDS
 
 TENSOR_FILE = re.compile(r"((weights|optimizer)-\d{5,9}|hooks)(\.\d{1,9})?\.safetensors")
 _MOST_NUMBERS = 2**62
@@ -21,7 +21,8 @@ def check_layout(content: Mapping[str, Any]) -> None:
     _need(isinstance(content["loss_scale"], dict | None), "its loss scale is odd")
     _need(all(type(flag) is bool for flag in content["requires_grad"].values()), "requires_grad is odd")
     _need(is_geometry(content["geometry"]), "its geometry is odd")
-    if progress := content["progress"]:
+    progress = content["progress"]
+    if progress:
         _need(_is_count(progress["step"]) and _is_count(progress.get("best_step") or 0), "its steps are odd")
         _need(are_names(progress.get("classes") or []), "its classes are no names")
     pieces = _pieces(content["files"])
@@ -31,7 +32,7 @@ def check_layout(content: Mapping[str, Any]) -> None:
         for kind, slot in entry["kinds"].items():
             key = f"{kind}/{name}"
             _need(_is_shape(slot["shape"]) and isinstance(slot["dtype"], str), f"{key} has no shape or no type")
-            is_weights = kind in (WEIGHT, MASK, EMA)
+            is_weights = kind in WEIGHT_KINDS
             _need(not is_weights or slot["shape"] == entry["shape"], f"{key} has another shape than its entry")
             covered = 0
             for start, stop, file in sorted(pieces.get(key, ())):

@@ -82,7 +82,9 @@ def read_manifest(folder: Path) -> Manifest:
     if recorded != _checksum(content):
         raise DamagedError(f"{path} fails its checksum")
     try:
-        manifest = Manifest(**(_from_format_1(content) if version == 1 else content))
+        if version == 1:
+            content = _from_format_1(content)
+        manifest = Manifest(**content)
         check_layout(vars(manifest))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise DamagedError(f"{path} is not as zerotrain writes it ({type(error).__name__}: {error})") from None

@@ -1,8 +1,10 @@
-"""Writes a checkpoint. Each rank writes the runs that it holds, and a rename commits them all."""
+"""Writes a checkpoint. Each rank writes the spans that it holds, and a rename commits them all."""
 
+import contextlib
 import dataclasses
 import math
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,10 +14,9 @@ from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.hook_state import HOOK_FILES
 from zerotrain.checkpoint.layout import TENSOR_FILE
 from zerotrain.checkpoint.manifest import FORMAT_VERSION, MANIFEST, Manifest, read_manifest, write_manifest
-from zerotrain.checkpoint.peers import cannot_write, together
-from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Snapshot
+from zerotrain.checkpoint.snapshot import WEIGHT_KINDS, Snapshot
 from zerotrain.checkpoint.tensor_file import Pending, sync_to_disk, write_tensors
-from zerotrain.errors import InputError
+from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime.mesh import ranks
 from zerotrain.version import __version__
 
@@ -51,33 +52,67 @@ def save_checkpoint(
     Without `weights`, the engine's files stay as they are.
     A save on another thread brings a `group` of its own, since two threads' collectives have no common order.
     """
-    earlier = ranks.all_gather_object(_inspect(folder.resolve(), contents) if ranks.rank() == 0 else None, group)[0]
-    if isinstance(earlier, Exception):
-        raise earlier
+    earlier = _find_earlier(folder, contents, group)
     # Only now, since rank 0 may have moved a link out of the way.
     folder = folder.resolve()
     partial = _partial_of(folder)
-    files: dict[str, Any] = {}
     suffix = f".{_revision(earlier) + 1}.safetensors" if earlier else ".safetensors"
-    weights = weights or not earlier
-    with together(partial, group):
+    files: dict[str, Any] = {}
+    with _failing_together(partial, group):
         # Never a run folder itself, which the user may have just moved.
         partial.parent.mkdir(exist_ok=True, parents=not contents.progress)
         partial.mkdir(exist_ok=True)
-        for stem in (WEIGHT_FILES, OPTIMIZER_FILES) if weights else ():
-            files |= _write(partial / f"{stem}-{ranks.rank():05d}{suffix}", *_runs(snapshot, stem))
+        if weights or not earlier:
+            ending = f"-{ranks.rank():05d}{suffix}"
+            files |= _write_slots(partial / f"{WEIGHT_FILES}{ending}", snapshot, of_weights=True)
+            files |= _write_slots(partial / f"{OPTIMIZER_FILES}{ending}", snapshot, of_weights=False)
         if contents.hook_tensors and ranks.rank() == 0:
             of_hooks = {key: Pending.of(tensor) for key, tensor in contents.hook_tensors.items()}
             files |= _write(partial / f"{HOOK_FILES}{suffix}", of_hooks, {})
     written = ranks.gather_object(_Written(files, _kinds(snapshot), snapshot.optimizer), group)
-    with together(partial, group):
+    with _failing_together(partial, group):
         if ranks.rank() == 0:
             manifest = _describe(snapshot, written, contents)
             if earlier and not weights:
                 kept = {name: record for name, record in earlier.files.items() if not name.startswith(HOOK_FILES)}
                 manifest = dataclasses.replace(manifest, entries=earlier.entries, files=kept | manifest.files)
             write_manifest(partial, manifest)
-            (_commit_into if folder.exists() else _commit)(partial, folder, manifest)
+            if folder.exists():
+                _commit_into(partial, folder, manifest)
+            else:
+                _commit(partial, folder)
+
+
+@contextlib.contextmanager
+def _failing_together(partial: Path, group: Any) -> Iterator[None]:
+    """If the body fails on any rank, drop the unfinished save and raise on all."""
+    problem = None
+    try:
+        yield
+    except Exception as error:
+        problem = _cannot_write(partial, error)
+    problems = [found for found in ranks.all_gather_object(problem, group) if found]
+    if problems:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise problems[0]
+
+
+def _cannot_write(partial: Path, error: Exception) -> TrainingError:
+    why = str(error) if isinstance(error, OSError | InputError) else f"{type(error).__name__}: {error}"
+    way_out = "Make room, or make the folder writable. " if isinstance(error, OSError) else ""
+    return TrainingError(
+        f"Cannot write the checkpoint {partial.with_suffix('')} (rank {ranks.rank()}: {why}). "
+        f"{way_out}Earlier checkpoints are as they were."
+    )
+
+
+def _find_earlier(folder: Path, contents: Contents, group: Any) -> Manifest | None:
+    """Rank 0 looks, and all ranks return or raise what it finds."""
+    own = _inspect(folder.resolve(), contents) if ranks.rank() == 0 else None
+    found = ranks.all_gather_object(own, group)[0]
+    if isinstance(found, Exception):
+        raise found
+    return found
 
 
 def _partial_of(folder: Path) -> Path:
@@ -100,7 +135,7 @@ def _inspect(folder: Path, contents: Contents) -> Manifest | Exception | None:
     except InputError as error:
         return InputError(f"Cannot write the checkpoint {folder}: {error}. Move that away, or save to another path.")
     except OSError as error:
-        return cannot_write(partial, error)
+        return _cannot_write(partial, error)
     return earlier
 
 
@@ -110,17 +145,20 @@ def is_checkpoint_file(path: Path) -> bool:
 
 
 def _revision(manifest: Manifest) -> int:
-    return max(int(number) for name in manifest.files for number in name.split(".")[1:-1] or ["0"])
+    """The highest that its files have. A revised file is called STEM.REVISION.safetensors."""
+    return max((int(number) for name in manifest.files for number in name.split(".")[1:-1]), default=0)
 
 
-def _commit(partial: Path, folder: Path, _manifest: Manifest) -> None:
+def _commit(partial: Path, folder: Path) -> None:
     sync_to_disk(partial)
     partial.rename(folder)
     sync_to_disk(folder.parent)
 
 
 def _commit_into(partial: Path, folder: Path, manifest: Manifest) -> None:
-    for names in ([name for name in manifest.files if (partial / name).exists()], [MANIFEST]):
+    """The manifest comes last, so a kill leaves the checkpoint whole, as it was or as it is revised."""
+    new_files = [name for name in manifest.files if (partial / name).exists()]
+    for names in (new_files, [MANIFEST]):
         for name in names:
             (partial / name).replace(folder / name)
         sync_to_disk(folder)
@@ -130,25 +168,27 @@ def _commit_into(partial: Path, folder: Path, manifest: Manifest) -> None:
             path.unlink()
 
 
-def _runs(snapshot: Snapshot, stem: str) -> tuple[dict[str, Pending], dict[str, int]]:
-    slots = {
-        f"{kind}/{name}": slot
-        for name, by_kind in snapshot.slots.items()
-        for kind, slot in by_kind.items()
-        if len(slot.values) and (kind in (WEIGHT, MASK, EMA)) == (stem == WEIGHT_FILES)
-    }
-    tensors = {key: Pending(slot.values.dtype, (len(slot.values),), slot.tensor) for key, slot in slots.items()}
-    return tensors, {key: slot.start for key, slot in slots.items()}
+def _write_slots(path: Path, snapshot: Snapshot, of_weights: bool) -> dict[str, Any]:
+    """This rank's spans of the slots that belong with the weights, or of the others."""
+    tensors = {}
+    starts = {}
+    for name, by_kind in snapshot.slots.items():
+        for kind, slot in by_kind.items():
+            if len(slot.values) and (kind in WEIGHT_KINDS) == of_weights:
+                key = f"{kind}/{name}"
+                tensors[key] = Pending(slot.values.dtype, (len(slot.values),), slot.tensor)
+                starts[key] = slot.start
+    return _write(path, tensors, starts)
 
 
 def _write(path: Path, tensors: dict[str, Pending], starts: dict[str, int]) -> dict[str, Any]:
     checksum = write_tensors(path, tensors)
-    runs = {key: [start, start + tensors[key].shape[0]] for key, start in starts.items()}
-    return {path.name: {"bytes": path.stat().st_size, "checksum": checksum, "pieces": runs}}
+    spans = {key: [start, start + tensors[key].shape[0]] for key, start in starts.items()}
+    return {path.name: {"bytes": path.stat().st_size, "checksum": checksum, "pieces": spans}}
 
 
 def _kinds(snapshot: Snapshot) -> dict[str, dict[str, Any]]:
-    """A rank that holds nothing of a slot leaves it to the others, since an empty run may have any dtype."""
+    """A rank that holds nothing of a slot leaves it to the others, since an empty span may have any dtype."""
     return {
         name: {
             kind: {"shape": slot.shape, "dtype": _named(slot.values.dtype)}
@@ -164,24 +204,26 @@ def _named(dtype: torch.dtype) -> str:
 
 
 def _describe(snapshot: Snapshot, written: list[_Written], contents: Contents) -> Manifest:
-    entries: dict[str, dict[str, Any]] = {
-        name: {"shape": entry.shape, "dtype": _named(entry.dtype), "aliases": entry.aliases, "kinds": {}}
-        | ({"changed": True} if entry.changed else {})
-        for name, entry in snapshot.entries.items()
-    }
+    entries: dict[str, dict[str, Any]] = {}
+    for name, entry in snapshot.entries.items():
+        entries[name] = {"shape": entry.shape, "dtype": _named(entry.dtype), "aliases": entry.aliases, "kinds": {}}
+        if entry.changed:
+            entries[name]["changed"] = True
     for of_rank in written:
         for name, kinds in of_rank.kinds.items():
             entries[name]["kinds"] |= kinds
         for name, state in of_rank.optimizer.items():
             entries[name].setdefault("optimizer", state)
-    of_trainer = contents.progress and contents.config
+    random = {}
+    if contents.progress and contents.config:
+        random = {"seed": contents.config["train"]["seed"], "step": contents.progress["step"]}
     return Manifest(
         format_version=FORMAT_VERSION,
         zerotrain_version=__version__,
         entries=entries,
         files={name: record for of_rank in written for name, record in of_rank.files.items()},
         progress=contents.progress,
-        random={"seed": contents.config["train"]["seed"], "step": contents.progress["step"]} if of_trainer else {},
+        random=random,
         hooks=contents.hooks,
         config=contents.config,
         geometry=contents.geometry or {},

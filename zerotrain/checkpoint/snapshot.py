@@ -11,6 +11,7 @@ import torch
 WEIGHT = "weight"
 MASK = "mask"
 EMA = "ema"
+WEIGHT_KINDS = (WEIGHT, MASK, EMA)
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Coded:
-    """A run that is kept in a smaller form. It is decoded only when its turn comes, so that few exist at once."""
+    """A span that is kept in a smaller form. It is decoded only when its turn comes, so that few exist at once."""
 
     length: int
     dtype: torch.dtype
@@ -42,7 +43,7 @@ class Coded:
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor that is kept under an entry's name. `values` is this rank's run of it, flattened and maybe empty."""
+    """One tensor that is kept under an entry's name. `values` is this rank's span of it, flattened and maybe empty."""
 
     shape: tuple[int, ...]
     start: int
@@ -65,7 +66,7 @@ class Counters:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The ranks' runs never overlap. A rank may lack a slot or a parameter's `optimizer` that another has."""
+    """The ranks' spans never overlap. A rank may lack a slot or a parameter's `optimizer` that another has."""
 
     entries: dict[str, Entry]
     # By name, and then by kind.

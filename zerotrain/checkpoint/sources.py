@@ -1,4 +1,4 @@
-"""Reads runs of tensors by name, from a checkpoint or from anyone's weights."""
+"""Reads spans of tensors by name, from a checkpoint or from anyone's weights."""
 
 import contextlib
 import copy
@@ -56,7 +56,7 @@ class TensorSource(ABC):
 
     @abstractmethod
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        """A run of the flattened tensor."""
+        """A span of the flattened tensor."""
 
 
 class CheckpointSource(TensorSource):
@@ -70,7 +70,10 @@ class CheckpointSource(TensorSource):
             raise InputError(
                 f"{folder} holds no moving average. Leave out --ema, or train with ema = dict(decay=0.999)."
             )
-        self.keys = {uncompiled(other): name for name, e in manifest.entries.items() for other in (name, *e["aliases"])}
+        self.keys = {}
+        for name, entry in manifest.entries.items():
+            for other in (name, *entry["aliases"]):
+                self.keys[uncompiled(other)] = name
         self.shapes = {other: tuple(manifest.entries[name]["shape"]) for other, name in self.keys.items()}
         self.classes = manifest.progress.get("classes")
         self.geometry = manifest.geometry
@@ -101,7 +104,7 @@ class CheckpointSource(TensorSource):
         return tuple(self._entry(name)["kinds"][kind]["shape"])
 
     def dtype(self, name: str, kind: str) -> torch.dtype:
-        stored = self._entry(name)["kinds"][self._standing_for(name, kind)]["dtype"]
+        stored = self._entry(name)["kinds"][self._kind_to_read(name, kind)]["dtype"]
         if not isinstance(vars(torch).get(stored), torch.dtype):
             raise InputError(
                 f"{self.path} holds {name} as {stored}, which torch {torch.__version__} lacks. Upgrade it."
@@ -109,8 +112,8 @@ class CheckpointSource(TensorSource):
         return getattr(torch, stored)
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        key = f"{self._standing_for(name, kind)}/{self.keys[name]}"
-        run = torch.empty(stop - start, dtype=self.dtype(name, kind))
+        key = f"{self._kind_to_read(name, kind)}/{self.keys[name]}"
+        span = torch.empty(stop - start, dtype=self.dtype(name, kind))
         for file, first, last in self._pieces.get(key, ()):
             low = max(start, first)
             high = min(stop, last)
@@ -118,16 +121,16 @@ class CheckpointSource(TensorSource):
                 if file not in self._files:
                     self._files[file] = SafetensorsFile(self.path / file)
                 rows = self._files[file].rows(key, low - first, high - first)
-                if rows.shape != (high - low,) or rows.dtype != run.dtype:
+                if rows.shape != (high - low,) or rows.dtype != span.dtype:
                     raise InputError(f"{self.path / file} does not hold {key} as the manifest says.")
-                run[low - start : high - start] = rows
-        return run
+                span[low - start : high - start] = rows
+        return span
 
     def whole(self, name: str, kind: str) -> torch.Tensor:
         shape = self.shape(name, kind)
         return self.read(name, kind, 0, math.prod(shape)).view(shape)
 
-    def _standing_for(self, name: str, kind: str) -> str:
+    def _kind_to_read(self, name: str, kind: str) -> str:
         return EMA if self._ema and kind == WEIGHT and self.has(name, EMA) else kind
 
     def _entry(self, name: str) -> dict[str, Any]:
@@ -163,12 +166,17 @@ class FileSource(TensorSource):
         self.shapes = {name: self.shapes[name] for name in self.keys}
 
     def has(self, name: str, kind: str) -> bool:
-        return name in self.keys and (kind == WEIGHT or (kind == MASK and self.keys[name] in self._masks))
+        if name not in self.keys:
+            return False
+        if kind == MASK:
+            return self.keys[name] in self._masks
+        return kind == WEIGHT
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
         if kind == MASK and self._masks.stored[self.keys[name]].shape != self.shapes[name]:
             raise InputError(f"{masks_file(self.path)} has a mask of another shape than {name}. Export both again.")
-        tensor = (self._masks if kind == MASK else self._tensors)[self.keys[name]]
+        tensors = self._masks if kind == MASK else self._tensors
+        tensor = tensors[self.keys[name]]
         if tensor.layout != torch.strided or tensor.is_meta:
             raise InputError(f"{self.path} holds {name} as a sparse or meta tensor. Save its values, or --exclude it.")
         return tensor.reshape(-1)[start:stop]
@@ -178,7 +186,8 @@ class FileSource(TensorSource):
         if not isinstance(metadata, Mapping) or key not in metadata:
             return None
         with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-            if fits(value := parse_json(metadata[key], f"The record {key} of {self.path}")):
+            value = parse_json(metadata[key], f"The record {key} of {self.path}")
+            if fits(value):
                 return value
         raise InputError(f"{self.path}: its record {key} is garbled. Export the weights again.")
 

@@ -30,8 +30,12 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 def saved_steps(run: Path) -> list[int]:
     """Steps with a committed checkpoint, sound or not, oldest first. Other programs name their folders alike."""
-    paths = (run / CHECKPOINTS).glob("step_*")
-    return sorted(int(match[1]) for path in paths if (match := _NAME.fullmatch(path.name)) and _is_ours(path))
+    steps = []
+    for path in (run / CHECKPOINTS).glob("step_*"):
+        match = _NAME.fullmatch(path.name)
+        if match and _is_ours(path):
+            steps.append(int(match[1]))
+    return sorted(steps)
 
 
 def has_manifest(folder: Path) -> bool:
@@ -52,7 +56,10 @@ def open_sound(path: Path, weights_only: bool = False, of_trainer: bool = True) 
     All ranks call this, and share the work of checking. Unless `weights_only`, `of_trainer` refuses a checkpoint
     that the trainer could not go on from.
     """
-    candidates = [path] if is_checkpoint(path) else [checkpoint_path(path, step) for step in saved_steps(path)[::-1]]
+    if is_checkpoint(path):
+        candidates = [path]
+    else:
+        candidates = [checkpoint_path(path, step) for step in reversed(saved_steps(path))]
     damage = []
     for folder in ranks.broadcast_object(candidates):
         problem = None
@@ -62,7 +69,8 @@ def open_sound(path: Path, weights_only: bool = False, of_trainer: bool = True) 
             check_files(folder, manifest, names[ranks.rank() :: ranks.size()])
         except DamagedError as error:
             problem = str(error)
-        if problems := [found for found in ranks.all_gather_object(problem) if found]:
+        problems = [found for found in ranks.all_gather_object(problem) if found]
+        if problems:
             damage.append(problems[0])
             continue
         for found in damage:
@@ -90,7 +98,8 @@ def open_weights(path: Path, ema: bool = False, best: bool = False, wanted: Coll
             flag = "--ema" if ema else "--best"
             raise InputError(f"{path} holds one set of weights. Leave out {flag}, or give the run folder.")
         return FileSource(path, wanted)
-    if source := open_checkpoint(path, ema, best):
+    source = open_checkpoint(path, ema, best)
+    if source:
         return source
     if best:
         raise InputError(f"{path} holds no checkpoint, so it has no best one. Leave out --best.")
@@ -103,18 +112,25 @@ def open_weights(path: Path, ema: bool = False, best: bool = False, wanted: Coll
 def open_checkpoint(path: Path, ema: bool = False, best: bool = False) -> CheckpointSource | None:
     """As `open_weights`, for checkpoints alone. None if there is none at `path`."""
     source = open_sound(path, weights_only=True)
-    if source and best and (folder := _best_of(source)) != source.path:
-        source = open_sound(folder, weights_only=True)
-    return source and CheckpointSource(source.path, source.manifest, ema)
+    if source and best:
+        folder = _best_of(source)
+        if folder != source.path:
+            source = open_sound(folder, weights_only=True)
+    if source is None:
+        return None
+    return CheckpointSource(source.path, source.manifest, ema)
 
 
 def _best_of(source: CheckpointSource) -> Path:
     progress = source.manifest.progress
-    if (step := progress.get("best_step")) is None:
+    step = progress.get("best_step")
+    if step is None:
         raise InputError(
             f"{source.path} names no best checkpoint. Leave out --best, or train with checkpoint.best and data.val."
         )
-    folder = source.path if step == progress["step"] else source.path.with_name(checkpoint_path(Path(), step).name)
+    folder = source.path
+    if step != progress["step"]:
+        folder = folder.with_name(checkpoint_path(Path(), step).name)
     if not folder.is_dir():
         raise InputError(f"The best checkpoint was {folder}, which is gone. Give its path, or leave out --best.")
     return folder
@@ -128,7 +144,8 @@ def clear_future(run: Path, step: int, source: Path | None) -> None:
     for saved in saved_steps(run):
         folder = checkpoint_path(run, saved)
         # A checkpoint that was set aside may be resumed, while another of its step stands.
-        if saved > step or (saved == step and not (source and folder.samefile(source))):
+        is_source = saved == step and source is not None and folder.samefile(source)
+        if saved >= step and not is_source:
             log.info(f"Keeping {folder.name} as {outputs.set_aside(folder).name}.")
 
 
@@ -170,7 +187,7 @@ def _is_ours(folder: Path) -> bool:
 
 
 def _is_of_run(folder: Path, run_id: str | None) -> bool:
-    """Not one that a hook has saved, nor another run's that was copied or linked in. The first release had no ids."""
+    """Not one that a hook has saved, nor another run's that was copied or linked in. Format 1 has no ids."""
     manifest = None if folder.is_symlink() else _manifest_of(folder)
     return bool(manifest and manifest.progress and manifest.progress.get("id") in (None, run_id))
 

@@ -1,1 +1,1 @@
-"""The samples that each step takes, from a data set or a stream, and moving batches."""
+"""The samples that each step takes, from a data set or a stream."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from zerotrain import torch_internals
 from zerotrain.data import generators, introspection
 from zerotrain.errors import InputError
 
@@ -29,7 +30,7 @@ class _Digest(NamedTuple):
     effort: int
 
 
-class ChangeWatch:
+class ChangeDetector:
     """Each look takes in the attributes. If it is `thorough`, it takes in long lists and large arrays too.
 
     Where that is costly, it is done only every so many steps, and a change that it finds may have come too late.
@@ -49,7 +50,8 @@ class ChangeWatch:
         if self._whole is None:
             return False
         is_cheap = self._whole.effort <= _WHOLE_AT_EVERY_STEP
-        if not (now or is_cheap or self._steps_unseen * _MEAN_FOR_A_STEP >= self._whole.effort):
+        is_due = self._steps_unseen * _MEAN_FOR_A_STEP >= self._whole.effort
+        if not (now or is_cheap or is_due):
             self._steps_unseen += 1
             return False
         if self._look(whole=True) == self._whole:
@@ -70,11 +72,13 @@ def _digest(root: Any, skips_caches: bool, whole: bool) -> _Digest:
     waiting = collections.deque([root])
     seen: set[int] = set()
     effort = 0
-    while waiting and effort < (math.inf if whole else _GLANCE):
+    most_effort = math.inf if whole else _GLANCE
+    while waiting and effort < most_effort:
         value = waiting.popleft()
         effort += 1
         if isinstance(value, introspection.PLAIN):
-            digest.update(repr(hash(value) if isinstance(value, str | bytes) else value).encode(errors="replace"))
+            short = hash(value) if isinstance(value, str | bytes) else value
+            digest.update(repr(short).encode(errors="replace"))
             continue
         digest.update(id(value).to_bytes(8))
         if id(value) in seen:
@@ -82,9 +86,11 @@ def _digest(root: Any, skips_caches: bool, whole: bool) -> _Digest:
         seen.add(id(value))
         if generators.is_generator(value):
             # The global ones move with every step, and are seeded for every sample.
-            digest.update(b"" if value in generators.GLOBAL else generators.mark(value).to_bytes(8))
+            if value not in generators.GLOBAL:
+                digest.update(generators.fingerprint(value).to_bytes(8))
         elif isinstance(value, np.ndarray | torch.Tensor):
-            effort += _add_array(digest, value, whole) // _BYTES_FOR_AN_OBJECT
+            add = _add_tensor if isinstance(value, torch.Tensor) else _add_array
+            effort += add(digest, value, whole) // _BYTES_FOR_AN_OBJECT
         else:
             attributes = introspection.attributes(value)
             if skips_caches and not introspection.is_users(type(value).__module__):
@@ -103,17 +109,22 @@ def _digest(root: Any, skips_caches: bool, whole: bool) -> _Digest:
     return _Digest(digest.intdigest(), effort)
 
 
-def _add_array(digest: Any, array: Any, whole: bool) -> int:
+def _add_tensor(digest: Any, tensor: Any, whole: bool) -> int:
     """Return the bytes that were read. Shared memory is left out, since the workers see it and may write into it."""
-    if isinstance(array, torch.Tensor):
-        if type(array) is not torch.Tensor or array.layout is not torch.strided or not array.is_cpu:
-            return 0
-        digest.update(b"" if array.is_inference() else array._version.to_bytes(8))
-        if array.is_shared() or array.nbytes > (_HASHED_TENSOR_BYTES if whole else _SMALL_BYTES):
-            return 0
-        dense = array.detach().flatten().clone(memory_format=torch.contiguous_format)
-        digest.update(dense.view(torch.uint8).numpy().data)
-        return array.nbytes
+    if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or not tensor.is_cpu:
+        return 0
+    if not tensor.is_inference():
+        digest.update(torch_internals.version_of(tensor).to_bytes(8))
+    most_bytes = _HASHED_TENSOR_BYTES if whole else _SMALL_BYTES
+    if tensor.is_shared() or tensor.nbytes > most_bytes:
+        return 0
+    dense = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
+    digest.update(dense.view(torch.uint8).numpy().data)
+    return tensor.nbytes
+
+
+def _add_array(digest: Any, array: Any, whole: bool) -> int:
+    """As `_add_tensor`, for numpy."""
     if not _has_private_memory(array) or (array.nbytes > _SMALL_BYTES and not whole):
         return 0
     pieces = np.nditer(array, ["external_loop", "buffered", "zerosize_ok", "refs_ok"], buffersize=_SMALL_BYTES)

@@ -30,6 +30,8 @@ class Draw(NamedTuple):
 
 
 class Replaced(NamedTuple):
+    """A sample that could not be read. `report` says why, and which took its place."""
+
     epoch: int
     report: str
 
@@ -43,27 +45,33 @@ class MicroBatch(NamedTuple):
 
 
 def name_samples(dataset: Any, key: str, indices: list[int] | None) -> str:
-    samples = (
-        f"sample {indices[0]}" if indices and len(indices) == 1 else f"samples {indices}" if indices else "samples"
-    )
+    if not indices:
+        samples = "samples"
+    elif len(indices) == 1:
+        samples = f"sample {indices[0]}"
+    else:
+        samples = f"samples {indices}"
     return f"{samples} of {key} ({type(dataset).__name__}) on rank {ranks.rank()}"
 
 
-def blame(error: Exception, dataset: Any, key: str, index: int, files: list[str]) -> None:
+def note_origin(error: Exception, dataset: Any, key: str, index: int, files: list[str]) -> None:
     """Say below its traceback which sample raised it. `files` are those that the sample has opened."""
     file = f", whose last opened file is {files[-1]}" if files else ""
     error.add_note(f"This came from {name_samples(dataset, key, [index])}{file}.")
 
 
-def collate(dataset: Any, key: str, found: list[tuple[int, Any]], joins: bool = True) -> MicroBatch:
-    """From pairs of an index and a sample. Unless it `joins` them, the batch is their list."""
+def collate(dataset: Any, key: str, found: list[tuple[int, Any]], collates: bool = True) -> MicroBatch:
+    """From pairs of an index and a sample. Unless it `collates` them, the batch is their list."""
     indices = [index for index, _ in found]
     samples = [sample for _, sample in found]
+    if not collates:
+        return MicroBatch(samples, indices)
     try:
-        return MicroBatch(getattr(dataset, "collate", default_collate)(samples) if joins else samples, indices)
+        batch = getattr(dataset, "collate", default_collate)(samples)
     except Exception as error:
         error.add_note(f"This came from collating {name_samples(dataset, key, indices)}.")
         raise
+    return MicroBatch(batch, indices)
 
 
 class Fetcher:
@@ -78,7 +86,7 @@ class Fetcher:
         *,
         key: str = "data.train",
         skip: bool = False,
-        joins: bool = True,
+        collates: bool = True,
     ) -> None:
         self.dataset = dataset
         self.seed = seed
@@ -86,11 +94,13 @@ class Fetcher:
         self.off_from = off_from
         self.key = key
         self.skip = skip
-        self.joins = joins
+        self.collates = collates
         self._generators = OwnGenerators(None)
         self._reads = 0
         known = list(getattr(dataset, "augmentations", ()))
-        for name in sorted(self.off.difference(known)):
+        unknown = self.off.difference(known)
+        if unknown:
+            name = min(unknown)
             raise InputError(f'data.augmentations_off: data.train has no "{name}". {suggestion(name, known)}')
 
     def fetch(self, draws: list[Draw]) -> MicroBatch:
@@ -101,7 +111,8 @@ class Fetcher:
         with seeds.state_kept(gpu=False):
             found = [self._read_or_replace(draw, replaced) for draw in draws]
             with self._generators.seeded("collate", self.seed, *draws[-1].key):
-                return collate(self.dataset, self.key, found, self.joins)._replace(replaced=tuple(replaced))
+                micro_batch = collate(self.dataset, self.key, found, self.collates)
+        return micro_batch._replace(replaced=tuple(replaced))
 
     def name(self, draws: list[Draw]) -> str:
         return name_samples(self.dataset, self.key, [draw.sample for draw in draws])
@@ -146,5 +157,5 @@ class Fetcher:
             try:
                 return self.dataset[draw.sample]
             except Exception as error:
-                blame(error, self.dataset, self.key, draw.sample, files)
+                note_origin(error, self.dataset, self.key, draw.sample, files)
                 raise

@@ -34,10 +34,11 @@ def may_make_one(dataset: Any) -> bool:
     return any(not _MAKERS.isdisjoint(introspection.names_in(code)) for code in codes)
 
 
-def mark(generator: Any) -> int:
+def fingerprint(generator: Any) -> int:
     """A number that is the same for generators in the same state."""
     state = _state(generator)
-    return xxhash.xxh3_64_intdigest(state.numpy().data if isinstance(state, torch.Tensor) else pickle.dumps(state))
+    content = state.numpy().data if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    return xxhash.xxh3_64_intdigest(content)
 
 
 class OwnGenerators:
@@ -46,14 +47,14 @@ class OwnGenerators:
     def __init__(self, dataset: Any) -> None:
         self._generators = [found for found in introspection.find(dataset, is_generator) if found not in GLOBAL]
         self._states = [_state(generator) for generator in self._generators]
-        self.marks = [mark(generator) for generator in self._generators]
+        self.fingerprints = [fingerprint(generator) for generator in self._generators]
 
     def __len__(self) -> int:
         return len(self._generators)
 
     def seed(self, *key: int | str) -> None:
         """The user's own seed still counts, so two generators that were in step stay in step, and no others are."""
-        for generator, own in zip(self._generators, self.marks, strict=True):
+        for generator, own in zip(self._generators, self.fingerprints, strict=True):
             _seed(generator, seeds.derive("own generator", own, *key))
 
     def restore(self) -> None:

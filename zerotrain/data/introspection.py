@@ -99,7 +99,10 @@ def _fields(value: Any) -> Iterator[Any]:
             field = object.__getattribute__(value, name)
         except AttributeError:
             continue
-        yield from list(field.values()) if name == "__dict__" else [field]
+        if name == "__dict__":
+            yield from list(field.values())
+        else:
+            yield field
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,7 +136,8 @@ def _variables(function: types.FunctionType) -> list[Any]:
     names = names_in(function.__code__)
     read = [function.__globals__[name] for name in names if name in function.__globals__]
     modules = [vars(value) for value in read if isinstance(value, types.ModuleType) and is_users(value.__name__)]
-    return [*found, *read, *(module[name] for module in modules for name in names if name in module)]
+    of_modules = [module[name] for module in modules for name in names if name in module]
+    return [*found, *read, *of_modules]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from zerotrain import torch_internals
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime import devices, signals
 from zerotrain.runtime.launch import children
@@ -23,6 +24,8 @@ _LEAVING_SECONDS = 1.0
 
 
 class Fetches(Protocol):
+    """Answers requests. `name` says what one asks for, in a message."""
+
     def fetch(self, request: Any, /) -> Any: ...
 
     def name(self, request: Any, /) -> str: ...
@@ -44,7 +47,7 @@ def _answers(fetcher: Fetches, requests: Iterable[Any], workers: int, cleanup: c
         collate_fn=_Loaded,
         num_workers=workers,
         pin_memory=devices.on_gpu(),
-        worker_init_fn=functools.partial(_settle_worker, os.getpid()),
+        worker_init_fn=functools.partial(_init_worker, os.getpid()),
         multiprocessing_context="fork" if workers else None,
         generator=torch.Generator(),
     )
@@ -52,15 +55,13 @@ def _answers(fetcher: Fetches, requests: Iterable[Any], workers: int, cleanup: c
         items: Any = iter(loader)
         if workers:
             cleanup.callback(_end_workers, items)
-            # torch would raise a worker's death wherever this rank happens to be, even in a step or a save.
-            torch._C._remove_worker_pids(id(items))
-            items._worker_pids_set = False
+            torch_internals.stop_watching_workers(items)
     for request in awaited:
         try:
             item = next(items).item
         except Exception:
-            for status in filter(None, (worker.exitcode for worker in getattr(items, "_workers", ()))):
-                cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+            cause = _why_a_worker_ended(items)
+            if cause:
                 raise TrainingError(
                     f"A loader worker ended with {cause} before it had delivered "
                     f"{fetcher.name(request)}. If memory ran out, lower data.workers."
@@ -69,6 +70,14 @@ def _answers(fetcher: Fetches, requests: Iterable[Any], workers: int, cleanup: c
         if isinstance(item, InputError):
             raise item
         yield item
+
+
+def _why_a_worker_ended(items: Any) -> str | None:
+    for worker in torch_internals.loader_workers(items):
+        status = worker.exitcode
+        if status:
+            return signal.Signals(-status).name if status < 0 else f"exit status {status}"
+    return None
 
 
 class _Requests(Dataset[Any]):
@@ -93,7 +102,7 @@ class _Loaded:
         return _Loaded(pinned(self.item))
 
 
-def _settle_worker(rank_pid: int, _worker: int) -> None:
+def _init_worker(rank_pid: int, _worker: int) -> None:
     children.die_with(rank_pid)
     # A stop signal often goes to the whole process group, and a worker's death would turn that into an error.
     for number in signals.STOP_SIGNALS:
@@ -104,13 +113,13 @@ def _end_workers(items: Any) -> None:
     """torch asks them to leave, and then sends SIGTERM, which they ignore."""
 
     def kill() -> None:
-        for worker in items._workers:
+        for worker in torch_internals.loader_workers(items):
             worker.kill()
 
     timer = threading.Timer(_LEAVING_SECONDS, kill)
     timer.start()
     try:
-        items._shutdown_workers()
+        torch_internals.shut_down_workers(items)
     finally:
         timer.cancel()
         kill()

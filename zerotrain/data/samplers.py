@@ -46,8 +46,9 @@ class Described:
             numbers = np.array(self.values(dataset), dtype=np.float64).reshape(len(dataset))
         except (TypeError, ValueError):
             raise InputError(problem) from None
-        for index in np.flatnonzero(~np.isfinite(numbers) | (numbers < 0))[:1]:
-            raise InputError(f"{problem} That of sample {index} is {numbers[index]}.")
+        bad = np.flatnonzero(~np.isfinite(numbers) | (numbers < 0))
+        if len(bad):
+            raise InputError(f"{problem} That of sample {bad[0]} is {numbers[bad[0]]}.")
         return numbers
 
 
@@ -65,11 +66,12 @@ class Weighted(Described):
     def __call__(self, dataset: Any, epoch: int, seed: int) -> np.ndarray:
         weights = self.numbers(dataset)
         count = self.samples or len(dataset)
-        if (usable := np.count_nonzero(weights)) < (1 if self.replacement else count):
+        usable = np.count_nonzero(weights)
+        needed = 1 if self.replacement else count
+        if usable < needed:
             raise InputError(f"data.sampler cannot draw {count:,} samples, since {usable:,} have a weight above 0.")
-        return np.random.default_rng([seed, epoch]).choice(
-            len(weights), count, self.replacement, weights / weights.sum()
-        )
+        rng = np.random.default_rng([seed, epoch])
+        return rng.choice(len(weights), count, self.replacement, weights / weights.sum())
 
 
 class ClassBalanced(Described):
@@ -88,15 +90,15 @@ class ClassBalanced(Described):
     def __call__(self, dataset: Any, epoch: int, seed: int) -> np.ndarray:
         showing: dict[Hashable, list[int]] = defaultdict(list)
         for index, found in enumerate(self.values(dataset)):
-            found = found.tolist() if hasattr(found, "tolist") else found
-            for name in set(found) if isinstance(found, Iterable) and not isinstance(found, str) else [found]:
+            for name in _distinct(found):
                 showing[name].append(index)
         if not showing:
             raise InputError("data.sampler balances the classes, and no sample of data.train shows any.")
         # A set of names has another order in each process.
         groups = sorted(showing.values())
         rng = np.random.default_rng([seed, epoch])
-        each = math.ceil((self.samples or sum(map(len, groups))) / len(groups))
+        total = self.samples or sum(map(len, groups))
+        each = math.ceil(total / len(groups))
         # No sample of a class comes twice before all have come once.
         drawn = np.concatenate([np.resize(rng.permutation(group), each) for group in groups])
         return rng.permutation(drawn)[: self.samples]
@@ -120,7 +122,17 @@ class GroupedBySize(Described):
     def __call__(self, dataset: Any, epoch: int, seed: int) -> Sequence[int]:
         sizes = self.numbers(dataset)
         rng = np.random.default_rng([seed, epoch])
-        order = np.resize(rng.permutation(len(sizes)), len(sizes) + -len(sizes) % self.batch_size)
+        filling = -len(sizes) % self.batch_size
+        order = np.resize(rng.permutation(len(sizes)), len(sizes) + filling)
         pools = np.arange(len(order)) // (self.pool * self.batch_size)
         steps = order[np.lexsort((sizes[order], pools))].reshape(-1, self.batch_size)
         return rng.permutation(steps).ravel().tolist()
+
+
+def _distinct(classes: Any) -> Iterable[Any]:
+    """One sample's classes, which may be given as an array, a collection or a single name."""
+    if hasattr(classes, "tolist"):
+        classes = classes.tolist()
+    if isinstance(classes, Iterable) and not isinstance(classes, str):
+        return set(classes)
+    return [classes]

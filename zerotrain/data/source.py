@@ -35,7 +35,7 @@ class Split:
         """The positions of each micro-batch, in the step that starts at `position`."""
         first = position + self.rank * self.share
         cuts = [first + self.share * i // self.accumulate for i in range(self.accumulate + 1)]
-        return list(itertools.starmap(range, itertools.pairwise(cuts)))
+        return [range(start, stop) for start, stop in itertools.pairwise(cuts)]
 
 
 class Source(ABC):

@@ -51,8 +51,10 @@ class Epochs:
     def draw(self, position: int) -> Draw:
         epoch = self.at(position)
         offset = position - self.start(epoch)
+        if not self.shuffle:
+            return Draw(epoch, offset)
         length = self.start(epoch + 1) - self.start(epoch)
-        return Draw(epoch, int(_shuffled(length, self.seed + epoch)[offset]) if self.shuffle else offset)
+        return Draw(epoch, int(_shuffled(length, self.seed + epoch)[offset]))
 
     def revise(self, epoch: int, samples: int) -> None:
         """The data set is now as this epoch will read it, and has so many `samples`."""
@@ -63,7 +65,7 @@ class Epochs:
             self._starts = [*map(self.start, range(epoch + 1)), self.start(epoch) + length]
 
 
-class Sampled(Epochs):
+class SampledEpochs(Epochs):
     """The orders that `sampler(dataset, epoch, seed)` gives. They may differ in length."""
 
     def __init__(self, sampler: Any, dataset: Any, seed: int) -> None:
@@ -71,12 +73,13 @@ class Sampled(Epochs):
         self.dataset = dataset
         self.seed = seed
         self._starts = [0]
-        self._orders = dict[int, np.ndarray]()
+        self._orders: dict[int, np.ndarray] = {}
         self.length = self.start(1)
 
     def start(self, epoch: int) -> int:
         while len(self._starts) <= epoch:
-            self._starts.append(self._starts[-1] + len(self.order(len(self._starts) - 1)))
+            last = len(self._starts) - 1
+            self._starts.append(self._starts[last] + len(self.order(last)))
         return self._starts[epoch]
 
     def at(self, position: int) -> int:
@@ -86,13 +89,16 @@ class Sampled(Epochs):
 
     def draw(self, position: int) -> Draw:
         epoch = self.at(position)
-        return Draw(epoch, *self.order(epoch)[position - self.start(epoch)].tolist())
+        sample, repeat = self.order(epoch)[position - self.start(epoch)].tolist()
+        return Draw(epoch, sample, repeat)
 
     def order(self, epoch: int) -> np.ndarray:
         """A row for each draw: the index, and how often the epoch has had it before."""
         if epoch not in self._orders:
-            self._orders[epoch] = order = _with_repeats(self._indices(epoch))
-            for old in list(self._orders)[: -2 - _KEPT_SAMPLES // len(order)]:
+            order = _with_repeats(self._indices(epoch))
+            self._orders[epoch] = order
+            kept = 2 + _KEPT_SAMPLES // len(order)
+            for old in list(self._orders)[:-kept]:
                 del self._orders[old]
         return self._orders[epoch]
 
@@ -123,17 +129,19 @@ class Sampled(Epochs):
                 raise InputError(f"{who} gave {given!r}. It must return the indices.")
             items = given.tolist() if hasattr(given, "tolist") else list(itertools.islice(given, most + 1))
         if not 0 < len(items) <= most:
-            raise InputError(f"{who} gave {'no' if not items else f'over {most:,}'} indices. Give those of one epoch.")
+            how_many = f"over {most:,}" if items else "no"
+            raise InputError(f"{who} gave {how_many} indices. Give those of one epoch.")
         try:
             indices = np.fromiter(map(operator.index, items), np.int64, len(items))
         except TypeError as error:
             raise InputError(f"{who} gave something other than whole numbers: {error}.") from None
-        for index in indices[(indices < 0) | (indices >= count)][:1]:
-            raise InputError(f"{who} gave the index {index}, and data.train has {count:,} samples.")
+        outside = indices[(indices < 0) | (indices >= count)]
+        if len(outside):
+            raise InputError(f"{who} gave the index {outside[0]}, and data.train has {count:,} samples.")
         return indices
 
 
-class Iterated(Sampled):
+class IteratedEpochs(SampledEpochs):
     """A torch Sampler may have its own generator. So it runs once for each epoch and in order, also on a resume."""
 
     def __init__(self, sampler: Any, dataset: Any, seed: int, batch_size: int) -> None:
@@ -141,7 +149,7 @@ class Iterated(Sampled):
             sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
         if isinstance(sampler, BatchSampler) and sampler.batch_size != batch_size:
             raise InputError(f"data.sampler makes batches of {sampler.batch_size}. Set data.batch_size to the same.")
-        if getattr(getattr(sampler, "sampler", sampler), "num_replicas", 1) > 1:
+        if getattr(_inner(sampler), "num_replicas", 1) > 1:
             raise InputError(
                 f"data.sampler ({type(sampler).__name__}) gives one rank's share, and zerotrain deals the samples out "
                 "itself. Build it with num_replicas=1 and rank=0."
@@ -150,7 +158,8 @@ class Iterated(Sampled):
         super().__init__(sampler, dataset, seed)
 
     def start(self, epoch: int) -> int:
-        return epoch * len(self.order(0)) if self._next == 0 else epoch * self.length
+        length = len(self.order(0)) if self._next == 0 else self.length
+        return epoch * length
 
     def at(self, position: int) -> int:
         return position // self.length
@@ -174,13 +183,19 @@ class Iterated(Sampled):
 
     def _indices(self, epoch: int) -> np.ndarray:
         def sample() -> Iterable[Any]:
-            for part in (self.sampler, getattr(self.sampler, "sampler", self.sampler)):
+            for part in (self.sampler, _inner(self.sampler)):
                 if has(part, "set_epoch"):
                     part.set_epoch(epoch)
-            is_batched = isinstance(self.sampler, BatchSampler)
-            return itertools.chain.from_iterable(self.sampler) if is_batched else self.sampler
+            if isinstance(self.sampler, BatchSampler):
+                return itertools.chain.from_iterable(self.sampler)
+            return self.sampler
 
         return self._checked(sample, epoch)
+
+
+def _inner(sampler: Any) -> Any:
+    """The sampler that a BatchSampler wraps, or else the sampler itself."""
+    return getattr(sampler, "sampler", sampler)
 
 
 def _with_repeats(indices: np.ndarray) -> np.ndarray:

@@ -15,10 +15,10 @@ from zerotrain import protocols
 from zerotrain.config.build import build, locate
 from zerotrain.config.schema.data import DataConfig
 from zerotrain.data import introspection
-from zerotrain.data.changes import ChangeWatch
+from zerotrain.data.changes import ChangeDetector
 from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch, collate
 from zerotrain.data.generators import OwnGenerators
-from zerotrain.data.indexed.epochs import Epochs, Iterated, Sampled
+from zerotrain.data.indexed.epochs import Epochs, IteratedEpochs, SampledEpochs
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split
 from zerotrain.errors import InputError
@@ -46,33 +46,39 @@ class IndexedSource(Source):
         self._has_hooks = has_hooks
         self._followers = epoch_followers(dataset)
         # If the data set changes, nothing of an epoch is drawn or read before the epoch has been entered.
-        self._changes = bool(self._followers)
+        self._is_changing = bool(self._followers)
         self._entered = 0
         # Nothing of such a run is laid out by the lengths of epochs that are yet to come.
         off = config.augmentations_off
         self._is_open_ended = not epochs and not (off and off.last_epochs)
-        self._tell_epoch(0)
+        self._set_epoch(0)
         self._samples = len(dataset)
-        self._joined = introspection.find(dataset, lambda value: isinstance(value, ConcatDataset), _may_wrap)
-        if len(lengths := set(ranks.all_gather_object(len(dataset)))) > 1:
+        self._concatenated = introspection.find(dataset, lambda value: isinstance(value, ConcatDataset), _may_wrap)
+        lengths = set(ranks.all_gather_object(len(dataset)))
+        if len(lengths) > 1:
             raise InputError(f"data.train differs between ranks, which count {sorted(lengths)} samples.")
-        is_plain = config.sampler is None
-        self.epochs = Epochs(len(dataset), seed, config.shuffle) if is_plain else self._sampled()
+        self.epochs = Epochs(len(dataset), seed, config.shuffle) if config.sampler is None else self._sampled()
         self.length = self.epochs.length
         self.fetcher = Fetcher(dataset, seed, off.names if off else (), skip=config.on_error == "skip")
 
     def end_at(self, position: int) -> None:
         """Say where the run ends, and so which epochs are its last."""
-        if off := self.config.augmentations_off:
-            epochs = self._run_epochs or self.epoch_at(position - 1) + 1
-            self.fetcher.off_from = epochs - off.last_epochs if off.last_epochs else off.from_epoch or 0
+        off = self.config.augmentations_off
+        if not off:
+            return
+        epochs = self._run_epochs or self.epoch_at(position - 1) + 1
+        if off.last_epochs:
+            self.fetcher.off_from = epochs - off.last_epochs
+        else:
+            self.fetcher.off_from = off.from_epoch or 0
 
     def steps_for(self, epochs: int, position: int = 0) -> int:
         """Steps from `position` until `epochs` epochs are covered."""
-        return max(0, -(-(self.epochs.start(epochs) - position) // self.split.batch_size))
+        samples = self.epochs.start(epochs) - position
+        return max(0, -(-samples // self.split.batch_size))
 
     def draws(self, position: int) -> list[list[Draw]]:
-        return [list(map(self.epochs.draw, run)) for run in self.split.spans(position)]
+        return [list(map(self.epochs.draw, span)) for span in self.split.spans(position)]
 
     def batches(self, position: int, steps: int) -> contextlib.AbstractContextManager[Iterator[list[MicroBatch]]]:
         if self._followers:
@@ -84,12 +90,12 @@ class IndexedSource(Source):
         return self.epochs.at(position)
 
     def name(self, position: int) -> str:
-        if self._changes and position + self.split.batch_size > self.epochs.start(self._entered + 1):
+        if self._is_changing and position + self.split.batch_size > self.epochs.start(self._entered + 1):
             return self.fetcher.name([])
         return self.fetcher.name([draw for part in self.draws(position) for draw in part])
 
     def describe(self) -> str:
-        drawn = f", {self.length:,} draws in an epoch" if isinstance(self.epochs, Sampled) else ""
+        drawn = f", {self.length:,} draws in an epoch" if isinstance(self.epochs, SampledEpochs) else ""
         return many(len(self.dataset), "sample") + drawn
 
     def notes(self) -> list[str]:
@@ -104,7 +110,7 @@ class IndexedSource(Source):
         size = self.split.batch_size
         while position < end:
             stop = end
-            if self._changes:
+            if self._is_changing:
                 self._enter(position)
                 stop = min(end, self.epochs.start(self._entered + 1) - size + 1)
             if position < stop:
@@ -117,41 +123,50 @@ class IndexedSource(Source):
         """One set of workers reads them, from copies of the data set as it is now. Return where they end."""
         workers = self.config.workers
         self._check_length()
-        watch = None
-        if workers or (self._has_hooks and isinstance(self.epochs, Sampled) and not self._changes):
-            watch = ChangeWatch(self.dataset, thorough=self._has_hooks and workers > 0)
-        with load(self.fetcher, (part for start in starts for part in self.draws(start)), workers) as loaded:
+        detector = None
+        if workers or (self._has_hooks and isinstance(self.epochs, SampledEpochs) and not self._is_changing):
+            detector = ChangeDetector(self.dataset, thorough=self._has_hooks and workers > 0)
+        requests = (draws for start in starts for draws in self.draws(start))
+        with load(self.fetcher, requests, workers) as loaded:
             for start in starts:
                 self._check_length()
-                if watch and start != starts[0] and watch.has_changed(start == starts[-1] or self._is_at_edge(start)):
+                if detector and self._has_changed_before(start, starts, detector):
                     self._entered = self.epoch_at(start - 1)
-                    self._changes = True
+                    self._is_changing = True
                     return start
                 yield list(itertools.islice(loaded, self.split.accumulate))
         return starts[-1] + starts.step
 
+    def _has_changed_before(self, start: int, starts: range, detector: ChangeDetector) -> bool:
+        if start == starts[0]:
+            return False
+        return detector.has_changed(now=start == starts[-1] or self._is_at_edge(start))
+
     def _step_across_epochs(self, position: int) -> list[MicroBatch]:
         """Each epoch's samples are read while the data set is in that epoch, and are then joined."""
-        runs = self.split.spans(position)
-        pieces: list[list[MicroBatch]] = [[] for _ in runs]
+        spans = self.split.spans(position)
+        pieces: list[list[MicroBatch]] = [[] for _ in spans]
         fetcher = copy.copy(self.fetcher)
-        fetcher.joins = False
+        fetcher.collates = False
         end = position + self.split.batch_size
         while position < end:
             self._enter(position)
             stop = min(end, self.epochs.start(self._entered + 1))
-            wanted = {i: range(max(run.start, position), min(run.stop, stop)) for i, run in enumerate(runs)}
-            requests = {i: list(map(self.epochs.draw, run)) for i, run in wanted.items() if run}
+            requests = {}
+            for i, span in enumerate(spans):
+                in_epoch = range(max(span.start, position), min(span.stop, stop))
+                if in_epoch:
+                    requests[i] = list(map(self.epochs.draw, in_epoch))
             with load(fetcher, requests.values(), min(self.config.workers, len(requests))) as loaded:
                 for i, piece in zip(requests, loaded, strict=True):
                     pieces[i].append(piece)
             position = stop
-        return [self._join(parts, run) for parts, run in zip(pieces, runs, strict=True)]
+        return [self._join(parts, span) for parts, span in zip(pieces, spans, strict=True)]
 
-    def _join(self, pieces: list[MicroBatch], run: range) -> MicroBatch:
+    def _join(self, pieces: list[MicroBatch], span: range) -> MicroBatch:
         found = [pair for piece in pieces for pair in zip(piece.samples, piece.batch, strict=True)]
         replaced = tuple(sample for piece in pieces for sample in piece.replaced)
-        key = ("collate", self._seed, run.start)
+        key = ("collate", self._seed, span.start)
         with seeds.state_kept(gpu=False), OwnGenerators(self.dataset).seeded(*key):
             seeds.seed_host(seeds.derive(*key))
             return collate(self.dataset, "data.train", found)._replace(replaced=replaced)
@@ -166,20 +181,21 @@ class IndexedSource(Source):
         self._check_length()
         while self.epochs.start(self._entered + 1) <= position:
             self._entered += 1
-            self._tell_epoch(self._entered)
+            self._set_epoch(self._entered)
             if self._is_open_ended and len(self.dataset):
                 self._samples = len(self.dataset)
             self._check_length()
             planned = None if self._is_open_ended else self.epochs.start(self._entered + 1)
             self.epochs.revise(self._entered, self._samples)
-            if planned not in (None, self.epochs.start(self._entered + 1)):
+            end = self.epochs.start(self._entered + 1)
+            if planned is not None and planned != end:
                 raise InputError(
                     f"data.sampler gives another number of indices for epoch {self._entered} than when the run was "
                     "planned, since data.train has changed. Let their number follow from its argument `epoch` alone, "
                     "or give the run's length as train.steps."
                 )
 
-    def _tell_epoch(self, epoch: int) -> None:
+    def _set_epoch(self, epoch: int) -> None:
         with seeds.state_kept(gpu=False):
             seeds.seed_host(seeds.derive("set_epoch", self._seed, epoch))
             for follower in self._followers:
@@ -187,8 +203,8 @@ class IndexedSource(Source):
 
     def _check_length(self) -> None:
         lengths = [(self._samples, len(self.dataset))]
-        # It keeps the lengths that its members had at first.
-        lengths += [(len(joined), sum(map(len, joined.datasets))) for joined in self._joined]
+        # A ConcatDataset keeps the lengths that its members had at first.
+        lengths += [(len(joined), sum(map(len, joined.datasets))) for joined in self._concatenated]
         for before, now in lengths:
             if now != before:
                 raise InputError(
@@ -198,18 +214,19 @@ class IndexedSource(Source):
                     "length."
                 )
 
-    def _sampled(self) -> Sampled:
+    def _sampled(self) -> SampledEpochs:
         sampler = _build_sampler(self.config.sampler, self.split.batch_size)
         seed = self._seed
         protocols.refuse_near_misses(sampler, protocols.Sampler, "data.sampler")
         if isinstance(sampler, Iterable):
-            epochs: Sampled = Iterated(sampler, self.dataset, seed, self.split.batch_size)
+            epochs: SampledEpochs = IteratedEpochs(sampler, self.dataset, seed, self.split.batch_size)
         elif callable(sampler) and _takes(sampler, self.dataset, 0, 0):
-            epochs = Sampled(sampler, self.dataset, seed)
+            epochs = SampledEpochs(sampler, self.dataset, seed)
         else:
             raise InputError("data.sampler must be a torch Sampler, or be called as sampler(dataset, epoch, seed).")
         epochs.check_repeatable()
-        if len(set(ranks.all_gather_object(xxhash.xxh3_64_intdigest(epochs.order(0).tobytes())))) > 1:
+        checksum = xxhash.xxh3_64_intdigest(epochs.order(0).tobytes())
+        if len(set(ranks.all_gather_object(checksum))) > 1:
             raise InputError(
                 "data.sampler gives the ranks different orders. It must give all of an epoch's indices on each, "
                 "from the same seed, and zerotrain deals them out."
@@ -242,7 +259,7 @@ def _build_sampler(spec: Any, batch_size: int) -> Any:
     if not isinstance(spec, dict):
         return spec
     factory = locate(spec["type"], "data.sampler")
-    arguments = {k: v for k, v in spec.items() if k != "type"}
+    arguments = {key: value for key, value in spec.items() if key != "type"}
     if "batch_size" in inspect.signature(factory).parameters:
         arguments.setdefault("batch_size", batch_size)
     if inspect.isfunction(factory) and not _takes(factory, **arguments) and _takes(factory, None, 0, 0, **arguments):

@@ -18,9 +18,9 @@ import torch
 import xxhash
 
 from zerotrain.data import generators, introspection
-from zerotrain.data.fetcher import blame
+from zerotrain.data.fetcher import note_origin
 from zerotrain.data.generators import OwnGenerators
-from zerotrain.data.streaming.streams import Stream
+from zerotrain.data.streaming.streams import StreamAdapter
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds
 
@@ -56,21 +56,23 @@ class Place:
         place = cls(values["epoch"], values["offset"], values["steps"])
         if values["state"] is not None and not values.get("lags"):
             return dataclasses.replace(place, state=values["state"], since=place.offset)
-        mark = None if values["mark"] == _BLANK else values["mark"]
-        return dataclasses.replace(place, since=max(place.offset - 1, 0), digest=mark)
+        digest = None if values["mark"] == _BLANK else values["mark"]
+        return dataclasses.replace(place, since=max(place.offset - 1, 0), digest=digest)
 
 
 @dataclass
 class _Bookmark:
+    """The stream's state at the offset `since`, and the digest of the samples from there on."""
+
     state: Any
     since: int
     digest: int = 0
 
 
 class Cursor:
-    """`part` is the index and the count of parts. `mark` is the fingerprint of the last sample."""
+    """`part` is the index and the count of parts. `last_fingerprint` is that of the last sample."""
 
-    def __init__(self, stream: Stream, key: str, seed: int, part: tuple[int, int]) -> None:
+    def __init__(self, stream: StreamAdapter, key: str, seed: int, part: tuple[int, int]) -> None:
         self.stream = stream
         self.key = key
         self.seed = seed
@@ -78,7 +80,7 @@ class Cursor:
         self.epoch = 0
         self.offset = 0
         self.steps = 0
-        self.mark = 0
+        self.last_fingerprint = 0
         seeds.seed_host(seeds.derive("stream", seed))
         self.data = stream.part(*part)
         self._first_state = self._state()
@@ -133,24 +135,27 @@ class Cursor:
         if self.stream.keeps_place:
             self.data.load_state_dict(copy.deepcopy(self._first_state))
 
-    def catch_up(self, place: Place, insists: bool) -> Generator[str | None, None, bool]:
+    def catch_up(self, place: Place, retries: bool) -> Generator[str | None, None, bool]:
         """Go to `place`, and return whether the samples were those of the run. It yields signs of life, and news.
 
-        If it `insists`, it starts further back each time that they were not.
+        If it `retries`, it starts further back each time that they were not.
         """
         self.steps = place.steps
-        fields = _copied(getattr(self.data, "__dict__", {})) if insists and place.offset else {}
+        fields = _copied(getattr(self.data, "__dict__", {})) if retries and place.offset else {}
         is_same = yield from self._read_up_to(place, place.epoch)
-        if is_same or not insists:
+        if is_same or not retries:
             return is_same
-        first_passes = [place.epoch] if place.state is not None else []
+        first_passes = []
+        if place.state is not None:
+            first_passes.append(place.epoch)
         if place.epoch > 0:
             first_passes.append(0)
         for epoch in first_passes:
             yield f"from the start of pass {epoch}"
             getattr(self.data, "__dict__", {}).update(_copied(fields))
             self.leave()
-            if (yield from self._read_up_to(dataclasses.replace(place, state=None), epoch)):
+            is_same = yield from self._read_up_to(dataclasses.replace(place, state=None), epoch)
+            if is_same:
                 return True
         return False
 
@@ -164,13 +169,15 @@ class Cursor:
         yield from self._pass_over(place.since)
         proof = _Bookmark(None, self.offset)
         yield from self._pass_over(place.offset, proof)
-        return place.digest is None or (self.offset, proof.digest) == (place.offset, place.digest)
+        if place.digest is None:
+            return True
+        return self.offset == place.offset and proof.digest == place.digest
 
     def _pass_over(self, stop: int | None, proof: _Bookmark | None = None) -> Iterator[None]:
         alive_at = time.monotonic()
         while (stop is None or self.offset < stop) and self.read() is not END:
             if proof:
-                proof.digest = _extended(proof.digest, self.mark)
+                proof.digest = _extended(proof.digest, self.last_fingerprint)
             if time.monotonic() - alive_at > _SIGN_OF_LIFE_SECONDS:
                 yield None
                 alive_at = time.monotonic()
@@ -187,33 +194,33 @@ class Cursor:
         self._is_first_read = True
         self._lags = False
         self._only_counts = False
-        before = _global_marks()
+        before = _global_fingerprints()
         self._samples = iter(self.data)
-        self._drew_at_open = _global_marks() != before
+        self._drew_at_open = _global_fingerprints() != before
 
     def _read(self) -> Any:
         self._seed()
-        before = _global_marks() if self._is_first_read else None
+        before = _global_fingerprints() if self._is_first_read else None
         with opened_files() as files:
             try:
                 sample = next(self._samples, END)
             except Exception as error:
-                blame(error, self.stream.dataset, self.key, self.offset, files)
+                note_origin(error, self.stream.dataset, self.key, self.offset, files)
                 raise
         if sample is END:
             return END
         if self._is_first_read and self.stream.keeps_place:
-            self._judge_state(has_drawn=self._drew_at_open or _global_marks() != before)
+            self._classify_state(has_drawn=self._drew_at_open or _global_fingerprints() != before)
         elif self._lags:
             self._follow_lagging_state()
         self._is_first_read = False
         self.offset += 1
-        self.mark = fingerprint(sample)
+        self.last_fingerprint = fingerprint(sample)
         for bookmark in self._bookmarks:
-            bookmark.digest = _extended(bookmark.digest, self.mark)
+            bookmark.digest = _extended(bookmark.digest, self.last_fingerprint)
         return sample
 
-    def _judge_state(self, has_drawn: bool) -> None:
+    def _classify_state(self, has_drawn: bool) -> None:
         """A state that just counts the samples of an order with nothing random in it needs no proof."""
         state = self._state()
         self._lags = fingerprint(state) == fingerprint(self._last_state)
@@ -239,8 +246,11 @@ class Cursor:
 
 def fingerprint(sample: Any) -> int:
     """A number that is the same for equal samples in any process."""
-    mark = _hashed(sample)
-    return _hashed(getattr(sample, "__dict__", None)) if mark == _BLANK else mark
+    hashed = _hashed(sample)
+    if hashed == _BLANK:
+        # It is of no type that is hashed, so its attributes stand for it.
+        return _hashed(getattr(sample, "__dict__", None))
+    return hashed
 
 
 def _hashed(sample: Any) -> int:
@@ -252,10 +262,15 @@ def _hashed(sample: Any) -> int:
             digest.update(dense.view(torch.uint8).numpy().data)
         elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             digest.update(value.tobytes())
-        elif isinstance(value, str | bytes | int | float):
-            digest.update(value if isinstance(value, bytes) else ascii(value).encode())
-        elif isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
+        elif isinstance(value, bytes):
+            digest.update(value)
+        elif isinstance(value, str | int | float):
+            digest.update(ascii(value).encode())
+        elif isinstance(value, Mapping):
+            for item in value.values():
+                add(item)
+        elif isinstance(value, list | tuple):
+            for item in value:
                 add(item)
         elif dataclasses.is_dataclass(value):
             add([getattr(value, field.name) for field in dataclasses.fields(value)])
@@ -267,12 +282,12 @@ def _hashed(sample: Any) -> int:
 _BLANK = _hashed(None)
 
 
-def _extended(digest: int, mark: int) -> int:
-    return (digest * _DIGEST_BASE + mark) % _DIGEST_MODULUS
+def _extended(digest: int, of_sample: int) -> int:
+    return (digest * _DIGEST_BASE + of_sample) % _DIGEST_MODULUS
 
 
-def _global_marks() -> list[int]:
-    return [generators.mark(generator) for generator in generators.GLOBAL]
+def _global_fingerprints() -> list[int]:
+    return [generators.fingerprint(generator) for generator in generators.GLOBAL]
 
 
 def _has_counted(before: Any, after: Any, samples: int) -> bool:

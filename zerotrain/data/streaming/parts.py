@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.data.streaming.cursor import Place
-from zerotrain.data.streaming.reader import Answer, Loose, PartReader, Request, has_run_out, joined
+from zerotrain.data.streaming.reader import Answer, PartReader, Request, Unbatched, collate_step, has_run_out
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.tensors.batches import self_contained
@@ -20,7 +20,7 @@ T = TypeVar("T")
 Exchange = Generator[Any, list[Any], T]
 
 
-class Share(NamedTuple):
+class RankBatches(NamedTuple):
     """One rank's micro-batches of a step, which begin in the pass `epoch`."""
 
     epoch: int
@@ -32,24 +32,24 @@ class Part:
 
     def __init__(self, place: Place, epoch: int, load: Callable[[Iterator[Request]], Iterator[Any]]) -> None:
         self.place = place
-        self.loose: list[Loose] = []
+        self.unbatched: list[Unbatched] = []
         self.has_ended = False
         self._request = Request(epoch)
         self.items = load(iter(lambda: self._request, None))
 
-    def take_share(self) -> Share | None:
+    def take_share(self) -> RankBatches | None:
         step = self._receive().step
         if step is None:
             return None
         self.place = step.place
-        return Share(step.epoch, step.micro_batches)
+        return RankBatches(step.epoch, step.micro_batches)
 
-    def take_loose(self, count: int) -> list[Loose]:
-        taken = self.loose[:count]
-        del self.loose[:count]
+    def take_unbatched(self, count: int) -> list[Unbatched]:
+        taken = self.unbatched[:count]
+        del self.unbatched[:count]
         if taken:
             self.place = taken[-1].place
-        return [Loose(self_contained(sample), Place(place.epoch, place.offset)) for sample, place in taken]
+        return [Unbatched(self_contained(sample), Place(place.epoch, place.offset)) for sample, place in taken]
 
     def begin_pass(self, epoch: int, lead: int) -> None:
         self._request = Request(epoch, lead)
@@ -60,7 +60,7 @@ class Part:
     def _receive(self) -> Answer:
         # A worker has read ahead, in the pass that was wanted then.
         answer: Answer = next(answer for answer in self.items if answer.epoch == self._request.epoch)
-        self.loose = list(answer.loose)
+        self.unbatched = list(answer.unbatched)
         self.has_ended = answer.is_last
         return answer
 
@@ -75,48 +75,64 @@ class Parts:
         self.epoch = epoch
         self._reader = reader
 
-    def take_share(self) -> Share | None:
+    def take_share(self) -> RankBatches | None:
         """None once this rank's parts have no whole share left in this pass."""
         while going := [part for part in self.own.values() if not part.has_ended]:
-            if share := min(going, key=lambda part: part.place.steps).take_share():
+            next_in_turn = min(going, key=lambda part: part.place.steps)
+            share = next_in_turn.take_share()
+            if share:
                 return share
         return None
 
-    def complete_step(self, own: Share | None) -> Exchange[Share]:
+    def complete_step(self, own: RankBatches | None) -> Exchange[RankBatches]:
         """Find a share for each rank that has none, and return this rank's."""
-        lacking = _ranks_that((yield own is None))
+        lacks = yield own is None
+        lacking = _ranks_that(lacks)
         while lacking:
-            lenders = _ranks_that((yield any(not part.has_ended for part in self.own.values())))
+            can_lend = yield any(not part.has_ended for part in self.own.values())
+            lenders = _ranks_that(can_lend)
             if lenders:
                 served = yield from self._lend(lacking, lenders)
             else:
-                served = {lacking[0]: (yield from self._join_ends(lacking[0]))}
+                share = yield from self._join_ends(lacking[0])
+                served = {lacking[0]: share}
             own = own or served.get(self.rank)
             lacking = [rank for rank in lacking if rank not in served]
         assert own is not None
         return own
 
-    def _lend(self, lacking: list[int], lenders: list[int]) -> Exchange[dict[int, Share | None]]:
+    def _lend(self, lacking: list[int], lenders: list[int]) -> Exchange[dict[int, RankBatches | None]]:
         """By the rank that gets it. A share that stays where it was read is None to the others."""
         borrowers = [rank for rank in lacking if rank not in lenders]
         kept = self.take_share() if self.rank in lacking else None
-        lent: dict[int, Share | None] = {self.rank: None} if kept else {}
+        lent: dict[int, RankBatches | None] = {}
+        if kept:
+            lent[self.rank] = None
         for borrower, lender in zip(borrowers, itertools.cycle(lenders)):
-            if lender == self.rank and (share := self.take_share()):
+            if lender != self.rank:
+                continue
+            share = self.take_share()
+            if share:
                 lent[borrower] = self_contained(share)
-        served = _merged((yield lent))
-        return served | {self.rank: kept} if kept else served
+        all_lent = yield lent
+        served = _merged(all_lent)
+        if kept:
+            served[self.rank] = kept
+        return served
 
-    def _join_ends(self, rank: int) -> Exchange[Share | None]:
+    def _join_ends(self, rank: int) -> Exchange[RankBatches | None]:
         """A share for `rank` from the parts' last samples, which the next pass's first ones fill up."""
         missing = self._reader.split.batch_size
         taken = {}
-        sizes = _merged((yield {index: len(part.loose) for index, part in self.own.items()}))
-        for index, size in sorted(sizes.items()):
+        all_sizes = yield {index: len(part.unbatched) for index, part in self.own.items()}
+        for index, size in sorted(_merged(all_sizes).items()):
             if index in self.own:
-                taken[index] = self.own[index].take_loose(missing)
+                taken[index] = self.own[index].take_unbatched(missing)
             missing -= min(missing, size)
-        found = [loose for _, of_part in sorted(_merged((yield taken)).items()) for loose in of_part]
+        all_taken = yield taken
+        found = []
+        for _, of_part in sorted(_merged(all_taken).items()):
+            found += of_part
         while missing:
             first = yield from self._begin_pass(missing)
             found += first
@@ -127,23 +143,26 @@ class Parts:
         last = found[-1].place
         with seeds.state_kept(gpu=False):
             seeds.seed_host(seeds.derive("collate", reader.seed, last.epoch, last.offset))
-            return Share(found[0].place.epoch, joined(reader.stream, reader.key, reader.split, found))
+            return RankBatches(found[0].place.epoch, collate_step(reader.stream, reader.key, reader.split, found))
 
-    def _begin_pass(self, wanted: int) -> Exchange[list[Loose]]:
+    def _begin_pass(self, wanted: int) -> Exchange[list[Unbatched]]:
         """Return its first samples: as many as are `wanted`, unless it has fewer."""
         self.epoch += 1
-        found: list[Loose] = []
+        found: list[Unbatched] = []
         for index in range(self.count):
             missing = wanted - len(found)
             taken = []
-            if part := self.own.get(index):
+            part = self.own.get(index)
+            if part:
                 part.begin_pass(self.epoch, missing)
-                taken = part.take_loose(missing)
+                taken = part.take_unbatched(missing)
             if missing:
-                found += itertools.chain.from_iterable((yield taken))
+                all_taken = yield taken
+                found += itertools.chain.from_iterable(all_taken)
         if found:
             return found
-        if any((yield any(part.place.offset for part in self.own.values()))):
+        has_read = yield any(part.place.offset for part in self.own.values())
+        if any(has_read):
             raise has_run_out(f"The samples of {self._reader.key}")
         raise InputError(f"{self._reader.key} has no samples.")
 

@@ -5,22 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
+from zerotrain import torch_internals
 from zerotrain.data.fetcher import MicroBatch, collate, name_samples
 from zerotrain.data.source import Split
 from zerotrain.data.streaming.cursor import END, Cursor, Place
-from zerotrain.data.streaming.streams import Stream
+from zerotrain.data.streaming.streams import StreamAdapter
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 
 
 class Step(NamedTuple):
-    """`epoch` and `mark` are those of its first sample, and `place` is where the reader stands after its last."""
+    """`epoch` and `fingerprint` are its first sample's, and `place` is where the reader stands after its last."""
 
     micro_batches: list[MicroBatch]
     epoch: int
-    mark: int
+    fingerprint: int
     place: Place
 
 
@@ -36,7 +35,7 @@ class CaughtUp(NamedTuple):
     is_same: bool
 
 
-class Loose(NamedTuple):
+class Unbatched(NamedTuple):
     """A sample that is in no batch yet, and the place after it."""
 
     sample: Any
@@ -44,38 +43,39 @@ class Loose(NamedTuple):
 
 
 class Request(NamedTuple):
-    """The pass to read. If that is a new one, its first `lead` samples come loose."""
+    """The pass to read. If that is a new one, its first `lead` samples come unbatched."""
 
     epoch: int
     lead: int = 0
 
 
 class Answer(NamedTuple):
-    """A whole step of the pass `epoch`, or loose samples from its start or its end."""
+    """A whole step of the pass `epoch`, or unbatched samples from its start or its end."""
 
     epoch: int
     step: Step | None
-    loose: list[Loose]
+    unbatched: list[Unbatched]
     is_last: bool
 
 
 @dataclass
-class _Reading:
+class _BaseReader:
     """Its first items are any number of `CatchingUp` with `place`, and one `CaughtUp`."""
 
-    stream: Stream
+    stream: StreamAdapter
     key: str
     seed: int
     split: Split
     part: tuple[int, int] = (0, 1)
     place: Place = field(default_factory=Place)
-    insists: bool = True
+    retries: bool = True
     _request: Any = None
     _items: Iterator[Any] | None = None
 
     def fetch(self, request: Any) -> Any:
         if self._items is None:
-            forget_worker()
+            # Many streams split themselves among a loader's workers, and here a worker has its part already.
+            torch_internals.forget_worker_info()
             self._items = self._run()
         self._request = request
         with seeds.state_kept(gpu=False):
@@ -92,7 +92,7 @@ class _Reading:
         raise NotImplementedError
 
     def _catch_up(self, cursor: Cursor) -> Iterator[CatchingUp | CaughtUp]:
-        news = cursor.catch_up(self.place, self.insists)
+        news = cursor.catch_up(self.place, self.retries)
         try:
             while True:
                 yield CatchingUp(next(news))
@@ -101,7 +101,7 @@ class _Reading:
 
 
 @dataclass
-class Reader(_Reading):
+class Reader(_BaseReader):
     """Reads all of a stream, and keeps one rank's share. After catching up, it gives the steps, and then None.
 
     An `endless` one starts a new pass when one ends. Any other leaves the stream as it found it.
@@ -109,34 +109,37 @@ class Reader(_Reading):
 
     steps: int | None = None
     endless: bool = True
-    joins: bool = True
+    collates: bool = True
 
     def _run(self) -> Iterator[Any]:
         cursor = Cursor(self.stream, self.key, self.seed, self.part)
         try:
             yield from self._catch_up(cursor)
-            yield from itertools.islice(iter(lambda: self._step(cursor), None), self.steps)
+            steps = iter(lambda: self._step(cursor), None)
+            yield from itertools.islice(steps, self.steps)
         finally:
             if not self.endless:
                 cursor.leave()
 
     def _step(self, cursor: Cursor) -> Step | None:
-        runs = self.split.spans()
+        spans = self.split.spans()
         first = None
-        kept: list[list[tuple[int, Any]]] = [[] for _ in runs]
+        kept: list[list[tuple[int, Any]]] = [[] for _ in spans]
         for i in range(self.split.batch_size):
             sample = self._next(cursor)
             if sample is END:
                 break
-            first = first or (cursor.epoch, cursor.mark)
-            for run, samples in zip(runs, kept, strict=True):
-                if i in run:
+            if first is None:
+                first = (cursor.epoch, cursor.last_fingerprint)
+            for span, samples in zip(spans, kept, strict=True):
+                if i in span:
                     samples.append((cursor.offset - 1, sample))
         if first is None:
             return None
         cursor.end_step()
-        micro_batches = [collate(self.stream.dataset, self.key, samples, self.joins) for samples in kept if samples]
-        return Step(micro_batches, *first, cursor.place)
+        micro_batches = [collate(self.stream.dataset, self.key, samples, self.collates) for samples in kept if samples]
+        epoch, fingerprint = first
+        return Step(micro_batches, epoch, fingerprint, cursor.place)
 
     def _next(self, cursor: Cursor) -> Any:
         sample = cursor.read()
@@ -148,7 +151,7 @@ class Reader(_Reading):
         return sample
 
 
-class PartReader(_Reading):
+class PartReader(_BaseReader):
     """Reads one part. After catching up, it answers each `Request`, and it begins a new pass only when asked to."""
 
     def _run(self) -> Iterator[Any]:
@@ -173,27 +176,23 @@ class PartReader(_Reading):
             yield answer
 
     def _read(self, cursor: Cursor, lead: int) -> Answer:
-        found: list[Loose] = []
-        while len(found) < (lead or self.split.batch_size):
+        found: list[Unbatched] = []
+        wanted = lead or self.split.batch_size
+        while len(found) < wanted:
             sample = cursor.read()
             if sample is END:
                 return Answer(cursor.epoch, None, found, is_last=True)
-            found.append(Loose(sample, cursor.place))
+            found.append(Unbatched(sample, cursor.place))
         if lead:
             return Answer(cursor.epoch, None, found, is_last=False)
         cursor.end_step()
-        step = Step(joined(self.stream, self.key, self.split, found), cursor.epoch, 0, cursor.place)
+        step = Step(collate_step(self.stream, self.key, self.split, found), cursor.epoch, 0, cursor.place)
         return Answer(cursor.epoch, step, [], is_last=False)
 
 
-def joined(stream: Stream, key: str, split: Split, found: list[Loose]) -> list[MicroBatch]:
-    numbered = [(loose.place.offset - 1, loose.sample) for loose in found]
-    return [collate(stream.dataset, key, numbered[run.start : run.stop]) for run in split.spans()]
-
-
-def forget_worker() -> None:
-    """Many streams split themselves among a loader's workers, and here a worker has its part already."""
-    torch.utils.data._utils.worker._worker_info = None
+def collate_step(stream: StreamAdapter, key: str, split: Split, found: list[Unbatched]) -> list[MicroBatch]:
+    numbered = [(unbatched.place.offset - 1, unbatched.sample) for unbatched in found]
+    return [collate(stream.dataset, key, numbered[span.start : span.stop]) for span in split.spans()]
 
 
 def has_run_out(samples: str) -> InputError:

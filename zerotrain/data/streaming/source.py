@@ -1,6 +1,5 @@
 """Training on a stream: which part each rank and worker reads, and where each stands."""
 
-import collections
 import contextlib
 import dataclasses
 import functools
@@ -10,17 +9,18 @@ import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from zerotrain import torch_internals
 from zerotrain.config.schema.data import DataConfig
 from zerotrain.data import generators
-from zerotrain.data.changes import ChangeWatch
+from zerotrain.data.changes import ChangeDetector
 from zerotrain.data.fetcher import MicroBatch, name_samples
 from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.loader import load
 from zerotrain.data.source import Source, Split
 from zerotrain.data.streaming.cursor import Place
-from zerotrain.data.streaming.parts import Exchange, Part, Parts, Share
-from zerotrain.data.streaming.reader import CaughtUp, PartReader, Reader, forget_worker
-from zerotrain.data.streaming.streams import Stream, stream_of
+from zerotrain.data.streaming.parts import Exchange, Part, Parts, RankBatches
+from zerotrain.data.streaming.reader import CaughtUp, PartReader, Reader
+from zerotrain.data.streaming.streams import StreamAdapter, adapter_for
 from zerotrain.errors import InputError
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard, watchdog
@@ -36,7 +36,7 @@ _MOST_WORKERS = 32
 _PROBED_SAMPLES = 2
 
 
-class _Standing(NamedTuple):
+class _Places(NamedTuple):
     """The pass that the stream is in, and the places of this rank's parts."""
 
     epoch: int
@@ -61,31 +61,34 @@ class StreamSource(Source):
         self._seed = seed
         self._strict_order = strict_order
         self._has_hooks = has_hooks
-        self.stream = stream_of(dataset, _KEY)
+        self.stream = adapter_for(dataset, _KEY)
         if isinstance(config.train, dict):
             self.stream.check_same_when_rebuilt(_KEY)
         self._why_whole = self.stream.why_whole
         self.count = self._choose_count()
-        self._first = _Standing(0, {index: Place() for index in self._own_indices()})
+        self._first = _Places(0, {index: Place() for index in self._own_indices()})
         # By position. A step that is read may yet be left out, or be undone.
-        self._standings: dict[int, _Standing] = {}
+        self._places_at: dict[int, _Places] = {}
         self._parts: Parts | None = None
         self._epoch = 0
         self._epoch_read = 0
-        self._mark_read = 0
+        self._fingerprint_read = 0
         self._step_read: list[MicroBatch] = []
 
     @contextlib.contextmanager
     def batches(self, position: int, steps: int) -> Iterator[Iterator[list[MicroBatch]]]:
         # One process cannot hold several parts, which are shallow copies of one object.
-        workers = int(self.config.workers > 0 or len(self._first.places) > 1)
+        needs_worker = self.config.workers > 0 or len(self._first.places) > 1
+        workers = 1 if needs_worker else 0
         starts = range(position, position + steps * self.split.batch_size, self.split.batch_size)
         with contextlib.ExitStack() as cleanup:
             if self.count == 1:
                 found = self._steps_of_whole(starts, workers, cleanup)
             else:
                 found = self._steps_of_parts(starts, workers, cleanup)
-            yield self._while_unchanged(found, len(starts)) if workers and self.stream.is_users else found
+            if workers and self.stream.is_users:
+                found = self._while_unchanged(found, len(starts))
+            yield found
 
     def epoch_at(self, position: int) -> int:
         """The pass in which the latest step began."""
@@ -100,44 +103,52 @@ class StreamSource(Source):
         why = f", as {self._why_whole}" if self._why_whole else ""
         if self.split.ranks > 1:
             return f"a stream, all of which each rank reads{why}"
-        return f"a stream that one worker reads{why}" if self.config.workers > 1 else "a stream"
+        if self.config.workers > 1:
+            return f"a stream that one worker reads{why}"
+        return "a stream"
 
     def begin_step(self, position: int) -> None:
-        mark = self._mark_read
-        earliest, highest, lowest, any_lacks = ranks.all_max(-self._epoch_read, mark, -mark, self._is_lacking)
-        if highest != -lowest:
+        fingerprint = self._fingerprint_read
+        # One exchange finds the minima too, as the maxima of the negated values.
+        negated_epoch, highest, negated_lowest, any_lacks = ranks.all_max(
+            -self._epoch_read, fingerprint, -fingerprint, self._is_lacking
+        )
+        if highest != -negated_lowest:
             raise guard.Halted(differs_between_ranks(_KEY))
-        self._epoch = -earliest
+        self._epoch = -negated_epoch
         if any_lacks:
             _run_on_ranks(self._complete_step(position))
 
     def state(self, position: int) -> dict[str, Any]:
         """Every part's place. All ranks call this."""
-        standing = self._standings.get(position, self._first)
-        everyones = ranks.all_gather_object(standing.places)
+        reached = self._places_at.get(position, self._first)
+        everyones = ranks.all_gather_object(reached.places)
         places = {index: vars(place) for of_rank in everyones for index, place in of_rank.items()}
-        return {"epoch": self._epoch, "pass": standing.epoch, "parts": [places[index] for index in range(self.count)]}
+        return {"epoch": self._epoch, "pass": reached.epoch, "parts": [places[index] for index in range(self.count)]}
 
     def restore(self, state: dict[str, Any]) -> None:
         """The parts stay as they were cut, on any number of ranks and workers."""
         places = [Place.stored(place) for place in state["parts"]]
         self._epoch = state["epoch"]
-        epoch = state.get("pass", min((place.epoch for place in places if place.offset), default=0))
+        earliest = min((place.epoch for place in places if place.offset), default=0)
+        epoch = state.get("pass", earliest)
         if not self.stream.keeps_place:
             places = [dataclasses.replace(place, state=None) for place in places]
-        if len(places) > 1 and (obstacle := self._obstacle_to(len(places))):
+        obstacle = self._obstacle_to(len(places)) if len(places) > 1 else None
+        if obstacle:
             departures.current().require(
                 "stream_order",
                 f"{_KEY} was read in {len(places)} parts, and cannot be now, since {obstacle}. So in this pass some "
                 "samples would come twice, and some not at all.",
                 "Resume with the data and the ranks that the run had, or start a run from it with --finetune.",
             )
-            places = [Place(epoch, sum(place.offset for place in places) // self.count)] * self.count
+            offset = sum(place.offset for place in places) // self.count
+            places = [Place(epoch, offset)] * self.count
         elif len(places) != self.count:
             log.info(f"{_KEY} stays in the {many(len(places), 'part')} that the run began with.")
             self._why_whole = "the run began so"
         self.count = len(places)
-        self._first = _Standing(epoch, {index: places[index] for index in self._own_indices()})
+        self._first = _Places(epoch, {index: places[index] for index in self._own_indices()})
         count = sum(place.offset for place in places)
         if count and not self.stream.keeps_place:
             log.info(f"To go on at the same sample, {_KEY} is read again up to there: {count:,} samples.")
@@ -154,8 +165,8 @@ class StreamSource(Source):
 
     def _parts_would_draw_alike(self, count: int) -> bool:
         """They may rely on that to agree on an order, so a generator that all ranks have alike is never reseeded."""
-        with load(_Probe(self.stream, self._seed, count), [0, 1], workers=2) as marks:
-            shared = set.intersection(*map(set, marks))
+        with load(_Probe(self.stream, self._seed, count), [0, 1], workers=2) as of_parts:
+            shared = set.intersection(*map(set, of_parts))
         if set.intersection(*ranks.all_gather_object(shared)):
             return True
         self.stream.has_unseeded_generators = bool(shared)
@@ -172,8 +183,8 @@ class StreamSource(Source):
         return range(self.split.rank, self.count, self.split.ranks) if self.count > 1 else range(1)
 
     def _steps_of_whole(self, starts: range, workers: int, cleanup: contextlib.ExitStack) -> Iterator[list[MicroBatch]]:
-        standing = self._first
-        reader = Reader(self.stream, _KEY, self._seed, self.split, place=standing.places[0], insists=self._strict_order)
+        reached = self._first
+        reader = Reader(self.stream, _KEY, self._seed, self.split, place=reached.places[0], retries=self._strict_order)
         reader.steps = len(starts)
         items = cleanup.enter_context(load(reader, itertools.repeat(()), workers))
         _catch_up([items])
@@ -182,10 +193,10 @@ class StreamSource(Source):
             if step is None:
                 raise InputError(f"{_KEY} has no samples.")
             self._epoch_read = step.epoch
-            self._mark_read = step.mark
-            self._standings = {start: standing}
-            standing = _Standing(step.place.epoch, {0: step.place})
-            self._standings[start + starts.step] = standing
+            self._fingerprint_read = step.fingerprint
+            self._places_at = {start: reached}
+            reached = _Places(step.place.epoch, {0: step.place})
+            self._places_at[start + starts.step] = reached
             yield step.micro_batches
 
     def _steps_of_parts(self, starts: range, workers: int, cleanup: contextlib.ExitStack) -> Iterator[list[MicroBatch]]:
@@ -195,18 +206,19 @@ class StreamSource(Source):
             return cleanup.enter_context(load(reader, requests, workers))
 
         share = Split(self.split.share, accumulate=self.split.accumulate)
-        pattern = PartReader(self.stream, _KEY, self._seed, share, insists=self._strict_order)
+        pattern = PartReader(self.stream, _KEY, self._seed, share, retries=self._strict_order)
         own = {}
         for index, place in self._first.places.items():
             reader = dataclasses.replace(pattern, part=(index, self.count), place=place)
             own[index] = Part(place, self._first.epoch, functools.partial(start_reading, reader))
-        parts = self._parts = Parts(own, self.count, self.split.rank, self._first.epoch, pattern)
+        parts = Parts(own, self.count, self.split.rank, self._first.epoch, pattern)
+        self._parts = parts
         _catch_up([part.items for part in own.values()])
         for start in starts:
-            self._standings = {start: _standing_of(parts)}
+            self._places_at = {start: _places_of(parts)}
             taken = parts.take_share()
             self._epoch_read = parts.epoch
-            self._standings[start + starts.step] = _standing_of(parts)
+            self._places_at[start + starts.step] = _places_of(parts)
             self._step_read = taken.micro_batches if taken else []
             yield self._step_read
 
@@ -217,15 +229,17 @@ class StreamSource(Source):
     def _complete_step(self, position: int) -> Exchange[None]:
         parts = self._parts
         assert parts is not None
-        share = yield from parts.complete_step(None if self._is_lacking else Share(parts.epoch, self._step_read))
+        own = None if self._is_lacking else RankBatches(parts.epoch, self._step_read)
+        share = yield from parts.complete_step(own)
         self._step_read[:] = share.micro_batches
-        self._standings[position + self.split.batch_size] = _standing_of(parts)
-        self._epoch = min((yield share.epoch))
+        self._places_at[position + self.split.batch_size] = _places_of(parts)
+        epochs = yield share.epoch
+        self._epoch = min(epochs)
 
     def _while_unchanged(self, steps: Iterator[list[MicroBatch]], count: int) -> Iterator[list[MicroBatch]]:
-        watch = ChangeWatch(self.dataset, thorough=self._has_hooks, skips_caches=True)
+        detector = ChangeDetector(self.dataset, thorough=self._has_hooks, skips_caches=True)
         for step in range(count):
-            if step and watch.has_changed(now=step == count - 1):
+            if step and detector.has_changed(now=step == count - 1):
                 raise InputError(
                     f"{_KEY} ({type(self.dataset).__name__}) has been changed, and the loader workers read copies of "
                     "it that have not. Make the change in its method set_epoch(epoch), or set data.workers=0."
@@ -275,8 +289,8 @@ def _advance(exchange: Exchange[None], told: Any) -> bytes | None:
         ) from None
 
 
-def _standing_of(parts: Parts) -> _Standing:
-    return _Standing(parts.epoch, {index: part.place for index, part in parts.own.items()})
+def _places_of(parts: Parts) -> _Places:
+    return _Places(parts.epoch, {index: part.place for index, part in parts.own.items()})
 
 
 def _catch_up(readers: list[Iterator[Any]]) -> None:
@@ -304,24 +318,26 @@ def _catch_up(readers: list[Iterator[Any]]) -> None:
 class _Probe:
     """Gives the states of a part's own generators. It runs in a worker, so that the rank's stream stays uncut."""
 
-    stream: Stream
+    stream: StreamAdapter
     seed: int
     count: int
 
     def fetch(self, index: int) -> list[int]:
-        forget_worker()
+        torch_internals.forget_worker_info()
         seeds.seed_host(seeds.derive("stream", self.seed))
         part = self.stream.part(index, self.count)
         self.stream.set_epoch(part, 0)
-        marks = OwnGenerators(part).marks
+        at_start = OwnGenerators(part).fingerprints
         if not generators.may_make_one(part):
-            return marks
+            return at_start
         # One that it makes as it begins may only order the files. It counts if the next samples draw from it.
         samples = iter(part)
         next(samples, None)
-        at_first = OwnGenerators([part, samples]).marks
-        collections.deque(itertools.islice(samples, _PROBED_SAMPLES), maxlen=0)
-        return marks + [mark for mark in OwnGenerators([part, samples]).marks if mark not in at_first]
+        after_first = OwnGenerators([part, samples]).fingerprints
+        for _ in itertools.islice(samples, _PROBED_SAMPLES):
+            pass
+        later = OwnGenerators([part, samples]).fingerprints
+        return at_start + [fingerprint for fingerprint in later if fingerprint not in after_first]
 
     def name(self, index: int) -> str:
         return f"part {index} of {_KEY}"

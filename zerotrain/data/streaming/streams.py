@@ -1,4 +1,4 @@
-"""One face for every kind of iterable data set: the user's own, Hugging Face's, and webdataset's."""
+"""One interface for every kind of iterable data set: the user's own, Hugging Face's, and webdataset's."""
 
 import copy
 import functools
@@ -16,7 +16,7 @@ from zerotrain.errors import InputError
 from zerotrain.protocols import has
 
 
-class Generated:
+class GeneratorStream:
     """Makes a generator anew for each pass."""
 
     def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
@@ -26,7 +26,7 @@ class Generated:
         return self.make()
 
 
-class Stream:
+class StreamAdapter:
     """`most_parts` is how many parts it can be cut into. If that is 0, `why_whole` may say why."""
 
     is_users = True
@@ -57,7 +57,9 @@ class Stream:
 
     def follow_changes(self, part: Any) -> None:
         """Give the part, which is a copy, what has been assigned to the data set since it was cut."""
-        for name, value in _fields(self.dataset).items() if self.is_users else ():
+        if not self.is_users:
+            return
+        for name, value in _fields(self.dataset).items():
             if name in self._fields and self._fields[name] is value:
                 continue
             if name in self._fields and name not in self._uncut:
@@ -74,13 +76,13 @@ class Stream:
             part.set_epoch(epoch)
         elif isinstance(part, ChainDataset) and isinstance(part.datasets, list | tuple):
             for inner in part.datasets:
-                stream_of(inner, "data.train").set_epoch(inner, epoch)
+                adapter_for(inner, "data.train").set_epoch(inner, epoch)
 
     def check_same_when_rebuilt(self, key: str) -> None:
         """Raise if building it again, as for validation, would draw the line between the splits elsewhere."""
 
 
-class _HuggingFace(Stream):
+class _HuggingFace(StreamAdapter):
     is_users = False
     state_spans_passes = False
 
@@ -97,7 +99,9 @@ class _HuggingFace(Stream):
         self.keeps_place = not any("BufferShuffled" in type(stage).__name__ for stage in stages)
 
     def part(self, index: int, count: int) -> Any:
-        return self.dataset.shard(num_shards=count, index=index, contiguous=False) if count > 1 else self.dataset
+        if count > 1:
+            return self.dataset.shard(num_shards=count, index=index, contiguous=False)
+        return self.dataset
 
     def set_epoch(self, part: Any, epoch: int) -> None:
         # It would go back to a loaded state at the start of every pass that has the same epoch.
@@ -121,7 +125,7 @@ class _HuggingFace(Stream):
         return [stage.generator for cut in self._cuts for stage in _stages(cut) if hasattr(stage, "generator")]
 
 
-class _WebDataset(Stream):
+class _WebDataset(StreamAdapter):
     is_users = False
 
     def __init__(self, dataset: Any) -> None:
@@ -139,7 +143,7 @@ class _WebDataset(Stream):
         """Its own splitters give way to ours, which comes before any shuffle."""
         library = sys.modules["webdataset"]
         part = copy.copy(self.dataset)
-        splitters = library.split_by_node, library.split_by_worker, library.single_node_only
+        splitters = (library.split_by_node, library.split_by_worker, library.single_node_only)
         first, *rest = (stage for stage in part.pipeline if stage not in splitters)
         part.pipeline = [first, functools.partial(_every, index, count), *rest]
         if count > 1 and self._repeats:
@@ -157,7 +161,7 @@ class _WebDataset(Stream):
                 stage.epoch = epoch - 1
 
 
-def stream_of(dataset: Any, key: str) -> Stream:
+def adapter_for(dataset: Any, key: str) -> StreamAdapter:
     if _is_a(dataset, "datasets", "IterableDataset"):
         if dataset._distributed:
             raise InputError(
@@ -168,7 +172,7 @@ def stream_of(dataset: Any, key: str) -> Stream:
         return _WebDataset(dataset)
     if has(dataset, "state_dict") != has(dataset, "load_state_dict"):
         raise InputError(f"{key} ({type(dataset).__name__}) needs both state_dict and load_state_dict, or neither.")
-    return Stream(dataset)
+    return StreamAdapter(dataset)
 
 
 def check_repeatable(dataset: Any, key: str) -> None:
@@ -190,7 +194,10 @@ def _fields(dataset: Any) -> dict[str, Any]:
 
 def _stages(stage: Any) -> list[Any]:
     """A stage of a Hugging Face stream, and all that come before it."""
-    earlier = [*getattr(stage, "ex_iterables", ()), *filter(None, [getattr(stage, "ex_iterable", None)])]
+    earlier = list(getattr(stage, "ex_iterables", ()))
+    single = getattr(stage, "ex_iterable", None)
+    if single:
+        earlier.append(single)
     return [stage, *itertools.chain.from_iterable(map(_stages, earlier))]
 
 

@@ -15,7 +15,7 @@ from zerotrain.data.fetcher import Draw, Fetcher
 from zerotrain.data.indexed.source import IndexedSource
 from zerotrain.data.source import Source, Split
 from zerotrain.data.streaming.source import StreamSource
-from zerotrain.data.streaming.streams import Generated
+from zerotrain.data.streaming.streams import GeneratorStream
 from zerotrain.engine.build import open_engine
 from zerotrain.engine.engine import Engine
 from zerotrain.engine.model.checks import size_lazy_layers
@@ -48,7 +48,7 @@ def build_dataset(config: Config, split: str, classes: Sequence[str] | None = No
 def prepare_dataset(dataset: Any, key: str, classes: Sequence[str] | None = None) -> Any:
     """The checked data set, with its labels in the order of the model's `classes`."""
     if isinstance(dataset, functools.partial) or inspect.isfunction(dataset):
-        dataset = Generated(dataset)
+        dataset = GeneratorStream(dataset)
     check_dataset(dataset, key)
     if classes and has(dataset, "use_classes"):
         dataset.use_classes(list(classes))
