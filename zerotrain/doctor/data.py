@@ -81,7 +81,9 @@ def _check_samples(fetcher: Fetcher, key: str, limit: int | None, from_stream: b
 def _checked_folder(config: Config, dataset: Any, read: list[str], drawings: Drawings) -> OutputFolder:
     inputs = inputs_of(config, dataset)
     inputs.add([*drawings.config_files, *read])
-    purpose = purpose_of("pictures of doctor", drawings.folder, [_which_data(config.data.train)], config)
+    purpose = purpose_of(
+        "pictures of doctor", drawings.folder, [_which_data(config.data.train)], config.evaluation.metric
+    )
     output = OutputFolder(drawings.folder, purpose, inputs, drawings.overwrite, "Choose another folder with --draw")
     if has(dataset, "draw_batch"):
         output.check(declared_names(dataset, "draw_batch", dataset))

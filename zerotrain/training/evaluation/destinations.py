@@ -48,13 +48,14 @@ def inputs_of(config: Config, *more: Any) -> Inputs:
     return Inputs(named_paths(*more, config.data, config.evaluation.metric, config.model))
 
 
-def purpose_of(kind: str, folder: Path, specs: Sequence[Any], config: Config, is_per_file: bool = False) -> Purpose:
+def purpose_of(kind: str, folder: Path, specs: Sequence[Any], metric: Any, is_per_file: bool = False) -> Purpose:
     """Results are for the same purpose if they are of the same data and by the same metric, whatever the weights.
 
-    `specs` are paths, data sets' settings, or data sets. Objects cannot be told apart for sure.
+    `specs` are paths, data sets' settings, or data sets, and `metric` is evaluation.metric. Objects cannot be told
+    apart for sure.
     """
-    metric = to_json(config.evaluation.metric) or {}
-    origin = [metric.get("type"), *(_describe(spec, folder) for spec in specs)]
+    metric_type = (to_json(metric) or {}).get("type")
+    origin = [metric_type, *(_describe(spec, folder) for spec in specs)]
     is_certain = all(isinstance(spec, dict | Path | str) for spec in specs)
     return Purpose.of(kind, origin, is_certain, is_per_file)
 
@@ -73,7 +74,8 @@ def staging(destinations: Sequence[Destination], inputs: Inputs) -> Iterator[Non
             for destination in destinations:
                 watching.enter_context(destination.folder.staging.watched())
             yield
-        inputs.add(path for path in read if not any(path.startswith(str(each.staged)) for each in destinations))
+        staged = tuple(str(destination.staged) for destination in destinations)
+        inputs.add(path for path in read if not path.startswith(staged))
         for destination in destinations:
             _on_rank_0(destination.folder.publish)
 
@@ -85,7 +87,9 @@ def _describe(spec: Any, folder: Path) -> Any:
         return spec
     if isinstance(spec, dict):
         root = spec.get("root")
-        return to_json(spec | {"root": seen_from(folder, Path(root))} if isinstance(root, str | Path) else spec)
+        if isinstance(root, str | Path):
+            spec = spec | {"root": seen_from(folder, Path(root))}
+        return to_json(spec)
     size = len(spec) if hasattr(spec, "__len__") else None
     return [type(spec).__qualname__, size, sorted({seen_from(folder, path) for path in named_paths(spec)})]
 
@@ -102,9 +106,10 @@ def _check_shared(destination: Destination) -> None:
     while not _is_seen(destination.staged) and time.monotonic() < deadline:
         time.sleep(0.2)
     own = None if _is_seen(destination.staged) else f"rank {ranks.rank()} on {socket.gethostname()}"
-    if blind := next(filter(None, ranks.all_gather_object(own)), None):
+    blind = [name for name in ranks.all_gather_object(own) if name]
+    if blind:
         raise InputError(
-            f"{destination.folder.path} is not shared: {blind} cannot see what rank 0 writes. "
+            f"{destination.folder.path} is not shared: {blind[0]} cannot see what rank 0 writes. "
             "All ranks write into it, so choose a folder on a file system that every host mounts."
         )
 

@@ -48,8 +48,9 @@ class Evaluator:
         """
         scores: dict[str, float] = {}
         for part in self.sets:
-            own = pictures and pictures._replace(folder=pictures.folder / part.name)
-            scores |= part.run(engine, results and results / part.name, own, bar)
+            own_results = results / part.name if results else None
+            own_pictures = Pictures(pictures.folder / part.name, pictures.first) if pictures else None
+            scores |= part.run(engine, own_results, own_pictures, bar)
         if engine.ema:
             with engine.averaged():
                 for part in self.sets:
@@ -65,19 +66,23 @@ class ValidationSet(Inference):
         super().__init__(config, build_dataset(config, split), f"data.{split}")
         self.name = name
         self.metric = build_metric(config)
-        for method in ("process", "compute") if self.metric is not None else ():
-            require(self.metric, method, "Evaluation")
+        if self.metric is not None:
+            require(self.metric, "process", "Evaluation")
+            require(self.metric, "compute", "Evaluation")
 
     def run(
         self, engine: Engine, results: Path | None = None, pictures: Pictures | None = None, bar: bool = False
     ) -> dict[str, float]:
         if results:
             results.mkdir(parents=True, exist_ok=True)
-        found = self.records(engine, None, pictures if hasattr(self.metric, "draw") else None, bar)
+        if not hasattr(self.metric, "draw"):
+            pictures = None
+        found = self.records(engine, None, pictures, bar)
         with seeds.state_kept():
             scores = guard.attempt("computing the scores", self._score, found, results, dispensable=True)
+        (any_lacks_scores,) = guard.agree(scores is None, may_stop=False)
         # A stop signal that comes after the scores must not throw them away.
-        guard.agree(may_stop=guard.agree(scores is None, may_stop=False)[0])
+        guard.agree(may_stop=any_lacks_scores)
         return ranks.broadcast_object(scores or {})
 
     def records(
@@ -102,7 +107,8 @@ class ValidationSet(Inference):
         return mean_losses(records) if self.metric is None else self.metric.compute(records)
 
     def named(self, scores: Mapping[str, float]) -> dict[str, float]:
-        return {f"{self.name}/{key}" if self.name else key: value for key, value in scores.items()}
+        prefix = f"{self.name}/" if self.name else ""
+        return {prefix + key: value for key, value in scores.items()}
 
     def owns(self, score: str) -> bool:
         """Whether a score of this name would be this set's. One that names no set is every set's."""
@@ -110,21 +116,22 @@ class ValidationSet(Inference):
         return name == self.name or name not in self.config.data.val_sets
 
     def with_spare_metric(self) -> "ValidationSet | None":
-        """A twin whose metric shares no state with this one's, if there can be one."""
-        twin = copy.copy(self)
+        """A copy whose metric shares no state with this one's, if there can be one."""
+        spare = copy.copy(self)
         try:
             spec = copy.deepcopy(self.config.evaluation.metric)
         except Exception:  # An object's own way of being copied may raise anything.
             return None
         with seeds.state_kept():
-            twin.metric = build_seeded(self.config, spec, "evaluation.metric")
-        return twin
+            spare.metric = build_seeded(self.config, spec, "evaluation.metric")
+        return spare
 
     def _first_batch(self) -> Any:
         seed = self.config.train.seed
         size = min(self.batch_size, self.training_size)
         samples = indexable(self.dataset, self.key, seed, size)
-        return Fetcher(samples, seed, key=self.key).fetch([Draw(0, i) for i in range(min(size, len(samples)))]).batch
+        draws = [Draw(0, i) for i in range(min(size, len(samples)))]
+        return Fetcher(samples, seed, key=self.key).fetch(draws).batch
 
     def _draw(self, output: Any, batch: Any, pictures: Pictures) -> None:
         try:
@@ -140,7 +147,8 @@ class ValidationSet(Inference):
             return {}
         if results:
             self.metric.write(found.records, results)
-        return self.named(as_scores(self.compute(found.records), found.seconds / found.samples))
+        computed = self.compute(found.records)
+        return self.named(as_scores(computed, found.seconds / found.samples))
 
 
 def as_scores(found: Any, seconds_per_sample: float) -> dict[str, float]:

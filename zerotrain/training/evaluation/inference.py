@@ -5,6 +5,7 @@ import itertools
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
@@ -35,6 +36,23 @@ class Collected(NamedTuple):
     samples: int
 
 
+class _Prediction(NamedTuple):
+    """The model's output for a `batch` on the device, and the seconds that it took."""
+
+    output: Any
+    batch: Any
+    seconds: float
+
+
+@dataclass
+class _Tally:
+    """What one rank has predicted. `fingerprint` is that of its first step, and the ranks must agree on it."""
+
+    fingerprint: int | None = None
+    seconds: float = 0.0
+    samples: int = 0
+
+
 class Inference:
     def __init__(self, config: Config, dataset: Any, key: str) -> None:
         if has(dataset, "for_evaluation"):
@@ -52,10 +70,8 @@ class Inference:
     ) -> Collected:
         """What `take` makes of the results of `call` on the first `count` samples, or on all."""
         split = Split(self.batch_size * ranks.size(), ranks.size(), rank=ranks.rank())
-        records = list[tuple[int, Any]]()
-        marks = list[int]()
-        seconds = 0.0
-        done = 0
+        records: list[tuple[int, Any]] = []
+        tally = _Tally()
         end = self.length or sys.maxsize
         is_shown = bar and ranks.rank() == 0
         with (
@@ -68,27 +84,41 @@ class Inference:
                 (indices,) = split.spans(start)
                 samples = name_samples(self.dataset, self.key, [i for i in indices if i < end])
                 read = guard.attempt(f"reading {samples}", next, loaded, None, dispensable=True)
-                micro_batch, mark = read or (None, 0)
-                if not guard.agree(micro_batch is not None)[0]:
+                micro_batch, fingerprint = read or (None, 0)
+                (any_has_a_batch,) = guard.agree(micro_batch is not None)
+                if not any_has_a_batch:
                     break
                 # A rank with no batch left still lends the others its shards.
                 predicting = functools.partial(guard.attempt, f"predicting {samples}", self._predict, call, micro_batch)
-                if (found := engine.infer(predicting)) is not None and micro_batch is not None:
-                    taken = guard.attempt(f"scoring {samples}", take, *found[:2], micro_batch, dispensable=True)
+                found = engine.infer(predicting)
+                if found is not None and micro_batch is not None:
+                    taken = guard.attempt(
+                        f"scoring {samples}", take, found.output, found.batch, micro_batch, dispensable=True
+                    )
                     records += zip(micro_batch.samples, taken or (), strict=False)
-                    marks = marks or [mark]
-                    seconds = seconds + found[2]
-                    done = done + len(micro_batch.samples)
+                    if tally.fingerprint is None:
+                        tally.fingerprint = fingerprint
+                    tally.seconds += found.seconds
+                    tally.samples += len(micro_batch.samples)
                 shown.update(min(split.batch_size, end - start))
-        all_marks, times, counts = zip(*ranks.all_gather_object((marks, seconds, done)), strict=True)
-        if len(distinct := set(itertools.chain(*all_marks))) != 1:
-            raise guard.Halted(
-                differs_between_ranks(self.key) if distinct else InputError(f"{self.key} has no samples.")
-            )
-        everyones = sorted(itertools.chain(*ranks.gather_object(records)), key=lambda pair: pair[0])
-        return Collected([record for _, record in everyones], sum(times), sum(counts))
+        return self._gather(records, tally)
 
-    def _predict(self, call: Callable[[Any], Any], micro_batch: MicroBatch | None) -> tuple[Any, Any, float] | None:
+    def _gather(self, records: list[tuple[int, Any]], tally: _Tally) -> Collected:
+        """`records` are this rank's, each with the index of its sample."""
+        tallies = ranks.all_gather_object(tally)
+        fingerprints = {each.fingerprint for each in tallies if each.fingerprint is not None}
+        if not fingerprints:
+            raise guard.Halted(InputError(f"{self.key} has no samples."))
+        if len(fingerprints) > 1:
+            raise guard.Halted(differs_between_ranks(self.key))
+        everyones = sorted(itertools.chain(*ranks.gather_object(records)), key=lambda pair: pair[0])
+        return Collected(
+            records=[record for _, record in everyones],
+            seconds=sum(each.seconds for each in tallies),
+            samples=sum(each.samples for each in tallies),
+        )
+
+    def _predict(self, call: Callable[[Any], Any], micro_batch: MicroBatch | None) -> _Prediction | None:
         if micro_batch is None:
             return None
         seeds.seed_all(seeds.derive("evaluation", self.config.train.seed, micro_batch.samples[0]))
@@ -96,7 +126,7 @@ class Inference:
         started = time.perf_counter()
         output = call(batch)
         devices.synchronize()
-        return output, batch, time.perf_counter() - started
+        return _Prediction(output, batch, time.perf_counter() - started)
 
 
 def build_metric(config: Config) -> Any:

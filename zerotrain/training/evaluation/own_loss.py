@@ -25,15 +25,15 @@ _REST = -1
 
 
 class Sum(NamedTuple):
-    """One term of an entry, summed over so many things."""
+    """One term of an entry, summed over so many items."""
 
     amount: float
-    things: float
+    items: float
     # A global mean over nothing is its total.
     fewest: float = 0.0
 
 
-class Record(NamedTuple):
+class LossRecord(NamedTuple):
     """One batch's terms, by their entry and their place in it. Those of the entries in `optimised` make up the loss."""
 
     sums: dict[tuple[str, int], Sum]
@@ -61,7 +61,7 @@ def with_means(model: Callable[[Any], Any], batch: Any) -> tuple[Any, list[means
     return output, taken
 
 
-def loss_record(engine: Engine, output: Any, taken: list[means.Mean], micro_batch: MicroBatch) -> Record:
+def loss_record(engine: Engine, output: Any, taken: list[means.Mean], micro_batch: MicroBatch) -> LossRecord:
     losses = engine.objective.read(output, devices.current(), traced=False)
     share = share_alone(engine.model, micro_batch)
     sums = {}
@@ -77,7 +77,8 @@ def loss_record(engine: Engine, output: Any, taken: list[means.Mean], micro_batc
         if not share.states(name):
             findings = read_divisors(entry, share.samples, {mean.value.grad_fn for mean in taken})
             counted = certain_count(findings)
-            own = own if counted is None else counted
+            if counted is not None:
+                own = counted
         is_loss = "loss" in name or name in losses.summed
         if own is None:
             # A sum is reported per sample, which does not depend on the batches.
@@ -88,19 +89,21 @@ def loss_record(engine: Engine, output: Any, taken: list[means.Mean], micro_batc
         elif is_loss and math.isfinite(rest):
             # A focal loss with no positives.
             sums[name, _REST] = Sum(rest, 0)
-    return Record(sums, losses.optimised())
+    return LossRecord(sums, losses.optimised())
 
 
-def mean_losses(records: Sequence[Record]) -> dict[str, float]:
+def mean_losses(records: Sequence[LossRecord]) -> dict[str, float]:
     terms = defaultdict(list)
     for record in records:
         for key, found in record.sums.items():
             terms[key].append(found)
     entries: dict[str, float] = defaultdict(float)
     for (name, _), sums in terms.items():
-        if count := max(sum(found.things for found in sums), sums[0].fewest):
+        count = max(sum(found.items for found in sums), sums[0].fewest)
+        if count:
             entries[name] += sum(found.amount for found in sums) / count
     optimised = {name for record in records for name in record.optimised}
-    if parts := [mean for name, mean in entries.items() if name in optimised]:
+    parts = [mean for name, mean in entries.items() if name in optimised]
+    if parts:
         entries["loss"] = sum(parts)
     return dict(entries)

@@ -11,7 +11,7 @@ import torch
 
 from zerotrain.config.build import add_import_paths, check_spec, locate
 from zerotrain.config.schema import Config
-from zerotrain.config.schema.data import val_split
+from zerotrain.config.schema.data import DataConfig, val_split
 from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.engine.engine import Engine
@@ -32,7 +32,7 @@ _SPLITS = ("test", "val")
 _KEY = "the inputs"
 
 
-class AsTheyAre:
+class RawOutputWriter:
     """Saves the model's output, where neither the data set nor the metric writes results."""
 
     def output_names(self, _method: str, _dataset: Any) -> list[str]:
@@ -54,14 +54,16 @@ class Predictor(Inference):
         if isinstance(inputs, str | Path):
             path = Path(inputs).expanduser()
             dataset = _read_as_the_config_does(config, path)
-            self.origin = _reader_key(config)
-            self.specs = [path] if path.exists() else [str(path), _reader(config)[1]]
+            self.origin = _template_key(config.data)
+            self.specs = [path] if path.exists() else [str(path), _template(config.data)[1]]
         super().__init__(config, prepare_dataset(dataset, _KEY), _KEY)
         self.metric = build_metric(config)
         if has(self.dataset, "write_results"):
             self.writer = Producer(self.dataset, "write_results", self.dataset)
+        elif hasattr(self.metric, "write"):
+            self.writer = Producer(self.metric, "write", self.dataset)
         else:
-            self.writer = Producer(self.metric if hasattr(self.metric, "write") else AsTheyAre(), "write", self.dataset)
+            self.writer = Producer(RawOutputWriter(), "write", self.dataset)
 
     def run(self, engine: Engine, out: Path, pictures: Path | None) -> int:
         """Return the number of samples."""
@@ -83,31 +85,31 @@ class Predictor(Inference):
         return self_contained(_by_sample(output, len(micro_batch.samples)))
 
 
-def _reader(config: Config) -> tuple[str | None, Any]:
-    """The name and the settings of the first validation set, or else None and those of data.train."""
-    return next(iter(config.data.val_sets.items()), (None, config.data.train))
+def _template(data: DataConfig) -> tuple[str | None, Any]:
+    """The data set that inputs are read like: the first validation set's name and settings, or None and data.train."""
+    return next(iter(data.val_sets.items()), (None, data.train))
 
 
-def _reader_key(config: Config) -> str:
-    name, _ = _reader(config)
+def _template_key(data: DataConfig) -> str:
+    name, _ = _template(data)
     return "data.train" if name is None else f"data.{val_split(name)}"
 
 
 def _read_as_the_config_does(config: Config, path: Path) -> Any:
-    name, spec = _reader(config)
+    name, spec = _template(config.data)
     spec = with_models_tokenizer(spec, config.model)
-    key = _reader_key(config)
+    key = _template_key(config.data)
     split = None if path.exists() else str(path)
     if split not in (None, *_SPLITS):
         raise InputError(f'{path} does not exist. Give a file, a folder, or "test" or "val" for a split of {key}.')
     add_import_paths(config.import_paths)
-    factory: Any = locate(spec["type"], key) if isinstance(spec, dict) else spec
     if not isinstance(spec, dict):
         if split == "val" and name is not None:
             return spec
         if split or not has(spec, "for_inputs"):
             raise InputError(f"{key} is an object, which cannot be made to read {path}. Pass a data set as the inputs.")
         return spec.for_inputs(path)
+    factory: Any = locate(spec["type"], key)
     parameters = inspect.signature(factory).parameters
     if split and ("split" in parameters or "split" in spec):
         spec = spec | {"split": split}
@@ -115,13 +117,16 @@ def _read_as_the_config_does(config: Config, path: Path) -> Any:
         raise InputError(f"{key} has no argument `split`, and so no {split} split. Give a file or a folder.")
     if has(factory, "for_inputs"):
         seeds.seed_all(config.train.seed)
-        return factory.for_inputs(None if split else path, **with_defaults(factory, check_spec(spec, key)[1]))
-    if not split and "root" not in parameters and "root" not in spec:
+        _, arguments = check_spec(spec, key)
+        return factory.for_inputs(None if split else path, **with_defaults(factory, arguments))
+    if split:
+        return build_seeded(config, spec, key)
+    if "root" not in parameters and "root" not in spec:
         raise InputError(
             f"{key} cannot be made to read {path}. Give {spec['type']} an argument `root` for the data's place, "
             "or a classmethod for_inputs(inputs, **settings)."
         )
-    return build_seeded(config, spec if split else spec | {"root": str(path)}, key)
+    return build_seeded(config, spec | {"root": str(path)}, key)
 
 
 def _by_sample(output: Any, count: int) -> list[Any]:
@@ -131,10 +136,11 @@ def _by_sample(output: Any, count: int) -> list[Any]:
     if isinstance(output, tuple) and output:
         return list(zip(*(_by_sample(part, count) for part in output), strict=True))
     is_array = isinstance(output, torch.Tensor | np.ndarray)
-    if (len(output) if isinstance(output, list) or (is_array and output.ndim) else None) == count:
+    has_rows = isinstance(output, list) or (is_array and output.ndim > 0)
+    if has_rows and len(output) == count:
         return list(output)
+    shape = f" of shape {list(output.shape)}" if is_array else ""
     raise InputError(
-        f"The model gave a {type(output).__name__}{f' of shape {list(output.shape)}' if is_array else ''} for {count} "
-        "samples. Give it a method predict(batch) that returns a row or a list's item for each, "
-        "or dicts or tuples of those."
+        f"The model gave a {type(output).__name__}{shape} for {count} samples. Give it a method predict(batch) that "
+        "returns a row or a list's item for each, or dicts or tuples of those."
     )

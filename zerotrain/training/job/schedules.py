@@ -30,11 +30,7 @@ class Schedule:
         config = self.config
         self._unit = self.steps_per_epoch if config.unit == "epochs" else 1
         self._warmup = self._warmup_steps()
-        spec = config.custom if config.type == "custom" else None
-        run = {"peak": self.peak, "total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
-        self._custom: Any = build(spec | run if isinstance(spec, dict) else spec, "schedule.custom")
-        if self._custom is not None:
-            protocols.refuse_near_misses(self._custom, protocols.Schedule, "schedule.custom")
+        self._custom: Any = self._build_custom() if config.type == "custom" else None
         self.scheduler = self._torch_scheduler() if config.names_a_class or config.type == "plateau" else None
 
     @property
@@ -45,7 +41,7 @@ class Schedule:
         """One for each group, or a number that all groups follow in proportion."""
         if self.scheduler is None:
             return self.lr(updates)
-        return [rate * self._warmth(updates) for rate in self.scheduler.rates(updates // self._unit)]
+        return [rate * self._warmup_factor(updates) for rate in self.scheduler.rates(updates // self._unit)]
 
     def lr(self, updates: int) -> float:
         """The rate of a group that began at `peak`."""
@@ -70,7 +66,7 @@ class Schedule:
             rate = float(self._custom.lr(updates))
         else:
             rate = self.peak
-        return rate * self._warmth(updates)
+        return rate * self._warmup_factor(updates)
 
     def momentum(self, updates: int) -> float | None:
         """Adam's first beta, or SGD's momentum. None leaves the optimizer's own."""
@@ -93,6 +89,15 @@ class Schedule:
             return math.ceil(warmup * self.total_steps)
         return math.ceil(warmup * self._unit)
 
+    def _build_custom(self) -> Any:
+        spec = self.config.custom
+        if isinstance(spec, dict):
+            spec = spec | {"peak": self.peak, "total_steps": self.total_steps, "steps_per_epoch": self.steps_per_epoch}
+        custom = build(spec, "schedule.custom")
+        if custom is not None:
+            protocols.refuse_near_misses(custom, protocols.Schedule, "schedule.custom")
+        return custom
+
     def _torch_scheduler(self) -> TorchScheduler:
         config = self.config
         if config.type == "plateau":
@@ -110,7 +115,7 @@ class Schedule:
         scheduler.check_length((self.total_steps - 1) // self._unit + 1)
         return scheduler
 
-    def _warmth(self, updates: int) -> float:
+    def _warmup_factor(self, updates: int) -> float:
         if updates >= self._warmup:
             return 1.0
         start = 1 / (self._warmup + 1) if self.config.warmup_start is None else self.config.warmup_start

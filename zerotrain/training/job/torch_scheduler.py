@@ -36,7 +36,7 @@ class TorchScheduler:
         """`rates` has one for each group. A scheduler that follows a score takes `best`, unless `spec` has a key."""
         self._spec = dict(spec)
         self._first_rates = list(rates)
-        self._scores = list[float]()
+        self._scores: list[float] = []
         self.key: str | None = None
         cls = locate(spec["type"], "schedule")
         if isinstance(cls, type) and issubclass(cls, ReduceLROnPlateau):
@@ -47,7 +47,8 @@ class TorchScheduler:
 
     def check_length(self, steps: int) -> None:
         """OneCycleLR would raise only when the run gets there."""
-        if (length := getattr(self._scheduler, "total_steps", math.inf)) < steps:
+        length = getattr(self._scheduler, "total_steps", math.inf)
+        if length < steps:
             raise InputError(f"The schedule is {length} steps long, and this run steps it {steps} times. Lengthen it.")
 
     def rates(self, position: int) -> list[float]:
@@ -103,7 +104,8 @@ class TorchScheduler:
         while self.key is None and self._position < position:
             self._scheduler.step()
             self._position += 1
-        if lost := _NOT_PASSED_ON.intersection(key for group in self._optimizer.param_groups for key in group):
+        lost = _NOT_PASSED_ON.intersection(key for group in self._optimizer.param_groups for key in group)
+        if lost:
             raise InputError(
                 f"schedule: {type(self._scheduler).__name__} sets {min(lost)}, and only lr and momentum can be "
                 "scheduled here. Step it in a loop of your own, around zerotrain.wrap with a built optimizer."
@@ -121,11 +123,15 @@ def _build(spec: Any, optimizer: _StandIn, key: str) -> Any:
             f"{key}.type: {spec['type']} is not a subclass of torch.optim.lr_scheduler.LRScheduler. "
             'An object with a method lr(updates) goes in schedule.custom, with schedule.type="custom".'
         )
-    if isinstance(parts := spec.get("schedulers"), list | tuple):
+    parts = spec.get("schedulers")
+    if isinstance(parts, list | tuple):
         spec["schedulers"] = [_build(part, optimizer, f"{key}.schedulers[{i}]") for i, part in enumerate(parts)]
-    spec |= {name: locate(spec[name], f"{key}.{name}") for name in _FUNCTIONS if isinstance(spec.get(name), str)}
+    for name in _FUNCTIONS:
+        if isinstance(spec.get(name), str):
+            spec[name] = locate(spec[name], f"{key}.{name}")
     parameters = inspect.signature(cls).parameters
-    spec["optimizer" if "optimizer" in parameters else next(iter(parameters))] = optimizer
+    optimizer_argument = "optimizer" if "optimizer" in parameters else next(iter(parameters))
+    spec[optimizer_argument] = optimizer
     _, arguments = check_spec(spec, key)
     try:
         return cls(**arguments)

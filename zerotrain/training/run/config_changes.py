@@ -25,10 +25,12 @@ def ask_for_secrets(config: Config, stored: dict[str, Any]) -> None:
     """A secret that came from the command line is easily forgotten. This comes before anything is built with it."""
     now = to_json(config)
     places = withheld.masked_keys(stored)
-    if forgotten := [place for place in places if _is_forgotten(place, stored, now)]:
+    forgotten = [place for place in places if _is_forgotten(place, stored, now)]
+    if forgotten:
         raise withheld.ask_for(forgotten, "set it to None if the run needs it no more")
     values = dict(leaves(now))
-    if empty := [".".join(place) for place in places if values.get(place, _UNSET) in (None, "")]:
+    empty = [".".join(place) for place in places if values.get(place, _UNSET) in (None, "")]
+    if empty:
         log.warning(f"This run had a secret in {', '.join(empty)}, and goes on with none. --cfg-options can give it.")
 
 
@@ -42,8 +44,9 @@ def say_what_differs(config: Config, manifest: Manifest) -> None:
         changes = [change for change in changes if not upgrade.is_its_own_doing(change.partition(":")[0])]
     changes += _changed_variables(config, now, manifest.progress)
     if changes:
-        say = log.info if all(change.startswith(_EXPECTED) for change in changes) else log.warning
-        say("The config differs from the checkpoint's, and the new values apply:\n  " + "\n  ".join(changes))
+        are_expected = all(change.startswith(_EXPECTED) for change in changes)
+        level = logging.INFO if are_expected else logging.WARNING
+        log.log(level, "The config differs from the checkpoint's, and the new values apply:\n  " + "\n  ".join(changes))
 
 
 def _is_forgotten(place: Place, old: Any, new: Any) -> bool:
@@ -82,7 +85,9 @@ def _changes(old: Any, new: Any, default: Any, key: str) -> Iterator[str]:
         old = dict(enumerate(old))
         new = dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
-        for name in (name for name in {**old, **new} if key or name not in _PLACES):
+        for name in old | new:
+            if not key and name in _PLACES:
+                continue
             usual = default.get(name, _UNSET) if isinstance(default, dict) else _UNSET
             yield from _changes(old.get(name, usual), new.get(name, usual), usual, f"{key}.{name}".lstrip("."))
     elif old != new and _shown(old) != _shown(new):

@@ -128,7 +128,8 @@ def _check_weights(config: Config, weights: TensorSource, model: Any, datasets: 
         if not recorded and isinstance(weights, CheckpointSource) and weights.manifest.config:
             trained = _from_stored_config(weights.manifest.config, to_json(config), key, settings)
         else:
-            trained = recorded.get(MODEL if key == MODEL else DATA, {})
+            part = MODEL if key == MODEL else DATA
+            trained = recorded.get(part, {})
         changes += _differences(key, settings, trained, "the weights have")
     if changes:
         departures.current().require(

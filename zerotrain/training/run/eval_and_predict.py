@@ -22,7 +22,7 @@ from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.training.evaluation.destinations import Destination, Producer, inputs_of, purpose_of, staging
 from zerotrain.training.evaluation.evaluator import Evaluator, Pictures
 from zerotrain.training.evaluation.inference import require
-from zerotrain.training.evaluation.prediction import PICTURES, PREDICTIONS, AsTheyAre, Predictor
+from zerotrain.training.evaluation.prediction import PICTURES, PREDICTIONS, Predictor, RawOutputWriter
 from zerotrain.training.job.building import build_engine, build_seeded, classes_of, prepare_dataset
 from zerotrain.training.run import data_checks
 from zerotrain.training.run_folder.folder import shown
@@ -55,7 +55,7 @@ def evaluate(
             return None
         for part in evaluator.sets:
             require(part.metric, method, flag)
-        purpose = purpose_of(kind, folder, specs, config)
+        purpose = purpose_of(kind, folder, specs, config.evaluation.metric)
         output = OutputFolder(folder, purpose, inputs, overwrite, f"Choose another folder with {flag}")
         return Destination(output, [Producer(part.metric, method, part.dataset, part.name) for part in evaluator.sets])
 
@@ -88,24 +88,22 @@ def predict(
     inputs.add([*config_files, *read, *_files_of(source)])
 
     def destination(folder: Path, kind: str, producer: Producer) -> Destination:
-        purpose = purpose_of(kind, folder, predictor.specs, config, is_per_file=True)
-        return Destination(
-            OutputFolder(folder, purpose, inputs, overwrite, "Choose another folder with --out"), [producer]
-        )
+        purpose = purpose_of(kind, folder, predictor.specs, config.evaluation.metric, is_per_file=True)
+        output = OutputFolder(folder, purpose, inputs, overwrite, "Choose another folder with --out")
+        return Destination(output, [producer])
 
     written = destination(out, "results of predict", predictor.writer)
     drawn = None
     if draw:
         require(predictor.metric, "draw", "--draw")
-        drawn = destination(
-            out / PICTURES, "pictures of predict", Producer(predictor.metric, "draw", predictor.dataset)
-        )
+        drawer = Producer(predictor.metric, "draw", predictor.dataset)
+        drawn = destination(out / PICTURES, "pictures of predict", drawer)
     with (
         staging([each for each in (written, drawn) if each], inputs),
         _loaded(config, source, weights.choice, {predictor.origin: predictor.dataset}) as engine,
     ):
         count = predictor.run(engine, written.staged, drawn.staged if drawn else None)
-    place = out / PREDICTIONS if isinstance(predictor.writer.owner, AsTheyAre) else out
+    place = out / PREDICTIONS if isinstance(predictor.writer.owner, RawOutputWriter) else out
     log.info(f"Wrote the results for {many(count, 'sample')} to {shown(place)}.")
 
 
@@ -124,8 +122,9 @@ def _open(weights: Weights) -> TensorSource:
 def _classes_of_training(config: Config) -> list[str] | None:
     """For weights that do not name theirs."""
     spec = config.data.train
-    # Pasting would first cut the objects out of every frame.
-    spec = {key: value for key, value in spec.items() if key != "augmentations"} if isinstance(spec, dict) else spec
+    if isinstance(spec, dict):
+        # Pasting would first cut the objects out of every frame.
+        spec = {key: value for key, value in spec.items() if key != "augmentations"}
     try:
         return classes_of(build_seeded(config, spec, "data.train"))
     except InputError:
@@ -138,10 +137,12 @@ def _classes_of_training(config: Config) -> list[str] | None:
 @contextlib.contextmanager
 def _loaded(config: Config, source: TensorSource, choice: Choice, datasets: dict[str, Any]) -> Iterator[Engine]:
     # What is excluded, or left out of checkpoints, keeps the values that the model is built with.
-    if isinstance(model := config.model, nn.Module) and not (choice.exclude or hasattr(model, "not_in_checkpoints")):
+    model = config.model
+    if isinstance(model, nn.Module) and not (choice.exclude or hasattr(model, "not_in_checkpoints")):
         reuse.take_back(model)
-    with contextlib.closing(build_engine(config, not choice.exclude, next(iter(datasets.values())))) as engine:
+    engine = build_engine(config, blank=not choice.exclude, dataset=next(iter(datasets.values())))
+    with contextlib.closing(engine):
         data_checks.for_inference(config, engine.model, datasets, source)
-        load_weights(engine.state, source, True, choice)
+        load_weights(engine.state, source, strict=True, choice=choice)
         with watchdog.watching(config.engine.timeout, ()), guard.unwrapping_halts():
             yield engine

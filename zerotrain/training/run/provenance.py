@@ -28,15 +28,15 @@ _FILE_LIMIT = 2**20
 _TOTAL_LIMIT = 10 * 2**20
 _TOO_LARGE = "over the limit of 1 MiB for a file or 10 MiB in all"
 _PRIVATE = (
-    *(".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc", "*secret*", "*credential*", "local_settings.py"),
-    *("*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".aws"),
-    *(".netrc", ".npmrc", ".pypirc", ".pgpass", ".htpasswd", "kaggle.json", "token", "token.txt", "*.token"),
-)
+    ".env", ".env.*", ".env-*", ".env_*", "*.env", ".envrc", "*secret*", "*credential*", "local_settings.py",
+    "*.pem", "*.key", "*.p12", "*.pfx", "id_rsa*", "id_dsa*", "id_ecdsa*", "id_ed25519*", ".ssh", ".aws",
+    ".netrc", ".npmrc", ".pypirc", ".pgpass", ".htpasswd", "kaggle.json", "token", "token.txt", "*.token",
+)  # fmt: skip
 # The user's git settings must not run a program that decrypts a file, nor change the diff's form.
 _DIFF = (
-    *("diff", "HEAD", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--submodule=short"),
-    *("--src-prefix=a/", "--dst-prefix=b/"),
-)
+    "diff", "HEAD", "--no-ext-diff", "--no-textconv", "--no-color", "--no-renames", "--submodule=short",
+    "--src-prefix=a/", "--dst-prefix=b/",
+)  # fmt: skip
 _OLD_LINE = re.compile(rb"(?m)^[- ].*")
 _CODE = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh", ".js", ".ts", ".rs")
 _GIT_ERRORS = (OSError, subprocess.SubprocessError)
@@ -44,15 +44,19 @@ _GIT_ERRORS = (OSError, subprocess.SubprocessError)
 
 def versions(backend: str) -> dict[str, str]:
     found = {"zerotrain": __version__, "python": platform.python_version(), "torch": str(torch.__version__)}
-    return found | {backend: found.get(backend) or importlib.metadata.version(backend)}
+    if backend not in found:
+        found[backend] = importlib.metadata.version(backend)
+    return found
 
 
 def record_start(folder: Path, source_folders: Iterable[str], objects: Iterable[Any]) -> None:
     """Write the command line, the git state and copies of the user's source files into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
-    _write(folder / "command.txt", os.fsencode(shlex.join(redact_command(list(map(hide, sys.argv)))) + "\n"))
+    words = redact_command([hide(word) for word in sys.argv])
+    _write(folder / "command.txt", os.fsencode(shlex.join(words) + "\n"))
     roots = [Path(name).resolve() for name in (*source_folders, ".")]
-    left_out = _record_git(folder, roots[::-1]) + _record_sources(folder, _source_files(roots, objects))
+    left_out = _record_git(folder, roots[::-1])
+    left_out += _record_sources(folder, _source_files(roots, objects))
     if left_out:
         _write(folder / "left_out.txt", os.fsencode("".join(f"{line}\n" for line in left_out)))
 
@@ -68,7 +72,8 @@ def _record_git(folder: Path, places: list[Path]) -> list[str]:
             diff, left_out = _diff(Path(os.fsdecode(top)))
         except _GIT_ERRORS as error:
             return [f"git.diff: git failed with {type(error).__name__}"]
-        return [f"git.diff: {line}" for line in left_out + _record_diff(folder, diff)]
+        left_out += _record_diff(folder, diff)
+        return [f"git.diff: {line}" for line in left_out]
     return []
 
 
@@ -102,7 +107,8 @@ def _diff(top: Path) -> tuple[list[bytes], list[str]]:
     kept = _within_limit(texts)
     left_out = [f"{name}: {reason}" for name, reason in private.items()]
     for i in sorted(set(range(len(parts))) - kept):
-        left_out.append(f"{_name_in(parts[i])}: {'' if i in texts else 'binary, or '}{_TOO_LARGE}")
+        reason = _TOO_LARGE if i in texts else f"binary, or {_TOO_LARGE}"
+        left_out.append(f"{_name_in(parts[i])}: {reason}")
     return [parts[i] for i in sorted(kept)], left_out
 
 
@@ -119,9 +125,8 @@ def _record_sources(folder: Path, files: dict[str, Path]) -> list[str]:
         reasons |= {parent / name: reason for name, reason in _private(parent, names).items()}
     kept = _within_limit({name: path.stat().st_size for name, path in real.items() if path not in reasons})
     for name in kept:
-        target = (
-            folder / "source" / (name.replace(".", "/") + ("/__init__.py" if files[name].stem == "__init__" else ".py"))
-        )
+        ending = "/__init__.py" if files[name].stem == "__init__" else ".py"
+        target = folder / "source" / (name.replace(".", "/") + ending)
         target.parent.mkdir(parents=True, exist_ok=True)
         _write(target, real[name].read_bytes())
     return [f"source: {name}: {reasons.get(path, _TOO_LARGE)}" for name, path in real.items() if name not in kept]
@@ -129,11 +134,7 @@ def _record_sources(folder: Path, files: dict[str, Path]) -> list[str]:
 
 def _private(folder: Path, names: list[str]) -> dict[str, str]:
     """Those of the files under `folder` that must not be shared, each with the reason."""
-    reasons = {
-        name: "its name suggests secrets"
-        for name in names
-        if any(fnmatchcase(part.lower(), pattern) for part in Path(name).parts for pattern in _PRIVATE)
-    }
+    reasons = {name: "its name suggests secrets" for name in names if _suggests_secrets(name)}
     if not names or not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return reasons
     # With --no-index, a file counts as ignored even if it is tracked. Status 1 says that none is.
@@ -143,6 +144,10 @@ def _private(folder: Path, names: list[str]) -> dict[str, str]:
     except _GIT_ERRORS:
         return dict.fromkeys(names, "git could not say whether it is ignored") | reasons
     return {name.removeprefix("./"): "git ignores it" for name in ignored} | reasons
+
+
+def _suggests_secrets(name: str) -> bool:
+    return any(fnmatchcase(part.lower(), pattern) for part in Path(name).parts for pattern in _PRIVATE)
 
 
 def _within_limit(sizes: dict[T, int]) -> set[T]:

@@ -30,7 +30,8 @@ def blocks_of(name: str, shape: Sequence[int], splits: Sequence[Sequence[int]]) 
                 f"sparsity.group_splits[{axis}]={list(cuts)} must rise from 0 to the length of axis {axis} "
                 f"of {name}, whose shape is {list(shape)}."
             )
-    return list(itertools.product(*([slice(a, b) for a, b in itertools.pairwise(cuts)] for cuts in splits)))
+    by_axis = [[slice(start, stop) for start, stop in itertools.pairwise(cuts)] for cuts in splits]
+    return list(itertools.product(*by_axis))
 
 
 def erk_densities(shapes: Sequence[Sequence[int]], density: float) -> list[float]:
@@ -39,7 +40,8 @@ def erk_densities(shapes: Sequence[Sequence[int]], density: float) -> list[float
     dense: set[int] = set()
     while True:
         rest = [i for i in range(len(shapes)) if i not in dense]
-        scale = (density * sum(sizes) - sum(sizes[i] for i in dense)) / sum(sum(shapes[i]) for i in rest)
+        budget = density * sum(sizes) - sum(sizes[i] for i in dense)
+        scale = budget / sum(sum(shapes[i]) for i in rest)
         densities = [1.0 if i in dense else scale * sum(shapes[i]) / sizes[i] for i in range(len(shapes))]
         if max(densities) <= 1:
             return densities
@@ -54,10 +56,11 @@ class Sparsity:
         self.state = state
         self.seed = seed
         self.pretrained = pretrained
-        trainable = list(filter(state.trainable().__contains__, state.entries))
+        trainable = state.trainable()
+        names = [name for name in state.entries if name in trainable]
         self.blocks = {
             name: blocks_of(name, state.entries[name].shape, config.group_splits)
-            for name in select(trainable, config.match, "sparsity.match")
+            for name in select(names, config.match, "sparsity.match")
         }
 
     def before_train(self, _run: Run | None = None) -> None:
@@ -67,10 +70,10 @@ class Sparsity:
             for name, blocks in self.blocks.items()
             for i, block in enumerate(blocks)
         }
-        uniform = [self.config.density] * len(shapes)
-        values = (
-            erk_densities(list(shapes.values()), self.config.density) if self.config.distribution == "erk" else uniform
-        )
+        if self.config.distribution == "erk":
+            values = erk_densities(list(shapes.values()), self.config.density)
+        else:
+            values = [self.config.density] * len(shapes)
         densities = dict(zip(shapes, values, strict=True))
 
         def first(
@@ -98,15 +101,17 @@ class Sparsity:
         ) -> torch.Tensor:
             living = alive.nonzero()[:, 0]
             count = math.ceil(rate * len(living))
-            alive[living[weight[living].abs().argsort(stable=True)[:count]]] = False
+            smallest = weight[living].abs().argsort(stable=True)[:count]
+            alive[living[smallest]] = False
             dead = (~alive).nonzero()[:, 0]
-            alive[dead[torch.randperm(len(dead), generator=random)[:count]]] = True
+            regrown = torch.randperm(len(dead), generator=random)[:count]
+            alive[dead[regrown]] = True
             return alive
 
         self._rewrite(list(self.blocks), updates, move)
 
     def _rewrite(self, names: list[str], updates: int, choose: Callable[..., torch.Tensor]) -> None:
-        """Every rank computes each whole mask alike, one tensor at a time, and keeps its own run of it."""
+        """Every rank computes each whole mask alike, one tensor at a time, and keeps its own piece of it."""
         pieces = self.state.pieces()
         for name in names:
             piece = pieces[name]

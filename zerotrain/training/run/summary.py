@@ -1,11 +1,14 @@
 """What really runs, for run.json and for the block printed at the start."""
 
 import logging
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from zerotrain.config.schema import EngineConfig
+from zerotrain.data.source import Source
 from zerotrain.engine.engine import Engine
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
@@ -16,6 +19,14 @@ from zerotrain.utils.patterns import select
 from zerotrain.utils.phrases import many
 
 log = logging.getLogger(__name__)
+
+
+class _LossNames(NamedTuple):
+    """One rank's loss entries: all of them, those that the graph shows to be optimised, and those that were summed."""
+
+    entries: list[str]
+    traced: Collection[str]
+    summed: list[str]
 
 
 def describe_run(job: Job) -> dict[str, Any]:
@@ -43,8 +54,55 @@ def describe_run(job: Job) -> dict[str, Any]:
 
 
 def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
+    """`run` is what `describe_run` gave."""
     engine = job.config.engine
-    split = job.source.split
+    threads = many(torch.get_num_threads(), "thread")
+    rows = [
+        ("model", _model_row(job, run)),
+        ("engine", f"{engine.backend}, ZeRO {engine.zero} ({run['engine']})"),
+        ("optimizer", f"{run['optimizer']}, lr {job.engine.lr:g}, {job.config.schedule.type} schedule"),
+        ("precision", _precision_row(engine, run)),
+        ("ranks", f"{ranks.size()} on {run['device']}, {run['communication']}, {threads} each"),
+        ("data", _data_row(job.source)),
+        ("length", _length_row(job)),
+        ("folder", shown(folder)),
+    ]
+    rows += [("note", note) for note in run["notes"]]
+    lines = [f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}"]
+    lines += [f"  {name:<10}{text}" for name, text in rows]
+    return "\n".join(lines)
+
+
+def say_what_is_optimised(engine: Engine, outcome: Outcome) -> None:
+    """After the first step, on all ranks."""
+    own = _LossNames(
+        entries=[name for losses in outcome.losses for name in losses.entries],
+        traced=engine.objective.optimised,
+        summed=[name for losses in outcome.losses for name in losses.summed],
+    )
+    everyones = ranks.all_gather_object(own)
+    names = list(dict.fromkeys(name for of_rank in everyones for name in of_rank.entries))
+    traced = {name for of_rank in everyones for name in of_rank.traced}
+    summed = traced or {name for of_rank in everyones for name in of_rank.summed}
+    if names and engine.objective.patterns:
+        # It raises if a pattern matches no entry.
+        select(names, engine.objective.patterns, "train.loss")
+    if len(names) > 1:
+        logged = ", ".join(name for name in names if name not in summed)
+        optimised = " + ".join(name for name in names if name in summed)
+        only_logged = f" Only logged: {logged}." if logged else ""
+        log.info(f"Optimising {optimised}.{only_logged} train.loss can change that.")
+
+
+def _model_row(job: Job, run: dict[str, Any]) -> str:
+    text = f"{type(job.engine.model).__name__}, {run['parameters']:,} parameters"
+    frozen = run["parameters"] - run["trainable_parameters"]
+    if frozen:
+        text += f", {frozen:,} frozen"
+    return text
+
+
+def _precision_row(engine: EngineConfig, run: dict[str, Any]) -> str:
     extras = {
         "half weights": engine.half_weights,
         f"offload {engine.offload}": engine.offload != "none",
@@ -53,37 +111,21 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         f"recompute {' '.join(engine.recompute)}": engine.recompute,
         f"compile {' '.join(engine.compile)}": engine.compile,
     }
-    frozen = run["parameters"] - run["trainable_parameters"]
-    threads = many(torch.get_num_threads(), "thread")
-    epochs = f", {float(job.total_steps / job.steps_per_epoch):.3g} epochs" if job.source.length else ""
-    rows = {
-        "model": f"{type(job.engine.model).__name__}, {run['parameters']:,} parameters"
-        + (f", {frozen:,} frozen" if frozen else ""),
-        "engine": f"{engine.backend}, ZeRO {engine.zero} ({run['engine']})",
-        "optimizer": f"{run['optimizer']}, lr {job.engine.lr:g}, {job.config.schedule.type} schedule",
-        "precision": ", ".join([engine.precision, *(text for text, on in extras.items() if on)]),
-        "ranks": f"{ranks.size()} on {run['device']}, {run['communication']}, {threads} each",
-        "data": f"{job.source.describe()}; batch {split.batch_size}, {split.share} per rank"
-        + (f" in {split.accumulate} micro-batches" if split.accumulate > 1 else ""),
-        "length": f"{many(job.total_steps, 'step')}{epochs}"
-        + (f"; resumed from step {job.progress.step}" if job.progress.step else ""),
-        "folder": shown(folder),
-    }
-    lines = [f"  {name:<10}{text}" for name, text in [*rows.items(), *(("note", note) for note in run["notes"])]]
-    return "\n".join([f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}", *lines])
+    return ", ".join([engine.precision, *(text for text, on in extras.items() if on)])
 
 
-def say_what_is_optimised(engine: Engine, outcome: Outcome) -> None:
-    """After the first step, on all ranks."""
-    own = [(list(losses.entries), losses.summed) for losses in outcome.losses], engine.objective.optimised
-    everyones = ranks.all_gather_object(own)
-    passes = [found for of_rank, _ in everyones for found in of_rank]
-    names = list(dict.fromkeys(name for entries, _ in passes for name in entries))
-    summed = set().union(*(traced for _, traced in everyones)) or {name for _, chosen in passes for name in chosen}
-    if names and engine.objective.patterns:
-        select(names, engine.objective.patterns, "train.loss")
-    if len(names) > 1:
-        logged = ", ".join(name for name in names if name not in summed)
-        optimised = " + ".join(name for name in names if name in summed)
-        only_logged = f" Only logged: {logged}." if logged else ""
-        log.info(f"Optimising {optimised}.{only_logged} train.loss can change that.")
+def _data_row(source: Source) -> str:
+    split = source.split
+    text = f"{source.describe()}; batch {split.batch_size}, {split.share} per rank"
+    if split.accumulate > 1:
+        text += f" in {split.accumulate} micro-batches"
+    return text
+
+
+def _length_row(job: Job) -> str:
+    text = many(job.total_steps, "step")
+    if job.source.length:
+        text += f", {float(job.total_steps / job.steps_per_epoch):.3g} epochs"
+    if job.progress.step:
+        text += f"; resumed from step {job.progress.step}"
+    return text

@@ -30,8 +30,11 @@ def run_of(path: Path) -> Path:
 
 def default_folder(name: str, resuming: bool) -> Path:
     """runs/NAME, then runs/NAME-2 and so on: the latest when resuming, and otherwise the next that is free."""
-    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name) for path in Path("runs").glob("*"))
-    used = [int(match[1] or 1) for match in matches if match and holds_a_run(Path("runs") / match[0])]
+    used = []
+    for path in Path("runs").glob("*"):
+        match = re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", path.name)
+        if match and holds_a_run(path):
+            used.append(int(match[1] or 1))
     if resuming and used:
         return _numbered(name, max(used))
     later = (_numbered(name, number) for number in itertools.count(max(used, default=0) + 1))
@@ -69,7 +72,9 @@ class RunFolder:
         # Whatever still writes to the folder ends before the lock is given up.
         self.writers = contextlib.ExitStack()
         try:
-            if problem := ranks.broadcast_object(self._claim(may_hold_a_run, inputs) if ranks.rank() == 0 else None):
+            problem = self._claim(may_hold_a_run, inputs) if ranks.rank() == 0 else None
+            problem = ranks.broadcast_object(problem)
+            if problem:
                 raise InputError(problem)
             if ranks.size() > 1:
                 self._check_shared()
@@ -122,7 +127,10 @@ class RunFolder:
             os.close(self._descriptor)
 
     def _check_in_place(self) -> None:
-        if ranks.rank() == 0 and (found := self._location()) != self.path:
+        if ranks.rank() != 0:
+            return
+        found = self._location()
+        if found != self.path:
             raise InputError(describe_move(self.path, found))
 
     def _location(self) -> Path | None:
@@ -160,12 +168,13 @@ class RunFolder:
         deadline = time.monotonic() + _SHARING_SECONDS
         while not _is_listed(probe) and time.monotonic() < deadline:
             time.sleep(0.2)
-        blind = ranks.all_gather_object(None if _is_listed(probe) else f"rank {ranks.rank()} on {socket.gethostname()}")
+        own = None if _is_listed(probe) else f"rank {ranks.rank()} on {socket.gethostname()}"
+        blind = [name for name in ranks.all_gather_object(own) if name]
         if ranks.rank() == 0:
             probe.unlink()
-        if any(blind):
+        if blind:
             raise InputError(
-                f"The run folder {self.path} is not shared: {next(filter(None, blind))} cannot see what rank 0 writes. "
+                f"The run folder {self.path} is not shared: {blind[0]} cannot see what rank 0 writes. "
                 "All ranks write checkpoints, so use a --work-dir on a file system that every host mounts."
             )
 

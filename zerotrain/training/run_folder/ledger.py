@@ -88,9 +88,16 @@ class RunFiles:
     def check(self, inputs: outputs.Inputs, overwrite: bool) -> None:
         """Raise unless the job, which reads `inputs`, may write here."""
         foreign = self.in_the_way()
-        files = [file for path in foreign for file in (outputs.files_under(path) if path.is_dir() else [path])]
+        files: list[Path] = []
+        for path in foreign:
+            if path.is_dir():
+                files += outputs.files_under(path)
+            else:
+                files.append(path)
         # A data folder may well contain the run, so the run's own files count only if they are named themselves.
-        for file in itertools.chain(filter(inputs.holds, files), filter(inputs.names, self._rewritten())):
+        among_inputs = itertools.chain(filter(inputs.holds, files), filter(inputs.names, self._rewritten()))
+        file = next(among_inputs, None)
+        if file:
             raise InputError(f"{file} is among this run's inputs, which not even --overwrite replaces. {_WAY_OUT}.")
         if foreign and not overwrite:
             more = f", like {len(foreign) - 1} more there" if len(foreign) > 1 else ""
@@ -98,14 +105,8 @@ class RunFiles:
 
     def begin(self, overwrite: bool) -> None:
         """Make the folder a run's. From the ledger's first write on, a start that is killed can be repeated."""
-        for path in self.in_the_way() if overwrite else ():
-            # Another program's checkpoints stay, until a save needs the very name.
-            if path.parent == self.folder / CHECKPOINTS:
-                continue
-            if path.is_dir() and not path.is_symlink():
-                log.info(f"Keeping {path} as {outputs.set_aside(path).name}.")
-            else:
-                path.unlink()
+        if overwrite:
+            self._clear_the_way()
         self._write_ledger(self._ledger())
 
     def write_json(self, name: str, content: Any) -> None:
@@ -122,8 +123,10 @@ class RunFiles:
     def exporting(self, step: int, with_average: bool) -> Iterator[None]:
         """The body writes the weights of this step."""
         written = EXPORTS if with_average else MODEL_FILES
-        if foreign := [name for name in written if self._is_foreign(name)]:
-            log.warning(f"The run did not write {', '.join(foreign)}, or not as it is now. {self._move(foreign)}")
+        foreign = [name for name in written if self._is_foreign(name)]
+        if foreign:
+            kept = self._move(foreign)
+            log.warning(f"The run did not write {', '.join(foreign)}, or not as it is now. {kept}")
         if not with_average:
             # It would pass for this step's average.
             self.set_aside(EMA_FILES)
@@ -138,8 +141,20 @@ class RunFiles:
 
     def set_aside(self, exports: Iterable[str]) -> None:
         """Those of these exported files that the run wrote."""
-        if own := [name for name in exports if self._is_own(name)]:
-            log.info(f"The run goes on without the earlier {', '.join(own)}. {self._move(own)}")
+        own = [name for name in exports if self._is_own(name)]
+        if own:
+            kept = self._move(own)
+            log.info(f"The run goes on without the earlier {', '.join(own)}. {kept}")
+
+    def _clear_the_way(self) -> None:
+        for path in self.in_the_way():
+            # Another program's checkpoints stay, until a save needs the very name.
+            if path.parent == self.folder / CHECKPOINTS:
+                continue
+            if path.is_dir() and not path.is_symlink():
+                log.info(f"Keeping {path} as {outputs.set_aside(path).name}.")
+            else:
+                path.unlink()
 
     def _move(self, exports: list[str]) -> str:
         """Into a folder, where the weights keep their names, and so their format and their masks."""
@@ -179,9 +194,9 @@ class RunFiles:
 
     def _ledger(self) -> dict[str, Any]:
         path = self.folder / _LEDGER
-        return _read(path) if path.exists() else self._ledger_by_looks()
+        return _read(path) if path.exists() else self._inferred_ledger()
 
-    def _ledger_by_looks(self) -> dict[str, Any]:
+    def _inferred_ledger(self) -> dict[str, Any]:
         """For a run that has none, as an earlier release's. That wrote run.json after the weights."""
         described = description(self.folder)
         names = []

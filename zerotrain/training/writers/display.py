@@ -69,7 +69,8 @@ def _scores_line(record: Record) -> str:
     """The most general scores: those with the fewest slashes in their names."""
     keys = sorted((key for key in record if key not in ("split", "step")), key=lambda key: key.count("/"))
     more = f" and {len(keys) - _SCORES_SHOWN} more in metrics.jsonl" if len(keys) > _SCORES_SHOWN else ""
-    return f"step {record['step']} val: " + ", ".join(f"{key} {record[key]:.4g}" for key in keys[:_SCORES_SHOWN]) + more
+    scores = ", ".join(f"{key} {record[key]:.4g}" for key in keys[:_SCORES_SHOWN])
+    return f"step {record['step']} val: {scores}{more}"
 
 
 def _mean(records: list[Record], key: str) -> float:

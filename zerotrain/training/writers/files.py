@@ -44,8 +44,7 @@ class JsonLines:
 
     def write(self, records: list[Record]) -> None:
         for record in records:
-            # JSON has no NaN.
-            finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+            finite = {key: _finite_or_none(value) for key, value in record.items()}
             self.file.write(json.dumps(finite).encode() + b"\n")
         self.file.flush()
 
@@ -80,11 +79,19 @@ class JsonLines:
         log.info(f"What was logged after step {step} is kept in {aside.name}.")
 
     def _end_last_line(self) -> None:
-        if size := self.file.seek(0, os.SEEK_END):
+        size = self.file.seek(0, os.SEEK_END)
+        if size:
             self.file.seek(size - 1)
             if self.file.read(1) != b"\n":
                 self.file.write(b"\n")
         self.file.flush()
+
+
+def _finite_or_none(value: object) -> object:
+    """JSON has no NaN."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def _is_cut_record(line: bytes) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,14 +32,37 @@ def make_record(fields: Record, values: Mapping[str, float], prefix: str) -> Rec
     return record
 
 
+class _PendingStep(NamedTuple):
+    shared: Record
+    outcome: Outcome
+    seconds: dict[str, float]
+
+
+class _Entry(NamedTuple):
+    """What one micro-batch adds to a logged entry. With no `share`, the amounts are summed, and not averaged."""
+
+    name: str
+    amount: float
+    share: float | None
+
+
+class _StepOfRank(NamedTuple):
+    entries: list[_Entry]
+    seconds: dict[str, float]
+
+
 class Meters:
     def __init__(self) -> None:
-        self._pending: list[tuple[Record, Outcome, dict[str, float]]] = []
+        self._pending: list[_PendingStep] = []
 
     def add(self, shared: Record, outcome: Outcome, data_seconds: float, compute_seconds: float) -> None:
         """`shared` is what all ranks already agree on."""
-        seconds = {"data_seconds": data_seconds, "compute_seconds": compute_seconds}
-        self._pending.append((shared, outcome, {"step_seconds": data_seconds + compute_seconds, **seconds}))
+        seconds = {
+            "step_seconds": data_seconds + compute_seconds,
+            "data_seconds": data_seconds,
+            "compute_seconds": compute_seconds,
+        }
+        self._pending.append(_PendingStep(shared, outcome, seconds))
 
     def collect(self) -> list[Record]:
         """The records since the last call, on rank 0. All ranks must call this."""
@@ -47,37 +70,46 @@ class Meters:
         self._pending = []
         if not pending:
             return []
-        steps = [(_weighted_entries(outcome), seconds) for _, outcome, seconds in pending]
-        everyones = ranks.gather_object((steps, _machine_use()))
+        own = [_StepOfRank(_weighted_entries(step.outcome), step.seconds) for step in pending]
+        everyones = ranks.gather_object((own, _machine_use()))
         if not everyones:
             return []
-        uses = [use for _, use in everyones]
-        use = {key: (max if "peak" in key else statistics.fmean)([u[key] for u in uses]) for key in uses[0]}
-        return [
-            _merge(shared, [of_rank[i] for of_rank, _ in everyones], use) for i, (shared, _, _) in enumerate(pending)
-        ]
+        use = _merge_use([use for _, use in everyones])
+        records = []
+        for i, step in enumerate(pending):
+            of_ranks = [steps[i] for steps, _ in everyones]
+            records.append(_merge_step(step.shared, of_ranks, use))
+        return records
 
 
-def _weighted_entries(outcome: Outcome) -> list[tuple[str, float, float | None]]:
+def _weighted_entries(outcome: Outcome) -> list[_Entry]:
     """Loss entries add up to the loss, even if only some ranks had them. Others are means where they exist."""
-    return [
-        (name, amount, None if "loss" in name or name in losses.summed else share)
-        for losses in outcome.losses
-        for name, (amount, share) in losses.weighted.items()
-    ]
+    entries = []
+    for losses in outcome.losses:
+        for name, (amount, share) in losses.weighted.items():
+            is_loss = "loss" in name or name in losses.summed
+            entries.append(_Entry(name, amount, None if is_loss else share))
+    return entries
 
 
-def _merge(shared: Record, of_ranks: list[Any], use: dict[str, float]) -> Record:
-    record = {**shared, **{key: statistics.fmean(seconds[key] for _, seconds in of_ranks) for key in of_ranks[0][1]}}
-    record |= use
+def _merge_step(shared: Record, of_ranks: list[_StepOfRank], use: dict[str, float]) -> Record:
+    seconds = {key: statistics.fmean(step.seconds[key] for step in of_ranks) for key in of_ranks[0].seconds}
     sums: dict[str, float] = defaultdict(float)
     shares: dict[str, float] = defaultdict(float)
-    for entries, _ in of_ranks:
-        for name, amount, share in entries:
+    for step in of_ranks:
+        for name, amount, share in step.entries:
             sums[name] += amount
             shares[name] = 1 if share is None else shares[name] + share
     means = {name: total / shares[name] for name, total in sums.items() if name != "loss"}
-    return make_record(record, means, "model_")
+    return make_record(shared | seconds | use, means, "model_")
+
+
+def _merge_use(of_ranks: list[dict[str, float]]) -> dict[str, float]:
+    merged = {}
+    for key in of_ranks[0]:
+        values = [use[key] for use in of_ranks]
+        merged[key] = max(values) if "peak" in key else statistics.fmean(values)
+    return merged
 
 
 def _machine_use() -> dict[str, float]:

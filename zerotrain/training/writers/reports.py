@@ -35,7 +35,10 @@ _PICTURE_TYPES = (".png", ".jpg", ".jpeg")
 
 
 class Reports:
-    """An error in one of the run folder's own writers is held until the ranks next agree. The config's run apart."""
+    """An error in one of the run folder's own writers is held until the ranks next agree.
+
+    The config's writers run on threads of their own.
+    """
 
     def __init__(self, job: Job, folder: RunFolder) -> None:
         self.job = job
@@ -44,9 +47,9 @@ class Reports:
         self.written_at = time.monotonic()
         self.status = "failed"
         self._writers: list[Any] = []
+        specs = job.config.writers if ranks.rank() == 0 else []
         with seeds.state_kept():
-            specs = enumerate(job.config.writers if ranks.rank() == 0 else ())
-            self._threaded = [self._build(spec, f"writers[{i}]") for i, spec in specs]
+            self._threaded = [self._build(spec, f"writers[{i}]") for i, spec in enumerate(specs)]
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -73,19 +76,25 @@ class Reports:
     def pictures(self) -> Pictures | None:
         """What to draw in an evaluation of this step."""
         config = self.job.config
-        count = (
-            _USUAL_PICTURES * bool(config.writers) if config.evaluation.pictures is None else config.evaluation.pictures
-        )
-        return Pictures(self.folder.path / "pictures" / f"step_{self.job.progress.step:08d}", count) if count else None
+        count = config.evaluation.pictures
+        if count is None and config.writers:
+            count = _USUAL_PICTURES
+        if not count:
+            return None
+        return Pictures(self.folder.path / "pictures" / f"step_{self.job.progress.step:08d}", count)
 
     def write_pictures(self) -> None:
-        if (drawn := self.pictures()) and self._writers:
-            files = sorted(path for path in drawn.folder.rglob("*") if path.suffix.lower() in _PICTURE_TYPES)
-            by_set = itertools.groupby(files, lambda path: path.parent)
-            chosen = [path for _, paths in by_set for path in itertools.islice(paths, drawn.first)]
-            if named := {path.relative_to(drawn.folder).with_suffix("").as_posix(): path for path in chosen}:
-                self._hand_over("write_pictures", self.job.progress.step, named)
-                log.info(f"A picture of the predictions is in {shown(chosen[0])}.")
+        drawn = self.pictures()
+        if not drawn or not self._writers:
+            return
+        files = sorted(path for path in drawn.folder.rglob("*") if path.suffix.lower() in _PICTURE_TYPES)
+        by_set = itertools.groupby(files, lambda path: path.parent)
+        chosen = [path for _, paths in by_set for path in itertools.islice(paths, drawn.first)]
+        if not chosen:
+            return
+        named = {path.relative_to(drawn.folder).with_suffix("").as_posix(): path for path in chosen}
+        self._hand_over("write_pictures", self.job.progress.step, named)
+        log.info(f"A picture of the predictions is in {shown(chosen[0])}.")
 
     def _build(self, spec: Any, key: str) -> ThreadedWriter:
         writer = build_seeded(self.job.config, spec, key)
@@ -96,17 +105,20 @@ class Reports:
 
     def _open(self) -> None:
         job = self.job
-        train = self.job.config.train
+        train = job.config.train
         config = to_json(dataclasses.replace(job.config, work_dir=None))
         start = RunStart(job.progress.id or "", Path(self.folder.path), config, job.progress.step)
-        own = [JsonLines(job.progress.evaluated_at), *([TensorBoard()] if train.tensorboard else [])]
+        own: list[Any] = [JsonLines(job.progress.evaluated_at)]
+        if train.tensorboard:
+            own.append(TensorBoard())
         with self.folder.writing():
             for writer in [*own, *self._threaded]:
-                writer.open(start)  # type: ignore[attr-defined]
+                writer.open(start)
                 self._writers.append(writer)
         # A loader worker that was forked in the middle of a tracker's imports could hang on their locks.
         self._wait()
-        self._writers.append(display := ProgressDisplay(job.total_steps, job.batch_size, train.log_every))
+        display = ProgressDisplay(job.total_steps, job.batch_size, train.log_every)
+        self._writers.append(display)
         display.open(start)
 
     def _close(self, together: bool) -> None:

@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 
 # Beyond this many waiting records, the oldest are dropped.
 _MOST_WAITING = 100_000
-_STALL_SECONDS = _RETRY_SECONDS = 60.0
+_STALL_SECONDS = 60.0
+_RETRY_SECONDS = 60.0
 
 
 class ThreadedWriter:
@@ -40,7 +41,9 @@ class ThreadedWriter:
         threading.Thread(target=self._serve, args=(copy.deepcopy(start),), daemon=True).start()
 
     def write(self, records: list[Record]) -> None:
-        if time.monotonic() - (self._busy_since or float("inf")) > _STALL_SECONDS:
+        # The writer's thread may clear it at any moment, so it is read once.
+        busy_since = self._busy_since
+        if busy_since and time.monotonic() - busy_since > _STALL_SECONDS:
             self._warn_once("stall", f"has not answered for {_STALL_SECONDS:g} s. Its records wait")
         if len(self._records) + len(records) > _MOST_WAITING:
             self._warn_once("full", f"is {_MOST_WAITING:,} records behind, so the oldest are dropped")
@@ -61,11 +64,13 @@ class ThreadedWriter:
     def wait(self, deadline: float) -> bool:
         """Whether it has come to rest by then: after its opening, or after its closing."""
         with self._changed:
-            is_done = lambda: self._has_ended if self._status else self._busy_since is None  # noqa: E731
-            return self._changed.wait_for(is_done, deadline - time.monotonic())
+            return self._changed.wait_for(self._is_at_rest, deadline - time.monotonic())
 
     def give_up(self) -> None:
         log.warning(f"{self.name} has not finished in time, and may lack some records. metrics.jsonl has them all.")
+
+    def _is_at_rest(self) -> bool:
+        return self._has_ended if self._status else self._busy_since is None
 
     def _serve(self, start: RunStart) -> None:
         is_open = self._call("open", start)
@@ -91,12 +96,15 @@ class ThreadedWriter:
 
     def _deliver(self, records: list[Record], pictures: deque[Any]) -> None:
         """In the order of the steps, since some trackers cannot go back."""
-        for step, files in [*pictures, (float("inf"), None)]:
-            if before := [record for record in records if record["step"] <= step]:
+        for step, files in pictures:
+            before = [record for record in records if record["step"] <= step]
+            if before:
                 self._call("write", before)
                 records = records[len(before) :]
             if files:
                 self._call("write_pictures", step, files)
+        if records:
+            self._call("write", records)
 
     def _call(self, method: str, *arguments: Any) -> bool:
         self._busy_since = time.monotonic()
