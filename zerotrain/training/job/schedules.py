@@ -101,7 +101,8 @@ class Schedule:
     def _torch_scheduler(self) -> TorchScheduler:
         config = self.config
         if config.type == "plateau":
-            given = {key: value for key in KEYS_BY_TYPE["plateau"] if (value := getattr(config, key)) is not None}
+            values = {key: getattr(config, key) for key in KEYS_BY_TYPE["plateau"]}
+            given = {key: value for key, value in values.items() if value is not None}
             spec = {"type": "torch.optim.lr_scheduler:ReduceLROnPlateau"} | given
         else:
             spec = {"type": config.type} | config.arguments

@@ -6,6 +6,7 @@ import fcntl
 import os
 import struct
 from pathlib import Path
+from typing import ClassVar
 
 _NAME = ".lock"
 # Linux's `struct flock`: the type, then whence, start, length and process, which are all 0 for the whole file.
@@ -19,11 +20,13 @@ class RunLock:
     copies the folder closes the file. The two kinds exclude each other, and both work over NFS.
     """
 
+    _held: ClassVar[set["RunLock"]] = set()
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / _NAME
         self._descriptor: int | None = None
         self._is_new = False
-        _held.add(self)
+        self._held.add(self)
         try:
             while not self._take():
                 self._close()
@@ -36,7 +39,13 @@ class RunLock:
             with contextlib.suppress(OSError):
                 self._path.unlink()
         self._close()
-        _held.discard(self)
+        self._held.discard(self)
+
+    @classmethod
+    def release_all(cls) -> None:
+        """For a forked child. It shares the opening, and would hold the lock if it outlived a rank that was killed."""
+        for lock in list(cls._held):
+            lock.release()
 
     def _take(self) -> bool:
         """False if the job that held the file has removed it meanwhile."""
@@ -68,11 +77,4 @@ def _lock(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _disown_all() -> None:
-    """A forked child shares the opening, and would hold the lock if it outlived a rank that was killed."""
-    for lock in list(_held):
-        lock.release()
-
-
-_held: set[RunLock] = set()
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=RunLock.release_all)
