@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain.perception.ops.no_wait import constant, owners
+from zerotrain.perception.ops.sync_free import constant, owners
 from zerotrain.tensors.floats import widened
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])

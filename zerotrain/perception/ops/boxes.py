@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from zerotrain.perception.ops.no_wait import constant
+from zerotrain.perception.ops.sync_free import constant
 
 # The bottom face, anticlockwise from the front left, then the top face.
 _CORNER_SIGNS = [[x, y, z] for z in (-1, 1) for x, y in ((1, 1), (-1, 1), (-1, -1), (1, -1))]

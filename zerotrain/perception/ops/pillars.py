@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.perception.ops.no_wait import constant, owners, true_indices
+from zerotrain.perception.ops.sync_free import constant, owners, true_indices
 
 
 @dataclass

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from zerotrain.perception.ops.no_wait import constant
 from zerotrain.perception.ops.readback import ReadsBack, Steps
+from zerotrain.perception.ops.sync_free import constant
 from zerotrain.tensors.floats import widened
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from zerotrain.errors import InputError
 from zerotrain.perception.layers import settles_norms
-from zerotrain.perception.ops.no_wait import constant, owners
+from zerotrain.perception.ops.sync_free import constant, owners
 from zerotrain.recipes.e2ec.backbone import DLA34, load_imagenet_weights
 from zerotrain.recipes.e2ec.contours import STRIDE, VERTICES
 from zerotrain.recipes.e2ec.heads import GlobalDeformation, Refiner, dense_head, sample_features

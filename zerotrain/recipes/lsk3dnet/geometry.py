@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from zerotrain.errors import InputError
-from zerotrain.perception.ops.no_wait import constant, owners
 from zerotrain.perception.ops.readback import together
 from zerotrain.perception.ops.submanifold import Neighbours, find_neighbours
+from zerotrain.perception.ops.sync_free import constant, owners
 from zerotrain.perception.ops.voxels import Voxels, voxelize
 
 POINT_FEATURES = 13

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.point_labels import IGNORED
 from zerotrain.perception.layers import settles_norms
-from zerotrain.perception.ops.no_wait import constant, true_indices
+from zerotrain.perception.ops.sync_free import constant, true_indices
 from zerotrain.recipes.lsk3dnet.geometry import Pyramid
 from zerotrain.recipes.lsk3dnet.layers import Classifier, Stage, point_embedding
 from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zerotrain.errors import InputError
 from zerotrain.perception.ops.boxes import wrap_angle
-from zerotrain.perception.ops.no_wait import constant
+from zerotrain.perception.ops.sync_free import constant
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.perception.ops.no_wait import true_indices
+from zerotrain.perception.ops.sync_free import true_indices
 from zerotrain.recipes.pointpillars.anchors import IGNORED, encode
 from zerotrain.recipes.pointpillars.network import AnchorOutputs
 

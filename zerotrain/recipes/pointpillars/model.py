@@ -12,8 +12,8 @@ from zerotrain.errors import InputError
 from zerotrain.perception.layers import SparseImage, settles_norms
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
-from zerotrain.perception.ops.no_wait import constant
 from zerotrain.perception.ops.pillars import Pillars, grid_shape, make_pillars
+from zerotrain.perception.ops.sync_free import constant
 from zerotrain.recipes.pointpillars.anchors import YAWS, anchor_kinds, decode, make_anchors, match
 from zerotrain.recipes.pointpillars.losses import frame_losses
 from zerotrain.recipes.pointpillars.network import DEEPEST_STRIDE, AnchorOutputs, Backbone, Head, pillar_encoder

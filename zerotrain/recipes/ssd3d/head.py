@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zerotrain.perception.ops.boxes import wrap_angle
-from zerotrain.perception.ops.no_wait import constant
+from zerotrain.perception.ops.sync_free import constant
 from zerotrain.recipes.ssd3d.layers import Ball, Neighbourhoods, Pointwise
 
 BINS = 12

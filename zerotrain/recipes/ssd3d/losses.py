@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zerotrain.perception.ops.boxes import box_corners, points_in_boxes, to_box_frame
-from zerotrain.perception.ops.no_wait import constant
+from zerotrain.perception.ops.sync_free import constant
 from zerotrain.recipes.ssd3d.head import Candidates, encode_heading
 from zerotrain.tensors.means import global_mean
 

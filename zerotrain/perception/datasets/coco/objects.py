@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from zerotrain.perception.datasets.coco.runs import read_counts, trace, union
+from zerotrain.perception.datasets.coco.rle import read_counts, trace, union
 from zerotrain.perception.limits import MAX_COORDINATE, MAX_OUTLINE, MAX_PIXELS
 
 MIN_MASK_POINTS = 3

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from pycocotools import mask as masks
 
-from zerotrain.perception.datasets.coco.runs import read_counts, trace, union
+from zerotrain.perception.datasets.coco.rle import read_counts, trace, union
 
 
 def random_mask(rng, height, width):
