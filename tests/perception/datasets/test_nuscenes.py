@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets import nuscenes, nuscenes_tables
+from zerotrain.perception.datasets import nuscenes
 from zerotrain.perception.datasets.nuscenes import NUSCENES, list_scans, val_scenes
 
 TRAINVAL = "v1.0-trainval"
@@ -80,7 +80,7 @@ def test_real_scans_give_the_known_counts(root, samples):
 def test_tables_are_read_once_until_they_change(root, monkeypatch):
     before = ids(root, "train")
     with monkeypatch.context() as patch:
-        patch.setattr(nuscenes_tables, "_read_table", None)
+        patch.setattr(nuscenes, "_read_table", None)
         assert ids(root, "train") == before
     table = root / TRAINVAL / "lidarseg.json"
     table.write_text(json.dumps(json.loads(table.read_text())[:-1]), encoding="utf-8-sig")

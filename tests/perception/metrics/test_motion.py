@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from zerotrain.perception.metrics.motion import MotionMetrics
-from zerotrain.perception.metrics.motion.forecast import forecasts_by_scene
-from zerotrain.perception.metrics.motion.scoring import Manoeuvre, classify
+from zerotrain.perception.metrics.motion.scoring import Manoeuvre, classify, forecasts_by_scene
 
 TIMES = np.arange(1, 81)[:, None] / 10
 HIT, MISS = (0, 0), (50, 0)

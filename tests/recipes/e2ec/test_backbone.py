@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 from zerotrain.errors import InputError
 from zerotrain.recipes.e2ec import E2EC
-from zerotrain.recipes.e2ec.neck import bilinear_upsampler
+from zerotrain.recipes.e2ec.backbone import bilinear_upsampler
 
 WIDTHS = [2, 3, 4, 5, 6, 7]
 

@@ -11,7 +11,7 @@ from tests.perception.datasets.coco_files import write_coco
 from zerotrain.errors import InputError
 from zerotrain.perception.metrics.coco import MaskAP
 from zerotrain.recipes.e2ec import CocoContours, SyntheticContours
-from zerotrain.recipes.e2ec.augment import AUGMENTATIONS, make_canvas
+from zerotrain.recipes.e2ec.samples import AUGMENTATIONS, make_canvas
 
 
 def fetch(dataset, index, seed):

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from zerotrain.recipes.e2ec.losses import dynamic_matching_loss, focal_loss, heat_targets
+from zerotrain.recipes.e2ec.model import dynamic_matching_loss, focal_loss, heat_targets
 
 
 def smooth_l1(point, target):

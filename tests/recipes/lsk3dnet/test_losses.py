@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax
+from zerotrain.recipes.lsk3dnet.model import lovasz_softmax
 
 
 def by_definition(probabilities, labels):

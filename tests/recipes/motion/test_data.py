@@ -15,9 +15,9 @@ from zerotrain.errors import InputError
 from zerotrain.perception.datasets.waymo import Lane, Signal
 from zerotrain.perception.metrics.motion import MotionMetrics
 from zerotrain.perception.metrics.motion.drawing import draw_scene
-from zerotrain.perception.metrics.motion.forecast import forecasts_by_scene
+from zerotrain.perception.metrics.motion.scoring import forecasts_by_scene
 from zerotrain.recipes.motion import MotionTransformer, SyntheticMotion, WaymoMotion
-from zerotrain.recipes.motion.junctions import junction_scene
+from zerotrain.recipes.motion.datasets import junction_scene
 from zerotrain.recipes.motion.views import Sample, collate, lane_pieces, make_sample
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from zerotrain.recipes.motion.loss import forecast_losses
+from zerotrain.recipes.motion.model import forecast_losses
 
 FUTURE = torch.tensor([[[1.0, 0], [2, 0], [3, 0]]])
 # Mode 0 follows the truth and then ends 5 m off. Mode 1 strays, and ends 2.5 m off.

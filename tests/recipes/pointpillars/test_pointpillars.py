@@ -10,7 +10,7 @@ from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti import SyntheticKitti
 from zerotrain.recipes.pointpillars import PointPillars
 from zerotrain.recipes.pointpillars.anchors import BACKGROUND, IGNORED, KINDS, decode, encode, make_anchors, match
-from zerotrain.recipes.pointpillars.losses import frame_losses
+from zerotrain.recipes.pointpillars.model import frame_losses
 from zerotrain.recipes.pointpillars.network import AnchorOutputs
 
 CPU = torch.device("cpu")

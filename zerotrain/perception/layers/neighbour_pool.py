@@ -1,15 +1,21 @@
-"""The set abstraction of PointNet++: a shared network on each centre's neighbours, and their maximum."""
+"""The set abstraction of PointNet++: a shared network on each centre's neighbours, and their maximum.
 
-from collections.abc import Sequence
+A sweep is one pass of the network over all neighbours, in chunks. The backward pass computes each chunk again.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.perception.layers.folding import Spread, after_product, fold, measures
-from zerotrain.perception.layers.sweep import Plan, Sweep
+from zerotrain.errors import InputError
+from zerotrain.perception.layers.folding import Spread, Tally, after_product, fold, measures, row_gradient
+from zerotrain.tensors.chunks import one_chunk, rows_per_chunk
 from zerotrain.tensors.floats import full_precision, widened
 
 
@@ -93,3 +99,158 @@ def _by_reach(neighbours: Tensor) -> tuple[Tensor, list[int]]:
     places = torch.arange(slots, dtype=neighbours.dtype)
     reach, order = (((neighbours != neighbours[:, :1]) * places).amax(1) + 1).sort(descending=True, stable=True)
     return order, reach.tolist()
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Past its first `reach[i]` slots, centre i only repeats its first neighbour. The reaches never rise."""
+
+    reach: Sequence[int]
+    slots: int
+    measures: bool
+
+    def in_chunks(self, work: Callable[[slice, int], None], width: int, device: torch.device) -> None:
+        """`work` gets each run of centres, and the slots of them that must be computed."""
+        rows = rows_per_chunk(width, device)
+        start = 0
+        while start < len(self.reach):
+            slots = self.reach[start]
+            stop = min(start + max(rows // slots, 1), len(self.reach))
+            with one_chunk((stop - start) * slots, rows):
+                work(slice(start, stop), slots)
+            start = stop
+
+
+class _Network:
+    """Linear layers with a ReLU after each. With no layers, it gives the inputs: an offset and the features."""
+
+    def __init__(self, xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor, *weights: Tensor) -> None:
+        self.xyz = xyz
+        self.centres = centres
+        self.neighbours = neighbours
+        self.rectifies = bool(weights)
+        if not weights:
+            identity = torch.eye(3 + features.shape[1], dtype=features.dtype, device=features.device)
+            weights = identity, torch.zeros_like(identity[0])
+        self.weights = weights[::2]
+        self.biases = weights[1::2]
+        # A point is the neighbour of many centres, so its features go through the first layer before they are grouped.
+        self.projected = F.linear(features, self.weights[0][:, 3:], self.biases[0])
+        self.for_offsets = self.weights[0][:, :3].T.contiguous()
+
+    def run(self, run: slice, slots: int) -> tuple[Tensor, list[Tensor]]:
+        """Each row's point. Then its offset, and each layer's output."""
+        points = self.neighbours[run, :slots].flatten().long()
+        offsets = (self.xyz.index_select(0, points).view(-1, slots, 3) - self.centres[run, None]).view(-1, 3)
+        first = self.projected.index_select(0, points).addmm_(offsets, self.for_offsets)
+        rows = [offsets, first.relu_() if self.rectifies else first]
+        for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
+            rows.append(F.linear(rows[-1], weight, bias).relu_())
+        return points, rows
+
+    def width(self, last: Tensor | None) -> int:
+        return max(len(weight) for weight in (*self.weights, last) if weight is not None)
+
+
+class Sweep(torch.autograd.Function):
+    """Gives the mean and the covariance of the network's output, and each centre's maximum of `output @ last.T`.
+
+    After `plan` and `last` come xyz (N, 3), features (N, C), centres (M, 3), neighbours (M, slots), and each layer's
+    weight and bias.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, plan: Plan, last: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        network = _Network(*inputs)
+        tally = Tally(len(network.weights[-1]), network.projected)
+        best = network.projected.new_empty(len(plan.reach), 0 if last is None else len(last))
+        winners = torch.empty_like(best, dtype=torch.uint8 if plan.slots <= 256 else torch.int32)
+
+        def add(run: slice, slots: int) -> None:
+            output = network.run(run, slots)[1][-1].unflatten(0, (-1, slots))
+            if plan.measures:
+                tally.add(output, plan.slots - slots)
+            if last is not None:
+                best[run], winners[run] = _slot_maximum(output @ last.T)
+
+        plan.in_chunks(add, network.width(last), best.device)
+        mean, covariance = tally.result()
+        ctx.plan = plan
+        ctx.save_for_backward(last, mean, winners, *inputs)
+        return mean, covariance, best
+
+    @staticmethod
+    def backward(ctx: Any, for_mean: Tensor, for_covariance: Tensor, for_best: Tensor) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():
+            raise InputError("NeighbourPool has no second derivative for create_graph=True. Use plain layers there.")
+        plan = ctx.plan
+        (last, mean, winners, *inputs) = ctx.saved_tensors
+        with full_precision(mean):
+            network = _Network(*inputs)
+            sums = _Gradients(network, with_positions=any(ctx.needs_input_grad[2:5:2]))
+            for_last = None if last is None else torch.zeros_like(last)
+            constant, matrix = row_gradient(mean, for_mean, for_covariance, len(plan.reach) * plan.slots)
+
+            def add(run: slice, slots: int) -> None:
+                points, rows = network.run(run, slots)
+                gradient = torch.addmm(constant, rows[-1], matrix) if plan.measures else torch.zeros_like(rows[-1])
+                if slots < plan.slots:
+                    gradient[::slots] *= 1 + plan.slots - slots
+                if for_last is not None:
+                    for_last.add_(_through_maximum(gradient, rows[-1], last, winners[run], for_best[run]))
+                sums.add(run, slots, points, rows, gradient)
+
+            plan.in_chunks(add, network.width(last), mean.device)
+            return None, for_last, *sums.result(inputs[1])
+
+
+class _Gradients:
+    """Those of a network's inputs, summed over the chunks."""
+
+    def __init__(self, network: _Network, with_positions: bool) -> None:
+        self.network = network
+        self.with_positions = with_positions
+        self.xyz, self.centres, self.projected, self.for_offsets = map(
+            torch.zeros_like, (network.xyz, network.centres, network.projected, network.for_offsets)
+        )
+        self.weights = [torch.zeros_like(weight) for weight in network.weights[1:]]
+        self.biases = [torch.zeros_like(bias) for bias in network.biases[1:]]
+
+    def add(self, run: slice, slots: int, points: Tensor, rows: list[Tensor], gradient: Tensor) -> None:
+        for i in reversed(range(len(self.weights))):
+            gradient = torch.ops.aten.threshold_backward(gradient, rows.pop(), 0)
+            self.weights[i].addmm_(gradient.T, rows[-1])
+            self.biases[i] += gradient.sum(0)
+            gradient = gradient @ self.network.weights[i + 1]
+        offsets, first = rows
+        gradient = torch.ops.aten.threshold_backward(gradient, first, 0) if self.network.rectifies else gradient
+        self.projected.index_add_(0, points, gradient)
+        self.for_offsets.addmm_(offsets.T, gradient)
+        if self.with_positions:
+            gradient = gradient @ self.network.for_offsets.T
+            self.xyz.index_add_(0, points, gradient)
+            self.centres[run] -= gradient.view(-1, slots, 3).sum(1)
+
+    def result(self, features: Tensor) -> list[Tensor | None]:
+        inputs = [self.xyz, self.projected @ self.network.weights[0][:, 3:], self.centres, None]
+        if not self.network.rectifies:
+            return inputs
+        first = torch.cat([self.for_offsets.T, self.projected.T @ features], dim=1), self.projected.sum(0)
+        return [*inputs, *first, *(part for pair in zip(self.weights, self.biases, strict=True) for part in pair)]
+
+
+def _slot_maximum(values: Tensor) -> tuple[Tensor, Tensor]:
+    """`values.max(dim=1)` of (groups, slots, C). On a CPU, the pooling kernel is several times as fast."""
+    best, winners = F.max_pool2d(values.mT[..., None], (values.shape[1], 1), return_indices=True)
+    return best.flatten(1), winners.flatten(1)
+
+
+def _through_maximum(gradient: Tensor, rows: Tensor, weight: Tensor, winners: Tensor, for_best: Tensor) -> Tensor:
+    """Add the rows' gradient to `gradient`, and return the weight's. One row per centre and channel takes part."""
+    slots = len(rows) // len(winners)
+    ranked, channels = winners.sort(dim=1, stable=True)
+    firsts = torch.arange(0, len(rows), slots, device=rows.device)[:, None]
+    starts = torch.searchsorted((firsts + ranked).flatten(), torch.arange(len(rows), device=rows.device))
+    shares = for_best.gather(1, channels).flatten()
+    gradient += F.embedding_bag(channels.flatten(), weight, starts, mode="sum", per_sample_weights=shares)
+    return F.embedding_bag((firsts + winners).T, rows, mode="sum", per_sample_weights=for_best.T.contiguous())

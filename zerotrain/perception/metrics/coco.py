@@ -14,7 +14,6 @@ from zerotrain.errors import require
 from zerotrain.perception.datasets.coco.objects import MIN_MASK_POINTS, clip
 from zerotrain.perception.datasets.coco.rle import read_counts, union
 from zerotrain.perception.limits import MAX_COORDINATE
-from zerotrain.perception.metrics.coco_drawing import FIGURE_INCHES as FIGURE_INCHES
 from zerotrain.perception.metrics.coco_drawing import Shape, draw_shapes
 from zerotrain.perception.sample_files import OutputNames, files_of_samples, sample_file
 

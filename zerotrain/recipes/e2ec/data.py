@@ -1,4 +1,4 @@
-"""The data set that makes E2EC's samples from COCO files."""
+"""The data set that makes E2EC's samples from COCO files, and the report on them that precedes training."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,14 +9,12 @@ from PIL import Image
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.coco import CocoImage, clip, read_picture, signed_area
-from zerotrain.perception.datasets.coco.instances import open_instances
+from zerotrain.perception.datasets.coco.instances import PackedImages, open_instances
 from zerotrain.perception.datasets.coco.objects import Tally
-from zerotrain.perception.datasets.coco.packed import PackedImages
 from zerotrain.perception.datasets.coco.parsing import read_categories
 from zerotrain.perception.datasets.held_out import refuse_shared
-from zerotrain.recipes.e2ec.augment import CROP_SIDES
 from zerotrain.recipes.e2ec.contours import MIN_AREA
-from zerotrain.recipes.e2ec.samples import ContourDataset
+from zerotrain.recipes.e2ec.samples import CROP_SIDES, ContourDataset
 from zerotrain.recipes.e2ec.unlabelled import LoosePictures, WithoutLabels
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from zerotrain.perception.layers import settles_norms
 from zerotrain.perception.ops.sync_free import constant, true_indices
 from zerotrain.recipes.lsk3dnet.geometry import Pyramid
 from zerotrain.recipes.lsk3dnet.layers import Classifier, Stage, point_embedding
-from zerotrain.recipes.lsk3dnet.losses import lovasz_softmax
 from zerotrain.recipes.lsk3dnet.published import AUTHORS_GEOMETRY, are_the_authors, from_authors
 from zerotrain.tensors.floats import full_precision, widened
 
@@ -127,3 +126,23 @@ class LSK3DNet(nn.Module):
 
 def _best_class(logits: Tensor) -> Tensor:
     return logits[:, 1:].argmax(1) + 1
+
+
+def lovasz_softmax(probabilities: Tensor, labels: Tensor, present: Tensor | None = None) -> Tensor:
+    """The Lovasz-softmax loss (Berman et al., 2018) of `probabilities` (N, classes): a convex stand-in for 1 - IoU.
+
+    It is averaged over the classes among `labels` (N,).
+    A caller that knows those classes saves a wait for the device by passing them as `present`.
+    """
+    present = labels.unique() if present is None else present
+    truth = labels == present[:, None]
+    scores = probabilities.T.index_select(0, present)
+    errors, order = torch.where(truth, 1 - scores, scores).sort(dim=1, descending=True, stable=True)
+    truth = truth.gather(1, order)
+    # What is left of the intersection and the union once the k worst points count as wrong.
+    total = truth.sum(1, keepdim=True)
+    intersection = total - truth.cumsum(1)
+    union = total + (~truth).cumsum(1)
+    # Each point's step in 1 - IoU, in closed form: subtracting neighbouring IoUs would cancel most digits.
+    steps = torch.where(truth, 1, intersection.to(errors.dtype) / (union - 1).clamp(min=1)) / union
+    return (errors * steps).sum() / max(len(present), 1)

@@ -1,4 +1,9 @@
-"""The recipe's data sets. A sample is a scene, with a view for each agent to predict."""
+"""The recipe's data sets. A sample is a scene, with a view for each agent to predict.
+
+The generated scenes are junctions, where each stage of the model has something to learn. The history gives the speed.
+The map gives the exits, of which an agent takes one by chance, and the signal. The car behind cannot pass the agent
+ahead of it.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +13,28 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.waymo import WaymoScenes
-from zerotrain.recipes.motion.junctions import junction_scene
+from zerotrain.perception.datasets.waymo import (
+    CURRENT,
+    STEP_SECONDS,
+    STEPS,
+    Lane,
+    ObjectType,
+    Scene,
+    Signal,
+    WaymoScenes,
+)
 from zerotrain.recipes.motion.views import Sample, collate, make_sample
 
 _FOLDERS = {"test": "testing", "val": "validation"}
 _SYNTHETIC_VIEW = {"max_agents": 3, "max_lanes": 18}
+
+TIMES = (np.arange(STEPS) - CURRENT) * STEP_SECONDS
+FUTURE_TIMES = TIMES.clip(min=0)
+# Metres along a route, at which its points lie. The stop line is at 0.
+MARKS = np.arange(-60.0, 91.0)
+STOP_LINE = int(np.searchsorted(MARKS, 0))
+EXIT_DEGREES = ((60, 110), (-15, 15), (-110, -60))
+GAP_METRES = 7.0
 
 
 class _Shards(Dataset[Sample]):
@@ -79,3 +100,64 @@ def _check_at_least(least: int, **arguments: int) -> None:
     for name, value in arguments.items():
         if value < least:
             raise InputError(f"The data set's {name} is {value}. Use {least} or more.")
+
+
+def junction_scene(name: str, rng: np.random.Generator) -> Scene:
+    """A car or cyclist, a car behind it, and a pedestrian. Points in the plane are complex numbers here."""
+    exits = rng.permutation(len(EXIT_DEGREES))[: rng.integers(1, len(EXIT_DEGREES) + 1)]
+    routes = [_route(np.radians(rng.uniform(*EXIT_DEGREES[side])), rng.uniform(15, 35)) for side in exits]
+    signal = Signal.STOP if rng.random() < 0.25 else Signal.GO
+
+    cycling = rng.random() < 0.25
+    start = rng.uniform(-25, -10)
+    speed = rng.uniform(3, 6) if cycling else rng.uniform(4, 11)
+    if signal is Signal.STOP:
+        leader = _progress(start, speed, final_speed=0, seconds=-start / speed)
+    else:
+        leader = _progress(start, speed, final_speed=5 if cycling else 9, seconds=3)
+    follower = _progress(start - rng.uniform(12, 22), rng.uniform(4, 11), final_speed=9, seconds=3)
+    follower = -np.logaddexp(-follower, GAP_METRES - leader)  # a smooth minimum
+    paths = [np.interp(progress, MARKS, routes[rng.integers(len(routes))]) for progress in (leader, follower)]
+    paths.append(_walk(rng))
+
+    turn = np.exp(1j * rng.uniform(-np.pi, np.pi))
+    shift = complex(*rng.uniform(-10_000, 10_000, 2))
+    position = np.stack(paths) * turn + shift
+    # Backward differences, so that the current velocity tells nothing of the future.
+    velocity = np.diff(position, prepend=2 * position[:, :1] - position[:, 1:2]) / STEP_SECONDS
+    lanes = [Lane(_xy(routes[0][: STOP_LINE + 1] * turn + shift))]
+    lanes += [Lane(_xy(route[STOP_LINE:] * turn + shift), signal=signal) for route in routes]
+    types = [ObjectType.CYCLIST if cycling else ObjectType.VEHICLE, ObjectType.VEHICLE, ObjectType.PEDESTRIAN]
+    return Scene(
+        id=name,
+        position=_xy(position),
+        velocity=_xy(velocity),
+        heading=np.angle(velocity),
+        valid=np.ones(position.shape, bool),
+        object_type=np.array(types, np.int64),
+        targets=[0, 1, 2] if rng.random() < 0.5 else [0, 1],
+        lanes=lanes,
+    )
+
+
+def _route(angle: float, bend_metres: float) -> np.ndarray:
+    """Straight up to the stop line, through a bend, and straight on."""
+    points = np.exp(1j * angle * np.clip(MARKS / bend_metres, 0, 1)).cumsum()
+    return points - points[STOP_LINE]
+
+
+def _progress(start: float, speed: float, final_speed: float, seconds: float) -> np.ndarray:
+    """Metres along a route. The speed is steady until now, and then eases to the final one."""
+    easing = FUTURE_TIMES + seconds * np.expm1(-FUTURE_TIMES / seconds)
+    return start + speed * TIMES + (final_speed - speed) * easing
+
+
+def _walk(rng: np.random.Generator) -> np.ndarray:
+    """Along the pavement, and then perhaps across the road."""
+    crosses = rng.random() < 0.5
+    bearing = crosses * np.pi / 2 * np.clip(FUTURE_TIMES / 2, 0, 1)
+    return complex(rng.uniform(-12, -4), -4) + (rng.uniform(1, 1.8) * STEP_SECONDS * np.exp(1j * bearing)).cumsum()
+
+
+def _xy(points: np.ndarray) -> np.ndarray:
+    return np.stack([points.real, points.imag], axis=-1)

@@ -1,21 +1,25 @@
-"""The detector as the trainer sees it."""
+"""The detector as the trainer sees it, and the ways to initialise its weights."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from zerotrain.errors import InputError
-from zerotrain.perception.layers import settles_norms
+from zerotrain.perception.layers import NeighbourPool, settles_norms
 from zerotrain.perception.ops.box_overlap import nms
 from zerotrain.perception.ops.boxes import Detections
 from zerotrain.recipes.ssd3d.backbone import WIDTHS, Backbone
-from zerotrain.recipes.ssd3d.first_weights import init_as_published, init_for_a_short_run
 from zerotrain.recipes.ssd3d.head import Candidates, Head
 from zerotrain.recipes.ssd3d.losses import detection_losses
 from zerotrain.recipes.ssd3d.published import from_mmdetection3d, geometry_of_mmdetection3d
 from zerotrain.tensors.floats import full_precision
+
+_OFFSET_GAIN = 20.0
+_OUTPUT_GAIN = 0.1
+_HALF_OF_A_CAR = (1.95, 0.8, 0.78)
 
 
 class SSD3D(nn.Module):
@@ -52,9 +56,9 @@ class SSD3D(nn.Module):
         self.backbone = Backbone(samples)
         self.head = Head(WIDTHS[-1], num_classes)
         if init == "kaiming":
-            init_as_published(self)
+            _init_as_published(self)
         elif init == "short_run":
-            init_for_a_short_run(self, self.head)
+            _init_for_a_short_run(self, self.head)
 
     @settles_norms
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -85,3 +89,31 @@ class SSD3D(nn.Module):
         kept = nms(boxes, scores, self.nms_threshold, self.max_boxes, labels)
         kept = kept[scores[kept] >= self.score_threshold]
         return Detections(boxes[kept], scores[kept], labels[kept])
+
+
+def _init_as_published(model: nn.Module) -> None:
+    for stack in model.modules():
+        for layer, following in pairwise(stack.children()):
+            if isinstance(layer, nn.Linear) and isinstance(following, nn.BatchNorm1d):
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+                nn.init.zeros_(layer.bias)
+
+
+@torch.no_grad()
+def _init_for_a_short_run(model: nn.Module, head: Head) -> None:
+    """Each pool starts by reading its neighbours' offsets, and each candidate with a box of a car's size.
+
+    A pool's first layer takes three offsets beside up to 256 features, which are noise at first. With equal weights on
+    all of them, a run of a few hundred steps is over before the offsets stand out.
+    """
+    for pool in model.modules():
+        if isinstance(pool, NeighbourPool):
+            weight = pool.get_parameter("layers.0.weight")
+            offsets = weight[:, :3]
+            features = weight[:, 3:]
+            if features.numel() > offsets.numel():
+                offsets *= _OFFSET_GAIN
+    for output in ("shift.3", "regress.3"):
+        head.get_parameter(f"{output}.weight").mul_(_OUTPUT_GAIN)
+        head.get_parameter(f"{output}.bias").zero_()
+    head.get_parameter("regress.3.bias")[3:6] = torch.tensor(_HALF_OF_A_CAR)

@@ -9,7 +9,7 @@ import torch
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti import Kitti
 from zerotrain.perception.datasets.kitti.labels import read_objects
-from zerotrain.perception.datasets.kitti.road import fit_road
+from zerotrain.perception.datasets.kitti.paste import fit_road
 from zerotrain.perception.ops.boxes import points_in_boxes
 
 EVERYWHERE = (-200, -200, -50, 200, 200, 50)

@@ -6,20 +6,26 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.clouds import CloudReader
-from zerotrain.perception.datasets.kitti.camera import read_road
+from zerotrain.perception.datasets.kitti.camera import USUAL_IMAGE_SIZE, Camera, read_camera, read_road
 from zerotrain.perception.datasets.kitti.files import ScanFiles, scans_at, split_of, unlabelled
 from zerotrain.perception.datasets.kitti.labels import Objects, read_objects
 from zerotrain.perception.datasets.kitti.paste import ObjectBank
-from zerotrain.perception.datasets.kitti.rig import read_cameras
 from zerotrain.perception.datasets.kitti.scene import Frame
 from zerotrain.perception.datasets.kitti.splits import alternate, hold_none_out, scans_of_split
+from zerotrain.perception.datasets.picture_files import open_picture
 from zerotrain.utils.cache import stamps
 from zerotrain.utils.phrases import many, some
 from zerotrain.utils.signatures import with_defaults
 
 log = logging.getLogger(__name__)
+
+# KITTI's optical centres lie within 4% of its pictures' size from their middle.
+_OFF_CENTRE = 0.1
 
 
 class Kitti(ScanFiles):
@@ -55,7 +61,7 @@ class Kitti(ScanFiles):
         scans = _scans_of(Path(root).expanduser(), split, frames, independent_frames)
         self.split = split if frames is None else None
         self.folder = scans[0].parents[1]
-        cameras = read_cameras(self.folder, [path.stem for path in scans], image_size, camera_view, turn_scans)
+        cameras = _read_cameras(self.folder, [path.stem for path in scans], image_size, camera_view, turn_scans)
         found = []
         roads = []
         for path, camera in zip(scans, cameras, strict=True):
@@ -81,7 +87,7 @@ class Kitti(ScanFiles):
         # In KITTI's layout, a missing calibration is a download that was forgotten.
         if (folder / "calib").is_dir() or (scan_folder.name == "velodyne" and folder.name in ("training", "testing")):
             names = [path.stem for path in scans]
-            cameras = read_cameras(
+            cameras = _read_cameras(
                 folder, names, settings["image_size"], settings["camera_view"], settings["turn_scans"]
             )
             return unlabelled(scans, cameras, settings)
@@ -118,3 +124,47 @@ def _refuse_partial(folder: Path, scans: Sequence[Path]) -> None:
             f"{folder} has a calibration but no scan for {many(len(absent), 'frame')}: {some(absent, 5)}. A submission "
             f"needs the whole test split. Unpack the scans again, or give {folder / 'velodyne'} to predict on these."
         )
+
+
+def _read_cameras(
+    folder: Path, names: Sequence[str], image_size: Sequence[int] | None, camera_view: bool, turn_scans: bool
+) -> list[Camera]:
+    """`image_size` serves the frames that have no picture."""
+    if image_size is not None and (len(image_size) != 2 or min(image_size) < 1):
+        raise InputError(f"image_size={image_size!r} must be a width and a height in pixels, such as [1920, 1200].")
+    width, height = image_size or USUAL_IMAGE_SIZE
+    suffixes = Image.registered_extensions()
+    pictures = {path.stem: path for path in sorted(folder.glob("image_2/*")) if path.suffix.lower() in suffixes}
+    cameras = []
+    for name in names:
+        calibration = folder / "calib" / f"{name}.txt"
+        picture = pictures.get(name)
+        size = _size_of(picture) if picture else (width, height)
+        cameras.append(read_camera(calibration, size, camera_view, turn_scans))
+        _check_size(cameras[-1], calibration, picture, assumed=picture is None and image_size is None)
+    if image_size is None and (unseen := sum(name not in pictures for name in names)):
+        log.info("%d frames have no image in image_2/; its size is taken as %d x %d", unseen, width, height)
+    return cameras
+
+
+def _size_of(path: Path) -> tuple[int, int]:
+    with open_picture(path) as image:
+        return image.size
+
+
+def _check_size(camera: Camera, calibration: Path, picture: Path | None, assumed: bool) -> None:
+    """Scans and detections are cut to the picture, so with a wrong size they would lose the labelled objects."""
+    centre = camera.projection[:2, 2]
+    if np.abs(centre / camera.image_size - 0.5).max() < (_OFF_CENTRE if assumed else 0.5):
+        return
+    found = f"{calibration} puts the optical centre at ({centre[0]:.0f}, {centre[1]:.0f})"
+    size = "{} x {}".format(*camera.image_size)
+    if assumed:
+        raise InputError(
+            f"{found}, so its camera is not KITTI's of {size} pixels, and image_2/ has no picture that gives the size. "
+            "Add the pictures, or set image_size=[WIDTH, HEIGHT]."
+        )
+    raise InputError(
+        f"{found}, which is outside the {size} pixels of {picture or 'image_size'}. "
+        "Use the size for which the camera was calibrated."
+    )

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from zerotrain.perception.datasets.kitti.drawing import draw_from_above
 from zerotrain.perception.datasets.kitti.labels import Objects
 from zerotrain.perception.datasets.kitti.plain_labels import write_frame
-from zerotrain.perception.metrics.kitti.drawing import draw_predictions
 from zerotrain.perception.metrics.kitti.protocol import average_precisions, least_overlaps
 from zerotrain.perception.ops.boxes import Detections
-from zerotrain.perception.sample_files import OutputNames, files_of_samples
+from zerotrain.perception.sample_files import OutputNames, files_of_samples, sample_file
 
 
 @dataclass
@@ -54,4 +54,10 @@ class KittiAP:
 
     def draw(self, predictions: Sequence[Detections], batch: Mapping[str, Any], folder: Path) -> None:
         """One picture per frame: the predictions over the truth, if there is any, from above."""
-        draw_predictions(predictions, batch, folder, self.draw_threshold)
+        for index, found in enumerate(predictions):
+            frame_id = batch["frame"][index].id
+            shown = found.scores >= self.draw_threshold
+            rows = zip(found.labels[shown].tolist(), found.scores[shown].tolist(), strict=True)
+            captions = [f"{batch['classes'][index][label]} {score:.2f}" for label, score in rows]
+            path = folder / sample_file(frame_id, ".png")
+            draw_from_above(path, frame_id, batch["points"][index], batch["boxes"][index], found.boxes[shown], captions)

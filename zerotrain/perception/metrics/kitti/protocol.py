@@ -1,18 +1,73 @@
-"""The benchmark's rules: which objects count, how they overlap, and where precision is sampled."""
+"""The benchmark's rules: which objects count, how they overlap and are matched, and where precision is sampled.
+
+The greedy matching is compiled, and takes all frames' labels and detections, laid end to end.
+"""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numba
 import numpy as np
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.camera import image_areas
 from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, places_in
-from zerotrain.perception.metrics.kitti.matching import COUNTS, IGNORED, OTHER, Pairs, count_hits, matched_scores
 from zerotrain.perception.ops.box_overlap import bev_iou, iou_3d
 
 log = logging.getLogger(__name__)
+
+COUNTS = 0
+IGNORED = 1
+OTHER = -1
+"""An object's role. An ignored one may be matched, but the match is neither right nor wrong."""
+
+
+class Pairs(NamedTuple):
+    """The labels and detections that overlap. Label i has the pairs from `starts[i]` up to `starts[i + 1]`."""
+
+    starts: np.ndarray
+    detections: np.ndarray
+    overlaps: np.ndarray
+
+    def above(self, least: float) -> "Pairs":
+        kept = np.flatnonzero(self.overlaps > least)
+        return Pairs(np.searchsorted(kept, self.starts), self.detections[kept], self.overlaps[kept])
+
+
+@numba.njit(cache=True)
+def _matched_scores(close: Pairs, label_roles: np.ndarray, roles: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """The scores of the true positives, when each label in turn takes the best-scored detection that is close."""
+    taken = roles == OTHER
+    found = np.zeros(len(roles), dtype=np.bool_)
+    for label in np.flatnonzero(label_roles != OTHER):
+        best = -1
+        for i in close.detections[close.starts[label] : close.starts[label + 1]]:
+            if not taken[i] and (best < 0 or scores[i] > scores[best]):
+                best = i
+        if best >= 0:
+            taken[best] = True
+            found[best] = label_roles[label] == COUNTS and roles[best] == COUNTS
+    return scores[found]
+
+
+@numba.njit(cache=True)
+def _count_hits(close: Pairs, label_roles: np.ndarray, free: np.ndarray) -> int:
+    """The number of true positives, when each label in turn takes the free detection that overlaps it most.
+
+    The detections that are taken are cleared in `free`.
+    """
+    hits = 0
+    for label in np.flatnonzero(label_roles != OTHER):
+        best = -1
+        for pair in range(close.starts[label], close.starts[label + 1]):
+            if free[close.detections[pair]] and (best < 0 or close.overlaps[pair] > close.overlaps[best]):
+                best = pair
+        if best >= 0:
+            free[close.detections[best]] = False
+            hits += label_roles[label] == COUNTS
+    return hits
 
 
 @dataclass(frozen=True)
@@ -129,14 +184,14 @@ def _curve(
 ) -> tuple[np.ndarray, float]:
     """The precision envelope at the 41 recall samples, and the highest recall."""
     total = int((label_roles == COUNTS).sum())
-    matched = matched_scores(close, label_roles, roles, scores)
+    matched = _matched_scores(close, label_roles, roles, scores)
     precision = np.zeros(_RECALL_STEPS + 1)
     for sample, threshold in enumerate(_thresholds(matched, total)):
         # A label takes an ignored detection only for want of another, which changes neither count.
         free = (roles == COUNTS) & (scores >= threshold)
-        hits = count_hits(close, label_roles, free)
+        hits = _count_hits(close, label_roles, free)
         precision[sample] = hits / max(hits + (free & ~excused).sum(), 1)
-    recall = count_hits(close, label_roles, roles == COUNTS) / max(total, 1)
+    recall = _count_hits(close, label_roles, roles == COUNTS) / max(total, 1)
     return np.maximum.accumulate(precision[::-1])[::-1], recall
 
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from zerotrain.outputs import file_name
 from zerotrain.outputs.figures import saved_figure
 from zerotrain.perception.datasets.waymo import ObjectType
-from zerotrain.perception.metrics.motion.forecast import Forecast
+from zerotrain.perception.metrics.motion.scoring import Forecast
 
 MODE_COLOURS = ("tab:blue", "tab:orange", "tab:purple", "tab:cyan", "tab:pink", "tab:brown")
 TYPE_NAMES = {kind.value: kind.name.lower() for kind in ObjectType}

@@ -14,8 +14,13 @@ from torch import Tensor
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.waymo import ObjectType
 from zerotrain.perception.metrics.motion.drawing import draw_scenes
-from zerotrain.perception.metrics.motion.forecast import forecasts_by_scene
-from zerotrain.perception.metrics.motion.scoring import HORIZONS, OUTCOME, mean_average_precision, score
+from zerotrain.perception.metrics.motion.scoring import (
+    HORIZONS,
+    OUTCOME,
+    forecasts_by_scene,
+    mean_average_precision,
+    score,
+)
 from zerotrain.perception.metrics.motion.submission import (
     ARCHIVE,
     FILE,

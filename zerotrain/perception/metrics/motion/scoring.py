@@ -1,12 +1,18 @@
 """Waymo's definitions: what one forecast scores at each horizon, and the average precision of many."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import IntEnum
+from itertools import islice
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from zerotrain.perception.datasets.waymo import STEP_SECONDS
-from zerotrain.perception.metrics.motion.forecast import SCORED_MODES, Forecast
+
+SCORED_MODES = 6
 
 # seconds -> the largest (longitudinal, lateral) error of a hit at full speed, in metres
 HORIZONS = {3: (2.0, 1.0), 5: (3.6, 1.8), 8: (6.0, 3.0)}
@@ -27,6 +33,33 @@ OUTCOME = np.dtype(
         ("hits", "?", SCORED_MODES),
     ]
 )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Positions are in the agent's frame: it stands at the origin and faces +x. Steps are 0.1 s, from 0.1 s on."""
+
+    row: int  # in the batch
+    trajectories: np.ndarray  # (modes, steps, 2)
+    scores: np.ndarray  # (modes,)
+    object_type: int
+    velocity: np.ndarray  # (2,), at the current step
+    future: np.ndarray  # (80, 2)
+    future_velocity: np.ndarray  # (80, 2)
+    future_heading: np.ndarray  # (80,)
+    future_valid: np.ndarray  # (80,)
+
+
+def forecasts_by_scene(predictions: Mapping[str, Tensor], batch: Mapping[str, Any]) -> list[list[Forecast]]:
+    """Split a batch, which has a row for each agent to predict, back into its scenes."""
+    predicted = {key: predictions[key][:, :SCORED_MODES].double().cpu().numpy() for key in ("trajectories", "scores")}
+    truth_keys = ("object_type", "velocity", "future", "future_velocity", "future_heading", "future_valid")
+    columns = predicted | {key: batch[key].cpu().numpy() for key in truth_keys}
+    forecasts = (
+        Forecast(row=row, **{key: values[row] for key, values in columns.items()})
+        for row in range(len(predicted["scores"]))
+    )
+    return [list(islice(forecasts, count)) for count in batch["targets_per_scene"].tolist()]
 
 
 class Manoeuvre(IntEnum):

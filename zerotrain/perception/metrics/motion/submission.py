@@ -11,7 +11,7 @@ import numpy as np
 from zerotrain.errors import InputError, require
 from zerotrain.perception.datasets.waymo import FUTURE_STEPS
 from zerotrain.perception.datasets.waymo.messages import message_classes
-from zerotrain.perception.metrics.motion.forecast import Forecast
+from zerotrain.perception.metrics.motion.scoring import Forecast
 
 log = logging.getLogger(__name__)
 
