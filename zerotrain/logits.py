@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from zerotrain.tensors.chunks import one_chunk, rows_per_chunk
-from zerotrain.tensors.floats import full_precision, product_dtype, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision, product_dtype
+from zerotrain.torch_internals import never_compiled
 
 # Up to this vocabulary the logits are no larger than a block's activations, and are simply computed.
 SMALL_VOCABULARY = 1024
@@ -44,11 +45,11 @@ def after_steps(logits: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def _whole(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
-    logits = after_steps(widened(F.linear(hidden, weight, bias)), targets.steps)
+    logits = after_steps(at_least_fp32(F.linear(hidden, weight, bias)), targets.steps)
     return F.cross_entropy(logits, targets.classes, ignore_index=targets.ignore_index, reduction=targets.reduction)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
     return LinearCrossEntropy.apply(hidden, weight, bias, targets, product_dtype(weight), torch.is_grad_enabled())
 
@@ -110,14 +111,14 @@ class _Sums:
                     self._add(slice(start, start + step))
         return self.total, self.gradients
 
-    def _add(self, run: slice) -> None:
-        hidden = self.hidden[run]
-        classes = self.targets.classes[run, None]
+    def _add(self, chunk: slice) -> None:
+        hidden = self.hidden[chunk]
+        classes = self.targets.classes[chunk, None]
         counts = (classes != self.targets.ignore_index).to(self.total.dtype)
         classes = classes.masked_fill(counts == 0, 0)
         # With few tokens, a CPU is faster with the weight on the left.
         logits = self.weight @ hidden.T if self.bias is None else torch.addmm(self.bias[:, None], self.weight, hidden.T)
-        logits = widened(logits).T
+        logits = at_least_fp32(logits).T
         slopes = list[Any]()
         for step in self.targets.steps:
             slopes.append(logits.tanh_().square().neg_().add_(1) if step == "tanh" else step)
@@ -128,13 +129,13 @@ class _Sums:
         if all(gradient is None for gradient in self.gradients):
             return
         gradient = functools.reduce(Tensor.mul_, slopes, logits.mul_(counts / sums).scatter_add_(1, classes, -counts))
-        for_hidden, for_weight, for_bias = self.gradients
-        if for_bias is not None:
-            for_bias += gradient.sum(dim=0)
+        grad_hidden, grad_weight, grad_bias = self.gradients
+        if grad_bias is not None:
+            grad_bias += gradient.sum(dim=0)
         gradient = gradient.to(hidden.dtype)
-        if for_hidden is not None:
-            for_hidden[run] = gradient @ self.weight
-        if for_weight is not None and for_weight.dtype == gradient.dtype:
-            for_weight.addmm_(gradient.T, hidden)
-        elif for_weight is not None:
-            for_weight += gradient.T @ hidden
+        if grad_hidden is not None:
+            grad_hidden[chunk] = gradient @ self.weight
+        if grad_weight is not None and grad_weight.dtype == gradient.dtype:
+            grad_weight.addmm_(gradient.T, hidden)
+        elif grad_weight is not None:
+            grad_weight += gradient.T @ hidden

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def widened(tensor: Tensor) -> Tensor:
+def at_least_fp32(tensor: Tensor) -> Tensor:
     """In at least fp32."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

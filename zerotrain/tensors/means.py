@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import never_compiled
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class _Traced(Tensor):
     """What is computed from it shows in autograd's graph, step by step: in an evaluation, and in a compiled model."""
 
     @classmethod
-    @torch._disable_dynamo
+    @never_compiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch.set_grad_enabled(torch.is_grad_enabled() or _recording.evaluates):
             return super().__torch_function__(func, types, args, kwargs)
@@ -101,7 +102,7 @@ def has_gradient(term: Tensor, means: Sequence[Mean]) -> bool:
     return False
 
 
-@torch._disable_dynamo
+@never_compiled
 def _record(means: list[Mean], value: Tensor, count: Tensor | float) -> Tensor:
     if isinstance(count, Tensor) and count.requires_grad:
         raise InputError("The count of a global_mean cannot have a gradient. Detach it.")

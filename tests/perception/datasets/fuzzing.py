@@ -28,7 +28,7 @@ from zerotrain.perception.datasets.coco.pictures import PICTURE_SUFFIXES, uprigh
 from zerotrain.perception.datasets.kitti.camera import read_camera, read_road
 from zerotrain.perception.datasets.kitti.labels import read_objects
 from zerotrain.perception.datasets.kitti.plain_labels import read_boxes
-from zerotrain.perception.datasets.point_labels import ScanFiles
+from zerotrain.perception.datasets.point_labels import ScanPaths
 from zerotrain.perception.datasets.semantickitti import SEMANTICKITTI
 from zerotrain.perception.datasets.waymo import WaymoScenes
 from zerotrain.perception.metrics.coco import MaskAP
@@ -69,7 +69,7 @@ def npy(folder):
 
 
 def point_labels(folder):
-    files = ScanFiles("a", folder / "a.bin", folder / "a.label")
+    files = ScanPaths("a", folder / "a.bin", folder / "a.label")
     valid = {files.scan: POINTS.tobytes(), files.labels: np.full(len(POINTS), 10, "<u4").tobytes()}
 
     def case(rng):

@@ -166,7 +166,7 @@ def test_own_classes_are_pasted_from_a_bank_that_follows_the_labels(root):
     settings = dict(augmentations=dict(paste=dict(counts=dict(Forklift=3), skip_beyond_hard=True)))
     assert every(root, **settings)[0]["labels"].tolist() == [0, 1]
     (root / "labels/as npy.txt").write_text("")
-    assert every(root, **settings).augmentations["paste"].in_stock() == {"Forklift": 4}
+    assert every(root, **settings).augmentations["paste"].available() == {"Forklift": 4}
 
 
 def test_a_frame_with_no_box_left_is_replaced_by_one_that_has_some(root):

@@ -31,7 +31,7 @@ from zerotrain.perception.datasets.kitti.plain_labels import read_boxes, write_f
 from zerotrain.perception.datasets.kitti.scene import Scene
 from zerotrain.perception.datasets.kitti.splits import read_listing
 from zerotrain.perception.datasets.lidar_folder import LidarFolder
-from zerotrain.perception.datasets.point_labels import ScanFiles
+from zerotrain.perception.datasets.point_labels import ScanPaths
 from zerotrain.perception.datasets.semantickitti import SEMANTICKITTI
 from zerotrain.perception.datasets.waymo import WaymoScenes
 from zerotrain.perception.metrics.coco import MaskAP
@@ -111,7 +111,7 @@ def test_a_list_names_only_the_folders_own_scans(tmp_path, name):
 
 
 def point_labels(path):
-    return SEMANTICKITTI.read(ScanFiles("a", lidar_files.save_scan(POINTS, path.parent, "a", "bin"), path))
+    return SEMANTICKITTI.read(ScanPaths("a", lidar_files.save_scan(POINTS, path.parent, "a", "bin"), path))
 
 
 def nuscenes_table(path):
@@ -328,8 +328,8 @@ def test_results_cannot_name_any_number_of_classes(tmp_path):
 def test_many_boxes_are_tested_against_a_scan_in_groups():
     boxes = np.array([[9 * place, 0, 0, 4, 2, 1, 0] for place in range(500)], np.float32)
     scene = Scene(np.tile(boxes[:, :4], (40, 1)), boxes, np.full(500, "Car"))
-    owners = capped(lambda: np.nonzero(scene.points_in(boxes))[1], mib=256)
-    assert owners.tolist() == list(range(500)) * 40
+    group_indices = capped(lambda: np.nonzero(scene.points_in(boxes))[1], mib=256)
+    assert group_indices.tolist() == list(range(500)) * 40
 
 
 @pytest.mark.parametrize("name", ["traffic cone", "Car\nCar", "#1"])

@@ -11,7 +11,7 @@ def test_groups_and_means_match_a_dictionary(rows):
     values = torch.arange(2.0 * len(rows)).view(-1, 2) ** 2
     voxels = voxelize(torch.tensor(rows, dtype=torch.long).view(-1, 4))
     assert [tuple(cell) for cell in voxels.cells.tolist()] == sorted(set(rows))
-    assert [tuple(cell) for cell in voxels.spread(voxels.cells).tolist()] == rows
+    assert [tuple(cell) for cell in voxels.broadcast(voxels.cells).tolist()] == rows
     for cell, mean in zip(voxels.cells.tolist(), voxels.mean(values), strict=True):
         members = [index for index, row in enumerate(rows) if list(row) == cell]
         torch.testing.assert_close(mean, values[members].mean(0))
@@ -22,7 +22,7 @@ def test_a_crowded_voxel_keeps_its_mean_and_gradient_in_half_precision(dtype):
     voxels = voxelize(torch.zeros(4096, 4, dtype=torch.long))
     assert voxels.mean(torch.full((4096, 1), 32, dtype=dtype)).item() == 32
     value = torch.ones(1, 1, dtype=dtype, requires_grad=True)
-    voxels.spread(value).sum().backward()
+    voxels.broadcast(value).sum().backward()
     assert value.grad.item() == 4096
 
 

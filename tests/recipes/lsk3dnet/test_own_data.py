@@ -15,7 +15,7 @@ from tests.perception.datasets.test_nuscenes import write_download
 from tests.perception.datasets.test_semantickitti import write_scan
 from zerotrain.errors import InputError
 from zerotrain.perception.metrics.segmentation import SegmentationIoU
-from zerotrain.perception.ops.nearest import borrowed_labels
+from zerotrain.perception.ops.nearest import nearest_labels
 from zerotrain.recipes.lsk3dnet import NuScenesLidarseg, SemanticKitti, SyntheticLidarseg
 
 # `learning_map_inv` of semantic-kitti-api's config, for the classes 1 to 19.
@@ -143,7 +143,7 @@ def test_a_point_out_of_range_borrows_the_nearest_ones_label(seed):
     generator = torch.Generator().manual_seed(seed)
     wanted, points = (80 * torch.randn(count, 3, generator=generator) for count in (20, 50))
     nearest = (wanted[:, None] - points).norm(dim=2).argmin(1)
-    assert torch.equal(borrowed_labels(wanted, points, torch.arange(50)), nearest)
+    assert torch.equal(nearest_labels(wanted, points, torch.arange(50)), nearest)
 
 
 def test_a_model_with_other_classes_is_refused(tmp_path):

@@ -65,17 +65,22 @@ class Authors:
 
     def __call__(self, points, normals):
         xyz, embed = points[:, :3], "voxel_3d_generator.PPmodel"
-        cells, owners = xyz.long().unique(dim=0, return_inverse=True)
-        x = self.norm(f"{embed}.0", torch.cat([points, xyz - mean(xyz, owners)[owners], xyz.frac(), normals], 1))
+        cells, group_indices = xyz.long().unique(dim=0, return_inverse=True)
+        x = self.norm(
+            f"{embed}.0", torch.cat([points, xyz - mean(xyz, group_indices)[group_indices], xyz.frac(), normals], 1)
+        )
         for index in (1, 4):
             x = self.norm(f"{embed}.{index + 1}", self.linear(f"{embed}.{index}", x)).relu()
-        x, branches = mean(self.linear(f"{embed}.7", x), owners), []
+        x, branches = mean(self.linear(f"{embed}.7", x), group_indices), []
         for stage, scale in enumerate(SCALES):
             convolved = self.block(f"spv_enc.{stage}.v_enc.1", self.block(f"spv_enc.{stage}.v_enc.0", x, cells), cells)
-            branch, convolved = self.branch(f"spv_enc.{stage}.p_enc", x + convolved, cells)[owners], convolved[owners]
-            cells, owners = (xyz / scale).long().unique(dim=0, return_inverse=True)
-            x = mean(branch + convolved, owners)
-            branches.append(mean(branch, owners)[owners])
+            branch, convolved = (
+                self.branch(f"spv_enc.{stage}.p_enc", x + convolved, cells)[group_indices],
+                convolved[group_indices],
+            )
+            cells, group_indices = (xyz / scale).long().unique(dim=0, return_inverse=True)
+            x = mean(branch + convolved, group_indices)
+            branches.append(mean(branch, group_indices)[group_indices])
         return self.linear("classifier.2", self.linear("classifier.0", torch.cat(branches, 1), 128).relu(), 20)
 
 

@@ -124,10 +124,10 @@ def test_outputs_equal_to_the_targets_decode_to_the_truth(monkeypatch):
     sample = SyntheticKitti(objects=5, classes=list(KINDS), point_range=RANGE, num_points=50)[0]
     grid = make_anchors(ALL, RANGE, (48, 32), CPU)
     matches = match(grid, ALL, sample["boxes"], sample["labels"])
-    owners = matches.clamp(min=0)
-    deltas, directions = encode(sample["boxes"][owners], grid.view(-1, 7))
+    group_indices = matches.clamp(min=0)
+    deltas, directions = encode(sample["boxes"][group_indices], grid.view(-1, 7))
     logits = torch.where(
-        torch.eye(3)[sample["labels"][owners]].bool() & (matches >= 0)[:, None], 9.0 - owners[:, None], -9
+        torch.eye(3)[sample["labels"][group_indices]].bool() & (matches >= 0)[:, None], 9.0 - group_indices[:, None], -9
     )
     model = PointPillars(point_range=RANGE)
     monkeypatch.setattr(model.head, "forward", lambda _: [AnchorOutputs(logits, deltas, torch.eye(2)[directions])])

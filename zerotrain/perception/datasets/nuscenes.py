@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import inside, read_json
 from zerotrain.perception.datasets.listing import files_in
-from zerotrain.perception.datasets.point_labels import LabelFormat, ScanFiles, ScanToLabel
+from zerotrain.perception.datasets.point_labels import LabelFormat, ScanPaths, ScanToLabel
 from zerotrain.perception.limits import MAX_ID, NUSCENES_TABLE
 from zerotrain.perception.sample_files import sample_file
 from zerotrain.utils.cache import built_once, stamps
@@ -114,7 +114,7 @@ def with_classes(classes: Mapping[str, Sequence[int]]) -> LabelFormat:
     return replace(NUSCENES, classes=dict(classes), ignored=None)
 
 
-def list_scans(root: Path, split: str, version: str, val_scenes: Sequence[str] | None = None) -> list[ScanFiles]:
+def list_scans(root: Path, split: str, version: str, val_scenes: Sequence[str] | None = None) -> list[ScanPaths]:
     """The labelled scans of a split, by scene and time. The download comes in parts, so absent scans only warn.
 
     `val_scenes` names the scenes that are held out, in place of the official ones.
@@ -126,7 +126,7 @@ def list_scans(root: Path, split: str, version: str, val_scenes: Sequence[str] |
         )
     present = _present(root, version, split, _of_split(root / version, split, val_scenes, labelled=True))
     table = root / version / "lidarseg.json"
-    return [ScanFiles(row.token, scan, inside(root, row.labels, table)) for row, scan in present]
+    return [ScanPaths(row.token, scan, inside(root, row.labels, table)) for row, scan in present]
 
 
 def list_inputs(

@@ -16,7 +16,7 @@ IGNORED = 0
 UNLABELLED = "unlabelled"
 
 
-class ScanFiles(NamedTuple):
+class ScanPaths(NamedTuple):
     """Where one labelled scan is. Its id can serve as a file name."""
 
     id: str
@@ -47,7 +47,7 @@ class LabelFormat:
     ignored: Sequence[int] | None
     result_ids: Sequence[int] | None = None
 
-    def read(self, files: ScanFiles) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, files: ScanPaths) -> tuple[np.ndarray, np.ndarray]:
         """The finite points as float32 (N, 4): x, y, z, intensity; and their classes as int64 (N,)."""
         points = read_scan(files.scan, self.columns)
         labels = self._to_classes(self._raw_ids(files, len(points)), files.labels)
@@ -59,7 +59,7 @@ class LabelFormat:
         values = labels if self.result_ids is None else np.array([IGNORED, *self.result_ids])[labels]
         return values.astype(self.dtype).tobytes()
 
-    def _raw_ids(self, files: ScanFiles, points: int) -> np.ndarray:
+    def _raw_ids(self, files: ScanPaths, points: int) -> np.ndarray:
         dtype = np.dtype(self.dtype)
         layout = f"A {self.name} label file holds one {dtype.name} for each point of its scan, and nothing else."
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import read_bytes
 from zerotrain.perception.datasets.listing import files_in
-from zerotrain.perception.datasets.point_labels import LabelFormat, ScanFiles, ScanToLabel
+from zerotrain.perception.datasets.point_labels import LabelFormat, ScanPaths, ScanToLabel
 from zerotrain.perception.limits import FRAME_LIST
 from zerotrain.perception.sample_files import sample_file
 
@@ -47,12 +47,12 @@ TEST_SEQUENCES = tuple(map(str, range(11, 22)))
 LAYOUT = "sequences/00/velodyne/000000.bin and sequences/00/labels/000000.label"
 
 
-def list_scans(root: Path, split: str) -> list[ScanFiles]:
+def list_scans(root: Path, split: str) -> list[ScanPaths]:
     """The scans of a split, in order. `root` holds `sequences`, or the archives' own `dataset/sequences`."""
     if split not in SPLITS:
         raise InputError(f"SemanticKITTI has labels for the splits {list(SPLITS)}, not for split={split!r}.")
     return [
-        ScanFiles(f"{name}_{scan.stem}", scan, scan.parents[1] / "labels" / f"{scan.stem}.label")
+        ScanPaths(f"{name}_{scan.stem}", scan, scan.parents[1] / "labels" / f"{scan.stem}.label")
         for name, scan in _scans(root, split)
     ]
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.perception.layers.folding import measures, normalise
-from zerotrain.tensors.floats import widened
+from zerotrain.perception.layers.folding import normalise, uses_batch_statistics
+from zerotrain.tensors.floats import at_least_fp32
 from zerotrain.tensors.moments import Affine, Moments
 
 _PIXELS = (0, 2, 3)
@@ -58,7 +58,9 @@ def _next_maps(convolution: nn.Module, maps: Tensor, scale: Tensor, shift: Tenso
 
 
 def _affine(norm: nn.Module, maps: Tensor) -> Affine:
-    mean, variance = _Moments.apply(maps) if measures(norm) else [widened(maps[:1, :, :1, :1]).detach()] * 2
+    mean, variance = (
+        _Moments.apply(maps) if uses_batch_statistics(norm) else [at_least_fp32(maps[:1, :, :1, :1]).detach()] * 2
+    )
     return normalise(norm, Moments(mean, variance, maps.numel() // maps.shape[1]))
 
 
@@ -72,11 +74,11 @@ class _Moments(torch.autograd.Function):
         return mean, (maps - mean).square_().mean(_PIXELS, keepdim=True)
 
     @staticmethod
-    def backward(ctx: Any, for_mean: Tensor, for_variance: Tensor) -> Tensor:
+    def backward(ctx: Any, grad_mean: Tensor, grad_variance: Tensor) -> Tensor:
         maps, mean = ctx.saved_tensors
         share = maps.shape[1] / maps.numel()
-        slope = 2 * share * for_variance
-        return torch.addcmul(share * for_mean - slope * mean, maps, slope).to(maps.dtype)
+        slope = 2 * share * grad_variance
+        return torch.addcmul(share * grad_mean - slope * mean, maps, slope).to(maps.dtype)
 
 
 class _Activation(torch.autograd.Function):
@@ -91,10 +93,10 @@ class _Activation(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         maps, scale, output = ctx.saved_tensors
-        gradient = widened(torch.ops.aten.threshold_backward(gradient, output, 0))
-        for_scale = (gradient * maps).sum(_PIXELS, keepdim=True)
-        for_shift = gradient.sum(_PIXELS, keepdim=True)
-        return (gradient * scale).to(maps.dtype), for_scale, for_shift
+        gradient = at_least_fp32(torch.ops.aten.threshold_backward(gradient, output, 0))
+        grad_scale = (gradient * maps).sum(_PIXELS, keepdim=True)
+        grad_shift = gradient.sum(_PIXELS, keepdim=True)
+        return (gradient * scale).to(maps.dtype), grad_scale, grad_shift
 
 
 def _convolve(image: SparseImage, convolution: Any) -> Tensor:

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from zerotrain.errors import InputError
 from zerotrain.tensors.chunks import rows_per_chunk
-from zerotrain.tensors.floats import full_precision, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision
 from zerotrain.tensors.moments import Affine, Moments
+from zerotrain.torch_internals import never_compiled
 
 _NARROW = 16
 
 
-class Spread(NamedTuple):
+class RowStatistics(NamedTuple):
     """The mean (C,) and the biased covariance (C, C) of so many `rows`."""
 
     mean: Tensor
@@ -24,7 +25,7 @@ class Spread(NamedTuple):
     rows: int
 
     @classmethod
-    def unused(cls, width: int, like: Tensor) -> "Spread":
+    def unused(cls, width: int, like: Tensor) -> "RowStatistics":
         """For a norm that uses its running statistics."""
         return cls(like.new_zeros(width), like.new_zeros(width, width), 0)
 
@@ -34,8 +35,8 @@ class Spread(NamedTuple):
         return Moments(nn.functional.linear(self.mean[None], weight, bias), variance[None], self.rows)
 
 
-class Tally:
-    """Adds up a `Spread` over chunks. Rows are centred first and chunks are summed in fp64, so no digits are lost."""
+class StatisticsSum:
+    """Adds up `RowStatistics` over chunks. To lose no digits, rows are centred first and chunks are summed in fp64."""
 
     def __init__(self, width: int, like: Tensor) -> None:
         self._centre = like.new_zeros(width)
@@ -64,55 +65,55 @@ class Tally:
         return (self._centre + offset).to(dtype), covariance.to(dtype)
 
 
-def row_gradient(mean: Tensor, for_mean: Tensor, for_covariance: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The gradient that a row gets through a `Spread` is `constant + row @ matrix`. This gives the two."""
-    matrix = (for_covariance + for_covariance.T) / max(rows, 1)
-    return for_mean / max(rows, 1) - mean @ matrix, matrix
+def row_gradient(mean: Tensor, grad_mean: Tensor, grad_covariance: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The gradient that a row gets through a `RowStatistics` is `constant + row @ matrix`. This gives the two."""
+    matrix = (grad_covariance + grad_covariance.T) / max(rows, 1)
+    return grad_mean / max(rows, 1) - mean @ matrix, matrix
 
 
-class _SpreadOf(torch.autograd.Function):
+class _StatisticsOf(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor) -> tuple[Tensor, Tensor]:
         width = values.shape[-1]
         rows = values.shape[1:-1].numel()
-        tally = Tally(width, widened(values[:0]))
+        sums = StatisticsSum(width, at_least_fp32(values[:0]))
         for part in values.split(max(rows_per_chunk(width, values.device) // rows, 1)):
-            tally.add(widened(part).reshape(-1, rows, width))
-        mean, covariance = tally.result()
+            sums.add(at_least_fp32(part).reshape(-1, rows, width))
+        mean, covariance = sums.result()
         ctx.save_for_backward(values, mean)
         return mean, covariance
 
     @staticmethod
-    def backward(ctx: Any, for_mean: Tensor, for_covariance: Tensor) -> Tensor:
+    def backward(ctx: Any, grad_mean: Tensor, grad_covariance: Tensor) -> Tensor:
         values, mean = ctx.saved_tensors
         with full_precision(values):
-            constant, matrix = row_gradient(mean, for_mean, for_covariance, values.shape[:-1].numel())
-            return nn.functional.linear(widened(values), matrix, constant).to(values.dtype)
+            constant, matrix = row_gradient(mean, grad_mean, grad_covariance, values.shape[:-1].numel())
+            return nn.functional.linear(at_least_fp32(values), matrix, constant).to(values.dtype)
 
 
-def spread_for(norm: nn.Module, values: Tensor) -> Spread:
+def statistics_for(norm: nn.Module, values: Tensor) -> RowStatistics:
     """That of `values` (N, ..., C), if `norm` has a use for it."""
-    if not measures(norm):
-        return Spread.unused(values.shape[-1], widened(values[:0]))
-    mean, covariance = _SpreadOf.apply(values)
-    return Spread(mean, covariance, values.shape[:-1].numel())
+    if not uses_batch_statistics(norm):
+        return RowStatistics.unused(values.shape[-1], at_least_fp32(values[:0]))
+    mean, covariance = _StatisticsOf.apply(values)
+    return RowStatistics(mean, covariance, values.shape[:-1].numel())
 
 
-def fold(weight: Tensor, bias: Tensor | None, norm: nn.Module, spread: Spread) -> tuple[Tensor, Tensor]:
+def fold(weight: Tensor, bias: Tensor | None, norm: nn.Module, statistics: RowStatistics) -> tuple[Tensor, Tensor]:
     """The weight and the bias of one linear layer that equals `norm(F.linear(rows, weight, bias))`."""
-    weight = widened(weight)
-    scale, shift = after_product(weight, bias, norm, spread)
+    weight = at_least_fp32(weight)
+    scale, shift = after_product(weight, bias, norm, statistics)
     return scale.T * weight, shift[0]
 
 
-def after_product(weight: Tensor, bias: Tensor | None, norm: nn.Module, spread: Spread) -> Affine:
+def after_product(weight: Tensor, bias: Tensor | None, norm: nn.Module, statistics: RowStatistics) -> Affine:
     """What the bias and then the norm do to `rows @ weight.T`."""
-    bias = None if bias is None else widened(bias)
-    scale, shift = normalise(norm, spread.through(weight, bias))
+    bias = None if bias is None else at_least_fp32(bias)
+    scale, shift = normalise(norm, statistics.through(weight, bias))
     return Affine(scale, shift if bias is None else shift + scale * bias)
 
 
-@torch._disable_dynamo
+@never_compiled
 def normalise(norm: nn.Module, moments: Moments) -> Affine:
     is_joined = isinstance(norm, nn.SyncBatchNorm) and norm.training and "forward" not in vars(norm)
     if is_joined and torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
@@ -124,6 +125,6 @@ def normalise(norm: nn.Module, moments: Moments) -> Affine:
     return result
 
 
-def measures(norm: nn.Module) -> bool:
+def uses_batch_statistics(norm: nn.Module) -> bool:
     """Whether a BatchNorm layer uses the batch's statistics."""
     return norm.training or norm.running_mean is None

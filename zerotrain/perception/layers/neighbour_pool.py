@@ -14,9 +14,17 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from zerotrain.errors import InputError
-from zerotrain.perception.layers.folding import Spread, Tally, after_product, fold, measures, row_gradient
+from zerotrain.perception.layers.folding import (
+    RowStatistics,
+    StatisticsSum,
+    after_product,
+    fold,
+    row_gradient,
+    uses_batch_statistics,
+)
 from zerotrain.tensors.chunks import one_chunk, rows_per_chunk
-from zerotrain.tensors.floats import full_precision, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision
+from zerotrain.torch_internals import never_compiled
 
 
 class NeighbourPool(nn.Module):
@@ -35,7 +43,7 @@ class NeighbourPool(nn.Module):
             layers += [nn.Linear(before, after, bias), nn.BatchNorm1d(after, eps, momentum), nn.ReLU(inplace=True)]
         self.layers = nn.Sequential(*layers[:-1])
 
-    @torch._disable_dynamo
+    @never_compiled
     def forward(self, xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor) -> Tensor:
         """From xyz (B, N, 3), features (B, N, C), centres (B, M, 3) and indices (B, M, slots) to (B, M, widths[-1])."""
         clouds, count, slots = neighbours.shape
@@ -43,7 +51,7 @@ class NeighbourPool(nn.Module):
         neighbours = (neighbours + firsts[:, None, None]).flatten(0, 1).int()
         order, reach = _by_reach(neighbours)
         with full_precision(xyz):
-            rows = widened(features.flatten(0, 1))
+            rows = at_least_fp32(features.flatten(0, 1))
             inputs = xyz.flatten(0, 1).to(rows), rows, centres.flatten(0, 1)[order].to(rows), neighbours[order]
             pooled = self._pool(inputs, reach, slots).index_select(0, order.argsort())
         # Unlike relu, this keeps only a mask for the backward pass.
@@ -55,26 +63,26 @@ class NeighbourPool(nn.Module):
         *hidden, (linear, norm) = zip(layers[::3], layers[1::3], strict=True)
         folded: list[Tensor] = []
         for earlier, its_norm in hidden:
-            spread = Spread.unused(earlier.in_features, inputs[1])
-            if measures(its_norm):
+            statistics = RowStatistics.unused(earlier.in_features, inputs[1])
+            if uses_batch_statistics(its_norm):
                 mean, covariance, *_ = (
-                    Sweep.apply(Plan(reach, slots, True), None, *inputs, *folded)
+                    _Sweep.apply(_Plan(reach, slots, True), None, *inputs, *folded)
                     if folded
-                    else checkpoint(_input_spread, *inputs, use_reentrant=False, preserve_rng_state=False)
+                    else checkpoint(_input_statistics, *inputs, use_reentrant=False, preserve_rng_state=False)
                 )
-                spread = Spread(mean, covariance, len(reach) * slots)
-            folded += fold(earlier.weight, earlier.bias, its_norm, spread)
+                statistics = RowStatistics(mean, covariance, len(reach) * slots)
+            folded += fold(earlier.weight, earlier.bias, its_norm, statistics)
 
         # The last norm keeps the order of a channel's values or reverses it, so it can come after the maximum.
-        weight = widened(linear.weight)
+        weight = at_least_fp32(linear.weight)
         signs = weight.new_ones(len(weight)) if norm.weight is None else 1 - 2 * (norm.weight < 0).to(weight)
-        plan = Plan(reach, slots, measures(norm))
-        mean, covariance, best = Sweep.apply(plan, signs[:, None] * weight, *inputs, *folded)
-        scale, shift = after_product(weight, linear.bias, norm, Spread(mean, covariance, len(reach) * slots))
+        plan = _Plan(reach, slots, uses_batch_statistics(norm))
+        mean, covariance, best = _Sweep.apply(plan, signs[:, None] * weight, *inputs, *folded)
+        scale, shift = after_product(weight, linear.bias, norm, RowStatistics(mean, covariance, len(reach) * slots))
         return torch.addcmul(shift, best, scale * signs)
 
 
-def _input_spread(xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
+def _input_statistics(xyz: Tensor, features: Tensor, centres: Tensor, neighbours: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the covariance of each neighbour's offset and features. A point's features count once per use."""
     points = neighbours.flatten().long()
     rows = max(neighbours.numel(), 1)
@@ -102,12 +110,12 @@ def _by_reach(neighbours: Tensor) -> tuple[Tensor, list[int]]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class _Plan:
     """Past its first `reach[i]` slots, centre i only repeats its first neighbour. The reaches never rise."""
 
     reach: Sequence[int]
     slots: int
-    measures: bool
+    needs_statistics: bool
 
     def in_chunks(self, work: Callable[[slice, int], None], width: int, device: torch.device) -> None:
         """`work` gets each run of centres, and the slots of them that must be computed."""
@@ -136,13 +144,13 @@ class _Network:
         self.biases = weights[1::2]
         # A point is the neighbour of many centres, so its features go through the first layer before they are grouped.
         self.projected = F.linear(features, self.weights[0][:, 3:], self.biases[0])
-        self.for_offsets = self.weights[0][:, :3].T.contiguous()
+        self.offset_weight = self.weights[0][:, :3].T.contiguous()
 
     def run(self, run: slice, slots: int) -> tuple[Tensor, list[Tensor]]:
         """Each row's point. Then its offset, and each layer's output."""
         points = self.neighbours[run, :slots].flatten().long()
         offsets = (self.xyz.index_select(0, points).view(-1, slots, 3) - self.centres[run, None]).view(-1, 3)
-        first = self.projected.index_select(0, points).addmm_(offsets, self.for_offsets)
+        first = self.projected.index_select(0, points).addmm_(offsets, self.offset_weight)
         rows = [offsets, first.relu_() if self.rectifies else first]
         for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
             rows.append(F.linear(rows[-1], weight, bias).relu_())
@@ -152,7 +160,7 @@ class _Network:
         return max(len(weight) for weight in (*self.weights, last) if weight is not None)
 
 
-class Sweep(torch.autograd.Function):
+class _Sweep(torch.autograd.Function):
     """Gives the mean and the covariance of the network's output, and each centre's maximum of `output @ last.T`.
 
     After `plan` and `last` come xyz (N, 3), features (N, C), centres (M, 3), neighbours (M, slots), and each layer's
@@ -160,27 +168,27 @@ class Sweep(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, plan: Plan, last: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(ctx: Any, plan: _Plan, last: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         network = _Network(*inputs)
-        tally = Tally(len(network.weights[-1]), network.projected)
+        sums = StatisticsSum(len(network.weights[-1]), network.projected)
         best = network.projected.new_empty(len(plan.reach), 0 if last is None else len(last))
         winners = torch.empty_like(best, dtype=torch.uint8 if plan.slots <= 256 else torch.int32)
 
         def add(run: slice, slots: int) -> None:
             output = network.run(run, slots)[1][-1].unflatten(0, (-1, slots))
-            if plan.measures:
-                tally.add(output, plan.slots - slots)
+            if plan.needs_statistics:
+                sums.add(output, plan.slots - slots)
             if last is not None:
                 best[run], winners[run] = _slot_maximum(output @ last.T)
 
         plan.in_chunks(add, network.width(last), best.device)
-        mean, covariance = tally.result()
+        mean, covariance = sums.result()
         ctx.plan = plan
         ctx.save_for_backward(last, mean, winners, *inputs)
         return mean, covariance, best
 
     @staticmethod
-    def backward(ctx: Any, for_mean: Tensor, for_covariance: Tensor, for_best: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, grad_mean: Tensor, grad_covariance: Tensor, grad_best: Tensor) -> tuple[Any, ...]:
         if torch.is_grad_enabled():
             raise InputError("NeighbourPool has no second derivative for create_graph=True. Use plain layers there.")
         plan = ctx.plan
@@ -188,20 +196,22 @@ class Sweep(torch.autograd.Function):
         with full_precision(mean):
             network = _Network(*inputs)
             sums = _Gradients(network, with_positions=any(ctx.needs_input_grad[2:5:2]))
-            for_last = None if last is None else torch.zeros_like(last)
-            constant, matrix = row_gradient(mean, for_mean, for_covariance, len(plan.reach) * plan.slots)
+            grad_last = None if last is None else torch.zeros_like(last)
+            constant, matrix = row_gradient(mean, grad_mean, grad_covariance, len(plan.reach) * plan.slots)
 
             def add(run: slice, slots: int) -> None:
                 points, rows = network.run(run, slots)
-                gradient = torch.addmm(constant, rows[-1], matrix) if plan.measures else torch.zeros_like(rows[-1])
+                gradient = (
+                    torch.addmm(constant, rows[-1], matrix) if plan.needs_statistics else torch.zeros_like(rows[-1])
+                )
                 if slots < plan.slots:
                     gradient[::slots] *= 1 + plan.slots - slots
-                if for_last is not None:
-                    for_last.add_(_through_maximum(gradient, rows[-1], last, winners[run], for_best[run]))
+                if grad_last is not None:
+                    grad_last.add_(_through_maximum(gradient, rows[-1], last, winners[run], grad_best[run]))
                 sums.add(run, slots, points, rows, gradient)
 
             plan.in_chunks(add, network.width(last), mean.device)
-            return None, for_last, *sums.result(inputs[1])
+            return None, grad_last, *sums.result(inputs[1])
 
 
 class _Gradients:
@@ -210,8 +220,8 @@ class _Gradients:
     def __init__(self, network: _Network, with_positions: bool) -> None:
         self.network = network
         self.with_positions = with_positions
-        self.xyz, self.centres, self.projected, self.for_offsets = map(
-            torch.zeros_like, (network.xyz, network.centres, network.projected, network.for_offsets)
+        self.xyz, self.centres, self.projected, self.offset_weight = map(
+            torch.zeros_like, (network.xyz, network.centres, network.projected, network.offset_weight)
         )
         self.weights = [torch.zeros_like(weight) for weight in network.weights[1:]]
         self.biases = [torch.zeros_like(bias) for bias in network.biases[1:]]
@@ -225,9 +235,9 @@ class _Gradients:
         offsets, first = rows
         gradient = torch.ops.aten.threshold_backward(gradient, first, 0) if self.network.rectifies else gradient
         self.projected.index_add_(0, points, gradient)
-        self.for_offsets.addmm_(offsets.T, gradient)
+        self.offset_weight.addmm_(offsets.T, gradient)
         if self.with_positions:
-            gradient = gradient @ self.network.for_offsets.T
+            gradient = gradient @ self.network.offset_weight.T
             self.xyz.index_add_(0, points, gradient)
             self.centres[run] -= gradient.view(-1, slots, 3).sum(1)
 
@@ -235,7 +245,7 @@ class _Gradients:
         inputs = [self.xyz, self.projected @ self.network.weights[0][:, 3:], self.centres, None]
         if not self.network.rectifies:
             return inputs
-        first = torch.cat([self.for_offsets.T, self.projected.T @ features], dim=1), self.projected.sum(0)
+        first = torch.cat([self.offset_weight.T, self.projected.T @ features], dim=1), self.projected.sum(0)
         return [*inputs, *first, *(part for pair in zip(self.weights, self.biases, strict=True) for part in pair)]
 
 
@@ -245,12 +255,12 @@ def _slot_maximum(values: Tensor) -> tuple[Tensor, Tensor]:
     return best.flatten(1), winners.flatten(1)
 
 
-def _through_maximum(gradient: Tensor, rows: Tensor, weight: Tensor, winners: Tensor, for_best: Tensor) -> Tensor:
+def _through_maximum(gradient: Tensor, rows: Tensor, weight: Tensor, winners: Tensor, grad_best: Tensor) -> Tensor:
     """Add the rows' gradient to `gradient`, and return the weight's. One row per centre and channel takes part."""
     slots = len(rows) // len(winners)
     ranked, channels = winners.sort(dim=1, stable=True)
     firsts = torch.arange(0, len(rows), slots, device=rows.device)[:, None]
     starts = torch.searchsorted((firsts + ranked).flatten(), torch.arange(len(rows), device=rows.device))
-    shares = for_best.gather(1, channels).flatten()
+    shares = grad_best.gather(1, channels).flatten()
     gradient += F.embedding_bag(channels.flatten(), weight, starts, mode="sum", per_sample_weights=shares)
-    return F.embedding_bag((firsts + winners).T, rows, mode="sum", per_sample_weights=for_best.T.contiguous())
+    return F.embedding_bag((firsts + winners).T, rows, mode="sum", per_sample_weights=grad_best.T.contiguous())

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from zerotrain.perception.ops.sync_free import constant, owners
-from zerotrain.tensors.floats import widened
+from zerotrain.perception.ops.sync_free import constant, group_indices
+from zerotrain.tensors.floats import at_least_fp32
+from zerotrain.torch_internals import BatchNormBase, foreach_copy_, never_compiled
 
 Forward = TypeVar("Forward", bound=Callable[..., Any])
 
@@ -41,9 +41,9 @@ def settles_norms(forward: Forward) -> Forward:
     return cast(Forward, settling)
 
 
-@torch._disable_dynamo
-def _tracking_norms(model: nn.Module) -> list[_BatchNorm]:
-    norms = [module for module in model.modules() if isinstance(module, _BatchNorm)]
+@never_compiled
+def _tracking_norms(model: nn.Module) -> list[BatchNormBase]:
+    norms = [module for module in model.modules() if isinstance(module, BatchNormBase)]
     return [norm for norm in norms if norm.training and norm.track_running_stats and norm.momentum]
 
 
@@ -52,20 +52,20 @@ def _statistics(norms: Sequence[Any]) -> list[Tensor]:
     return [norm.running_mean.data for norm in norms] + [norm.running_var.data for norm in norms]
 
 
-@torch._disable_dynamo
-def _read(norms: Sequence[_BatchNorm]) -> Tensor:
+@never_compiled
+def _read(norms: Sequence[BatchNormBase]) -> Tensor:
     """The means and the variances of all channels, as two rows."""
-    return widened(torch.cat(_statistics(norms))).view(2, -1)
+    return at_least_fp32(torch.cat(_statistics(norms))).view(2, -1)
 
 
-@torch._disable_dynamo
+@never_compiled
 def _lengthen_update(norms: Sequence[Any], before: Tensor) -> None:
     """To set each layer's momentum from its count of batches, the host would have to wait for the device."""
     batches = torch.stack([norm.num_batches_tracked for norm in norms]).to(before)
     wanted = _PARTS / (batches + _PARTS - 1)
     gains = (wanted / constant([norm.momentum for norm in norms], before)).clamp(min=1)
     widths = [norm.num_features for norm in norms]
-    after = before.lerp(_read(norms), gains[owners(widths, before)])
+    after = before.lerp(_read(norms), gains[group_indices(widths, before)])
     # Rounding may take the variance of a constant channel below zero.
     after[1].clamp_(min=0)
-    torch._foreach_copy_(_statistics(norms), after.flatten().split(2 * widths))
+    foreach_copy_(_statistics(norms), after.flatten().split(2 * widths))

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from zerotrain.perception.layers.folding import fold, spread_for
+from zerotrain.perception.layers.folding import fold, statistics_for
 from zerotrain.tensors.chunks import rows_per_chunk
-from zerotrain.tensors.floats import full_precision, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision
+from zerotrain.torch_internals import never_compiled
 
 
 class SlotPool(nn.Module):
@@ -20,10 +21,10 @@ class SlotPool(nn.Module):
         self.linear = nn.Linear(channels, width, bias=False)
         self.norm = nn.BatchNorm1d(width, eps, momentum)
 
-    @torch._disable_dynamo
+    @never_compiled
     def forward(self, points: Tensor) -> Tensor:
         with full_precision(points):
-            weight, bias = fold(self.linear.weight, None, self.norm, spread_for(self.norm, points))
+            weight, bias = fold(self.linear.weight, None, self.norm, statistics_for(self.norm, points))
             step = max(rows_per_chunk(len(weight), points.device) // points.shape[1], 1)
-            best = torch.cat([F.linear(widened(part), weight).max(dim=1).values for part in points.split(step)])
+            best = torch.cat([F.linear(at_least_fp32(part), weight).max(dim=1).values for part in points.split(step)])
             return (best + bias).relu().to(points.dtype)

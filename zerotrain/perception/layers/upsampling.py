@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from zerotrain.perception.layers.folding import normalise, spread_for
+from zerotrain.perception.layers.folding import normalise, statistics_for
 from zerotrain.tensors.chunks import rows_per_chunk
-from zerotrain.tensors.floats import full_precision, product_dtype, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision, product_dtype
 from zerotrain.tensors.moments import Moments
+from zerotrain.torch_internals import never_compiled
 
 
 class Upsampled(NamedTuple):
@@ -34,30 +35,32 @@ class Upsampling(nn.Sequential):
         convolution = nn.ConvTranspose2d(channels, width, factor, factor, bias=False)
         super().__init__(convolution, nn.BatchNorm2d(width, eps, momentum), nn.ReLU(inplace=True))
 
-    @torch._disable_dynamo
+    @never_compiled
     def forward(self, image: Tensor) -> Upsampled:
         convolution: Any = self[0]
         pixels = image.permute(0, 2, 3, 1)
-        weight = widened(convolution.weight).permute(2, 3, 1, 0)
+        weight = at_least_fp32(convolution.weight).permute(2, 3, 1, 0)
         with full_precision(image):
-            spread = spread_for(self[1], pixels)
+            statistics = statistics_for(self[1], pixels)
             # A channel's values are those of all places in the patch together.
             means, variances = (
-                each.view(-1, weight.shape[2], 1, 1) for each in spread.through(weight.flatten(0, 2))[:2]
+                each.view(-1, weight.shape[2], 1, 1) for each in statistics.through(weight.flatten(0, 2))[:2]
             )
             variance = variances.mean(0, keepdim=True) + means.var(0, correction=0, keepdim=True)
-            scale, shift = normalise(self[1], Moments(means.mean(0, keepdim=True), variance, spread.rows * len(means)))
+            scale, shift = normalise(
+                self[1], Moments(means.mean(0, keepdim=True), variance, statistics.rows * len(means))
+            )
         return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten(), product_dtype(image))
 
 
-@torch._disable_dynamo
+@never_compiled
 def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) -> Tensor:
     """A 1x1 convolution by `weight` (outputs, all widths) on the joined maps, in fp32. It gives (B, H, W, outputs)."""
     factors = [len(scale.weight) for scale in scales]
     (images, _, width, _) = scales[0].pixels.shape
     columns = weight.split([len(scale.bias) for scale in scales], dim=1)
     patches = [
-        (scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), widened(own).contiguous(), scale.dtype)
+        (scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), at_least_fp32(own).contiguous(), scale.dtype)
         for scale, factor, own in zip(scales, factors, columns, strict=True)
     ]
     # Bands of whole patches, across all images.
@@ -73,7 +76,7 @@ def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) ->
 
 
 def _project(band: Sequence[Tensor], factors: Sequence[int], patches: Sequence[Sequence[Any]], bias: Tensor) -> Tensor:
-    total = widened(bias)
+    total = at_least_fp32(bias)
     for pixels, factor, (weight, shift, columns, dtype) in zip(band, factors, patches, strict=True):
         with full_precision(pixels):
             hidden = F.linear(*(each.to(dtype) for each in (pixels.reshape(-1, pixels.shape[3]), weight, shift))).relu()

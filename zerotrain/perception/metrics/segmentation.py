@@ -13,7 +13,7 @@ from zerotrain.perception.datasets.nuscenes import NUSCENES
 from zerotrain.perception.datasets.point_labels import IGNORED, UNLABELLED
 from zerotrain.perception.datasets.semantickitti import SEMANTICKITTI
 from zerotrain.perception.metrics.scan_drawing import draw_labels
-from zerotrain.perception.ops.nearest import borrowed_labels
+from zerotrain.perception.ops.nearest import nearest_labels
 from zerotrain.perception.sample_files import OutputNames, files_of_samples, sample_file
 
 NAMED_CLASSES = {"nuscenes": list(NUSCENES.classes), "semantickitti": list(SEMANTICKITTI.classes)}
@@ -100,7 +100,7 @@ class SegmentationIoU:
         truth, predicted = pair
         if len(outside["labels"]) == 0:
             return pair
-        borrowed = borrowed_labels(outside["points"], seen[:, :3], torch.from_numpy(predicted).to(seen.device))
+        borrowed = nearest_labels(outside["points"], seen[:, :3], torch.from_numpy(predicted).to(seen.device))
         far_truth, far_predicted = self._checked(name, outside["labels"], borrowed)
         return np.concatenate([truth, far_truth]), np.concatenate([predicted, far_predicted])
 

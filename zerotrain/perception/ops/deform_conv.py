@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from zerotrain.tensors.floats import full_precision, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def deform_conv2d(x: Tensor, offset: Tensor, mask: Tensor, weight: Tensor, bias:
     if native is None:
         return portable_deform_conv2d(x, offset, mask, weight, bias)
     with full_precision(x):
-        x, offset, mask, weight, bias = map(widened, (x, offset, mask, weight, bias))
+        x, offset, mask, weight, bias = map(at_least_fp32, (x, offset, mask, weight, bias))
         return native(x, offset, weight, bias, padding=weight.shape[-1] // 2, mask=mask)
 
 
@@ -34,8 +34,8 @@ def portable_deform_conv2d(x: Tensor, offset: Tensor, mask: Tensor, weight: Tens
     size = weight.shape[-1]
     # Half precision cannot tell neighbouring positions apart on a large map.
     with full_precision(x):
-        x = widened(x)
-        offset = widened(offset)
+        x = at_least_fp32(x)
+        offset = at_least_fp32(offset)
         steps = functools.partial(torch.arange, device=x.device, dtype=x.dtype)
         taps = steps(size) - size // 2
         dy, dx = offset.reshape(batch, size, size, 2, height, width).unbind(3)

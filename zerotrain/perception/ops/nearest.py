@@ -6,7 +6,7 @@ from torch import Tensor
 _DISTANCES_AT_ONCE = 2**22
 
 
-def borrowed_labels(wanted: Tensor, points: Tensor, labels: Tensor) -> Tensor:
+def nearest_labels(wanted: Tensor, points: Tensor, labels: Tensor) -> Tensor:
     """For each `wanted` position, the label of the nearest of `points`. NaN and infinity get the commonest label."""
     borrowed = labels.bincount().argmax().repeat(len(wanted))
     # A squared distance less the wanted position's own square, which is the same for all the points.

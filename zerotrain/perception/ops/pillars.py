@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from zerotrain.perception.ops.sync_free import constant, owners, true_indices
+from zerotrain.perception.ops.sync_free import constant, group_indices, true_indices
 
 
 @dataclass
@@ -45,7 +45,7 @@ def make_pillars(
     each has its own pillars and its own limit.
     """
     sizes = sizes or [len(points)]
-    clouds = owners(sizes, points)
+    clouds = group_indices(sizes, points)
     width, height = grid_shape(point_range, pillar_size)
     cells = ((points[:, :2] - constant(point_range[:2], points)) / pillar_size).floor()
     inside = ((cells >= 0) & (cells < constant([width, height], points))).all(dim=1)

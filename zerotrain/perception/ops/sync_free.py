@@ -13,7 +13,7 @@ def constant(values: Sequence[Any], like: Tensor, dtype: torch.dtype | None = No
     return (tensor.pin_memory() if like.is_cuda else tensor).to(like.device, non_blocking=True)
 
 
-def owners(sizes: Sequence[int], like: Tensor) -> Tensor:
+def group_indices(sizes: Sequence[int], like: Tensor) -> Tensor:
     """For groups of these sizes that lie end to end, each row's group, on the device of `like`."""
     return torch.repeat_interleave(constant(sizes, like, torch.long), output_size=sum(sizes))
 

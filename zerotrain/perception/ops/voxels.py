@@ -8,7 +8,7 @@ from torch import Tensor
 
 from zerotrain.perception.ops.readback import ReadsBack, Steps
 from zerotrain.perception.ops.sync_free import constant
-from zerotrain.tensors.floats import widened
+from zerotrain.tensors.floats import at_least_fp32
 
 
 @ReadsBack
@@ -41,14 +41,14 @@ class Voxels:
 
     def mean(self, rows: Tensor) -> Tensor:
         """Average `rows` (N, C) over each voxel."""
-        wide = widened(rows)
+        wide = at_least_fp32(rows)
         # index_add would keep the rows for the backward pass.
         sums = wide.new_zeros(len(self.cells), rows.shape[1]).scatter_add_(0, self.owner[:, None].expand_as(wide), wide)
         return (sums / self.counts[:, None]).to(rows.dtype)
 
-    def spread(self, values: Tensor) -> Tensor:
+    def broadcast(self, values: Tensor) -> Tensor:
         """Give each row its voxel's line of `values` (V, C)."""
-        return widened(values).index_select(0, self.owner).to(values.dtype)
+        return at_least_fp32(values).index_select(0, self.owner).to(values.dtype)
 
 
 @ReadsBack

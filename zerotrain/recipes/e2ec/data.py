@@ -10,7 +10,7 @@ from PIL import Image
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.coco import CocoImage, clip, read_picture, signed_area
 from zerotrain.perception.datasets.coco.instances import PackedImages, open_instances
-from zerotrain.perception.datasets.coco.objects import Tally
+from zerotrain.perception.datasets.coco.objects import ObjectCounts
 from zerotrain.perception.datasets.coco.parsing import read_categories
 from zerotrain.perception.datasets.held_out import refuse_shared
 from zerotrain.recipes.e2ec.contours import MIN_AREA
@@ -122,8 +122,8 @@ class CocoContours(ContourDataset):
     def _pictures(self) -> list[Path]:
         return [self.folder / image.file_name for image in self.images]
 
-    def _tally(self) -> Tally:
-        return self.images.tally() if isinstance(self.images, PackedImages) else Tally.of(self.images)
+    def _tally(self) -> ObjectCounts:
+        return self.images.tally() if isinstance(self.images, PackedImages) else ObjectCounts.of(self.images)
 
 
 def _annotation_file(root: str, split: str, annotations: str | None) -> Path:
@@ -145,7 +145,7 @@ def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
 
-def _nothing_usable(file: Path, summary: str, tally: Tally, training: bool) -> str:
+def _nothing_usable(file: Path, summary: str, tally: ObjectCounts, training: bool) -> str:
     """Why a file cannot teach or give a score, and the way out."""
     problem = f"{file} has no object to {'train on' if training else 'score'}: {summary}"
     if tally.crowds:

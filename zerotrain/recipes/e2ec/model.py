@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from zerotrain.errors import InputError
 from zerotrain.perception.layers import settles_norms
-from zerotrain.perception.ops.sync_free import constant, owners
+from zerotrain.perception.ops.sync_free import constant, group_indices
 from zerotrain.recipes.e2ec.backbone import DLA34, Neck, load_imagenet_weights
 from zerotrain.recipes.e2ec.contours import STRIDE, VERTICES
 from zerotrain.recipes.e2ec.heads import GlobalDeformation, Refiner, dense_head, sample_features
@@ -93,7 +93,7 @@ class E2EC(nn.Module):
     def forward(self, batch: dict[str, Any]) -> dict[str, Tensor]:
         features = self._features(batch)
         logits = self.heat_head(features).float()
-        images = owners(batch["counts"], logits)
+        images = group_indices(batch["counts"], logits)
         initial, coarse, first, second, third = self._contours(features, batch["cells"], batch["counts"])
 
         with full_precision(logits):
@@ -158,7 +158,7 @@ class E2EC(nn.Module):
 
     def _contours(self, features: Tensor, cells: Tensor, counts: Sequence[int], clamp: bool = False) -> list[Tensor]:
         """The initial, coarse and three refined contours of the objects centred on `cells` (x, y)."""
-        images = owners(counts, cells)
+        images = group_indices(counts, cells)
         offsets = self.contour_head(features)[images, :, cells[:, 1], cells[:, 0]].float().unflatten(1, (-1, 2))
         centres = STRIDE * cells.float()
 

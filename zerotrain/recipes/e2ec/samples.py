@@ -127,9 +127,9 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
         self._learned_names = list(names)
 
     def for_evaluation(self) -> Self:
-        twin = copy.copy(self)
-        twin.augmentations = ()
-        return twin
+        copied = copy.copy(self)
+        copied.augmentations = ()
+        return copied
 
     @abstractmethod
     def annotated_picture(self, index: int) -> tuple[Image.Image, CocoImage]:

@@ -12,7 +12,7 @@ import torch
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets import nuscenes, semantickitti
 from zerotrain.perception.datasets.held_out import refuse_shared
-from zerotrain.perception.datasets.point_labels import IGNORED, LabelFormat, ScanFiles
+from zerotrain.perception.datasets.point_labels import IGNORED, LabelFormat, ScanPaths
 from zerotrain.perception.metrics.scan_drawing import draw_labels
 from zerotrain.perception.sample_files import sample_file
 from zerotrain.recipes.lsk3dnet.samples import Sample, Scans
@@ -75,10 +75,10 @@ class LabelledScans(Scans):
 
     def for_evaluation(self) -> Self:
         """With no augmentation, and with the labelled points that are `outside` the range, which are scored too."""
-        twin = copy.copy(self)
-        twin.augmentations = ()
-        twin._evaluating = True
-        return twin
+        copied = copy.copy(self)
+        copied.augmentations = ()
+        copied._evaluating = True
+        return copied
 
     def __getitem__(self, index: int) -> Sample:
         name, points, labels = self.load(index)
@@ -115,7 +115,7 @@ class LabelledScans(Scans):
 
 class _ScansOnDisk(LabelledScans):
     layout: LabelFormat
-    files: list[ScanFiles]
+    files: list[ScanPaths]
     split: str
 
     def __len__(self) -> int:

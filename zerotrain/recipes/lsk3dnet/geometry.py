@@ -10,7 +10,7 @@ from torch import Tensor
 from zerotrain.errors import InputError
 from zerotrain.perception.ops.readback import together
 from zerotrain.perception.ops.submanifold import Neighbours, find_neighbours
-from zerotrain.perception.ops.sync_free import constant, owners
+from zerotrain.perception.ops.sync_free import constant, group_indices
 from zerotrain.perception.ops.voxels import Voxels, voxelize
 
 POINT_FEATURES = 13
@@ -34,7 +34,7 @@ class Level:
 
     def pool(self, features: Tensor) -> Tensor:
         """Average through the points, since a scale's cells need not nest in the next one's."""
-        return self.pooled.mean(self.voxels.spread(features))
+        return self.pooled.mean(self.voxels.broadcast(features))
 
 
 class Pyramid:
@@ -60,7 +60,7 @@ class Pyramid:
     def build(self, points: Tensor, normals: Tensor, sizes: Sequence[int]) -> tuple[Tensor, list[Level]]:
         """Each point's input features in fp32, and a level per stage. `sizes` are the lengths of the scans."""
         xyz = points[:, :3].float()
-        scan = owners(sizes, xyz)
+        scan = group_indices(sizes, xyz)
         origin, extent, grid = constant([self.origin, self.extent, self.grid], xyz)
         # The grid goes on outside the volume, where rotation takes its corners, but not as far as a stray point may.
         position = ((xyz - origin) / extent).clamp(-4, 5)
@@ -73,7 +73,7 @@ class Pyramid:
 
         finest = voxels[1]
         corners = origin + finest.cells[:, 1:] * extent / grid
-        offsets = [xyz - finest.spread(anchors) for anchors in (finest.mean(xyz), corners)]
+        offsets = [xyz - finest.broadcast(anchors) for anchors in (finest.mean(xyz), corners)]
         features = torch.cat([points.float(), *offsets, normals.float()], 1)
 
         outputs = [voxels[scale] for scale in self.scales]

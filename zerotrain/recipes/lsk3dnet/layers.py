@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from zerotrain.perception.ops.submanifold import Neighbours, SubmanifoldConv3d
 from zerotrain.recipes.lsk3dnet.geometry import POINT_FEATURES, Level
-from zerotrain.tensors.floats import full_precision, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision
 
 SLOPE = 0.1
 # The classifier's hidden units are taken in parts, so that only one part's gradient exists at a time.
@@ -70,7 +70,7 @@ class PointBranch(nn.Module):
         self.join = nn.Sequential(nn.Linear(2 * width, width), _activation(), nn.Linear(width, width))
 
     def forward(self, features: Tensor, level: Level) -> Tensor:
-        around = level.context.spread(self.around(level.context.mean(features)))
+        around = level.context.broadcast(self.around(level.context.mean(features)))
         # The authors join after spreading to the points. Joining first gives the same values from fewer rows.
         return level.pool(self.join(torch.cat([self.own(features), around], 1)))
 
@@ -101,12 +101,16 @@ class Classifier(nn.Sequential):
     def forward(self, branches: Sequence[Tensor], levels: Sequence[Level]) -> Tensor:  # type: ignore[override]
         first, _, last = cast(list[nn.Linear], list(self))
         points = len(levels[0].pooled.owner)
-        logits = widened(last.bias[None])
-        parts = widened(first.weight).chunk(_PARTS), widened(first.bias).chunk(_PARTS), last.weight.chunk(_PARTS, dim=1)
+        logits = at_least_fp32(last.bias[None])
+        parts = (
+            at_least_fp32(first.weight).chunk(_PARTS),
+            at_least_fp32(first.bias).chunk(_PARTS),
+            last.weight.chunk(_PARTS, dim=1),
+        )
         with full_precision(logits):
             for weights, bias, outer in zip(*parts, strict=True):
                 hidden = bias.repeat(points, 1)
                 for branch, level, weight in zip(branches, levels, weights.chunk(len(levels), dim=1), strict=True):
-                    hidden += level.pooled.spread(nn.functional.linear(widened(branch), weight))
-                logits = logits + nn.functional.linear(hidden.relu_(), widened(outer))
+                    hidden += level.pooled.broadcast(nn.functional.linear(at_least_fp32(branch), weight))
+                logits = logits + nn.functional.linear(hidden.relu_(), at_least_fp32(outer))
         return logits

@@ -14,7 +14,7 @@ from zerotrain.perception.ops.sync_free import constant, true_indices
 from zerotrain.recipes.lsk3dnet.geometry import Pyramid
 from zerotrain.recipes.lsk3dnet.layers import Classifier, Stage, point_embedding
 from zerotrain.recipes.lsk3dnet.published import AUTHORS_GEOMETRY, are_the_authors, from_authors
-from zerotrain.tensors.floats import full_precision, widened
+from zerotrain.tensors.floats import at_least_fp32, full_precision
 
 Batch = Mapping[str, Any]
 
@@ -79,7 +79,7 @@ class LSK3DNet(nn.Module):
             )
         logits = self._logits(batch)
         with full_precision(logits):
-            logits = widened(logits)
+            logits = at_least_fp32(logits)
             scans = zip(logits.split(sizes), labels.split(sizes), tallies, strict=True)
             totals = torch.stack([self._summed_over_scan(*scan) for scan in scans]).sum(0)
             cross_entropy, lovasz, accuracy = totals / (labels != IGNORED).sum().clamp(min=1)

@@ -12,7 +12,7 @@ from torch import Tensor
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.point_labels import LabelFormat, ScanToLabel
 from zerotrain.perception.datasets.scans import is_measured, read_scan
-from zerotrain.perception.ops.nearest import borrowed_labels
+from zerotrain.perception.ops.nearest import nearest_labels
 from zerotrain.perception.sample_files import OutputNames
 from zerotrain.recipes.lsk3dnet.samples import Sample, Scans
 
@@ -57,7 +57,7 @@ class UnlabelledScans(Scans):
             labels = predicted.new_ones(len(rest["seen"]))
             if len(predicted):
                 labels[rest["seen"]] = predicted
-                labels[~rest["seen"]] = borrowed_labels(rest["unseen"], points[:, :3], predicted)
+                labels[~rest["seen"]] = nearest_labels(rest["unseen"], points[:, :3], predicted)
             _write(folder / rest["result"], self.layout.encode(labels.cpu().numpy()))
         for path, text in self.notes.items():
             _write(folder / path, text.encode())

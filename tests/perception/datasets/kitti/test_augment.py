@@ -38,7 +38,7 @@ def test_points_move_with_their_boxes(seed, augment):
 @given(seeds)
 def test_pasted_objects_overlap_nothing_stand_on_the_road_and_replace_its_points(seed):
     paste, (_, scene) = Paste(dict(Car=6, Cyclist=6), on_road=True), SCENES.load(seed % 8)
-    paste.stock(SCENES.object_bank())
+    paste.use_bank(SCENES.object_bank())
     scene.road = np.array([0.001, 0, -2.0])
     paste(scene, np.random.default_rng(seed))
 
@@ -109,7 +109,7 @@ def test_with_drop_both_an_object_is_pasted_only_if_no_other_of_its_type_was_dra
         alone = [(bev_iou(box[None], np.vstack([drawn, expected])) > 0).sum() == 1 for box in drawn]
         expected = np.vstack([expected, drawn[alone]])
     paste = Paste(dict(Cyclist=99, Car=99), drop_both=True)
-    paste.stock(bank)
+    paste.use_bank(bank)
     paste(scene, np.random.default_rng(seed))
     assert sorted(scene.boxes.tolist()) == sorted(expected.tolist())
     assert len(expected) > 5

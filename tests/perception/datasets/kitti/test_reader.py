@@ -214,7 +214,7 @@ def test_objects_with_no_difficulty_are_never_pasted(root, start, pasted):
     put(root, "training/label_2/000000.txt", CAR.replace("0.00 0 0.00 500 170 700 260", start))
     for settings in ({}, dict(skip_beyond_hard=True)):
         paste = Kitti(root, augmentations=dict(paste=settings)).augmentations["paste"]
-        assert paste.in_stock() == {"Car": 4 if pasted else 3}
+        assert paste.available() == {"Car": 4 if pasted else 3}
     with pytest.raises(InputError, match="skip_beyond_hard cannot be False"):
         Kitti(root, augmentations=dict(paste=dict(skip_beyond_hard=False)))
 

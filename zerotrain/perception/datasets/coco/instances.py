@@ -15,7 +15,7 @@ from safetensors import safe_open
 from safetensors.numpy import save
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco.objects import CocoImage, CocoObject, Tally
+from zerotrain.perception.datasets.coco.objects import CocoImage, CocoObject, ObjectCounts
 from zerotrain.perception.datasets.coco.parsing import check_present, parse_instances, reading
 from zerotrain.utils.cache import built_and_checked, cache_dir, stamps
 from zerotrain.utils.malloc import give_back_freed_pages
@@ -35,7 +35,7 @@ def _write_packed(path: Path, categories: dict[int, str], images: Sequence[CocoI
     overview = json.dumps([list(categories.items()), [image.file_name for image in images], summary]).encode()
     arrays: dict[str, np.ndarray] = {
         "overview": np.frombuffer(overview, np.uint8),
-        "tally": np.frombuffer(json.dumps([list(part.items()) for part in Tally.of(images)]).encode(), np.uint8),
+        "tally": np.frombuffer(json.dumps([list(part.items()) for part in ObjectCounts.of(images)]).encode(), np.uint8),
         "records": np.frombuffer(records, np.uint8),
         "starts": np.array(starts, np.int64),
     }
@@ -56,8 +56,8 @@ class PackedImages(Sequence[CocoImage]):
         categories, file_names, summary = json.loads(self._overview.tobytes())
         return dict(categories), file_names, summary
 
-    def tally(self) -> Tally:
-        return Tally(*(Counter(dict(part)) for part in json.loads(self._tally.tobytes())))
+    def tally(self) -> ObjectCounts:
+        return ObjectCounts(*(Counter(dict(part)) for part in json.loads(self._tally.tobytes())))
 
     def __len__(self) -> int:
         return len(self._starts) - 1

@@ -55,7 +55,7 @@ class CocoImage:
         )
 
 
-class Tally(NamedTuple):
+class ObjectCounts(NamedTuple):
     """By category id: the objects that are scored, those of them that have an outline to train on, and the crowds."""
 
     scored: Counter[int]
@@ -63,7 +63,7 @@ class Tally(NamedTuple):
     crowds: Counter[int]
 
     @classmethod
-    def of(cls, images: Iterable[CocoImage]) -> "Tally":
+    def of(cls, images: Iterable[CocoImage]) -> "ObjectCounts":
         tally = cls(Counter(), Counter(), Counter())
         for image in images:
             for item in image.objects:

@@ -48,7 +48,7 @@ class Jitter:
             moved[:, 6] += np.radians(rng.uniform(-self.degrees, self.degrees, self.tries))
             free = moved[~bev_iou(moved, np.delete(scene.boxes, index, axis=0)).any(axis=1)]
             if len(free):
-                offsets = turn(scene.points[members, :2] - box[:2], free[0, 6] - box[6])
+                offsets = rotate_xy(scene.points[members, :2] - box[:2], free[0, 6] - box[6])
                 scene.points[members, :2] = free[0, :2] + offsets
                 scene.boxes[index] = free[0]
 
@@ -61,8 +61,8 @@ class Rotate:
 
     def __call__(self, scene: Scene, rng: Generator) -> None:
         angle = math.radians(rng.uniform(-self.degrees, self.degrees))
-        scene.points[:, :2] = turn(scene.points[:, :2], angle)
-        scene.boxes[:, :2] = turn(scene.boxes[:, :2], angle)
+        scene.points[:, :2] = rotate_xy(scene.points[:, :2], angle)
+        scene.boxes[:, :2] = rotate_xy(scene.boxes[:, :2], angle)
         scene.boxes[:, 6] += angle
 
 
@@ -99,7 +99,7 @@ def build_augmentations(config: Mapping[str, Mapping[str, Any] | None]) -> dict[
     return {name: kind(**given) for name, kind in _IN_ORDER.items() if (given := config.get(name)) is not None}
 
 
-def turn(xy: np.ndarray, angle: float) -> np.ndarray:
+def rotate_xy(xy: np.ndarray, angle: float) -> np.ndarray:
     """Rows of (x, y), turned anticlockwise about the origin."""
     return xy @ np.array([[math.cos(angle), math.sin(angle)], [-math.sin(angle), math.cos(angle)]])
 

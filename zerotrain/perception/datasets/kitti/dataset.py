@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.augment import build_augmentations
 from zerotrain.perception.datasets.kitti.drawing import draw_from_above
-from zerotrain.perception.datasets.kitti.labels import DONT_CARE, places_in
+from zerotrain.perception.datasets.kitti.labels import DONT_CARE, class_indices
 from zerotrain.perception.datasets.kitti.paste import ObjectBank, Paste
 from zerotrain.perception.datasets.kitti.scene import Frame, Scene
 from zerotrain.perception.ops.boxes import wrap_angle
@@ -57,7 +57,7 @@ class DetectionDataset(Dataset, ABC):
         self.redraw_empty = redraw_empty
         self.augmentations = build_augmentations(augmentations or {})
         if isinstance(paste := self.augmentations.get("paste"), Paste):
-            paste.stock(self.object_bank())
+            paste.use_bank(self.object_bank())
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -84,15 +84,15 @@ class DetectionDataset(Dataset, ABC):
         self.classes = list(names)
 
     def for_evaluation(self) -> Self:
-        twin = copy.copy(self)
-        twin.augmentations = {}
-        twin.redraw_empty = False
-        return twin
+        copied = copy.copy(self)
+        copied.augmentations = {}
+        copied.redraw_empty = False
+        return copied
 
     def geometry_settings(self) -> dict[str, Any]:
-        return {"point_range": self.point_range} | intensity_geometry(self.brightest())
+        return {"point_range": self.point_range} | intensity_geometry(self.intensity_scale())
 
-    def brightest(self) -> float:
+    def intensity_scale(self) -> float:
         """The top of the intensity's scale, as the model sees it."""
         return 1.0
 
@@ -103,7 +103,7 @@ class DetectionDataset(Dataset, ABC):
     def target_boxes(self) -> np.ndarray:
         """The boxes of the classes, before cropping, in some of the frames or in all."""
         scenes = [self.load(index)[1] for index in range(min(len(self), _SCENES_CHECKED))]
-        return np.concatenate([scene.boxes[places_in(scene.names, self.classes) >= 0] for scene in scenes])
+        return np.concatenate([scene.boxes[class_indices(scene.names, self.classes) >= 0] for scene in scenes])
 
     def check_model(self, geometry: Mapping[str, Any]) -> None:
         """The two ranges may differ only where that loses no object."""
@@ -170,7 +170,7 @@ class DetectionDataset(Dataset, ABC):
             self._crop(scene)
 
         points = scene.points if self.num_points is None else _resample(scene.points, self.num_points)
-        places = places_in(scene.names, self.classes)
+        places = class_indices(scene.names, self.classes)
         boxes = torch.from_numpy(scene.boxes[places >= 0])
         labels = torch.from_numpy(places[places >= 0])
         boxes[:, 6] = wrap_angle(boxes[:, 6])

@@ -15,7 +15,7 @@ from zerotrain.perception.datasets.clouds import SUFFIXES, CloudReader, files_by
 from zerotrain.perception.datasets.held_out import refuse_shared
 from zerotrain.perception.datasets.kitti.camera import Camera
 from zerotrain.perception.datasets.kitti.dataset import DetectionDataset
-from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, places_in
+from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, class_indices
 from zerotrain.perception.datasets.kitti.paste import ObjectBank, Paste
 from zerotrain.perception.datasets.kitti.plain_labels import write_frame
 from zerotrain.perception.datasets.kitti.scene import Frame, Scene
@@ -82,13 +82,13 @@ class ScanFiles(DetectionDataset):
 
     def sample_classes(self, index: int) -> set[str]:
         objects, boxes, covered = self.annotations(index)
-        places = places_in(objects.names[covered & self.in_range(boxes[:, :2])], self.classes)
+        places = class_indices(objects.names[covered & self.in_range(boxes[:, :2])], self.classes)
         return {self.classes[place] for place in places if place >= 0}
 
     def target_boxes(self) -> np.ndarray:
         found = []
         for objects, boxes, covered in map(self.annotations, range(len(self))):
-            found.append(boxes[covered & (places_in(objects.names, self.classes) >= 0)])
+            found.append(boxes[covered & (class_indices(objects.names, self.classes) >= 0)])
         return np.concatenate(found)
 
     def geometry_settings(self) -> dict[str, Any]:
@@ -98,7 +98,7 @@ class ScanFiles(DetectionDataset):
             settings["turn_scans"] = all(camera.has_usual_axes for camera in cameras)
         return settings
 
-    def brightest(self) -> float:
+    def intensity_scale(self) -> float:
         """It is measured, since one `max_intensity` means different things for different lidars."""
         usual = 0.0
         for path in self.scans[:: -(-len(self) // _SCANS_MEASURED)]:
@@ -179,7 +179,7 @@ class _Survey:
         names = np.concatenate([each.names for each in objects])
         boxes = np.concatenate(frame_boxes)
         covered = np.concatenate(frame_covered)
-        places = places_in(names, data.classes)
+        places = class_indices(names, data.classes)
         inside = data.in_range(boxes[:, :2])
         wanted = places >= 0
         kept = wanted & covered & inside
@@ -198,7 +198,7 @@ class _Survey:
             if mask.any():
                 lines.append(f"Objects {reason}: {_listed(Counter(names[mask].tolist()))}.")
         if isinstance(paste := data.augmentations.get("paste"), Paste):
-            lines.append(f"Objects that can be pasted: {_listed(paste.in_stock())}.")
+            lines.append(f"Objects that can be pasted: {_listed(paste.available())}.")
         if turned := sum(frame.camera is not None and frame.camera.turn is not None for frame in data.frames):
             lines.append(f"{turned:,} scans are turned by their calibration, so that x is ahead, y left and z up.")
         return "\n".join(lines + self.of_scans(taught))
@@ -210,7 +210,7 @@ class _Survey:
         held: list[bool] = []
         for scene in scenes:
             scene.points = scene.points[self.data.in_range(scene.points[:, :3])]
-            wanted = (places_in(scene.names, self.data.classes) >= 0) & self.data.in_range(scene.boxes[:, :2])
+            wanted = (class_indices(scene.names, self.data.classes) >= 0) & self.data.in_range(scene.boxes[:, :2])
             held += [bool(inside.any()) for inside in scene.points_in(scene.boxes[wanted]).T]
         some = f"the {len(scenes)} scans of {self.folder} that were read"
         if not any(len(scene.points) for scene in scenes):

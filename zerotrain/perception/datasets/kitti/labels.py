@@ -93,7 +93,7 @@ class Objects:
         return small | (self.truncation > 0.5) | (self.occlusion > 2)
 
 
-def places_in(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
+def class_indices(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     """Each name's index in `classes`, or -1. Like the official evaluator, it pays no regard to case."""
     places = {name.lower(): place for place, name in enumerate(classes)}
     return np.array([places.get(name.lower(), -1) for name in names.tolist()], dtype=np.int64)

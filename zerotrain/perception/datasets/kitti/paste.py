@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.kitti.labels import TYPES, places_in
+from zerotrain.perception.datasets.kitti.labels import TYPES, class_indices
 from zerotrain.perception.datasets.kitti.scene import Scene
 from zerotrain.perception.ops.box_overlap import bev_iou
 
@@ -83,13 +83,13 @@ class Paste:
                     f"augmentations.paste.counts cannot hold {name}={count!r}. It maps types to whole numbers."
                 )
 
-    def stock(self, bank: ObjectBank) -> None:
+    def use_bank(self, bank: ObjectBank) -> None:
         """Give it the objects to draw from."""
         self._bank = bank
         usable = (np.diff(bank.starts) >= self.min_points) & ~bank.beyond_hard
         self._choices = {}
         for name, count in self.counts.items():
-            members = places_in(bank.names, [name]) == 0
+            members = class_indices(bank.names, [name]) == 0
             if name not in TYPES and not members.any():
                 raise InputError(
                     f"augmentations.paste.counts cannot hold {name}={count}, since no label has that type. "
@@ -97,7 +97,7 @@ class Paste:
                 )
             self._choices[name] = np.flatnonzero(usable & members)
 
-    def in_stock(self) -> dict[str, int]:
+    def available(self) -> dict[str, int]:
         """The number of objects of each type that can be drawn."""
         return {name: len(choices) for name, choices in self._choices.items()}
 
@@ -105,7 +105,7 @@ class Paste:
         bank = self._bank
         drawn = np.zeros(0, dtype=int)
         for name, choices in self._choices.items():
-            wanted = self.counts[name] - (int((places_in(scene.names, [name]) == 0).sum()) if self.top_up else 0)
+            wanted = self.counts[name] - (int((class_indices(scene.names, [name]) == 0).sum()) if self.top_up else 0)
             drawn = np.append(drawn, rng.choice(choices, np.clip(wanted, 0, len(choices)), replace=False))
 
         boxes = bank.boxes[drawn]
@@ -113,7 +113,7 @@ class Paste:
         blocked = bev_iou(boxes, scene.boxes).sum(axis=1) > 0
         overlaps = bev_iou(boxes, boxes) > 0
         if self.drop_both:
-            types = places_in(bank.names[drawn], list(self.counts))
+            types = class_indices(bank.names[drawn], list(self.counts))
             blocked |= (overlaps & (types[:, None] == types) & ~np.eye(len(drawn), dtype=bool)).any(axis=1)
         road = self._road_of(scene)
         for row, index in enumerate(drawn):

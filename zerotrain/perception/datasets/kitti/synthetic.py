@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.kitti.augment import turn
+from zerotrain.perception.datasets.kitti.augment import rotate_xy
 from zerotrain.perception.datasets.kitti.camera import USUAL_IMAGE_SIZE, Camera
 from zerotrain.perception.datasets.kitti.dataset import DetectionDataset
 from zerotrain.perception.datasets.kitti.files import ScanFiles
@@ -116,4 +116,6 @@ def _surface(box: np.ndarray, count: int, rng: Generator) -> np.ndarray:
     front = unit[:, 0] > 1 / 6
     unit[front, 2] = np.minimum(unit[front, 2], 0.05)
     local = unit * box[3:6]
-    return np.column_stack([turn(local[:, :2], box[6]) + box[:2], local[:, 2] + box[2], rng.uniform(0.2, 1, count)])
+    return np.column_stack(
+        [rotate_xy(local[:, :2], box[6]) + box[:2], local[:, 2] + box[2], rng.uniform(0.2, 1, count)]
+    )

@@ -13,7 +13,7 @@ import numpy as np
 
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti.camera import image_areas
-from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, places_in
+from zerotrain.perception.datasets.kitti.labels import DONT_CARE, Objects, class_indices
 from zerotrain.perception.ops.box_overlap import bev_iou, iou_3d
 
 log = logging.getLogger(__name__)
@@ -104,8 +104,8 @@ def average_precisions(
 
     scores = {}
     for name, least in least_overlaps(classes, min_iou or {}).items():
-        own = labels[places_in(labels.names, [name]) == 0]
-        if len(own) == 0 and (places_in(detections.names, [name]) == 0).any():
+        own = labels[class_indices(labels.names, [name]) == 0]
+        if len(own) == 0 and (class_indices(detections.names, [name]) == 0).any():
             types = ", ".join(np.unique(labels.names)) or "no objects"
             log.warning("No label counts for %s, so its scores are 0. The labels have %s.", name, types)
         levels = _levels(own, name) if has_camera else {"all": _ALL}
@@ -207,12 +207,12 @@ def _thresholds(matched: np.ndarray, total: int) -> list[float]:
 
 
 def _roles(labels: Objects, detections: Objects, name: str, limits: Difficulty) -> tuple[np.ndarray, np.ndarray]:
-    places = places_in(labels.names, [name, *_LOOKALIKES.get(name.lower(), [])])
+    places = class_indices(labels.names, [name, *_LOOKALIKES.get(name.lower(), [])])
     counts = (places == 0) & _within(labels, limits)
     small = _heights(detections) < limits.min_height
     return (
         np.select([counts, places >= 0], [COUNTS, IGNORED], OTHER),
-        np.select([small, places_in(detections.names, [name]) == 0], [IGNORED, COUNTS], OTHER),
+        np.select([small, class_indices(detections.names, [name]) == 0], [IGNORED, COUNTS], OTHER),
     )
 
 
