@@ -1,6 +1,5 @@
 """A language model's output layer and cross-entropy, a few tokens at a time, so that the logits never exist whole."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -41,7 +40,10 @@ def tokens_per_chunk(vocabulary: int, device: torch.device) -> int:
 
 
 def after_steps(logits: Tensor, steps: Sequence[Step]) -> Tensor:
-    return functools.reduce(lambda x, step: x.tanh() if step == "tanh" else x * step, steps, logits)
+    result = logits
+    for step in steps:
+        result = result.tanh() if step == "tanh" else result * step
+    return result
 
 
 def _whole(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
@@ -58,13 +60,15 @@ class LinearCrossEntropy(torch.autograd.Function):
     """The forward pass takes each chunk's gradients while it has the logits, so nothing is computed twice."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, *how: Any) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, dtype: torch.dtype, grad_enabled: bool
+    ) -> Tensor:
         ctx.targets = targets
-        (ctx.dtype, trains) = how
+        ctx.dtype = dtype
         ctx.save_for_backward(hidden, weight, bias)
         ctx.counted = (targets.classes != targets.ignore_index).sum()
-        needs = [trains and need for need in ctx.needs_input_grad[:3]]
-        total, ctx.gradients = _Sums(hidden, weight, bias, targets, ctx.dtype, needs).run()
+        needs = [grad_enabled and need for need in ctx.needs_input_grad[:3]]
+        total, ctx.gradients = _ChunkSums(hidden, weight, bias, targets, ctx.dtype, needs).run()
         return total / ctx.counted if targets.reduction == "mean" else total
 
     @staticmethod
@@ -72,20 +76,27 @@ class LinearCrossEntropy(torch.autograd.Function):
         needs = ctx.needs_input_grad[:3]
         gradients = ctx.gradients
         ctx.gradients = None
-        hidden, weight, bias = inputs = ctx.saved_tensors
+        inputs = ctx.saved_tensors
+        hidden, weight, bias = inputs
         if torch.is_grad_enabled():
             with torch.autocast(hidden.device.type, ctx.dtype, enabled=ctx.dtype.itemsize == 2):
                 loss = _whole(hidden, weight, bias, ctx.targets)
             wanted = [tensor for tensor, need in zip(inputs, needs, strict=True) if need]
             found = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=True))
-            return *(next(found) if need else None for need in needs), None, None, None
+            gradients = [next(found) if need else None for need in needs]
+            return *gradients, None, None, None
         # They are scaled in place and given away, so a second backward pass makes them anew.
-        gradients = gradients or _Sums(hidden, weight, bias, ctx.targets, ctx.dtype, needs).run()[1]
-        upstream = upstream / ctx.counted.clamp(min=1) if ctx.targets.reduction == "mean" else upstream
-        return *(None if gradient is None else gradient.mul_(upstream) for gradient in gradients), None, None, None
+        if gradients is None:
+            _, gradients = _ChunkSums(hidden, weight, bias, ctx.targets, ctx.dtype, needs).run()
+        if ctx.targets.reduction == "mean":
+            upstream = upstream / ctx.counted.clamp(min=1)
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(upstream)
+        return *gradients, None, None, None
 
 
-class _Sums:
+class _ChunkSums:
     """The loss summed over the tokens, and those of its gradients that are needed. Products are taken in `dtype`."""
 
     def __init__(
@@ -119,16 +130,24 @@ class _Sums:
         # With few tokens, a CPU is faster with the weight on the left.
         logits = self.weight @ hidden.T if self.bias is None else torch.addmm(self.bias[:, None], self.weight, hidden.T)
         logits = at_least_fp32(logits).T
-        slopes = list[Any]()
+        derivatives: list[Tensor | float] = []
         for step in self.targets.steps:
-            slopes.append(logits.tanh_().square().neg_().add_(1) if step == "tanh" else step)
-            logits = logits if step == "tanh" else logits.mul_(step)
-        chosen = logits.sub_(logits.amax(dim=1, keepdim=True)).gather(1, classes)
+            if step == "tanh":
+                logits.tanh_()
+                derivatives.append(logits.square().neg_().add_(1))
+            else:
+                logits.mul_(step)
+                derivatives.append(step)
+        logits.sub_(logits.amax(dim=1, keepdim=True))
+        chosen = logits.gather(1, classes)
         sums = logits.exp_().sum(dim=1, keepdim=True)
         self.total += ((sums.log() - chosen) * counts).sum()
         if all(gradient is None for gradient in self.gradients):
             return
-        gradient = functools.reduce(Tensor.mul_, slopes, logits.mul_(counts / sums).scatter_add_(1, classes, -counts))
+        # The softmax less the one-hot target, in the logits' own memory.
+        gradient = logits.mul_(counts / sums).scatter_add_(1, classes, -counts)
+        for derivative in derivatives:
+            gradient.mul_(derivative)
         grad_hidden, grad_weight, grad_bias = self.gradients
         if grad_bias is not None:
             grad_bias += gradient.sum(dim=0)

@@ -19,7 +19,9 @@ class Prompts:
     """Each file is one prompt. A batch has a list of `prompts`, and the model predicts a list of their new tokens."""
 
     def __init__(self, path: Path, encode: Callable[[str], Sequence[int]], decode: Callable[[list[int]], str]) -> None:
-        self.files = [file for file in text_files(path) if path.is_file() or not file.name.endswith(_CONTINUED)]
+        self.files = list(text_files(path))
+        if not path.is_file():
+            self.files = [file for file in self.files if not file.name.endswith(_CONTINUED)]
         self.encode = encode
         self.decode = decode
         if not self.files:

@@ -24,10 +24,12 @@ def map_tensors(value: Any, function: Callable[[Any], Any], *, method: str = "",
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     if isinstance(value, list | MutableMapping):
         container = value if in_place else copy.copy(value)
-        for key in range(len(value)) if isinstance(value, list) else list(value):
+        keys = range(len(value)) if isinstance(value, list) else list(value)
+        for key in keys:
             container[key] = walk(value[key])
         return container
-    if fields := _record_fields(value):
+    fields = _record_fields(value)
+    if fields:
         record = value if in_place else copy.copy(value)
         for name in fields:
             object.__setattr__(record, name, walk(getattr(value, name)))
@@ -40,7 +42,8 @@ def _record_fields(value: Any) -> list[str]:
     if isinstance(value, type | torch.nn.Module):
         return []
     slots = [name for cls in type(value).__mro__ for name in getattr(cls, "__slots__", ())]
-    names = [name for name in (*getattr(value, "__dict__", ()), *slots) if name[:2] != "__" and hasattr(value, name)]
+    declared = [*getattr(value, "__dict__", ()), *slots]
+    names = [name for name in declared if name[:2] != "__" and hasattr(value, name)]
     is_record = dataclasses.is_dataclass(value) or any(isinstance(getattr(value, n), torch.Tensor) for n in names)
     return names if is_record else []
 
@@ -54,7 +57,9 @@ def pinned(batch: Any) -> Any:
         if not item.is_cpu or item.layout is not torch.strided:
             return item
         # Pinning keeps the strides, and those of an expanded tensor cannot be written through.
-        return (item.contiguous() if 0 in item.stride() else item).pin_memory()
+        if 0 in item.stride():
+            item = item.contiguous()
+        return item.pin_memory()
 
     return map_tensors(batch, pin, method="to")
 
@@ -67,7 +72,9 @@ def to_device(batch: Any, device: torch.device | str) -> Any:
         if not isinstance(item, torch.Tensor):
             moved = item.to(device)
             return item if moved is None else moved
-        return pinned(item).to(device, non_blocking=True) if device.type == "cuda" else item.to(device)
+        if device.type == "cuda":
+            return pinned(item).to(device, non_blocking=True)
+        return item.to(device)
 
     return map_tensors(batch, move, method="to")
 

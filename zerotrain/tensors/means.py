@@ -110,7 +110,9 @@ def _record(means: list[Mean], value: Tensor, count: Tensor | float) -> Tensor:
     if not value.requires_grad:
         tracer = value.detach().requires_grad_()
     with torch.enable_grad():
-        value = value if tracer is None else tracer.clone()
+        if tracer is not None:
+            value = tracer.clone()
         given = traced(value.clone())
-    means.append(Mean(value, given, count.clone() if isinstance(count, Tensor) else float(count), tracer))
+    count = count.clone() if isinstance(count, Tensor) else float(count)
+    means.append(Mean(value, given, count, tracer))
     return given

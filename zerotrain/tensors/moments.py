@@ -40,13 +40,18 @@ class Moments(NamedTuple):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _batch_norm(*args, **(kwargs or {})) if func is F.batch_norm else NotImplemented
+        if func is not F.batch_norm:
+            return NotImplemented
+        return _batch_norm(*args, **(kwargs or {}))
 
 
 def affine(mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Affine:
     scale = (variance + eps).rsqrt()
-    scale = scale if weight is None else scale * weight.view_as(scale)
-    return Affine(scale, -mean * scale if bias is None else bias.view_as(scale) - mean * scale)
+    if weight is not None:
+        scale = scale * weight.view_as(scale)
+    if bias is None:
+        return Affine(scale, -mean * scale)
+    return Affine(scale, bias.view_as(scale) - mean * scale)
 
 
 def _batch_norm(
@@ -62,7 +67,8 @@ def _batch_norm(
     mean, variance, values = given
     if not training:
         # Copies, since a later call in training mode may change them before this one's backward pass.
-        mean, variance = (running.to(mean.dtype, copy=True).view_as(mean) for running in (running_mean, running_var))
+        mean = running_mean.to(given.mean.dtype, copy=True).view_as(given.mean)
+        variance = running_var.to(given.mean.dtype, copy=True).view_as(given.mean)
     elif running_mean is not None and values > 1:
         running_mean.lerp_(mean.detach().flatten().to(running_mean.dtype), momentum)
         running_var.lerp_((variance.detach().flatten() * (values / (values - 1))).to(running_var.dtype), momentum)

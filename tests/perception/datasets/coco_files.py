@@ -6,8 +6,16 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as masks
 
+from zerotrain.perception.datasets.coco import open_instances
+
 HEIGHT, WIDTH = 48, 64
 GREY = 128
+
+
+def read_instances(file, folder, image_ids=None):
+    """The categories and the images, without the summary."""
+    categories, images, _ = open_instances(file, folder, image_ids)
+    return categories, images
 
 
 def box(left, top, right, bottom):

@@ -8,9 +8,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
-from tests.perception.datasets.coco_files import GREY, HEIGHT, WIDTH, box, compressed, odd_instances, write_coco
+from tests.perception.datasets.coco_files import (
+    GREY,
+    HEIGHT,
+    WIDTH,
+    box,
+    compressed,
+    odd_instances,
+    read_instances,
+    write_coco,
+)
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco import read_instances, read_picture
+from zerotrain.perception.datasets.coco import open_instances, read_picture
 from zerotrain.perception.datasets.coco.objects import CocoImage
 
 JSON_VALUES = st.recursive(
@@ -31,7 +40,7 @@ def test_real_validation_file(samples):
 
 def test_oddities_give_the_right_outlines_and_one_summary(tmp_path, caplog):
     with caplog.at_level(logging.INFO, "zerotrain.perception.datasets.coco"):
-        categories, images = read_instances(*write_coco(tmp_path))
+        categories, images, summary = open_instances(*write_coco(tmp_path))
     assert list(categories) == [3, 17, 90]
     boxes = [
         sorted([*part.min(axis=0), *part.max(axis=0)] for item in image.objects for part in item.outlines)
@@ -44,7 +53,7 @@ def test_oddities_give_the_right_outlines_and_one_summary(tmp_path, caplog):
         [[10, 8, 50, 40]],
         [],
     ]
-    _building, summary = caplog.messages
+    (_building,) = caplog.messages
     assert summary.endswith(
         "5 images (1 of them background only) with 6 outlines. Left out of training: polygons of under 4 points (3), "
         "crowds (2), empty segmentations (2), polygons with no area (1), annotations of unlisted images (1)."

@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools.coco import COCO
 
-from tests.perception.datasets.coco_files import box, odd_instances, write_coco
+from tests.perception.datasets.coco_files import box, odd_instances, read_instances, write_coco
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco import instances, map_instances, read_instances
+from zerotrain.perception.datasets.coco import instances
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def parses(tmp_path, monkeypatch):
 
 
 def content(file, folder):
-    categories, images = map_instances(file, folder)
+    categories, images = read_instances(file, folder)
     return [
         (image.to_json(categories), [part.tolist() for item in image.objects for part in item.outlines])
         for image in images
@@ -46,7 +46,7 @@ def test_real_annotations_equal_those_of_pycocotools(samples, parses, split):
     file, folder = samples("coco") / f"annotations/instances_{split}2017.json", samples("coco") / f"{split}2017"
     oracle = COCO(file)
     for _ in range(2):
-        categories, images = map_instances(file, folder)
+        categories, images = read_instances(file, folder)
         assert categories == {key: category["name"] for key, category in oracle.cats.items()}
         assert [(image.id, image.file_name, image.height, image.width) for image in images] == [
             (image["id"], image["file_name"], image["height"], image["width"]) for image in oracle.imgs.values()
@@ -64,7 +64,7 @@ def test_real_annotations_equal_those_of_pycocotools(samples, parses, split):
 def test_every_coordinate_keeps_its_bits(tmp_path_factory, value):
     given_file, polygon = odd_instances(), [value, 0.07, 24.0, 4.0, 24.0, 24.0, 4.0, 24.0]
     given_file["annotations"][0]["segmentation"] = [polygon]
-    (mask,) = map_instances(*write_coco(tmp_path_factory.mktemp("coco"), given_file))[1][0].objects[0].mask
+    (mask,) = read_instances(*write_coco(tmp_path_factory.mktemp("coco"), given_file))[1][0].objects[0].mask
     assert (mask.shape, mask.tobytes()) == ((4, 2), np.array(polygon).tobytes())
 
 
@@ -74,7 +74,7 @@ def test_of_several_processes_one_builds(tmp_path, parses):
 
     def read():
         barrier.wait()
-        assert [image.id for image in map_instances(*paths)[1]] == [10, 20, 30, 40, 50]
+        assert [image.id for image in read_instances(*paths)[1]] == [10, 20, 30, 40, 50]
 
     processes = [context.Process(target=read) for _ in range(3)]
     for process in processes:
@@ -111,11 +111,11 @@ def test_a_damaged_cache_is_built_again(tmp_path, cache, parses, caplog, suffix,
 
 def test_pictures_are_looked_for_at_every_start(tmp_path):
     file, folder = write_coco(tmp_path)
-    map_instances(file, folder)
+    read_instances(file, folder)
     (folder / "grey.jpg").unlink()
     (folder / "grey.jpg").symlink_to("nowhere")
     with pytest.raises(InputError, match=r"lacks 1 of the images .*grey\.jpg"):
-        map_instances(file, folder)
+        read_instances(file, folder)
 
 
 def test_a_full_disk_is_explained_and_leaves_nothing(tmp_path, cache, monkeypatch):
@@ -126,12 +126,12 @@ def test_a_full_disk_is_explained_and_leaves_nothing(tmp_path, cache, monkeypatc
     paths = write_coco(tmp_path)
     monkeypatch.setattr(Path, "write_bytes", write_some)
     with pytest.raises(InputError, match=r"instances_train2017\.json .*No space left.*ZEROTRAIN_CACHE"):
-        map_instances(*paths)
+        read_instances(*paths)
     assert not list(cache.glob("coco/*.safetensors"))
 
 
 def test_the_images_are_a_sequence_that_lies_in_the_mapped_file(tmp_path):
-    _, images = map_instances(*write_coco(tmp_path))
+    _, images = read_instances(*write_coco(tmp_path))
     assert str(images.path) in [region.path for region in psutil.Process().memory_maps()]
     assert (len(images), images[-1].id, images[np.int64(1)].id) == (5, 50, 20)
     assert [image.id for image in images[3::-2]] == [40, 20]
@@ -144,8 +144,8 @@ def test_the_images_are_a_sequence_that_lies_in_the_mapped_file(tmp_path):
         assert same[0].objects[0].outlines[0].ravel().tolist() == box(4, 4, 24, 24)
 
 
-def test_read_instances_gives_a_list_that_keeps_edits(tmp_path):
-    _, images = read_instances(*write_coco(tmp_path))
+def test_a_list_of_the_images_keeps_edits(tmp_path):
+    images = list(read_instances(*write_coco(tmp_path))[1])
     images.sort(key=lambda image: -image.id)
     images[-1].objects.pop()
     assert [(image.id, len(image.objects)) for image in images] == [(50, 0), (40, 2), (30, 1), (20, 2), (10, 1)]

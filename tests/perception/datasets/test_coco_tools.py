@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 from pycocotools import mask as masks
 
-from tests.perception.datasets.coco_files import HEIGHT, WIDTH, box, compressed, uncompressed
+from tests.perception.datasets.coco_files import HEIGHT, WIDTH, box, compressed, read_instances, uncompressed
 from zerotrain.errors import InputError
-from zerotrain.perception.datasets.coco import read_instances, read_picture
+from zerotrain.perception.datasets.coco import read_picture
 from zerotrain.perception.datasets.coco.parsing import read_categories
 
 

@@ -12,7 +12,7 @@ from pycocotools import mask as masks
 
 from tests.capped import capped
 from tests.perception.datasets import lidar_files
-from tests.perception.datasets.coco_files import HEIGHT, WIDTH, box
+from tests.perception.datasets.coco_files import HEIGHT, WIDTH, box, read_instances
 from tests.perception.datasets.fuzzing import POINTS, framed
 from tests.perception.datasets.test_coco_tools import export
 from tests.perception.datasets.test_nuscenes import TRAINVAL, write_download
@@ -21,7 +21,7 @@ from zerotrain.errors import InputError
 from zerotrain.perception import limits
 from zerotrain.perception.datasets import nuscenes
 from zerotrain.perception.datasets.clouds import CloudReader
-from zerotrain.perception.datasets.coco import read_instances, read_picture
+from zerotrain.perception.datasets.coco import read_picture
 from zerotrain.perception.datasets.coco.parsing import read_categories
 from zerotrain.perception.datasets.coco.pictures import upright_size
 from zerotrain.perception.datasets.kitti import Kitti

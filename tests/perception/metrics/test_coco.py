@@ -7,9 +7,8 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from tests.perception.datasets.coco_files import HEIGHT, WIDTH, box, write_coco
+from tests.perception.datasets.coco_files import HEIGHT, WIDTH, box, read_instances, write_coco
 from tests.perception.metrics.coco_replay import Replay
-from zerotrain.perception.datasets.coco import read_instances
 from zerotrain.perception.metrics.coco import MaskAP
 
 CAR, CAT, TOOTHBRUSH = range(3)

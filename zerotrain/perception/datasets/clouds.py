@@ -39,8 +39,10 @@ class CloudReader:
         with _reading(path) as suffix, np.errstate(over="ignore", invalid="ignore"):
             if suffix == ".bin":
                 values = read_scan(path, self.columns)
+            elif suffix == ".pcd":
+                values = _from_fields(read_pcd(path), path)
             else:
-                values = _from_fields(read_pcd(path), path) if suffix == ".pcd" else _from_array(path)
+                values = _from_array(path)
             points = np.zeros((len(values), 4), dtype=np.float32)
             points[:, : values.shape[1]] = values[:, :4]
             points[:, 3] /= self.max_intensity
@@ -61,8 +63,11 @@ def files_by_name(folder: Path, suffixes: Sequence[str] = SUFFIXES) -> dict[str,
     """The folder's files of these kinds, in order, by their names less the suffix. Hidden files are left out."""
     found: dict[str, Path] = {}
     for path in sorted(folder.glob("[!.]*")):
-        if path.suffix.lower() in suffixes and found.setdefault(path.stem, path) != path:
+        if path.suffix.lower() not in suffixes:
+            continue
+        if path.stem in found:
             raise InputError(f"{found[path.stem]} and {path.name} are both the frame {path.stem}. Keep one of them.")
+        found[path.stem] = path
     return dict(sorted(found.items()))
 
 

@@ -30,7 +30,8 @@ def split_in_time(names: Iterable[str]) -> tuple[list[str], list[str]]:
 def refuse_shared(validation: Sequence[Path], training: Sequence[Path], may_repeat: bool) -> None:
     """With `may_repeat`, a set of training files alone is taken to be meant, as in a check that the model learns."""
     # Folders are few, and resolving each of 100,000 files would take long on a network's disk.
-    real = {folder: folder.resolve() for folder in {path.parent for path in (*validation, *training)}}
+    folders = {path.parent for path in (*validation, *training)}
+    real = {folder: folder.resolve() for folder in folders}
     trained_on = {(real[path.parent], path.name) for path in training}
     shared = [path for path in validation if (real[path.parent], path.name) in trained_on]
     if shared and not (may_repeat and len(shared) == len(validation)):

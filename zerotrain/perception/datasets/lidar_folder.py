@@ -45,7 +45,10 @@ class LidarFolder(ScanFiles):
         self.split = split if frames is None else None
         self._labels = [_label_file(path) for path in scans]
         labelled = split != "test" or any(path.exists() for path in self._labels)
-        found = [Frame(path.stem, None, read_boxes(path) if labelled else Objects.of([], [])) for path in self._labels]
+        found = []
+        for path in self._labels:
+            objects = read_boxes(path) if labelled else Objects.of([], [])
+            found.append(Frame(path.stem, None, objects))
         reader = CloudReader(columns, max_intensity)
         super().__init__(
             scans, found, reader, classes, point_range, num_points, augmentations, crop_first, redraw_empty
@@ -57,8 +60,10 @@ class LidarFolder(ScanFiles):
         settings = with_defaults(LidarFolder, settings)
         if inputs is None:
             scans = _scans_of(*split_of(settings))
+        elif (inputs / "points").is_dir():
+            scans = _scans_of(inputs, "test", None)
         else:
-            scans = _scans_of(inputs, "test", None) if (inputs / "points").is_dir() else scans_at(inputs)
+            scans = scans_at(inputs)
         return unlabelled(scans, [None] * len(scans), settings)
 
     def object_bank(self) -> ObjectBank:
@@ -79,22 +84,27 @@ def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None, indepe
         )
     scans = files_by_name(folder)
     divide = alternate if independent else split_in_time
-    bare = [name for name, path in scans.items() if not _label_file(path).exists()]
-    listed = frames is not None or any(root.glob("ImageSets/test.txt" if split == "test" else "ImageSets/*.txt"))
+    without_labels = [name for name, path in scans.items() if not _label_file(path).exists()]
+    listings = "ImageSets/test.txt" if split == "test" else "ImageSets/*.txt"
+    listed = frames is not None or any(root.glob(listings))
     if listed or not scans:
         return scans_of_split(root, folder, split, frames, divide)
     if split == "test":
-        if not bare:
+        if not without_labels:
             raise InputError(
                 f"{root} has no test split, since there is no ImageSets/test.txt and every scan has a label file. "
                 f"To predict on all of them, give {folder}."
             )
-        return scans_of_split(root, folder, split, None, divide, bare)
-    if len(bare) == len(scans):
-        raise InputError(f"No scan of {folder} has a label file. Expected {_label_file(scans[bare[0]])}, and so on.")
-    if bare:
+        return scans_of_split(root, folder, split, None, divide, without_labels)
+    if len(without_labels) == len(scans):
+        raise InputError(
+            f"No scan of {folder} has a label file. Expected {_label_file(scans[without_labels[0]])}, and so on."
+        )
+    if without_labels:
         log.warning(
             "%d of %d scans have no label file, such as %s, and are left out. An empty scene needs an empty file.",
-            *(len(bare), len(scans), _label_file(scans[bare[0]])),
+            len(without_labels),
+            len(scans),
+            _label_file(scans[without_labels[0]]),
         )
-    return scans_of_split(root, folder, split, None, divide, sorted(scans.keys() - set(bare)))
+    return scans_of_split(root, folder, split, None, divide, sorted(scans.keys() - set(without_labels)))

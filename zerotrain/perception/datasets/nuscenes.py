@@ -45,7 +45,7 @@ NUSCENES = LabelFormat(
     ignored=(0, 1, 5, 7, 8, 10, 11, 13, 19, 20, 29, 31),
 )
 
-# The official validation scenes, as runs of scene numbers. A version's other scenes are its training split.
+# The official validation scenes, as ranges of scene numbers. A version's other scenes are its training split.
 # The numbers are those of nuscenes-devkit 1.2.0, utils/splits.py (Motional, Apache License 2.0).
 VAL_SCENES = {
     "v1.0-trainval": "3 12-18 35-36 38-39 92-110 221 268-278 329-332 344-346 519-524 552-565 625-627 629-630 632-638 "
@@ -89,13 +89,18 @@ class Index(NamedTuple):
 
 def val_scenes(version: str) -> set[str]:
     """The names of a version's validation scenes."""
-    runs = [[int(end) for end in run.split("-")] for run in VAL_SCENES[version].split()]
-    return {f"scene-{number:04d}" for run in runs for number in range(run[0], run[-1] + 1)}
+    names = set()
+    for span in VAL_SCENES[version].split():
+        first, _, last = span.partition("-")
+        for number in range(int(first), int(last or first) + 1):
+            names.add(f"scene-{number:04d}")
+    return names
 
 
 def check_categories(folder: Path) -> None:
     """Refuse tables that give the raw ids other meanings than nuScenes does."""
-    if (names := _category_names(folder)) and any(names.get(index) != name for index, name in _LANDMARKS.items()):
+    names = _category_names(folder)
+    if names and any(names.get(index) != name for index, name in _LANDMARKS.items()):
         raise InputError(
             f"{folder / 'category.json'} does not number its categories as nuScenes-lidarseg does: {names}. "
             "Give the data sets `classes`, which lists the ids of each class, as in dict(road=[1], car=[2, 3])."
@@ -105,7 +110,9 @@ def check_categories(folder: Path) -> None:
 def with_classes(classes: Mapping[str, Sequence[int]]) -> LabelFormat:
     """The format with one's own classes, each a list of raw ids. The other ids are ignored."""
     well_formed = isinstance(classes, Mapping) and all(isinstance(ids, list | tuple) for ids in classes.values())
-    ids = [raw for group in classes.values() for raw in group] if well_formed else []
+    ids = []
+    if well_formed:
+        ids = [raw for group in classes.values() for raw in group]
     if not ids or not all(isinstance(raw, int) and 0 <= raw < 256 for raw in ids) or len(set(ids)) < len(ids):
         raise InputError(
             "The data set's classes must give each name its own ids from 0 to 255, as in dict(road=[1], car=[2, 3]), "
@@ -124,7 +131,8 @@ def list_scans(root: Path, split: str, version: str, val_scenes: Sequence[str] |
             f"nuScenes-lidarseg has labels for the splits 'train' and 'val' of the versions {list(VAL_SCENES)}, "
             f"not for split={split!r} of version={version!r}."
         )
-    present = _present(root, version, split, _of_split(root / version, split, val_scenes, labelled=True))
+    rows = _of_split(root / version, split, val_scenes, labelled=True)
+    present = _present(root, version, split, rows)
     table = root / version / "lidarseg.json"
     return [ScanPaths(row.token, scan, inside(root, row.labels, table)) for row, scan in present]
 
@@ -143,7 +151,8 @@ def list_inputs(
         root = inputs
         split = "test"
     if split == "test":
-        version = TEST_VERSION if version in VAL_SCENES else version
+        if version in VAL_SCENES:
+            version = TEST_VERSION
         rows = _read_index(root / version, labelled=False).rows
     else:
         rows = _of_split(root / version, split, val_scenes, labelled=False)
@@ -179,7 +188,8 @@ def _of_split(folder: Path, split: str, chosen: Sequence[str] | None, labelled: 
         log.warning(
             "%s has none of the official validation scenes, so all its scenes are trained on. %s", folder, advice
         )
-    if not (rows := [row for row in rows if (row.scene in held_out) == (split == "val")]):
+    rows = [row for row in rows if (row.scene in held_out) == (split == "val")]
+    if not rows:
         raise InputError(f"The tables in {folder} list no scan of a {split} scene. {advice} {known}")
     return rows
 
@@ -221,7 +231,8 @@ def _read_index(folder: Path, labelled: bool) -> Index:
         log.info("Indexing the nuScenes tables in %s.", folder)
         path.write_text(json.dumps(_join_tables(folder, labelled)))
 
-    scenes, rows = json.loads(built_once("nuscenes", (_CACHE_VERSION, stamps(paths)), ".json", write).read_bytes())
+    cached = built_once("nuscenes", (_CACHE_VERSION, stamps(paths)), ".json", write)
+    scenes, rows = json.loads(cached.read_bytes())
     return Index(scenes, [Row(*row) for row in rows])
 
 
@@ -257,9 +268,9 @@ def _join_tables(folder: Path, labelled: bool) -> Index:
         (scene,) = follow("sample", sample)
         (name,) = follow("scene", scene)
         _check_token(token, folder / "sample_data.json")
-        rows.append(
-            Row(name, _path(scan_file, folder / "sample_data.json"), _path(label_file, folder / "lidarseg.json"), token)
-        )
+        scan_path = _path(scan_file, folder / "sample_data.json")
+        label_path = _path(label_file, folder / "lidarseg.json")
+        rows.append(Row(name, scan_path, label_path, token))
     return Index(sorted(name for (name,) in tables["scene"].values()), sorted(rows))
 
 

@@ -32,8 +32,8 @@ class _Header:
 
     @property
     def row(self) -> np.dtype:
-        # Padding is called "_" each time that it occurs, so the fields go by their places.
-        return np.dtype([(str(place), kind) for place, kind in enumerate(self.types)])
+        # Padding is called "_" each time that it occurs, so the fields go by their indices.
+        return np.dtype([(str(index), kind) for index, kind in enumerate(self.types)])
 
 
 def read_pcd(path: Path) -> dict[str, np.ndarray]:
@@ -44,9 +44,11 @@ def read_pcd(path: Path) -> dict[str, np.ndarray]:
     if header.encoding == "binary_compressed":
         columns = _from_packed(body, header, path)
     else:
-        is_text = header.encoding == "ascii"
-        table = _from_text(body, header, path) if is_text else np.frombuffer(body, header.row, header.points)
-        columns = [table[str(place)] for place in range(len(header.types))]
+        if header.encoding == "ascii":
+            table = _from_text(body, header, path)
+        else:
+            table = np.frombuffer(body, header.row, header.points)
+        columns = [table[str(index)] for index in range(len(header.types))]
     return {name: column[:, 0] for name, column in zip(header.names, columns, strict=True)}
 
 
@@ -67,7 +69,8 @@ def _checked_header(file: BinaryIO, path: Path) -> _Header:
     elif header.encoding == "binary":
         whole = left >= needed
     else:
-        packed, unpacked = _PACKED_SIZES.unpack(file.read(_PACKED_SIZES.size).ljust(_PACKED_SIZES.size, b"\0"))
+        sizes = file.read(_PACKED_SIZES.size).ljust(_PACKED_SIZES.size, b"\0")
+        packed, unpacked = _PACKED_SIZES.unpack(sizes)
         whole = left >= _PACKED_SIZES.size + packed and needed == unpacked <= _BEST_RATIO * packed
     if not whole:
         raise _damaged(path, f"it does not hold the {header.points} points that its header promises")
@@ -77,10 +80,10 @@ def _checked_header(file: BinaryIO, path: Path) -> _Header:
 
 def _has_rows(text: bytes, rows: int, values: int) -> bool:
     """Whether there is room for the rows, and the last one is whole. A value takes a digit and a space at least."""
+    if text.count(b"\n") + 1 < rows or len(text) + 1 < 2 * rows * values:
+        return False
     last = text[text.rfind(b"\n") + 1 :]
-    return (
-        text.count(b"\n") + 1 >= rows and len(text) + 1 >= 2 * rows * values and len(last.split(None, values)) >= values
-    )
+    return len(last.split(None, values)) >= values
 
 
 def _read_header(file: BinaryIO, path: Path) -> _Header:
@@ -115,7 +118,7 @@ def _field_type(kind: str, size: str, count: str) -> np.dtype:
 
 def _from_text(body: bytes, header: _Header, path: Path) -> np.ndarray:
     # Writers print fields of an integer type with a decimal point too.
-    row = np.dtype([(str(place), np.float64, kind.shape) for place, kind in enumerate(header.types)])
+    row = np.dtype([(str(index), np.float64, kind.shape) for index, kind in enumerate(header.types)])
     try:
         table = np.loadtxt(io.BytesIO(body.strip()), row, ndmin=1)
     except ValueError as error:
@@ -138,7 +141,8 @@ def _from_packed(body: bytes, header: _Header, path: Path) -> list[np.ndarray]:
 @numba.njit(cache=True)
 def _unpack_lzf(packed: np.ndarray, out: np.ndarray) -> bool:
     """Whether `packed` fills `out` exactly. It is a series of literal runs and of copies of earlier output."""
-    read = written = 0
+    read = 0
+    written = 0
     while read < len(packed):
         code = int(packed[read])
         read += 1

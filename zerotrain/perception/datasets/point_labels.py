@@ -56,8 +56,9 @@ class LabelFormat:
 
     def encode(self, labels: np.ndarray) -> bytes:
         """The content of a result file, from each point's class."""
-        values = labels if self.result_ids is None else np.array([IGNORED, *self.result_ids])[labels]
-        return values.astype(self.dtype).tobytes()
+        if self.result_ids is not None:
+            labels = np.array([IGNORED, *self.result_ids])[labels]
+        return labels.astype(self.dtype).tobytes()
 
     def _raw_ids(self, files: ScanPaths, points: int) -> np.ndarray:
         dtype = np.dtype(self.dtype)

@@ -38,7 +38,9 @@ def is_measured(points: np.ndarray) -> np.ndarray:
     usable = np.isfinite(points)
     # Further columns may hold a time in nanoseconds.
     usable[:, : _INTENSITY + 1] = np.abs(points[:, : _INTENSITY + 1]) <= MAX_NUMBER
-    return np.ones(len(points), dtype=bool) if usable.all() else usable.all(axis=1)
+    if usable.all():
+        return np.ones(len(points), dtype=bool)
+    return usable.all(axis=1)
 
 
 def finite_rows(points: np.ndarray, path: Path) -> np.ndarray:

@@ -77,7 +77,9 @@ def _in_sequence(name: str, scan: Path) -> ScanToLabel:
 
 
 def _sequences(root: Path) -> Path:
-    return root / "sequences" if (root / "sequences").is_dir() else root / "dataset" / "sequences"
+    if (root / "sequences").is_dir():
+        return root / "sequences"
+    return root / "dataset" / "sequences"
 
 
 def _scans(root: Path, split: str) -> list[tuple[str, Path]]:
@@ -91,9 +93,14 @@ def _scans(root: Path, split: str) -> list[tuple[str, Path]]:
             f"{root} holds no SemanticKITTI scan of the {split} split (sequences {', '.join(absent)}). "
             f"The layout is {LAYOUT}. Give the folder that holds `sequences` with --data-root."
         )
-    gaps = [f"no scans for the {split} sequences {', '.join(absent)}"] if absent else []
+    gaps = []
+    if absent:
+        gaps.append(f"no scans for the {split} sequences {', '.join(absent)}")
     for name, scans in found.items():
-        if scans and len(scans) < (length := _length(sequences / name, scans)):
+        if not scans:
+            continue
+        length = _length(sequences / name, scans)
+        if len(scans) < length:
             gaps.append(f"{len(scans):,} of the {length:,} scans of sequence {name}")
     if gaps and split == "test":
         raise InputError(

@@ -42,7 +42,7 @@ class NormedConvolutions(nn.Sequential):
             stride = 1
 
     def forward(self, image: Tensor | SparseImage) -> Tensor:
-        (first, *later) = list(self)[::3]
+        first, *later = list(self)[::3]
         norms = list(self)[1::3]
         maps = _convolve(image, first) if isinstance(image, SparseImage) else first(image)
         for norm, convolution in zip(norms, later, strict=False):
@@ -58,9 +58,12 @@ def _next_maps(convolution: nn.Module, maps: Tensor, scale: Tensor, shift: Tenso
 
 
 def _affine(norm: nn.Module, maps: Tensor) -> Affine:
-    mean, variance = (
-        _Moments.apply(maps) if uses_batch_statistics(norm) else [at_least_fp32(maps[:1, :, :1, :1]).detach()] * 2
-    )
+    if uses_batch_statistics(norm):
+        mean, variance = _Moments.apply(maps)
+    else:
+        # The norm reads only their shape and type.
+        mean = at_least_fp32(maps[:1, :, :1, :1]).detach()
+        variance = mean
     return normalise(norm, Moments(mean, variance, maps.numel() // maps.shape[1]))
 
 
@@ -103,7 +106,7 @@ def _convolve(image: SparseImage, convolution: Any) -> Tensor:
     """Each tap of the kernel adds the features to the pixels that they reach through it."""
     stride = convolution.stride[0]
     weight = convolution.weight
-    (images, rows, columns) = image.places.unbind(1)
+    images, rows, columns = image.places.unbind(1)
     height = (image.height - 1) // stride + 1
     width = (image.width - 1) // stride + 1
     total = None
@@ -114,7 +117,8 @@ def _convolve(image: SparseImage, convolution: Any) -> Tensor:
         pixel_x = (x // stride).clamp(0, width - 1)
         reaches = (pixel_y * stride == y) & (pixel_x * stride == x)
         values = nn.functional.linear(image.features, weight[:, :, i, j]) * reaches[:, None]
-        total = values.new_zeros(image.images * height * width, len(weight)) if total is None else total
+        if total is None:
+            total = values.new_zeros(image.images * height * width, len(weight))
         total.scatter_add_(0, ((images * height + pixel_y) * width + pixel_x)[:, None].expand_as(values), values)
     assert total is not None
     # With the channels last, a CPU takes twice as long for a convolution's weight gradient.

@@ -66,7 +66,7 @@ class StatisticsSum:
 
 
 def row_gradient(mean: Tensor, grad_mean: Tensor, grad_covariance: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The gradient that a row gets through a `RowStatistics` is `constant + row @ matrix`. This gives the two."""
+    """The gradient that a row gets through `RowStatistics` is `constant + row @ matrix`. This gives the two."""
     matrix = (grad_covariance + grad_covariance.T) / max(rows, 1)
     return grad_mean / max(rows, 1) - mean @ matrix, matrix
 
@@ -77,7 +77,8 @@ class _StatisticsOf(torch.autograd.Function):
         width = values.shape[-1]
         rows = values.shape[1:-1].numel()
         sums = StatisticsSum(width, at_least_fp32(values[:0]))
-        for part in values.split(max(rows_per_chunk(width, values.device) // rows, 1)):
+        groups_per_chunk = max(rows_per_chunk(width, values.device) // rows, 1)
+        for part in values.split(groups_per_chunk):
             sums.add(at_least_fp32(part).reshape(-1, rows, width))
         mean, covariance = sums.result()
         ctx.save_for_backward(values, mean)
@@ -92,7 +93,7 @@ class _StatisticsOf(torch.autograd.Function):
 
 
 def statistics_for(norm: nn.Module, values: Tensor) -> RowStatistics:
-    """That of `values` (N, ..., C), if `norm` has a use for it."""
+    """Those of `values` (N, ..., C), if `norm` has a use for them."""
     if not uses_batch_statistics(norm):
         return RowStatistics.unused(values.shape[-1], at_least_fp32(values[:0]))
     mean, covariance = _StatisticsOf.apply(values)
@@ -108,9 +109,12 @@ def fold(weight: Tensor, bias: Tensor | None, norm: nn.Module, statistics: RowSt
 
 def after_product(weight: Tensor, bias: Tensor | None, norm: nn.Module, statistics: RowStatistics) -> Affine:
     """What the bias and then the norm do to `rows @ weight.T`."""
-    bias = None if bias is None else at_least_fp32(bias)
+    if bias is not None:
+        bias = at_least_fp32(bias)
     scale, shift = normalise(norm, statistics.through(weight, bias))
-    return Affine(scale, shift if bias is None else shift + scale * bias)
+    if bias is not None:
+        shift = shift + scale * bias
+    return Affine(scale, shift)
 
 
 @never_compiled
@@ -126,5 +130,4 @@ def normalise(norm: nn.Module, moments: Moments) -> Affine:
 
 
 def uses_batch_statistics(norm: nn.Module) -> bool:
-    """Whether a BatchNorm layer uses the batch's statistics."""
     return norm.training or norm.running_mean is None

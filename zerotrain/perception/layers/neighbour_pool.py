@@ -6,7 +6,7 @@ A sweep is one pass of the network over all neighbours, in chunks. The backward 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,15 @@ from zerotrain.perception.layers.folding import (
 from zerotrain.tensors.chunks import one_chunk, rows_per_chunk
 from zerotrain.tensors.floats import at_least_fp32, full_precision
 from zerotrain.torch_internals import never_compiled
+
+
+class _Inputs(NamedTuple):
+    """All clouds end to end: xyz (N, 3), features (N, C), centres (M, 3) and neighbours (M, slots)."""
+
+    xyz: Tensor
+    features: Tensor
+    centres: Tensor
+    neighbours: Tensor
 
 
 class NeighbourPool(nn.Module):
@@ -49,36 +58,45 @@ class NeighbourPool(nn.Module):
         clouds, count, slots = neighbours.shape
         firsts = xyz.shape[1] * torch.arange(clouds, device=xyz.device)
         neighbours = (neighbours + firsts[:, None, None]).flatten(0, 1).int()
-        order, reach = _by_reach(neighbours)
+        order, used_slots = _by_used_slots(neighbours)
         with full_precision(xyz):
             rows = at_least_fp32(features.flatten(0, 1))
-            inputs = xyz.flatten(0, 1).to(rows), rows, centres.flatten(0, 1)[order].to(rows), neighbours[order]
-            pooled = self._pool(inputs, reach, slots).index_select(0, order.argsort())
+            inputs = _Inputs(
+                xyz=xyz.flatten(0, 1).to(rows),
+                features=rows,
+                centres=centres.flatten(0, 1)[order].to(rows),
+                neighbours=neighbours[order],
+            )
+            pooled = self._pool(inputs, used_slots, slots).index_select(0, order.argsort())
         # Unlike relu, this keeps only a mask for the backward pass.
         return pooled.masked_fill_(pooled <= 0, 0).to(features.dtype).unflatten(0, (clouds, count))
 
-    def _pool(self, inputs: Sequence[Tensor], reach: Sequence[int], slots: int) -> Tensor:
+    def _pool(self, inputs: _Inputs, used_slots: Sequence[int], slots: int) -> Tensor:
         """A norm needs all neighbours' moments before the next layer can run, so each layer takes a sweep."""
         layers: list[Any] = list(self.layers)
         *hidden, (linear, norm) = zip(layers[::3], layers[1::3], strict=True)
         folded: list[Tensor] = []
         for earlier, its_norm in hidden:
-            statistics = RowStatistics.unused(earlier.in_features, inputs[1])
             if uses_batch_statistics(its_norm):
-                mean, covariance, *_ = (
-                    _Sweep.apply(_Plan(reach, slots, True), None, *inputs, *folded)
-                    if folded
-                    else checkpoint(_input_statistics, *inputs, use_reentrant=False, preserve_rng_state=False)
-                )
-                statistics = RowStatistics(mean, covariance, len(reach) * slots)
+                if folded:
+                    mean, covariance, _ = _Sweep.apply(_Plan(used_slots, slots, True), None, *inputs, *folded)
+                else:
+                    mean, covariance = checkpoint(
+                        _input_statistics, *inputs, use_reentrant=False, preserve_rng_state=False
+                    )
+                statistics = RowStatistics(mean, covariance, len(used_slots) * slots)
+            else:
+                statistics = RowStatistics.unused(earlier.in_features, inputs.features)
             folded += fold(earlier.weight, earlier.bias, its_norm, statistics)
 
         # The last norm keeps the order of a channel's values or reverses it, so it can come after the maximum.
         weight = at_least_fp32(linear.weight)
         signs = weight.new_ones(len(weight)) if norm.weight is None else 1 - 2 * (norm.weight < 0).to(weight)
-        plan = _Plan(reach, slots, uses_batch_statistics(norm))
+        plan = _Plan(used_slots, slots, uses_batch_statistics(norm))
         mean, covariance, best = _Sweep.apply(plan, signs[:, None] * weight, *inputs, *folded)
-        scale, shift = after_product(weight, linear.bias, norm, RowStatistics(mean, covariance, len(reach) * slots))
+        scale, shift = after_product(
+            weight, linear.bias, norm, RowStatistics(mean, covariance, len(used_slots) * slots)
+        )
         return torch.addcmul(shift, best, scale * signs)
 
 
@@ -89,41 +107,44 @@ def _input_statistics(xyz: Tensor, features: Tensor, centres: Tensor, neighbours
     # In fp32, products this tall and narrow lose digits.
     offsets = xyz.T.double()[:, points].view(3, *neighbours.shape).sub_(centres.T[..., None]).flatten(1)
     uses = offsets.new_zeros(len(features)).scatter_add_(0, points, offsets.new_ones(()).expand(len(points)))
-    means = offsets.sum(dim=1) / rows, uses @ features.double() / rows
-    offsets = offsets.sub_(means[0][:, None])
-    centred = features - means[1]
+    offset_mean = offsets.sum(dim=1) / rows
+    feature_mean = uses @ features.double() / rows
+    offsets = offsets.sub_(offset_mean[:, None])
+    centred = features - feature_mean
     across = offsets.new_zeros(3, len(features)).scatter_add_(1, points.expand(3, -1), offsets) @ centred
-    halves = [offsets @ offsets.T, across], [across.T, (centred.T * uses) @ centred]
-    covariance = torch.cat([torch.cat(half, dim=1) for half in halves]) / rows
-    return torch.cat(means).to(features.dtype), covariance.to(features.dtype)
+    upper = [offsets @ offsets.T, across]
+    lower = [across.T, (centred.T * uses) @ centred]
+    covariance = torch.cat([torch.cat(upper, dim=1), torch.cat(lower, dim=1)]) / rows
+    return torch.cat([offset_mean, feature_mean]).to(features.dtype), covariance.to(features.dtype)
 
 
-def _by_reach(neighbours: Tensor) -> tuple[Tensor, list[int]]:
+def _by_used_slots(neighbours: Tensor) -> tuple[Tensor, list[int]]:
     """Ball query fills spare slots with the first neighbour. This sorts the centres by their slots before those."""
     centres, slots = neighbours.shape
     if not neighbours.is_cpu:
         # To read the counts, the host would have to wait for the device.
         return torch.arange(centres, device=neighbours.device), [slots] * centres
-    places = torch.arange(slots, dtype=neighbours.dtype)
-    reach, order = (((neighbours != neighbours[:, :1]) * places).amax(1) + 1).sort(descending=True, stable=True)
-    return order, reach.tolist()
+    slot_indices = torch.arange(slots, dtype=neighbours.dtype)
+    last_distinct = ((neighbours != neighbours[:, :1]) * slot_indices).amax(1)
+    used_slots, order = (last_distinct + 1).sort(descending=True, stable=True)
+    return order, used_slots.tolist()
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """Past its first `reach[i]` slots, centre i only repeats its first neighbour. The reaches never rise."""
+    """Past its first `used_slots[i]` slots, centre i only repeats its first neighbour. Those counts never rise."""
 
-    reach: Sequence[int]
+    used_slots: Sequence[int]
     slots: int
     needs_statistics: bool
 
     def in_chunks(self, work: Callable[[slice, int], None], width: int, device: torch.device) -> None:
-        """`work` gets each run of centres, and the slots of them that must be computed."""
+        """`work` gets each chunk of centres, and the slots of them that must be computed."""
         rows = rows_per_chunk(width, device)
         start = 0
-        while start < len(self.reach):
-            slots = self.reach[start]
-            stop = min(start + max(rows // slots, 1), len(self.reach))
+        while start < len(self.used_slots):
+            slots = self.used_slots[start]
+            stop = min(start + max(rows // slots, 1), len(self.used_slots))
             with one_chunk((stop - start) * slots, rows):
                 work(slice(start, stop), slots)
             start = stop
@@ -136,7 +157,7 @@ class _Network:
         self.xyz = xyz
         self.centres = centres
         self.neighbours = neighbours
-        self.rectifies = bool(weights)
+        self.has_layers = bool(weights)
         if not weights:
             identity = torch.eye(3 + features.shape[1], dtype=features.dtype, device=features.device)
             weights = identity, torch.zeros_like(identity[0])
@@ -146,12 +167,12 @@ class _Network:
         self.projected = F.linear(features, self.weights[0][:, 3:], self.biases[0])
         self.offset_weight = self.weights[0][:, :3].T.contiguous()
 
-    def run(self, run: slice, slots: int) -> tuple[Tensor, list[Tensor]]:
+    def forward(self, chunk: slice, slots: int) -> tuple[Tensor, list[Tensor]]:
         """Each row's point. Then its offset, and each layer's output."""
-        points = self.neighbours[run, :slots].flatten().long()
-        offsets = (self.xyz.index_select(0, points).view(-1, slots, 3) - self.centres[run, None]).view(-1, 3)
+        points = self.neighbours[chunk, :slots].flatten().long()
+        offsets = (self.xyz.index_select(0, points).view(-1, slots, 3) - self.centres[chunk, None]).view(-1, 3)
         first = self.projected.index_select(0, points).addmm_(offsets, self.offset_weight)
-        rows = [offsets, first.relu_() if self.rectifies else first]
+        rows = [offsets, first.relu_() if self.has_layers else first]
         for weight, bias in zip(self.weights[1:], self.biases[1:], strict=True):
             rows.append(F.linear(rows[-1], weight, bias).relu_())
         return points, rows
@@ -171,15 +192,16 @@ class _Sweep(torch.autograd.Function):
     def forward(ctx: Any, plan: _Plan, last: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         network = _Network(*inputs)
         sums = StatisticsSum(len(network.weights[-1]), network.projected)
-        best = network.projected.new_empty(len(plan.reach), 0 if last is None else len(last))
+        best = network.projected.new_empty(len(plan.used_slots), 0 if last is None else len(last))
         winners = torch.empty_like(best, dtype=torch.uint8 if plan.slots <= 256 else torch.int32)
 
-        def add(run: slice, slots: int) -> None:
-            output = network.run(run, slots)[1][-1].unflatten(0, (-1, slots))
+        def add(chunk: slice, slots: int) -> None:
+            # The earlier layers' outputs get no name, so that they are freed at once.
+            output = network.forward(chunk, slots)[1][-1].unflatten(0, (-1, slots))
             if plan.needs_statistics:
                 sums.add(output, plan.slots - slots)
             if last is not None:
-                best[run], winners[run] = _slot_maximum(output @ last.T)
+                best[chunk], winners[chunk] = _slot_maximum(output @ last.T)
 
         plan.in_chunks(add, network.width(last), best.device)
         mean, covariance = sums.result()
@@ -192,23 +214,25 @@ class _Sweep(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InputError("NeighbourPool has no second derivative for create_graph=True. Use plain layers there.")
         plan = ctx.plan
-        (last, mean, winners, *inputs) = ctx.saved_tensors
+        last, mean, winners, *inputs = ctx.saved_tensors
         with full_precision(mean):
             network = _Network(*inputs)
-            sums = _Gradients(network, with_positions=any(ctx.needs_input_grad[2:5:2]))
+            needs_xyz, _, needs_centres = ctx.needs_input_grad[2:5]
+            sums = _Gradients(network, with_positions=needs_xyz or needs_centres)
             grad_last = None if last is None else torch.zeros_like(last)
-            constant, matrix = row_gradient(mean, grad_mean, grad_covariance, len(plan.reach) * plan.slots)
+            constant, matrix = row_gradient(mean, grad_mean, grad_covariance, len(plan.used_slots) * plan.slots)
 
-            def add(run: slice, slots: int) -> None:
-                points, rows = network.run(run, slots)
-                gradient = (
-                    torch.addmm(constant, rows[-1], matrix) if plan.needs_statistics else torch.zeros_like(rows[-1])
-                )
+            def add(chunk: slice, slots: int) -> None:
+                points, rows = network.forward(chunk, slots)
+                if plan.needs_statistics:
+                    gradient = torch.addmm(constant, rows[-1], matrix)
+                else:
+                    gradient = torch.zeros_like(rows[-1])
                 if slots < plan.slots:
                     gradient[::slots] *= 1 + plan.slots - slots
                 if grad_last is not None:
-                    grad_last.add_(_through_maximum(gradient, rows[-1], last, winners[run], grad_best[run]))
-                sums.add(run, slots, points, rows, gradient)
+                    grad_last.add_(_through_maximum(gradient, rows[-1], last, winners[chunk], grad_best[chunk]))
+                sums.add(chunk, slots, points, rows, gradient)
 
             plan.in_chunks(add, network.width(last), mean.device)
             return None, grad_last, *sums.result(inputs[1])
@@ -220,33 +244,39 @@ class _Gradients:
     def __init__(self, network: _Network, with_positions: bool) -> None:
         self.network = network
         self.with_positions = with_positions
-        self.xyz, self.centres, self.projected, self.offset_weight = map(
-            torch.zeros_like, (network.xyz, network.centres, network.projected, network.offset_weight)
-        )
+        self.xyz = torch.zeros_like(network.xyz)
+        self.centres = torch.zeros_like(network.centres)
+        self.projected = torch.zeros_like(network.projected)
+        self.offset_weight = torch.zeros_like(network.offset_weight)
         self.weights = [torch.zeros_like(weight) for weight in network.weights[1:]]
         self.biases = [torch.zeros_like(bias) for bias in network.biases[1:]]
 
-    def add(self, run: slice, slots: int, points: Tensor, rows: list[Tensor], gradient: Tensor) -> None:
+    def add(self, chunk: slice, slots: int, points: Tensor, rows: list[Tensor], gradient: Tensor) -> None:
         for i in reversed(range(len(self.weights))):
             gradient = torch.ops.aten.threshold_backward(gradient, rows.pop(), 0)
             self.weights[i].addmm_(gradient.T, rows[-1])
             self.biases[i] += gradient.sum(0)
             gradient = gradient @ self.network.weights[i + 1]
         offsets, first = rows
-        gradient = torch.ops.aten.threshold_backward(gradient, first, 0) if self.network.rectifies else gradient
+        if self.network.has_layers:
+            gradient = torch.ops.aten.threshold_backward(gradient, first, 0)
         self.projected.index_add_(0, points, gradient)
         self.offset_weight.addmm_(offsets.T, gradient)
         if self.with_positions:
             gradient = gradient @ self.network.offset_weight.T
             self.xyz.index_add_(0, points, gradient)
-            self.centres[run] -= gradient.view(-1, slots, 3).sum(1)
+            self.centres[chunk] -= gradient.view(-1, slots, 3).sum(1)
 
     def result(self, features: Tensor) -> list[Tensor | None]:
-        inputs = [self.xyz, self.projected @ self.network.weights[0][:, 3:], self.centres, None]
-        if not self.network.rectifies:
-            return inputs
-        first = torch.cat([self.offset_weight.T, self.projected.T @ features], dim=1), self.projected.sum(0)
-        return [*inputs, *first, *(part for pair in zip(self.weights, self.biases, strict=True) for part in pair)]
+        """In the order of the network's arguments."""
+        gradients = [self.xyz, self.projected @ self.network.weights[0][:, 3:], self.centres, None]
+        if not self.network.has_layers:
+            return gradients
+        gradients.append(torch.cat([self.offset_weight.T, self.projected.T @ features], dim=1))
+        gradients.append(self.projected.sum(0))
+        for weight, bias in zip(self.weights, self.biases, strict=True):
+            gradients += [weight, bias]
+        return gradients
 
 
 def _slot_maximum(values: Tensor) -> tuple[Tensor, Tensor]:

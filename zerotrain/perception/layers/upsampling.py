@@ -28,6 +28,15 @@ class Upsampled(NamedTuple):
     dtype: torch.dtype
 
 
+class _Patch(NamedTuple):
+    """One scale's linear layer from a pixel to its whole patch, and its `columns` of the 1x1 convolution."""
+
+    weight: Tensor
+    shift: Tensor
+    columns: Tensor
+    dtype: torch.dtype
+
+
 class Upsampling(nn.Sequential):
     """A transposed convolution whose kernel is its stride, BatchNorm and ReLU. `project_joined` takes the result."""
 
@@ -43,13 +52,12 @@ class Upsampling(nn.Sequential):
         with full_precision(image):
             statistics = statistics_for(self[1], pixels)
             # A channel's values are those of all places in the patch together.
-            means, variances = (
-                each.view(-1, weight.shape[2], 1, 1) for each in statistics.through(weight.flatten(0, 2))[:2]
-            )
+            means, variances, _ = statistics.through(weight.flatten(0, 2))
+            means = means.view(-1, weight.shape[2], 1, 1)
+            variances = variances.view(-1, weight.shape[2], 1, 1)
             variance = variances.mean(0, keepdim=True) + means.var(0, correction=0, keepdim=True)
-            scale, shift = normalise(
-                self[1], Moments(means.mean(0, keepdim=True), variance, statistics.rows * len(means))
-            )
+            moments = Moments(means.mean(0, keepdim=True), variance, statistics.rows * len(means))
+            scale, shift = normalise(self[1], moments)
         return Upsampled(pixels, weight * scale.view(-1, 1), shift.flatten(), product_dtype(image))
 
 
@@ -57,10 +65,10 @@ class Upsampling(nn.Sequential):
 def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) -> Tensor:
     """A 1x1 convolution by `weight` (outputs, all widths) on the joined maps, in fp32. It gives (B, H, W, outputs)."""
     factors = [len(scale.weight) for scale in scales]
-    (images, _, width, _) = scales[0].pixels.shape
+    images, _, width, _ = scales[0].pixels.shape
     columns = weight.split([len(scale.bias) for scale in scales], dim=1)
     patches = [
-        (scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), at_least_fp32(own).contiguous(), scale.dtype)
+        _Patch(scale.weight.flatten(0, 2), scale.bias.repeat(factor**2), at_least_fp32(own).contiguous(), scale.dtype)
         for scale, factor, own in zip(scales, factors, columns, strict=True)
     ]
     # Bands of whole patches, across all images.
@@ -75,7 +83,7 @@ def project_joined(scales: Sequence[Upsampled], weight: Tensor, bias: Tensor) ->
     return torch.cat(outputs, dim=1)
 
 
-def _project(band: Sequence[Tensor], factors: Sequence[int], patches: Sequence[Sequence[Any]], bias: Tensor) -> Tensor:
+def _project(band: Sequence[Tensor], factors: Sequence[int], patches: Sequence[_Patch], bias: Tensor) -> Tensor:
     total = at_least_fp32(bias)
     for pixels, factor, (weight, shift, columns, dtype) in zip(band, factors, patches, strict=True):
         with full_precision(pixels):

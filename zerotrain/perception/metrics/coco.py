@@ -56,12 +56,15 @@ class MaskAP:
     def output_names(self, method: str, dataset: Any) -> OutputNames:
         if method == "draw":
             return files_of_samples(dataset, ".png")
-        return [RESULT_FILE, IMAGES_FILE] if getattr(dataset, "loose", True) else [RESULT_FILE]
+        if getattr(dataset, "loose", True):
+            return [RESULT_FILE, IMAGES_FILE]
+        return [RESULT_FILE]
 
     def write(self, records: Sequence[Record], folder: Path) -> None:
         """Writes the detections in the format of COCO's evaluation server, and for loose pictures what the ids mean."""
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / RESULT_FILE).write_text(json.dumps([result for record in records for result in record["results"]]))
+        results = [result for record in records for result in record["results"]]
+        (folder / RESULT_FILE).write_text(json.dumps(results))
         if loose := [record for record in records if "categories" in record]:
             names = dict(pair for record in loose for pair in record["categories"])
             listing = {
@@ -80,17 +83,16 @@ class MaskAP:
         for index, found in enumerate(predictions):
             truth = json.loads(batch["truth"][index])
             pixels = batch["image"][index]
-            (left, top) = batch["origin"][index].tolist()
-            (across, down) = batch["pixel_size"][index].tolist()
+            left, top = batch["origin"][index].tolist()
+            across, down = batch["pixel_size"][index].tolist()
             extent = (left, left + across * pixels.shape[2], top + down * pixels.shape[1], top)
-            regions = found["masks" if "masks" in found else "contours"]
-            shapes = [
-                Shape(label, f"{_category(truth, label)[1]} {score:.2f}", region, "masks" in found)
-                for label, score, region in zip(
-                    found["labels"].tolist(), found["scores"].tolist(), regions, strict=True
-                )
-                if score >= self.draw_min_score
-            ]
+            is_mask = "masks" in found
+            regions = found["masks"] if is_mask else found["contours"]
+            shapes = []
+            for label, score, region in zip(found["labels"].tolist(), found["scores"].tolist(), regions, strict=True):
+                if score >= self.draw_min_score:
+                    _, name = _category(truth, label)
+                    shapes.append(Shape(label, f"{name} {score:.2f}", region, is_mask))
             masks = [annotation["segmentation"] for annotation in truth["annotations"]]
             dotted = [polygon for mask in masks if isinstance(mask, list) for polygon in mask]
             image = truth["image"]
@@ -100,7 +102,9 @@ class MaskAP:
 
 def _category(truth: dict[str, Any], label: int) -> tuple[int | None, str]:
     """A label's id and name. Where nothing names the classes, they are numbered from 1."""
-    return tuple(truth["categories"][label]) if truth["categories"] else (label + 1, f"class {label + 1}")
+    if truth["categories"]:
+        return tuple(truth["categories"][label])
+    return label + 1, f"class {label + 1}"
 
 
 def _record(found: Prediction, truth: dict[str, Any]) -> Record:
@@ -120,7 +124,9 @@ def _record(found: Prediction, truth: dict[str, Any]) -> Record:
         for annotation in truth["annotations"]
     ]
     record = {"image": image, "truths": truths, "results": results}
-    return record | {"categories": truth["categories"] or categories} if "file_name" in image else record
+    if "file_name" in image:
+        record["categories"] = truth["categories"] or categories
+    return record
 
 
 def _encode(shape: Tensor | list[list[float]] | dict[str, Any], image: dict[str, int]) -> dict[str, Any]:

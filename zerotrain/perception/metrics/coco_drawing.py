@@ -33,7 +33,8 @@ def draw_shapes(
 ) -> None:
     """Show the area from (0, 0) to `size`. The RGB `image` spans `extent`: left, right, bottom and top."""
     width, height = size
-    across, down = (max(FIGURE_INCHES * side / max(size), 0.1) for side in size)
+    across = max(FIGURE_INCHES * width / max(size), 0.1)
+    down = max(FIGURE_INCHES * height / max(size), 0.1)
     with saved_figure(path, dpi=100, figsize=(across, down)) as figure:
         axes = figure.add_axes((0, 0, 1, 1))
         axes.imshow(image.permute(1, 2, 0).clamp(0, 1).cpu().numpy(), extent=extent)

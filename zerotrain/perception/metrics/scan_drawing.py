@@ -41,6 +41,5 @@ def draw_labels(
             axes[-1].scatter(*points[wrong, :2].T, c="black", **dots)
         shown = np.unique(np.concatenate(list(panels.values())))
         patches = [Patch(color=palette[label]) for label in shown]
-        add_legend(
-            figure, patches, [names[label] for label in shown], loc="outside lower center", ncols=3 * len(panels) + 1
-        )
+        captions = [names[label] for label in shown]
+        add_legend(figure, patches, captions, loc="outside lower center", ncols=3 * len(panels) + 1)

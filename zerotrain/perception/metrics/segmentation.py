@@ -45,9 +45,8 @@ class SegmentationIoU:
         size = len(self.classes) + 1
         pairs = self._label_pairs(predictions, batch)
         if "outside" in batch:
-            pairs = list(
-                map(self._with_outside, batch["ids"], pairs, batch["points"].split(batch["sizes"]), batch["outside"])
-            )
+            seen = batch["points"].split(batch["sizes"])
+            pairs = list(map(self._with_outside, batch["ids"], pairs, seen, batch["outside"]))
         return [
             np.bincount(truth * size + predicted, minlength=size * size).reshape(size, size)
             for truth, predicted in pairs
@@ -100,8 +99,8 @@ class SegmentationIoU:
         truth, predicted = pair
         if len(outside["labels"]) == 0:
             return pair
-        borrowed = nearest_labels(outside["points"], seen[:, :3], torch.from_numpy(predicted).to(seen.device))
-        far_truth, far_predicted = self._checked(name, outside["labels"], borrowed)
+        nearest = nearest_labels(outside["points"], seen[:, :3], torch.from_numpy(predicted).to(seen.device))
+        far_truth, far_predicted = self._checked(name, outside["labels"], nearest)
         return np.concatenate([truth, far_truth]), np.concatenate([predicted, far_predicted])
 
     def _label_pairs(

@@ -80,7 +80,8 @@ def _shared_area(a: np.ndarray, b: np.ndarray, scratch: np.ndarray) -> float:
                 for k in range(2):
                     clipped[kept, k] = polygon[i, k] + (polygon[j, k] - polygon[i, k]) * here / (here - there)
                 kept += 1
-        polygon, clipped, size = clipped, polygon, kept
+        polygon, clipped = clipped, polygon
+        size = kept
     twice = 0.0
     for i in range(size):
         j = (i + 1) % size

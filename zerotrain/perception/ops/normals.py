@@ -78,8 +78,10 @@ def _nearest_of_pixels(pixel: np.ndarray, distance: np.ndarray) -> tuple[np.ndar
 
 def _tangents(image: np.ndarray, axis: int) -> np.ndarray:
     """The step to the nearer of a pixel's two neighbours along `axis`, as the farther may lie across an edge."""
-    before, after = (_next_filled(image, axis, direction) - image for direction in (1, -1))
-    gap_before, gap_after = (np.nan_to_num(np.square(step).sum(-1), nan=np.inf) for step in (before, after))
+    before = _next_filled(image, axis, 1) - image
+    after = _next_filled(image, axis, -1) - image
+    gap_before = np.nan_to_num(np.square(before).sum(-1), nan=np.inf)
+    gap_after = np.nan_to_num(np.square(after).sum(-1), nan=np.inf)
     return np.where((gap_before < gap_after)[..., None], before, after)
 
 

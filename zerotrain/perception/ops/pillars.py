@@ -27,7 +27,8 @@ class Pillars:
 
 def grid_shape(point_range: Sequence[float], pillar_size: float) -> tuple[int, int]:
     """The number of cells along x and y."""
-    along_x, along_y = (round((point_range[axis + 3] - point_range[axis]) / pillar_size) for axis in range(2))
+    along_x = round((point_range[3] - point_range[0]) / pillar_size)
+    along_y = round((point_range[4] - point_range[1]) / pillar_size)
     return along_x, along_y
 
 
@@ -60,7 +61,8 @@ def make_pillars(
     before_cloud = earlier[constant([0, *accumulate(sizes)], clouds)]
     # The one wait for the device.
     filled = before_cloud.diff().tolist()
-    limit = max(filled) if limit is None else limit
+    if limit is None:
+        limit = max(filled)
     is_kept = is_first & (earlier[:-1] - before_cloud[clouds] < limit)
     firsts = true_indices(is_kept, sum(min(count, limit) for count in filled))
     starts = starts[firsts]

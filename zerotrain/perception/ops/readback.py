@@ -47,5 +47,6 @@ def together(jobs: Sequence[Steps[Any]]) -> Steps[list[Any]]:
                 results[index] = end.value
         if not asked:
             return results
-        values = iter((yield torch.cat(list(asked.values()))))
+        received = yield torch.cat(list(asked.values()))
+        values = iter(received)
         answers = {index: list(islice(values, len(wanted))) for index, wanted in asked.items()}

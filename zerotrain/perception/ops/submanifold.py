@@ -34,13 +34,13 @@ class Neighbours:
     later: Tensor
 
     def chunks(self, channels: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Runs of tiles as (offsets, voxels read, voxels written), with every pair in both directions."""
+        """Chunks of tiles as (offsets, voxels read, voxels written), with every pair in both directions."""
         step = rows_per_chunk(channels * max(channels, self.earlier.shape[1]), self.offsets.device, fewest=1)
         for start in range(0, len(self.offsets), step):
-            run = slice(start, start + step)
-            offsets = self.offsets[run]
-            earlier = self.earlier[run].long()
-            later = self.later[run].long()
+            chunk = slice(start, start + step)
+            offsets = self.offsets[chunk]
+            earlier = self.earlier[chunk].long()
+            later = self.later[chunk].long()
             yield offsets, later, earlier
             yield self.kernel_size**3 - 1 - offsets, earlier, later
 
@@ -140,9 +140,9 @@ class _Convolution(torch.autograd.Function):
         kernel_grad = kernel.new_zeros(kernel.shape, dtype=wide)
         kernel_grad[centre] = rows.T @ upstream
         for offsets, read, written in ctx.neighbours.chunks(max(kernel.shape[1:])):
-            arriving = _gather(upstream, written)
-            _scatter(rows_grad, read, arriving @ kernel.index_select(0, offsets).to(dtype).mT)
-            kernel_grad.index_add_(0, offsets, (_gather(rows, read).mT @ arriving).to(wide))
+            output_grad = _gather(upstream, written)
+            _scatter(rows_grad, read, output_grad @ kernel.index_select(0, offsets).to(dtype).mT)
+            kernel_grad.index_add_(0, offsets, (_gather(rows, read).mT @ output_grad).to(wide))
         return rows_grad[:-1].to(dtype), kernel_grad.view(weight.shape).to(weight.dtype), None
 
 

@@ -10,7 +10,9 @@ from torch import Tensor
 def constant(values: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """`like.new_tensor(values, dtype)`. Only a copy from pinned memory is sure to be queued."""
     tensor = torch.tensor(values, dtype=dtype or like.dtype, device="cpu")
-    return (tensor.pin_memory() if like.is_cuda else tensor).to(like.device, non_blocking=True)
+    if like.is_cuda:
+        tensor = tensor.pin_memory()
+    return tensor.to(like.device, non_blocking=True)
 
 
 def group_indices(sizes: Sequence[int], like: Tensor) -> Tensor:

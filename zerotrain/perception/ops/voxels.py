@@ -21,7 +21,8 @@ def cell_keys(cells: Tensor, margin: int = 0) -> Steps[tuple[Tensor, list[int]]]
     if len(cells) == 0:
         return cells.new_zeros(0), [1] * cells.shape[1]
     cells = cells - cells.amin(0)
-    sizes = [largest + 1 + margin for largest in (yield cells.amax(0))]
+    highest = yield cells.amax(0)
+    sizes = [largest + 1 + margin for largest in highest]
     if math.prod(sizes) >= 2**62:
         raise ValueError(f"Cells that span {sizes} do not fit one 64-bit key. Crop the points, or use larger voxels.")
     strides = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]

@@ -62,13 +62,17 @@ class Tree(nn.Module):
         self.project = nn.Sequential(*conv_bn(inputs, outputs, 1)) if stride > 1 else nn.Identity()
         self.tree1 = Block(inputs, outputs, stride)
         self.tree2 = Block(outputs, outputs, 1)
-        self.root = Root(2 * outputs + joined + inputs * join_input, outputs)
+        if join_input:
+            joined += inputs
+        self.root = Root(2 * outputs + joined, outputs)
 
     def forward(self, x: Tensor, *joined: Tensor) -> Tensor:
         pooled = self.pool(x)
         first = self.tree1(x, self.project(pooled))
         second = self.tree2(first, first)
-        return self.root(second, first, *joined, *([pooled] if self.join_input else []))
+        if self.join_input:
+            joined = (*joined, pooled)
+        return self.root(second, first, *joined)
 
 
 class DeepTree(nn.Module):
@@ -112,7 +116,8 @@ def load_imagenet_weights(backbone: DLA34, path: Path) -> None:
     except InputError as error:
         raise InputError(f"{error}\n{EXPECTED_WEIGHTS}") from None
     fit.unexpected = [name for name in fit.unexpected if not name.startswith(UNUSED_WEIGHTS)]
-    if differences := fit.differences():
+    differences = fit.differences()
+    if differences:
         raise InputError(f"{path} does not fit the backbone:{differences}\n{EXPECTED_WEIGHTS}")
     log.info("The backbone starts from %s.", path)
 
@@ -149,9 +154,10 @@ class Neck(nn.Module):
 
     def __init__(self, widths: Sequence[int], deformable: bool) -> None:
         super().__init__()
-        self.lifts = nn.ModuleList(
-            Merge(widths[level + 1], widths[level], 2, deformable) for level in (2, 1, 0) for _ in range(level, 3)
-        )
+        self.lifts = nn.ModuleList()
+        for level in (2, 1, 0):
+            for _ in range(level, 3):
+                self.lifts.append(Merge(widths[level + 1], widths[level], 2, deformable))
         self.joins = nn.ModuleList(Merge(widths[level], widths[0], 2**level, deformable) for level in (1, 2))
 
     def forward(self, maps: Sequence[Tensor]) -> Tensor:

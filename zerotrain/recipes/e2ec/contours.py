@@ -70,11 +70,12 @@ def make_targets(parts: Iterable[tuple[int, np.ndarray]], width: int, height: in
     contours = [align(polygon) for polygon in polygons]
     keys = [key_vertices(contour) for contour in contours]
     cells = np.array([box_centre(polygon) / STRIDE for polygon in polygons]).reshape(-1, 2)
+    radii = [gaussian_radius(*np.ptp(polygon, axis=0) / STRIDE) for polygon in polygons]
     last_cell = [width // STRIDE - 1, height // STRIDE - 1]
     return {
         "labels": torch.tensor([label for label, _ in kept], dtype=torch.long),
         "cells": torch.tensor(cells.round().clip(0, last_cell), dtype=torch.long),
-        "radii": torch.tensor([gaussian_radius(*np.ptp(p, axis=0) / STRIDE) for p in polygons], dtype=torch.long),
+        "radii": torch.tensor(radii, dtype=torch.long),
         "contours": torch.tensor(np.array(contours), dtype=torch.float32).reshape(-1, VERTICES, 2),
         "keys": torch.tensor(np.array(keys), dtype=torch.bool).reshape(-1, VERTICES),
     }

@@ -1,6 +1,7 @@
 """The data set that makes E2EC's samples from COCO files, and the report on them that precedes training."""
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -89,7 +90,8 @@ class CocoContours(ContourDataset):
         return image.width / image.height
 
     def use_classes(self, names: Sequence[str]) -> None:
-        counts = {self.categories[category]: count for category, count in self._tally().scored.items()}
+        scored = self._object_counts().scored
+        counts = {self.categories[category]: count for category, count in scored.items()}
         learned = set(names)
         unknown = {name: count for name, count in counts.items() if name not in learned}
         if unknown:
@@ -105,12 +107,13 @@ class CocoContours(ContourDataset):
             refuse_shared(self._pictures(), training._pictures(), may_repeat=self.split == training.split)
 
     def survey(self, training: bool) -> str:
-        tally = self._tally()
+        objects = self._object_counts()
+        usable = objects.outlined if training else objects.scored
         names = set(self.class_names)
-        counts = {name: (tally.outlined if training else tally.scored)[key] for key, name in self.categories.items()}
+        counts = {name: usable[key] for key, name in self.categories.items()}
         known = {name: count for name, count in counts.items() if name in names}
         if not any(known.values()):
-            raise InputError(_nothing_usable(self.file, self._summary, tally, training))
+            raise InputError(_nothing_usable(self.file, self._summary, objects, training))
         lines = [f"{self.file}: {self._summary}", f"Objects per class: {_listed(known)}."]
         if unknown := {name: count for name, count in counts.items() if count and name not in names}:
             lines.append(f"Left out, since the model does not know their classes: {_listed(unknown)}.")
@@ -122,17 +125,18 @@ class CocoContours(ContourDataset):
     def _pictures(self) -> list[Path]:
         return [self.folder / image.file_name for image in self.images]
 
-    def _tally(self) -> ObjectCounts:
-        return self.images.tally() if isinstance(self.images, PackedImages) else ObjectCounts.of(self.images)
+    def _object_counts(self) -> ObjectCounts:
+        if isinstance(self.images, PackedImages):
+            return self.images.object_counts()
+        return ObjectCounts.of(self.images)
 
 
 def _annotation_file(root: str, split: str, annotations: str | None) -> Path:
     folder = Path(root).expanduser()
     if annotations is None and split == "test":
         # A data set of one's own may follow COCO's names, and have labels for its test split.
-        annotations = next(
-            (name for name in (TEST_DEV, "annotations/instances_test2017.json") if (folder / name).is_file()), None
-        )
+        usual = (TEST_DEV, "annotations/instances_test2017.json")
+        annotations = next((name for name in usual if (folder / name).is_file()), None)
         if annotations is None:
             raise InputError(
                 f"{folder} lacks {TEST_DEV}, which lists COCO's test pictures. Unpack image_info_test2017.zip and "
@@ -145,10 +149,10 @@ def _listed(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items())
 
 
-def _nothing_usable(file: Path, summary: str, tally: ObjectCounts, training: bool) -> str:
+def _nothing_usable(file: Path, summary: str, objects: ObjectCounts, training: bool) -> str:
     """Why a file cannot teach or give a score, and the way out."""
     problem = f"{file} has no object to {'train on' if training else 'score'}: {summary}"
-    if tally.crowds:
+    if objects.crowds:
         return (
             f"{problem} If your labelling tool marks every painted mask with iscrowd=1, set crowds_as_objects=True in "
             "both data.train and data.val."
@@ -158,16 +162,17 @@ def _nothing_usable(file: Path, summary: str, tally: ObjectCounts, training: boo
 
 def _too_small(file: Path, images: Sequence[CocoImage], size: int | None, zoom: float) -> list[str]:
     """A line on the outlines that are too small to be targets, if any are. A crop enlarges by up to `zoom`."""
-    spread = images[:: -(-len(images) // _SURVEYED_IMAGES)]
-    areas = [area for image in spread for area in _areas(image, size)]
+    chosen = images[:: math.ceil(len(images) / _SURVEYED_IMAGES)]
+    areas = [area for image in chosen for area in _areas(image, size)]
     if not any(area * zoom**2 > MIN_AREA for image in images for area in _areas(image, size)):
         raise InputError(
             f"{file} has no object to train on: no outline covers more than {MIN_AREA} pixels of the model's input. "
             "Coordinates must be in pixels, not in fractions of the picture. If they are, raise the data set's size."
         )
-    if small := sum(area <= MIN_AREA for area in areas):
+    small = sum(area <= MIN_AREA for area in areas)
+    if small:
         return [
-            f"In {len(spread):,} evenly spread images, {small:,} of {len(areas):,} outlines cover at most {MIN_AREA} "
+            f"In {len(chosen):,} evenly spread images, {small:,} of {len(areas):,} outlines cover at most {MIN_AREA} "
             "pixels of the model's input, and are left out unless a crop enlarges them."
         ]
     return []

@@ -191,7 +191,8 @@ def suppress(contours: Tensor, labels: Tensor, max_iou: float) -> list[int]:
     high = contours.amax(dim=1)
     areas = (high - low).prod(dim=1)
     shared = (high[:, None].minimum(high) - low[:, None].maximum(low)).clamp(min=0).prod(dim=2)
-    clashes = ((shared > max_iou * (areas[:, None] + areas - shared)) & (labels[:, None] == labels)).tolist()
+    overlapping = shared > max_iou * (areas[:, None] + areas - shared)
+    clashes = (overlapping & (labels[:, None] == labels)).tolist()
     kept: list[int] = []
     for index, row in enumerate(clashes):
         if not any(row[better] for better in kept):
@@ -247,5 +248,6 @@ def dynamic_matching_loss(before: Tensor, after: Tensor, targets: Tensor, keys: 
 @torch.no_grad()
 def _nearest(points: Tensor, candidates: Tensor) -> Tensor:
     """The index (objects, points, 1) of the candidate nearest to each point."""
-    dx, dy = (points[:, :, None, axis] - candidates[:, None, :, axis] for axis in (0, 1))
+    dx = points[:, :, None, 0] - candidates[:, None, :, 0]
+    dy = points[:, :, None, 1] - candidates[:, None, :, 1]
     return dx.square_().add_(dy.square_()).argmin(dim=2, keepdim=True)

@@ -22,7 +22,8 @@ def from_authors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
     converted = {}
     for name, tensor in tensors.items():
         if not name.startswith(unused):
-            theirs = max((module for module in modules if name.startswith(f"{module}.")), key=len, default="")
+            parents = [module for module in modules if name.startswith(f"{module}.")]
+            theirs = max(parents, key=len, default="")
             converted[modules.get(theirs, "") + name.removeprefix(theirs)] = tensor
     log.info("These weights have the names of the authors' E2EC, and are converted.")
     return converted
@@ -39,26 +40,29 @@ def _modules() -> dict[str, str]:
         "train_decoder.refine.trans_fuse": "deformation.offsets.1",
     }
     lifts = [(f"dla.dla_up.ida_{sweep}", step) for sweep in range(3) for step in range(1, sweep + 2)]
-    for kind, merges in {"lifts": lifts, "joins": [("dla.ida_up", 1), ("dla.ida_up", 2)]}.items():
+    joins = [("dla.ida_up", 1), ("dla.ida_up", 2)]
+    for kind, merges in (("lifts", lifts), ("joins", joins)):
         for index, (owner, step) in enumerate(merges):
             merge = f"neck.{kind}.{index}"
             names[f"{owner}.up_{step}"] = f"{merge}.upsample"
-            for theirs, ours in {
-                f"{owner}.proj_{step}": f"{merge}.project",
-                f"{owner}.node_{step}": f"{merge}.mix",
-            }.items():
-                names |= {f"{theirs}.conv": f"{ours}.0", f"{theirs}.actf.0": f"{ours}.1"}
-                # The original DCNv2 and mmcv's call the same layer differently.
-                names |= {
-                    f"{theirs}.conv.{layer}": f"{ours}.0.steering" for layer in ("conv_offset_mask", "conv_offset")
-                }
+            names |= _mixing_layer(f"{owner}.proj_{step}", f"{merge}.project")
+            names |= _mixing_layer(f"{owner}.node_{step}", f"{merge}.mix")
     circular = {"head": "entry"} | {f"res{index}": f"blocks.{index}" for index in range(len(DILATIONS))}
     for index, owner in enumerate(["gcn.evolve_gcn", "gcn.evolve_gcn0", "gcn.evolve_gcn1"]):
         refiner = f"refiners.{index}"
-        names |= {f"{owner}.fusion": f"{refiner}.summary", f"{owner}.prediction": f"{refiner}.offsets"}
+        names[f"{owner}.fusion"] = f"{refiner}.summary"
+        names[f"{owner}.prediction"] = f"{refiner}.offsets"
         for theirs, ours in circular.items():
-            names |= {
-                f"{owner}.{theirs}.conv.fc": f"{refiner}.{ours}.0",
-                f"{owner}.{theirs}.norm": f"{refiner}.{ours}.2",
-            }
+            names[f"{owner}.{theirs}.conv.fc"] = f"{refiner}.{ours}.0"
+            names[f"{owner}.{theirs}.norm"] = f"{refiner}.{ours}.2"
     return names
+
+
+def _mixing_layer(theirs: str, ours: str) -> dict[str, str]:
+    return {
+        f"{theirs}.conv": f"{ours}.0",
+        f"{theirs}.actf.0": f"{ours}.1",
+        # The original DCNv2 and mmcv's call the same layer differently.
+        f"{theirs}.conv.conv_offset_mask": f"{ours}.0.steering",
+        f"{theirs}.conv.conv_offset": f"{ours}.0.steering",
+    }

@@ -62,12 +62,15 @@ def make_canvas(
         extent = -(-original // CANVAS_MULTIPLE) * CANVAS_MULTIPLE
     else:
         extent = np.array([size, size])
-        side = original.max() * (rng.uniform(*CROP_SIDES) if "crop" in active else 1)
+        side = original.max()
+        if "crop" in active:
+            side = side * rng.uniform(*CROP_SIDES)
         scaled = (original * size / side).round().clip(min=1).astype(int)
         if "crop" in active:
             corner = (scaled * rng.uniform(*CROP_CENTRES, size=2) - size / 2).round().astype(int)
 
-    picture = picture.resize((scaled[0], scaled[1]), Image.Resampling.BILINEAR).crop((*corner, *corner + extent))
+    picture = picture.resize((scaled[0], scaled[1]), Image.Resampling.BILINEAR)
+    picture = picture.crop((*corner, *corner + extent))
     pixel_size = original / scaled
     origin = corner * pixel_size
     if "flip" in active and rng.random() < 0.5:
@@ -138,7 +141,8 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
     def __getitem__(self, index: int) -> dict[str, Any]:
         picture, image = self.annotated_picture(index)
         rng = np.random.default_rng(np.random.randint(2**32))
-        canvas = make_canvas(picture, self.size, set(self.augmentations) - self.augmentations_off, rng, self.enlarge)
+        active = set(self.augmentations) - self.augmentations_off
+        canvas = make_canvas(picture, self.size, active, rng, self.enlarge)
         table = self._label_table()
         labels = {category: label for label, (category, _) in enumerate(table)}
         image = replace(image, objects=[item for item in image.objects if item.category_id in labels])
@@ -156,10 +160,12 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
     def collate(self, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Pads the images to one size, and lays all objects end to end."""
         images = [sample["image"] for sample in samples]
-        height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
+        height = max(image.shape[1] for image in images)
+        width = max(image.shape[2] for image in images)
+        padded = [F.pad(image, (0, width - image.shape[2], 0, height - image.shape[1])) for image in images]
         targets = [sample["targets"] for sample in samples]
         return {
-            "image": torch.stack([F.pad(i, (0, width - i.shape[2], 0, height - i.shape[1])) for i in images]),
+            "image": torch.stack(padded),
             **{key: torch.stack([sample[key] for sample in samples]) for key in ("origin", "pixel_size", "size")},
             **{key: torch.cat([target[key] for target in targets]) for key in targets[0]},
             "counts": [len(target["labels"]) for target in targets],
@@ -175,8 +181,11 @@ class ContourDataset(Dataset[dict[str, Any]], ABC):
         """Writes `<image id>.png` for each canvas, with the contours that the model is taught."""
         names = self.class_names
         counts = batch["counts"]
-        samples = batch["truth"], batch["image"], batch["labels"].split(counts), batch["contours"].split(counts)
-        for truth, image, labels, contours in zip(*samples, strict=True):
+        all_labels = batch["labels"].split(counts)
+        all_contours = batch["contours"].split(counts)
+        for truth, image, labels, contours in zip(
+            batch["truth"], batch["image"], all_labels, all_contours, strict=True
+        ):
             shapes = [
                 Shape(label, names[label], contour) for label, contour in zip(labels.tolist(), contours, strict=True)
             ]

@@ -72,7 +72,9 @@ class SyntheticContours(ContourDataset):
     def _free_discs(self, rng: np.random.Generator) -> list[tuple[np.ndarray, float]]:
         """Centres and radii of discs that lie on the picture and do not overlap."""
         discs: list[tuple[np.ndarray, float]] = []
-        for _ in range(0 if rng.random() < EMPTY_SHARE else PLACING_TRIES):
+        if rng.random() < EMPTY_SHARE:
+            return discs
+        for _ in range(PLACING_TRIES):
             radius = self.side * rng.uniform(*RADII)
             centre = rng.uniform(radius, self.side - radius, size=2)
             if all(np.linalg.norm(centre - other) > radius + reach for other, reach in discs):

@@ -1,6 +1,5 @@
 """Pictures to predict on."""
 
-import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +24,8 @@ class _Unlabelled(ContourDataset):
         if new and not self.loose:
             log.warning("The COCO file has no category for %s, so the results leave those out.", ", ".join(new))
         else:
-            self.categories = self.categories | dict(zip(itertools.count(max(self.categories, default=0) + 1), new))
+            first_free = max(self.categories, default=0) + 1
+            self.categories = self.categories | dict(enumerate(new, start=first_free))
 
 
 class LoosePictures(_Unlabelled):

@@ -36,9 +36,9 @@ class SyntheticTokens(_Bytes):
         return self.samples
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        random = np.random.default_rng([self.seed, index])
-        tokens = [int(random.integers(len(self.successors)))]
-        for choice in random.integers(len(self.successors[0]), size=self.length).tolist():
+        rng = np.random.default_rng([self.seed, index])
+        tokens = [int(rng.integers(len(self.successors)))]
+        for choice in rng.integers(len(self.successors[0]), size=self.length).tolist():
             tokens.append(self.successors[tokens[-1]][choice])
         return torch.tensor(tokens)
 
@@ -53,7 +53,8 @@ class TextFile(_Bytes):
         self.length = length
         size = self.path.stat().st_size
         cut = size - size // 10
-        self.start, stop = (0, cut) if split == "train" else (cut, size)
+        self.start = 0 if split == "train" else cut
+        stop = cut if split == "train" else size
         self.windows = max(stop - self.start - 1, 0) // length
         if self.windows == 0:
             raise InputError(f"{root} has {size} bytes, too few for one {split} sample of length {length}.")
@@ -80,4 +81,6 @@ def text_file(root: str) -> Path:
         with path.open("w", encoding="utf-8") as out:
             out.writelines(pieces_of_text(files[0]))
 
-    return built_once("texts", stamps(files), ".txt", write) if is_compressed(files[0]) else files[0]
+    if not is_compressed(files[0]):
+        return files[0]
+    return built_once("texts", stamps(files), ".txt", write)

@@ -95,7 +95,8 @@ class GPT(nn.Module):
         for name, parameter in self.named_parameters():
             if parameter.dim() == 2:
                 # What feeds the residual stream shrinks with depth, so that the stream's variance does not grow.
-                nn.init.normal_(parameter, std=0.02 / math.sqrt(2 * layers if name.endswith("out.weight") else 1))
+                std = 0.02 / math.sqrt(2 * layers) if name.endswith("out.weight") else 0.02
+                nn.init.normal_(parameter, std=std)
             elif name.endswith("bias"):
                 nn.init.zeros_(parameter)
 
@@ -119,13 +120,15 @@ class GPT(nn.Module):
     def _continue(self, prompt: torch.Tensor) -> torch.Tensor:
         if prompt.max() >= self.vocabulary:
             raise InputError(f"The text has the byte {int(prompt.max())}, and model.vocabulary is {self.vocabulary}.")
-        # A generator for each prompt, so that its text depends on neither the batch nor the rank.
         tokens = prompt
+        # A generator for each prompt, so that its text depends on neither the batch nor the rank.
         generator = torch.Generator(prompt.device).manual_seed(0)
         for _ in range(self.new_tokens):
             logits = self.head(self._hidden(tokens[None, -self.context :])[0, -1])[:_BYTES].float()
             if self.temperature:
-                logits = logits / self.temperature - torch.empty_like(logits).exponential_(generator=generator).log()
+                # The Gumbel-max trick: with this noise, the highest logit is a draw from the softmax.
+                noise = torch.empty_like(logits).exponential_(generator=generator).log()
+                logits = logits / self.temperature - noise
             tokens = torch.cat([tokens, logits.argmax()[None]])
         return tokens[len(prompt) :]
 

@@ -1,6 +1,7 @@
 """Labelled scans as LSK3DNet takes them: cropped, augmented, and with surface normals."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence, Sized
 from pathlib import Path
@@ -86,7 +87,8 @@ class LabelledScans(Scans):
         for_metric: Sample = {}
         if self._evaluating:
             # With no point in range to take a label from, the model labels them all, as it does in a prediction.
-            inside |= not inside.any()
+            if not inside.any():
+                inside[:] = True
             scored = ~inside & (labels != IGNORED)
             outside = {"points": torch.from_numpy(points[scored, :3]), "labels": torch.from_numpy(labels[scored])}
             for_metric = {"outside": outside, "classes": self.class_names[1:]}
@@ -106,9 +108,11 @@ class LabelledScans(Scans):
 
     def draw_batch(self, batch: dict[str, Any], folder: Path) -> None:
         """Writes ID.png for each scan: its labels from above."""
-        names = self.label_names(int(batch["labels"].max()) if len(batch["labels"]) else IGNORED)
-        scans = batch["ids"], batch["points"].split(batch["sizes"]), batch["labels"].split(batch["sizes"])
-        for name, points, labels in zip(*scans, strict=True):
+        highest = int(batch["labels"].max()) if len(batch["labels"]) else IGNORED
+        names = self.label_names(highest)
+        all_points = batch["points"].split(batch["sizes"])
+        all_labels = batch["labels"].split(batch["sizes"])
+        for name, points, labels in zip(batch["ids"], all_points, all_labels, strict=True):
             path = folder / sample_file(name, ".png")
             draw_labels(path, points.cpu().numpy(), names, {name: labels.cpu().numpy()})
 
@@ -125,7 +129,8 @@ class _ScansOnDisk(LabelledScans):
         return [(each.id, each.scan) for each in self.files]
 
     def load(self, index: int) -> tuple[str, np.ndarray, np.ndarray]:
-        return self.files[index].id, *self.layout.read(self.files[index])
+        points, labels = self.layout.read(self.files[index])
+        return self.files[index].id, points, labels
 
     def check_held_out(self, training: Any) -> None:
         if isinstance(training, _ScansOnDisk):
@@ -189,15 +194,17 @@ class NuScenesLidarseg(_ScansOnDisk):
         cls, inputs: Path | None, root: str, split: str = "val", version: str = "v1.0-trainval", **settings: Any
     ) -> UnlabelledScans:
         scans, name = nuscenes.list_inputs(inputs, Path(root).expanduser(), split, version, settings.get("val_scenes"))
-        layout = cls.layout if settings.get("classes") is None else nuscenes.with_classes(settings["classes"])
-        return ScanFilesToLabel(scans, layout, settings, nuscenes.submission_notes(name) if name else {})
+        classes = settings.get("classes")
+        layout = cls.layout if classes is None else nuscenes.with_classes(classes)
+        notes = nuscenes.submission_notes(name) if name else {}
+        return ScanFilesToLabel(scans, layout, settings, notes)
 
 
 def _survey(scans: LabelledScans, training: bool) -> str:
     """The points per class in some evenly spread scans. Raises if none of them has a labelled point in range."""
     total = len(cast(Sized, scans))
     for most in _SURVEYED_SCANS:
-        chosen = range(0, total, -(-total // most))
+        chosen = range(0, total, math.ceil(total / most))
         counts, outside, faults = _count(scans, chosen, training)
         if set(counts) - {IGNORED}:
             break
@@ -230,7 +237,7 @@ def _survey(scans: LabelledScans, training: bool) -> str:
 
 def _count(scans: LabelledScans, chosen: range, training: bool) -> tuple[Counter[int], int, list[InputError]]:
     """The points in range by label, the number of the others, and what was wrong with any training scans."""
-    counts = Counter[int]()
+    counts: Counter[int] = Counter()
     outside = 0
     faults = []
     for index in chosen:

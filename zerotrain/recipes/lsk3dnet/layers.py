@@ -23,14 +23,20 @@ class RowNorm(nn.Module):
         self.norm = nn.BatchNorm1d(channels)
 
     def forward(self, rows: Tensor) -> Tensor:
-        return self.norm(rows.repeat(2, 1))[:1] if len(rows) == 1 else self.norm(rows)
+        if len(rows) == 1:
+            return self.norm(rows.repeat(2, 1))[:1]
+        return self.norm(rows)
 
 
 def point_embedding(width: int) -> nn.Sequential:
     return nn.Sequential(
         RowNorm(POINT_FEATURES),
-        *(nn.Linear(POINT_FEATURES, width), RowNorm(width), nn.ReLU()),
-        *(nn.Linear(width, width), RowNorm(width), nn.ReLU()),
+        nn.Linear(POINT_FEATURES, width),
+        RowNorm(width),
+        nn.ReLU(),
+        nn.Linear(width, width),
+        RowNorm(width),
+        nn.ReLU(),
         nn.Linear(width, width),
     )
 
@@ -63,9 +69,14 @@ class PointBranch(nn.Module):
         half = width // 2
         self.own = nn.Sequential(nn.Linear(width, width), _activation())
         self.around = nn.Sequential(
-            *(nn.Linear(width, half), _activation(), RowNorm(half)),
-            *(nn.Linear(half, half), _activation(), RowNorm(half)),
-            *(nn.Linear(half, width), _activation()),
+            nn.Linear(width, half),
+            _activation(),
+            RowNorm(half),
+            nn.Linear(half, half),
+            _activation(),
+            RowNorm(half),
+            nn.Linear(half, width),
+            _activation(),
         )
         self.join = nn.Sequential(nn.Linear(2 * width, width), _activation(), nn.Linear(width, width))
 
@@ -102,13 +113,11 @@ class Classifier(nn.Sequential):
         first, _, last = cast(list[nn.Linear], list(self))
         points = len(levels[0].pooled.owner)
         logits = at_least_fp32(last.bias[None])
-        parts = (
-            at_least_fp32(first.weight).chunk(_PARTS),
-            at_least_fp32(first.bias).chunk(_PARTS),
-            last.weight.chunk(_PARTS, dim=1),
-        )
+        first_weights = at_least_fp32(first.weight).chunk(_PARTS)
+        first_biases = at_least_fp32(first.bias).chunk(_PARTS)
+        last_weights = last.weight.chunk(_PARTS, dim=1)
         with full_precision(logits):
-            for weights, bias, outer in zip(*parts, strict=True):
+            for weights, bias, outer in zip(first_weights, first_biases, last_weights, strict=True):
                 hidden = bias.repeat(points, 1)
                 for branch, level, weight in zip(branches, levels, weights.chunk(len(levels), dim=1), strict=True):
                     hidden += level.pooled.broadcast(nn.functional.linear(at_least_fp32(branch), weight))

@@ -70,8 +70,8 @@ class LSK3DNet(nn.Module):
         labels = batch["labels"]
         sizes = batch["sizes"]
         known = torch.arange(self.num_labels, device=labels.device)[:, None]
-        tallies = torch.stack([(scan == known).sum(1) for scan in labels.split(sizes)]).tolist()
-        if sum(map(sum, tallies)) < len(labels):
+        scan_counts = torch.stack([(scan == known).sum(1) for scan in labels.split(sizes)]).tolist()
+        if sum(map(sum, scan_counts)) < len(labels):
             stray = int(labels.max() if labels.min() >= 0 else labels.min())
             raise InputError(
                 f"The data holds label {stray}, but model.num_labels is {self.num_labels}. "
@@ -80,7 +80,7 @@ class LSK3DNet(nn.Module):
         logits = self._logits(batch)
         with full_precision(logits):
             logits = at_least_fp32(logits)
-            scans = zip(logits.split(sizes), labels.split(sizes), tallies, strict=True)
+            scans = zip(logits.split(sizes), labels.split(sizes), scan_counts, strict=True)
             totals = torch.stack([self._summed_over_scan(*scan) for scan in scans]).sum(0)
             cross_entropy, lovasz, accuracy = totals / (labels != IGNORED).sum().clamp(min=1)
             return {"loss_ce": cross_entropy, "loss_lovasz": self.lovasz_weight * lovasz, "accuracy": accuracy.detach()}
@@ -103,12 +103,12 @@ class LSK3DNet(nn.Module):
             branches.append(branch)
         return self.classifier(branches, levels)
 
-    def _summed_over_scan(self, logits: Tensor, labels: Tensor, tally: Sequence[int]) -> Tensor:
+    def _summed_over_scan(self, logits: Tensor, labels: Tensor, label_counts: Sequence[int]) -> Tensor:
         """Cross-entropy, Lovasz loss and accuracy in percent, each times the scan's labelled points.
 
-        `tally` is how many points have each label.
+        `label_counts` is how many points have each label.
         """
-        count = len(labels) - tally[IGNORED]
+        count = len(labels) - label_counts[IGNORED]
         labelled = true_indices(labels != IGNORED, count)
         logits = logits.index_select(0, labelled)
         labels = labels[labelled]
@@ -118,8 +118,9 @@ class LSK3DNet(nn.Module):
         weights = None if self.label_weights is None else constant(self.label_weights, logits)
         # With weights and smoothing, torch's own mean waits for the device.
         summed = F.cross_entropy(logits, labels, weights, reduction="sum", label_smoothing=self.label_smoothing)
-        cross_entropy = summed / (count if weights is None else weights[labels].sum())
-        present = constant([label for label, points in enumerate(tally) if points and label != IGNORED], labels)
+        total_weight = count if weights is None else weights[labels].sum()
+        cross_entropy = summed / total_weight
+        present = constant([label for label, points in enumerate(label_counts) if points and label != IGNORED], labels)
         accuracy = 100 * (_best_class(logits) == labels).to(logits.dtype).mean()
         return torch.stack([cross_entropy, lovasz_softmax(logits.softmax(1), labels, present), accuracy]) * count
 
@@ -131,10 +132,11 @@ def _best_class(logits: Tensor) -> Tensor:
 def lovasz_softmax(probabilities: Tensor, labels: Tensor, present: Tensor | None = None) -> Tensor:
     """The Lovasz-softmax loss (Berman et al., 2018) of `probabilities` (N, classes): a convex stand-in for 1 - IoU.
 
-    It is averaged over the classes among `labels` (N,).
-    A caller that knows those classes saves a wait for the device by passing them as `present`.
+    It is averaged over the classes among `labels` (N,). A caller that knows those classes saves a wait for the device
+    by passing them as `present`.
     """
-    present = labels.unique() if present is None else present
+    if present is None:
+        present = labels.unique()
     truth = labels == present[:, None]
     scores = probabilities.T.index_select(0, present)
     errors, order = torch.where(truth, 1 - scores, scores).sort(dim=1, descending=True, stable=True)

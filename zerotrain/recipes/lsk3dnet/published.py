@@ -41,15 +41,18 @@ def from_authors(tensors: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
         ours = _renamed(f"{module}.norm.{field}" if f"{module}.running_var" in tensors else name)
         if ours.endswith(".shortcut.0.weight"):
             converted[ours] = _shortcut(name, tensor)
+        elif tensor.ndim == 5:
+            converted[ours] = _kernel(name, tensor)
         else:
-            converted[ours] = _kernel(name, tensor) if tensor.ndim == 5 else tensor
+            converted[ours] = tensor
     log.info("Converting the weights of the authors' LSK3DNet.")
     return converted
 
 
 def _renamed(name: str) -> str:
     for theirs, ours in _MODULES.items():
-        if found := re.match(r"(\d+)".join(map(re.escape, theirs.split("#"))) + r"(?=\.)", name):
+        pattern = r"(\d+)".join(map(re.escape, theirs.split("#"))) + r"(?=\.)"
+        if found := re.match(pattern, name):
             return ours.format(*found.groups()) + name[found.end() :]
     return name
 
@@ -64,7 +67,9 @@ def _kernel(name: str, weight: Tensor) -> Tensor:
             f"{name} has the shape {shape}, which does not tell whether it is (z, y, x, out, in), as under spconv 2.1, "
             "or (out, z, y, x, in), as under later versions. Only cubic kernels of another size than the width convert."
         )
-    return (weight if early else weight.movedim(0, 3)).transpose(0, 2).transpose(3, 4).contiguous()
+    if late:
+        weight = weight.movedim(0, 3)
+    return weight.transpose(0, 2).transpose(3, 4).contiguous()
 
 
 def _shortcut(name: str, weight: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from zerotrain.recipes.lsk3dnet.geometry import check_point_range
 
 Sample = dict[str, Any]
 NORMALS: dict[str, Callable[[np.ndarray], np.ndarray]] = {"surface": surface_normals, "scrambled": scrambled_normals}
+_BY_POINT = ("points", "normals", "labels")
 _BY_SCAN = ("classes", "outside", "rest")
 
 
@@ -61,8 +62,13 @@ class Scans(Dataset[Sample]):
     @staticmethod
     def collate(samples: Sequence[Sample]) -> dict[str, Any]:
         """Lay the scans end to end."""
-        keys: list[str] = [key for key in ("points", "normals", "labels") if key in samples[0]]
-        batch = {key: torch.from_numpy(np.concatenate([sample[key] for sample in samples])) for key in keys}
-        sizes = [len(sample["points"]) for sample in samples]
-        joined = {**batch, "sizes": sizes, "ids": [sample["id"] for sample in samples]}
-        return joined | {key: [sample[key] for sample in samples] for key in _BY_SCAN if key in samples[0]}
+        batch: dict[str, Any] = {}
+        for key in _BY_POINT:
+            if key in samples[0]:
+                batch[key] = torch.from_numpy(np.concatenate([sample[key] for sample in samples]))
+        batch["sizes"] = [len(sample["points"]) for sample in samples]
+        batch["ids"] = [sample["id"] for sample in samples]
+        for key in _BY_SCAN:
+            if key in samples[0]:
+                batch[key] = [sample[key] for sample in samples]
+        return batch

@@ -102,8 +102,10 @@ def _rays() -> np.ndarray:
     """Unit vectors. None is parallel to an axis, so their components can be divided by."""
     elevation = np.radians(np.linspace(-24, 2, BEAMS))[:, None]
     azimuth = (np.arange(RAYS_PER_BEAM) + 0.5) * 2 * np.pi / RAYS_PER_BEAM
-    components = np.cos(elevation) * np.cos(azimuth), np.cos(elevation) * np.sin(azimuth), np.sin(elevation)
-    return np.stack(np.broadcast_arrays(*components), -1).reshape(-1, 3)
+    x = np.cos(elevation) * np.cos(azimuth)
+    y = np.cos(elevation) * np.sin(azimuth)
+    z = np.sin(elevation)
+    return np.stack(np.broadcast_arrays(x, y, z), -1).reshape(-1, 3)
 
 
 def _street(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

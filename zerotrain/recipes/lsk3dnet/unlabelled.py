@@ -46,9 +46,8 @@ class UnlabelledScans(Scans):
         return self.sample(name, points[seen]) | {"rest": rest}
 
     def write_results(self, predictions: Sequence[Tensor], batch: Mapping[str, Any], folder: Path) -> None:
-        for predicted, points, rest in zip(
-            predictions, batch["points"].split(batch["sizes"]), batch["rest"], strict=True
-        ):
+        all_points = batch["points"].split(batch["sizes"])
+        for predicted, points, rest in zip(predictions, all_points, batch["rest"], strict=True):
             if len(predicted) and predicted.max() > len(self.layout.classes):
                 raise InputError(
                     f"The model predicts the label {int(predicted.max())}, but {self.layout.name} has only "
@@ -81,7 +80,8 @@ class ScanFilesToLabel(UnlabelledScans):
         return [(each.id, each.scan) for each in self.files]
 
     def output_names(self, method: str, dataset: Any) -> OutputNames:
-        return [*((str(each.result), each.scan) for each in self.files), *map(str, self.notes)]
+        results = [(str(each.result), each.scan) for each in self.files]
+        return [*results, *map(str, self.notes)]
 
     def load(self, index: int) -> tuple[str, np.ndarray, Path]:
         name, scan, result = self.files[index]

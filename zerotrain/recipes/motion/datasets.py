@@ -85,7 +85,9 @@ class SyntheticMotion(Dataset[Sample]):
 
     @classmethod
     def for_inputs(cls, inputs: Path | None, **settings: Any) -> Dataset[Sample]:
-        return _Shards(inputs, "testing", "scenario", anywhere=True, **_SYNTHETIC_VIEW) if inputs else cls(**settings)
+        if inputs is None:
+            return cls(**settings)
+        return _Shards(inputs, "testing", "scenario", anywhere=True, **_SYNTHETIC_VIEW)
 
     def __len__(self) -> int:
         return self.scenes
@@ -120,13 +122,13 @@ def junction_scene(name: str, rng: np.random.Generator) -> Scene:
     paths = [np.interp(progress, MARKS, routes[rng.integers(len(routes))]) for progress in (leader, follower)]
     paths.append(_walk(rng))
 
-    turn = np.exp(1j * rng.uniform(-np.pi, np.pi))
+    rotation = np.exp(1j * rng.uniform(-np.pi, np.pi))
     shift = complex(*rng.uniform(-10_000, 10_000, 2))
-    position = np.stack(paths) * turn + shift
+    position = np.stack(paths) * rotation + shift
     # Backward differences, so that the current velocity tells nothing of the future.
     velocity = np.diff(position, prepend=2 * position[:, :1] - position[:, 1:2]) / STEP_SECONDS
-    lanes = [Lane(_xy(routes[0][: STOP_LINE + 1] * turn + shift))]
-    lanes += [Lane(_xy(route[STOP_LINE:] * turn + shift), signal=signal) for route in routes]
+    lanes = [Lane(_xy(routes[0][: STOP_LINE + 1] * rotation + shift))]
+    lanes += [Lane(_xy(route[STOP_LINE:] * rotation + shift), signal=signal) for route in routes]
     types = [ObjectType.CYCLIST if cycling else ObjectType.VEHICLE, ObjectType.VEHICLE, ObjectType.PEDESTRIAN]
     return Scene(
         id=name,
@@ -155,8 +157,11 @@ def _progress(start: float, speed: float, final_speed: float, seconds: float) ->
 def _walk(rng: np.random.Generator) -> np.ndarray:
     """Along the pavement, and then perhaps across the road."""
     crosses = rng.random() < 0.5
-    bearing = crosses * np.pi / 2 * np.clip(FUTURE_TIMES / 2, 0, 1)
-    return complex(rng.uniform(-12, -4), -4) + (rng.uniform(1, 1.8) * STEP_SECONDS * np.exp(1j * bearing)).cumsum()
+    final_bearing = np.pi / 2 if crosses else 0.0
+    bearing = final_bearing * np.clip(FUTURE_TIMES / 2, 0, 1)
+    start = complex(rng.uniform(-12, -4), -4)
+    speed = rng.uniform(1, 1.8)
+    return start + (speed * STEP_SECONDS * np.exp(1j * bearing)).cumsum()
 
 
 def _xy(points: np.ndarray) -> np.ndarray:

@@ -36,7 +36,10 @@ class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.output = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor, memory: Tensor, valid: Tensor | None) -> Tensor:
         """Runs of consecutive rows of `tokens` share a row of `memory`, which is thus projected only once."""

@@ -65,7 +65,8 @@ class MotionTransformer(nn.Module):
 
     def forward(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         trajectories, logits = self._forecast(batch)
-        future, valid = (batch[key][:, : self.future_steps] for key in ("future", "future_valid"))
+        future = batch["future"][:, : self.future_steps]
+        valid = batch["future_valid"][:, : self.future_steps]
         with full_precision(logits):
             return forecast_losses(trajectories, logits, future, valid, self.classification_weight)
 

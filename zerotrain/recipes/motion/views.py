@@ -42,7 +42,7 @@ def make_sample(scene: Scene, max_agents: int, max_lanes: int) -> Sample:
 def collate(samples: Sequence[Sample]) -> dict[str, Any]:
     """Stack all views, with agents and lanes padded to the longest."""
     # Every rank must run the model, so a batch without targets gets one view with no known future.
-    views = [view for sample in samples for view in sample.views] or _views_of_nothing()
+    views = [view for sample in samples for view in sample.views] or _empty_views()
     batch: dict[str, Any] = {
         "scene_id": [sample.scene_id for sample in samples],
         "whole_split": all(sample.of_whole_split for sample in samples),
@@ -53,7 +53,10 @@ def collate(samples: Sequence[Sample]) -> dict[str, Any]:
         batch["pose"] = [pose for sample in samples for pose in sample.poses]
     for key in views[0]:
         tensors = [torch.from_numpy(view[key]) for view in views]
-        batch[key] = pad_sequence(tensors, batch_first=True) if tensors[0].ndim else torch.stack(tensors)
+        if tensors[0].ndim:
+            batch[key] = pad_sequence(tensors, batch_first=True)
+        else:
+            batch[key] = torch.stack(tensors)
     return batch
 
 
@@ -75,21 +78,22 @@ def lane_pieces(lanes: Sequence[Lane]) -> np.ndarray:
 def _view(scene: Scene, target: int, pieces: np.ndarray, max_agents: int, max_lanes: int) -> View:
     origin = scene.position[target, CURRENT]
     heading = scene.heading[target, CURRENT]
-    turn = np.array([[math.cos(heading), -math.sin(heading)], [math.sin(heading), math.cos(heading)]])
+    rotation = np.array([[math.cos(heading), -math.sin(heading)], [math.sin(heading), math.cos(heading)]])
     past = slice(CURRENT + 1)
     future = slice(CURRENT + 1, None)
 
-    position = (scene.position[:, CURRENT] - origin) @ turn
+    position = (scene.position[:, CURRENT] - origin) @ rotation
     by_distance = np.argsort(np.hypot(*position.T), kind="stable")
     others = by_distance[scene.valid[by_distance, CURRENT] & (by_distance != target)]
     agents = np.concatenate([[target], others])[:max_agents]
     history = np.ones((len(agents), CURRENT + 1, HISTORY_VALUES))
-    history[..., :2] = scene.velocity[agents, past] @ turn * STEP_SECONDS
+    history[..., :2] = scene.velocity[agents, past] @ rotation * STEP_SECONDS
     history[..., 2] = scene.object_type[agents, None]
 
     ahead = origin + scene.velocity[target, CURRENT] * LOOK_AHEAD_SECONDS
-    lanes = pieces[np.argsort(np.square(pieces[..., :2] - ahead).sum(axis=-1).min(axis=1), kind="stable")[:max_lanes]]
-    lanes[..., :2] = (lanes[..., :2] - origin) @ turn
+    squared_distances = np.square(pieces[..., :2] - ahead).sum(axis=-1).min(axis=1)
+    lanes = pieces[np.argsort(squared_distances, kind="stable")[:max_lanes]]
+    lanes[..., :2] = (lanes[..., :2] - origin) @ rotation
     if not len(lanes):  # attention needs something to look at
         lanes = np.zeros((1, *pieces.shape[1:]))
 
@@ -99,9 +103,9 @@ def _view(scene: Scene, target: int, pieces: np.ndarray, max_agents: int, max_la
         "history": history * scene.valid[agents, past, None],
         "position": position[agents],
         "lanes": lanes,
-        "velocity": scene.velocity[target, CURRENT] @ turn,
-        "future": (scene.position[target, future] - origin) @ turn * known[:, None],
-        "future_velocity": scene.velocity[target, future] @ turn,
+        "velocity": scene.velocity[target, CURRENT] @ rotation,
+        "future": (scene.position[target, future] - origin) @ rotation * known[:, None],
+        "future_velocity": scene.velocity[target, future] @ rotation,
         "future_heading": (scene.heading[target, future] - heading) * known,
     }
     return {key: values.astype(np.float32) for key, values in measures.items()} | {
@@ -112,7 +116,16 @@ def _view(scene: Scene, target: int, pieces: np.ndarray, max_agents: int, max_la
     }
 
 
-def _views_of_nothing() -> list[View]:
+def _empty_views() -> list[View]:
     still = np.zeros((1, STEPS, 2))
-    scene = Scene("", still, still, still[..., 0], np.zeros((1, STEPS), bool), np.zeros(1, np.int64), [0], [])
+    scene = Scene(
+        id="",
+        position=still,
+        velocity=still,
+        heading=still[..., 0],
+        valid=np.zeros((1, STEPS), bool),
+        object_type=np.zeros(1, np.int64),
+        targets=[0],
+        lanes=[],
+    )
     return make_sample(scene, max_agents=1, max_lanes=1).views

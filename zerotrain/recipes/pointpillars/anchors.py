@@ -43,8 +43,9 @@ def anchor_kinds(classes: Sequence[str], anchors: Mapping[str, Mapping[str, Any]
 
 def _anchor_kind(name: str, given: Mapping[str, Any]) -> AnchorKind:
     published = KINDS.get(name.capitalize())
+    defaults = asdict(published) if published else {}
     try:
-        kind = AnchorKind(**{**(asdict(published) if published else {}), **given})
+        kind = AnchorKind(**{**defaults, **given})
         length, width, height = kind.size
         sound = min(length, width, height) > 0 and math.isfinite(kind.bottom)
         if sound and 0 <= kind.negative_iou <= kind.positive_iou <= 1:
@@ -114,15 +115,16 @@ def _snapped_iou(anchors: Tensor, boxes: Tensor, labels: Tensor) -> Tensor:
     """Bird's-eye IoU (boxes, anchors of one kind) of each box with its own kind, all turned to their nearest axis."""
     boxes = boxes[:, None, None]
     # One row and one column of the grid hold every overlap along x and along y.
-    row, column = (line.transpose(0, 1)[labels] for line in (anchors[0], anchors[:, 0]))
+    row = anchors[0].transpose(0, 1)[labels]
+    column = anchors[:, 0].transpose(0, 1)[labels]
     shared = _overlap(row, boxes, 0)[:, None] * _overlap(column, boxes, 1)[:, :, None]
     areas = row[..., 3] * row[..., 4] + boxes[..., 3] * boxes[..., 4]
     return shared.div_(areas[:, None] - shared).flatten(1)
 
 
 def _overlap(first: Tensor, second: Tensor, axis: int) -> Tensor:
-    (first_low, first_high) = _snapped(first)
-    (low, high) = _snapped(second)
+    first_low, first_high = _snapped(first)
+    low, high = _snapped(second)
     return (torch.minimum(first_high, high) - torch.maximum(first_low, low))[..., axis].relu()
 
 

@@ -109,7 +109,8 @@ class PointPillars(nn.Module):
         }
 
     def _anchors(self, batch: Mapping[str, Any]) -> Tensor:
-        if "classes" in batch and list(theirs := batch["classes"][0]) != self.classes:
+        theirs = batch["classes"][0] if "classes" in batch else self.classes
+        if list(theirs) != self.classes:
             raise InputError(
                 f"model.classes={self.classes}, but the data has {theirs}. Make them the same. With weights that "
                 "record their classes, the data takes those, in their order."
@@ -134,9 +135,9 @@ class PointPillars(nn.Module):
                 f"points reach. This is said once. To keep all pillars, set model.{key}=None."
             )
         places = torch.cat([pillars.clouds[:, None], pillars.cells.flip(1)], dim=1)
-        return SparseImage(self.encoder(self._describe(pillars)), places, len(clouds), self.grid[1], self.grid[0])
+        return SparseImage(self.encoder(self._point_features(pillars)), places, len(clouds), self.grid[1], self.grid[0])
 
-    def _describe(self, pillars: Pillars) -> Tensor:
+    def _point_features(self, pillars: Pillars) -> Tensor:
         """Each point's four values, then its offsets from its pillar's mean and from its pillar's centre."""
         xyz = pillars.points[..., :3]
         means = xyz.sum(dim=1) / pillars.counts[:, None]

@@ -27,7 +27,7 @@ DEEPEST_STRIDE = 2 ** len(_STAGES)
 
 
 def pillar_encoder(momentum: float) -> SlotPool:
-    """From described points (P, slots, 10) to one vector per pillar. Empty slots take part, as published."""
+    """From point features (P, slots, 10) to one vector per pillar. Empty slots take part, as published."""
     return SlotPool(10, PILLAR_WIDTH, _EPS, momentum)
 
 
@@ -65,9 +65,10 @@ class Head(nn.Module):
     def __init__(self, num_classes: int, anchors_per_cell: int) -> None:
         super().__init__()
         self.anchors_per_cell = anchors_per_cell
-        self.classify, self.regress, self.direct = (
-            nn.Conv2d(len(_STAGES) * _UP_WIDTH, anchors_per_cell * width, 1) for width in (num_classes, 7, 2)
-        )
+        channels = len(_STAGES) * _UP_WIDTH
+        self.classify = nn.Conv2d(channels, anchors_per_cell * num_classes, 1)
+        self.regress = nn.Conv2d(channels, anchors_per_cell * 7, 1)
+        self.direct = nn.Conv2d(channels, anchors_per_cell * 2, 1)
         assert self.classify.bias is not None
         nn.init.constant_(self.classify.bias, math.log(_CLASS_PRIOR / (1 - _CLASS_PRIOR)))
         nn.init.normal_(self.regress.weight, std=0.001)

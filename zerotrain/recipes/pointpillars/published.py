@@ -61,4 +61,7 @@ def _our_name(name: str) -> str:
         stage, layer, rest = name.removeprefix(_STAGES).split(".", 2)
         # Each of its stages starts with a layer that only pads.
         return f"backbone.stages.{stage}.{int(layer) - 1}.{rest}"
-    return next((ours + name.removeprefix(theirs) for theirs, ours in _PARTS.items() if name.startswith(theirs)), name)
+    for theirs, ours in _PARTS.items():
+        if name.startswith(theirs):
+            return ours + name.removeprefix(theirs)
+    return name

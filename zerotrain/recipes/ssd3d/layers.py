@@ -55,5 +55,6 @@ class Neighbourhoods(nn.Module):
         for ball, branch in zip(self.balls, self.branches, strict=True):
             neighbours = ball_query(xyz, centres, ball.radius, ball.neighbours, inner)
             pooled.append(branch(xyz, features, centres, neighbours))
-            inner = ball.radius if self.shells else 0.0
+            if self.shells:
+                inner = ball.radius
         return torch.cat(pooled, dim=-1)

@@ -27,9 +27,8 @@ def detection_losses(found: Candidates, boxes: Sequence[Tensor], labels: Sequenc
     targets = F.one_hot(classes, num_classes) * (centreness(found.positions.detach(), truth) * positive)[..., None]
     class_errors = F.binary_cross_entropy_with_logits(found.class_logits, targets, reduction="none")
     bin_errors = F.cross_entropy(found.bin_logits.transpose(1, 2), bins, reduction="none")
-    corners, true_corners = (
-        box_corners(each.flatten(0, 1)).unflatten(0, bins.shape) for each in (found.boxes(bins), truth)
-    )
+    corners = box_corners(found.boxes(bins).flatten(0, 1)).unflatten(0, bins.shape)
+    true_corners = box_corners(truth.flatten(0, 1)).unflatten(0, bins.shape)
     seed_inside, seed_truth, _ = _assign(found.seeds, boxes, labels, _SEED_MARGIN)
     return {
         "centreness_loss": _mean(class_errors, positive | ~inside) / num_classes,
@@ -57,15 +56,18 @@ def _assign(
     """For points (B, N, 3): whether each is in a box, and the first such box and its label, or else stand-ins."""
     # As published, a grown box is lowered too, so all the height that it gains is below it.
     raised = points + constant([0, 0, margin], points)
-    rows = []
+    assigned = []
+    truth = []
+    classes = []
     for cloud, its_boxes, its_labels in zip(raised, boxes, labels, strict=True):
         inside = points_in_boxes(cloud, its_boxes, margin)
         # A last box that holds every point saves a special case for clouds that have none.
         first = F.pad(inside.byte(), (0, 1), value=1).argmax(dim=1)
         padded = F.pad(its_boxes, (0, 0, 0, 1), value=1.0)
-        rows.append((first < len(its_boxes), padded[first], F.pad(its_labels, (0, 1))[first]))
-    inside, truth, classes = map(torch.stack, zip(*rows, strict=True))
-    return inside, truth, classes
+        assigned.append(first < len(its_boxes))
+        truth.append(padded[first])
+        classes.append(F.pad(its_labels, (0, 1))[first])
+    return torch.stack(assigned), torch.stack(truth), torch.stack(classes)
 
 
 def _smooth_l1(predicted: Tensor, target: Tensor) -> Tensor:

@@ -81,7 +81,8 @@ class SSD3D(nn.Module):
     def _candidates(self, batch: Mapping[str, Any]) -> Candidates:
         if len({len(cloud) for cloud in batch["points"]}) > 1:
             raise InputError("3DSSD needs clouds of one size. Set num_points in data.train and data.val.")
-        if "classes" in batch and len(classes := batch["classes"][0]) != self.num_classes:
+        if "classes" in batch and len(batch["classes"][0]) != self.num_classes:
+            classes = batch["classes"][0]
             raise InputError(f"model.num_classes={self.num_classes}, but the data has {classes}. Make them agree.")
         return self.head(*self.backbone(torch.stack(list(batch["points"])).float()))
 

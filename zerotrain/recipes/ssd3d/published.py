@@ -42,7 +42,8 @@ def from_mmdetection3d(tensors: Mapping[str, Tensor], meta: Any, assume_1: bool)
     """The tensors under this recipe's names, or None if they are not those of mmdetection3d's 3DSSD."""
     if not all(any(name.startswith(mark) for name in tensors) for mark in _MARKS):
         return None
-    meta = meta if isinstance(meta, Mapping) else {}
+    if not isinstance(meta, Mapping):
+        meta = {}
     if not assume_1:
         _refuse_old_boxes(meta)
     log.info("Converting the weights of mmdetection3d's 3DSSD, with the boxes of its version 1.0 and later.")
@@ -74,5 +75,8 @@ def _our_name(name: str) -> str:
     for theirs, ours in _STACKS.items():
         if found := re.fullmatch(theirs + r"(\d*)\.(conv|bn)", module):
             *outer, block, layer = found.groups()
-            return f"{ours.format(*outer)}.{3 * int(block or 0) + (layer == 'bn')}.{leaf}"
+            index = 3 * int(block or 0)
+            if layer == "bn":
+                index += 1
+            return f"{ours.format(*outer)}.{index}.{leaf}"
     return f"{_OUTPUTS[module]}.{leaf}" if module in _OUTPUTS else name

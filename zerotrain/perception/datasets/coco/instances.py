@@ -32,10 +32,12 @@ def _write_packed(path: Path, categories: dict[int, str], images: Sequence[CocoI
     for image in images:
         records += _pack(image)
         starts.append(len(records))
-    overview = json.dumps([list(categories.items()), [image.file_name for image in images], summary]).encode()
+    file_names = [image.file_name for image in images]
+    overview = json.dumps([list(categories.items()), file_names, summary]).encode()
+    counts = json.dumps([list(part.items()) for part in ObjectCounts.of(images)]).encode()
     arrays: dict[str, np.ndarray] = {
         "overview": np.frombuffer(overview, np.uint8),
-        "tally": np.frombuffer(json.dumps([list(part.items()) for part in ObjectCounts.of(images)]).encode(), np.uint8),
+        "tally": np.frombuffer(counts, np.uint8),
         "records": np.frombuffer(records, np.uint8),
         "starts": np.array(starts, np.int64),
     }
@@ -47,17 +49,19 @@ class PackedImages(Sequence[CocoImage]):
         self.path = path
         # As torch tensors they are views of the mapped file. As numpy arrays they would be copies.
         with safe_open(path, "pt") as file:
-            self._overview, self._tally, self._records, self._starts = (
-                file.get_tensor(key).numpy() for key in ("overview", "tally", "records", "starts")
-            )
+            self._overview = file.get_tensor("overview").numpy()
+            self._counts = file.get_tensor("tally").numpy()
+            self._records = file.get_tensor("records").numpy()
+            self._starts = file.get_tensor("starts").numpy()
 
     def overview(self) -> tuple[dict[int, str], list[str], str]:
         """The categories, the images' file names, and the summary."""
         categories, file_names, summary = json.loads(self._overview.tobytes())
         return dict(categories), file_names, summary
 
-    def tally(self) -> ObjectCounts:
-        return ObjectCounts(*(Counter(dict(part)) for part in json.loads(self._tally.tobytes())))
+    def object_counts(self) -> ObjectCounts:
+        parts = json.loads(self._counts.tobytes())
+        return ObjectCounts(*(Counter(dict(part)) for part in parts))
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -100,8 +104,10 @@ def _pack(image: CocoImage) -> bytes:
     points = np.concatenate(polygons)
     # COCO's own coordinates have two decimals and end at 640, so they fit a quarter of the room.
     hundredths = (points * 100).round().clip(0, 2**16 - 1).astype(np.uint16)
-    exact = (hundredths / 100).tobytes() == points.tobytes()
-    return line + b"\n" + (b"H" + hundredths.tobytes() if exact else b"d" + points.tobytes())
+    # The letter before the points is numpy's code for their type.
+    if (hundredths / 100).tobytes() == points.tobytes():
+        return line + b"\nH" + hundredths.tobytes()
+    return line + b"\nd" + points.tobytes()
 
 
 def _unpack(record: bytes) -> CocoImage:
@@ -113,30 +119,21 @@ def _unpack(record: bytes) -> CocoImage:
     def polygons(ranges: list[list[int]]) -> list[np.ndarray]:
         return [points[start:stop] for start, stop in ranges]
 
-    items = [
-        CocoObject(category, crowd, area, mask if isinstance(mask, dict) else polygons(mask), polygons(outlines))
-        for category, crowd, area, mask, outlines in objects
-    ]
+    items = []
+    for category, crowd, area, stored_mask, outlines in objects:
+        mask = stored_mask if isinstance(stored_mask, dict) else polygons(stored_mask)
+        items.append(CocoObject(category, crowd, area, mask, polygons(outlines)))
     return CocoImage(image_id, file_name, height, width, items)
-
-
-def map_instances(
-    file: Path, folder: Path, image_ids: Sequence[int] | None = None
-) -> tuple[dict[int, str], Sequence[CocoImage]]:
-    """The category names by rising id, and the images (all, or those of `image_ids`), which must be in `folder`.
-
-    The images stay in a file that all processes share, and each access gives a new copy of one. Logs one summary of
-    what cannot be trained on.
-    """
-    categories, images, summary = open_instances(file, folder, image_ids)
-    log.info("%s: %s", file, summary)
-    return categories, images
 
 
 def open_instances(
     file: Path, folder: Path, image_ids: Sequence[int] | None = None, crowds_as_objects: bool = False
 ) -> tuple[dict[int, str], PackedImages, str]:
-    """As `map_instances`, but the summary is returned."""
+    """The category names by rising id, the images, and a summary of what cannot be trained on.
+
+    The images are all of the file's, or those of `image_ids`, and must be in `folder`. They stay in a file that all
+    processes share, and each access gives a new copy of one.
+    """
 
     def build(path: Path) -> None:
         log.info("Reading %s, once, into %s", file, path.parent)
@@ -158,11 +155,3 @@ def open_instances(
     categories, file_names, summary = images.overview()
     check_present(file, folder, file_names)
     return categories, images, summary
-
-
-def read_instances(
-    file: Path, folder: Path, image_ids: Sequence[int] | None = None
-) -> tuple[dict[int, str], list[CocoImage]]:
-    """As `map_instances`, but the images are a list in this process's own memory, which the caller may edit."""
-    categories, images = map_instances(file, folder, image_ids)
-    return categories, list(images)

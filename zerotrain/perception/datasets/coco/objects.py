@@ -64,12 +64,15 @@ class ObjectCounts(NamedTuple):
 
     @classmethod
     def of(cls, images: Iterable[CocoImage]) -> "ObjectCounts":
-        tally = cls(Counter(), Counter(), Counter())
+        counts = cls(Counter(), Counter(), Counter())
         for image in images:
             for item in image.objects:
-                (tally.crowds if item.crowd else tally.scored)[item.category_id] += 1
-                tally.outlined[item.category_id] += bool(item.outlines)
-        return tally
+                if item.crowd:
+                    counts.crowds[item.category_id] += 1
+                else:
+                    counts.scored[item.category_id] += 1
+                counts.outlined[item.category_id] += bool(item.outlines)
+        return counts
 
 
 def signed_area(polygon: np.ndarray) -> float:
@@ -103,7 +106,9 @@ def pack_polygons(entry: dict[str, Any]) -> dict[str, Any]:
 
 def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: Counter[str]) -> CocoObject | None:
     """None if the annotation has no mask. Counts what cannot train in `left_out`; raises ValueError if malformed."""
-    segmentation, crowd, area = (annotation.get(key) for key in ("segmentation", "iscrowd", "area"))
+    segmentation = annotation.get("segmentation")
+    crowd = annotation.get("iscrowd")
+    area = annotation.get("area")
     if crowd not in (None, 0, 1):
         raise ValueError(f"iscrowd must be 0 or 1, not {crowd!r}")
     if not segmentation:
@@ -111,16 +116,16 @@ def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: 
         return None
 
     mask: dict[str, Any] | list[np.ndarray]
-    runs = [segmentation] if isinstance(segmentation, dict) else segmentation
-    if all(isinstance(part, dict) for part in runs):
-        given = [read_counts(part, height, width) for part in runs]
+    rles = [segmentation] if isinstance(segmentation, dict) else segmentation
+    if all(isinstance(part, dict) for part in rles):
+        given = [read_counts(part, height, width) for part in rles]
         counts = union(given, height * width)
         if len(counts) == 1:
             left_out["empty segmentations"] += 1
             return None
         # The compressed form takes less room in the cache.
-        is_kept = isinstance(runs[0]["counts"], str) and np.array_equal(given[0], counts)
-        mask = {"size": [height, width], "counts": runs[0]["counts"] if is_kept else counts.tolist()}
+        is_kept = isinstance(rles[0]["counts"], str) and np.array_equal(given[0], counts)
+        mask = {"size": [height, width], "counts": rles[0]["counts"] if is_kept else counts.tolist()}
         parts = [] if crowd else trace(counts, height, width)
     else:
         parts = [_polygon(numbers) for numbers in segmentation]
@@ -145,7 +150,10 @@ def parse_object(annotation: dict[str, Any], height: int, width: int, left_out: 
 
 def _area(given: Any) -> float | None:
     """None has it measured. COCO's scoring would silently ignore an object whose area is negative or vast."""
-    return float(given) if given is not None and 0 <= float(given) <= MAX_PIXELS else None
+    if given is None:
+        return None
+    area = float(given)
+    return area if 0 <= area <= MAX_PIXELS else None
 
 
 def _polygon(numbers: Any) -> np.ndarray:
@@ -160,6 +168,9 @@ def _polygon(numbers: Any) -> np.ndarray:
 
 def _check_outline(polygons: Sequence[np.ndarray]) -> None:
     """pycocotools walks each edge pixel by pixel, along its longer axis."""
-    length = sum((np.abs(part - part[np.arange(-1, len(part) - 1)]).max(axis=1) + 1).sum() for part in polygons)
+    length = 0.0
+    for polygon in polygons:
+        edges = polygon - polygon[np.arange(-1, len(polygon) - 1)]
+        length += (np.abs(edges).max(axis=1) + 1).sum()
     if length > MAX_OUTLINE:
         raise ValueError(f"its polygons are {length:,.0f} pixels long, and the limit is {MAX_OUTLINE:,}")

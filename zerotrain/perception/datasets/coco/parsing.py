@@ -41,7 +41,7 @@ def parse_instances(
 
     left_out: Counter[str] = Counter()
     for position, entry in enumerate(content["annotations"]):
-        with _blame(file, "annotations", position):
+        with _naming_entry(file, "annotations", position):
             image_id = _integer(entry, "image_id")
             if _integer(entry, "category_id") not in categories:
                 raise ValueError(f"its category_id {entry['category_id']} is not among the categories")
@@ -49,10 +49,15 @@ def parse_instances(
                 entry["iscrowd"] = 0
             if image_id not in listed:
                 left_out["annotations of unlisted images"] += 1
-            elif (image := images.get(image_id)) and (item := parse_object(entry, image.height, image.width, left_out)):
+                continue
+            if image_id not in images:
+                continue
+            image = images[image_id]
+            item = parse_object(entry, image.height, image.width, left_out)
+            if item is not None:
                 image.objects.append(item)
-                if len(image.objects) > MAX_OBJECTS_IN_PICTURE:
-                    raise ValueError(f"its image has more than {MAX_OBJECTS_IN_PICTURE:,} objects, which is the limit")
+            if len(image.objects) > MAX_OBJECTS_IN_PICTURE:
+                raise ValueError(f"its image has more than {MAX_OBJECTS_IN_PICTURE:,} objects, which is the limit")
 
     summary = _summary(list(images.values()), left_out)
     if left_out and not any(image.objects for image in images.values()) and image_ids is None:
@@ -88,7 +93,7 @@ def _read_json(file: Path) -> dict[str, list[Any]]:
 
 
 @contextmanager
-def _blame(file: Path, section: str, position: int) -> Iterator[None]:
+def _naming_entry(file: Path, section: str, position: int) -> Iterator[None]:
     try:
         yield
     except (KeyError, TypeError, ValueError, OverflowError) as error:
@@ -109,17 +114,18 @@ def _parse_categories(file: Path, entries: list[Any]) -> dict[int, str]:
     """Of the categories that share a name, one keeps it, and the others are called `name (id N)`."""
     if len(entries) > MAX_CATEGORIES:
         raise InputError(f"{file} has {len(entries):,} categories, and the limit is {MAX_CATEGORIES:,}.")
-    names = dict[int, str]()
+    names: dict[int, str] = {}
     has_parent = {}
     for position, entry in enumerate(entries):
-        with _blame(file, "categories", position):
+        with _naming_entry(file, "categories", position):
             category = _integer(entry, "id")
             name = _category_name(str(entry.get("name") or category))
             if names.setdefault(category, name) != name:
                 raise ValueError(f"the earlier category {names[category]!r} has the same id, {category}")
             has_parent[category] = entry.get("supercategory") not in (None, "", "none")
     # Roboflow lists a parent with no objects first, often under the name of one of its children.
-    keepers = {names[category]: category for category in sorted(names, key=lambda key: (has_parent[key], key))}
+    parents_first = sorted(names, key=lambda key: (has_parent[key], key))
+    keepers = {names[category]: category for category in parents_first}
     return {key: name if keepers[name] == key else f"{name} (id {key})" for key, name in sorted(names.items())}
 
 
@@ -134,12 +140,13 @@ def _category_name(given: str) -> str:
 def _parse_images(file: Path, entries: list[Any]) -> dict[int, CocoImage]:
     images = {}
     for position, entry in enumerate(entries):
-        with _blame(file, "images", position):
+        with _naming_entry(file, "images", position):
             image_id = _integer(entry, "id")
             sizes = [entry.get("height"), entry.get("width")]
             # Some tools know the size only of the pictures that were labelled.
             known = any(sizes) and None not in sizes
-            height, width = (_integer(entry, key) if known else 0 for key in ("height", "width"))
+            height = _integer(entry, "height") if known else 0
+            width = _integer(entry, "width") if known else 0
             if image_id in images:
                 raise ValueError(f"an earlier image has the same id, {image_id}")
             if known and min(height, width) < 1:
@@ -147,7 +154,8 @@ def _parse_images(file: Path, entries: list[Any]) -> dict[int, CocoImage]:
             if is_too_large(width, height):
                 raise ValueError(f"its size is {width} x {height}, and {SIZE_LIMIT}")
             # Labelling tools on Windows write backslashes.
-            images[image_id] = CocoImage(image_id, str(entry["file_name"]).replace("\\", "/"), height, width, [])
+            file_name = str(entry["file_name"]).replace("\\", "/")
+            images[image_id] = CocoImage(image_id, file_name, height, width, [])
     return images
 
 

@@ -15,7 +15,7 @@ from zerotrain.perception.datasets.coco.objects import CocoImage
 from zerotrain.perception.datasets.picture_files import open_picture
 
 PICTURE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
-_TURNS = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -52,7 +52,9 @@ def upright_size(path: Path) -> tuple[int, int]:
     with open_picture(path) as stored:
         turned = stored.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
         # Pillow itself turns a TIFF.
-        return (stored.height, stored.width) if turned and stored.format != "TIFF" else stored.size
+        if turned and stored.format != "TIFF":
+            return stored.height, stored.width
+        return stored.size
 
 
 def read_picture(folder: Path, image: CocoImage) -> Image.Image:
@@ -78,8 +80,9 @@ def _upright(stored: Image.Image) -> Image.Image:
     """Pillow's `exif_transpose` also writes the other tags anew, and fails on one that has the wrong type."""
     # This turns a TIFF, and drops its tag.
     stored.load()
-    turn = _TURNS.get(stored.getexif().get(ExifTags.Base.Orientation, 1))
-    return stored if turn is None else stored.transpose(turn)
+    orientation = stored.getexif().get(ExifTags.Base.Orientation, 1)
+    transpose = _EXIF_TRANSPOSES.get(orientation)
+    return stored if transpose is None else stored.transpose(transpose)
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:

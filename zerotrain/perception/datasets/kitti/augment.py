@@ -96,7 +96,12 @@ def build_augmentations(config: Mapping[str, Mapping[str, Any] | None]) -> dict[
             raise InputError(f"augmentations.{name} is unknown. Choose from: {', '.join(_IN_ORDER)}.")
         if settings is not None:
             _check_settings(name, settings)
-    return {name: kind(**given) for name, kind in _IN_ORDER.items() if (given := config.get(name)) is not None}
+    augmentations = {}
+    for name, kind in _IN_ORDER.items():
+        settings = config.get(name)
+        if settings is not None:
+            augmentations[name] = kind(**settings)
+    return augmentations
 
 
 def rotate_xy(xy: np.ndarray, angle: float) -> np.ndarray:

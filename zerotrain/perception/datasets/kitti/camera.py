@@ -49,7 +49,10 @@ class Camera:
 
     def covers(self, boxes: np.ndarray) -> np.ndarray:
         """A mask of the boxes of which some part is where `prepare` leaves points."""
-        return image_areas(self._image_boxes(boxes)[1]) > 0 if self.bounds_labels else np.ones(len(boxes), dtype=bool)
+        if not self.bounds_labels:
+            return np.ones(len(boxes), dtype=bool)
+        _, shown = self._image_boxes(boxes)
+        return image_areas(shown) > 0
 
     def sees(self, points: np.ndarray) -> np.ndarray:
         """A mask of the lidar points that fall in the image."""
@@ -73,9 +76,13 @@ class Camera:
         whole, shown = self._image_boxes(boxes)
         truncation = 1 - image_areas(shown) / np.maximum(image_areas(whole), 1e-9)
 
-        columns = [truncation, np.zeros(len(boxes)), alphas, shown, boxes[:, 5:2:-1], bottoms, rotations, scores]
+        occlusion = np.zeros(len(boxes))
+        height_width_length = boxes[:, 5:2:-1]
+        columns = [truncation, occlusion, alphas, shown, height_width_length, bottoms, rotations, scores]
         objects = Objects.of(names, np.column_stack(columns))
-        return objects[(image_areas(shown) > 0) & (bottoms[:, 2] > 0)] if self.bounds_labels else objects
+        if not self.bounds_labels:
+            return objects
+        return objects[(image_areas(shown) > 0) & (bottoms[:, 2] > 0)]
 
     def _image_boxes(self, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rectangles around the boxes' corners, and the parts of those that are in the image."""
@@ -120,7 +127,9 @@ def read_road(path: Path, camera: Camera) -> np.ndarray:
     """Read a file of planes/, as (a, b, c) such that the road is at z = a x + b y + c in the lidar's frame."""
     layout = "a header, then a last line with the 4 coefficients of the road's plane"
     lines = list(read_lines(path, layout, CALIBRATION))
-    plane = np.array(lines[-1].numbers(0, [4])) @ camera.from_lidar if lines else np.zeros(4)
+    plane = np.zeros(4)
+    if lines:
+        plane = np.array(lines[-1].numbers(0, [4])) @ camera.from_lidar
     if np.abs(plane).max() >= MAX_NUMBER * abs(plane[2]):
         raise InputError(f"{path} holds no road plane. Expected {layout}. Mend the file or remove it.")
     return -plane[[0, 1, 3]] / plane[2]

@@ -56,7 +56,8 @@ class DetectionDataset(Dataset, ABC):
         self.crop_first = crop_first
         self.redraw_empty = redraw_empty
         self.augmentations = build_augmentations(augmentations or {})
-        if isinstance(paste := self.augmentations.get("paste"), Paste):
+        paste = self.augmentations.get("paste")
+        if isinstance(paste, Paste):
             paste.use_bank(self.object_bank())
 
     @abstractmethod
@@ -102,8 +103,11 @@ class DetectionDataset(Dataset, ABC):
 
     def target_boxes(self) -> np.ndarray:
         """The boxes of the classes, before cropping, in some of the frames or in all."""
-        scenes = [self.load(index)[1] for index in range(min(len(self), _SCENES_CHECKED))]
-        return np.concatenate([scene.boxes[class_indices(scene.names, self.classes) >= 0] for scene in scenes])
+        found = []
+        for index in range(min(len(self), _SCENES_CHECKED)):
+            _, scene = self.load(index)
+            found.append(scene.boxes[class_indices(scene.names, self.classes) >= 0])
+        return np.concatenate(found)
 
     def check_model(self, geometry: Mapping[str, Any]) -> None:
         """The two ranges may differ only where that loses no object."""
@@ -170,23 +174,24 @@ class DetectionDataset(Dataset, ABC):
             self._crop(scene)
 
         points = scene.points if self.num_points is None else _resample(scene.points, self.num_points)
-        places = class_indices(scene.names, self.classes)
-        boxes = torch.from_numpy(scene.boxes[places >= 0])
-        labels = torch.from_numpy(places[places >= 0])
+        indices = class_indices(scene.names, self.classes)
+        boxes = torch.from_numpy(scene.boxes[indices >= 0])
+        labels = torch.from_numpy(indices[indices >= 0])
         boxes[:, 6] = wrap_angle(boxes[:, 6])
         return dict(points=torch.from_numpy(points), boxes=boxes, labels=labels, classes=self.classes, frame=frame)
 
     def _crop(self, scene: Scene) -> None:
         scene.points = scene.points[self.in_range(scene.points[:, :3])]
         inside = self.in_range(scene.boxes[:, :2])
-        scene.boxes, scene.names = scene.boxes[inside], scene.names[inside]
+        scene.boxes = scene.boxes[inside]
+        scene.names = scene.names[inside]
 
 
-def intensity_geometry(brightest: float) -> dict[str, str]:
-    """What `max_intensity` does, and not its value, which rightly differs between lidars. KITTI's `brightest` is 1."""
-    if brightest == 0:
+def intensity_geometry(scale: float) -> dict[str, str]:
+    """What `max_intensity` does, and not its value, which rightly differs between lidars. KITTI's `scale` is 1."""
+    if scale == 0:
         return {"max_intensity": "idle, as the scans have no intensity"}
-    return {"max_intensity": f"such that intensities run from 0 to {brightest:.4g}"}
+    return {"max_intensity": f"such that intensities run from 0 to {scale:.4g}"}
 
 
 def _distance_outside(boxes: np.ndarray, point_range: Sequence[float]) -> np.ndarray:

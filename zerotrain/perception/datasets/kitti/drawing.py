@@ -9,7 +9,8 @@ from torch import Tensor
 from zerotrain.outputs.figures import saved_figure
 from zerotrain.perception.ops.boxes import box_corners
 
-_TRUTH_COLOUR, _PREDICTED_COLOUR = "#56b4e9", "#d55e00"
+_TRUTH_COLOUR = "#56b4e9"
+_PREDICTED_COLOUR = "#d55e00"
 _WIDTH_INCHES = 11
 
 
@@ -35,7 +36,8 @@ def draw_from_above(
             ("truth", truth, true_captions, _TRUTH_COLOUR, 2.5),
             ("predicted", predicted, captions, _PREDICTED_COLOUR, 1),
         ):
-            if outlines := _outlines(boxes):
+            outlines = _outlines(boxes)
+            if outlines:
                 axes.add_collection(LineCollection(outlines, colors=colour, linewidths=width, label=label))
             for outline, text in zip(outlines, texts, strict=False):
                 axes.text(outline[0, 0], outline[:, 1].max(), text, color=colour, size=7, ha="center", va="bottom")

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -65,7 +66,8 @@ class ScanFiles(DetectionDataset):
         frame = self.frames[index]
         points = self.reader.read(self.scans[index])
         objects, boxes, covered = self.annotations(index)
-        points = points if frame.camera is None else frame.camera.prepare(points)
+        if frame.camera is not None:
+            points = frame.camera.prepare(points)
         objects = objects[covered]
         return frame, Scene(points, boxes[covered], objects.names, self.roads[index], objects.beyond_hard)
 
@@ -74,7 +76,9 @@ class ScanFiles(DetectionDataset):
         frame = self.frames[index]
         objects = frame.objects[frame.objects.names != DONT_CARE]
         boxes = frame.lidar_boxes(objects)
-        return objects, boxes, np.ones(len(boxes), dtype=bool) if frame.camera is None else frame.camera.covers(boxes)
+        if frame.camera is None:
+            return objects, boxes, np.ones(len(boxes), dtype=bool)
+        return objects, boxes, frame.camera.covers(boxes)
 
     def named_inputs(self) -> list[tuple[str, Path]]:
         """A list may name a scan twice, and it still has one result."""
@@ -82,8 +86,8 @@ class ScanFiles(DetectionDataset):
 
     def sample_classes(self, index: int) -> set[str]:
         objects, boxes, covered = self.annotations(index)
-        places = class_indices(objects.names[covered & self.in_range(boxes[:, :2])], self.classes)
-        return {self.classes[place] for place in places if place >= 0}
+        labels = class_indices(objects.names[covered & self.in_range(boxes[:, :2])], self.classes)
+        return {self.classes[label] for label in labels if label >= 0}
 
     def target_boxes(self) -> np.ndarray:
         found = []
@@ -101,14 +105,15 @@ class ScanFiles(DetectionDataset):
     def intensity_scale(self) -> float:
         """It is measured, since one `max_intensity` means different things for different lidars."""
         usual = 0.0
-        for path in self.scans[:: -(-len(self) // _SCANS_MEASURED)]:
+        for path in self.scans[:: math.ceil(len(self) / _SCANS_MEASURED)]:
             # With data.on_error="skip", a run gets past a bad scan.
             with contextlib.suppress(InputError):
                 intensities = self.reader.read(path)[:, 3] * self.reader.max_intensity
                 if intensities.any():
                     # Some lidars give a reflector many times their usual most.
                     usual = max(usual, np.quantile(intensities[intensities != 0], 0.99))
-        return next(scale for most, scale in _FULL_SCALES if usual <= most) / self.reader.max_intensity
+        full_scale = next(scale for most, scale in _FULL_SCALES if usual <= most)
+        return full_scale / self.reader.max_intensity
 
     def check_held_out(self, training: Any) -> None:
         if isinstance(training, ScanFiles):
@@ -179,17 +184,17 @@ class _Survey:
         names = np.concatenate([each.names for each in objects])
         boxes = np.concatenate(frame_boxes)
         covered = np.concatenate(frame_covered)
-        places = class_indices(names, data.classes)
+        labels = class_indices(names, data.classes)
         inside = data.in_range(boxes[:, :2])
-        wanted = places >= 0
+        wanted = labels >= 0
         kept = wanted & covered & inside
         if not kept.any():
             raise InputError(self._why_nothing(names, boxes[wanted & covered], wanted))
 
-        owners = np.repeat(np.arange(len(data)), [len(each) for each in objects])
-        taught = np.unique(owners[kept]).tolist()
-        lines = [f"{len(data):,} frames, of which {len(taught):,} hold an object of the classes."]
-        lines += [_describe(name, boxes[kept & (places == place)]) for place, name in enumerate(data.classes)]
+        frame_indices = np.repeat(np.arange(len(data)), [len(each) for each in objects])
+        with_objects = np.unique(frame_indices[kept]).tolist()
+        lines = [f"{len(data):,} frames, of which {len(with_objects):,} hold an object of the classes."]
+        lines += [_describe(name, boxes[kept & (labels == label)]) for label, name in enumerate(data.classes)]
         for mask, reason in (
             (~wanted, "of other types than the classes are left out"),
             (wanted & ~covered, f"outside the camera's view {self.fate}, unless you set camera_view=False"),
@@ -197,15 +202,18 @@ class _Survey:
         ):
             if mask.any():
                 lines.append(f"Objects {reason}: {_listed(Counter(names[mask].tolist()))}.")
-        if isinstance(paste := data.augmentations.get("paste"), Paste):
+        paste = data.augmentations.get("paste")
+        if isinstance(paste, Paste):
             lines.append(f"Objects that can be pasted: {_listed(paste.available())}.")
-        if turned := sum(frame.camera is not None and frame.camera.turn is not None for frame in data.frames):
+        turned = sum(frame.camera is not None and frame.camera.turn is not None for frame in data.frames)
+        if turned:
             lines.append(f"{turned:,} scans are turned by their calibration, so that x is ahead, y left and z up.")
-        return "\n".join(lines + self.of_scans(taught))
+        return "\n".join(lines + self.of_scans(with_objects))
 
     def of_scans(self, indices: Sequence[int]) -> list[str]:
         """Remarks on some of these frames' scans. It raises if they have no point in range, or none in any box."""
-        scenes = [self.data.load(index)[1] for index in indices[:: -(-len(indices) // _SCANS_READ)]]
+        chosen = indices[:: math.ceil(len(indices) / _SCANS_READ)]
+        scenes = [self.data.load(index)[1] for index in chosen]
         recorded = np.concatenate([scene.points for scene in scenes])
         held: list[bool] = []
         for scene in scenes:
@@ -222,7 +230,8 @@ class _Survey:
         remarks = []
         if not all(held):
             remarks.append(f"In {some}, {held.count(False)} of {len(held)} objects hold no point inside point_range.")
-        if (brightest := recorded[:, 3].max()) > 1:
+        brightest = recorded[:, 3].max()
+        if brightest > 1:
             remarks.append(
                 f"Intensities reach {brightest:g}. Weights from KITTI expect 0 to 1, so set max_intensity for those."
             )

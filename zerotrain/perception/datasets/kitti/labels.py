@@ -95,8 +95,8 @@ class Objects:
 
 def class_indices(names: np.ndarray, classes: Sequence[str]) -> np.ndarray:
     """Each name's index in `classes`, or -1. Like the official evaluator, it pays no regard to case."""
-    places = {name.lower(): place for place, name in enumerate(classes)}
-    return np.array([places.get(name.lower(), -1) for name in names.tolist()], dtype=np.int64)
+    indices = {name.lower(): index for index, name in enumerate(classes)}
+    return np.array([indices.get(name.lower(), -1) for name in names.tolist()], dtype=np.int64)
 
 
 def object_lines(path: Path, layout: str, scored: bool) -> Iterator[Line]:
@@ -112,7 +112,10 @@ def object_lines(path: Path, layout: str, scored: bool) -> Iterator[Line]:
 
 def read_objects(path: Path, scored: bool = False) -> Objects:
     """Read a label file, or with `scored` a result file, in which the score may not be left out."""
-    layout = f"{'16' if scored else '15'} fields per object, between spaces: {_FIELDS}{', score' if scored else ''}"
+    if scored:
+        layout = f"16 fields per object, between spaces: {_FIELDS}, score"
+    else:
+        layout = f"15 fields per object, between spaces: {_FIELDS}"
     names = []
     rows = []
     for line in object_lines(path, layout, scored):
@@ -126,8 +129,8 @@ def read_objects(path: Path, scored: bool = False) -> Objects:
 
 def write_results(objects: Objects, path: Path) -> None:
     """Write a result file. Truncation and occlusion are -1, as the benchmark asks."""
-    lines = (
-        f"{name} -1 -1 {' '.join(f'{value:.4f}' for value in row[2:14])} {row[14]:.8g}\n"
-        for name, row in zip(objects.names, objects.values, strict=True)
-    )
+    lines = []
+    for name, row in zip(objects.names, objects.values, strict=True):
+        numbers = " ".join(f"{value:.4f}" for value in row[2:14])
+        lines.append(f"{name} -1 -1 {numbers} {row[14]:.8g}\n")
     path.write_text("".join(lines), encoding="utf-8")

@@ -28,8 +28,8 @@ class ObjectBank:
     boxes: np.ndarray
     starts: np.ndarray
     points: np.ndarray
-    beyond_hard: np.ndarray = field(default_factory=lambda: np.zeros(1, dtype=bool))
-    """A mask of the objects that have no difficulty. The default stands for all of them having one."""
+    beyond_hard: np.ndarray
+    """A mask of the objects that have no difficulty."""
 
     @classmethod
     def cut_from(cls, scenes: Iterable[Scene]) -> "ObjectBank":
@@ -40,7 +40,10 @@ class ObjectBank:
         for scene in scenes:
             names.append(scene.names)
             boxes.append(scene.boxes)
-            beyond.append(np.zeros(len(scene.boxes), dtype=bool) if scene.beyond_hard is None else scene.beyond_hard)
+            if scene.beyond_hard is None:
+                beyond.append(np.zeros(len(scene.boxes), dtype=bool))
+            else:
+                beyond.append(scene.beyond_hard)
             clouds += [scene.points[inside] for inside in scene.points_in(scene.boxes).T]
         starts = np.cumsum([len(cloud) for cloud in clouds])
         return cls(np.concatenate(names), np.concatenate(boxes), starts, np.concatenate(clouds), np.concatenate(beyond))
@@ -105,7 +108,9 @@ class Paste:
         bank = self._bank
         drawn = np.zeros(0, dtype=int)
         for name, choices in self._choices.items():
-            wanted = self.counts[name] - (int((class_indices(scene.names, [name]) == 0).sum()) if self.top_up else 0)
+            wanted = self.counts[name]
+            if self.top_up:
+                wanted -= int((class_indices(scene.names, [name]) == 0).sum())
             drawn = np.append(drawn, rng.choice(choices, np.clip(wanted, 0, len(choices)), replace=False))
 
         boxes = bank.boxes[drawn]
@@ -148,16 +153,17 @@ def fit_road(points: np.ndarray) -> np.ndarray | None:
     near = points[np.hypot(points[:, 0], points[:, 1]) < _REACH, :3].astype(np.float64)
     near = near[np.argsort(near[:, 2], kind="stable")]
     cells = np.floor((near[:, :2] + _REACH) / _CELL)
-    ground = near[np.unique(cells @ [2 * _REACH / _CELL, 1], return_index=True)[1]]
+    _, lowest = np.unique(cells @ [2 * _REACH / _CELL, 1], return_index=True)
+    ground = near[lowest]
     if len(ground) < 3:
         return None
-    places = np.column_stack([ground[:, :2], np.ones(len(ground))])
+    positions = np.column_stack([ground[:, :2], np.ones(len(ground))])
     heights = ground[:, 2]
     triples = np.random.default_rng(0).integers(len(ground), size=(_TRIES, 3))
-    planes = (np.linalg.pinv(places[triples]) @ heights[triples, None])[..., 0]
+    planes = (np.linalg.pinv(positions[triples]) @ heights[triples, None])[..., 0]
     planes = planes[np.hypot(planes[:, 0], planes[:, 1]) < _STEEPEST]
-    on_plane = np.abs(planes @ places.T - heights) < _THICKNESS
+    on_plane = np.abs(planes @ positions.T - heights) < _THICKNESS
     if not on_plane.any():
         return None
     best = on_plane[on_plane.sum(axis=1).argmax()]
-    return np.linalg.lstsq(places[best], heights[best], rcond=None)[0]
+    return np.linalg.lstsq(positions[best], heights[best], rcond=None)[0]

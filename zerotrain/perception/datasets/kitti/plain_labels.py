@@ -16,11 +16,16 @@ _LARGEST_HEADING = 4 * math.pi
 
 def read_boxes(path: Path, scored: bool = False) -> Objects:
     """Read a label file, or with `scored` a result file, in which the score may not be left out."""
-    layout = f"{'9' if scored else '8'} fields per object, between spaces: {_FIELDS}{', score' if scored else ''}"
+    if scored:
+        layout = f"9 fields per object, between spaces: {_FIELDS}, score"
+        field_counts = [9]
+    else:
+        layout = f"8 fields per object, between spaces: {_FIELDS}"
+        field_counts = [8, 9]
     names = []
     rows = []
     for line in object_lines(path, layout, scored):
-        if len(line.fields) not in ((9,) if scored else (8, 9)):
+        if len(line.fields) not in field_counts:
             raise line.error(f"it has {len(line.fields)} fields")
         values = [line.number_in(field) for field in line.fields[:7] + line.fields[8:]]
         if not scored and min(values[3:6]) < SMALLEST_SIDE:
@@ -35,10 +40,10 @@ def read_boxes(path: Path, scored: bool = False) -> Objects:
 
 def write_boxes(objects: Objects, path: Path) -> None:
     """Write a result file, whose lines are those of a label file with a score after them."""
-    lines = (
-        f"{' '.join(f'{value:.4f}' for value in box)} {name} {score:.8g}\n"
-        for box, name, score in zip(objects.upright_boxes, objects.names, objects.scores, strict=True)
-    )
+    lines = []
+    for box, name, score in zip(objects.upright_boxes, objects.names, objects.scores, strict=True):
+        numbers = " ".join(f"{value:.4f}" for value in box)
+        lines.append(f"{numbers} {name} {score:.8g}\n")
     path.write_text("".join(lines), encoding="utf-8")
 
 
@@ -50,4 +55,7 @@ def write_frame(objects: Objects, folder: Path, frame_id: str, has_camera: bool)
             raise InputError(f"The class {name!r} cannot stand in a line of a result file. Rename it to a plain word.")
     path = folder / sample_file(frame_id, ".txt")
     path.parent.mkdir(parents=True, exist_ok=True)
-    (write_results if has_camera else write_boxes)(objects, path)
+    if has_camera:
+        write_results(objects, path)
+    else:
+        write_boxes(objects, path)

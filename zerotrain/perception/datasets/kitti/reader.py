@@ -65,12 +65,15 @@ class Kitti(ScanFiles):
         found = []
         roads = []
         for path, camera in zip(scans, cameras, strict=True):
-            labels, plane = (self._text_file(kind, path) for kind in ("label_2", "planes"))
-            found.append(Frame(path.stem, camera, read_objects(labels) if self.labelled else Objects.of([], [])))
+            objects = read_objects(self._text_file("label_2", path)) if self.labelled else Objects.of([], [])
+            found.append(Frame(path.stem, camera, objects))
+            plane = self._text_file("planes", path)
             roads.append(read_road(plane, camera) if plane.exists() else None)
         self._views = [(camera.image_size, camera_view, turn_scans) for camera in cameras]
-        options = classes, point_range, num_points, augmentations, crop_first, redraw_empty
-        super().__init__(scans, found, CloudReader(columns, max_intensity), *options, roads=roads)
+        reader = CloudReader(columns, max_intensity)
+        super().__init__(
+            scans, found, reader, classes, point_range, num_points, augmentations, crop_first, redraw_empty, roads=roads
+        )
 
     @classmethod
     def for_inputs(cls, inputs: Path | None, **settings: Any) -> ScanFiles:
@@ -80,8 +83,10 @@ class Kitti(ScanFiles):
             scans = _scans_of(*split_of(settings))
         elif (inputs / "testing").is_dir() or (inputs / "training").is_dir():
             scans = _scans_of(inputs, "test", None)
+        elif (inputs / "velodyne").is_dir():
+            scans = scans_at(inputs / "velodyne")
         else:
-            scans = scans_at(inputs / "velodyne" if (inputs / "velodyne").is_dir() else inputs)
+            scans = scans_at(inputs)
         scan_folder = Path(os.path.normpath(scans[0].absolute().parent))
         folder = scan_folder.parent
         # In KITTI's layout, a missing calibration is a download that was forgotten.
@@ -110,7 +115,8 @@ def _scans_of(root: Path, split: str, frames: Sequence[str | int] | None, indepe
             f"{folder.name}/ with velodyne/, calib/ and, for training, label_2/. "
             f"Point --data-root at the folder that holds {folder.name}/."
         )
-    scans = scans_of_split(root, folder / "velodyne", split, frames, alternate if independent else hold_none_out)
+    divide = alternate if independent else hold_none_out
+    scans = scans_of_split(root, folder / "velodyne", split, frames, divide)
     if split == "test" and frames is None and not (root / "ImageSets" / "test.txt").exists():
         _refuse_partial(folder, scans)
     return scans
@@ -142,7 +148,8 @@ def _read_cameras(
         size = _size_of(picture) if picture else (width, height)
         cameras.append(read_camera(calibration, size, camera_view, turn_scans))
         _check_size(cameras[-1], calibration, picture, assumed=picture is None and image_size is None)
-    if image_size is None and (unseen := sum(name not in pictures for name in names)):
+    unseen = sum(name not in pictures for name in names)
+    if image_size is None and unseen:
         log.info("%d frames have no image in image_2/; its size is taken as %d x %d", unseen, width, height)
     return cameras
 
@@ -155,7 +162,8 @@ def _size_of(path: Path) -> tuple[int, int]:
 def _check_size(camera: Camera, calibration: Path, picture: Path | None, assumed: bool) -> None:
     """Scans and detections are cut to the picture, so with a wrong size they would lose the labelled objects."""
     centre = camera.projection[:2, 2]
-    if np.abs(centre / camera.image_size - 0.5).max() < (_OFF_CENTRE if assumed else 0.5):
+    tolerance = _OFF_CENTRE if assumed else 0.5
+    if np.abs(centre / camera.image_size - 0.5).max() < tolerance:
         return
     found = f"{calibration} puts the optical centre at ({centre[0]:.0f}, {centre[1]:.0f})"
     size = "{} x {}".format(*camera.image_size)

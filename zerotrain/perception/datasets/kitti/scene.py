@@ -23,7 +23,9 @@ class Frame:
     objects: Objects
 
     def lidar_boxes(self, objects: Objects) -> np.ndarray:
-        return objects.upright_boxes.astype(np.float32) if self.camera is None else self.camera.lidar_boxes(objects)
+        if self.camera is None:
+            return objects.upright_boxes.astype(np.float32)
+        return self.camera.lidar_boxes(objects)
 
     def describe(self, found: Detections, classes: Sequence[str]) -> Objects:
         """A detector's boxes in the terms of this frame's labels."""
@@ -47,5 +49,6 @@ class Scene:
     def points_in(self, boxes: np.ndarray) -> np.ndarray:
         """A mask (points, boxes)."""
         points = torch.from_numpy(self.points)
-        groups = torch.from_numpy(boxes).split(max(_PAIRS_AT_ONCE // max(len(points), 1), 1))
+        boxes_at_once = max(_PAIRS_AT_ONCE // max(len(points), 1), 1)
+        groups = torch.from_numpy(boxes).split(boxes_at_once)
         return torch.cat([points_in_boxes(points, group) for group in groups], dim=1).numpy()

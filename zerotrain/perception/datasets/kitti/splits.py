@@ -63,14 +63,21 @@ def by_any_name(files: Mapping[str, Path]) -> Callable[[str], Path | None]:
     """A name may have its file's suffix, and a number may have lost its leading zeros, as it does in a spreadsheet."""
     known = {name.lstrip("0"): path for name, path in files.items() if name.isdecimal()}
     known |= {path.name: path for path in files.values()} | dict(files)
-    return lambda name: known.get(name) or (known.get(name.lstrip("0")) if name.isdecimal() else None)
+
+    def find(name: str) -> Path | None:
+        if name not in known and name.isdecimal():
+            return known.get(name.lstrip("0"))
+        return known.get(name)
+
+    return find
 
 
 def _named(scans: Mapping[str, Path], names: Iterable[str], folder: Path, source: str) -> list[Path]:
     find = by_any_name(scans)
     paths = []
     for name in names:
-        if not (path := find(name)):
+        path = find(name)
+        if path is None:
             raise InputError(
                 f"{source} names the frame {name!r}, but {folder} has no scan of that name that ends in "
                 f"{', '.join(SUFFIXES)}. Expected {_LAYOUT}."
@@ -92,6 +99,11 @@ def _part_of(names: list[str], split: str, divide: Divide, listing: Path) -> lis
     if len(part) < len(names):
         log.info(
             "There is no %s, so %r has %d of the %d frames, from %s to %s.",
-            *(listing, split, len(part), len(names), part[0], part[-1]),
+            listing,
+            split,
+            len(part),
+            len(names),
+            part[0],
+            part[-1],
         )
     return part

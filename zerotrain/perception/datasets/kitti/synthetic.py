@@ -62,7 +62,8 @@ class SyntheticKitti(DetectionDataset):
         return self.size
 
     def sample_classes(self, index: int) -> set[str]:
-        return set(self._start(index)[1].tolist()) & set(self.classes)
+        _, names = self._start(index)
+        return set(names.tolist()) & set(self.classes)
 
     def survey(self, training: bool) -> str:
         unknown = [name for name in self.generated if name not in self.classes]
@@ -72,7 +73,9 @@ class SyntheticKitti(DetectionDataset):
                 f"{', '.join(self.classes)}. Raise objects, or change classes."
             )
         scenes = f"{self.size} generated scenes, each with {self.objects} objects of {', '.join(self.generated)}."
-        return scenes + (f" The model does not know {', '.join(unknown)}." if unknown else "")
+        if unknown:
+            return f"{scenes} The model does not know {', '.join(unknown)}."
+        return scenes
 
     def load(self, index: int) -> tuple[Frame, Scene]:
         rng, names = self._start(index)
@@ -116,6 +119,7 @@ def _surface(box: np.ndarray, count: int, rng: Generator) -> np.ndarray:
     front = unit[:, 0] > 1 / 6
     unit[front, 2] = np.minimum(unit[front, 2], 0.05)
     local = unit * box[3:6]
-    return np.column_stack(
-        [rotate_xy(local[:, :2], box[6]) + box[:2], local[:, 2] + box[2], rng.uniform(0.2, 1, count)]
-    )
+    xy = rotate_xy(local[:, :2], box[6]) + box[:2]
+    z = local[:, 2] + box[2]
+    intensity = rng.uniform(0.2, 1, count)
+    return np.column_stack([xy, z, intensity])

@@ -42,7 +42,8 @@ class Line:
 def read_lines(path: Path, layout: str, limit: Limit) -> Iterator[Line]:
     """The lines that are neither blank nor a comment. `layout` says in error messages what the file should hold."""
     try:
-        for number, text in enumerate(io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), "utf-8-sig"), start=1):
+        file = io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), "utf-8-sig")
+        for number, text in enumerate(file, start=1):
             if text.isspace() or text.lstrip().startswith("#"):
                 continue
             if len(text) > MAX_LINE:

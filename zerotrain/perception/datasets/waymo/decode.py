@@ -36,13 +36,14 @@ def decode_scenario(payload: bytes) -> Scene:
         rows = _table(track.states[first : now + 1 + FUTURE_STEPS], SCENARIO_STATE)
         table[CURRENT - (now - first) :][: len(rows)] = rows
 
-    lights = scenario.dynamic_map_states[now].lane_states if now < len(scenario.dynamic_map_states) else []
-    light_of_lane = {light.lane: light.state for light in lights}
-    lanes = [
-        _lane(_table(feature.lane.polyline, ("x", "y")), feature.lane.type, light_of_lane.get(feature.id, 0))
-        for feature in scenario.map_features
-        if feature.lane.polyline
-    ]
+    light_of_lane = {}
+    if now < len(scenario.dynamic_map_states):
+        light_of_lane = {light.lane: light.state for light in scenario.dynamic_map_states[now].lane_states}
+    lanes = []
+    for feature in scenario.map_features:
+        if feature.lane.polyline:
+            points = _table(feature.lane.polyline, ("x", "y"))
+            lanes.append(_lane(points, feature.lane.type, light_of_lane.get(feature.id, 0)))
     object_type = np.array([track.object_type for track in scenario.tracks])
     targets = [required.track_index for required in scenario.tracks_to_predict]
     scene = _scene(scenario.scenario_id, states, object_type, targets, lanes)
@@ -110,9 +111,10 @@ def _example_lanes(features: _Features) -> list[Lane]:
     ids = features.array("roadgraph_samples/id")
     types = features.array("roadgraph_samples/type", ids.shape)
     points = features.array("roadgraph_samples/xyz", (len(ids), 3))[:, :2].astype(np.float64)
-    on_lanes = np.flatnonzero((features.array("roadgraph_samples/valid", ids.shape) > 0) & np.isin(types, LANE_TYPES))
+    valid = features.array("roadgraph_samples/valid", ids.shape) > 0
+    on_lanes = np.flatnonzero(valid & np.isin(types, LANE_TYPES))
     on_lanes = on_lanes[np.argsort(ids[on_lanes], kind="stable")]
-    firsts = np.unique(ids[on_lanes], return_index=True)[1]
+    _, firsts = np.unique(ids[on_lanes], return_index=True)
     _check_count(len(firsts), MAX_MAP_FEATURES, "lanes")
 
     lit_lanes = features.array("traffic_light_state/current/id")

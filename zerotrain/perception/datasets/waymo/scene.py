@@ -48,4 +48,4 @@ class Scene:
     object_type: np.ndarray  # (tracks,)
     targets: list[int]  # the tracks to predict, each valid at the current step
     lanes: list[Lane]
-    track_ids: np.ndarray | None = None  # (tracks,), as a submission names them; by default their places
+    track_ids: np.ndarray | None = None  # (tracks,), as a submission names them; by default their indices

@@ -63,15 +63,19 @@ def _shards_in_split(shard: Path) -> int:
 def _find_shards(root: Path, split: str, records: str, anywhere: bool) -> list[Path]:
     if anywhere and root.is_file():
         return [root]
-    for folder in (root / records / split, root / "uncompressed" / records / split, root / split, *[root] * anywhere):
+    folders = [root / records / split, root / "uncompressed" / records / split, root / split]
+    if anywhere:
+        folders.append(root)
+    for folder in folders:
         names = sorted(path.name for path in folder.glob("*"))
-        shards = [match for name in names if (match := SHARD_NAME.fullmatch(name))]
+        shards = [folder / name for name in names if SHARD_NAME.fullmatch(name)]
         if shards:
-            return [folder / match.string for match in shards]
+            return shards
     present = sorted(str(path.relative_to(root)) for kind in DECODERS for path in root.glob(f"{kind}/*/"))
-    raise InputError(
+    problem = (
         f"{root} holds no Waymo Open Motion shards for the split {split!r}. Expected uncompressed files like "
-        f"{records}/{split}/{split}.tfrecord-00000-of-01000 under it. "
-        + (f"It has {', '.join(present)}: check `split` and `records`. " if present else "")
-        + "Download the data from https://waymo.com/open, and name its folder with --data-root."
+        f"{records}/{split}/{split}.tfrecord-00000-of-01000 under it."
     )
+    if present:
+        problem += f" It has {', '.join(present)}: check `split` and `records`."
+    raise InputError(f"{problem} Download the data from https://waymo.com/open, and name its folder with --data-root.")

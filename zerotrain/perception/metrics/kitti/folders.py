@@ -46,16 +46,22 @@ def score_folders(
         log.warning(
             "%d of the %d frames have no result file, and count as having no detection: %s. To score another split, "
             "give its list with --frames.",
-            *(len(absent), len(labels), some(sorted(absent), 5)),
+            len(absent),
+            len(labels),
+            some(sorted(absent), 5),
         )
     read = read_objects if has_camera else read_boxes
     frames = []
     for name, path in labels.items():
         detections = read(results[name], scored=True) if name in results else Objects.of([], [])
         frames.append((read(path), detections))
-    labelled, found = ({name for each in side for name in each.names.tolist()} for side in zip(*frames, strict=True))
-    classes = {name.lower(): name for name in MIN_IOU if has_camera}
-    for name in sorted(labelled - set(TYPES if has_camera else ())) + sorted(found - {DONT_CARE}):
+    labelled = {name for truth, _ in frames for name in truth.names.tolist()}
+    found = {name for _, detections in frames for name in detections.names.tolist()}
+    classes = {}
+    if has_camera:
+        classes = {name.lower(): name for name in MIN_IOU}
+        labelled -= set(TYPES)
+    for name in sorted(labelled) + sorted(found - {DONT_CARE}):
         classes.setdefault(name.lower(), name)
     if not classes:
         raise InputError(f"No file of {label_dir} or {result_dir} holds an object, so there is nothing to score.")
@@ -87,7 +93,8 @@ def _listed(labels: Mapping[str, Path], listing: Path) -> dict[str, Path]:
     listed = {}
     for name in read_listing(listing):
         # A list may give the suffix of a frame's scan.
-        if not (path := find(name) or find(Path(name).stem)):
+        path = find(name) or find(Path(name).stem)
+        if path is None:
             raise InputError(f"{listing} names the frame {name!r}, which has no label file. Give that split's labels.")
         listed[path.stem] = path
     if not listed:

@@ -97,8 +97,12 @@ def average_precisions(
     Beside R40 and R11 stands `recall`, the share of the counted objects that any detection finds. The difficulties
     rest on the image. Where that cannot rate every label, there is the level `all`, at which each one counts.
     """
-    labels, detections = (_joined(side) for side in zip(*frames, strict=True))
-    views = {"3d": _volume_iou, "bev": _ground_iou} | ({"2d": _image_iou} if has_camera else {})
+    frame_labels, frame_detections = zip(*frames, strict=True)
+    labels = _joined(frame_labels)
+    detections = _joined(frame_detections)
+    views = {"3d": _volume_iou, "bev": _ground_iou}
+    if has_camera:
+        views["2d"] = _image_iou
     overlaps = {view: _overlapping(frames, iou) for view, iou in views.items()}
     covered = np.concatenate([_share_in_dont_care(*frame) for frame in frames])
 
@@ -114,9 +118,11 @@ def average_precisions(
             close = overlap.above(least)
             # DontCare regions have no 3D extent.
             excused = (covered > least) & (view == "2d")
-            for level in _DIFFICULTIES if view == "2d" else levels:
+            view_levels = _DIFFICULTIES if view == "2d" else levels
+            for level in view_levels:
                 precision, recall = _curve(close, *roles[level], detections.scores, excused)
-                for kind, value in (("R40", precision[1:].mean()), ("R11", precision[::4].mean()), ("recall", recall)):
+                figures = {"R40": precision[1:].mean(), "R11": precision[::4].mean(), "recall": recall}
+                for kind, value in figures.items():
                     scores[f"{name}/{view}/{level}/{kind}"] = 100 * float(value)
     return scores
 
@@ -147,7 +153,8 @@ def _overlapping(frames: Sequence[tuple[Objects, Objects]], iou: Callable[[Objec
             detections.append(first + np.nonzero(touch)[1])
             overlaps.append(overlap[touch])
         first += len(found)
-    return Pairs(np.append(0, np.concatenate(counts).cumsum()), np.concatenate(detections), np.concatenate(overlaps))
+    starts = np.append(0, np.concatenate(counts).cumsum())
+    return Pairs(starts, np.concatenate(detections), np.concatenate(overlaps))
 
 
 def _in_groups(labels: Objects, detections: Objects) -> Iterator[Objects]:
@@ -207,13 +214,13 @@ def _thresholds(matched: np.ndarray, total: int) -> list[float]:
 
 
 def _roles(labels: Objects, detections: Objects, name: str, limits: Difficulty) -> tuple[np.ndarray, np.ndarray]:
-    places = class_indices(labels.names, [name, *_LOOKALIKES.get(name.lower(), [])])
-    counts = (places == 0) & _within(labels, limits)
+    indices = class_indices(labels.names, [name, *_LOOKALIKES.get(name.lower(), [])])
+    counts = (indices == 0) & _within(labels, limits)
     small = _heights(detections) < limits.min_height
-    return (
-        np.select([counts, places >= 0], [COUNTS, IGNORED], OTHER),
-        np.select([small, class_indices(detections.names, [name]) == 0], [IGNORED, COUNTS], OTHER),
-    )
+    of_class = class_indices(detections.names, [name]) == 0
+    label_roles = np.select([counts, indices >= 0], [COUNTS, IGNORED], OTHER)
+    detection_roles = np.select([small, of_class], [IGNORED, COUNTS], OTHER)
+    return label_roles, detection_roles
 
 
 def _joined(parts: Sequence[Objects]) -> Objects:

@@ -43,11 +43,17 @@ def draw_scene(figure: Figure, name: str, forecasts: Sequence[Forecast], batch: 
 def _draw_surroundings(axes: Axes, batch: Mapping[str, Any], row: int) -> None:
     """The lanes and agents that the model was shown."""
     lanes = batch["lanes"][row][batch["lane_valid"][row]].cpu().numpy()
-    colours = ["lightcoral" if stop else "lightgreen" if go else "lightgrey" for _, stop, go in lanes[:, 0, 2:]]
+    colours = [_lane_colour(stop, go) for _, stop, go in lanes[:, 0, 2:]]
     axes.add_collection(LineCollection(list(lanes[..., :2]), colors=colours, linewidths=1, zorder=0))
     agents = batch["position"][row][batch["agent_valid"][row]].cpu().numpy()
     axes.plot(*agents[1:].T, "s", color="grey", markersize=4, zorder=1)
     axes.plot(0, 0, ">", color="black", markersize=8, zorder=4)
+
+
+def _lane_colour(stop: float, go: float) -> str:
+    if stop:
+        return "lightcoral"
+    return "lightgreen" if go else "lightgrey"
 
 
 def _draw_forecast(axes: Axes, forecast: Forecast) -> None:

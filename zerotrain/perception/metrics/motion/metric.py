@@ -27,7 +27,7 @@ from zerotrain.perception.metrics.motion.submission import (
     FORECASTS,
     Track,
     header,
-    in_the_world,
+    to_world,
     write_forecasts,
     write_submission,
 )
@@ -62,9 +62,12 @@ class MotionMetrics:
             return list(map(Record, outcomes))
         ids = batch["track_id"]
         poses = batch["pose"]
-        tracks = [[in_the_world(one, ids[one.row], poses[one.row]) for one in scene] for scene in scenes]
         whole = batch.get("whole_split", True)
-        return [Record(*scene, whole) for scene in zip(outcomes, batch["scene_id"], tracks, strict=True)]
+        records = []
+        for scene, scene_outcomes, scene_id in zip(scenes, outcomes, batch["scene_id"], strict=True):
+            tracks = [to_world(forecast, ids[forecast.row], poses[forecast.row]) for forecast in scene]
+            records.append(Record(scene_outcomes, scene_id, tracks, whole))
+        return records
 
     def output_names(self, method: str, dataset: Any) -> list[str]:
         return ["*.png"] if method == "draw" else [FILE, ARCHIVE, FORECASTS]
@@ -111,7 +114,8 @@ def _measures(outcomes: np.ndarray) -> dict[str, float]:
     measures = {}
     if len(outcomes):
         measures["minADE"] = fmean(outcomes["min_ade"])
-    if len(final := outcomes[outcomes["valid_at_horizon"]]):
+    final = outcomes[outcomes["valid_at_horizon"]]
+    if len(final):
         measures["minFDE"] = fmean(final["min_fde"])
         measures["miss_rate"] = float(np.mean(~final["hits"].any(axis=1)))
         measures["mAP"] = mean_average_precision(final, soft=False)

@@ -33,11 +33,12 @@ class Track(NamedTuple):
     scores: np.ndarray
 
 
-def in_the_world(forecast: Forecast, track_id: int, pose: Sequence[float]) -> Track:
+def to_world(forecast: Forecast, track_id: int, pose: Sequence[float]) -> Track:
     """`pose` is the agent's x, y and heading at the current step."""
     x, y, heading = pose
-    turn = np.array([[np.cos(heading), np.sin(heading)], [-np.sin(heading), np.cos(heading)]])
-    return Track(track_id, (forecast.trajectories[:, _STEPS] @ turn + [x, y]).astype(np.float32), forecast.scores)
+    rotation = np.array([[np.cos(heading), np.sin(heading)], [-np.sin(heading), np.cos(heading)]])
+    paths = forecast.trajectories[:, _STEPS] @ rotation + [x, y]
+    return Track(track_id, paths.astype(np.float32), forecast.scores)
 
 
 def header(details: Mapping[str, Any]) -> Any:

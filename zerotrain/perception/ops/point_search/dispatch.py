@@ -41,7 +41,9 @@ def _by_channel(points: Tensor) -> Tensor:
 def _implementation(device: torch.device) -> ModuleType:
     if device.type == "cpu":
         return compiled
-    return checked_triton(device) if device.type == "cuda" else portable
+    if device.type == "cuda":
+        return checked_triton(device)
+    return portable
 
 
 @functools.cache
