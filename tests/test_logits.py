@@ -56,7 +56,8 @@ def test_bf16_is_as_near_as_torchs_own(half_weights):
 
 def test_the_gpt_has_the_gradient_of_its_tokens_losses():
     torch.manual_seed(0)
-    model, batch = GPT(1, 16, 2, 100, VOCABULARY), torch.randint(VOCABULARY, (3, 101))
+    model = GPT(1, 16, 2, 100, VOCABULARY)
+    batch = torch.randint(VOCABULARY, (3, 101))
     losses = model(batch), model.predict(batch).mean()
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))

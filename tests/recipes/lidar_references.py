@@ -22,7 +22,8 @@ def openpcdet_pointpillars():
     def normed(layer):
         return [layer, nn.BatchNorm2d(layer.out_channels, 1e-3), nn.ReLU()]
 
-    blocks, deblocks = nn.ModuleList(), nn.ModuleList()
+    blocks = nn.ModuleList()
+    deblocks = nn.ModuleList()
     for before, width, more, factor in [(64, 64, 3, 1), (64, 128, 5, 2), (128, 256, 5, 4)]:
         blocks.append(nn.Sequential(nn.ZeroPad2d(1), *normed(nn.Conv2d(before, width, 3, 2, bias=False))))
         for _ in range(more):

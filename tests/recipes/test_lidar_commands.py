@@ -39,7 +39,8 @@ def yard(root, recipe, frames=4):
 
 @pytest.mark.parametrize("recipe", SMALL)
 def test_own_scans_from_training_to_results(recipe, tmp_path):
-    config, words = f"{recipe}/own_lidar", yard(tmp_path / "yard", recipe)
+    config = f"{recipe}/own_lidar"
+    words = yard(tmp_path / "yard", recipe)
     done = quick("train", config, "--backend", "torch", "--steps", 2, "--work-dir", "run", *words, cwd=tmp_path)
     assert "Vehicle: 2, with a median size=[4.40, 1.80, 1.60], bottom=-1.70" in done.stdout + done.stderr
     [logged] = records(tmp_path / "run", "val")
@@ -59,7 +60,8 @@ def test_own_scans_from_training_to_results(recipe, tmp_path):
 @pytest.mark.slow
 @pytest.mark.ci
 def test_a_short_run_of_the_template_scores_what_it_has_learned_and_resumes_exactly(tmp_path):
-    config, words = "pointpillars/own_lidar", yard(tmp_path / "yard", "pointpillars", frames=2)
+    config = "pointpillars/own_lidar"
+    words = yard(tmp_path / "yard", "pointpillars", frames=2)
     words += ["data.train.split=trainval", "data.val.split=trainval", "data.train.augmentations=None"]
     words += ["evaluation.every_epochs=None", "model.pillar_size=0.32", "checkpoint.every_steps=37"]
     train = ["train", config, "--backend", "torch", "--zero", 0, "--steps", 40, *words]
@@ -76,7 +78,8 @@ def test_a_short_run_of_the_template_scores_what_it_has_learned_and_resumes_exac
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "steps"), [("3dssd", 300), ("pointpillars", 100)])
 def test_own_classes_are_learned(recipe, steps, tmp_path):
-    config, words = f"{recipe}/own_lidar", yard(tmp_path / "yard", recipe, frames=2)
+    config = f"{recipe}/own_lidar"
+    words = yard(tmp_path / "yard", recipe, frames=2)
     words += ["data.train.split=trainval", "data.val.split=trainval", "data.train.augmentations=None"]
     words += ["evaluation.every_epochs=None"]
     quick("train", config, "--backend", "torch", "--steps", steps, "--work-dir", "run", *words, cwd=tmp_path)

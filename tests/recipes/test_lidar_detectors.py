@@ -51,11 +51,13 @@ def test_the_published_parameter_count(model, count):
 
 @pytest.mark.parametrize("case", ["no boxes", "no point in range", "one point", "boxes with no point"])
 def test_a_bare_scene_trains_through_the_same_modules(recipe, case):
-    model, calls = SMALL[recipe](), []
+    model = SMALL[recipe]()
+    calls = []
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda *_, name=name: calls.append(name))
     total(model(make_batch())).backward()
-    usual, calls[:] = calls.copy(), []
+    usual = calls.copy()
+    calls[:] = []
 
     bare = make_batch(objects=2 if case == "boxes with no point" else 0, size=1)
     if case != "no boxes":
@@ -75,9 +77,11 @@ def test_a_bare_scene_trains_through_the_same_modules(recipe, case):
 
 
 def test_losses_and_boxes_are_fp32_under_autocast(recipe):
-    model, batch = SMALL[recipe](), make_batch()
+    model = SMALL[recipe]()
+    batch = make_batch()
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        losses, found = model(batch), model.eval().predict(batch)[0]
+        losses = model(batch)
+        found = model.eval().predict(batch)[0]
     assert {value.dtype for value in [*losses.values(), found.boxes, found.scores]} == {torch.float32}
     assert total(losses).isfinite()
     assert not torch.equal(found.boxes[:, 0], found.boxes[:, 0].bfloat16().float())
@@ -91,11 +95,13 @@ def test_other_classes_in_the_data_are_refused(recipe):
 @pytest.fixture
 def gradient_of(monkeypatch):
     """A model's whole gradient. Each call gets the first one's points, groups and matches, which rounding could tip."""
-    tape, place = [], [0]
+    tape = []
+    place = [0]
 
     def replayed(search):
         def run(*arguments):
-            tape.extend([search(*arguments)] if place[0] == len(tape) else [])
+            if place[0] == len(tape):
+                tape.append(search(*arguments))
             place[0] += 1
             return tape[place[0] - 1]
 
@@ -105,7 +111,8 @@ def gradient_of(monkeypatch):
         monkeypatch.setattr(module, name, replayed(getattr(module, name)))
 
     def gradient(model, batch):
-        place[0], dtype = 0, next(model.parameters()).dtype
+        place[0] = 0
+        dtype = next(model.parameters()).dtype
         with monkeypatch.context() as patch:
             patch.setattr(torch.Tensor, "float", lambda tensor: tensor.to(dtype))
             loss = total(model(batch | dict(boxes=[boxes.to(dtype) for boxes in batch["boxes"]])))
@@ -115,7 +122,8 @@ def gradient_of(monkeypatch):
 
 
 def test_the_gradient_and_the_statistics_are_the_plain_forms(recipe, gradient_of):
-    model, batch = scramble_norms(SMALL[recipe]().double()), make_batch()
+    model = scramble_norms(SMALL[recipe]().double())
+    batch = make_batch()
     plain = as_plain(model)
     torch.testing.assert_close(gradient_of(model, batch), gradient_of(plain, batch), rtol=1e-6, atol=1e-6)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
@@ -125,9 +133,11 @@ def test_the_gradient_and_the_statistics_are_the_plain_forms(recipe, gradient_of
 @pytest.mark.parametrize("frames", [["000142"], ["000007", "000217"]])
 def test_the_full_size_gradient_in_fp32_is_within_a_hundredth_of_fp64(recipe, frames, samples, gradient_of):
     model, arguments = FULL[recipe]
-    model, data = model(), Kitti(samples("kitti"), frames=frames, **arguments)
+    model = model()
+    data = Kitti(samples("kitti"), frames=frames, **arguments)
     batch = Kitti.collate([data[index] for index in range(len(frames))])
-    ours, plain = gradient_of(model, batch), gradient_of(as_plain(model), batch)
+    ours = gradient_of(model, batch)
+    plain = gradient_of(as_plain(model), batch)
     exact = gradient_of(as_plain(model).double(), batch)
     errors = [float((gradient - exact).norm() / exact.norm()) for gradient in (ours, plain)]
     print(f"{recipe}, {len(frames)} frames: {errors[0]:.2%} off, and the plain form {errors[1]:.2%}")

@@ -28,11 +28,14 @@ def filled(model, reference, **beside):
 
 @torch.no_grad()
 def test_openpcdets_pointpillars(pillars, caplog):
-    model, slots, image = filled(PointPillars(), pillars), torch.randn(5, 32, 10), torch.randn(1, 64, 16, 8)
+    model = filled(PointPillars(), pillars)
+    slots = torch.randn(5, 32, 10)
+    image = torch.randn(1, 64, 16, 8)
     expected = pillars.vfe.pfn_layers[0](slots.flatten(0, 1))
     torch.testing.assert_close(model.encoder(slots), expected.relu().view(5, 32, 64).amax(dim=1))
 
-    [found], scales = model.head(model.backbone(image)), []
+    [found] = model.head(model.backbone(image))
+    scales = []
     for block, deblock in zip(pillars.backbone_2d.blocks, pillars.backbone_2d.deblocks, strict=True):
         scales.append(deblock(image := block(image)))
     for ours, layer in zip(vars(found).values(), pillars.dense_head, strict=True):
@@ -48,7 +51,8 @@ def test_openpcdets_pointpillars(pillars, caplog):
 @torch.no_grad()
 @pytest.mark.parametrize("meta", [dict(mmengine_version="0.10.4a1b2c3d"), dict(mmdet3d_version="1.0.0rc4+c9ad6fd")])
 def test_mmdetection3ds_3dssd(ssd, meta):
-    model, theirs = filled(SSD3D(), ssd, meta=meta), ssd.bbox_head
+    model = filled(SSD3D(), ssd, meta=meta)
+    theirs = ssd.bbox_head
     groups = [level.group for level in model.backbone.levels] + [model.head.group]
     for group, abstraction in zip(groups, [*ssd.backbone.SA_modules, theirs.vote_aggregation], strict=True):
         for branch, mlp in zip(group.branches, abstraction.mlps, strict=True):

@@ -41,7 +41,8 @@ def contours(train, val, classes):
 
 def test_e2ec_fine_tunes_the_authors_file_on_own_classes_and_names_them_in_loose_pictures(tmp_path, run):
     torch.save({"net": e2ec.authors_tensors().tensors, "optim": {"state": {}}, "epoch": 139}, tmp_path / "coco.pth")
-    train, val = parts(tmp_path, {"nut": 0, "bolt": 1}, size=64), parts(tmp_path, {"bolt": 4})
+    train = parts(tmp_path, {"nut": 0, "bolt": 1}, size=64)
+    val = parts(tmp_path, {"bolt": 4})
     done = run(contours(train, val, 2), "train", "--work-dir", "run", "--finetune", "coco.pth")
     for words in ("the authors' E2EC", "2 of another shape: heat_head.2.weight", "nut (1), bolt (1)"):
         assert words in done.stdout + done.stderr
@@ -78,7 +79,8 @@ def test_a_file_of_crowds_is_refused_before_the_first_step(tmp_path, run):
 
 
 def test_lsk3dnet_predicts_the_labels_of_the_authors_network_from_their_file(tmp_path, run):
-    authors, points = lsk3dnet.Authors(), lsk3dnet.scan()
+    authors = lsk3dnet.Authors()
+    points = lsk3dnet.scan()
     normals = torch.from_numpy(scrambled_normals(points[:, :3].numpy()))
     # Random weights would otherwise give all points one class.
     mean = authors(points, normals).mean(0)

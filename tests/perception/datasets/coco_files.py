@@ -8,7 +8,8 @@ from pycocotools import mask as masks
 
 from zerotrain.perception.datasets.coco import open_instances
 
-HEIGHT, WIDTH = 48, 64
+HEIGHT = 48
+WIDTH = 64
 GREY = 128
 
 
@@ -60,7 +61,8 @@ def odd_instances():
 
 def write_coco(root, instances=None):
     """Gives the annotation file and the image folder. Every picture is mid-grey, each in another colour mode."""
-    file, folder = root / "annotations" / "instances_train2017.json", root / "train2017"
+    file = root / "annotations" / "instances_train2017.json"
+    folder = root / "train2017"
     for path in (file.parent, folder):
         path.mkdir(exist_ok=True)
     file.write_text(json.dumps(odd_instances() if instances is None else instances))

@@ -22,7 +22,8 @@ from zerotrain.perception.datasets.coco import instances
 @pytest.fixture
 def parses(tmp_path, monkeypatch):
     """Counts how often an annotation file has been parsed, in this process and its forks."""
-    log, parse = tmp_path / "parses", instances.parse_instances
+    log = tmp_path / "parses"
+    parse = instances.parse_instances
 
     def counted(*arguments):
         with log.open("a") as file:
@@ -43,7 +44,8 @@ def content(file, folder):
 
 @pytest.mark.parametrize("split", ["train", "val"])
 def test_real_annotations_equal_those_of_pycocotools(samples, parses, split):
-    file, folder = samples("coco") / f"annotations/instances_{split}2017.json", samples("coco") / f"{split}2017"
+    file = samples("coco") / f"annotations/instances_{split}2017.json"
+    folder = samples("coco") / f"{split}2017"
     oracle = COCO(file)
     for _ in range(2):
         categories, images = read_instances(file, folder)
@@ -62,14 +64,16 @@ def test_real_annotations_equal_those_of_pycocotools(samples, parses, split):
 
 @given(st.sampled_from([-0.0, -0.01, 655.35, 655.36, 0.125]) | st.floats(-9e4, 9e4))
 def test_every_coordinate_keeps_its_bits(tmp_path_factory, value):
-    given_file, polygon = odd_instances(), [value, 0.07, 24.0, 4.0, 24.0, 24.0, 4.0, 24.0]
+    given_file = odd_instances()
+    polygon = [value, 0.07, 24.0, 4.0, 24.0, 24.0, 4.0, 24.0]
     given_file["annotations"][0]["segmentation"] = [polygon]
     (mask,) = read_instances(*write_coco(tmp_path_factory.mktemp("coco"), given_file))[1][0].objects[0].mask
     assert (mask.shape, mask.tobytes()) == ((4, 2), np.array(polygon).tobytes())
 
 
 def test_of_several_processes_one_builds(tmp_path, parses):
-    paths, context = write_coco(tmp_path), multiprocessing.get_context("fork")
+    paths = write_coco(tmp_path)
+    context = multiprocessing.get_context("fork")
     barrier = context.Barrier(3)
 
     def read():

@@ -65,7 +65,8 @@ def test_a_missing_size_is_that_of_the_upright_picture(tmp_path, sizes, name):
     assert len(image.objects[0].outlines) == 1
 
 
-LEFT, RIGHT = box(4, 4, 24, 24), box(34, 20, 60, 44)
+LEFT = box(4, 4, 24, 24)
+RIGHT = box(34, 20, 60, 44)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from zerotrain.perception.datasets.lidar_folder import LidarFolder
 from zerotrain.perception.metrics.kitti import KittiAP, score_folders
 from zerotrain.perception.ops.boxes import Detections, points_in_boxes
 
-FORKLIFT, WORKER = (-10, 3, -0.5, 3, 1.2, 2, 2.5), (4, -6, -0.6, 0.6, 0.5, 1.8, -1)
+FORKLIFT = (-10, 3, -0.5, 3, 1.2, 2, 2.5)
+WORKER = (4, -6, -0.6, 0.6, 0.5, 1.8, -1)
 LINE = "-10 3 -0.5 3 1.2 2 2.5 Forklift"
 CLASSES = ["Worker", "Forklift"]
 
@@ -139,8 +140,10 @@ def test_classes_that_no_label_could_have_are_refused(root, classes):
 def test_a_detection_counts_by_its_overlap_in_a_batch_and_in_a_file(tmp_path_factory, slide, least):
     root = tmp_path_factory.mktemp("yard")
     plain_frame(root, "a", [("Forklift", FORKLIFT)])
-    data, min_iou = every(root), dict(forklift=least) if least != 0.5 else {}
-    batch, metric = data.collate([data[0]]), KittiAP(min_iou=min_iou)
+    data = every(root)
+    min_iou = dict(forklift=least) if least != 0.5 else {}
+    batch = data.collate([data[0]])
+    metric = KittiAP(min_iou=min_iou)
     box = np.array(FORKLIFT) + 3 * slide * np.array([np.cos(2.5), np.sin(2.5), 0, 0, 0, 0, 0])
     records = metric.process([Detections(torch.tensor(box[None]), torch.tensor([0.25]), torch.tensor([1]))], batch)
     metric.write(records, root / "found")
@@ -172,7 +175,8 @@ def test_own_classes_are_pasted_from_a_bank_that_follows_the_labels(root):
 def test_a_frame_with_no_box_left_is_replaced_by_one_that_has_some(root):
     (root / "labels/as ascii.txt").write_text("")
     assert len(every(root)[0]["boxes"]) == 0
-    data, drawn = every(root, redraw_empty=True), []
+    data = every(root, redraw_empty=True)
+    drawn = []
     for seed in [*range(20), 0]:
         np.random.seed(seed)
         drawn.append(data[0]["frame"].id)

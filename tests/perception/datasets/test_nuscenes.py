@@ -21,7 +21,8 @@ def write_download(root, version=TRAINVAL):
         for time in (2, 1):
             token = f"{number}_{time}"
             tables["sample"].append(dict(token=f"sample{token}", timestamp=time, prev="", next="", scene_token=scene))
-            scan, labels = f"samples/LIDAR_TOP/{token}.pcd.bin", f"lidarseg/{version}/{token}_lidarseg.bin"
+            scan = f"samples/LIDAR_TOP/{token}.pcd.bin"
+            labels = f"lidarseg/{version}/{token}_lidarseg.bin"
             for kind, name in [("sweep", "sweeps/LIDAR_TOP/a.pcd.bin"), ("", scan), ("cam", "samples/CAM_BACK/a.jpg")]:
                 record = dict(token=kind + token, sample_token=f"sample{token}", timestamp=time, filename=name)
                 tables["sample_data"].append(dict(record, is_key_frame=kind != "sweep", width=0, height=0))

@@ -55,7 +55,8 @@ def test_a_real_scan_with_a_fifth_column_is_refused(samples, tmp_path):
 
 def test_points_that_are_not_finite_are_counted_once(tmp_path, caplog):
     points = scan(4)
-    points[3, 0], points[7, 3] = np.nan, np.inf
+    points[3, 0] = np.nan
+    points[7, 3] = np.inf
     for _ in range(2):
         assert np.flatnonzero(~finite_rows(points, tmp_path / "a.bin")).tolist() == [3, 7]
     assert caplog.text.count("dropped 2 of 600 points") == 1

@@ -40,7 +40,8 @@ def test_instance_numbers_are_dropped_and_moving_classes_merged(files):
 
 def test_nan_points_are_dropped_with_their_labels_and_counted(files, caplog):
     points = POINTS.copy()
-    points[0, 1], points[2, 3] = np.nan, np.inf
+    points[0, 1] = np.nan
+    points[2, 3] = np.inf
     points.tofile(files.scan)
     points, labels = SEMANTICKITTI.read(files)
     np.testing.assert_array_equal(points, POINTS[[1, 3]])

@@ -21,7 +21,8 @@ from zerotrain.tensors import chunks
 class Neck(nn.Module):
     def __init__(self):
         super().__init__()
-        self.ups, self.head = nn.ModuleList(Upsampling(3, 2 + f, f) for f in (1, 2, 4)), nn.Conv2d(13, 5, 1)
+        self.ups = nn.ModuleList(Upsampling(3, 2 + f, f) for f in (1, 2, 4))
+        self.head = nn.Conv2d(13, 5, 1)
 
     def forward(self, *images):
         maps = [up(image) for up, image in zip(self.ups, images, strict=True)]
@@ -109,7 +110,8 @@ def test_a_compiled_layer_gives_the_same(name):
 
 def test_a_pool_keeps_nothing_per_neighbour_but_the_index():
     def kept(slots):
-        (layer, inputs), sizes = neighbour_pool((64, 64, 64), slots), {}
+        (layer, inputs) = neighbour_pool((64, 64, 64), slots)
+        sizes = {}
 
         def pack(tensor):
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

@@ -22,7 +22,8 @@ class Replay(nn.Module):
         return [self.replay(json.loads(truth)) for truth in batch["truth"]]
 
     def replay(self, truth):
-        image, categories = truth["image"], [category for category, _ in truth["categories"]]
+        image = truth["image"]
+        categories = [category for category, _ in truth["categories"]]
         results = [result for result in self.results if result["image_id"] == image["id"]]
         decoded = np.array([masks.decode(result["segmentation"]) for result in results], dtype=bool)
         return {

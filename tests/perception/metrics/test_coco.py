@@ -28,7 +28,8 @@ def truth_of(file, folder, image_ids=None):
 
 
 def test_known_answer_and_a_result_file_that_pycocotools_scores_alike(samples, tmp_path, capsys):
-    root, metric = samples("coco"), MaskAP()
+    root = samples("coco")
+    metric = MaskAP()
     file = root / "annotations/instances_val2017.json"
     batch = truth_of(file, root / "val2017")
     records = metric.process(Replay(root / "results/val2017_synthetic_segm.json").predict(batch), batch)
@@ -46,8 +47,10 @@ def test_known_answer_and_a_result_file_that_pycocotools_scores_alike(samples, t
 
 
 def test_worked_example_with_a_crowd_and_an_empty_image(tmp_path):
-    batch, metric = truth_of(*write_coco(tmp_path), [10, 30, 50]), MaskAP()
-    in_the_crowd, on_nothing = (TOOTHBRUSH, 0.9, box(32, 4, 40, 12)), (TOOTHBRUSH, 0.8, box(0, 0, 9, 9))
+    batch = truth_of(*write_coco(tmp_path), [10, 30, 50])
+    metric = MaskAP()
+    in_the_crowd = (TOOTHBRUSH, 0.9, box(32, 4, 40, 12))
+    on_nothing = (TOOTHBRUSH, 0.8, box(0, 0, 9, 9))
     exact = (TOOTHBRUSH, 0.7, box(10, 8, 50, 40))
     # The larger part of the car is 624 / 1024 of it: a hit at IoU 0.5, 0.55 and 0.6 only.
     most_of_the_car = (CAR, 0.6, box(34, 20, 60, 44))
@@ -64,12 +67,14 @@ def test_worked_example_with_a_crowd_and_an_empty_image(tmp_path):
 
 @pytest.mark.parametrize("found", [[], [(CAT, 0.5, box(0, 0, 0, 0))], [(CAT, 0.5, box(0, np.nan, np.inf, 1))]])
 def test_finding_nothing_scores_zero(tmp_path, found):
-    batch, metric = truth_of(*write_coco(tmp_path)), MaskAP()
+    batch = truth_of(*write_coco(tmp_path))
+    metric = MaskAP()
     assert metric.compute(metric.process([detections(*found)] * 5, batch))["AP"] == 0
 
 
 def test_images_with_no_objects_have_no_score(tmp_path):
-    batch, metric = truth_of(*write_coco(tmp_path), [50]), MaskAP()
+    batch = truth_of(*write_coco(tmp_path), [50])
+    metric = MaskAP()
     assert metric.compute(metric.process([detections()], batch)) == {}
 
 

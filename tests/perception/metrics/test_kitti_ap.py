@@ -108,7 +108,8 @@ def test_dont_care_absorbs_a_detection_in_the_image_only():
 
 def test_true_boxes_of_real_frames_are_all_found_and_result_files_score_the_same(samples, tmp_path):
     data = Kitti(samples("kitti"), classes=["Car", "Pedestrian", "Cyclist"])
-    batch, metric = data.collate([data[index] for index in range(len(data))]), KittiAP()
+    batch = data.collate([data[index] for index in range(len(data))])
+    metric = KittiAP()
     records = metric.process(perfect(batch), batch)
     scores = metric.compute(records)
     assert {value for key, value in scores.items() if key.endswith("3d/moderate/recall")} == {100}
@@ -120,7 +121,8 @@ def test_true_boxes_of_real_frames_are_all_found_and_result_files_score_the_same
 
 @pytest.mark.parametrize("count", [0, 3])
 def test_pictures_and_result_files_are_named_by_frame(tmp_path, count):
-    data, metric = SyntheticKitti(objects=count), KittiAP()
+    data = SyntheticKitti(objects=count)
+    metric = KittiAP()
     batch = data.collate([data[7]])
     records = metric.process(perfect(batch), batch)
     metric.write(records, tmp_path)
@@ -133,7 +135,8 @@ def test_pictures_and_result_files_are_named_by_frame(tmp_path, count):
 
 
 def test_folders_that_do_not_fit_are_named(tmp_path, caplog):
-    labels, results = tmp_path / "labels", tmp_path / "results"
+    labels = tmp_path / "labels"
+    results = tmp_path / "results"
     labels.mkdir()
     for name in ("000001.txt", "000002.txt"):
         (labels / name).write_text("Car " + " ".join(map(str, np.array(row(0))[:14])))

@@ -12,7 +12,8 @@ from zerotrain.perception.metrics.motion import MotionMetrics
 from zerotrain.perception.metrics.motion.scoring import Manoeuvre, classify, forecasts_by_scene
 
 TIMES = np.arange(1, 81)[:, None] / 10
-HIT, MISS = (0, 0), (50, 0)
+HIT = (0, 0)
+MISS = (50, 0)
 
 
 def agent(offsets=(HIT,), scores=None, speed=11.0, end=None, heading=0.0, end_speed=None, kind=1, invalid=()):

@@ -15,7 +15,8 @@ def scans(*pairs):
     """Predictions and a batch, from a (truth, prediction) pair of lists per scan."""
     labels = torch.tensor([label for truth, _ in pairs for label in truth], dtype=torch.long)
     points = torch.rand(len(labels), 4, generator=torch.Generator().manual_seed(0))
-    sizes, ids = [len(truth) for truth, _ in pairs], [f"scan{index}" for index in range(len(pairs))]
+    sizes = [len(truth) for truth, _ in pairs]
+    ids = [f"scan{index}" for index in range(len(pairs))]
     predictions = [torch.tensor(predicted, dtype=torch.long) for _, predicted in pairs]
     return predictions, dict(points=points, labels=labels, sizes=sizes, ids=ids)
 

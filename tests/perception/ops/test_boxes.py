@@ -30,8 +30,10 @@ def shapely_iou(a, b):
 
 @given(seeds)
 def test_iou_agrees_with_shapely(seed):
-    first, second = random_boxes(seed, 4), random_boxes(seed + 1, 3)
-    flat, solid = bev_iou(first, second), iou_3d(first, second)
+    first = random_boxes(seed, 4)
+    second = random_boxes(seed + 1, 3)
+    flat = bev_iou(first, second)
+    solid = iou_3d(first, second)
     for i, a in enumerate(first):
         for j, b in enumerate(second):
             height = min(a[2] + a[5] / 2, b[2] + b[5] / 2) - max(a[2] - a[5] / 2, b[2] - b[5] / 2)
@@ -65,7 +67,8 @@ def test_identical_touching_and_nested_boxes(seed, yaw):
 
 @given(seeds, st.integers(0, 12), st.sampled_from([0.01, 0.1, 0.5]), st.integers(1, 8), st.integers(1, 3))
 def test_nms_agrees_with_a_greedy_pass_on_shapely(seed, count, threshold, limit, classes):
-    boxes, scores = random_boxes(seed, count), np.random.default_rng(seed).permutation(count)
+    boxes = random_boxes(seed, count)
+    scores = np.random.default_rng(seed).permutation(count)
     labels = torch.arange(count) % classes
     kept = []
     for i in np.argsort(-scores):
@@ -77,7 +80,8 @@ def test_nms_agrees_with_a_greedy_pass_on_shapely(seed, count, threshold, limit,
 
 @given(seeds)
 def test_points_and_corners_agree_with_shapely(seed):
-    boxes, points = torch.from_numpy(random_boxes(seed, 3)), random_boxes(seed + 1, 200)[:, :3]
+    boxes = torch.from_numpy(random_boxes(seed, 3))
+    points = random_boxes(seed + 1, 200)[:, :3]
     inside = points_in_boxes(torch.from_numpy(points), boxes).T
     for box, mask, corners in zip(boxes.numpy(), inside, box_corners(boxes), strict=True):
         level = abs(points[:, 2] - box[2]) <= box[5] / 2

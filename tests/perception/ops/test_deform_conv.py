@@ -20,7 +20,8 @@ def slow_deform_conv2d(x, offset, mask, weight, bias):
         for tap, (i, j) in enumerate(itertools.product(range(size), repeat=2)):
             at_y = row + i - size // 2 + offset[image, 2 * tap, row, column]
             at_x = column + j - size // 2 + offset[image, 2 * tap + 1, row, column]
-            top, left = math.floor(at_y.item()), math.floor(at_x.item())
+            top = math.floor(at_y.item())
+            left = math.floor(at_x.item())
             for r, c in itertools.product((top, top + 1), (left, left + 1)):
                 if 0 <= r < height and 0 <= c < width:
                     share = (1 - (at_y - r).abs()) * (1 - (at_x - c).abs()) * mask[image, tap, row, column]
@@ -37,7 +38,8 @@ def arguments(height=4, width=5, size=3, device="cpu"):
 
 
 def assert_same_values_and_gradients(function, oracle, inputs):
-    got, expected = function(*inputs), oracle(*inputs)
+    got = function(*inputs)
+    expected = oracle(*inputs)
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-10)
     probe = torch.randn_like(got)
     gradients = [torch.autograd.grad(output, inputs, probe) for output in (got, expected)]
@@ -84,7 +86,8 @@ def test_a_torchvision_that_does_not_load_is_reported_and_passed_over(tmp_path, 
 
 
 def test_a_new_layer_is_half_a_plain_convolution():
-    layer, x = DeformConv2d(3, 4).double(), arguments()[0]
+    layer = DeformConv2d(3, 4).double()
+    x = arguments()[0]
     torch.testing.assert_close(layer(x), F.conv2d(x, layer.weight, padding=1) / 2, rtol=0, atol=1e-12)
 
 

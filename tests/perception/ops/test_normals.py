@@ -49,7 +49,8 @@ def test_scrambled_normals_read_four_numbers_a_pixel_as_three():
     rng = np.random.default_rng(0)
     # A point in the middle of each pixel, and then a farther one, which the image hides.
     rows, columns = np.indices((64, 900)).reshape(2, -1)
-    elevation, azimuth = np.radians(3 - (rows + 0.5) * 28 / 64), np.radians(180 - (columns + 0.5) * 0.4)
+    elevation = np.radians(3 - (rows + 0.5) * 28 / 64)
+    azimuth = np.radians(180 - (columns + 0.5) * 0.4)
     flat = np.cos(elevation)
     points = np.stack([flat * np.cos(azimuth), flat * np.sin(azimuth), np.sin(elevation)], 1)
     points *= rng.uniform(3, 40, (len(points), 1))

@@ -51,7 +51,8 @@ class TestAgainstSlowVersions:
             seeds, st.integers(1, 70), st.sampled_from([(0, 0.5), (0, 1.5), (0.5, 1.0), (1.5, 9)]), st.integers(1, 9)
         )
         def check(seed, size, radii, count):
-            points, centres = lattice(seed, 2, size, 3), lattice(seed + 1, 2, 5, 3)
+            points = lattice(seed, 2, size, 3)
+            centres = lattice(seed + 1, 2, 5, 3)
             expected = [
                 [slow_query(cloud, centre, *radii, count) for centre in around]
                 for cloud, around in zip(points.double().numpy(), centres.double().numpy(), strict=True)

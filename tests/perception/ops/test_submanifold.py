@@ -73,7 +73,8 @@ def test_the_work_follows_the_occupied_voxels_and_not_the_grid():
 
 def test_backward_keeps_only_the_input_and_the_weight():
     cells, features, _ = random_problem((1, 9, 9, 9), 0.5, 9, dtype=torch.float32)
-    conv, saved = SubmanifoldConv3d(3, 2, 9), []
+    conv = SubmanifoldConv3d(3, 2, 9)
+    saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: None):
         conv(features, find_neighbours(cells, 9))
     assert saved == [features.data_ptr(), conv.weight.data_ptr()]

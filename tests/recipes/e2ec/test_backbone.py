@@ -82,7 +82,8 @@ def test_a_cut_file_is_named(tmp_path, name, kept):
 
 
 def test_other_weights_are_refused(tmp_path):
-    path, weights = tmp_path / "weights.pth", published_weights()
+    path = tmp_path / "weights.pth"
+    weights = published_weights()
     with pytest.raises(InputError, match="does not exist"):
         build(path)
     for saved, reason in [
@@ -100,6 +101,7 @@ def test_other_weights_are_refused(tmp_path):
 
 @pytest.mark.parametrize("factor", [2, 4])
 def test_upsampling_starts_bilinear(factor):
-    x, inner = torch.rand(1, 3, 5, 6), slice(factor, -factor)
+    x = torch.rand(1, 3, 5, 6)
+    inner = slice(factor, -factor)
     expected = F.interpolate(x, scale_factor=factor, mode="bilinear")
     torch.testing.assert_close(bilinear_upsampler(3, factor)(x)[..., inner, inner], expected[..., inner, inner])

@@ -12,7 +12,8 @@ def load(name):
 
 
 def test_fine_tuning_keeps_the_loss_and_the_rate_and_lowers_the_decay():
-    first, second = load("coco"), load("coco_finetune")
+    first = load("coco")
+    second = load("coco_finetune")
     assert (first.optimizer.type, second.optimizer.type) == ("adam", "sgd")
     assert (first.model["dml_start_epoch"], second.model["dml_start_epoch"]) == (10, 0)
     assert (first.train.epochs + second.train.epochs, second.optimizer.lr, second.schedule.gamma) == (160, 1e-4, 1)

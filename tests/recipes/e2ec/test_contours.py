@@ -43,7 +43,8 @@ def test_alignment_of_a_rectangle_whatever_its_vertex_order(start, step):
 @given(SEEDS)
 def test_aligned_vertices_go_evenly_round_the_outline(seed):
     polygon = jagged_polygon(seed)
-    ring, points = shapely.LinearRing(polygon), shapely.points(align(polygon))
+    ring = shapely.LinearRing(polygon)
+    points = shapely.points(align(polygon))
     assert len(points) == 128
     assert shapely.distance(ring, points).max() < 1e-9
     laps = shapely.line_locate_point(ring, points, normalized=True) * (-1 if ring.is_ccw else 1)
@@ -56,14 +57,16 @@ def test_key_vertices_are_the_corners_that_stand_out_by_three_cells():
     def roof(rise):
         return align(np.array([[0, 0], [64, -rise], [128, 0], [128, 128], [0, 128]], dtype=float))
 
-    low, high = roof(8), roof(20)
+    low = roof(8)
+    high = roof(20)
     assert (key_vertices(low).sum(), key_vertices(high).sum()) == (5, 6)
     assert np.abs(low[key_vertices(low), None] - rectangle(0, 0, 128, 128)).sum(axis=2).min(axis=0).max() < 3
 
 
 @given(st.integers(1, 128), st.integers(1, 128))
 def test_radius_is_the_least_of_centernets_three(width, height):
-    total, area = width + height, width * height
+    total = width + height
+    area = width * height
     quadratics = [(1, total, area * 0.3 / 1.7), (4, 2 * total, 0.3 * area), (2.8, -1.4 * total, -0.3 * area)]
     least = min((b + math.sqrt(b * b - 4 * a * c)) / 2 for a, b, c in quadratics)
     assert gaussian_radius(width - 0.5, height) == int(least)

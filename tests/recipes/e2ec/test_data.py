@@ -32,7 +32,8 @@ def test_points_move_with_the_pixels(seed, size):
 
 
 def test_crops_span_the_published_scales_and_flip_half_the_time():
-    picture, rng = Image.new("RGB", (128, 96)), np.random.default_rng(0)
+    picture = Image.new("RGB", (128, 96))
+    rng = np.random.default_rng(0)
     sides = np.array([make_canvas(picture, 64, {"crop", "flip"}, rng).pixel_size[0] * 64 / 128 for _ in range(300)])
     assert (abs(sides).min(), abs(sides).max()) == pytest.approx((0.6, 1.4), abs=0.02)
     assert (sides < 0).mean() == pytest.approx(0.5, abs=0.1)
@@ -40,7 +41,8 @@ def test_crops_span_the_published_scales_and_flip_half_the_time():
 
 @pytest.mark.parametrize("name", AUGMENTATIONS)
 def test_each_augmentation_acts_follows_the_seed_and_can_be_turned_off(name):
-    plain, dataset = SyntheticContours()[0]["image"], SyntheticContours(augmentations=[name])
+    plain = SyntheticContours()[0]["image"]
+    dataset = SyntheticContours(augmentations=[name])
     images = [fetch(dataset, 0, seed)["image"] for seed in range(6)]
     assert any(not torch.equal(image, plain) for image in images)
     assert all(torch.equal(fetch(dataset, 0, seed)["image"], image) for seed, image in enumerate(images))
@@ -50,7 +52,8 @@ def test_each_augmentation_acts_follows_the_seed_and_can_be_turned_off(name):
 
 
 def test_generated_scenes_depend_on_index_and_seed_alone():
-    first, other = SyntheticContours(length=2), SyntheticContours(seed=1)
+    first = SyntheticContours(length=2)
+    other = SyntheticContours(seed=1)
     assert fetch(first, 1, seed=0)["truth"] == fetch(first, 1, seed=1)["truth"] != other[1]["truth"]
     assert len(list(first)) == 2
 
@@ -66,7 +69,9 @@ def test_an_odd_file_gives_a_target_for_each_part(tmp_path):
 
 def test_real_targets_mapped_back_are_the_true_masks(samples):
     dataset = CocoContours(str(samples("coco")), size=512, augmentations=["flip"], image_ids=[12448, 562150, 86408])
-    metric, records, flips = MaskAP(), [], set()
+    metric = MaskAP()
+    records = []
+    flips = set()
     for index in range(3):
         batch = dataset.collate([fetch(dataset, index, seed=index + 3)])
         contours = batch["origin"] + batch["contours"] * batch["pixel_size"]
@@ -93,7 +98,8 @@ def test_bad_settings_are_refused(arguments, message):
 @pytest.mark.parametrize(("width", "height"), [(640, 480), (500, 375), (480, 640), (31, 33)])
 def test_an_enlarged_picture_fills_the_canvas_width_and_is_centred(width, height):
     canvas = make_canvas(Image.new("RGB", (width, height), "white"), None, (), np.random.default_rng(), enlarge=True)
-    extent, scale = np.array([(width | 31) + 1, (height | 31) + 1]), ((width | 31) + 1) / width
+    extent = np.array([(width | 31) + 1, (height | 31) + 1])
+    scale = ((width | 31) + 1) / width
     assert canvas.pixels.shape == (extent[1], extent[0], 3)
     corners = np.array([[0, 0], [width, height]])
     np.testing.assert_allclose(canvas.locate(corners), (corners - corners[1] / 2) * scale + extent / 2, atol=0.76)

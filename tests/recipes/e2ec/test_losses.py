@@ -12,7 +12,8 @@ def smooth_l1(point, target):
 
 def slow_matching_loss(before, after, targets, keys):
     """The published loss for one image: (a + b) / 2."""
-    to_outline, to_keys = [], []
+    to_outline = []
+    to_keys = []
     for old, new, target, marks in zip(before.tolist(), after.tolist(), targets.tolist(), keys.tolist(), strict=True):
         outline = [
             [a + (b - a) * step / 10 for a, b in zip(start, end, strict=True)]
@@ -28,7 +29,9 @@ def slow_matching_loss(before, after, targets, keys):
 
 def test_dynamic_matching_equals_the_slow_version_image_by_image():
     torch.manual_seed(0)
-    before, after, targets = 5 * torch.randn(3, 6, 2), 5 * torch.randn(3, 6, 2), 5 * torch.randn(3, 8, 2)
+    before = 5 * torch.randn(3, 6, 2)
+    after = 5 * torch.randn(3, 6, 2)
+    targets = 5 * torch.randn(3, 8, 2)
     inputs = (before.requires_grad_(), after.requires_grad_(), targets, torch.rand(3, 8) < 0.5)
     loss = dynamic_matching_loss(*inputs, images=torch.tensor([0, 0, 2]))
     first, second = (slow_matching_loss(*(value[rows] for value in inputs)) for rows in (slice(2), slice(2, 3)))
@@ -51,7 +54,8 @@ def test_heat_targets_take_the_larger_gaussian_and_end_at_the_radius():
 
 
 def test_focal_loss_worked_example():
-    probabilities, heat = torch.tensor([0.8, 0.4, 0.1, 0.0]), torch.tensor([1, 0.5, 0, 1])
+    probabilities = torch.tensor([0.8, 0.4, 0.1, 0.0])
+    heat = torch.tensor([1, 0.5, 0, 1])
     terms = [
         0.2**2 * math.log(0.8),
         0.5**4 * 0.4**2 * math.log(0.6),

@@ -39,11 +39,13 @@ def test_parameter_count_is_the_published_one_less_the_unused_shortcuts():
 
 @pytest.mark.parametrize("deformable", [True, False])
 def test_no_objects_means_the_same_calls_and_a_finite_loss(batch_with, deformable):
-    model, calls = tiny(dml_start_epoch=0, deformable=deformable), []
+    model = tiny(dml_start_epoch=0, deformable=deformable)
+    calls = []
     for module in model.modules():
         module.register_forward_pre_hook(lambda module, _: calls.append(module))
     model(batch_with(1, 2))
-    expected, calls[:] = calls[:], []
+    expected = calls[:]
+    calls[:] = []
 
     losses = model(batch_with(0, 0))
     assert calls == expected
@@ -60,7 +62,8 @@ def test_no_objects_means_the_same_calls_and_a_finite_loss(batch_with, deformabl
 
 def test_splitting_a_batch_does_not_change_its_losses(batch_with):
     model = tiny(dml_start_epoch=0).eval()
-    whole, parts = batch_with(0, 1, 2, 3), [batch_with(0), batch_with(1, 2), batch_with(3)]
+    whole = batch_with(0, 1, 2, 3)
+    parts = [batch_with(0), batch_with(1, 2), batch_with(3)]
     shares = [model.loss_weight(part) / model.loss_weight(whole) for part in parts]
     assert shares == [1 / 7, 3 / 7, 3 / 7]
     split = [model(part) for part in parts]
@@ -81,7 +84,9 @@ def test_each_loss_reaches_the_stages_that_it_should(batch_with):
 
 
 def test_loss_weights_and_the_start_of_dynamic_matching(batch_with):
-    batch, scheduled, plain = batch_with(2, 3), tiny(dml_start_epoch=2), tiny(dml=False)
+    batch = batch_with(2, 3)
+    scheduled = tiny(dml_start_epoch=2)
+    plain = tiny(dml=False)
     final = []
     for epoch in (1, 2):
         scheduled.set_epoch(epoch)
@@ -99,7 +104,8 @@ def test_loss_weights_and_the_start_of_dynamic_matching(batch_with):
 
 @pytest.mark.parametrize("half_weights", [False, True])
 def test_half_precision_keeps_losses_and_contours_in_fp32(batch_with, half_weights):
-    model, batch = tiny(dml_start_epoch=0).eval(), batch_with(2, 3)
+    model = tiny(dml_start_epoch=0).eval()
+    batch = batch_with(2, 3)
     expected = model(batch)
     model.to(torch.bfloat16 if half_weights else torch.float32)
     with torch.autocast("cpu", torch.bfloat16):
@@ -108,7 +114,8 @@ def test_half_precision_keeps_losses_and_contours_in_fp32(batch_with, half_weigh
 
 
 def test_predictions_are_in_the_original_images_pixels(batch_with):
-    model, batch = tiny(max_detections=1).eval(), batch_with(1)
+    model = tiny(max_detections=1).eval()
+    batch = batch_with(1)
     for value in model.parameters():
         torch.nn.init.zeros_(value)
     heat = torch.full((1, 3, 16, 16), -9.0)
@@ -133,7 +140,9 @@ def test_features_are_read_from_each_objects_own_image():
 
 def test_a_refiner_ignores_where_the_contour_starts_and_lies():
     torch.manual_seed(0)
-    refiner, sampled, contours = Refiner(3, 8).double(), torch.randn(2, 3, 32), 20 * torch.randn(2, 32, 2).double()
+    refiner = Refiner(3, 8).double()
+    sampled = torch.randn(2, 3, 32)
+    contours = 20 * torch.randn(2, 32, 2).double()
     offsets = refiner(sampled, contours) - contours
     moved = contours.roll(5, dims=1) + 100
     assert offsets.std(dim=1).min() > 1e-6
@@ -142,7 +151,10 @@ def test_a_refiner_ignores_where_the_contour_starts_and_lies():
 
 def test_peaks_hide_their_neighbours_of_the_same_class():
     heat = torch.zeros(1, 2, 3, 5)
-    heat[0, 0, 1, 1], heat[0, 0, 2, 2], heat[0, 0, 0, 4], heat[0, 1, 2, 2] = 1, 0.75, 0.25, 0.5
+    heat[0, 0, 1, 1] = 1
+    heat[0, 0, 2, 2] = 0.75
+    heat[0, 0, 0, 4] = 0.25
+    heat[0, 1, 2, 2] = 0.5
     scores, labels, cells = find_peaks(heat, most=3)
     assert (scores.tolist(), labels.tolist()) == ([[1, 0.5, 0.25]], [[0, 1, 0]])
     assert cells.tolist() == [[[1, 1], [2, 2], [4, 0]]]

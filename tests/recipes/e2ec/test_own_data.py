@@ -147,7 +147,8 @@ def test_results_of_test_dev_load_beside_its_image_info(tmp_path, given):
     ],
 )
 def test_loose_pictures_get_a_coco_file_that_explains_their_results(tmp_path, in_file, learned, expected):
-    folder, out = tmp_path / "photos", tmp_path / "out"
+    folder = tmp_path / "photos"
+    out = tmp_path / "out"
     folder.mkdir()
     exif = Image.Exif()
     exif[0x0112] = 8

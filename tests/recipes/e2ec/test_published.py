@@ -12,7 +12,8 @@ from zerotrain.recipes.e2ec import E2EC, SyntheticContours
 from zerotrain.recipes.e2ec.model import find_peaks
 
 SETTINGS = {"classes": 3, "widths": WIDTHS, "head_width": 5, "refiner_width": 6, "vertices": 16}
-CHANNELS, DILATIONS = WIDTHS[2], (1, 1, 1, 2, 2, 4, 4)
+CHANNELS = WIDTHS[2]
+DILATIONS = (1, 1, 1, 2, 2, 4, 4)
 
 
 class Authors:
@@ -40,16 +41,15 @@ class Authors:
 
     def deform(self, name, x, outputs):
         first, second, mask = self.layer(f"{name}.conv.{self.steering}", x, 27, 3, 3, padding=1).chunk(3, 1)
-        weight, bias = (
-            self.tensor(f"{name}.conv.weight", outputs, x.shape[1], 3, 3),
-            self.tensor(f"{name}.conv.bias", outputs),
-        )
+        weight = self.tensor(f"{name}.conv.weight", outputs, x.shape[1], 3, 3)
+        bias = self.tensor(f"{name}.conv.bias", outputs)
         return self.norm(
             f"{name}.actf.0", deform_conv2d(x, torch.cat([first, second], 1), mask.sigmoid(), weight, bias)
         ).relu()
 
     def aggregate(self, name, maps):
-        merged, width = maps[:1], maps[0].shape[1]
+        merged = maps[:1]
+        width = maps[0].shape[1]
         for step, coarse in enumerate(maps[1:], start=1):
             factor = maps[0].shape[2] // coarse.shape[2]
             kernel = self.tensor(f"{name}.up_{step}.weight", width, 1, 2 * factor, 2 * factor)
@@ -114,16 +114,16 @@ def authors_tensors(steering="conv_offset_mask"):
 @pytest.mark.parametrize(("steering", "clamp"), [("conv_offset_mask", True), ("conv_offset", False)])
 @torch.no_grad()
 def test_converted_weights_give_the_contours_of_the_authors_network(steering, clamp):
-    authors, model = (
-        authors_tensors(steering),
-        E2EC(**SETTINGS, clamp_contours=clamp, nms_iou=2, max_detections=6).eval(),
-    )
+    authors = authors_tensors(steering)
+    model = E2EC(**SETTINGS, clamp_contours=clamp, nms_iou=2, max_detections=6).eval()
     model.load_state_dict(model.convert_weights(authors.tensors, {}))
-    scenes, seen = SyntheticContours(), {}
+    scenes = SyntheticContours()
+    seen = {}
     batch = scenes.collate([scenes[0]])
     batch["image"] = batch["image"][:, :, :32]
     # Far enough from the picture's edges for the final clamp not to act.
-    batch["origin"], batch["size"] = batch["origin"] + 500, batch["size"] + 1000
+    batch["origin"] = batch["origin"] + 500
+    batch["size"] = batch["size"] + 1000
     model.backbone.register_forward_hook(lambda _, __, maps: seen.update(maps=maps))
     model.heat_head.register_forward_hook(lambda _, __, logits: seen.update(logits=logits))
     (found,) = model.predict(batch)

@@ -30,7 +30,8 @@ def logged(run, split):
 @pytest.fixture
 def replay(samples, tmp_path):
     """A config whose model replays the sample results, with weights beside it."""
-    root, config = samples("coco"), tmp_path / "replay.json"
+    root = samples("coco")
+    config = tmp_path / "replay.json"
     results = str(root / "results/val2017_synthetic_segm.json")
     images = {"type": "coco_contours", "root": str(root), "split": "val", "size": 32}
     settings = {

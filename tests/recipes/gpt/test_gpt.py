@@ -24,8 +24,10 @@ def test_gpt2s_own_size_has_its_published_count():
 
 
 def test_a_token_does_not_see_later_ones():
-    model, tokens = GPT(layers=2, width=16, heads=2), torch.arange(10)[None]
-    before, after = model.predict(tokens), model.predict(tokens.index_fill(1, torch.tensor([6]), 99))
+    model = GPT(layers=2, width=16, heads=2)
+    tokens = torch.arange(10)[None]
+    before = model.predict(tokens)
+    after = model.predict(tokens.index_fill(1, torch.tensor([6]), 99))
     assert torch.equal(before[:, :5], after[:, :5]) and (before[:, 5:] != after[:, 5:]).all()
 
 
@@ -47,7 +49,8 @@ def test_it_learns_the_generated_language(tmp_path):
 
 def test_it_continues_texts_however_they_were_saved(tmp_path):
     torch.manual_seed(0)
-    model, prompts = GPT(layers=1, width=16, heads=2, context=8), tmp_path / "prompts"
+    model = GPT(layers=1, width=16, heads=2, context=8)
+    prompts = tmp_path / "prompts"
     torch.nn.init.normal_(model.positions.weight)
     torch.save(model.state_dict(), tmp_path / "weights.pth")
     prompts.mkdir()

@@ -57,7 +57,8 @@ def test_dropout_replaces_up_to_a_fifth_by_the_first_point_and_its_label(seed):
 
 def test_a_real_scan_is_cropped_with_its_labels(samples):
     root = str(samples("semantickitti"))
-    whole, ahead = SemanticKitti(root, "val")[0], SemanticKitti(root, "val", [0, -999, -999, 999, 999, 999])[0]
+    whole = SemanticKitti(root, "val")[0]
+    ahead = SemanticKitti(root, "val", [0, -999, -999, 999, 999, 999])[0]
     for key in ("points", "labels"):
         np.testing.assert_array_equal(ahead[key], whole[key][whole["points"][:, 0] > 0])
 

@@ -19,7 +19,9 @@ def last_scores(run):
 
 @pytest.mark.slow
 def test_it_reaches_90_percent_accuracy_on_its_real_training_scans(samples, tmp_path):
-    config, data, run = "configs/lsk3dnet/overfit.py", ["--data-root", samples("semantickitti")], tmp_path / "run"
+    config = "configs/lsk3dnet/overfit.py"
+    data = ["--data-root", samples("semantickitti")]
+    run = tmp_path / "run"
     zerotrain("train", config, *data, "--work-dir", run)
     assert last_scores(run)["accuracy"] >= 90
     zerotrain("eval", config, run, *data, "--draw", tmp_path / "pictures")

@@ -42,7 +42,8 @@ def test_published_configs_have_the_published_size_and_mask_only_the_large_kerne
     with torch.device("meta"):
         model = LSK3DNet(**{key: value for key, value in config.model.items() if key != "type"})
     assert sum(weight.numel() for weight in model.parameters()) == count
-    (pattern,), width = config.sparsity.match, config.model.width
+    (pattern,) = config.sparsity.match
+    width = config.model.width
     masked = [weight.shape for key, weight in model.named_parameters() if fnmatch(key, pattern)]
     assert masked == [(9, 9, 9, width, width)] * kernels
     assert config.model.point_range == config.data.train.point_range == config.data.val.point_range
@@ -62,7 +63,9 @@ def test_features_and_voxels_of_a_worked_example():
 
 @pytest.mark.parametrize("weights", [None, [7, 6, 5, 4, 3, 2, 1]])
 def test_cross_entropy_is_torchs_with_smoothing_and_label_0_ignored(weights):
-    model, batch, logits = tiny(label_weights=weights), collate(SCANS[:1] if weights else SCANS), []
+    model = tiny(label_weights=weights)
+    batch = collate(SCANS[:1] if weights else SCANS)
+    logits = []
     model.classifier.register_forward_hook(lambda module, inputs, output: logits.append(output))
     loss = model(batch)["loss_ce"]
     reference = torch.nn.CrossEntropyLoss(weights and torch.Tensor(weights), ignore_index=0, label_smoothing=0.2)
@@ -122,7 +125,8 @@ def test_predictions_are_per_scan_independent_of_the_batch_and_never_0():
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_gives_nearly_the_same_loss_in_fp32(dtype):
-    model, batch = tiny(), collate(SCANS[:1])
+    model = tiny()
+    batch = collate(SCANS[:1])
     with torch.autocast("cpu", dtype):
         outputs = model(batch)
     (outputs["loss_ce"] + outputs["loss_lovasz"]).backward()

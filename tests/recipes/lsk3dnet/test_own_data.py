@@ -166,7 +166,8 @@ def test_a_model_with_other_classes_is_refused(tmp_path):
     ],
 )
 def test_a_nuscenes_submission_has_each_key_scan_by_its_token(tmp_path, version, tables, split, name, scenes):
-    root, out = tmp_path / "nuscenes", tmp_path / "out"
+    root = tmp_path / "nuscenes"
+    out = tmp_path / "out"
     write_download(root, tables)
     shutil.rmtree(root / "lidarseg")
     (root / tables / "lidarseg.json").unlink()
@@ -271,7 +272,8 @@ def test_scans_that_cannot_teach_are_refused(tmp_path, training):
 
 
 def test_labels_and_predictions_with_no_truth_are_drawn_alike(tmp_path):
-    streets, unlabelled = SyntheticLidarseg(size=1), SyntheticLidarseg.for_inputs(None, size=1)
+    streets = SyntheticLidarseg(size=1)
+    unlabelled = SyntheticLidarseg.for_inputs(None, size=1)
     batch = streets.collate([streets[0]])
     streets.draw_batch(batch, tmp_path / "taught")
     metric = SegmentationIoU(streets.class_names[1:])

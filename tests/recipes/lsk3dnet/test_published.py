@@ -9,7 +9,10 @@ from zerotrain.errors import InputError
 from zerotrain.perception.ops.normals import scrambled_normals
 from zerotrain.recipes.lsk3dnet import LSK3DNet, SemanticKitti
 
-WIDTH, KERNEL, GRID, SCALES = 4, 3, (8, 12, 4), (2, 4)
+WIDTH = 4
+KERNEL = 3
+GRID = (8, 12, 4)
+SCALES = (2, 4)
 SETTINGS = dict(num_labels=20, point_range=[0, 0, 0, *GRID], grid=GRID, scales=SCALES, width=WIDTH, kernel_size=KERNEL)
 
 
@@ -22,7 +25,8 @@ class Authors:
 
     def __init__(self, spconv="2.1"):
         torch.manual_seed(0)
-        self.spconv, self.tensors = spconv, {}
+        self.spconv = spconv
+        self.tensors = {}
 
     def tensor(self, name, *shape):
         return self.tensors.setdefault(name, torch.randn(shape) / 2)
@@ -43,7 +47,8 @@ class Authors:
             kernel = torch.einsum("zyxoi->oizyx", self.tensor(f"{name}.weight", *[KERNEL] * 3, WIDTH, WIDTH))
         else:
             kernel = torch.einsum("ozyxi->oizyx", self.tensor(f"{name}.weight", WIDTH, *[KERNEL] * 3, WIDTH))
-        dense, where = torch.zeros(WIDTH, *GRID[::-1]), (slice(None), *cells.flip(1).T)
+        dense = torch.zeros(WIDTH, *GRID[::-1])
+        where = (slice(None), *cells.flip(1).T)
         dense[where] = x.T
         return F.conv3d(dense, kernel, padding=KERNEL // 2)[where].T
 
@@ -64,20 +69,20 @@ class Authors:
         return self.linear(f"{name}.layer_out.2", active("layer_out.0", joined))
 
     def __call__(self, points, normals):
-        xyz, embed = points[:, :3], "voxel_3d_generator.PPmodel"
+        xyz = points[:, :3]
+        embed = "voxel_3d_generator.PPmodel"
         cells, group_indices = xyz.long().unique(dim=0, return_inverse=True)
         x = self.norm(
             f"{embed}.0", torch.cat([points, xyz - mean(xyz, group_indices)[group_indices], xyz.frac(), normals], 1)
         )
         for index in (1, 4):
             x = self.norm(f"{embed}.{index + 1}", self.linear(f"{embed}.{index}", x)).relu()
-        x, branches = mean(self.linear(f"{embed}.7", x), group_indices), []
+        x = mean(self.linear(f"{embed}.7", x), group_indices)
+        branches = []
         for stage, scale in enumerate(SCALES):
             convolved = self.block(f"spv_enc.{stage}.v_enc.1", self.block(f"spv_enc.{stage}.v_enc.0", x, cells), cells)
-            branch, convolved = (
-                self.branch(f"spv_enc.{stage}.p_enc", x + convolved, cells)[group_indices],
-                convolved[group_indices],
-            )
+            branch = self.branch(f"spv_enc.{stage}.p_enc", x + convolved, cells)[group_indices]
+            convolved = convolved[group_indices]
             cells, group_indices = (xyz / scale).long().unique(dim=0, return_inverse=True)
             x = mean(branch + convolved, group_indices)
             branches.append(mean(branch, group_indices)[group_indices])
@@ -91,7 +96,9 @@ def scan():
 @pytest.mark.parametrize("spconv", ["2.1", "2.3"])
 @torch.no_grad()
 def test_converted_weights_give_the_logits_of_the_authors_network(spconv):
-    authors, model, logits = Authors(spconv), LSK3DNet(**SETTINGS).eval(), []
+    authors = Authors(spconv)
+    model = LSK3DNet(**SETTINGS).eval()
+    logits = []
     batch = {"points": scan(), "normals": torch.randn(150, 3), "sizes": [150]}
     expected = authors(batch["points"], batch["normals"])
     model.load_state_dict(model.convert_weights(authors.tensors, {}))

@@ -23,7 +23,8 @@ from zerotrain.recipes.motion.views import Sample, collate, lane_pieces, make_sa
 
 def test_a_view_worked_by_hand_far_from_the_origin(tmp_path):
     """The target drives north at 10 m/s, where float32 has steps of 0.5 m."""
-    x, y = 5e6 + 0.123, -7e6 + 0.456
+    x = 5e6 + 0.123
+    y = -7e6 + 0.456
     target = [(x, y + step - 10, 0, 10, np.pi / 2, step not in (0, 90)) for step in range(91)]
     far, near, gone = ([(x - left, y + 0.01, 0, 0, 0, valid)] * 91 for left, valid in [(30, 1), (2.02, 1), (1, 0)])
     lanes = [(1, 2, [(x, y - 60), (x, y - 50)]), (2, 3, [(x + 0.03, y + 20), (x + 0.03, y + 29)])]

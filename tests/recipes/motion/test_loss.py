@@ -35,7 +35,8 @@ def test_a_gap_is_bridged():
 
 
 def test_targets_weigh_the_same_and_those_without_a_future_nothing():
-    first, second = losses([[1, 1, 1]]), losses([[1, 1, 0]])
+    first = losses([[1, 1, 1]])
+    second = losses([[1, 1, 0]])
     assert losses([[1, 1, 1], [0, 0, 0], [1, 1, 0]]) == pytest.approx({k: (first[k] + second[k]) / 2 for k in first})
 
 

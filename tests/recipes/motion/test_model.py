@@ -47,7 +47,8 @@ def test_a_layer_equals_torchs_own(decoder):
         other.in_proj_bias.data = torch.cat([mine.query.bias, mine.key.bias, mine.value.bias])
         other.out_proj = mine.output
 
-    memory, valid = torch.randn(2, 5, 8), torch.arange(5) < torch.tensor([[3], [5]])
+    memory = torch.randn(2, 5, 8)
+    valid = torch.arange(5) < torch.tensor([[3], [5]])
     if decoder:
         tokens = torch.randn(6, 4, 8)  # three agents share each memory
         expected = theirs(
@@ -120,7 +121,8 @@ def test_paths_and_losses_stay_in_fp32_under_autocast(model, half_weights):
 
 
 def test_a_shorter_forecast_is_trained_on_its_own_steps():
-    model, batch = MotionTransformer(future_steps=30, width=16, depth=1), collate([SCENES[0]])
+    model = MotionTransformer(future_steps=30, width=16, depth=1)
+    batch = collate([SCENES[0]])
     before = model(batch)
     batch["future"][:, 30:] += 100
     torch.testing.assert_close(model(batch), before)

@@ -19,12 +19,14 @@ from zerotrain.recipes.motion import MotionTransformer, WaymoMotion
 
 def fields(content):
     """A message's values by field number."""
-    found, at = defaultdict(list), 0
+    found = defaultdict(list)
+    at = 0
 
     def varint():
         nonlocal at
         end = next(i for i in range(at, len(content)) if content[i] < 128) + 1
-        value, at = sum((byte & 127) << 7 * i for i, byte in enumerate(content[at:end])), end
+        value = sum((byte & 127) << 7 * i for i, byte in enumerate(content[at:end]))
+        at = end
         return value
 
     while at < len(content):
@@ -52,7 +54,8 @@ def scenes_of(path):
 @pytest.mark.parametrize("records", ["scenario", "tf_example"])
 def test_the_true_future_comes_back_in_the_world_at_steps_15_to_90(samples, tmp_path, records):
     data = WaymoMotion(str(samples("waymo")), "validation", records)
-    batch, scene = data.collate([data[0]]), data.scenes[0]
+    batch = data.collate([data[0]])
+    scene = data.scenes[0]
     details = dict(account_name="me@example.org", unique_method_name="ours", num_model_parameters="2M")
     metric = MotionMetrics(details)
     truth = {"trajectories": batch["future"][:, None], "scores": torch.ones(len(scene.targets), 1)}

@@ -39,7 +39,8 @@ def test_the_published_anchors():
 
 @given(st.integers(0, 2**16))
 def test_boxes_survive_encoding_even_with_the_yaw_a_half_turn_off(seed):
-    boxes, anchors = random_boxes(seed, [0, 1, 2]), random_boxes(seed + 1, [0, 1, 2])
+    boxes = random_boxes(seed, [0, 1, 2])
+    anchors = random_boxes(seed + 1, [0, 1, 2])
     deltas, directions = encode(boxes, anchors)
     deltas[0, 6] += math.pi
     torch.testing.assert_close(decode(deltas, directions, anchors), boxes)
@@ -48,7 +49,8 @@ def test_boxes_survive_encoding_even_with_the_yaw_a_half_turn_off(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_matching_agrees_with_a_loop_over_shapely_boxes(seed):
     labels = [0, 1, 0, 2][: 1 + seed % 4]
-    boxes, grid = random_boxes(seed, labels).double(), make_anchors(ALL, (0, 0, -3, 2, 2, 1), (5, 4), CPU).double()
+    boxes = random_boxes(seed, labels).double()
+    grid = make_anchors(ALL, (0, 0, -3, 2, 2, 1), (5, 4), CPU).double()
     kinds = [index // 2 % 3 for index in range(grid.numel() // 7)]
     iou = torch.zeros(len(kinds), len(boxes), dtype=torch.float64)
     for i, anchor in enumerate(map(snapped, grid.view(-1, 7))):
@@ -81,7 +83,8 @@ def test_the_three_losses_on_a_worked_example():
 
 
 def test_a_pillar_gets_its_ten_features_and_lands_in_its_cell():
-    model, seen = PointPillars(point_range=RANGE, pillar_size=0.64, points_per_pillar=3).eval(), []
+    model = PointPillars(point_range=RANGE, pillar_size=0.64, points_per_pillar=3).eval()
+    seen = []
     for module in (model.encoder, model.backbone):
         module.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
     model.predict(dict(points=[torch.zeros(0, 4), torch.tensor([[6.0, -4, 0, 0.5], [6.2, -4.2, -1, 0.25]])]))

@@ -23,10 +23,12 @@ def make_batch(num_points=300):
 
 def candidates(positions, box=BOX):
     """Candidates that have not moved from their seeds, and that all predict `box` exactly."""
-    positions, box = torch.tensor([positions]), torch.tensor(box).expand(1, len(positions), 7)
+    box = torch.tensor(box).expand(1, len(positions), 7)
+    positions = torch.tensor([positions])
     bins, residuals = encode_heading(box[..., 6])
     chosen = torch.nn.functional.one_hot(bins, 12)
-    zeros, offsets = torch.zeros_like(positions), box[..., :3] - positions
+    zeros = torch.zeros_like(positions)
+    offsets = box[..., :3] - positions
     return Candidates(
         positions,
         zeros,
@@ -90,11 +92,13 @@ def test_a_candidate_takes_its_first_box_and_is_ignored_far_from_the_top_centre(
 def test_shells_pool_what_a_loop_over_the_points_pools():
     torch.manual_seed(0)
     group = Neighbourhoods(2, [Ball(0.3, 3, (4, 5)), Ball(0.6, 4, (6,))], shells=True).eval()
-    xyz, features = torch.rand(2, 30, 3), torch.rand(2, 30, 2)
+    xyz = torch.rand(2, 30, 3)
+    features = torch.rand(2, 30, 2)
     pooled = group(xyz, features, xyz[:, :4])
     for cloud in range(2):
         for centre in range(4):
-            offsets, expected = xyz[cloud] - xyz[cloud, centre], []
+            offsets = xyz[cloud] - xyz[cloud, centre]
+            expected = []
             for branch, inner, ball in zip(group.branches, (0, 0.3), group.balls, strict=True):
                 hits = [i for i in range(30) if i == centre or inner <= offsets[i].norm() < ball.radius]
                 rows = torch.cat([offsets, features[cloud]], dim=1)[hits[: ball.neighbours]]
@@ -103,7 +107,8 @@ def test_shells_pool_what_a_loop_over_the_points_pools():
 
 
 def test_the_levels_sample_by_distance_and_by_features():
-    model, seen = SSD3D(samples=(64, 16, 4)), []
+    model = SSD3D(samples=(64, 16, 4))
+    seen = []
     for level in model.backbone.levels:
         level.register_forward_pre_hook(lambda _, given: seen.append(given))
     with torch.no_grad():
@@ -121,7 +126,8 @@ def test_the_levels_sample_by_distance_and_by_features():
 
 @pytest.mark.parametrize(("dtype", "half_weights"), [(torch.bfloat16, True), (torch.float16, False)])
 def test_first_level_samples_and_groups_do_not_change_with_precision(dtype, half_weights):
-    model, seen = SSD3D(samples=(64, 4, 2)), []
+    model = SSD3D(samples=(64, 4, 2))
+    seen = []
     for branch in model.backbone.levels[0].group.branches:
         branch.register_forward_pre_hook(lambda _, given: seen.append(given[2:]))
     with torch.no_grad():

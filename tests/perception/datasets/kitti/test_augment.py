@@ -27,7 +27,8 @@ def places_in_their_boxes(scene):
 
 @given(seeds, st.sampled_from([Flip(1.0), Jitter(std=2.0), Rotate(), Scale()]))
 def test_points_move_with_their_boxes(seed, augment):
-    (_, before), (_, after) = SCENES.load(seed % 8), SCENES.load(seed % 8)
+    (_, before) = SCENES.load(seed % 8)
+    (_, after) = SCENES.load(seed % 8)
     augment(after, np.random.default_rng(seed))
     mirror = [1, -1, 1] if isinstance(augment, Flip) else 1
     np.testing.assert_allclose(places_in_their_boxes(after), places_in_their_boxes(before) * mirror, atol=1e-4)
@@ -37,7 +38,8 @@ def test_points_move_with_their_boxes(seed, augment):
 
 @given(seeds)
 def test_pasted_objects_overlap_nothing_stand_on_the_road_and_replace_its_points(seed):
-    paste, (_, scene) = Paste(dict(Car=6, Cyclist=6), on_road=True), SCENES.load(seed % 8)
+    paste = Paste(dict(Car=6, Cyclist=6), on_road=True)
+    (_, scene) = SCENES.load(seed % 8)
     paste.use_bank(SCENES.object_bank())
     scene.road = np.array([0.001, 0, -2.0])
     paste(scene, np.random.default_rng(seed))
@@ -102,7 +104,8 @@ def test_generated_scenes_have_what_was_asked_and_labels_that_match(seed):
 
 @given(seeds)
 def test_with_drop_both_an_object_is_pasted_only_if_no_other_of_its_type_was_drawn_onto_it(seed):
-    bank, (_, scene) = SCENES.object_bank(), SCENES.load(seed % 8)
+    bank = SCENES.object_bank()
+    (_, scene) = SCENES.load(seed % 8)
     expected = scene.boxes
     for name in ("Cyclist", "Car"):
         drawn = bank.boxes[bank.names == name]

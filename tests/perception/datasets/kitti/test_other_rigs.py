@@ -26,7 +26,8 @@ def held(data):
 
 
 def perfect_scores(data):
-    batch, metric = data.collate([data[0]]), KittiAP()
+    batch = data.collate([data[0]])
+    metric = KittiAP()
     return metric.compute(metric.process([Detections(batch["boxes"][0], torch.ones(1), batch["labels"][0])], batch))
 
 
@@ -54,7 +55,8 @@ def test_the_object_keeps_its_points_and_is_scored(tmp_path, written, settings):
 
 @given(st.integers(0, 2**16), st.sampled_from([1, -1]))
 def test_a_lidar_mounted_any_way_gives_the_same_sample(tmp_path_factory, seed, handedness):
-    usual, turned = tmp_path_factory.mktemp("usual"), tmp_path_factory.mktemp("turned")
+    usual = tmp_path_factory.mktemp("usual")
+    turned = tmp_path_factory.mktemp("turned")
     axes = handedness * USUAL_AXES @ Rotation.random(random_state=seed).as_matrix()
     rig_frame(usual / "training", picture=None)
     rig_frame(turned / "training", picture=None, axes=axes)

@@ -54,7 +54,8 @@ def test_real_frames_match_the_known_answers(samples):
 
 def test_real_boxes_go_back_to_their_labels(samples):
     frame, scene = Kitti(samples("kitti"), frames=["000008"]).load(0)
-    back, cars = frame.camera.objects(scene.boxes, scene.names, np.ones(6)), frame.objects[frame.objects.names == "Car"]
+    back = frame.camera.objects(scene.boxes, scene.names, np.ones(6))
+    cars = frame.objects[frame.objects.names == "Car"]
     np.testing.assert_allclose(back.values[:, 7:14], cars.values[:, 7:14], atol=1e-4)
     np.testing.assert_allclose(back.values[:, 2], cars.values[:, 2], atol=0.05)
     np.testing.assert_allclose(back.image_boxes, cars.image_boxes, atol=5)

@@ -25,7 +25,8 @@ def test_real_cars_drive_forwards_along_the_real_lanes(samples, records, tracks)
     assert scene.position.shape == (tracks, 91, 2)
     moving = scene.valid[:, 9:12].all(axis=1) & (scene.object_type == 1) & (np.hypot(*scene.velocity[:, 10].T) > 3)
     assert moving.sum() > 5
-    position, velocity = scene.position[moving], scene.velocity[moving, 10]
+    position = scene.position[moving]
+    velocity = scene.velocity[moving, 10]
     assert np.median(np.linalg.norm((position[:, 11] - position[:, 9]) / 0.2 - velocity, axis=1)) < 0.5
     assert np.cos(np.arctan2(velocity[:, 1], velocity[:, 0]) - scene.heading[moving, 10]).min() > 0.95
     points = np.concatenate([lane.points for lane in scene.lanes])
