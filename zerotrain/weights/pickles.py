@@ -77,7 +77,8 @@ _ALLOWED: dict[str, Any] = {
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         # A class of its own each time, since a file may set attributes on it.
-        return _ALLOWED.get(f"{module}.{name}") or type("Placeholder", (Placeholder,), {})
+        # No class in this file may have its name, or torch would find that source and compare it with a saved module's.
+        return _ALLOWED.get(f"{module}.{name}") or type("UnbuiltObject", (Placeholder,), {})
 
 
 def load_torch_file(path: Path) -> Any:
