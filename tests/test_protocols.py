@@ -12,6 +12,7 @@ from zerotrain.config.schema import EngineConfig, OptimizerConfig
 from zerotrain.data.datasets import check_dataset
 from zerotrain.engine.build import open_engine
 from zerotrain.protocols import _OPTIONAL, Dataset, Metric, Model, Sampler, Schedule, Stream, Writer, refuse_near_misses
+from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.training.hooks import Hook
 from zerotrain.utils.spelling import _is_one_slip
 
@@ -85,7 +86,7 @@ def test_a_method_that_only_names_itself_is_no_helper():
 
 def test_a_model_is_checked_before_an_engine_takes_it():
     with pytest.raises(InputError, match=r"model \(Mine\) has a method set_epochs"):
-        open_engine(lambda: having("set_epochs"), EngineConfig("torch"), OptimizerConfig())
+        open_engine(lambda: having("set_epochs"), Mesh(), EngineConfig("torch"), OptimizerConfig())
 
 
 def test_no_class_of_a_library_raises_an_alarm():

@@ -18,6 +18,7 @@ from zerotrain.engine.state.closing import for_a_program
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import process_state
+from zerotrain.runtime.mesh import ranks
 from zerotrain.training.run import eval_and_predict
 from zerotrain.training.run.start import TrainResult
 from zerotrain.utils import departures
@@ -200,7 +201,7 @@ def wrap(
     patterns = check_value(list[str] | None, loss, "loss")
     departures.accept(check_value(list[departures.Departure], accept, "accept"))
     with for_a_program(model):
-        wrapped = open_engine(build, session.join(settings), rule, ema=average)
+        wrapped = open_engine(build, ranks.mesh, session.join(settings), rule, ema=average)
     wrapped.objective = Objective(patterns)
     wrapped.has_own_loop = True
     return wrapped

@@ -21,7 +21,7 @@ from zerotrain.engine.gating.passes import WholePasses
 from zerotrain.engine.gating.saved_weights import Opening
 from zerotrain.engine.model.buffers import Buffers
 from zerotrain.engine.model.losses import Objective
-from zerotrain.engine.sharding.gradient_hooks import GradientHooks
+from zerotrain.engine.sharding.gradients import GradientHooks
 from zerotrain.engine.sharding.structure import Structure
 from zerotrain.engine.sharding.writes import Writes
 from zerotrain.engine.weighting.step_loss import StepLoss

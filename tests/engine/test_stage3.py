@@ -11,6 +11,7 @@ from zerotrain.engine.gating.saved_weights import Opening
 from zerotrain.engine.gating.sharded_init import ShardedInit
 from zerotrain.engine.gating.units import choose_units, group_parameters
 from zerotrain.recipes.gpt import GPT
+from zerotrain.runtime.mesh.mesh import Mesh
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -25,7 +26,7 @@ def test_a_model_built_in_pieces_has_the_plain_first_weights(project, backend):
 
 @pytest.mark.parametrize("initialise", [nn.init.normal_, lambda weight: weight.data.zero_()])
 def test_building_in_pieces_keeps_few_parameters_whole(initialise):
-    with ShardedInit():
+    with ShardedInit(Mesh()):
         weights = [nn.Parameter(torch.empty(1024, 1024)) for _ in range(30)]
         for weight in weights:
             initialise(weight)

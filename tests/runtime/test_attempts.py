@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch.distributed as dist
 
-from zerotrain.runtime.mesh.attempts import attempt_store
+from zerotrain.runtime.mesh.rendezvous import attempt_store
 
 
 def start(store, delays):

@@ -13,7 +13,7 @@ from zerotrain.engine import build
 from zerotrain.engine.gating import gathered, proxy
 from zerotrain.engine.model import buffers, entries, losses
 from zerotrain.engine.model.modes import Modes
-from zerotrain.engine.sharding.gradient_hooks import GradientHooks
+from zerotrain.engine.sharding.gradients import GradientHooks
 from zerotrain.engine.sharding.writes import Writes
 from zerotrain.engine.state import state
 from zerotrain.engine.transforms import recompute, sync_bn
@@ -32,7 +32,10 @@ FAULTS = {
     "ChangingBuffers": (
         state,
         "read_entries",
-        lambda model, first: ({n: e for n, e in entries.read_entries(model)[0].items() if n in first}, {}),
+        lambda model, world, first: (
+            {n: e for n, e in entries.read_entries(model, world)[0].items() if n in first},
+            {},
+        ),
         "at step 1, late differs in kind",
     ),
     "CacheByRank": (buffers.Buffers, "_restore", lambda *_: None, "saved differs in kind"),
@@ -44,7 +47,7 @@ FAULTS = {
     "ExtraState": (
         state,
         "read_entries",
-        lambda model, first: ({n: e for n, e in first.items() if "extra" not in n}, {}),
+        lambda model, world, first: ({n: e for n, e in first.items() if "extra" not in n}, {}),
         "_extra_state differs in kind",
     ),
     "OwnSyncNorm": (sync_bn._Synchronised, "__call__", lambda self, x: x, "at step 1, the gradient of"),

@@ -7,7 +7,7 @@ import pytest
 from tests.contract.cases import COSINE, MUON, NADAM, ROW_WISE
 from tests.launch import REPO
 from tests.quick import quick
-from zerotrain.engine import stepping
+from zerotrain.engine import engine as engine_module
 from zerotrain.engine.backends.torch.adapters import DDP
 from zerotrain.engine.engine import Engine
 from zerotrain.training.job import job
@@ -30,7 +30,7 @@ def forget_to_clip():
 
 
 def forget_autocast():
-    stepping.autocast = contextlib.nullcontext
+    engine_module.autocast = contextlib.nullcontext
 
 
 def never_thaw():

@@ -8,7 +8,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 from zerotrain.checkpoint.save import Contents, save_checkpoint
 from zerotrain.checkpoint.snapshot import Slot, Snapshot
@@ -21,7 +20,7 @@ class BackgroundWriter:
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout = timeout_seconds
         timeout = timedelta(seconds=timeout_seconds)
-        self._group = dist.new_group(backend="gloo", timeout=timeout) if ranks.size() > 1 else None
+        self._group = ranks.mesh.group_for_a_thread(timeout)
         # By name and kind. They outlive a save, because touching fresh memory takes longer than the copy itself.
         self._kept: dict[tuple[str, str], torch.Tensor] = {}
         self._thread: threading.Thread | None = None
@@ -61,9 +60,8 @@ class BackgroundWriter:
         """A rank may call this alone, on its way out, so it neither waits for ever nor raises a save's error."""
         if self._thread:
             self._thread.join(self._timeout)
-        elif self._group is not None:
-            dist.destroy_process_group(self._group)
-            self._group = None
+        else:
+            self._group.close()
         self._kept = {}
 
     def _write(self, folder: Path, snapshot: Snapshot, contents: Contents, committed: Callable[[], object]) -> None:

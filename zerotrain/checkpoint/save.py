@@ -18,6 +18,7 @@ from zerotrain.checkpoint.snapshot import WEIGHT_KINDS, Snapshot
 from zerotrain.checkpoint.tensor_file import Pending, sync_to_disk, write_tensors
 from zerotrain.errors import InputError, TrainingError
 from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.version import __version__
 
 PARTIAL_SUFFIX = ".partial"
@@ -44,7 +45,7 @@ class _Written(NamedTuple):
 
 
 def save_checkpoint(
-    folder: Path, snapshot: Snapshot, contents: Contents, weights: bool = True, group: Any = None
+    folder: Path, snapshot: Snapshot, contents: Contents, weights: bool = True, group: RankGroup = ranks.mesh.world
 ) -> None:
     """All ranks call this, and all raise if any cannot write.
 
@@ -69,7 +70,7 @@ def save_checkpoint(
         if contents.hook_tensors and ranks.rank() == 0:
             of_hooks = {key: Pending.of(tensor) for key, tensor in contents.hook_tensors.items()}
             files |= _write(partial / f"{HOOK_FILES}{suffix}", of_hooks, {})
-    written = ranks.gather_object(_Written(files, _kinds(snapshot), snapshot.optimizer), group)
+    written = group.gather_object(_Written(files, _kinds(snapshot), snapshot.optimizer))
     with _failing_together(partial, group):
         if ranks.rank() == 0:
             manifest = _describe(snapshot, written, contents)
@@ -84,14 +85,14 @@ def save_checkpoint(
 
 
 @contextlib.contextmanager
-def _failing_together(partial: Path, group: Any) -> Iterator[None]:
+def _failing_together(partial: Path, group: RankGroup) -> Iterator[None]:
     """If the body fails on any rank, drop the unfinished save and raise on all."""
     problem = None
     try:
         yield
     except Exception as error:
         problem = _cannot_write(partial, error)
-    problems = [found for found in ranks.all_gather_object(problem, group) if found]
+    problems = [found for found in group.all_gather_object(problem) if found]
     if problems:
         shutil.rmtree(partial, ignore_errors=True)
         raise problems[0]
@@ -106,10 +107,10 @@ def _cannot_write(partial: Path, error: Exception) -> TrainingError:
     )
 
 
-def _find_earlier(folder: Path, contents: Contents, group: Any) -> Manifest | None:
+def _find_earlier(folder: Path, contents: Contents, group: RankGroup) -> Manifest | None:
     """Rank 0 looks, and all ranks return or raise what it finds."""
     own = _inspect(folder.resolve(), contents) if ranks.rank() == 0 else None
-    found = ranks.all_gather_object(own, group)[0]
+    found = group.all_gather_object(own)[0]
     if isinstance(found, Exception):
         raise found
     return found

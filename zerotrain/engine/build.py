@@ -2,8 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -17,15 +16,16 @@ from zerotrain.engine.gating.sharded_init import ShardedInit
 from zerotrain.engine.gating.units import Unit, choose_units
 from zerotrain.engine.model.buffers import Buffers
 from zerotrain.engine.model.checks import check_built, check_frozen
-from zerotrain.engine.model.entries import read_entries
+from zerotrain.engine.model.entries import first_names, read_entries
 from zerotrain.engine.model.modes import Modes
 from zerotrain.engine.model.modules import callable_modules
 from zerotrain.engine.optim.built import take_state
 from zerotrain.engine.optim.rules import Rules
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.sharding.reuse import AsBuilt
+from zerotrain.engine.sharding.sharded_model import ShardedModel
 from zerotrain.engine.state.average import Average
-from zerotrain.engine.state.loading import LiveSource, take_rest
+from zerotrain.engine.state.loading import LiveSource, take_optimizer_and_average
 from zerotrain.engine.state.state import State
 from zerotrain.engine.transforms.compile import compile_modules, take_compilers
 from zerotrain.engine.transforms.precision import keep_fp32
@@ -34,25 +34,62 @@ from zerotrain.engine.transforms.sync_bn import synchronise_norms
 from zerotrain.errors import InputError
 from zerotrain.protocols import Model, has, refuse_near_misses
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.torch_internals import BatchNormBase, Compiler, allows_no_break
+
+
+class _Transformed(NamedTuple):
+    """What the rest of the engine must know of the transforms."""
+
+    units: list[Unit]
+    synchronised: set[nn.Module]
 
 
 def open_engine(
     build: Callable[[], Any],
+    mesh: Mesh,
     config: EngineConfig,
     optimizer: OptimizerConfig | torch.optim.Optimizer,
     blank: bool = False,
     ema: EmaConfig | None = None,
 ) -> Engine:
-    """Call `build` for the model, and wrap it. The process must have joined its job.
+    """Call `build` for the model, and wrap it. All ranks of the `mesh` call this.
 
     With `blank`, the caller will load all of the state_dict, so the ranks send each other no first weights.
     """
     settings: Any = OptimizerConfig.of_object(optimizer) or optimizer
     support.check(config)
-    init = ShardedInit()
-    in_pieces = support.gathers_weights(config) and ranks.size() > 1
+    init = ShardedInit(mesh)
+    model, compilers = _build_model(build, mesh, config, init)
+
+    # These must see the model as it was built.
+    as_built = AsBuilt(model)
+    init.mapped.read_all_but(model.parameters())
+    _check_scripted(model, config)
+    modes = Modes(model)
+    entries, _ = read_entries(model, mesh.world)
+    _place_buffers(model, mesh)
+
+    lockstep = Lockstep(mesh.world)
+    transformed = _transform(model, config, compilers, lockstep)
+    placement = Placement(model, config, mesh)
+    sharded = ShardedModel(model, placement, lockstep, transformed.units, as_built)
+    check_frozen(placement.too_wide)
+    for note in _notes(model, modes.left_in_eval(), transformed.synchronised, mesh, config):
+        placement.notes.add(note)
+
+    average = Average(ema, placement.storage) if ema else None
+    state = State(model, entries, sharded, Rules(settings, placement, first_names(entries)), average)
+    _start(state, init, blank)
+    buffers = Buffers(model, transformed.synchronised, mesh.world, config.accumulate, placement.notes)
+    return Engine(model, buffers, state, modes, ema)
+
+
+def _build_model(
+    build: Callable[[], Any], mesh: Mesh, config: EngineConfig, init: ShardedInit
+) -> tuple[nn.Module, dict[str, Compiler]]:
+    """The checked model with nothing compiled, and the compilers that the user had given its modules."""
+    in_pieces = support.gathers_weights(config) and mesh.shard.size > 1
     with devices.as_default(config.build_on_device), init if in_pieces else contextlib.nullcontext():
         model = build()
     if not isinstance(model, nn.Module):
@@ -61,45 +98,13 @@ def open_engine(
     model, compilers = take_compilers(model)
     check_built(model)
     refuse_near_misses(model, Model, "model")
-    as_built = AsBuilt(model)
-    init.mapped.read_all_but(model.parameters())
-    _check_scripted(model, config)
-    modes = Modes(model)
-    entries, _ = read_entries(model)
-    _place_buffers(model)
-    done = transform(model, config, compilers)
-    placement = Placement(model, config, done.lockstep, done.units, as_built)
-    check_frozen(placement.too_wide)
-    placement.notes += _notes(model, modes.left_in_eval(), done.synchronised, config.accumulate)
-    every_name = {other: name for name, entry in entries.items() for other in (name, *entry.aliases)}
-    average = Average(ema) if ema else None
-    state = State(model, entries, placement, Rules(settings, placement, every_name), average)
-    if not state.trainable():
-        raise InputError("The model has no trainable parameter.")
-    earlier = take_state(settings.built, placement.originals) if settings.built else {}
-    state.trained = set(earlier)
-    placement.hold(state.trainable() | state.trained, init, entries.keys() - placement.unsaved if blank else ())
-    placement.views.follow(placement.gathers)
-    state.rules.assign()
-    if settings.built:
-        slots = {name: kept.slots for name, kept in earlier.items()}
-        take_rest(state, LiveSource(slots, {name: kept.record for name, kept in earlier.items()}))
-    return Engine(model, Buffers(model, done.synchronised, placement), state, modes, ema)
-
-
-def _notes(model: nn.Module, in_eval: list[str], synchronised: set[nn.Module], accumulate: int) -> Iterator[str]:
-    if in_eval:
-        names = ", ".join(in_eval[:3]) + f" and {len(in_eval) - 3} more" * (len(in_eval) > 3)
-        yield f"Left in eval mode, as built: {names}. Call train() on the model to change that."
-    norms = {module for module in model.modules() if isinstance(module, BatchNormBase) and module.training}
-    if norms - synchronised and ranks.size() > 1:
-        yield "With engine.sync_bn=False, BatchNorm sees each rank's samples alone, so their number counts."
-    if norms and accumulate > 1:
-        yield "BatchNorm normalises each micro-batch apart, as in any loop that accumulates gradients."
+    return model, compilers
 
 
 def _check_scripted(model: nn.Module, config: EngineConfig) -> None:
-    for name, module in model.named_modules() if support.gathers_weights(config) else ():
+    if not support.gathers_weights(config):
+        return
+    for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
             stage = support.facts(config.backend).gathers_from - 1
             raise InputError(
@@ -108,64 +113,75 @@ def _check_scripted(model: nn.Module, config: EngineConfig) -> None:
             )
 
 
-def _place_buffers(model: nn.Module) -> None:
+def _place_buffers(model: nn.Module, mesh: Mesh) -> None:
     """On the device, and equal on all ranks."""
     for buffer in model.buffers():
         # An expanded tensor cannot be written to.
-        expanded = buffer.layout is torch.strided and 0 in buffer.stride()
-        buffer.data = (buffer.data.contiguous() if expanded else buffer.data).to(devices.current())
-        ranks.broadcast(buffer)
+        if buffer.layout is torch.strided and 0 in buffer.stride():
+            buffer.data = buffer.data.contiguous()
+        buffer.data = buffer.data.to(devices.current())
+        mesh.world.broadcast(buffer)
 
 
-@dataclass
-class Transformed:
-    """The model, and what the rest of the engine must know of what was done to it."""
+def _transform(
+    model: nn.Module, config: EngineConfig, users_compilers: dict[str, Compiler], lockstep: Lockstep
+) -> _Transformed:
+    """Each transform wraps the `forward` that the one before left, and the gates come after all."""
+    rank_count = lockstep.group.size
+    compiled = callable_modules(model, config.compile, "engine.compile")
+    compilers: dict[str, Compiler] = dict.fromkeys(compiled, torch.compile)
+    compilers |= users_compilers
+    recomputed = callable_modules(model, config.recompute, "engine.recompute")
+    units = choose_units(model, config, recomputed, list(users_compilers))
+    gated = [name for unit in units for name in unit] if support.gathers_weights(config) else []
 
-    model: nn.Module
-    config: EngineConfig
-    compilers: dict[str, Compiler]
-    recomputed: list[str]
-    units: list[Unit]
-    lockstep: Lockstep = field(default_factory=Lockstep)
-    synchronised: set[nn.Module] = field(default_factory=set)
+    synchronised = synchronise_norms(model, lockstep, everywhere=config.synchronises_norms(rank_count))
+    keep_fp32(model, config)
+    _check_whole_graphs(model, compilers, synchronised)
+    is_split = rank_count * config.accumulate > 1
+    compile_modules(model, compilers, [*gated, *recomputed], counts_labels=is_split and not has(model, "loss_weight"))
+    recompute(model, recomputed)
+    return _Transformed(units, synchronised)
 
 
-def _sync_bn(done: Transformed) -> None:
-    everywhere = done.config.synchronises_norms(ranks.size())
-    done.synchronised = synchronise_norms(done.model, done.lockstep, everywhere)
-
-
-def _precision(done: Transformed) -> None:
-    keep_fp32(done.model, done.config)
-
-
-def _compile(done: Transformed) -> None:
-    gated = [name for unit in done.units for name in unit] if support.gathers_weights(done.config) else []
-    for name, compiler in done.compilers.items():
-        inside = [module for module in done.model.get_submodule(name).modules() if module in done.synchronised]
+def _check_whole_graphs(model: nn.Module, compilers: dict[str, Compiler], synchronised: set[nn.Module]) -> None:
+    for name, compiler in compilers.items():
+        inside = [module for module in model.get_submodule(name).modules() if module in synchronised]
         if allows_no_break(compiler) and any(module.training for module in inside):
             raise InputError(
                 f"{name or 'The model'} is compiled with fullgraph=True, and no graph can span a BatchNorm that is "
                 "synchronised over the ranks. Leave out fullgraph, or set engine.sync_bn=False."
             )
-    is_split = ranks.size() * done.config.accumulate > 1
-    counts_labels = is_split and not has(done.model, "loss_weight")
-    compile_modules(done.model, done.compilers, [*gated, *done.recomputed], counts_labels)
 
 
-def _recompute(done: Transformed) -> None:
-    recompute(done.model, done.recomputed)
+def _notes(
+    model: nn.Module, in_eval: list[str], synchronised: set[nn.Module], mesh: Mesh, config: EngineConfig
+) -> Iterator[str]:
+    if in_eval:
+        names = ", ".join(in_eval[:3])
+        if len(in_eval) > 3:
+            names += f" and {len(in_eval) - 3} more"
+        yield f"Left in eval mode, as built: {names}. Call train() on the model to change that."
+    norms = {module for module in model.modules() if isinstance(module, BatchNormBase) and module.training}
+    if norms - synchronised and mesh.world.size > 1:
+        yield "With engine.sync_bn=False, BatchNorm sees each rank's samples alone, so their number counts."
+    if norms and config.accumulate > 1:
+        yield "BatchNorm normalises each micro-batch apart, as in any loop that accumulates gradients."
 
 
-TRANSFORMS: list[Callable[[Transformed], None]] = [_sync_bn, _precision, _compile, _recompute]
-
-
-def transform(model: nn.Module, config: EngineConfig, compilers: dict[str, Compiler]) -> Transformed:
-    """`compilers` are the user's own, by module."""
-    named: dict[str, Compiler] = dict.fromkeys(callable_modules(model, config.compile, "engine.compile"), torch.compile)
-    recomputed = callable_modules(model, config.recompute, "engine.recompute")
-    units = choose_units(model, config, recomputed, list(compilers))
-    done = Transformed(model, config, named | compilers, recomputed, units)
-    for step in TRANSFORMS:
-        step(done)
-    return done
+def _start(state: State, init: ShardedInit, blank: bool) -> None:
+    """Give the parameters to the engine, with any state that the user's own optimizer has for them."""
+    placement = state.placement
+    if not state.trainable():
+        raise InputError("The model has no trainable parameter.")
+    built = state.rules.config.built
+    earlier = take_state(built, placement.originals) if built else {}
+    state.trained = set(earlier)
+    to_be_loaded = state.entries.keys() - placement.unsaved if blank else set()
+    state.sharded.hold(state.trainable() | state.trained, init, to_be_loaded)
+    state.sharded.views.follow(placement.gathers)
+    state.rules.assign()
+    if built:
+        slots = {name: own.slots for name, own in earlier.items()}
+        records = {name: own.record for name, own in earlier.items()}
+        take_optimizer_and_average(state, LiveSource(placement.mesh.shard, slots, records))

@@ -1,9 +1,10 @@
-"""A model under an engine: its steps, and what is done with it between them."""
+"""A model under an engine: the step that all backends share, and what is done with the model between steps."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,18 +12,44 @@ from torch import nn
 from zerotrain.checkpoint.snapshot import Snapshot
 from zerotrain.config.schema import EmaConfig
 from zerotrain.engine.model.buffers import Buffers
+from zerotrain.engine.model.entries import first_names
+from zerotrain.engine.model.losses import Losses, Objective
 from zerotrain.engine.model.modes import Modes, in_eval_mode
 from zerotrain.engine.optim.built import retire
+from zerotrain.engine.sharding.agreement import StepSettings
+from zerotrain.engine.sharding.gradients import Gradients, clamp, mask, sum_of_squares
 from zerotrain.engine.state import closing, saving
 from zerotrain.engine.state.state import State
-from zerotrain.engine.stepping import Stepping
+from zerotrain.engine.state.trainable import Usage, follow_requires_grad
 from zerotrain.engine.transforms.precision import autocast
+from zerotrain.engine.weighting.pooling import Totals
+from zerotrain.engine.weighting.shares import Share, share_in_own_loop
+from zerotrain.engine.weighting.step_loss import KeptBatch, StepLoss
+from zerotrain.errors import InputError
+from zerotrain.protocols.step_result import StepResult, StepUndone
 from zerotrain.runtime import devices
-from zerotrain.tensors.batches import map_tensors
+from zerotrain.tensors import means
+from zerotrain.tensors.batches import map_tensors, to_device, to_host_at_once
+from zerotrain.utils.departures import Refusal
 from zerotrain.weights import extra_state
 
 
-class Engine(Stepping):
+class StepTotals(NamedTuple):
+    """What a rank knows of a step, or the sum of that over all ranks. A flag's sum counts the ranks that have it."""
+
+    loss: float
+    squared_norm: float
+    settings_digest: float
+    # Frozen parameters have been added to the model, and the ranks have not compared them yet.
+    has_additions: float
+    has_gradient_hooks: float
+    wrote_weights: float
+    nonfinite_buffers: float
+    changed_buffers: float
+    reshaped_buffers: float
+
+
+class Engine:
     """A model under an engine, as `zerotrain.wrap` returns it. All ranks call the same methods in the same order.
 
     Example:
@@ -33,12 +60,38 @@ class Engine(Stepping):
     """
 
     def __init__(self, model: nn.Module, buffers: Buffers, state: State, modes: Modes, ema: EmaConfig | None) -> None:
-        super().__init__(model, buffers, state, modes)
-        self._owner = closing.current_owner()
-        # `lr` is the optimizer's main rate as it was given, and `notes` are departures from what was asked.
+        self.model = model
+        self.state = state
+        self.config = state.placement.config
+        self.mesh = state.placement.mesh
+        self.loss_scale = state.loss_scale
+        self.objective = Objective()
         self.ema = ema
+        # The optimizer's main rate, as it was given.
         self.lr = state.rules.lr
-        self.notes = state.placement.notes
+        # Departures from what was asked.
+        self.notes = state.placement.notes.lines
+        # Only in a loop of the user's own can their code run between the last backward pass and the update.
+        self.has_own_loop = False
+        # What `forward` returned during the last step, on the host, so that reading it needs no wait.
+        self.last_losses: list[Losses] = []
+        self.last_totals: Totals = {}
+
+        self._placement = state.placement
+        self._sharded = state.sharded
+        self._writes = state.sharded.writes
+        self._visible = state.sharded.visible_gradients
+        self._buffers = buffers
+        self._modes = modes
+
+        # The step that is under way.
+        self._usage = Usage(state)
+        self._loss = StepLoss(self.mesh.world, self.config.accumulate, "shares")
+        self._kept: list[KeptBatch] = []
+        self._pending: torch.Tensor | None = None
+
+        self._is_closed = False
+        self._owner = closing.current_owner()
         self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
         self._handles = retire(state.rules.config.built) if state.rules.config.built else []
 
@@ -52,6 +105,280 @@ class Engine(Stepping):
         """The rate of each of the optimizer's groups, as it was given."""
         return [group.rate for group in self.state.rules.groups]
 
+    # A step is `forward` and `backward` for each micro-batch, and then `step`.
+
+    def forward(self, batch: Any, share: float | Share | None = None) -> Losses:
+        """Run one of the step's `accumulate` micro-batches. `share` is its part of the loss over all ranks."""
+        if self._pending is not None or self._loss.is_complete:
+            raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
+        if not self._loss.losses:
+            self._begin_step()
+        if not isinstance(share, Share):
+            share = share_in_own_loop(self.model, batch, share, self._loss.parts)
+        if self.config.accumulate > 1:
+            self._kept.append(KeptBatch(batch, share))
+        return self._forward_pass(batch, share)
+
+    def backward(self) -> None:
+        """Add the gradients of the last `forward`."""
+        if self._pending is None:
+            raise InputError("Call forward before backward.")
+        self._visible.hide()
+        self._backward_pass()
+        if not self._loss.is_complete:
+            self._visible.show_partial(self._usage.unfrozen)
+            return
+        if self._loss.must_be_repeated:
+            self._repeat_passes()
+        self._visible.show_complete(self._finish_gradients, self.loss_scale.value)
+
+    def step(
+        self,
+        lr: float | Sequence[float] | None = None,
+        *,
+        momentum: float | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> StepResult:
+        """Update the weights, unless any rank's loss, gradient or buffer is not finite.
+
+        `lr` is a rate for each group, or a new main rate that all groups follow in proportion. It stays until changed.
+        """
+        if self._pending is not None or not self._loss.is_complete:
+            raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
+        self.state.rules.set_rates(lr, momentum)
+        settings = StepSettings(self.state.rules.settings(), clip_norm=clip_norm, clip_value=clip_value)
+
+        self._take_edited_gradients()
+        step_loss = self._end_passes()
+        gradients = self._own_gradients()
+
+        totals, used = self._sum_over_ranks(step_loss, gradients, settings)
+        self._check_step(totals, settings, step_loss)
+        self._settle_writes(totals)
+
+        norm = self._gradient_norm(totals, gradients, used)
+        if totals.nonfinite_buffers or not math.isfinite(norm + totals.loss):
+            return self._skip(totals, gradients, norm)
+        self._check_buffers(totals)
+
+        self._clip_and_update(gradients, used, norm, clip_norm, clip_value)
+        # The engine is about to free them.
+        del gradients
+        self._publish(totals, used)
+        return StepResult(applied=True, loss=totals.loss, grad_norm=norm)
+
+    # The phases of `forward` and `backward`.
+
+    def _begin_step(self) -> None:
+        """Take up what the user's code has changed since the last step."""
+        self._check_between_steps("forward")
+        self._sharded.structure.check()
+        self._sharded.meet_if_gathering()
+        self._modes.begin_step(self.state.trainable, self.state.trained)
+        follow_requires_grad(self.state)
+        self._usage = Usage(self.state)
+        self._buffers.remember()
+
+    def _forward_pass(self, batch: Any, share: Share) -> Losses:
+        device = devices.current()
+        step_loss = self._loss
+        passes = self._sharded.passes
+
+        def call_model() -> tuple[Losses, list[means.Mean]]:
+            with autocast(self.config.precision), means.recorded(step_loss.is_split) as taken:
+                output = self.model(to_device(batch, device))
+            return self.objective.read(output, device, means=taken), taken
+
+        def loss_of() -> torch.Tensor:
+            losses, taken = self._modes.run(call_model, lambda found: found[0].total, passes)
+            return step_loss.add(losses, taken, share)
+
+        last = len(step_loss.losses) + 1 == self.config.accumulate
+        adapter = self._placement.adapter
+        self._writes.collect()
+        with self._visible.hidden(), self._usage.forward():
+            self._pending = passes.train(lambda token: adapter.forward(token, last), loss_of)
+        self._writes.collect()
+        self._sharded.structure.check()
+        step_loss.weigh(self.loss_scale.value, getattr(self.model, "depends_on_split", None))
+        return step_loss.losses[-1]
+
+    def _backward_pass(self) -> None:
+        loss = self._pending
+        assert loss is not None
+        self._pending = None
+        # The gates rely on one queue of nodes. On a GPU, autograd would run the model's host work beside it.
+        with torch.autograd.set_multithreading_enabled(False), self._usage.backward(), self._sharded.hooks.held_back():
+            self._placement.adapter.backward(loss, last=self._loss.is_complete)
+        self._writes.mark()
+
+    def _repeat_passes(self) -> None:
+        """Run the step's micro-batches again from the state that they found, now that all their counts are known."""
+        wrote, changed = self.mesh.world.all_max(self._writes.collect(), any(kept.has_changed() for kept in self._kept))
+        self._placement.adapter.discard()
+        self._writes.mark()
+        self._buffers.undo(with_attributes=True)
+        self._usage = Usage(self.state)
+        self._loss = self._loss.repeated()
+        for kept in self._kept:
+            kept.rewind_generators()
+            self._forward_pass(kept.batch, kept.share)
+            self._backward_pass()
+        if wrote or changed:
+            cause = "the model writes into its weights each time" if wrote else "a batch had been changed in place"
+            self._loss.problem = (
+                f"The step's micro-batches had to run twice, to learn the counts of its loss, and {cause}.",
+                "Say with a loss_weight method what the loss is a mean over, or set engine.accumulate=1.",
+            )
+
+    def _finish_gradients(self) -> set[str]:
+        """For the user's `p.grad`: run the hooks on gradients now, and tell which parameters any rank has used."""
+        hooks = self._sharded.hooks
+        hooked, *tallies = self.mesh.world.all_sum(bool(hooks.names), *self._usage.tally())
+        used = self._usage.used(tallies)
+        if hooked:
+            gradients = self._placement.adapter.gradients()
+            self._sharded.run_gradient_hooks(gradients, used, self.state.masks, self.loss_scale.value)
+            hooks.names = set()
+        return used
+
+    # The phases of `step`, in their order.
+
+    def _take_edited_gradients(self) -> None:
+        if self.has_own_loop:
+            # Another rank may still be asking for a gradient.
+            self._writes.meet()
+        self._usage.overrule(self._visible.take_back())
+
+    def _end_passes(self) -> StepLoss:
+        """Whatever becomes of this step, the next `forward` begins another."""
+        step_loss = self._loss
+        self._loss = step_loss.following()
+        self._kept = []
+        return step_loss
+
+    def _own_gradients(self) -> Gradients:
+        parts = self._placement.adapter.gradients()
+        gradients = {name: part for name, part in parts.items() if name in self._usage.unfrozen}
+        mask(gradients, self.state.masks)
+        return gradients
+
+    def _sum_over_ranks(
+        self, step_loss: StepLoss, gradients: Gradients, settings: StepSettings
+    ) -> tuple[StepTotals, set[str]]:
+        """The update's one wait for the device, and its one exchange. Also the parameters that any rank has used."""
+        squared_norm = sum_of_squares(gradients, self._placement)
+        on_device = squared_norm, step_loss.losses, step_loss.values, self._buffers.inspect()
+        squared_norm, losses, values, buffers = to_host_at_once(on_device)
+        self.last_totals = step_loss.totals
+        self.last_losses = step_loss.weighted(losses, values)
+        own = StepTotals(
+            loss=sum(part.part_of_step() for part in self.last_losses),
+            squared_norm=float(squared_norm),
+            settings_digest=settings.digest,
+            has_additions=self._sharded.structure.has_unchecked_additions,
+            has_gradient_hooks=bool(self._sharded.hooks.names),
+            wrote_weights=self._writes.collect(),
+            nonfinite_buffers=any(buffers.nonfinite),
+            changed_buffers=any(buffers.changed),
+            reshaped_buffers=buffers.reshaped,
+        )
+        sums = self.mesh.world.all_sum(*own, *self._usage.tally())
+        return StepTotals(*sums[: len(own)]), self._usage.used(sums[len(own) :])
+
+    def _check_step(self, totals: StepTotals, settings: StepSettings, step_loss: StepLoss) -> None:
+        """The ranks must have the same settings and parameters, and losses that add up to the joined batch's."""
+        notes = self._placement.notes
+        with self._undone_on(InputError):
+            settings.check(self.mesh.world, totals.settings_digest)
+            if totals.has_additions:
+                self._sharded.structure.compare_additions()
+            if step_loss.problem:
+                notes.depart("split_loss", *step_loss.problem)
+            other = step_loss.summed_with_loss
+            if other and not self.objective.patterns:
+                notes.depart(
+                    "summed_entries",
+                    f'The model returns "loss", and beside it "{other}", which has a gradient and is no part of it.',
+                    f'Set train.loss=["loss"] if "{other}" is only for the log, or train.loss=["loss", "{other}"].',
+                )
+
+    def _settle_writes(self, totals: StepTotals) -> None:
+        if totals.wrote_weights:
+            with self._undone_on(Refusal):
+                self._writes.settle()
+
+    def _gradient_norm(self, totals: StepTotals, gradients: Gradients, used: set[str]) -> float:
+        """Of the unscaled gradients, after the user's hooks have changed them."""
+        scale = self.loss_scale.value
+        squared_norm = totals.squared_norm
+        if totals.has_gradient_hooks:
+            squared_norm = self._sharded.run_gradient_hooks(gradients, used, self.state.masks, scale)
+        return math.sqrt(squared_norm) / scale
+
+    def _skip(self, totals: StepTotals, gradients: Gradients, norm: float) -> StepResult:
+        """Find what was not finite on any rank, and undo the step."""
+        overflow = self.loss_scale.dynamic and math.isfinite(totals.loss) and not totals.nonfinite_buffers
+        finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
+        own_parameters = [name for name in gradients if not finite[name]]
+        own_buffers = self._buffers.nonfinite_names() if totals.nonfinite_buffers else []
+        parameters = set[str]()
+        buffers = set[str]()
+        for their_parameters, their_buffers in self.mesh.world.all_gather_object((own_parameters, own_buffers)):
+            parameters.update(their_parameters)
+            buffers.update(their_buffers)
+        self._undo()
+        if overflow:
+            self.loss_scale.after_overflow()
+        return StepResult(
+            applied=False,
+            loss=totals.loss,
+            grad_norm=norm,
+            overflow=overflow,
+            nonfinite_parameters=[name for name in self.state.entries if name in parameters],
+            nonfinite_buffers=sorted(buffers),
+        )
+
+    def _check_buffers(self, totals: StepTotals) -> None:
+        with self._undone_on(Refusal):
+            self._buffers.check(bool(totals.changed_buffers), bool(totals.reshaped_buffers))
+
+    def _clip_and_update(
+        self, gradients: Gradients, used: set[str], norm: float, clip_norm: float | None, clip_value: float | None
+    ) -> None:
+        scale = self.loss_scale.value
+        if clip_value:
+            clamp(gradients, clip_value * scale)
+        clipping = min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0
+        self.state.update(used, gradients, clipping / scale)
+
+    def _publish(self, totals: StepTotals, used: set[str]) -> None:
+        """Give the model its new weights, and all ranks the same buffers."""
+        self._placement.adapter.publish()
+        self._writes.mark()
+        self._buffers.share(bool(totals.changed_buffers), bool(totals.reshaped_buffers))
+        self.state.move_buffers_average()
+        self.loss_scale.after_update()
+        self._visible.show_spent(used)
+
+    @contextlib.contextmanager
+    def _undone_on(self, kind: type[InputError]) -> Iterator[None]:
+        """For errors that all ranks raise alike, and that leave the state whole."""
+        try:
+            yield
+        except kind as refusal:
+            self._undo()
+            raise StepUndone(str(refusal)) from None
+
+    def _undo(self) -> None:
+        self._placement.adapter.discard()
+        self._writes.mark()
+        self._buffers.undo()
+        self._visible.show_spent(self._usage.unfrozen)
+
+    # Beside the steps.
+
     def infer(self, work: Callable[[], Any]) -> Any:
         """Call `work`, which uses the model, in eval mode with no gradients. Ranks may do different work."""
 
@@ -61,9 +388,9 @@ class Engine(Stepping):
 
         self._check_open()
         with in_eval_mode(self.model), self._visible.hidden():
-            self._meet_if_sharded()
-            with self._placement.nested.running(last=True):
-                return self._placement.passes.infer(lambda token: self._placement.adapter.forward(token, True), body)
+            self._sharded.meet_if_gathering()
+            with self._sharded.nested.running(last=True):
+                return self._sharded.passes.infer(lambda token: self._placement.adapter.forward(token, True), body)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The model's whole state_dict, as host copies with fp32 weights, on every rank."""
@@ -71,10 +398,8 @@ class Engine(Stepping):
             return map_tensors(self.model.state_dict(), lambda tensor: tensor.to("cpu", copy=True))
         with self.buffers_set_aside():
             tensors = self.state.read()
-            entries = self.state.entries
-        return dict(
-            extra_state.unpack(other, tensors[n]) for n, entry in entries.items() for other in (n, *entry.aliases)
-        )
+            names = first_names(self.state.entries)
+        return dict(extra_state.unpack(name, tensors[first]) for name, first in names.items())
 
     def read_gradients(self) -> dict[str, torch.Tensor]:
         """Whole host copies of the unscaled gradients, between the last `backward` and `step`."""
@@ -120,8 +445,8 @@ class Engine(Stepping):
     def buffers_set_aside(self) -> contextlib.AbstractContextManager[None]:
         """For saving, which takes rank 0's buffers and must leave no trace on any rank's."""
         self._writes.meet()
-        self._placement.structure.check()
-        self._placement.structure.compare_additions()
+        self._sharded.structure.check()
+        self._sharded.structure.compare_additions()
         return self._buffers.set_aside(of_any_shape=True)
 
     @contextlib.contextmanager
@@ -137,8 +462,8 @@ class Engine(Stepping):
         return {
             "engine": self._placement.adapter.description,
             **self.state.rules.describe(),
-            "ema": self.ema and self.ema.decay,
-            "units": [gate.name for gate in self._placement.passes.root.all_gates()[1:]],
+            "ema": self.ema.decay if self.ema else None,
+            "units": [gate.name for gate in self._sharded.passes.root.all_gates()[1:]],
             "sync_bn": bool(self._buffers.synchronised),
             "notes": self.notes,
             **self._arithmetic,
@@ -152,3 +477,12 @@ class Engine(Stepping):
         for handle in self._handles:
             handle.remove()
         closing.close(self.state, self._owner)
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise InputError("This engine is closed. Use the model itself, or give it to zerotrain.wrap again.")
+
+    def _check_between_steps(self, method: str) -> None:
+        self._check_open()
+        if self._loss.losses or self.state.is_swapped:
+            raise InputError(f"Call {method} between steps, and not inside `averaged`.")

@@ -34,6 +34,7 @@ from zerotrain.memory.tracing import trace_pass
 from zerotrain.runtime import console, devices, seeds
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.launch import children
+from zerotrain.runtime.mesh.ranks import mesh
 from zerotrain.tensors import chunks
 from zerotrain.tensors.batches import map_tensors, to_device
 from zerotrain.torch_internals import BatchNormBase, FakeTensorMode
@@ -90,7 +91,10 @@ def warm_up(config: Config) -> None:
     # A class loads nothing of the engine's, and may not suit the tiny model.
     optimizer = OptimizerConfig("sgd") if config.optimizer.names_a_class else config.optimizer
     optimizer = dataclasses.replace(optimizer, groups=[])
-    with seeds.state_kept(), contextlib.closing(open_engine(lambda: _Tiny(256, 256), settings, optimizer)) as engine:
+    with (
+        seeds.state_kept(),
+        contextlib.closing(open_engine(lambda: _Tiny(256, 256), mesh, settings, optimizer)) as engine,
+    ):
         engine.forward(torch.ones(256, 256))
         engine.backward()
         engine.step()

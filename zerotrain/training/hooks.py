@@ -113,15 +113,15 @@ class Hooks:
                 getattr(hook, event)(run, *details)
         if not self.listen_to(event):
             return
-        placement = run.engine.state.placement
-        before = placement.structure.remember()
+        sharded = run.engine.state.sharded
+        before = sharded.structure.remember()
         for hook in self.hooks:
             if has(hook, event):
                 guard.attempt(f"running {type(hook).__name__}.{event}", getattr(hook, event), run, *details)
         # Once the weights are written, the model may be changed at will.
         if event != "after_train":
-            guard.attempt("checking the model after the hooks", placement.structure.check_or_undo, before)
-        guard.attempt("taking what the hooks wrote", placement.writes.meet, True)
+            guard.attempt("checking the model after the hooks", sharded.structure.check_or_undo, before)
+        guard.attempt("taking what the hooks wrote", sharded.writes.meet, True)
 
     def listen_to(self, event: str) -> bool:
         return any(has(hook, event) for hook in self.hooks)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,11 +12,11 @@ from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import options, support
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import Mesh, RankGroup, Span
 from zerotrain.torch_internals import local_tensor
 
 # By parameter name, where this rank's piece starts and stops.
-Spans = dict[str, tuple[int, int]]
+Spans = dict[str, Span]
 
 
 class Placeholder(torch.optim.Optimizer):
@@ -29,14 +29,27 @@ class Placeholder(torch.optim.Optimizer):
         raise RuntimeError("An engine stepped the optimizer, which is zerotrain's job.")
 
 
+class Offload(NamedTuple):
+    """What an engine is to keep on the host."""
+
+    # The master weights, and the gradients that update them.
+    masters: bool
+    # The shards of the working weights.
+    weights: bool
+    # Whether that memory is page-locked, for a GPU.
+    pinned: bool
+
+
 @dataclass(frozen=True)
 class Setup:
     """What an adapter is built from."""
 
     root: Gate
     engine: EngineConfig
+    mesh: Mesh
+    offload: Offload
     # Makes a gate's parameters whole. Call it once per gate, just before the engine takes them.
-    # The runs are those of the masters that the engine will make from half weights, or None if they are not known yet.
+    # The spans are those of the masters that the engine will make from half weights, or None if they are not known yet.
     restore: Callable[[Gate, Spans | None], None]
 
     @property
@@ -63,25 +76,34 @@ class Setup:
 
 @dataclass(frozen=True)
 class Piece:
-    """The run of a flattened parameter that this rank updates."""
+    """The span of a flattened parameter that this rank updates."""
 
     start: int
     # A flat view of the fp32 master weights.
     weight: torch.Tensor
-    # Every rank holds and updates the whole parameter.
-    replicated: bool = False
+    # The ranks that each hold and update the whole parameter, if it is not cut. Each answers for an even share.
+    replicas: RankGroup | None = None
+
+    @property
+    def replicated(self) -> bool:
+        return self.replicas is not None
 
     @property
     def stop(self) -> int:
         return self.start + self.weight.numel()
 
-    def owned(self) -> tuple[int, int]:
-        """The part that this rank alone answers for, as a range of the flattened parameter."""
-        return ranks.even_share(self.stop) if self.replicated else (self.start, self.stop)
+    def owned(self) -> Span:
+        """The part that this rank alone answers for."""
+        if self.replicas is None:
+            return self.start, self.stop
+        return self.replicas.even_share(self.stop)
 
     def own_part(self, values: torch.Tensor) -> torch.Tensor:
         """That part of `values`, which lie as the piece does."""
-        return values[slice(*self.owned())] if self.replicated else values
+        if self.replicas is None:
+            return values
+        start, stop = self.owned()
+        return values[start:stop]
 
     def own_weight(self) -> torch.Tensor:
         return self.own_part(self.weight)
@@ -147,11 +169,11 @@ def flat(tensor: torch.Tensor | None) -> torch.Tensor:
     return local_tensor(tensor).detach().view(-1)
 
 
-def even_spans(gate: Gate) -> Spans:
-    return {name: ranks.even_share(shape.numel()) for name, shape in gate.shapes.items()}
+def even_spans(shard: RankGroup, gate: Gate) -> Spans:
+    return {name: shard.even_share(shape.numel()) for name, shape in gate.shapes.items()}
 
 
-def even_piece(padded: torch.Tensor, numel: int) -> Piece:
-    """The piece in `padded`, when every rank holds an equal run and the last ones end in padding."""
-    start = min(ranks.rank() * len(padded), numel)
+def even_piece(rank: int, padded: torch.Tensor, numel: int) -> Piece:
+    """The piece in this `rank`'s `padded`, when all hold an equal length and the last ones end in padding."""
+    start = min(rank * len(padded), numel)
     return Piece(start, padded[: numel - start])

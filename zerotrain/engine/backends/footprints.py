@@ -73,7 +73,9 @@ class Bytes:
         self._in_pieces = slots
         self._width = width
         if engine.offload != "none" and on_gpu:
-            self.slots = self.masters = self.in_rule = 0
+            self.slots = 0
+            self.masters = 0
+            self.in_rule = 0
             self._in_pieces = SlotBytes(0, 0, 0, 0)
             if engine.offload == "all":
                 self.shard = 0
@@ -91,9 +93,8 @@ def ddp(size: Bytes) -> Footprint:
     # Whole tensors are dealt out to the ranks, so one may get more than its share.
     uneven = size.uneven(size.shard + size.largest * (1 - 1 / size.ranks)) if size.zero == 1 else 0
     # Gradients live in the buckets, except those that wait for a later micro-batch.
-    return Footprint(
-        2 * size.whole + size.slots + uneven, carried=size.whole * size.accumulates, in_update=size.in_rule
-    )
+    carried = size.whole if size.accumulates else 0
+    return Footprint(2 * size.whole + size.slots + uneven, carried=carried, in_update=size.in_rule)
 
 
 def with_gradients(held: Footprint, gradients: float, size: Bytes) -> Footprint:

@@ -16,9 +16,10 @@ class Replicated(Adapter):
     def __init__(self, setup: Setup) -> None:
         setup.restore(setup.root, {})
         self.parameters = setup.root.own()
+        self.shard = setup.mesh.shard
 
     def pieces(self) -> dict[str, Piece]:
-        return {name: Piece(0, flat(p), replicated=True) for name, p in self.parameters.items()}
+        return {name: Piece(0, flat(p), replicas=self.shard) for name, p in self.parameters.items()}
 
     def gradients(self) -> dict[str, torch.Tensor]:
         return {name: flat(parameter.grad) for name, parameter in self.parameters.items()}

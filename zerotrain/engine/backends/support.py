@@ -2,10 +2,11 @@
 
 import importlib.metadata
 import importlib.util
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import get_args
+
+from packaging.version import InvalidVersion, Version
 
 from zerotrain.config.schema import Backend, EngineConfig
 from zerotrain.engine.backends import options
@@ -48,8 +49,12 @@ def wrong_version(backend: str) -> str | None:
     return None
 
 
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+def _release(version: str) -> tuple[int, ...]:
+    """Its numbers alone, so that a vendor's or a nightly build counts as the release that it leads to."""
+    try:
+        return Version(version).release
+    except InvalidVersion:
+        return ()
 
 
 def adapter_module(backend: str | None) -> str:
@@ -64,13 +69,15 @@ def default_backend(launchers: Sequence[str]) -> Backend:
 
 def check(engine: EngineConfig) -> None:
     """Refuse what cannot run here."""
-    if reason := refusal(engine):
+    reason = refusal(engine)
+    if reason:
         raise InputError(reason)
     backend = str(engine.backend)
     way_out = f"Run: {facts(engine.backend).install}\nOr choose another with --backend."
     if not is_installed(backend):
         raise InputError(f"The {backend} engine is not installed. {way_out}")
-    if wrong := wrong_version(backend):
+    wrong = wrong_version(backend)
+    if wrong:
         raise InputError(f"The {backend} engine has {wrong}. {way_out}")
 
 
@@ -80,7 +87,8 @@ def refusal(engine: EngineConfig) -> str | None:
     lowest = facts(engine.backend).masters_from
     if engine.half_weights and engine.zero < lowest:
         return f"engine.half_weights needs fp32 master weights, and {where} keeps none. Use zero={lowest}."
-    if engine.offload != "none" and (reason := _offload_refusal(engine)):
+    reason = _offload_refusal(engine)
+    if reason:
         return f"{where} {reason}"
     return options.refusal(engine, facts(engine.backend))
 
@@ -91,8 +99,11 @@ def without_refused_options(engine: EngineConfig) -> EngineConfig:
 
 
 def _offload_refusal(engine: EngineConfig) -> str | None:
+    if engine.offload == "none":
+        return None
     stages = facts(engine.backend).offloads_from
-    if engine.zero < (lowest := min(stages.values())):
+    lowest = min(stages.values())
+    if engine.zero < lowest:
         return f"cannot offload. Use zero={lowest} or above."
     if engine.offload not in stages:
         other = next(name for name in BACKENDS if engine.offload in facts(name).offloads_from)

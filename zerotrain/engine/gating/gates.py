@@ -141,12 +141,13 @@ class Close(torch.autograd.Function):
     def forward(ctx: Any, gate: Gate | None, value: torch.Tensor, *tokens: torch.Tensor) -> torch.Tensor:
         ctx.gate = gate
         ctx.tokens = len(tokens)
-        ctx.upcoming = gate and gate.upcoming
+        ctx.upcoming = gate.upcoming if gate else None
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        if gate := ctx.gate:
+        gate = ctx.gate
+        if gate:
             gate.upcoming = ctx.upcoming
             gate.on_open(gate)
             gate.visible = _ReplayWeights(gate)
@@ -171,8 +172,10 @@ class _ReplayWeights(dict[str, torch.Tensor]):
 
 
 def _filled(gradient: torch.Tensor | None, parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    if gradient is None:
+        return parameter.new_zeros(shape)
     # Gemini crashes on a gradient whose strides are not its parameter's, as a channels-last one's are.
-    return parameter.new_zeros(shape) if gradient is None else gradient.to_dense().reshape(shape).contiguous()
+    return gradient.to_dense().reshape(shape).contiguous()
 
 
 def _alias(parameter: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -187,7 +190,11 @@ def fix_priority(accumulator: Any, index: int) -> None:
 
 @contextlib.contextmanager
 def requiring_grad(parameters: Iterable[torch.Tensor], flag: bool) -> Iterator[None]:
-    changed = [parameter.requires_grad_(flag) for parameter in parameters if parameter.requires_grad != flag]
+    """Sets the flag for a while, where an engine and the model must see it differently."""
+    changed = []
+    for parameter in parameters:
+        if parameter.requires_grad != flag:
+            changed.append(parameter.requires_grad_(flag))
     try:
         yield
     finally:

@@ -22,7 +22,7 @@ from zerotrain.torch_internals import PARAMETERS_KEY, has_backward_hooks, parame
 
 
 class GatheredPasses(WholePasses):
-    """The model keeps its own parameter objects as faces, for their flags. The engine gets twins of them."""
+    """The model keeps its own parameter objects as proxies, for their flags. The engine gets new ones."""
 
     def __init__(
         self,
@@ -46,22 +46,28 @@ class GatheredPasses(WholePasses):
         # The modules that open a gate, with their unit's name.
         self._unit_modules: dict[nn.Module, str] = {}
         # A function that the user has compiled may call a unit, or read a weight.
-        unit_forward, look_up = map(torch.compiler.disable, (self._unit_forward, self._look_up))
+        unit_forward = torch.compiler.disable(self._unit_forward)
+        look_up = torch.compiler.disable(self._look_up)
         self._groups = group_parameters(model, units)
         for unit in units:
-            for module in map(model.get_submodule, unit if unit_name(unit) in self._groups else ()):
-                module.forward = functools.partial(unit_forward, unit_name(unit), module.forward)
-                self._unit_modules[module] = unit_name(unit)
+            name = unit_name(unit)
+            if name not in self._groups:
+                continue
+            for module in map(model.get_submodule, unit):
+                module.forward = functools.partial(unit_forward, name, module.forward)
+                self._unit_modules[module] = name
         self.hold([], set())
-        for module in (module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)):
+        for module in model.modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
             module.__dict__[PARAMETERS_KEY] = ParameterTable(parameter_table(module), look_up)
             if isinstance(module, nn.RNNBase):
                 # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
                 module.__dict__["flatten_parameters"] = lambda: None
 
     def hold(self, names: list[str], trainable: set[str]) -> None:
-        twins = {name: replace_by_proxy(self.originals[name], name in trainable, self._behind) for name in names}
-        groups = {unit: {n: twins[n] for n in members if n in twins} for unit, members in self._groups.items()}
+        held = {name: replace_by_proxy(self.originals[name], name in trainable, self._behind) for name in names}
+        groups = {unit: {n: held[n] for n in members if n in held} for unit, members in self._groups.items()}
         self.root = Gate("", groups.pop(""))
         self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
         self.root.units.extend(self._gates)
@@ -70,8 +76,10 @@ class GatheredPasses(WholePasses):
             gate.lockstep = self.lockstep
         self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
         self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
-        actions: list[Any] = [self._open_unit, self._close_unit] if self._gates else []
-        self.lockstep.use_units(*actions)
+        if self._gates:
+            self.lockstep.use_units(self._open_unit, self._close_unit)
+        else:
+            self.lockstep.use_units()
         self._start_afresh()
 
     def backward(self) -> Any:
@@ -114,7 +122,7 @@ class GatheredPasses(WholePasses):
         self._replayed: list[int] = []
         self._region: object = None
         # The frozen weight that the model was last given.
-        self._watched: dict[str, torch.Tensor] = {}
+        self._last_frozen: dict[str, torch.Tensor] = {}
 
     def _in_root(self, token: torch.Tensor, work: Work) -> Any:
         self._lend(self.root, token)
@@ -124,11 +132,8 @@ class GatheredPasses(WholePasses):
                 result = work()
             self._notice_unfreezing()
             self.lockstep.finish()
-            # A unit that no rank used still owes the engine its zero gradients.
-            for unit, gate in enumerate(self._gates if self.lockstep.training else ()):
-                if unit not in self._openings and any(p.requires_grad for p in gate.own().values()):
-                    self._open_unit(unit, None)
-                    self._close_unit(unit)
+            if self.lockstep.training:
+                self._visit_unused_units()
             self.root.upcoming = self._closed[-1:]
         finally:
             self._gathered.take_back(self.root.names)
@@ -136,6 +141,13 @@ class GatheredPasses(WholePasses):
             self._start_afresh()
         self._take_back(self.root)
         return result
+
+    def _visit_unused_units(self) -> None:
+        """A unit that no rank used still owes the engine its zero gradients."""
+        for unit, gate in enumerate(self._gates):
+            if unit not in self._openings and any(parameter.requires_grad for parameter in gate.own().values()):
+                self._open_unit(unit, None)
+                self._close_unit(unit)
 
     @contextlib.contextmanager
     def _opening_for_backward_hooks(self) -> Iterator[None]:
@@ -156,7 +168,8 @@ class GatheredPasses(WholePasses):
         gate.on_open(gate)
         self.lockstep.token, *weights = Open.apply(gate, token, *gate.own().values())
         opening: Any = self.lockstep.token.grad_fn
-        for i, (accumulator, _) in enumerate(opening.next_functions[1:] if opening else ()):
+        accumulators = opening.next_functions[1:] if opening else ()
+        for i, (accumulator, _) in enumerate(accumulators):
             if accumulator is not None:
                 fix_priority(accumulator, i)
         gate.visible = dict(zip(gate.shapes, Lend.apply(gate, *weights), strict=True))
@@ -193,14 +206,16 @@ class GatheredPasses(WholePasses):
             return work()
         if not self.lockstep.running:
             refusals.between_passes(gate.name)
-        if (region := checkpoint_region()) is not self._region:
+        region = checkpoint_region()
+        if region is not self._region:
             self._region = region
             self._replayed = []
         if region and unit not in self._replayed:
             self._replayed.append(unit)
         try:
             self._need([*self._entered, unit])
-            with (opening := self._openings[unit]).saving_by_reference():
+            opening = self._openings[unit]
+            with opening.saving_by_reference():
                 return opening.without_views(work())
         except RuntimeError as error:
             refusals.if_from_torch_func(error, gate.name)
@@ -209,17 +224,18 @@ class GatheredPasses(WholePasses):
             self._need(self._entered[:-1])
 
     def _need(self, entered: list[int]) -> None:
-        self._entered, self.lockstep.needed = entered, [*self._replayed, *entered]
+        self._entered = entered
+        self.lockstep.needed = [*self._replayed, *entered]
         self.lockstep.meet()
 
     def _unit_forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if name not in self._numbers or self.nested.lent() is not None:
+        if name not in self._numbers or self.nested.whole_weights() is not None:
             return forward(*args, **kwargs)
         return self._inside(self._numbers[name], lambda: forward(*args, **kwargs))
 
     def _notice_unfreezing(self) -> None:
-        """A flag that the model sets on a gathered weight would be lost with it. On the face, it is refused."""
-        for name, weight in self._watched.items():
+        """A flag that the model sets on a gathered weight would be lost with it. On the proxy, it is refused."""
+        for name, weight in self._last_frozen.items():
             if weight.requires_grad:
                 self.originals[name].requires_grad_()
 
@@ -232,21 +248,25 @@ class GatheredPasses(WholePasses):
 
     def _behind(self, original: torch.Tensor) -> torch.Tensor | None:
         weight = self._look_up(original)
-        return self._borrow(self._names[id(original)]) if weight is None and not in_backward() else weight
+        if weight is None and not in_backward():
+            return self._borrow(self._names[id(original)])
+        return weight
 
     def _look_up(self, original: torch.Tensor) -> torch.Tensor | None:
         self._notice_unfreezing()
-        if (name := self._names.get(id(original))) is None:
+        name = self._names.get(id(original))
+        if name is None:
             return None
         weight = self._weight(name)
         if weight is not None and self.lockstep.running and not original.requires_grad:
-            self._watched = {name: weight}
+            self._last_frozen = {name: weight}
         return weight
 
     def _weight(self, name: str) -> torch.Tensor | None:
         """What the model gets for a parameter. One that is read outside its unit is gathered and copied."""
-        if (lent := self.nested.lent()) is not None:
-            return lent.get(name)
+        whole = self.nested.whole_weights()
+        if whole is not None:
+            return whole.get(name)
         unit = self._homes.get(name)
         gate: Any = self.root if unit is None else self._gates[unit]
         if self._replaying():

@@ -32,7 +32,9 @@ class _Copied(GatheredTensor):
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with DisableTorchFunctionSubclass():
-            return (_gradients_of_all_uses if func is torch.autograd.grad else func)(*args, **(kwargs or {}))
+            if func is torch.autograd.grad:
+                return _gradients_of_all_uses(*args, **(kwargs or {}))
+            return func(*args, **(kwargs or {}))
 
 
 def _gradients_of_all_uses(outputs: Any, inputs: Any, **settings: Any) -> tuple[Any, ...]:
@@ -49,7 +51,7 @@ def _gradients_of_all_uses(outputs: Any, inputs: Any, **settings: Any) -> tuple[
     return tuple(gradients)
 
 
-class _Loan(NamedTuple):
+class _Given(NamedTuple):
     weight: torch.Tensor
     write_count: int
     is_copy: bool
@@ -62,12 +64,13 @@ class GatheredWeights:
         self._originals = originals
         self._written = written
         self.training = False
-        self._loans: dict[str, _Loan] = {}
+        self._given: dict[str, _Given] = {}
         self._uses: dict[str, dict[GradientEdge, None]] = {}
 
     def give(self, name: str, gathered: torch.Tensor, copy: bool) -> torch.Tensor:
-        if (loan := self._loans.get(name)) and (loan.is_copy or not copy):
-            return loan.weight
+        given = self._given.get(name)
+        if given and (given.is_copy or not copy):
+            return given.weight
         self.take_back([name])
         original = self._originals[name]
         weight = gathered
@@ -77,37 +80,39 @@ class GatheredWeights:
         elif original.requires_grad:
             # Outside training, a model may still ask for gradients.
             gathered.requires_grad_()
-        if copy := copy or name in self._written:
+        copy = copy or name in self._written
+        if copy:
             with torch.enable_grad():
                 weight = gathered.clone()
             if name in self._written:
                 weight.data = self._written[name].to(weight.dtype)
             vars(weight)["_edges"] = uses
-        self._loans[name] = _Loan(
-            as_gathered(weight, original, _Copied if copy else GatheredTensor), write_count(weight), copy
-        )
+        as_gathered(weight, original, _Copied if copy else GatheredTensor)
+        self._given[name] = _Given(weight, write_count(weight), copy)
         return weight
 
     def take_back(self, names: Iterable[str]) -> None:
         """Before the engine releases these weights."""
         for name in names:
-            if (loan := self._loans.get(name)) and not loan.is_copy:
-                del self._loans[name]
-                if self._is_written(loan):
-                    self._written[name] = plain_data(loan.weight).clone(memory_format=torch.contiguous_format)
+            given = self._given.get(name)
+            if given and not given.is_copy:
+                del self._given[name]
+                if self._is_written(given):
+                    self._written[name] = plain_data(given.weight).clone(memory_format=torch.contiguous_format)
 
     def end(self) -> None:
-        for name, loan in self._loans.items():
-            if loan.is_copy and self._is_written(loan):
-                self._written[name] = plain_data(loan.weight).contiguous()
-        self._loans = {}
+        for name, given in self._given.items():
+            if given.is_copy and self._is_written(given):
+                self._written[name] = plain_data(given.weight).contiguous()
+        self._given = {}
         self._uses = {}
 
-    def _is_written(self, loan: _Loan) -> bool:
+    def _is_written(self, given: _Given) -> bool:
         """What an evaluation writes is dropped anyway."""
-        return write_count(loan.weight) != loan.write_count or (self.training and is_shown_to_numpy(loan.weight))
+        return write_count(given.weight) != given.write_count or (self.training and is_shown_to_numpy(given.weight))
 
 
 def as_gathered(weight: torch.Tensor, original: torch.Tensor, cls: type = GatheredTensor) -> torch.Tensor:
-    weight.__class__, vars(weight)["_stands_for"] = cls, original
+    weight.__class__ = cls
+    vars(weight)["_stands_for"] = original
     return weight

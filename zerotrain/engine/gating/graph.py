@@ -26,7 +26,8 @@ class Graph:
         edges = []
         seen = self._seen
         while pending:
-            if (node := pending.pop()) in seen:
+            node = pending.pop()
+            if node in seen:
                 continue
             seen.add(node)
             kind = type(node).__name__

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 
 # Calls are numbered, and the lowest that any rank wants goes first: units, then exchanges, then the end of the pass.
 _FIRST_EXCHANGE = 2**32
@@ -43,9 +43,11 @@ class Lockstep:
     always voted on, since a rank that stood in for one could not add its data later.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, group: RankGroup) -> None:
+        self.group = group
         self.token = torch.zeros(())
-        self.running = self.training = False
+        self.running = False
+        self.training = False
         self.passes = 0
         # The units that this rank cannot go on without. Others stay open only until another one is wanted.
         self.needed: list[int] = []
@@ -72,7 +74,9 @@ class Lockstep:
 
     def begin(self, training: bool) -> None:
         last = self._last_passes[training]
-        self.running, self.training, self.passes = True, training, self.passes + 1
+        self.running = True
+        self.training = training
+        self.passes += 1
         self.needed = []
         self._opened = []
         self._path = []
@@ -89,7 +93,8 @@ class Lockstep:
                 self._close_unit(self._opened.pop())
             if turn.call < _FIRST_EXCHANGE:
                 self._opened.append(turn.call)
-                self._open_unit(turn.call, upcoming.call if (upcoming := self._scripted()) else None)
+                upcoming = self._scripted()
+                self._open_unit(turn.call, upcoming.call if upcoming else None)
             elif turn.call == call:
                 return
             else:
@@ -102,7 +107,8 @@ class Lockstep:
         self.needed = []
         self.meet(END)
         before = self._last_passes[self.training].path
-        self._last_passes[self.training] = _LastPass(self._path, not self._stood_in and before in ([], self._path))
+        is_trusted = not self._stood_in and before in ([], self._path)
+        self._last_passes[self.training] = _LastPass(self._path, is_trusted)
 
     def _scripted(self) -> _Turn | None:
         position = len(self._path)
@@ -111,9 +117,12 @@ class Lockstep:
 
     def _vote(self, wanted: int) -> _Turn:
         keep = max((i + 1 for i, unit in enumerate(self._opened) if unit in self.needed), default=0)
-        lowest, keep, stood_in = ranks.all_max(-wanted, keep, int(self._stood_in))
-        turn = _Turn(-lowest, len(self._opened) if -lowest in self._stand_ins else keep)
-        self._stood_in, position = bool(stood_in), len(self._path)
+        negated, keep, stood_in = self.group.all_max(-wanted, keep, int(self._stood_in))
+        call = -negated
+        # An exchange closes no unit.
+        turn = _Turn(call, len(self._opened) if call in self._stand_ins else keep)
+        self._stood_in = bool(stood_in)
+        position = len(self._path)
         if self._script[position : position + 1] != [turn]:
             self._script = []
         return turn

@@ -1,11 +1,10 @@
 """Lets one wrapped model call another, as a generator calls its discriminator.
 
-The caller is the host. Gradients flow through the guest to the host, and the guest's own parameters get none.
+Gradients flow through the nested model to its caller, and the nested model's own parameters get none.
 """
 
 import contextlib
-import itertools
-import weakref
+import functools
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -14,8 +13,9 @@ from torch import nn
 from zerotrain.engine.gating.gates import requiring_grad
 from zerotrain.engine.gating.lockstep import Lockstep
 from zerotrain.engine.gating.proxy import ParameterProxy, ParameterTable
+from zerotrain.engine.gating.registry import registry
 from zerotrain.errors import InputError
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.torch_internals import parameter_table
 
 Weights = dict[str, torch.Tensor]
@@ -24,28 +24,23 @@ _WAY_OUT = (
     "Each parameter belongs to one engine. Close the earlier engine and build the model anew, "
     "or keep the other model out of this one's modules, as in self.others = [other]."
 )
-_serials = itertools.count()
-_residents: "weakref.WeakValueDictionary[int, NestedEngine]" = weakref.WeakValueDictionary()
-# Only `close` takes a serial out of this set, since the ranks collect their garbage at different times.
-_sharded: set[int] = set()
-_hosts: list["NestedEngine"] = []
 
 
 def is_nested(lockstep: Lockstep) -> bool:
-    return bool(_hosts) and _hosts[-1].lockstep is not lockstep
+    """Whether the pass that is running is another engine's."""
+    return bool(registry.running) and registry.running[-1].lockstep is not lockstep
 
 
 def is_held(model: nn.Module) -> bool:
     """Whether an engine that is still open has any of its parameters."""
-    held = {id(parameter) for nested in _residents.values() for parameter in nested._held.values()}
+    held = {id(parameter) for engine in registry.engines.values() for parameter in engine._held.values()}
     return any(id(parameter) in held for parameter in model.parameters())
 
 
 def check_unsharded(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(parameter_table(module), ParameterTable) or any(
-            isinstance(p, ParameterProxy) for p in module.parameters(False)
-        ):
+        is_gated = isinstance(parameter_table(module), ParameterTable)
+        if is_gated or any(isinstance(parameter, ParameterProxy) for parameter in module.parameters(recurse=False)):
             raise InputError(f"Another engine has sharded the weights of {name or 'this model'}. {_WAY_OUT}")
 
 
@@ -55,10 +50,13 @@ class NestedEngine:
     def __init__(self, lockstep: Lockstep, gather: Callable[[], Weights] | None) -> None:
         self.lockstep = lockstep
         self._gather = gather
-        self._serial = next(_serials)
+        self._serial = next(registry.serials)
         self._held: dict[str, torch.Tensor] = {}
+        # A parameter that a later engine has taken.
         self._lost: str | None = None
-        self._lent: Weights | None = None
+        # The whole weights, while another engine's step uses them.
+        self._whole: Weights | None = None
+        # The lockstep's number for gathering another engine's weights.
         self._call: int | None = None
 
     @property
@@ -70,48 +68,52 @@ class NestedEngine:
         """The engine takes `held`, and may move any of `parameters`. Another engine that had one is of no more use."""
         own = set(map(id, parameters))
         for other in self._others():
-            if shared := next((name for name, parameter in other._held.items() if id(parameter) in own), None):
+            shared = next((name for name, parameter in other._held.items() if id(parameter) in own), None)
+            if shared:
                 other._lost = shared
                 other._held = {}
-        self._held, _residents[self._serial] = held, self
-        _sharded.update([self._serial] if self._gather else [])
+        self._held = held
+        registry.engines[self._serial] = self
+        if self._gather:
+            registry.sharded.add(self._serial)
 
     @contextlib.contextmanager
     def running(self, last: bool) -> Iterator[None]:
         """Around each pass. After the `last` one, nothing will be replayed."""
         if self._lost:
             raise InputError(f"A later engine has taken {self._lost} from this one. {_WAY_OUT}")
-        if self._call is None and _sharded - {self._serial}:
-            self._call = self.lockstep.register(_lend)
+        if self._call is None and registry.sharded - {self._serial}:
+            self._call = self.lockstep.register(functools.partial(_gather_wanted, self.lockstep.group))
         others = self._others()
-        _hosts.append(self)
+        registry.running.append(self)
         try:
             with requiring_grad((parameter for other in others for parameter in other._held.values()), False):
                 yield
         finally:
-            _hosts.pop()
-            for other in others if last and not _hosts else ():
-                other._lent = None
+            registry.running.pop()
+            if last and not registry.running:
+                for other in others:
+                    other._whole = None
 
-    def lent(self) -> Weights | None:
-        """While this model is a guest, a whole copy of its sharded weights."""
+    def whole_weights(self) -> Weights | None:
+        """While this model is nested in another's pass, a whole copy of its sharded weights."""
         if not is_nested(self.lockstep):
             return None
-        host = _hosts[-1]
-        while self._lent is None and host.lockstep.running:
-            host.lockstep.meet(host._call)
-            _lend(self._serial)
-        return self._lent
+        caller = registry.running[-1]
+        while self._whole is None and caller.lockstep.running:
+            caller.lockstep.meet(caller._call)
+            _gather_wanted(caller.lockstep.group, self._serial)
+        return self._whole
 
     def close(self) -> None:
-        _residents.pop(self._serial, None)
-        _sharded.discard(self._serial)
+        registry.engines.pop(self._serial, None)
+        registry.sharded.discard(self._serial)
 
     def _others(self) -> list["NestedEngine"]:
-        return [other for other in _residents.values() if other is not self]
+        return [other for other in registry.engines.values() if other is not self]
 
 
-def _lend(wanted: int = -1) -> None:
-    guest = _residents[ranks.all_max(wanted)[0]]
-    assert guest._gather is not None
-    guest._lent = guest._gather()
+def _gather_wanted(group: RankGroup, serial: int = -1) -> None:
+    """All ranks gather the weights of one engine that any of them wants."""
+    engine = registry.engines[group.all_max(serial)[0]]
+    engine._whole = engine._gather()

@@ -13,7 +13,7 @@ from zerotrain.engine.gating.gates import Close, Gate, fix_priority, requiring_g
 from zerotrain.engine.gating.graph import Edge, Graph
 from zerotrain.engine.gating.nested import NestedEngine
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.torch_internals import backward_pass_id, parameter_table, sequence_number, set_sequence_number
 
 Work = Callable[[], Any]
@@ -69,7 +69,7 @@ class WholePasses:
 
     def on_any_rank(self, flags: list[bool]) -> list[bool]:
         self.lockstep.finish()
-        return list(map(bool, ranks.all_max(*flags)))
+        return list(map(bool, self.lockstep.group.all_max(*flags)))
 
     def start_over(self) -> None:
         self.lockstep.begin(training=True)
@@ -78,14 +78,15 @@ class WholePasses:
         return {self._names[key] for _, leaf, _ in graph.used if (key := id(leaf.variable)) in self._names}
 
     def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
-        self.lockstep.token = token = token.clone()
+        token = token.clone()
+        self.lockstep.token = token
         parameters = list(self.root.own().values())
         loss = loss_of()
         self.lockstep.finish()
         graph = Graph(loss, self.lockstep.token)
         self.used = self._leaves_of(graph)
         with requiring_grad(parameters, True):
-            last = settle_order(parameters, graph, token)
+            last = settle_order(self.lockstep.group, parameters, graph, token)
         loss = Close.apply(None, loss, self.lockstep.token, last)
         loss.register_hook(self._note_task)
         return loss
@@ -112,7 +113,8 @@ class WholePasses:
             with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
-            self.lockstep.running, self.lockstep.token = False, self.lockstep.token.detach()
+            self.lockstep.running = False
+            self.lockstep.token = self.lockstep.token.detach()
 
 
 @contextlib.contextmanager
@@ -144,8 +146,10 @@ class _Last(torch.autograd.Function):
         return None, token, *(None if p is None else torch.zeros_like(p) for p in ctx.unused)
 
 
-def settle_order(parameters: Sequence[torch.Tensor], graph: Graph, token: torch.Tensor) -> Any:
-    """Return a token for the loss to depend on.
+def settle_order(group: RankGroup, parameters: Sequence[torch.Tensor], graph: Graph, token: torch.Tensor) -> Any:
+    """Make every rank deliver every gradient, in one order. Return a token for the loss to depend on.
+
+    These engines fill their buckets as gradients arrive, and assume that all ranks fill them alike.
 
     If `graph` yields gradients in the same order on all ranks, those flow as usual, which keeps
     the engine's overlap and its memory savings. If not, they all wait for the end of this backward pass.
@@ -153,7 +157,7 @@ def settle_order(parameters: Sequence[torch.Tensor], graph: Graph, token: torch.
     arrivals = _arrivals([*graph.used, *graph.reached], {id(parameter): i for i, parameter in enumerate(parameters)})
     events = sorted([(time, i) for i, time in arrivals.items()] + [(time, -1) for time in graph.collectives])
     signature = hash(tuple(i for _, i in events)) // 2
-    same_everywhere = sum(ranks.all_max(signature, -signature)) == 0
+    same_everywhere = sum(group.all_max(signature, -signature)) == 0
     held = [i for i in range(len(parameters)) if i not in arrivals or not same_everywhere]
     last = _Last.apply([i not in arrivals for i in held], token, *(parameters[i] for i in held))
     set_sequence_number(last.grad_fn, 0)
@@ -166,7 +170,8 @@ def _arrivals(edges: Iterable[Edge], index: dict[int, int]) -> dict[int, int]:
     """The sequence number of each parameter's oldest use, at which its gradient is complete."""
     arrivals: dict[int, int] = {}
     for node, leaf, _ in edges:
-        if (i := index.get(id(leaf.variable))) is not None:
+        i = index.get(id(leaf.variable))
+        if i is not None:
             fix_priority(leaf, i)
             arrivals[i] = min(sequence_number(node), arrivals.get(i, 2**64))
     return arrivals

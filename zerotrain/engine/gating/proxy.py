@@ -2,18 +2,16 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
+from zerotrain.engine.gating.registry import WeightOf, registry
 from zerotrain.engine.gating.write_tracking import mix_in
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.torch_internals import DisableTorchFunctionSubclass, never_compiled, tree_map_only
-
-WeightOf = Callable[[torch.Tensor], torch.Tensor | None]
 
 _VIEWS = {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
 _WITHOUT_VALUES = {
@@ -24,27 +22,25 @@ _WITHOUT_VALUES = {
     "untyped_storage",
 }
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
-# By a face's id, the engine's method that gives its weights.
-_sources: dict[int, Callable[[], WeightOf | None]] = {}
 
 
 class ParameterProxy:
-    """Any operation on a face is done on its weights, so the model may keep references to its parameters."""
+    """Any operation on a proxy is done on its weights, so the model may keep references to its parameters."""
 
     __slots__ = ()
 
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = args, kwargs or {}
+        kwargs = kwargs or {}
         if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
             try:
-                args, kwargs = tree_map_only(ParameterProxy, _weights, given)
+                real_args, real_kwargs = tree_map_only(ParameterProxy, _weights, (args, kwargs))
             except _NoWeights:
                 pass
             else:
-                return func(*args, **kwargs)
+                return func(*real_args, **real_kwargs)
         with DisableTorchFunctionSubclass():
-            return func(*given[0], **given[1])
+            return func(*args, **kwargs)
 
     @property
     def data(self: Any) -> torch.Tensor:
@@ -70,20 +66,21 @@ class ParameterProxy:
 
 
 class _NoWeights(RuntimeError):
-    """The engine itself is using the face, and needs none of its values."""
+    """The engine itself is using the proxy, and needs none of its values."""
 
 
 @never_compiled
 def _weights(proxy: Any) -> torch.Tensor:
-    source = _sources[id(proxy)]()
+    source = registry.weights[id(proxy)]()
     if source is None:
         _refuse_closed("This parameter")
-    if (weights := source(proxy)) is None:
+    weights = source(proxy)
+    if weights is None:
         raise _NoWeights("This parameter is sharded, and its engine cannot gather it now.")
     return weights
 
 
-def _refuse_closed(name: str, *_stands_for: Any) -> NoReturn:
+def _refuse_closed(name: str, *_proxy: Any) -> NoReturn:
     raise InputError(
         f"{name} was sharded, and its engine has closed without putting the weights together: they were too many for "
         "one rank, or another rank had failed. Load them from the run folder into a new model, or call "
@@ -92,20 +89,20 @@ def _refuse_closed(name: str, *_stands_for: Any) -> NoReturn:
 
 
 def leave_without_weights(proxy: torch.Tensor, name: str) -> None:
-    _sources[id(proxy)] = lambda: functools.partial(_refuse_closed, name)
+    registry.weights[id(proxy)] = lambda: functools.partial(_refuse_closed, name)
 
 
 def replace_by_proxy(proxy: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
-    """A new parameter that takes the weights. The face is left with NaN of the right shape, in no memory."""
+    """A new parameter that takes the weights. The given one becomes a proxy, with NaN of the right shape."""
     twin = nn.Parameter(proxy.data, trains)
     proxy.data = torch.full((), torch.nan, device=devices.current()).expand(proxy.shape)
-    _sources[id(proxy)] = weakref.WeakMethod(weights_of)
+    registry.weights[id(proxy)] = weakref.WeakMethod(weights_of)
     mix_in(proxy, ParameterProxy)
     return twin
 
 
 class ParameterTable(dict[str, Any]):
-    """A module's `_parameters`. It gives the gathered weights during a pass, and the faces between passes."""
+    """A module's `_parameters`. It gives the gathered weights during a pass, and the proxies between passes."""
 
     def __init__(self, original: dict[str, Any], look_up: WeightOf) -> None:
         super().__init__(original)

@@ -73,19 +73,23 @@ class Opening:
         def is_view(leaf: Any) -> bool:
             return isinstance(leaf, torch.Tensor) and _memory(leaf) in self._by_memory
 
-        if not any(map(is_view, [output] if isinstance(output, torch.Tensor) else tree_leaves(output))):
+        leaves = [output] if isinstance(output, torch.Tensor) else tree_leaves(output)
+        if not any(map(is_view, leaves)):
             return output
         return tree_map_only(torch.Tensor, lambda leaf: leaf.clone() if is_view(leaf) else leaf, output)
 
     # Autograd calls these inside compiled code too, where the compiler would trace them.
     @never_compiled
     def _pack(self, tensor: torch.Tensor) -> Any:
-        if found := self._as_view(tensor) or self._as_cast(tensor):
-            return _WeightReference(found[0], tensor.dtype, tensor.shape, tensor.stride(), found[1])
+        found = self._as_view(tensor) or self._as_cast(tensor)
+        if found:
+            parameter, offset = found
+            return _WeightReference(parameter, tensor.dtype, tensor.shape, tensor.stride(), offset)
         return tensor.detach(), version_of(tensor)
 
     def _as_view(self, tensor: torch.Tensor) -> tuple[int, int] | None:
-        if starts := self._by_memory.get(_memory(tensor)):
+        starts = self._by_memory.get(_memory(tensor))
+        if starts:
             offset = int(tensor.storage_offset())
             start, i = max((place for place in starts if place[0] <= offset), default=starts[0])
             if tensor.dtype == self._parameters[i].dtype:
@@ -122,4 +126,5 @@ def _storage(tensor: torch.Tensor) -> Any:
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    return 0 if (storage := _storage(tensor)) is None else storage_id(storage)
+    storage = _storage(tensor)
+    return 0 if storage is None else storage_id(storage)

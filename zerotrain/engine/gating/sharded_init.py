@@ -15,12 +15,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.torch_internals import DisableTorchFunction, function_modes, storage_id, tree_leaves
 
 
 class MappedWeights:
-    """fp32 tensors with no memory yet, and the mapped tensors that they are to equal."""
+    """Weights that a constructor takes from mapped files. They stay there until each rank reads its own piece.
+
+    Meanwhile the model has fp32 tensors with no memory.
+    """
 
     def __init__(self) -> None:
         self._sources: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
@@ -42,7 +45,8 @@ class MappedWeights:
         is_mapped = source.is_cpu and not source.untyped_storage().resizable() and source.is_contiguous()
         if not (is_mapped and source.is_floating_point() and source.dim() > 1 and source.numel()):
             return None
-        if (like := convert(source.new_empty(0))).dtype != torch.float32 or like.is_meta:
+        like = convert(source.new_empty(0))
+        if like.dtype != torch.float32 or like.is_meta:
             return None
         hollow = like.new_empty(source.shape)
         hollow.untyped_storage().resize_(0)
@@ -50,14 +54,17 @@ class MappedWeights:
         return hollow
 
     def read(self, storage: Any) -> None:
-        if (source := self._sources.pop(storage, None)) is not None:
+        source = self._sources.pop(storage, None)
+        if source is not None:
             storage.resize_(4 * len(source))
             torch.empty(0, dtype=torch.float32, device=storage.device).set_(storage).copy_(source)
 
     def read_all_but(self, parameters: Iterable[nn.Parameter]) -> None:
         """A parameter can wait if it is all of its source, in the same order."""
+        if not self._sources:
+            return
         places: dict[Any, list[nn.Parameter]] = {}
-        for parameter in parameters if self._sources else ():
+        for parameter in parameters:
             places.setdefault(parameter.untyped_storage(), []).append(parameter)
         for storage, source in list(self._sources.items()):
             if [(p.numel(), p.is_contiguous()) for p in places.get(storage, ())] != [(len(source), True)]:
@@ -94,8 +101,9 @@ _OVERWRITING = {
 class ShardedInit(TorchFunctionMode):
     """A context for the constructor. Afterwards `restore` makes one parameter whole, for the engine to shard."""
 
-    def __init__(self) -> None:
+    def __init__(self, mesh: Mesh) -> None:
         super().__init__()
+        self._mesh = mesh
         self._whole: dict[int, torch.UntypedStorage] = {}
         self._parked: dict[int, tuple[torch.UntypedStorage, int, torch.Tensor]] = {}
         self.mapped = MappedWeights()
@@ -125,8 +133,8 @@ class ShardedInit(TorchFunctionMode):
         was_parked = self._is_parked(parameter)
         if was_parked:
             self._unpark(parameter, blank)
-        if not was_parked and not blank:
-            ranks.broadcast(parameter)
+        elif not blank:
+            self._mesh.world.broadcast(parameter)
         if parameter.is_floating_point() and parameter.dtype != torch.float64:
             parameter.data = parameter.data.float().contiguous()
 
@@ -152,13 +160,14 @@ class ShardedInit(TorchFunctionMode):
 
     def _park(self, storage: torch.UntypedStorage) -> None:
         if storage.resizable():
-            start, stop = ranks.even_share(storage.nbytes())
+            start, stop = self._mesh.shard.even_share(storage.nbytes())
             self._parked[storage_id(storage)] = (storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone())
             storage.resize_(0)
 
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
         """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
-        self.mapped.read(storage := tensor.untyped_storage())
+        storage = tensor.untyped_storage()
+        self.mapped.read(storage)
         if storage_id(storage) not in self._parked:
             return False
         _, length, share = self._parked.pop(storage_id(storage))
@@ -166,7 +175,7 @@ class ShardedInit(TorchFunctionMode):
         if blank and tensor.is_contiguous() and tensor.nbytes == length:
             _as_bytes(storage).zero_()
         else:
-            ranks.join_shares(share, _as_bytes(storage))
+            self._mesh.shard.join_shares(share, _as_bytes(storage))
         return True
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.tensors.moments import affine
 
 
@@ -15,6 +15,8 @@ class Statistics(NamedTuple):
     variance: torch.Tensor
     values: torch.Tensor
     name: str
+    # The ranks whose samples they cover.
+    group: RankGroup
 
 
 def other_axes(x: torch.Tensor) -> list[int]:
@@ -34,10 +36,10 @@ class SyncNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: torch.Tensor, gradient: Any) -> tuple[Any, ...]:
-        mean, variance, values, name = ctx.stats
+        mean, variance, values, name, group = ctx.stats
         _refuse_a_second_derivative(name)
         if not ctx.has_data:
-            ranks.all_reduce(mean.new_zeros(2, len(mean)))
+            group.all_reduce(mean.new_zeros(2, len(mean)))
             return token, None, None, None, None, None
         x, weight = ctx.saved_tensors
         per_channel = (-1, *[1] * (x.dim() - 2))
@@ -46,7 +48,7 @@ class SyncNorm(torch.autograd.Function):
         gradient = gradient.float()
         for_bias = gradient.sum(other_axes(x))
         for_weight = (gradient * normal).sum(other_axes(x))
-        shift, slope = ranks.all_reduce(torch.stack([for_bias, for_weight])) / values
+        shift, slope = group.all_reduce(torch.stack([for_bias, for_weight])) / values
         scale = inverse_std if weight is None else inverse_std * weight
         for_x = normal.mul_(-slope.view(per_channel)).add_(gradient).sub_(shift.view(per_channel))
         results = (for_x.mul_(scale.view(per_channel)).to(x.dtype), for_weight, for_bias)
@@ -59,7 +61,8 @@ class SyncAffine(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, token: torch.Tensor, stats: Statistics, eps: float, values: int, *inputs: Any) -> Any:
         own_mean, _, weight, bias = inputs
-        mean, variance = (each.view_as(own_mean) for each in stats[:2])
+        mean = stats.mean.view_as(own_mean)
+        variance = stats.variance.view_as(own_mean)
         scale, shift = affine(mean, variance, weight, bias, eps)
         ctx.stats = stats
         ctx.values = values
@@ -72,7 +75,7 @@ class SyncAffine(torch.autograd.Function):
         mean, offset, inverse_std, scale = ctx.saved_tensors
         for_bias = for_shift.flatten()
         for_weight = ((for_scale - for_shift * mean) * inverse_std).flatten()
-        totals = ranks.all_reduce(torch.stack([for_bias, for_weight])) / ctx.stats.values
+        totals = ctx.stats.group.all_reduce(torch.stack([for_bias, for_weight])) / ctx.stats.values
         shift, slope = (-ctx.values * scale * each.view_as(scale) for each in totals)
         results = (shift + slope * offset * inverse_std, slope * inverse_std / 2, for_weight, for_bias)
         return token, None, None, None, *_needed(results, ctx.needs_input_grad[4:])

@@ -71,7 +71,8 @@ def _by_size(module: nn.Module, prefix: str, largest: float) -> Iterator[tuple[s
 def _widened(names: Sequence[str], recomputed: Sequence[str]) -> list[str]:
     """A recomputed or compiled module needs all its weights at once, so it takes the place of the modules inside it."""
     known = set(recomputed)
-    return outermost(list(dict.fromkeys(next(filter(known.__contains__, ancestors(name)), name) for name in names)))
+    widened = [next((outer for outer in ancestors(name) if outer in known), name) for name in names]
+    return outermost(list(dict.fromkeys(widened)))
 
 
 def _packed(model: nn.Module, names: Sequence[str], limit: float) -> list[Unit]:

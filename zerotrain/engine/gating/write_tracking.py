@@ -1,27 +1,23 @@
 """Tells whether a weight has been written to, without looking at its values.
 
-Autograd counts the writes into a tensor, but not those through `.data`. So a watched tensor has a class of its own.
+Autograd counts the writes into a tensor, but not those through `.data`. So a tracked tensor has a class of its own.
 """
 
 import contextlib
 import copy
 import functools
-import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from zerotrain.engine.gating.registry import registry
 from zerotrain.torch_internals import make_subclass, never_compiled, version_of
 
 _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
-# The answer of an `ParameterRecord` when the engine itself is using `grad`.
+# The answer of a `ParameterRecord` when the engine itself is using `grad`.
 ENGINES_OWN = object()
-# What `.data` has given and somebody still holds, by the weight's id and its own.
-_given: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
-_listeners: list[Callable[[Any], None]] = []
 
 
 def plain_data(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,31 +32,18 @@ def write_count(tensor: torch.Tensor) -> int:
 
 
 def is_shown_to_numpy(tensor: torch.Tensor) -> bool:
-    """Writes through an array leave no stamp. But torch never resizes memory again once it has made an array of it."""
+    """Writes through an array are not counted. But torch never resizes memory again once it has made an array of it."""
     return tensor.is_cpu and not tensor.untyped_storage().resizable()
 
 
 @contextlib.contextmanager
 def listening(listener: Callable[[Any], None]) -> Iterator[None]:
-    """Inside, `listener` is given a watched tensor before any of its methods that could lead to a write."""
-    _listeners.append(listener)
+    """Inside, `listener` is given a tracked tensor before any of its methods that could lead to a write."""
+    registry.write_listeners.append(listener)
     try:
         yield
     finally:
-        _listeners.pop()
-
-
-@dataclass
-class ParameterRecord:
-    """What an engine keeps for one parameter: the user's own attributes of it, and the way to its gradient."""
-
-    attributes: dict[str, Any]
-    get_gradient: Callable[[], Any]
-    set_gradient: Callable[[torch.Tensor | None], Any]
-
-
-# By the parameter's id.
-accounts: "weakref.WeakValueDictionary[int, ParameterRecord]" = weakref.WeakValueDictionary()
+        registry.write_listeners.pop()
 
 
 class _EngineParameter:
@@ -87,20 +70,21 @@ class _EngineParameter:
     def _plain(self: Any) -> Any:
         """Another parameter of the same weights, in fp32, with nothing of the engine's."""
         plain = make_subclass(self.own_class, self.data.float(), self.requires_grad)
-        if account := accounts.get(id(self)):
-            vars(plain).update(account.attributes)
+        record = registry.parameters.get(id(self))
+        if record:
+            vars(plain).update(record.attributes)
         return plain
 
     @property
     def grad(self: Any) -> Any:
-        account = accounts.get(id(self))
-        gradient = account.get_gradient() if account else ENGINES_OWN
+        record = registry.parameters.get(id(self))
+        gradient = record.get_gradient() if record else ENGINES_OWN
         return _GRAD.__get__(self) if gradient is ENGINES_OWN else gradient
 
     @grad.setter
     def grad(self: Any, gradient: torch.Tensor | None) -> None:
-        account = accounts.get(id(self))
-        if not account or account.set_gradient(gradient) is ENGINES_OWN:
+        record = registry.parameters.get(id(self))
+        if not record or record.set_gradient(gradient) is ENGINES_OWN:
             _GRAD.__set__(self, gradient)
 
     @grad.deleter
@@ -109,6 +93,8 @@ class _EngineParameter:
 
 
 class WriteTracked:
+    """Mixed into a weight's class, it counts the writes through `.data` too."""
+
     __slots__ = ()
 
     # Compiled code may come here, as `Module.to` does. The compiler would take the bookkeeping for the model's own.
@@ -120,7 +106,7 @@ class WriteTracked:
         counted = vars(self).setdefault("_through_data", plain_data(self))
         counted.data = plain_data(self)
         given = counted.detach()
-        _given[id(self), id(given)] = given
+        registry.data_views[id(self), id(given)] = given
         return given
 
     @data.setter
@@ -131,7 +117,7 @@ class WriteTracked:
             return
         torch.autograd.graph.increment_version(self.data)
         # The engine will want the old memory back, and the model may keep the old values to restore them.
-        for (owner, _), given in list(_given.items()):
+        for (owner, _), given in list(registry.data_views.items()):
             if owner == id(self) and given.data_ptr() == self.data_ptr() != values.data_ptr():
                 given.data = given.clone()
         _DATA.__set__(self, values)
@@ -145,7 +131,7 @@ class WriteTracked:
 
 
 def _announce(tensor: Any) -> None:
-    for listener in _listeners:
+    for listener in registry.write_listeners:
         listener(tensor)
 
 

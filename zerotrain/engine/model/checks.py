@@ -15,7 +15,8 @@ from zerotrain.torch_internals import initialize_lazy, is_lazy
 
 def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:
     """Give them the first weights that a first pass would. A copy makes that pass, so it leaves no other trace."""
-    if not (names := [name for name, module in model.named_modules() if is_lazy(module)]):
+    names = [name for name, module in model.named_modules() if is_lazy(module)]
+    if not names:
         return
     calls: dict[str, Any] = {}
     with seeds.state_kept(), torch.no_grad():
@@ -57,9 +58,8 @@ def is_too_wide(parameter: torch.Tensor) -> bool:
 def check_frozen(too_wide: Mapping[str, torch.Tensor]) -> None:
     for name, parameter in too_wide.items():
         if parameter.requires_grad:
-            way_out = (
-                "Keep it as torch.view_as_real gives it, and call torch.view_as_complex in forward"
-                if parameter.is_complex()
-                else "Make it .float(), with any large offset in a float64 buffer"
-            )
+            if parameter.is_complex():
+                way_out = "Keep it as torch.view_as_real gives it, and call torch.view_as_complex in forward"
+            else:
+                way_out = "Make it .float(), with any large offset in a float64 buffer"
             raise InputError(f"{name} is {parameter.dtype}, and every stage trains in fp32. {way_out}, or freeze it.")

@@ -10,28 +10,31 @@ from zerotrain.checkpoint.snapshot import Entry
 from zerotrain.engine.model.checks import is_too_wide
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.torch_internals import buffer_table
 from zerotrain.weights import extra_state
 
 
 def read_entries(
-    model: nn.Module, first: Mapping[str, Entry] | None = None
+    model: nn.Module, world: RankGroup, first: Mapping[str, Entry] | None = None
 ) -> tuple[dict[str, Entry], dict[str, torch.Tensor]]:
     """Each tied tensor once, under its first name, and rank 0's extra state. `first` are the entries as built."""
     own = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     tensors = model.state_dict(keep_vars=True)
-    extra = dict(extra_state.pack(n, tensors.pop(n)) for n in list(tensors) if extra_state.owner(n) is not None)
-    extra = ranks.broadcast_object(extra) if extra else {}
+    extra_names = [name for name in tensors if extra_state.owner(name) is not None]
+    extra = dict(extra_state.pack(name, tensors.pop(name)) for name in extra_names)
+    if extra:
+        extra = world.broadcast_object(extra)
     entries: dict[str, Entry] = {}
-    first_names: dict[int, str] = {}
+    names_by_id: dict[int, str] = {}
     for name, tensor in (tensors | extra).items():
         if id(tensor) not in own and name not in extra:
             raise InputError(
                 f"The model's state_dict entry {name} is not a parameter or buffer, so it cannot be saved. "
                 "Keep such state in a buffer, in get_extra_state or in a hook."
             )
-        if (earlier := first_names.setdefault(id(tensor), name)) != name:
+        earlier = names_by_id.setdefault(id(tensor), name)
+        if earlier != name:
             entries[earlier].aliases.append(name)
             continue
         is_weight = isinstance(tensor, nn.Parameter) and tensor.is_floating_point() and not is_too_wide(tensor)
@@ -39,6 +42,11 @@ def read_entries(
         changed = first is not None and (name not in first or (first[name].shape, first[name].dtype) != form)
         entries[name] = Entry(*form, [], changed)
     return entries, extra
+
+
+def first_names(entries: Mapping[str, Entry]) -> dict[str, str]:
+    """For every name in the state_dict, that of its entry. They differ for a tied tensor."""
+    return {name: first for first, entry in entries.items() for name in (first, *entry.aliases)}
 
 
 def place_of(model: nn.Module, name: str) -> tuple[Any, str]:
@@ -54,4 +62,8 @@ def make_buffer(model: nn.Module, name: str, form: tuple[tuple[int, ...], torch.
     """Zeros of this shape and type, or None."""
     module, key = place_of(model, name)
     vars(module).pop(key, None)
-    buffer_table(module)[key] = form and torch.zeros(form[0], dtype=form[1], device=devices.current())
+    if form is None:
+        buffer_table(module)[key] = None
+    else:
+        shape, dtype = form
+        buffer_table(module)[key] = torch.zeros(shape, dtype=dtype, device=devices.current())

@@ -58,9 +58,14 @@ class Objective:
         if isinstance(output, torch.Tensor):
             self.optimised.add("loss")
             return Losses(_mean(output, "loss", device), {})
-        values = {str(name): value for name, value in output.items()} if isinstance(output, Mapping) else {}
-        got = f"a dict of {', '.join(values)}" if isinstance(output, Mapping) else type(output).__name__
-        if not (names := self.candidates(values)):
+        if isinstance(output, Mapping):
+            values = {str(name): value for name, value in output.items()}
+            got = f"a dict of {', '.join(values)}"
+        else:
+            values = {}
+            got = type(output).__name__
+        names = self.candidates(values)
+        if not names:
             wanted = f"train.loss={self.patterns}" if self.patterns else 'a "loss" key'
             raise InputError(f"The model's forward must return a tensor, or a dict with {wanted}. It returned {got}.")
         entries = {
@@ -116,8 +121,10 @@ def _refuse_hidden_total(ends: dict[str, set[tuple[Any, int]]]) -> None:
         name: {node for node, _ in own if type(node).__name__ == "CompiledFunctionBackward"}
         for name, own in ends.items()
     }
-    for name in (name for name in ends if name == "loss" or "total" in name):
-        if others := [other for other in ends if other != name and compiled[other] & compiled[name]]:
+    totals = [name for name in ends if name == "loss" or "total" in name]
+    for name in totals:
+        others = [other for other in ends if other != name and compiled[other] & compiled[name]]
+        if others:
             raise InputError(
                 f'"{name}" and "{others[0]}" come from one compiled function, which hides whether one holds the other. '
                 + _WAY_OUT

@@ -7,7 +7,7 @@ asked, so such a part follows what it does: it is in training mode once the loss
 import contextlib
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import nn
@@ -36,6 +36,18 @@ class Pass(Protocol):
 
     def start_over(self) -> None:
         """The model will be called again."""
+
+
+class _Finding(NamedTuple):
+    """What a pass has shown of a part, on one rank or on any."""
+
+    got_gradient: bool
+    ran_in_training: bool
+    may_have_run_in_eval: bool
+
+    @property
+    def was_wrong(self) -> bool:
+        return self.may_have_run_in_eval if self.got_gradient else self.ran_in_training
 
 
 class _Part:
@@ -69,6 +81,13 @@ class _Part:
         self.was_called = True
         if self.training and not torch.is_grad_enabled() and not torch.compiler.is_compiling():
             self.set_mode(False)
+
+    def finding(self, used: set[str]) -> _Finding:
+        return _Finding(
+            got_gradient=not self.weights.isdisjoint(used),
+            ran_in_training=self.training and self.was_called,
+            may_have_run_in_eval=not self.training,
+        )
 
     def _mode_of(self, member: nn.Module) -> bool:
         return self.training and member not in self._frozen_norms
@@ -107,22 +126,21 @@ class Modes:
         with _watching([part for part in parts if part.training]):
             result = work()
         used = running.used_by(loss_of(result))
-        own = [flag for part in parts for flag in _findings(part, used)]
-        has_gradient, *found = running.on_any_rank([bool(used), *own])
+        own = [flag for part in parts for flag in part.finding(used)]
+        has_gradient, *flags = running.on_any_rank([bool(used), *own])
         if not has_gradient:
             # A batch with nothing to learn from says nothing of any part.
             return result
-        trains = dict(zip(parts, found[0::3], strict=True))
-        ran_in_training = dict(zip(parts, found[1::3], strict=True))
-        ran_in_eval = dict(zip(parts, found[2::3], strict=True))
-        was_wrong = any(ran_in_eval[part] if trains[part] else ran_in_training[part] for part in parts)
+        width = len(_Finding._fields)
+        findings = {part: _Finding(*flags[i * width : (i + 1) * width]) for i, part in enumerate(parts)}
+        was_wrong = any(finding.was_wrong for finding in findings.values())
         if was_wrong:
             del result
             rewind()
-        for part in parts:
-            part.seems_idle = not trains[part]
-            part.set_mode(trains[part])
-        self._settle([part for part in parts if trains[part]])
+        for part, finding in findings.items():
+            part.seems_idle = not finding.got_gradient
+            part.set_mode(finding.got_gradient)
+        self._settle([part for part in parts if findings[part].got_gradient])
         if was_wrong:
             running.start_over()
             result = work()
@@ -203,11 +221,6 @@ def _has_loader(module: nn.Module) -> bool:
 
 def _package(thing: Any) -> str:
     return type(thing).__module__.partition(".")[0]
-
-
-def _findings(part: _Part, used: set[str]) -> tuple[bool, bool, bool]:
-    """Whether it got a gradient on this rank, whether it ran in training mode, and whether it may have in eval mode."""
-    return not part.weights.isdisjoint(used), part.training and part.was_called, not part.training
 
 
 @contextlib.contextmanager

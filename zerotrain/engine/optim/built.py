@@ -23,7 +23,8 @@ def adopted_group(built: Any, settings: dict[str, Any], names: list[str]) -> Gro
 def adopt_groups(built: Any, parameters: Mapping[str, torch.Tensor]) -> list[Group]:
     names = {id(parameter): name for name, parameter in parameters.items()}
     for i, settings in enumerate(built.param_groups):
-        if strangers := [parameter for parameter in settings["params"] if id(parameter) not in names]:
+        strangers = [parameter for parameter in settings["params"] if id(parameter) not in names]
+        if strangers:
             raise InputError(
                 f"Group {i} of the optimizer holds a tensor of shape {list(strangers[0].shape)} that is not a "
                 "parameter of the model. Give the very model that the optimizer was built on, and no function."
@@ -35,7 +36,8 @@ def take_state(built: Any, parameters: Mapping[str, torch.Tensor]) -> dict[str, 
     """What the optimizer has from earlier steps or from `load_state_dict`. It is left without."""
     states = {}
     for name, parameter in parameters.items():
-        if state := built.state.pop(parameter, None):
+        state = built.state.pop(parameter, None)
+        if state:
             states[name] = whole_state({"state": state})
     return states
 

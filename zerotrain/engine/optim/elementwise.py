@@ -21,24 +21,33 @@ class ElementwiseRule:
         self._has_kernel = kernel is not None
         self._template = template | {"step": 0} if kernel else template
         self._states: dict[str, dict[str, Any]] = {}
-        unused = [torch.zeros(1, device=placement.device)]
-        self.optimizer = kernel.cls(unused, **{kernel.decoupled: group.decoupled}) if kernel else group.build(unused)
+        unused = [torch.zeros(1, device=placement.storage.masters)]
+        if kernel:
+            self.optimizer = kernel.cls(unused, **{kernel.decoupled: group.decoupled})
+        else:
+            self.optimizer = group.build(unused)
 
     def update(self, names: list[str], update: Update) -> None:
-        weights = {name: piece.weight for name in names if (piece := update.pieces[name]).stop > piece.start}
+        storage = self._placement.storage
+        pieces = {name: update.pieces[name] for name in names if update.pieces[name].weight.numel()}
         settings = self.optimizer.defaults | self._group.current()
-        if self._has_kernel and self._placement.device.type == "cpu":
+        if self._has_kernel and storage.masters.type == "cpu":
             # The host's kernels keep beta^step as a running product, whose rounding a resumed run could not repeat.
             # They start over when the betas change.
-            weight = torch.zeros(1)
-            self._step([weight], [weight.clone()], [self._first_state(weight)], settings | {"betas": (0.25, 0.25)})
+            dummy = Piece(0, torch.zeros(1))
+            other_betas = settings | {"betas": (0.25, 0.25)}
+            self._step([dummy.weight], [dummy.weight.clone()], [self._first_state(dummy)], other_betas)
         # Half gradients are widened a batch at a time.
-        for batch in batches(((name, weight.numel()) for name, weight in weights.items()), self._placement.batch_size):
-            gradients = [update.gradients[name].to(weights[name].device, torch.float32) for name in batch]
+        numels = [(name, piece.weight.numel()) for name, piece in pieces.items()]
+        for batch in batches(numels, self._placement.batch_size):
+            gradients = [storage.gradient(pieces[name], update.gradients[name]) for name in batch]
             if update.factor != 1:
                 foreach_mul_(gradients, update.factor)
-            self._states |= {name: self._first_state(weights[name]) for name in batch if name not in self._states}
-            self._step([weights[name] for name in batch], gradients, [self._states[name] for name in batch], settings)
+            for name in batch:
+                if name not in self._states:
+                    self._states[name] = self._first_state(pieces[name])
+            weights = [pieces[name].weight for name in batch]
+            self._step(weights, gradients, [self._states[name] for name in batch], settings)
 
     def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
         states = {}
@@ -61,10 +70,12 @@ class ElementwiseRule:
             # Where AMSGrad was off, the running maximum starts from the moment itself.
             value = record[key if key in record else key.removeprefix("max_")]
             if _is_per_weight(like):
-                state[key] = saved.read(name, value[TENSOR], piece.start, piece.stop).to(piece.weight)
-            else:
-                value = saved.read(name, value[TENSOR], 0, 1).item() if isinstance(value, dict) else value
-                state[key] = like.new_tensor(value) if isinstance(like, torch.Tensor) else type(like)(value)
+                values = saved.read(name, value[TENSOR], piece.start, piece.stop)
+                state[key] = self._placement.storage.optimizer_state(piece, values)
+                continue
+            if isinstance(value, dict):
+                value = saved.read(name, value[TENSOR], 0, 1).item()
+            state[key] = like.new_tensor(value) if isinstance(like, torch.Tensor) else type(like)(value)
         if len(piece.weight):
             self._states[name] = state
 
@@ -75,11 +86,12 @@ class ElementwiseRule:
     def clear(self) -> None:
         self._states = {}
 
-    def _first_state(self, weight: torch.Tensor) -> dict[str, Any]:
+    def _first_state(self, piece: Piece) -> dict[str, Any]:
         if self._has_kernel:
-            return {"step": 0, "exp_avg": torch.zeros_like(weight), "exp_avg_sq": torch.zeros_like(weight)}
+            zeros = self._placement.storage.new_optimizer_state
+            return {"step": 0, "exp_avg": zeros(piece), "exp_avg_sq": zeros(piece)}
         # Adagrad makes its state in its constructor.
-        return self._group.build([weight]).state[weight]
+        return self._group.build([piece.weight]).state[piece.weight]
 
     def _step(
         self, weights: list[torch.Tensor], gradients: list[torch.Tensor], states: list[Any], settings: dict[str, Any]

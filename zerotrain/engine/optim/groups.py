@@ -62,18 +62,28 @@ class Group:
                 f"{self.key}: {self.cls.__name__} has no momentum to set. Turn that part of the schedule off."
             )
         betas = self.settings.get("betas")
-        self.settings.update({"betas": (momentum, *betas[1:])} if betas else {"momentum": momentum})
+        if betas:
+            self.settings["betas"] = (momentum, *betas[1:])
+        else:
+            self.settings["momentum"] = momentum
 
     def current(self) -> dict[str, Any]:
         settings = {key: value for key, value in self.settings.items() if key not in ("params", "param_names")}
         # A scheduler writes into a rate that is a tensor.
-        return settings | ({"lr": float(settings["lr"])} if isinstance(settings.get("lr"), torch.Tensor) else {})
+        if isinstance(settings.get("lr"), torch.Tensor):
+            settings["lr"] = float(settings["lr"])
+        return settings
+
+    def changed_settings(self) -> dict[str, Any]:
+        """Those that are not as at the start."""
+        return {key: value for key, value in self.current().items() if repr(value) != repr(self.first.get(key))}
 
     def build(self, weights: list[torch.Tensor]) -> Any:
         # The class may keep counts in the containers among its settings.
-        own = {
-            k: copy.deepcopy(v) if isinstance(v, list | dict | torch.Tensor) else v for k, v in self.current().items()
-        }
+        own = self.current()
+        for key, value in own.items():
+            if isinstance(value, list | dict | torch.Tensor):
+                own[key] = copy.deepcopy(value)
         optimizer = self.cls([own | {"params": weights}], **self.arguments)
         vars(optimizer).update(self.attributes)
         return optimizer
@@ -83,8 +93,10 @@ def make_groups(config: OptimizerConfig, names: Iterable[str], every_name: dict[
     """Those of `config.groups`, and then the rest. `every_name` maps tied names to the first one."""
     groups = []
     for i, (part, members) in enumerate(zip([*config.groups, None], _members(config, names, every_name), strict=True)):
-        own = part.optimizer if part else None
-        group = _group(own or config, f"optimizer.groups[{i}].optimizer" if own else "optimizer", members)
+        if part and part.optimizer:
+            group = _group(part.optimizer, f"optimizer.groups[{i}].optimizer", members)
+        else:
+            group = _group(config, "optimizer", members)
         if part and part.weight_decay is not None:
             group.settings["weight_decay"] = part.weight_decay
         group.lr_scale = part.lr_scale if part else 1.0
@@ -122,10 +134,10 @@ def _group(config: OptimizerConfig, key: str, names: list[str]) -> Group:
         return Group(key, cls, {name: value for name, value in given.items() if name != first}, names)
     arguments: dict[str, Any] = {"lr": config.lr, "weight_decay": config.decay}
     if config.type == "sgd":
-        return Group(
-            key, torch.optim.SGD, arguments | {"momentum": config.momentum, "nesterov": config.nesterov}, names
-        )
+        arguments |= {"momentum": config.momentum, "nesterov": config.nesterov}
+        return Group(key, torch.optim.SGD, arguments, names)
     arguments |= {"betas": config.betas, "eps": config.eps, "amsgrad": bool(config.amsgrad), "fused": True}
-    cls, decoupled = (torch.optim.AdamW, True) if config.type == "adamw" else (torch.optim.Adam, False)
+    decoupled = config.type == "adamw"
+    cls = torch.optim.AdamW if decoupled else torch.optim.Adam
     plain = None if config.amsgrad else decoupled
     return Group(key, cls, arguments, names, decoupled=plain, state_bits=config.state_bits)

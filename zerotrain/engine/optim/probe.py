@@ -57,7 +57,11 @@ def probe_optimizer(group: Group, name: str, shape: Sequence[int], device: torch
         keys = list(run([0], steps=1).state)
     if collectives.found:
         raise _refusal(group, "exchanges tensors between the ranks itself, and only a form for one device can be used")
-    alone, first, other, second = (run(kinds) for kinds in ([0], [0, 1], [0, 2], [1, 0]))
+    # The weight of kind 0 is stepped alone, before one neighbour, before another, and after the first.
+    alone = run([0])
+    first = run([0, 1])
+    other = run([0, 2])
+    second = run([1, 0])
     if not alone.moved.any():
         raise _refusal(group, f"does not move a weight of the shape of {name}. It may be a wrapper around another one")
     # Stacked tensors may round otherwise, and random numbers are drawn in another order.
@@ -123,9 +127,10 @@ def _run(
         if optimizer.param_groups[0].get("lr") == 0:
             optimizer.param_groups[0]["lr"] = 0.01
         for step in range(-idle, steps):
-            for weight, kind, source in zip(weights, kinds, sources, strict=True) if step >= 0 else ():
-                noise = torch.randn(shape, generator=source, device="cpu").to(device)
-                weight.grad = (weight.detach() * 100 + noise) * (1 + step) ** kind
+            if step >= 0:
+                for weight, kind, source in zip(weights, kinds, sources, strict=True):
+                    noise = torch.randn(shape, generator=source, device="cpu").to(device)
+                    weight.grad = (weight.detach() * 100 + noise) * (1 + step) ** kind
             seeds.seed_all(seed)
             optimizer.step()
     # A sum over all weights shows here long before it moves any of them.

@@ -1,4 +1,4 @@
-"""What the two kinds of rule have in common."""
+"""What all rules have in common."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -30,7 +30,7 @@ class OptimizerState(NamedTuple):
 
 
 class StateSource(Protocol):
-    """Where a rule's state comes from. All ranks read the same kinds in the same order, if only an empty run."""
+    """Where a rule's state comes from. All ranks read the same kinds in the same order, if only an empty span."""
 
     def optimizer(self, name: str) -> Any: ...
 

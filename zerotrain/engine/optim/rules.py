@@ -38,28 +38,35 @@ class Rules:
 
     def follow_built(self) -> None:
         """Take the groups that the user's own optimizer has gained."""
-        if (built := self.config.built) and len(built.param_groups) > len(self.groups):
+        built = self.config.built
+        if built and len(built.param_groups) > len(self.groups):
             self._add(adopt_groups(built, self._placement.parameters)[len(self.groups) :])
 
     def assign(self) -> None:
         """Give a rule to each parameter that the engine now makes gradients for."""
         self.of = {}
-        dealt = dict[str, Group]()
-        counting = set[str]()
+        whole = dict[str, Group]()
+        counting_idle_steps = set[str]()
         for group in self.groups:
-            for name in (name for name in group.names if name in self._placement.trainable):
+            for name in group.names:
+                if name not in self._placement.trainable:
+                    continue
                 probe = self.probe(group, name)
-                if group.elementwise and group not in self._elementwise:
+                if probe.counts_idle_steps:
+                    counting_idle_steps.add(name)
+                if not group.elementwise:
+                    whole[name] = group
+                elif group not in self._elementwise:
                     self._elementwise[group] = self._rule(group, probe)
                 self.of[name] = self._elementwise.get(group, self._whole_tensors)
-                dealt |= {} if group.elementwise else {name: group}
-                counting |= {name} if probe.counts_idle_steps else set()
-        self._whole_tensors.take(dealt, counting)
+        self._whole_tensors.take(whole, counting_idle_steps)
 
     def probe(self, group: Group, name: str) -> OptimizerProbe:
         shape = self._placement.shapes[name]
-        if (key := (group, 1 if group.elementwise else len(shape))) not in self._probes:
-            self._probes[key] = probe_optimizer(group, name, shape, self._placement.device)
+        axes = 1 if group.elementwise else len(shape)
+        key = group, axes
+        if key not in self._probes:
+            self._probes[key] = probe_optimizer(group, name, shape, self._placement.storage.masters)
         return self._probes[key]
 
     def set_rates(self, lr: float | Sequence[float] | None, momentum: float | None) -> None:
@@ -71,6 +78,10 @@ class Rules:
             if momentum is not None and group.names:
                 group.set_momentum(momentum)
 
+    def settings(self) -> list[dict[str, Any]]:
+        """Those of each group, as they are now."""
+        return [group.current() for group in self.groups]
+
     def update(self, used: set[str], update: Update) -> None:
         names: dict[Rule, list[str]] = {}
         for name, rule in self.of.items():
@@ -80,10 +91,13 @@ class Rules:
             rule.update(names[rule], update)
 
     def all(self, elementwise_only: bool = False) -> list[Rule]:
-        return [*self._elementwise.values(), *([] if elementwise_only else [self._whole_tensors])]
+        rules: list[Rule] = list(self._elementwise.values())
+        if not elementwise_only:
+            rules.append(self._whole_tensors)
+        return rules
 
     def states(self, pieces: Mapping[str, Piece], elementwise_only: bool = False) -> dict[str, OptimizerState]:
-        return {name: states for rule in self.all(elementwise_only) for name, states in rule.states(pieces).items()}
+        return {name: state for rule in self.all(elementwise_only) for name, state in rule.states(pieces).items()}
 
     def saved_bytes(self) -> int:
         """Over all ranks, once every parameter that may train has done so."""
@@ -92,7 +106,9 @@ class Rules:
 
     def describe(self) -> dict[str, Any]:
         groups = []
-        for group in (group for group in self.groups if not self.of.keys().isdisjoint(group.names)):
+        for group in self.groups:
+            if self.of.keys().isdisjoint(group.names):
+                continue
             cls = type(self._elementwise[group].optimizer) if group.elementwise else group.cls
             groups.append(
                 {
@@ -123,6 +139,6 @@ class Rules:
         kernel = None if group.decoupled is None else self._placement.adapter.adam_kernel()
         if kernel and kernel.problem:
             note = f"{kernel.cls.__name__} is not available, as {kernel.problem}. Training uses torch's fused Adam."
-            self._placement.notes += [] if note in self._placement.notes else [note]
+            self._placement.notes.add(note)
             return None
         return kernel

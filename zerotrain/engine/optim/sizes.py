@@ -40,7 +40,7 @@ def deal(numels: Mapping[str, int], loads: list[int]) -> dict[str, int]:
 
 
 def state_bytes(probe: OptimizerProbe, shape: Sequence[int]) -> int:
-    """The trial's state, grown to a parameter of this shape."""
+    """The probe's state, grown to a parameter of this shape."""
     lengths = dict(zip(probe.shape, shape, strict=False)) | {math.prod(probe.shape): math.prod(shape), 1: 1}
     tensors = [leaf for leaf in tree_leaves(probe.state) if isinstance(leaf, torch.Tensor) and leaf.dim()]
     return sum(math.prod(lengths.get(n, n) for n in tensor.shape) * tensor.itemsize for tensor in tensors)
@@ -54,14 +54,21 @@ def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost
     decoding = 0
     for group in groups:
         probes: dict[int, OptimizerProbe] = {}
-        for name in (name for name in group.names if name in shapes):
-            if (axes := len(shapes[name])) not in probes:
-                probes[axes] = probe_optimizer(group, name, shapes[name], devices.current())
-            size = state_bytes(probes[axes], shapes[name])
-            held = coded_bytes(math.prod(shapes[name])) if group.state_bits == 8 else size
-            (in_pieces if group.elementwise else whole)[name], decoding = held, decoding + size - held
-            if group.elementwise and not group.arguments.get("fused"):
-                unfused = max(unfused, math.prod(shapes[name]))
+        for name in group.names:
+            if name not in shapes:
+                continue
+            shape = shapes[name]
+            if len(shape) not in probes:
+                probes[len(shape)] = probe_optimizer(group, name, shape, devices.current())
+            saved = state_bytes(probes[len(shape)], shape)
+            held = coded_bytes(math.prod(shape)) if group.state_bits == 8 else saved
+            decoding += saved - held
+            if not group.elementwise:
+                whole[name] = held
+                continue
+            in_pieces[name] = held
+            if not group.arguments.get("fused"):
+                unfused = max(unfused, math.prod(shape))
     numels = {name: math.prod(shapes[name]) for name in whole}
     dealt = [0] * ranks
     for name, owner in deal(numels, [0] * ranks).items():

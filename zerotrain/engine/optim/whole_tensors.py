@@ -15,11 +15,10 @@ from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import OptimizerState, StateSource, Update, batches, whole_state
 from zerotrain.engine.optim.sizes import deal
 from zerotrain.engine.sharding.placement import Placement
-from zerotrain.runtime.mesh import ranks
 from zerotrain.runtime.mesh.reshard import Move, move, only_on
 
 
-class _Single:
+class _TensorOptimizer:
     """One parameter's optimizer. Between steps it has its state, and no weight."""
 
     def __init__(self, group: Group, weight: torch.Tensor, attributes: dict[str, Any]) -> None:
@@ -72,11 +71,12 @@ class _Single:
 class WholeTensorRule:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
-        self._loads = [0] * ranks.size()
+        self._shard = placement.mesh.shard
+        self._loads = [0] * self._shard.size
         self._groups: dict[str, Group] = {}
         self._owners: dict[str, int] = {}
         self._counts_idle_steps: set[str] = set()
-        self._singles: dict[str, _Single] = {}
+        self._optimizers: dict[str, _TensorOptimizer] = {}
 
     def take(self, groups: Mapping[str, Group], counts_idle_steps: set[str]) -> None:
         """These parameters are the ones that may train now. One that has an owner keeps it."""
@@ -87,62 +87,65 @@ class WholeTensorRule:
     def update(self, names: list[str], update: Update) -> None:
         """In each round every rank gets a batch of its tensors, so all compute at once."""
         names = sorted(names, key=self._numel, reverse=True)
-        queues = [
-            batches([(n, self._numel(n)) for n in names if self._owners[n] == rank], self._placement.batch_size)
-            for rank in range(ranks.size())
-        ]
-        for hands in itertools.zip_longest(*queues, fillvalue=[]):
-            self._round([name for hand in hands for name in hand], hands[ranks.rank()], update)
+        queues = []
+        for rank in range(self._shard.size):
+            numels = [(name, self._numel(name)) for name in names if self._owners[name] == rank]
+            queues.append(batches(numels, self._placement.batch_size))
+        for by_rank in itertools.zip_longest(*queues, fillvalue=[]):
+            self._round([name for batch in by_rank for name in batch], by_rank[self._shard.rank], update)
 
     def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
-        return {name: whole_state(single.record()) for name, single in self._singles.items()}
+        return {name: whole_state(single.record()) for name, single in self._optimizers.items()}
 
     def load(self, name: str, piece: Piece, saved: StateSource) -> None:
-        is_mine = self._owners[name] == ranks.rank()
+        is_mine = self._owners[name] == self._shard.rank
         shapes = {kind: saved.shape(name, kind) for kind in saved.kinds(name) if kind not in (WEIGHT, MASK, EMA)}
-        spans = {kind: saved.read(name, kind, 0, math.prod(shape) * is_mine) for kind, shape in shapes.items()}
+        # The other ranks read nothing, since a read may be an exchange.
+        flat = {kind: saved.read(name, kind, 0, math.prod(shape) if is_mine else 0) for kind, shape in shapes.items()}
         if is_mine:
-            record = join_tensors(saved.optimizer(name), {kind: run.view(shapes[kind]) for kind, run in spans.items()})
-            weight = torch.zeros(self._placement.shapes[name], device=self._placement.device)
-            self._single(name, weight).load(record)
+            tensors = {kind: values.view(shapes[kind]) for kind, values in flat.items()}
+            record = join_tensors(saved.optimizer(name), tensors)
+            weight = torch.zeros(self._placement.shapes[name], device=self._placement.storage.masters)
+            self._optimizer_of(name, weight).load(record)
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
-        if single := self._singles.get(name):
+        single = self._optimizers.get(name)
+        if single:
             for value in single.optimizer.state[single.weight].values():
                 if isinstance(value, torch.Tensor) and value.shape == alive.shape:
                     value.masked_fill_(~alive.to(value.device), 0)
 
     def clear(self) -> None:
-        self._singles = {}
+        self._optimizers = {}
 
     def _round(self, names: list[str], mine: list[str], update: Update) -> None:
         placement = self._placement
         nothing = torch.empty(0)
-        weights, gradients = (
-            {name: torch.empty(self._numel(name), device=placement.device) for name in mine} for _ in range(2)
-        )
+        weights = {name: torch.empty(self._numel(name), device=placement.storage.masters) for name in mine}
+        gradients = {name: torch.empty(self._numel(name), device=placement.storage.masters) for name in mine}
 
         def to_owner(name: str, part: torch.Tensor, wholes: dict[str, torch.Tensor]) -> Move:
-            place = only_on(self._owners[name], self._numel(name))
+            place = only_on(self._shard, self._owners[name], self._numel(name))
             return Move(part, placement.spans[name], wholes.get(name, nothing), place)
 
-        move(
-            [to_owner(name, update.pieces[name].weight, weights) for name in names]
-            + [to_owner(name, update.gradients.get(name, nothing), gradients) for name in names]
-        )
+        weight_moves = [to_owner(name, update.pieces[name].weight, weights) for name in names]
+        gradient_moves = [to_owner(name, update.gradients.get(name, nothing), gradients) for name in names]
+        move(self._shard, weight_moves + gradient_moves)
+        # They would keep each whole gradient alive after its use.
+        del weight_moves, gradient_moves
         for name in mine:
             weight = weights[name].view(placement.shapes[name])
-            single = self._single(name, weight)
+            single = self._optimizer_of(name, weight)
             gradient = gradients.pop(name).view_as(weight).mul_(update.factor)
             idle_steps = update.earlier - single.count if name in self._counts_idle_steps else 0
             weights[name] = single.step(weight, gradient, idle_steps).reshape(-1)
             single.count = update.earlier + 1
-        move(to_owner(name, update.pieces[name].weight, weights).back() for name in names)
+        move(self._shard, (to_owner(name, update.pieces[name].weight, weights).back() for name in names))
 
-    def _single(self, name: str, weight: torch.Tensor) -> _Single:
-        if name not in self._singles:
-            self._singles[name] = _Single(self._groups[name], weight, self._placement.attributes[name])
-        return self._singles[name]
+    def _optimizer_of(self, name: str, weight: torch.Tensor) -> _TensorOptimizer:
+        if name not in self._optimizers:
+            self._optimizers[name] = _TensorOptimizer(self._groups[name], weight, self._placement.attributes[name])
+        return self._optimizers[name]
 
     def _numel(self, name: str) -> int:
         return math.prod(self._placement.shapes[name])

@@ -9,24 +9,30 @@ import torch
 
 from zerotrain.engine.gating.write_tracking import plain_data
 from zerotrain.errors import InputError
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.tensors.batches import to_host_at_once
 
 
-def checksum(values: torch.Tensor) -> torch.Tensor:
+def _checksum(values: torch.Tensor) -> torch.Tensor:
     """The sum of the bit patterns, which no order of summing changes."""
     values = plain_data(values).reshape(-1)
-    return values.view({4: torch.int32, 2: torch.int16}.get(values.itemsize, torch.uint8)).sum() % 2**52
+    integers = {4: torch.int32, 2: torch.int16}.get(values.itemsize, torch.uint8)
+    return values.view(integers).sum() % 2**52
 
 
-def first_differing(tensors: Mapping[str, torch.Tensor]) -> str | None:
+def compare(group: RankGroup, tensors: Mapping[str, torch.Tensor]) -> dict[str, bool]:
+    """For each name that any rank has, whether all have it with the same values. All ranks call this."""
+    sums = to_host_at_once({name: _checksum(values) for name, values in tensors.items()})
+    by_rank = group.all_gather_object({name: float(value) for name, value in sums.items()})
+    names = {name for of_rank in by_rank for name in of_rank}
+    return {name: len({of_rank.get(name) for of_rank in by_rank}) == 1 for name in names}
+
+
+def first_differing(group: RankGroup, tensors: Mapping[str, torch.Tensor]) -> str | None:
     """The name of a tensor that some rank lacks, or has with other values. All ranks call this."""
-    if ranks.size() == 1:
+    if group.size == 1:
         return None
-    sums = to_host_at_once({name: checksum(values) for name, values in tensors.items()})
-    everyones = ranks.all_gather_object({name: float(value) for name, value in sums.items()})
-    names = sorted({name for of_rank in everyones for name in of_rank})
-    return next((name for name in names if len({of_rank.get(name) for of_rank in everyones}) > 1), None)
+    return min((name for name, is_alike in compare(group, tensors).items() if not is_alike), default=None)
 
 
 class StepSettings:
@@ -42,13 +48,13 @@ class StepSettings:
         # It joins the step's exchange, in which a sum of such numbers is exact.
         self.digest = zlib.crc32(repr(sorted(self._numbers.items())).encode())
 
-    def check(self, sum_of_digests: float) -> None:
-        if sum_of_digests == self.digest * ranks.size():
+    def check(self, group: RankGroup, sum_of_digests: float) -> None:
+        if sum_of_digests == self.digest * group.size:
             return
-        everyones = ranks.all_gather_object(self._numbers)
-        for rank, numbers in enumerate(everyones):
-            for name in sorted(numbers.keys() | everyones[0].keys(), key=lambda name: (name[:2] != "lr", name)):
-                first = everyones[0].get(name)
+        by_rank = group.all_gather_object(self._numbers)
+        for rank, numbers in enumerate(by_rank):
+            for name in sorted(numbers.keys() | by_rank[0].keys(), key=lambda name: (name[:2] != "lr", name)):
+                first = by_rank[0].get(name)
                 if numbers.get(name) != first:
                     raise InputError(
                         f"The {name} is {_shown(first)} on rank 0 and {_shown(numbers.get(name))} on rank {rank}. "

@@ -1,16 +1,24 @@
-"""What a step does to the averaged gradients, on the pieces that this rank has of them."""
+"""What a step does to the averaged gradients: masks, their norm, clipping, and the user's hooks."""
 
-from collections.abc import Container, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
+from torch import nn
 
 from zerotrain.engine.sharding.placement import Placement
-from zerotrain.runtime.mesh import ranks
-from zerotrain.torch_internals import foreach_norm
+from zerotrain.torch_internals import (
+    DisableTorchFunctionSubclass,
+    HookTable,
+    foreach_norm,
+    gradient_hooks,
+    post_accumulate_hooks,
+)
 
-Gradients = Mapping[str, torch.Tensor]
+Gradients = dict[str, torch.Tensor]
 
-# fp32 sums lose digits over longer runs than this.
+# fp32 sums lose digits over more values than this.
 _NORM_CHUNK = 2**20
 
 
@@ -20,36 +28,82 @@ def mask(gradients: Gradients, masks: Mapping[str, torch.Tensor]) -> None:
             gradients[name].masked_fill_(~alive.to(gradients[name].device), 0)
 
 
-def sum_of_squares(gradients: Gradients, replicated: Container[str]) -> torch.Tensor:
+def sum_of_squares(gradients: Gradients, placement: Placement) -> torch.Tensor:
     """Over the gradients that this rank answers for."""
     chunks: list[torch.Tensor] = []
     for name, gradient in gradients.items():
-        owned = gradient[slice(*ranks.even_share(len(gradient)))] if name in replicated else gradient
-        chunks += owned.split(_NORM_CHUNK) if owned.numel() > _NORM_CHUNK else [owned]
+        owned = gradient
+        if name in placement.replicated:
+            start, stop = placement.mesh.shard.even_share(len(gradient))
+            owned = gradient[start:stop]
+        if owned.numel() > _NORM_CHUNK:
+            chunks += owned.split(_NORM_CHUNK)
+        else:
+            chunks.append(owned)
     if not chunks:
         return torch.zeros(())
     return torch.stack(foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
-
-
-def through_hooks(
-    gradients: Gradients, placement: Placement, used: set[str], masks: Mapping[str, torch.Tensor], scale: float
-) -> float:
-    """Let the user's hooks change the whole gradients. Return the new sum of squares over all ranks."""
-    pieces = placement.held_pieces()
-    hooked = set[str]().union(*ranks.all_gather_object(placement.hooks.names))
-    for name in sorted(hooked & used):
-        piece = pieces[name]
-        own = gradients.get(name, torch.empty(0))
-        with torch.no_grad():
-            whole = placement.hooks.apply(name, placement.joined({name: own})[name] / scale)
-            own.copy_(whole.reshape(-1)[piece.start : piece.stop] * scale)
-        if placement.gathers:
-            placement.writes.meet()
-    mask(gradients, masks)
-    return ranks.all_sum(float(sum_of_squares(gradients, placement.replicated)))[0]
 
 
 def clamp(gradients: Gradients, limit: float) -> None:
     for gradient in gradients.values():
         within = min(limit, torch.finfo(gradient.dtype).max)
         gradient.clamp_(-within, within)
+
+
+class GradientHooks:
+    """Runs the user's hooks on parameters as a plain loop would: once a step, on the gradient of the whole batch."""
+
+    def __init__(self, originals: Mapping[str, nn.Parameter]) -> None:
+        self._originals = originals
+        self._engines = set[int]()
+        # The parameters that had a hook of the user's in the last backward pass.
+        self.names: set[str] = set()
+
+    @contextlib.contextmanager
+    def not_the_users(self) -> Iterator[None]:
+        """For the hooks that are registered inside."""
+        before = {key for _, table in self._tables() for key in table}
+        yield
+        self._engines |= {key for _, table in self._tables() for key in table} - before
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[None]:
+        found = [(name, table, dict(table)) for name, table in self._tables() if not self._engines.issuperset(table)]
+        self.names = {name for name, _, _ in found}
+        for _, table, hooks in found:
+            for key in hooks.keys() - self._engines:
+                del table[key]
+        try:
+            yield
+        finally:
+            for _, table, hooks in found:
+                table.update(hooks)
+
+    def apply(self, name: str, gradient: torch.Tensor) -> torch.Tensor:
+        original = self._originals[name]
+        for hook in self._users(gradient_hooks(original)):
+            changed = hook(gradient)
+            if changed is not None:
+                gradient = changed
+        later = self._users(post_accumulate_hooks(original))
+        if later:
+            engines = original.grad
+            original.grad = gradient.to(original.dtype)
+            for hook in later:
+                hook(original)
+            gradient = torch.zeros_like(gradient) if original.grad is None else original.grad
+            original.grad = engines
+        return gradient
+
+    def _users(self, table: HookTable | None) -> list[Callable[..., Any]]:
+        return [hook for key, hook in (table or {}).items() if key not in self._engines]
+
+    def _tables(self) -> list[tuple[str, HookTable]]:
+        with DisableTorchFunctionSubclass():
+            return [
+                (name, table)
+                for name, original in self._originals.items()
+                for table in (gradient_hooks(original), post_accumulate_hooks(original))
+                if table
+            ]

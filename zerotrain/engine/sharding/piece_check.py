@@ -14,8 +14,7 @@ from zerotrain.engine.backends.contract import Adapter, Piece
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
-from zerotrain.runtime.mesh import ranks
-from zerotrain.runtime.mesh.reshard import Run
+from zerotrain.runtime.mesh.mesh import Mesh, Span
 from zerotrain.utils.phrases import some
 
 _SAMPLES_PER_RANK = 8
@@ -31,7 +30,8 @@ class _Sample:
 
 
 class PieceCheck:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, mesh: Mesh) -> None:
+        self._mesh = mesh
         self._config = config
         self._samples: dict[str, _Sample] = {}
         self._marks = torch.Generator().manual_seed(0)
@@ -40,7 +40,7 @@ class PieceCheck:
         """Call this when the gate's parameters are whole. Those in `blank` will be loaded later, and may be zeros."""
         for name, parameter in gate.own().items():
             weights = parameter.data.view(-1)
-            count = min(len(weights), _SAMPLES_PER_RANK * ranks.size())
+            count = min(len(weights), _SAMPLES_PER_RANK * self._mesh.shard.size)
             positions = torch.arange(count, device="cpu") * (len(weights) - 1) // max(count - 1, 1)
             on_device = positions.to(weights.device)
             values = weights[on_device].cpu()
@@ -56,7 +56,7 @@ class PieceCheck:
         pieces = adapter.pieces()
         misplaced = [name for name, piece in pieces.items() if not self._holds_its_sample(name, piece)]
         spans = {name: piece.owned() for name, piece in pieces.items()}
-        by_rank = ranks.all_gather_object((misplaced, spans))
+        by_rank = self._mesh.world.all_gather_object((misplaced, spans))
         problems = [f"{name} on rank {rank}" for rank, (names, _) in enumerate(by_rank) for name in names]
         problems += self._not_covered([spans for _, spans in by_rank])
         if problems:
@@ -78,10 +78,10 @@ class PieceCheck:
         dtype = weight_dtype(self._config)
         return torch.allclose(found.to(dtype), sample.values[inside].to(dtype), rtol=0, atol=0, equal_nan=True)
 
-    def _not_covered(self, spans_by_rank: list[dict[str, Run]]) -> Iterator[str]:
+    def _not_covered(self, spans_by_rank: list[dict[str, Span]]) -> Iterator[str]:
         """Each weight must belong to exactly one rank."""
         for name, sample in self._samples.items():
-            spans = sorted(spans[name] for spans in spans_by_rank if name in spans)
+            spans = sorted(of_rank[name] for of_rank in spans_by_rank if name in of_rank)
             starts = [start for start, stop in spans if start < stop]
             stops = [stop for start, stop in spans if start < stop]
             if [*starts, sample.numel] != [0, *stops]:

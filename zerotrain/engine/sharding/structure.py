@@ -12,6 +12,7 @@ from torch import nn
 from zerotrain.engine.gating.proxy import ParameterTable
 from zerotrain.engine.sharding.agreement import first_differing
 from zerotrain.errors import InputError
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.torch_internals import (
     BUFFERS_KEY,
     CHILDREN_KEY,
@@ -40,9 +41,10 @@ class _Table(NamedTuple):
 
 
 class Structure:
-    def __init__(self, model: nn.Module, held: Callable[[], Collection[str]]) -> None:
+    def __init__(self, model: nn.Module, world: RankGroup, held: Callable[[], Collection[str]]) -> None:
         """`held` gives the first names of the parameters that the engine holds."""
         self._model = model
+        self._world = world
         self._held = held
         self._first = _parameters_of(model)
         self._first_names = {id(parameter): name for name, parameter in reversed(self._first.items())}
@@ -64,7 +66,8 @@ class Structure:
     def compare_additions(self) -> None:
         """All ranks call this. Each saves a stretch of a frozen parameter, so they must have the same."""
         self.has_unchecked_additions = False
-        if name := first_differing(self._additions):
+        name = first_differing(self._world, self._additions)
+        if name:
             raise InputError(
                 f"{name} has been added to the model, and is not the same on all ranks. "
                 "Make it on every rank, from the same seed or as a copy of other weights."

@@ -27,8 +27,8 @@ class _Follower(torch.Tensor):
 
     def current(self) -> torch.Tensor:
         shape, stride, offset = self.layout_in_parameter
-        flat = (self.parameter if self.carries_gradient else self.parameter.detach()).view(-1)
-        return flat[offset:].as_strided(shape, stride)
+        parameter = self.parameter if self.carries_gradient else self.parameter.detach()
+        return parameter.view(-1)[offset:].as_strided(shape, stride)
 
     def __deepcopy__(self, _memo: Any) -> torch.Tensor:
         return self.current().detach().clone()
@@ -63,13 +63,14 @@ class Views:
         self._originals = originals
         self._by_storage: dict[int, list[tuple[str, _Extent]]] = {}
         for name, original in originals.items():
-            if (extent := _extent_of(original)) and original.is_contiguous():
+            extent = _extent_of(original)
+            if extent and original.is_contiguous():
                 self._by_storage.setdefault(extent.storage, []).append((name, extent))
-        self._kept = [
-            _KeptView(holder, key, _follower(tensor, originals[under]))
-            for holder, key, tensor in _attributes(model)
-            if (under := self._parameter_under(tensor))
-        ]
+        self._kept: list[_KeptView] = []
+        for holder, key, tensor in _attributes(model):
+            under = self._parameter_under(tensor)
+            if under:
+                self._kept.append(_KeptView(holder, key, _follower(tensor, originals[under])))
         # Other entries of the state_dict that lie in a parameter's memory.
         self._sharing = [
             (name, tensor, under)
@@ -101,9 +102,11 @@ class Views:
 
     def _parameter_under(self, tensor: torch.Tensor) -> str | None:
         extent = _extent_of(tensor)
-        for name, whole in self._by_storage.get(extent.storage, ()) if extent else ():
+        if extent is None:
+            return None
+        for name, whole in self._by_storage.get(extent.storage, ()):
             original = self._originals[name]
-            if extent and original is not tensor and original.dtype == tensor.dtype and whole.covers(extent):
+            if original is not tensor and original.dtype == tensor.dtype and whole.covers(extent):
                 return name
         return None
 

@@ -10,17 +10,16 @@ import contextlib
 import enum
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 
-from zerotrain.engine.gating.write_tracking import ENGINES_OWN, ParameterRecord, accounts
+from zerotrain.engine.gating.registry import ParameterRecord, registry
+from zerotrain.engine.gating.write_tracking import ENGINES_OWN
 from zerotrain.engine.sharding import agreement
+from zerotrain.engine.sharding.placement import Placement
 from zerotrain.errors import InputError
 from zerotrain.torch_internals import FOREACH_ZERO, SHALLOW_COPY_CHECK, DisableTorchFunctionSubclass, tree_leaves
-
-if TYPE_CHECKING:
-    from zerotrain.engine.sharding.placement import Placement
 
 _WAY_OUT = (
     "Use it between a step's last engine.backward() and engine.step(), or in a hook from p.register_hook. "
@@ -69,7 +68,9 @@ class _OutOfReach(torch.Tensor):
 
 
 class VisibleGradients:
-    def __init__(self, placement: "Placement") -> None:
+    def __init__(self, placement: Placement, ask_for: Callable[[str], None]) -> None:
+        """`ask_for` has all ranks call `serve`, for that name or for one that another rank wants."""
+        self._ask_for = ask_for
         self._placement = placement
         self._phase = _Phase.SPENT
         # The parameters that have a gradient. While it is complete, that is known only once some rank has asked.
@@ -77,7 +78,8 @@ class VisibleGradients:
         self._join: Callable[[], set[str]] | None = None
         self._scale = 1.0
         self._copies: dict[str, torch.Tensor | None] = {}
-        self._accounts = [self._open_account(name) for name in placement.originals]
+        # The registry does not keep them alive.
+        self._records = [self._register(name) for name in placement.originals]
 
     def hide(self) -> None:
         """The engine is about to use `p.grad` itself."""
@@ -106,12 +108,13 @@ class VisibleGradients:
         self._join = join
         self._scale = scale
 
-    def lend(self, name: str) -> None:
+    def serve(self, name: str) -> None:
         """All ranks call this when one asks for a gradient. Each keeps a copy, so they can tell who has changed it."""
         if self._phase is not _Phase.COMPLETE:
             raise InputError(f"Another rank asks for {name}.grad, and this one has gone on. {_WAY_OUT}")
         with self.hidden():
-            if join := self._join:
+            if self._join:
+                join = self._join
                 self._join = None
                 self._names = join()
             if name not in self._copies:
@@ -126,13 +129,15 @@ class VisibleGradients:
             return {}
         placement = self._placement
         given = {name: whole.detach().to_dense() for name, whole in copies.items() if whole is not None}
-        if name := agreement.first_differing(given):
+        differing = agreement.first_differing(placement.mesh.world, given)
+        if differing:
             raise InputError(
-                f"The ranks have made different changes to {name}.grad. It is the whole batch's gradient on each, "
+                f"The ranks have made different changes to {differing}.grad. It is the whole batch's gradient on each, "
                 "so change it alike on all of them, with the same random numbers."
             )
-        if name := next((name for name in given if name not in placement.trainable), None):
-            raise InputError(f"{name}.grad is set, and that parameter is frozen or not in the optimizer.")
+        for name in given:
+            if name not in placement.trainable:
+                raise InputError(f"{name}.grad is set, and that parameter is frozen or not in the optimizer.")
         pieces = placement.held_pieces()
         for name, own in placement.adapter.gradients().items():
             if name in given:
@@ -141,11 +146,14 @@ class VisibleGradients:
                 own.zero_()
         return {name: name in given for name in copies}
 
-    def _open_account(self, name: str) -> ParameterRecord:
-        get = functools.partial(self._get, name)
-        account = ParameterRecord(self._placement.attributes[name], get, functools.partial(self._set, name))
-        accounts[id(self._placement.originals[name])] = account
-        return account
+    def _register(self, name: str) -> ParameterRecord:
+        record = ParameterRecord(
+            attributes=self._placement.attributes[name],
+            get_gradient=functools.partial(self._get, name),
+            set_gradient=functools.partial(self._set, name),
+        )
+        registry.parameters[id(self._placement.originals[name])] = record
+        return record
 
     def _get(self, name: str) -> Any:
         if self._phase is _Phase.ENGINES_TURN or torch.compiler.is_compiling():
@@ -171,7 +179,7 @@ class VisibleGradients:
 
     def _copy(self, name: str) -> torch.Tensor | None:
         while name not in self._copies:
-            self._placement.writes.ask_for_gradient(name)
+            self._ask_for(name)
         return self._copies[name]
 
     def _gathered(self, name: str) -> torch.Tensor:
@@ -193,11 +201,8 @@ class VisibleGradients:
         def refuse() -> NoReturn:
             raise InputError(f"{name}.grad is used {when}. {_WAY_OUT}")
 
-        gradient = (
-            torch.empty((), dtype=original.dtype, device=original.device)
-            .expand(original.shape)
-            .as_subclass(_OutOfReach)
-        )
+        number = torch.empty((), dtype=original.dtype, device=original.device)
+        gradient = number.expand(original.shape).as_subclass(_OutOfReach)
         gradient.refuse = refuse
         gradient.clear = lambda: self._clear(name)
         return gradient

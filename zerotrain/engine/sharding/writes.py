@@ -1,8 +1,8 @@
 """Brings what the model or a hook has written into a weight to the master weights, where the engine keeps it."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -17,40 +17,48 @@ from zerotrain.engine.gating.write_tracking import (
     unmix,
     write_count,
 )
-from zerotrain.engine.sharding.agreement import checksum
+from zerotrain.engine.sharding.agreement import compare
+from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
-from zerotrain.tensors.batches import to_host_at_once
-
-if TYPE_CHECKING:
-    from zerotrain.engine.sharding.placement import Placement
 
 _NONE = -1
 # Ranks keep close together in a backward pass, so one that has not asked for a weight by then never will.
 _SECONDS_IN_BACKWARD = 60.0
 
 
+class _Requests(NamedTuple):
+    """The outcome of a vote on the mesh's `requests`."""
+
+    # The highest number that any rank asks for, or `_NONE`. Those after the weights' stand for their gradients.
+    asked: int
+    any_wrote: int
+    # Whether any rank is still in the user's code, and so will vote again.
+    any_inside: int
+
+
 class Writes:
-    def __init__(self, placement: "Placement") -> None:
+    """It also serves a rank that reads a sharded weight or a gradient outside a pass, since a read may be a write."""
+
+    def __init__(self, placement: Placement, serve_gradient: Callable[[str], None]) -> None:
         self._placement = placement
+        self._mesh = placement.mesh
+        self._serve_gradient = serve_gradient
         self._names = list(placement.originals)
         # The whole new values, until `settle`. For a weight that is not sharded, they are the weight itself.
         self.written: dict[str, torch.Tensor] = {}
+        # The weights that are not sharded, and for each its count of writes and its memory at the last `mark`.
         self._whole: dict[str, torch.Tensor] = {}
         self._marks: list[tuple[int, torch.Tensor]] = []
-        # Sharded weights that were gathered between passes, with their stamps.
+        # Sharded weights that were gathered between passes, with their fingerprints.
         self._borrowed: dict[str, tuple[torch.Tensor, int]] = {}
 
     def watch(self) -> None:
         """Once the engine has taken its parameters."""
         placement = self._placement
-        self._whole = {
-            n: original
-            for n, original in placement.originals.items()
-            if not (placement.gathers and n in placement.spans)
-        }
+        sharded = placement.spans if placement.gathers else {}
+        self._whole = {name: original for name, original in placement.originals.items() if name not in sharded}
         for original in self._whole.values():
             mix_in(original, WriteTracked)
         self.mark()
@@ -75,7 +83,7 @@ class Writes:
             if name in self._placement.spans and weight.data_ptr() != home.data_ptr():
                 weight.data = home.copy_(self._fitting(name, plain_data(weight)))
         for name, (weight, before) in self._borrowed.items():
-            if _loan_stamp(weight) != before:
+            if _fingerprint(weight) != before:
                 self.written[name] = plain_data(weight).contiguous()
         self._borrowed = {}
         return bool(self.written)
@@ -99,7 +107,8 @@ class Writes:
         while asked != name:
             try:
                 seconds = min(_SECONDS_IN_BACKWARD, placement.config.timeout / 2)
-                asked = self._names[ranks.side_vote_within(seconds, self._names.index(name), False, True)[0]]
+                votes = self._mesh.requests.all_max_within(seconds, self._names.index(name), False, True)
+                asked = self._names[_Requests(*votes).asked]
             except RuntimeError as error:
                 raise InputError(
                     f"{name} is sharded, and a backward hook reads it from outside its unit on some ranks only. "
@@ -111,50 +120,32 @@ class Writes:
     def meet(self, last: bool = False) -> None:
         """Serve the ranks that borrow, and then settle. For the `last` time after a hook, which may itself meet."""
         while True:
-            # Loans must stand while another rank still asks, since the pieces do not have what was written into them.
-            wrote = any(_loan_stamp(weight) != before for weight, before in self._borrowed.values())
-            asked, any_wrote, inside = ranks.side_vote(_NONE, wrote or self._has_whole_writes(), not last)
-            if asked != _NONE:
-                self._lend(asked)
+            # Copies must stand while another rank still asks, since the pieces do not have what was written into them.
+            wrote = any(_fingerprint(weight) != before for weight, before in self._borrowed.values())
+            requests = _Requests(*self._mesh.requests.all_max(_NONE, wrote or self._has_whole_writes(), not last))
+            if requests.asked != _NONE:
+                self._serve(requests.asked)
                 continue
             self.collect()
-            if any_wrote:
+            if requests.any_wrote:
                 self.settle()
             self.mark()
-            if not (last and inside):
+            if not (last and requests.any_inside):
                 return
 
     def settle(self) -> None:
         """All ranks call this, after `collect`, if any has something to settle."""
-        placement = self._placement
         written = dict(self.written)
         self.written.clear()
-        sums = to_host_at_once({name: checksum(self._fitting(name, values)) for name, values in written.items()})
-        everyones = ranks.all_gather_object({name: float(value) for name, value in sums.items()})
-        names = [name for name in self._names if any(name in of_rank for of_rank in everyones)]
+        is_alike = compare(self._mesh.world, {name: self._fitting(name, values) for name, values in written.items()})
+        names = [name for name in self._names if name in is_alike]
         differing: list[str] = []
         for name in names:
-            if len({of_rank.get(name) for of_rank in everyones}) > 1:
+            if not is_alike[name]:
                 written[name] = self._of_first_rank(name, written.get(name), differing)
-        placement.changing(names)
-        pieces = placement.held_pieces()
-        rounded = len(names)
-        for i, name in enumerate(names):
-            if piece := pieces.get(name):
-                run = plain_data(written[name]).view(-1)[piece.start : piece.stop].to(piece.weight.device)
-                if run.dtype == piece.weight.dtype:
-                    piece.weight.copy_(run)
-                elif not torch.equal(run, piece.weight.to(run.dtype)):
-                    rounded = min(rounded, i)
-        if placement.config.half_weights and (rounded := -ranks.all_max(-rounded)[0]) < len(names):
-            raise InputError(
-                f"{names[rounded]} is written in half precision, which would round its fp32 master weights. "
-                "Set engine.half_weights=False, or write it in a hook at engine.zero=3."
-            )
-        if placement.gathers and not pieces.keys().isdisjoint(names):
-            placement.adapter.refresh()
+        self._write_masters(names, written)
         if differing:
-            placement.depart(
+            self._placement.notes.depart(
                 "split_state",
                 f"{differing[0]} is written differently on each rank, and only rank 0's value can be kept.",
                 "Write it alike on every rank, as after an all_reduce of what goes into it, or train on one rank.",
@@ -168,7 +159,8 @@ class Writes:
         names = {id(original): name for name, original in placement.originals.items()}
 
         def keep(weight: Any) -> None:
-            if (name := names.get(id(getattr(weight, "_stands_for", weight)))) and name not in before:
+            name = names.get(id(getattr(weight, "_stands_for", weight)))
+            if name and name not in before:
                 before[name] = plain_data(weight).to("cpu", memory_format=torch.contiguous_format, copy=True)
 
         with listening(keep):
@@ -183,16 +175,45 @@ class Writes:
                 )
             if name in self._whole:
                 plain_data(self._whole[name]).copy_(before[name])
-            elif (piece := placement.held_pieces()[name]).weight.dtype == before[name].dtype:
+                continue
+            piece = placement.held_pieces()[name]
+            if piece.weight.dtype == before[name].dtype:
                 piece.weight.copy_(before[name].view(-1)[piece.start : piece.stop])
         if found and placement.gathers:
             placement.adapter.refresh()
         self.mark()
 
+    def _write_masters(self, names: list[str], written: dict[str, torch.Tensor]) -> None:
+        placement = self._placement
+        placement.changing(names)
+        pieces = placement.held_pieces()
+        first_rounded = len(names)
+        for i, name in enumerate(names):
+            if name not in pieces:
+                continue
+            piece = pieces[name]
+            values = plain_data(written[name]).view(-1)[piece.start : piece.stop].to(piece.weight.device)
+            if values.dtype == piece.weight.dtype:
+                piece.weight.copy_(values)
+            elif not torch.equal(values, piece.weight.to(values.dtype)):
+                first_rounded = min(first_rounded, i)
+        if placement.config.half_weights:
+            first_rounded = -self._mesh.world.all_max(-first_rounded)[0]
+            if first_rounded < len(names):
+                raise InputError(
+                    f"{names[first_rounded]} is written in half precision, which would round its fp32 master weights. "
+                    "Set engine.half_weights=False, or write it in a hook at engine.zero=3."
+                )
+        if placement.gathers and not pieces.keys().isdisjoint(names):
+            placement.adapter.refresh()
+
     def _has_whole_writes(self) -> bool:
-        marks = zip(self._whole.items(), self._marks, strict=True)
-        changed = (write_count(w) != before or self._differs_from_master(name, w) for (name, w), (before, _) in marks)
-        return bool(self.written) or any(changed)
+        if self.written:
+            return True
+        for (name, weight), (before, _) in zip(self._whole.items(), self._marks, strict=True):
+            if write_count(weight) != before or self._differs_from_master(name, weight):
+                return True
+        return False
 
     def _differs_from_master(self, name: str, weight: torch.Tensor) -> bool:
         """For a write through numpy, which only the values show."""
@@ -204,24 +225,23 @@ class Writes:
 
     def _ask(self, number: int, what: str) -> None:
         try:
-            asked = ranks.side_vote(number, False, True)[0]
+            requests = _Requests(*self._mesh.requests.all_max(number, False, True))
         except RuntimeError as error:
             raise InputError(
                 f"{what} is sharded, and was read here after the other ranks had gone on without the engine. "
                 "Read it on all ranks, or call engine.state_dict() on all of them for the weights."
             ) from error
-        self._lend(asked)
+        self._serve(requests.asked)
 
-    def _lend(self, number: int) -> None:
-        """The numbers after those of the weights stand for their gradients."""
+    def _serve(self, number: int) -> None:
         if number >= len(self._names):
-            self._placement.visible_gradients.lend(self._names[number - len(self._names)])
+            self._serve_gradient(self._names[number - len(self._names)])
             return
         name = self._names[number]
         weight = self._gathered(name)
         if name not in self._borrowed:
             weight = as_gathered(self.written.get(name, weight).detach(), self._placement.originals[name])
-            self._borrowed[name] = weight, _loan_stamp(weight)
+            self._borrowed[name] = weight, _fingerprint(weight)
 
     def _gathered(self, name: str) -> torch.Tensor:
         return self._placement.joined({name: self._placement.held_pieces()[name].weight})[name]
@@ -236,8 +256,10 @@ class Writes:
         placement = self._placement
         earlier = self._whole[name] if name in self._whole else self._gathered(name)
         own = plain_data(earlier if values is None else values)
-        ranks.broadcast(first := own.to(torch.float32, copy=True))
-        if ranks.all_max(not torch.allclose(first, own.float(), 0, 0, equal_nan=True))[0]:
+        first = own.to(torch.float32, copy=True)
+        self._mesh.world.broadcast(first)
+        differs = not torch.allclose(first, own.float(), rtol=0, atol=0, equal_nan=True)
+        if self._mesh.world.all_max(differs)[0]:
             if placement.originals[name].requires_grad:
                 raise InputError(
                     f"The ranks write different values into {name}, as max_norm does to each rank's own rows. "
@@ -247,8 +269,8 @@ class Writes:
         return own.copy_(first)
 
 
-def _loan_stamp(weight: torch.Tensor) -> int:
-    """On the host it covers the values too, which numpy can write unseen."""
+def _fingerprint(weight: torch.Tensor) -> int:
+    """It changes with each write. On the host it covers the values too, which numpy can write unseen."""
     if not weight.is_cpu:
         return write_count(weight)
     return write_count(weight) + xxhash.xxh3_64_intdigest(plain_data(weight).reshape(-1).view(torch.uint8).numpy().data)

@@ -1,4 +1,4 @@
-"""The moving average of the weights. Each rank keeps, in fp32, the runs that it alone answers for."""
+"""The moving average of the weights. Each rank keeps, in fp32, the spans that it alone answers for."""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,15 +7,16 @@ import torch
 from zerotrain.config.build import build
 from zerotrain.config.schema import EmaConfig
 from zerotrain.engine.backends.contract import Piece
+from zerotrain.engine.sharding.storage import Storage
 from zerotrain.errors import InputError
-from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import foreach_lerp_
 
 
 class Average:
-    """A parameter that has no run here has never been updated, and so is its own average."""
+    """A parameter that has no values here has never been updated, and so is its own average."""
 
-    def __init__(self, config: EmaConfig) -> None:
+    def __init__(self, config: EmaConfig, storage: Storage) -> None:
+        self._storage = storage
         self.config = config
         self._schedule = build(config.schedule, "ema.schedule")
         if self._schedule is not None and not callable(self._schedule):
@@ -31,21 +32,25 @@ class Average:
 
     def begin(self, names: Iterable[str], pieces: Mapping[str, Piece]) -> None:
         """Before these weights are updated."""
-        self.values |= {name: pieces[name].own_weight().clone() for name in names if name not in self.values}
+        for name in names:
+            if name not in self.values:
+                self.values[name] = self._storage.new_average(pieces[name])
 
     def move(self, pieces: Mapping[str, Piece], decay: float) -> None:
-        if names := [name for name in self.values if name in pieces]:
+        names = [name for name in self.values if name in pieces]
+        if names:
             weights = [pieces[name].own_weight() for name in names]
             foreach_lerp_([self.values[name] for name in names], weights, 1 - decay)
 
     def swap(self, pieces: Mapping[str, Piece]) -> None:
         """Exchange the weights and the average. A second call undoes it exactly."""
-        for name in (name for name in self.values if name in pieces):
-            average = self.values[name]
+        for name, average in self.values.items():
+            if name not in pieces:
+                continue
             piece = pieces[name]
-            weight = pieces[name].own_weight().clone()
-            if piece.replicated:
-                ranks.join_shares(average, piece.weight)
-            else:
+            weight = piece.own_weight().clone()
+            if piece.replicas is None:
                 piece.weight.copy_(average)
+            else:
+                piece.replicas.join_shares(average, piece.weight)
             average.copy_(weight)

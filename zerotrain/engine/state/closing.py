@@ -8,27 +8,24 @@ import contextlib
 import contextvars
 import enum
 import gc
-import itertools
 import math
 import sys
 import time
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 
 from zerotrain.engine.gating import proxy
 from zerotrain.engine.gating.sharded_init import WHOLE_BYTES
 from zerotrain.engine.gating.write_tracking import unmix
+from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.state.state import State
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
-from zerotrain.torch_internals import default_store
+from zerotrain.runtime.mesh.mesh import Mesh
 
 # After an error, how long a rank waits for the others. They may be in a collective that it will never join.
 _SECONDS_AFTER_AN_ERROR = 5.0
 _POLL_SECONDS = 0.02
-_meetings = itertools.count()
 
 
 class Owner(enum.Enum):
@@ -61,33 +58,30 @@ def current_owner() -> Owner:
 
 def close(state: State, owner: Owner) -> None:
     placement = state.placement
-    if placement.nested.is_lost:
+    sharded = state.sharded
+    if sharded.nested.is_lost:
         # The parameters are a later engine's now.
-        placement.close()
+        sharded.close()
         return
     whole_bytes = _bytes_of(state, set(placement.spans))
     has_room = whole_bytes <= max(_bytes_held(state), WHOLE_BYTES)
     is_wanted = owner is Owner.GIVER or (owner is Owner.BUILDER and (has_room or not placement.gathers))
     masters_are_apart = placement.gathers or placement.config.half_weights
+
     for rule in state.rules.all():
         rule.clear()
     if state.average:
         state.average.values = {}
     pieces = _own_pieces(state) if is_wanted and masters_are_apart else {}
     pieces_came = bool(pieces)
-    placement.close()
-    placement.as_built.restore()
-    for name, original in placement.originals.items():
-        if not (placement.gathers and name in placement.spans):
-            unmix(original)
-            original.grad = None
-        original.__dict__ = dict(placement.attributes[name])
+    sharded.close()
+    sharded.as_built.restore()
+    _restore_parameters(placement)
     if pieces_came and whole_bytes > WHOLE_BYTES:
         # The engines are full of cycles.
         gc.collect()
-    device = devices.current()
-    if pieces_came and not (has_room and placement.config.offload == "none"):
-        device = torch.device("cpu")
+
+    device = placement.storage.whole_weights(has_room) if pieces_came else devices.current()
     for name in placement.spans:
         original = placement.originals[name]
         if name in pieces:
@@ -101,7 +95,16 @@ def close(state: State, owner: Owner) -> None:
     if device != devices.current():
         state.model.to(device)
     if pieces_came or not placement.gathers:
-        placement.views.release()
+        sharded.views.release()
+
+
+def _restore_parameters(placement: Placement) -> None:
+    """All get their own attributes back, and those that are not proxies their own class."""
+    for name, original in placement.originals.items():
+        if not (placement.gathers and name in placement.spans):
+            unmix(original)
+            original.grad = None
+        original.__dict__ = dict(placement.attributes[name])
 
 
 def _bytes_of(state: State, names: set[str]) -> int:
@@ -113,31 +116,31 @@ def _bytes_held(state: State) -> float:
     held = _bytes_of(state, set(state.placement.spans))
     if state.updates:
         held += _bytes_of(state, state.placement.trainable) + state.rules.saved_bytes()
-    return held / ranks.size()
+    return held / state.placement.mesh.shard.size
 
 
 def _own_pieces(state: State) -> dict[str, torch.Tensor]:
     """Host copies of this rank's master weights, or nothing if the ranks cannot put them together any more."""
     placement = state.placement
-    if any(len(spans) != ranks.size() for spans in placement.spans.values()):
+    if any(len(spans) != placement.mesh.shard.size for spans in placement.spans.values()):
         # The program has ended its process group.
         return {}
     try:
-        if not _all_come():
+        if not _all_come(placement.mesh):
             return {}
-        placement.writes.meet()
+        state.sharded.writes.meet()
     except RuntimeError:
         # Another rank has died, and its own error tells why.
         return {}
     return {name: piece.weight.to("cpu", copy=True) for name, piece in placement.held_pieces().items()}
 
 
-def _all_come() -> bool:
+def _all_come(mesh: Mesh) -> bool:
     """It goes through the job's store, since a rank that closes after an error must not start a collective alone."""
-    if ranks.size() == 1:
+    if mesh.world.size == 1:
         return True
-    store = dist.PrefixStore(f"zerotrain/closing{next(_meetings)}", default_store())
-    if store.add("arrived", 1) == ranks.size():
+    store = mesh.new_store("closing")
+    if store.add("arrived", 1) == mesh.world.size:
         store.compare_set("verdict", "", "all")
     if sys.exception() is not None:
         deadline = time.monotonic() + _SECONDS_AFTER_AN_ERROR

@@ -1,10 +1,10 @@
-"""Puts a checkpoint, or weights alone, into an engine. Each rank reads only the runs that it holds."""
+"""Puts a checkpoint, or weights alone, into an engine. Each rank reads only the spans that it holds."""
 
 import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 from zerotrain.checkpoint.hook_state import HOOK_FILES, join_tensors
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Slot
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, TensorSource
-from zerotrain.engine.model.entries import make_buffer, place_of
+from zerotrain.engine.model.entries import first_names, make_buffer, place_of
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup, Span
 from zerotrain.runtime.mesh.reshard import NOTHING, Move, move
 from zerotrain.torch_internals import buffer_table, non_persistent_buffers, parameter_table
 from zerotrain.utils.patterns import uncompiled
@@ -26,47 +26,59 @@ from zerotrain.weights.choice import Choice
 from zerotrain.weights.fit import Fit, flaw, refuse_flaws
 from zerotrain.weights.names import Naming, find_names
 
+log = logging.getLogger(__name__)
+
+
+class _SlotInfo(NamedTuple):
+    name: str
+    kind: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    span: Span
+
 
 class LiveSource:
-    """All ranks build this, and make the same reads in the same order. A slot is freed as it is read."""
+    """Slots that lie in the ranks' memory, read as those of a checkpoint are.
 
-    def __init__(self, slots: dict[str, dict[str, Slot]], records: Mapping[str, Any]) -> None:
+    All ranks build this, and make the same reads in the same order. A slot is freed as it is read.
+    """
+
+    def __init__(self, shard: RankGroup, slots: dict[str, dict[str, Slot]], records: Mapping[str, Any]) -> None:
+        self._shard = shard
         self._slots = slots
         self._records = dict[str, Any]()
-        self._forms: dict[str, dict[str, tuple[tuple[int, ...], torch.dtype]]] = {}
-        self._runs: dict[tuple[str, str], list[tuple[int, int]]] = {}
+        self._infos: dict[str, dict[str, _SlotInfo]] = {}
+        self._spans: dict[tuple[str, str], list[Span]] = {}
         own = [
-            (name, kind, slot.shape, slot.values.dtype, (slot.start, slot.start + len(slot.values)))
+            _SlotInfo(name, kind, slot.shape, slot.values.dtype, (slot.start, slot.start + len(slot.values)))
             for name, kinds in slots.items()
             for kind, slot in kinds.items()
         ]
-        for rank, (described, of_rank) in enumerate(ranks.all_gather_object((own, records))):
+        for rank, (infos, of_rank) in enumerate(shard.all_gather_object((own, records))):
             self._records |= of_rank
-            for name, kind, shape, dtype, run in described:
-                self._forms.setdefault(name, {})[kind] = shape, dtype
-                self._runs.setdefault((name, kind), [NOTHING] * ranks.size())[rank] = run
+            for info in infos:
+                self._infos.setdefault(info.name, {})[info.kind] = info
+                self._spans.setdefault((info.name, info.kind), [NOTHING] * shard.size)[rank] = info.span
 
     def has(self, name: str, kind: str) -> bool:
-        return (name, kind) in self._runs
+        return (name, kind) in self._spans
 
     def kinds(self, name: str) -> list[str]:
-        return list(self._forms.get(name, ()))
+        return list(self._infos.get(name, ()))
 
     def shape(self, name: str, kind: str) -> tuple[int, ...]:
-        return self._forms[name][kind][0]
+        return self._infos[name][kind].shape
 
     def optimizer(self, name: str) -> Any:
         return self._records.get(name)
 
     def read(self, name: str, kind: str, start: int, stop: int) -> torch.Tensor:
-        run = torch.empty(stop - start, dtype=self._forms[name][kind][1])
+        values = torch.empty(stop - start, dtype=self._infos[name][kind].dtype)
         slot = self._slots.get(name, {}).pop(kind, None)
-        wanted = ranks.all_gather(torch.tensor([start, stop])).tolist()
-        move([Move(slot.tensor() if slot else run[:0], self._runs[name, kind], run, wanted)])
-        return run
-
-
-log = logging.getLogger(__name__)
+        wanted = self._shard.all_gather(torch.tensor([start, stop])).tolist()
+        own = slot.tensor() if slot else values[:0]
+        move(self._shard, [Move(own, self._spans[name, kind], values, wanted)])
+        return values
 
 
 @dataclass
@@ -80,9 +92,9 @@ def load_weights(state: State, source: TensorSource, strict: bool, choice: Choic
     """Take weights, buffers and masks. Unless `strict`, take what matches and report the rest."""
     if isinstance(source, FileSource) and has(state.model, "convert_weights"):
         source.convert(state.model.convert_weights)  # type: ignore[arg-type]
-    first_names = {other: name for name, entry in state.entries.items() for other in (name, *entry.aliases)}
-    shapes = {other: state.entries[name].shape for other, name in first_names.items()}
-    parameters = {other for other, name in first_names.items() if name in state.placement.parameters}
+    names = first_names(state.entries)
+    shapes = {name: state.entries[first].shape for name, first in names.items()}
+    parameters = {name for name, first in names.items() if first in state.placement.parameters}
     naming = find_names(source.shapes, shapes, parameters, choice or Choice(), source.path)
     source = source.renamed(naming.saved)
     if isinstance(source, FileSource):
@@ -90,9 +102,10 @@ def load_weights(state: State, source: TensorSource, strict: bool, choice: Choic
     match = _match(state, source, strict, naming)
     match.check(parameters, source.path, strict)
     flaws = _take(state, source, match)
-    refuse_flaws(sorted(set[str]().union(*ranks.all_gather_object(flaws))), source.path)
+    refuse_flaws(sorted(state.placement.mesh.world.all_union(flaws)), source.path)
     if not strict or naming.remark() or naming.excluded:
-        (log.warning if match.differences() else log.info)(match.report(len(state.entries), source.path))
+        level = logging.WARNING if match.differences() else logging.INFO
+        log.log(level, match.report(len(state.entries), source.path))
     return match
 
 
@@ -115,13 +128,14 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     rules.follow_built()
     trained = {name for name in rules.covered if name in source.shapes and source.optimizer(name) is not None}
     _check_resumable(state, source, trained)
-    for name, flag in manifest.requires_grad.items():
-        if (name := uncompiled(name)) in placement.originals:
+    for saved_name, flag in manifest.requires_grad.items():
+        name = uncompiled(saved_name)
+        if name in placement.originals:
             placement.originals[name].requires_grad_(flag)
     for rule in rules.all():
         rule.clear()
     if not trained <= placement.trainable:
-        placement.hold_blank(trained | state.trainable())
+        state.sharded.hold_blank(trained | state.trainable())
         rules.assign()
     state.masks = {}
     state.trained = trained
@@ -129,7 +143,7 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     state.loss_scale.load(manifest.loss_scale)
     rules.idle = rules.config.idle or manifest.idle
     _take(state, source, _match(state, source, True, Naming()))
-    take_rest(state, source)
+    take_optimizer_and_average(state, source)
     name_of_file = next((name for name in manifest.files if name.startswith(HOOK_FILES)), None)
     of_hooks = load_file(source.path / name_of_file) if name_of_file else {}
     return join_tensors(manifest.hooks, of_hooks, source.path)
@@ -141,43 +155,49 @@ def take_weights(state: State, source: TensorSource | LiveSource, saved_names: d
     flaws = set[str | None]()
     parameters = state.placement.parameters
     for name, piece in state.pieces().items():
-        if saved := saved_names.get(name):
-            values = source.read(saved, WEIGHT, piece.start, piece.stop)
-            piece.weight.copy_(values)
-            if isinstance(source, FileSource):
-                flaws.add(flaw(name, values, name in parameters, piece.weight.is_floating_point()))
-            if source.has(saved, MASK) and name in state.placement.originals:
-                state.masks[name] = source.read(saved, MASK, piece.start, piece.stop).to(piece.weight.device, copy=True)
+        saved = saved_names.get(name)
+        if not saved:
+            continue
+        values = source.read(saved, WEIGHT, piece.start, piece.stop)
+        piece.weight.copy_(values)
+        if isinstance(source, FileSource):
+            flaws.add(flaw(name, values, name in parameters, piece.weight.is_floating_point()))
+        if source.has(saved, MASK) and name in state.placement.originals:
+            state.masks[name] = state.placement.storage.mask(piece, source.read(saved, MASK, piece.start, piece.stop))
     if state.average:
         state.average.values = {}
     state.refresh()
     return set(filter(None, flaws))
 
 
-def take_rest(state: State, source: CheckpointSource | LiveSource) -> None:
-    """Take the optimizer's state and the moving average."""
+def take_optimizer_and_average(state: State, source: CheckpointSource | LiveSource) -> None:
     pieces = state.pieces()
     for name, rule in state.rules.of.items():
         if source.optimizer(name) is not None:
             rule.load(name, pieces[name], source)
     for name in (*state.rules.of, *state.averaged_buffers()):
         if state.average and source.has(name, EMA):
-            state.average.values[name] = source.read(name, EMA, *pieces[name].owned()).to(pieces[name].weight.device)
+            piece = pieces[name]
+            state.average.values[name] = state.placement.storage.average(piece, source.read(name, EMA, *piece.owned()))
 
 
 def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) -> None:
     advice = "Use --finetune to take only the weights that match, in a new run folder."
-    if differences := _match(state, source, True, Naming()).differences():
+    differences = _match(state, source, True, Naming()).differences()
+    if differences:
         raise InputError(f"Cannot resume from {source.path}: the model has changed.{differences}\n{advice}")
     # Format 1 says nothing of a parameter that an optimizer without state has trained.
     if source.manifest.format_version == 1 and source.manifest.updates and not trained:
         trained = state.trainable()
     lacking: dict[str, list[str]] = {}
     for group in state.rules.groups:
-        for name in (name for name in group.names if name in trained):
+        for name in group.names:
+            if name not in trained:
+                continue
             saved = (source.optimizer(name) or {"state": {}})["state"]
             keys = [key for key in state.rules.probe(group, name).keys if key not in saved and key != "max_exp_avg_sq"]
-            lacking |= {name: [key for key in keys if key != "step"] or keys} if keys else {}
+            if keys:
+                lacking[name] = [key for key in keys if key != "step"] or keys
     if lacking:
         keys = list(dict.fromkeys(key for found in lacking.values() for key in found))
         raise InputError(
@@ -190,7 +210,8 @@ def _match(state: State, source: TensorSource, strict: bool, naming: Naming) -> 
     owners = {extra_state.owner(name) for name in state.entries} - {None}
     match = Match(naming, extra=[name for name in source.shapes if extra_state.owner(name) in owners])
     match.remade = {name: dtype for name in source.shapes if (dtype := _new_type(state, source, name, strict))}
-    match.found, known = {name: name for name in match.remade}, {*match.remade, *match.extra}
+    match.found = {name: name for name in match.remade}
+    known = {*match.remade, *match.extra}
     for name, entry in state.entries.items():
         known |= {name, *entry.aliases}
         if name in match.remade or extra_state.owner(name) in map(extra_state.owner, match.extra):

@@ -33,7 +33,8 @@ class LossScale:
         self.clean_steps = 0
 
     def after_update(self) -> None:
-        self.clean_steps += self.dynamic
+        if self.dynamic:
+            self.clean_steps += 1
         if self.clean_steps >= self.window:
             self.value = min(self.value * 2, max(self.value, _LARGEST))
             self.clean_steps = 0

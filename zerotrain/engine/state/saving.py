@@ -15,13 +15,12 @@ from zerotrain.errors import InputError
 
 def save(state: State, path: Path, extra: Any) -> None:
     """The rates are saved too, since they stay until they are changed, and many schedulers go on from them."""
-    changed = [
-        {key: value for key, value in group.current().items() if repr(value) != repr(group.first.get(key))}
-        for group in state.rules.groups
-    ]
+    changed = [group.changed_settings() for group in state.rules.groups]
     tensors: dict[str, torch.Tensor] = {}
-    own = {key: split_tensors(value, tensors, key) for key, value in {"extra": extra, "groups": changed}.items()}
-    save_checkpoint(path, state.to_save(), Contents({}, {}, own, tensors, geometry.record(state.model)))
+    own = {"extra": split_tensors(extra, tensors, "extra"), "groups": split_tensors(changed, tensors, "groups")}
+    snapshot = state.to_save()
+    contents = Contents({}, {}, own, tensors, geometry.record(state.model))
+    save_checkpoint(path, snapshot, contents, group=state.placement.mesh.world)
 
 
 def load(state: State, path: Path) -> Any:
@@ -31,8 +30,10 @@ def load(state: State, path: Path) -> Any:
     groups = state.rules.groups
     by_trainer = bool(source.manifest.progress)
     state.rules.follow_built()
-    if not by_trainer and (count := len(source.manifest.hooks["groups"])) != len(groups):
-        raise InputError(f"{path} was saved with {count} optimizer groups, and there are now {len(groups)}.")
+    if not by_trainer:
+        count = len(source.manifest.hooks["groups"])
+        if count != len(groups):
+            raise InputError(f"{path} was saved with {count} optimizer groups, and there are now {len(groups)}.")
     own = load_checkpoint(state, source)
     if by_trainer:
         return None

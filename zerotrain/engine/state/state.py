@@ -13,11 +13,10 @@ from zerotrain.engine.backends.contract import Piece, flat
 from zerotrain.engine.model.entries import place_of, read_entries
 from zerotrain.engine.optim.rule import OptimizerState, Update
 from zerotrain.engine.optim.rules import Rules
-from zerotrain.engine.sharding.placement import Placement
+from zerotrain.engine.sharding.sharded_model import ShardedModel
 from zerotrain.engine.state.average import Average
 from zerotrain.engine.state.loss_scale import LossScale
 from zerotrain.errors import InputError
-from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import BUFFERS_KEY
 
 
@@ -25,9 +24,12 @@ class State:
     """Checkpoints, export, masks and `verify` all work through this."""
 
     def __init__(
-        self, model: nn.Module, entries: dict[str, Entry], placement: Placement, rules: Rules, average: Average | None
+        self, model: nn.Module, entries: dict[str, Entry], sharded: ShardedModel, rules: Rules, average: Average | None
     ) -> None:
+        placement = sharded.placement
+        self.model = model
         self.entries = entries
+        self.sharded = sharded
         self.placement = placement
         self.rules = rules
         self.average = average
@@ -39,26 +41,24 @@ class State:
         # The parameters that have trained, or could have. They keep their place in the engine when they are frozen.
         self.trained: set[str] = set()
         self._first_entries = entries
-        self.model = model
         self._first_flags = {name: original.requires_grad for name, original in placement.originals.items()}
 
     def trainable(self) -> set[str]:
         """The parameters that require a gradient now, and that the optimizer has."""
-        return {
-            name for name, original in self.placement.originals.items() if original.requires_grad
-        } & self.rules.covered
+        unfrozen = {name for name, original in self.placement.originals.items() if original.requires_grad}
+        return unfrozen & self.rules.covered
 
     def pieces(self) -> dict[str, Piece]:
         """This rank's piece of every entry, maybe empty. Call `refresh` after writing to a weight."""
-        self.placement.structure.check()
-        self.entries, extra = read_entries(self.model, self._first_entries)
-        held = {name: Piece(0, flat(tensor), replicated=True) for name, tensor in extra.items()}
+        self.sharded.structure.check()
+        self.entries, extra = read_entries(self.model, self.placement.mesh.world, self._first_entries)
+        held = {name: Piece(0, flat(tensor), replicas=self.placement.mesh.shard) for name, tensor in extra.items()}
         held |= self.placement.held_pieces()
         return {name: held.get(name) or self._whole_piece(name) for name in self.entries}
 
     def refresh(self) -> None:
         self.placement.adapter.refresh()
-        self.placement.writes.mark()
+        self.sharded.writes.mark()
 
     def update(self, used: set[str], gradients: dict[str, torch.Tensor], factor: float) -> None:
         """Update the masters of the parameters in `used`, with `factor` times their gradients."""
@@ -89,7 +89,8 @@ class State:
 
     def move_buffers_average(self) -> None:
         """After an update, once the ranks have the same buffers."""
-        if self.average and (pieces := self.averaged_buffers()):
+        pieces = self.averaged_buffers()
+        if self.average and pieces:
             self.average.begin(pieces, pieces)
             self.average.move(pieces, self.average.decay(self.updates - 1))
 
@@ -101,30 +102,34 @@ class State:
         self.refresh()
 
     def set_mask(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
-        """Keep this rank's run of the whole mask `alive`, and zero what it leaves out. Call `refresh` afterwards."""
+        """Keep this rank's span of the whole mask `alive`, and zero what it leaves out. Call `refresh` afterwards."""
         self.placement.changing([name])
-        self.masks[name] = alive.view(-1)[piece.start : piece.stop].to(piece.weight.device, copy=True)
+        self.masks[name] = self.placement.storage.mask(piece, alive.view(-1)[piece.start : piece.stop])
         piece.weight.masked_fill_(~self.masks[name], 0)
-        if rule := self.rules.of.get(name):
-            rule.prune(name, piece, alive)
+        if name in self.rules.of:
+            self.rules.of[name].prune(name, piece, alive)
 
-    def snapshot(self, kept: Mapping[str, OptimizerState] | None = None) -> Snapshot:
-        """Views of what this rank alone answers for. `kept` is the optimizer's part, by default all of it."""
+    def snapshot(self, optimizer: Mapping[str, OptimizerState] | None = None) -> Snapshot:
+        """Views of what this rank alone answers for. `optimizer` is the optimizer's part, by default all of it."""
         pieces = self.pieces()
-        slots = {}
         buffers = self.averaged_buffers()
-        kept = self.rules.states(pieces) if kept is None else kept
+        if optimizer is None:
+            optimizer = self.rules.states(pieces)
+        slots = {}
         for name, piece in pieces.items():
             shape = self.entries[name].shape
-            slots[name] = {WEIGHT: (weight := piece.slot(shape, piece.weight))}
-            slots[name] |= {MASK: piece.slot(shape, self.masks[name])} if name in self.masks else {}
+            weight = piece.slot(shape, piece.weight)
+            slots[name] = {WEIGHT: weight}
+            if name in self.masks:
+                slots[name][MASK] = piece.slot(shape, self.masks[name])
             if self.average and (name in self.placement.trainable or (name in buffers and name in self.average.values)):
                 slots[name][EMA] = Slot(shape, weight.start, self.average.values.get(name, weight.tensor()))
-            slots[name] |= kept[name].slots if name in kept else {}
+            if name in optimizer:
+                slots[name] |= optimizer[name].slots
         flags = {name: original.requires_grad for name, original in self.placement.originals.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._first_flags[name]}
         counters = Counters(self.updates, self.loss_scale.saved(), self.rules.idle, changed)
-        return Snapshot(self.entries, slots, {name: part.record for name, part in kept.items()}, counters)
+        return Snapshot(self.entries, slots, {name: state.record for name, state in optimizer.items()}, counters)
 
     def to_save(self) -> Snapshot:
         whole = self.snapshot()
@@ -137,16 +142,17 @@ class State:
         shape = self.entries[name].shape
         if piece.replicated:
             return values.to("cpu", copy=True).view(shape)
-        return _joined(Slot(shape, piece.start, values))
+        return self._joined(Slot(shape, piece.start, values))
 
     def read(self, kind: str = WEIGHT) -> dict[str, torch.Tensor]:
         """Whole host copies of every slot of one kind, on every rank."""
         if kind == WEIGHT:
             return {name: self.gather(name, piece, piece.weight) for name, piece in self.pieces().items()}
         own = {name: slots[kind] for name, slots in self.snapshot().slots.items() if kind in slots}
-        empty = {name: Slot(s.shape, 0, torch.empty(0, dtype=s.values.dtype)) for name, s in own.items()}
-        known = {name: slot for found in ranks.all_gather_object(empty) for name, slot in found.items()}
-        return {name: _joined(own.get(name, slot)) for name, slot in known.items()}
+        empty = {name: Slot(slot.shape, 0, torch.empty(0, dtype=slot.values.dtype)) for name, slot in own.items()}
+        by_rank = self.placement.mesh.shard.all_gather_object(empty)
+        known = {name: slot for of_rank in by_rank for name, slot in of_rank.items()}
+        return {name: self._joined(own.get(name, slot)) for name, slot in known.items()}
 
     def fingerprint(self) -> bytes:
         """It changes when a weight, a buffer, a mask or a parameter's flag of this rank does."""
@@ -159,10 +165,9 @@ class State:
         tensor = getattr(*place_of(self.model, name))
         if not tensor.is_contiguous():
             tensor.data = tensor.data.contiguous()
-        return Piece(0, flat(tensor), replicated=True)
+        return Piece(0, flat(tensor), replicas=self.placement.mesh.shard)
 
-
-def _joined(slot: Slot) -> torch.Tensor:
-    whole = torch.zeros(math.prod(slot.shape), dtype=slot.values.dtype)
-    whole[slot.start : slot.start + len(slot.values)] = slot.tensor()
-    return ranks.all_reduce(whole).view(slot.shape)
+    def _joined(self, slot: Slot) -> torch.Tensor:
+        whole = torch.zeros(math.prod(slot.shape), dtype=slot.values.dtype)
+        whole[slot.start : slot.start + len(slot.values)] = slot.tensor()
+        return self.placement.mesh.shard.all_reduce(whole).view(slot.shape)

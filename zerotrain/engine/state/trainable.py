@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from zerotrain.checkpoint.snapshot import EMA, WEIGHT
+from zerotrain.checkpoint.snapshot import EMA, WEIGHT, Slot
 from zerotrain.engine.gating.gates import requiring_grad
 from zerotrain.engine.model.checks import check_frozen
-from zerotrain.engine.state.loading import LiveSource, take_rest, take_weights
+from zerotrain.engine.state.loading import LiveSource, take_optimizer_and_average, take_weights
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
-from zerotrain.runtime.mesh import ranks
 
 _WHEN = "Change requires_grad between steps: in set_epoch, in a hook, or in your own loop."
 
@@ -22,29 +21,31 @@ def follow_requires_grad(state: State) -> None:
     check_frozen(placement.too_wide)
     if len(state.trained) < len(placement.originals):
         needed = state.trainable() | state.trained
-        if ranks.all_max(bool(needed) and needed != placement.trainable)[0]:
-            _hold_anew(state, set[str]().union(*ranks.all_gather_object(needed)))
+        world = placement.mesh.world
+        if world.all_max(bool(needed) and needed != placement.trainable)[0]:
+            _hold_anew(state, world.all_union(needed))
         state.trained = set(placement.trainable)
 
 
 def _hold_anew(state: State, trainable: set[str]) -> None:
-    """The state waits on the host. A dealt tensor's stays where it is."""
-    state.placement.writes.meet()
+    """The state waits on the host. That of an optimizer of whole tensors stays where it is."""
+    state.sharded.writes.meet()
     originals = state.placement.originals
     snapshot = state.snapshot(state.rules.states(state.pieces(), elementwise_only=True))
-    slots = {
-        name: {kind: replace(s, values=s.tensor().to("cpu", copy=kind == WEIGHT)) for kind, s in own.items()}
-        for name, own in snapshot.slots.items()
-        if name in originals or EMA in own
-    }
-    source = LiveSource(slots, snapshot.optimizer)
+    slots = {name: _on_host(own) for name, own in snapshot.slots.items() if name in originals or EMA in own}
+    source = LiveSource(state.placement.mesh.shard, slots, snapshot.optimizer)
     del snapshot
     for rule in state.rules.all(elementwise_only=True):
         rule.clear()
-    state.placement.hold_blank(trainable)
+    state.sharded.hold_blank(trainable)
     state.rules.assign()
     take_weights(state, source, {name: name for name in originals})
-    take_rest(state, source)
+    take_optimizer_and_average(state, source)
+
+
+def _on_host(slots: Mapping[str, Slot]) -> dict[str, Slot]:
+    """The weights are views of the engine's memory, so they are copied even there."""
+    return {kind: replace(slot, values=slot.tensor().to("cpu", copy=kind == WEIGHT)) for kind, slot in slots.items()}
 
 
 class Usage:
@@ -53,31 +54,40 @@ class Usage:
     def __init__(self, state: State) -> None:
         self._state = state
         self._placement = state.placement
+        self._sharded = state.sharded
+        # The parameters that required a gradient in any backward pass, and those of them that a loss depended on.
         self.unfrozen: set[str] = set()
         self._used: set[str] = set()
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
         placement = self._placement
+        originals = placement.originals
         trainable = self._state.trainable()
-        if late := trainable - placement.trainable:
+        late = trainable - placement.trainable
+        if late:
             raise InputError(f"{min(late)} was thawed between two micro-batches of one step. {_WHEN}")
         # A gate reads the flags only as the pass begins.
-        fixed = placement.originals.keys() - (trainable if placement.gathers else placement.trainable)
-        with placement.nested.running(last=False), requiring_grad((placement.originals[name] for name in fixed), False):
+        fixed = originals.keys() - (trainable if placement.gathers else placement.trainable)
+        with self._sharded.nested.running(last=False), requiring_grad((originals[name] for name in fixed), False):
             yield
-            if late := {name for name in fixed if placement.originals[name].requires_grad}:
+            late = {name for name in fixed if originals[name].requires_grad}
+            if late:
                 raise InputError(f"{min(late)} was thawed inside the model's forward, too late for the engine. {_WHEN}")
 
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         placement = self._placement
-        trainable = self._state.trainable() & self._placement.trainable
+        passes = self._sharded.passes
+        trainable = self._state.trainable() & placement.trainable
         self.unfrozen |= trainable
         outside = (placement.originals[name] for name in placement.originals.keys() - placement.trainable)
-        with placement.nested.running(last=True), requiring_grad(outside, False), placement.passes.backward():
+        with self._sharded.nested.running(last=True), requiring_grad(outside, False), passes.backward():
             yield
-        self._used |= trainable if self._state.rules.idle == "zero" else trainable & placement.passes.used
+        if self._state.rules.idle == "zero":
+            self._used |= trainable
+        else:
+            self._used |= trainable & passes.used
 
     def overrule(self, has_gradient: Mapping[str, bool]) -> None:
         """The user has set these parameters' `grad`, or seen it, alike on all ranks."""
@@ -86,14 +96,23 @@ class Usage:
         self._used = (self._used - has_gradient.keys()) | given
 
     def tally(self) -> list[int]:
-        """One number for each parameter, to be summed over the ranks and given to `used`."""
-        base = ranks.size() + 1
+        """One number for each parameter, to be summed over the ranks and given to `used`.
+
+        It has two digits, in a base that no sum reaches: whether the parameter is unfrozen, and whether it was used.
+        """
+        base = self._placement.mesh.world.size + 1
         return [(name in self._used) + base * (name in self.unfrozen) for name in self._state.rules.of]
 
     def used(self, sums: list[float]) -> set[str]:
         """The parameters that any rank used."""
-        size = ranks.size()
-        counts = dict(zip(self._state.rules.of, sums, strict=True))
-        if split := next((name for name, count in counts.items() if 0 < count // (size + 1) < size), None):
-            raise InputError(f"{split} requires a gradient on some ranks only. Set requires_grad alike on all ranks.")
-        return {name for name, count in counts.items() if count % (size + 1)}
+        size = self._placement.mesh.world.size
+        used = set()
+        for name, total in zip(self._state.rules.of, sums, strict=True):
+            unfrozen_on, used_on = divmod(total, size + 1)
+            if 0 < unfrozen_on < size:
+                raise InputError(
+                    f"{name} requires a gradient on some ranks only. Set requires_grad alike on all ranks."
+                )
+            if used_on:
+                used.add(name)
+        return used

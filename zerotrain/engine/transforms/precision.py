@@ -41,18 +41,30 @@ def keep_fp32(model: nn.Module, config: EngineConfig) -> None:
     inside = {child for module in kept for child in module.modules()}
     for module in modules.values():
         if config.half_weights and (module in inside or isinstance(module, _FP32_WEIGHTS)):
-            # A compiler makes a graph for each partial, but one for all like modules that have this method.
-            wrapped = functools.partial(_with_fp32_weights, module, module.forward)
-            module.forward = wrapped if "forward" in vars(module) else MethodType(_own_forward_in_fp32, module)
-        # The older kind of weight norm and spectral norm is a hook.
-        for key, hook in forward_pre_hooks(module).items() if config.half_weights else ():
-            if isinstance(hook, WeightNorm | SpectralNorm):
-                forward_pre_hooks(module)[key] = functools.partial(_with_fp32_weights, module, hook)
+            _use_fp32_weights(module)
+        if config.half_weights:
+            _use_fp32_weights_in_hooks(module)
         # Containers are never called, so each module inside must switch for itself.
         if config.precision != "fp32" and module in inside:
             module.forward = functools.partial(_without_autocast, module.forward)
         if devices.on_gpu() and module in inside:
             module.forward = devices.without_tf32()(module.forward)
+
+
+def _use_fp32_weights(module: nn.Module) -> None:
+    if "forward" in vars(module):
+        module.forward = functools.partial(_with_fp32_weights, module, module.forward)
+    else:
+        # A compiler makes a graph for each partial, but one for all like modules that have this method.
+        module.forward = MethodType(_own_forward_in_fp32, module)
+
+
+def _use_fp32_weights_in_hooks(module: nn.Module) -> None:
+    """The older kind of weight norm and spectral norm is a hook."""
+    hooks = forward_pre_hooks(module)
+    for key, hook in hooks.items():
+        if isinstance(hook, WeightNorm | SpectralNorm):
+            hooks[key] = functools.partial(_with_fp32_weights, module, hook)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

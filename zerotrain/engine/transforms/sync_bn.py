@@ -1,6 +1,5 @@
 """BatchNorm over the samples of all ranks, on CPU and GPU, with shards of any size."""
 
-import functools
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from zerotrain.engine.gating.sync_nodes import Statistics, SyncAffine, SyncNorm,
 from zerotrain.engine.transforms.own_norms import call_own_forward, cannot_synchronise, has_own_forward
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import map_tensors
 from zerotrain.tensors.moments import Affine, Moments
 from zerotrain.torch_internals import BatchNormBase, never_compiled
@@ -28,7 +26,8 @@ class _Synchronised:
         self.lockstep = lockstep
         self.has_own_forward = has_own_forward(layer)
         self.call = lockstep.register(self._stand_in)
-        self.pass_number = self.stood_in_at = -1
+        self.pass_number = -1
+        self.stood_in_at = -1
         self.history: list[tuple[torch.Tensor, Statistics]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +44,7 @@ class _Synchronised:
     @never_compiled
     def _in_training(self, *args: Any, **kwargs: Any) -> Any:
         x = next(iter([*args, *kwargs.values()]))
-        if ranks.size() == 1 and (self.has_own_forward or x.numel() > self.layer.num_features):
+        if self.lockstep.group.size == 1 and (self.has_own_forward or x.numel() > self.layer.num_features):
             return self._plain(*args, **kwargs)
         if is_nested(self.lockstep):
             raise InputError(
@@ -72,8 +71,9 @@ class _Synchronised:
             self.pass_number = self.lockstep.passes
             self.history = []
         local = self._local_row(x)
-        self.history.append((local, self._exchange(local)))
-        self.lockstep.token, output = self._normalise(self.lockstep.token, self.history[-1][1], x, weight, bias)
+        stats = self._exchange(local)
+        self.history.append((local, stats))
+        self.lockstep.token, output = self._normalise(self.lockstep.token, stats, x, weight, bias)
         return output
 
     def _stand_in(self) -> None:
@@ -83,7 +83,11 @@ class _Synchronised:
             self.lockstep.token = SyncNorm.apply(self.lockstep.token, stats, self.layer.eps, None, None, None)[0]
 
     def _normalise(self, token: torch.Tensor, stats: Statistics, x: Any, weight: Any, bias: Any) -> tuple[Any, Any]:
-        as_called = (lambda t: t) if torch.is_grad_enabled() else functools.partial(map_tensors, function=torch.detach)
+        has_grad = torch.is_grad_enabled()
+
+        def as_called(value: Any) -> Any:
+            return value if has_grad else map_tensors(value, torch.detach)
+
         x, weight, bias = as_called((x, weight, bias))
         with torch.set_grad_enabled(self.lockstep.training):
             if isinstance(x, Moments):
@@ -113,7 +117,7 @@ class _Synchronised:
 
     @torch.no_grad()
     def _exchange(self, local: torch.Tensor) -> Statistics:
-        means, variances, counts = ranks.all_gather(local).unbind(1)
+        means, variances, counts = self.lockstep.group.all_gather(local).unbind(1)
         values = counts.sum(0)
         shares = counts / values.clamp(min=1)
         mean = (shares * means).sum(0)
@@ -121,18 +125,19 @@ class _Synchronised:
         layer = self.layer
         if layer.running_mean is not None and layer.running_var is not None and layer.num_batches_tracked is not None:
             layer.num_batches_tracked += 1
+            momentum = 1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
             # Fewer than two values say nothing of the variance.
-            rate = (values > 1).float() * (1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum)
+            rate = (values > 1).float() * momentum
             layer.running_mean.lerp_(mean.float(), rate)
             layer.running_var.lerp_((variance * values / (values - 1).clamp(min=1)).float(), rate)
-        return Statistics(mean.float(), variance.float(), values.clamp(min=1).float(), self.name)
+        return Statistics(mean.float(), variance.float(), values.clamp(min=1).float(), self.name, self.lockstep.group)
 
 
 def synchronise_norms(model: nn.Module, lockstep: Lockstep, everywhere: bool) -> set[nn.Module]:
     """Synchronise all BatchNorm layers, or else only the model's own SyncBatchNorm. Return those layers."""
     layers: set[nn.Module] = set()
     for name, layer in model.named_modules():
-        if everywhere and ranks.size() > 1 and _is_scripted_norm(layer) and layer.training:
+        if everywhere and lockstep.group.size > 1 and _is_scripted_norm(layer) and layer.training:
             raise cannot_synchronise(name, "it is scripted")
         if isinstance(layer, BatchNormBase if everywhere else nn.SyncBatchNorm):
             if isinstance(layer, nn.SyncBatchNorm) and has_own_forward(layer):

@@ -67,7 +67,9 @@ def _read_node(node: Any, operation: str, samples: int | None) -> tuple[Finding 
     if operation in _LINEAR:
         return None, sources
     if operation == "Mul":
-        return None, [] if _multiplies_by_zero(node) else sources
+        if _multiplies_by_zero(node):
+            return None, []
+        return None, sources
     if operation == "Div":
         return _divided(operation, saved_by(node, "other").detach(), [node.next_functions[0][0]], samples)
     if operation in _NONLINEAR and any(map(_is_reduced, sources)):
@@ -97,10 +99,14 @@ def _read_reduction(node: Any, operation: str, samples: int | None) -> tuple[Fin
         return None, [source]
     if type(source).__name__ == "StackBackward0" and len(shape) == 1:
         terms = [term for term, _ in source.next_functions]
-        return _divided(operation, count, terms, samples) if operation == "Mean" else (None, terms)
+        if operation == "Mean":
+            return _divided(operation, count, terms, samples)
+        return None, terms
     if operation == "Mean":
         return Finding("mean", operation, count), []
-    return Finding("opaque", operation) if count else None, []
+    if count:
+        return Finding("opaque", operation), []
+    return None, []
 
 
 def _read_loss_function(node: Any, operation: str) -> Finding:
@@ -126,7 +132,8 @@ def _divided(
     """A mean over the samples' own losses is right whatever those are. Two terms may as well be two heads."""
     is_on_host = not isinstance(divisor, torch.Tensor) or divisor.is_cpu
     is_over_samples = is_on_host and float(divisor) in (1, samples) and float(divisor) != 2
-    return Finding("divisor", operation, divisor), [] if is_over_samples else terms
+    below = [] if is_over_samples else terms
+    return Finding("divisor", operation, divisor), below
 
 
 def _multiplies_by_zero(node: Any) -> bool:

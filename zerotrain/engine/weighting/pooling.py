@@ -67,7 +67,8 @@ def problems(parts: Sequence[Part], totals: Totals) -> Iterator[str]:
                 "Every part must take the same ones in the same order, with a count of 0 where it has nothing."
             )
     for entry, bases in rests.items():
-        if problem := _problem_of(bases, totals, len(bases) == len(parts)):
+        problem = _problem_of(bases, totals, is_in_all=len(bases) == len(parts))
+        if problem:
             yield f'"{entry}" {problem}.'
 
 

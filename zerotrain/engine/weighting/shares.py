@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from zerotrain.data.fetcher import MicroBatch
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 
 
 class Count(NamedTuple):
@@ -51,9 +51,8 @@ class Share:
 def share_alone(model: Any, micro_batch: MicroBatch) -> Share:
     """With its own counts, and no totals yet."""
     samples = len(micro_batch.samples)
-    return _as_stated(
-        model, micro_batch.batch, f"samples {micro_batch.samples}", Share(Count(samples), False, {}, samples)
-    )
+    by_samples = Share(Count(samples), stated=False, samples=samples)
+    return _as_stated(model, micro_batch.batch, f"samples {micro_batch.samples}", by_samples)
 
 
 def share_in_own_loop(model: Any, batch: Any, weight: float | None, parts: int) -> Share:
@@ -76,15 +75,15 @@ def _as_stated(model: Any, batch: Any, what: str, guess: Share) -> Share:
     return replace(guess, whole=checked(found), stated=True)
 
 
-def shares_of(model: Any, micro_batches: Sequence[MicroBatch], batch_size: int) -> list[Share]:
+def shares_of(world: RankGroup, model: Any, micro_batches: Sequence[MicroBatch], batch_size: int) -> list[Share]:
     """All ranks must call this."""
     own = [share_alone(model, micro_batch) for micro_batch in micro_batches]
     total: float = batch_size
     everyones: list[Share] = []
     if has(model, "loss_weight"):
-        total, by_entry = ranks.all_sum(sum(share.whole.own or 0 for share in own), any(s.entries for s in own))
+        total, by_entry = world.all_sum(sum(share.whole.own or 0 for share in own), any(s.entries for s in own))
         if by_entry:
-            everyones = [share for of_rank in ranks.all_gather_object(own) for share in of_rank]
+            everyones = [share for of_rank in world.all_gather_object(own) for share in of_rank]
 
     def with_total(name: str, count: Count) -> Count:
         return Count(count.own, sum(other.entries[name].own or 0 for other in everyones if name in other.entries))

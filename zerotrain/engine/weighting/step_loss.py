@@ -13,7 +13,7 @@ from zerotrain.engine.weighting import pooling
 from zerotrain.engine.weighting.shares import Share
 from zerotrain.engine.weighting.terms import Basis, Term, terms_of
 from zerotrain.runtime import devices, seeds
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.tensors.batches import map_tensors, to_host_at_once
 from zerotrain.tensors.means import Mean
 from zerotrain.torch_internals import version_of
@@ -33,10 +33,13 @@ class StepLoss:
     makes no gradients. If a guess proves wrong, the step must be repeated with the `totals`.
     """
 
-    def __init__(self, accumulate: int, guess: pooling.Totals | Literal["shares", "counting"]) -> None:
+    def __init__(
+        self, world: RankGroup, accumulate: int, guess: pooling.Totals | Literal["shares", "counting"]
+    ) -> None:
+        self._world = world
         self.accumulate = accumulate
         self.guess = guess
-        self.parts = accumulate * ranks.size()
+        self.parts = accumulate * world.size
         self.is_split = self.parts > 1
         self.totals: pooling.Totals = {}
         self.shares_were_right = True
@@ -63,7 +66,11 @@ class StepLoss:
 
     def following(self) -> "StepLoss":
         """The next step's. Where the shares were wrong they will be again, and gradients made by them are wasted."""
-        return StepLoss(self.accumulate, "shares" if self.shares_were_right else "counting")
+        return StepLoss(self._world, self.accumulate, "shares" if self.shares_were_right else "counting")
+
+    def repeated(self) -> "StepLoss":
+        """This step's second round, which knows the totals."""
+        return StepLoss(self._world, self.accumulate, self.totals)
 
     def add(self, losses: Losses, means: Sequence[Mean], share: Share) -> Tensor:
         """The tensor for this micro-batch's backward pass. It has its right gradient once `weigh` has been called."""
@@ -90,7 +97,7 @@ class StepLoss:
             basis = self._bases[-1][i]
             weight = pooling.weight_of(basis, totals) if isinstance(totals, dict) else basis.weight
             # The engines average over the ranks. Autograd has saved the factor, and must not see this write.
-            factor.data.fill_(weight * ranks.size() * loss_scale)
+            factor.data.fill_(weight * self._world.size * loss_scale)
 
     def weighted(self, losses: list[Losses], values: list[list[Tensor]]) -> list[Losses]:
         """Host copies of `self.losses`, with what each entry adds to the step's, given host copies of `self.values`."""
@@ -99,7 +106,8 @@ class StepLoss:
             entries: dict[str, Weighted] = {}
             for basis, number in zip(bases, numbers, strict=True):
                 # A mean over nothing may well be NaN.
-                if weight := pooling.weight_of(basis, self.totals):
+                weight = pooling.weight_of(basis, self.totals)
+                if weight:
                     earlier = entries.get(basis.entry, Weighted(0.0, weight))
                     share = None if basis.key in self.totals else earlier.share
                     entries[basis.entry] = Weighted(earlier.amount + float(number) * weight, share)
@@ -112,7 +120,8 @@ class StepLoss:
 
     def _pool(self, depends_on_split: object) -> None:
         self._bases = _on_host(self._bases)
-        everyones = _of_all_ranks((self._bases, str(depends_on_split) if depends_on_split else None))
+        own_remark = str(depends_on_split) if depends_on_split else None
+        everyones = _of_all_ranks(self._world, (self._bases, own_remark))
         parts = [part for of_rank, _ in everyones for part in of_rank]
         self.summed_with_loss = next(filter(None, map(_summed_with_loss, parts)), None)
         if not self.is_split:
@@ -150,13 +159,13 @@ def _on_host(parts: list[list[Basis]]) -> list[list[Basis]]:
     return [list(map(plain, part)) for part in parts]
 
 
-def _of_all_ranks(own: T) -> list[T]:
+def _of_all_ranks(world: RankGroup, own: T) -> list[T]:
     """Mostly all have the same, and one small exchange shows it."""
     digest = seeds.derive(repr(own))
-    highest, lowest = ranks.all_max(digest, -digest)
+    highest, lowest = world.all_max(digest, -digest)
     if highest == -lowest:
-        return [own] * ranks.size()
-    return ranks.all_gather_object(own)
+        return [own] * world.size
+    return world.all_gather_object(own)
 
 
 class KeptBatch:

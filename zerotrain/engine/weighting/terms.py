@@ -50,11 +50,10 @@ class Term(NamedTuple):
 
 def terms_of(losses: Losses, means: Sequence[Mean], share: Share, parts: int) -> list[Term]:
     """An entry is the sum of its global means, each with its factor, and a rest. The step has so many `parts`."""
-    if unknown := [name for name, count in share.entries.items() if count.own != 0 and name not in losses.entries]:
-        raise InputError(
-            f'The model\'s loss_weight counts for "{unknown[0]}", and its forward returned '
-            + (f"a dict of {', '.join(losses.entries)}." if losses.entries else "a tensor.")
-        )
+    unknown = [name for name, count in share.entries.items() if count.own != 0 and name not in losses.entries]
+    if unknown:
+        returned = f"a dict of {', '.join(losses.entries)}" if losses.entries else "a tensor"
+        raise InputError(f'The model\'s loss_weight counts for "{unknown[0]}", and its forward returned {returned}.')
     terms = []
     for name, entry in losses.named().items():
         is_optimised = name in losses.optimised()

@@ -4,6 +4,8 @@ import errno
 import ipaddress
 import os
 import socket
+import time
+import uuid
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import torch.distributed as dist
 
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import slurm
-from zerotrain.runtime.mesh.attempts import attempt_store
+from zerotrain.torch_internals import default_store
 
 INIT_METHOD_VARIABLE = "ZEROTRAIN_INIT_METHOD"
 _LOOPBACK = "127.0.0.1"
@@ -35,7 +37,7 @@ def meet(rank: int, count: int, timeout: timedelta) -> tuple[dist.Store, bool]:
 
 def group_is_on_one_host(timeout: timedelta) -> bool:
     """For a process group that the user's program has made. All ranks call this."""
-    store = dist.PrefixStore("zerotrain/hosts", dist.distributed_c10d._get_default_store())
+    store = dist.PrefixStore("zerotrain/hosts", default_store())
     count = dist.get_world_size()
     return _share_a_host(attempt_store(store, dist.get_rank(), count, timeout.total_seconds()), count)
 
@@ -133,3 +135,27 @@ def _host_identity() -> str:
     if network.exists():
         marks.append(str(network.stat().st_ino))
     return " ".join(marks)
+
+
+def attempt_store(store: dist.Store, rank: int, count: int, seconds: float) -> dist.Store:
+    """The part of `store` that only the living ranks share. All of them call this.
+
+    A restarted job's ranks must not read the addresses that its dead ranks left in torchrun's store. torchrun's restart
+    count cannot name the part, as each host keeps its own. So every rank posts a new name, and rank 0 answers each with
+    the attempt's. An answer to a dead rank's name is never read.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"asking/{rank}", own)
+        attempt = store.get(f"answer/{own}").decode()
+        store.add(f"answered/{attempt}", 1)
+        return dist.PrefixStore(attempt, store)
+    deadline = time.monotonic() + seconds
+    while (answered := store.add(f"answered/{own}", 0)) < count - 1:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"Only {answered + 1} of {count} ranks joined within {seconds:g} s.")
+        for other in range(1, count):
+            asking = store.get(f"asking/{other}").decode()
+            store.set(f"answer/{asking}", own)
+        time.sleep(0.01)
+    return dist.PrefixStore(own, store)

@@ -1,4 +1,4 @@
-"""Moves runs of flattened tensors between ranks, from wherever they lie to wherever they are wanted."""
+"""Moves spans of flattened tensors between ranks, from wherever they lie to wherever they are wanted."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -7,31 +7,30 @@ import torch
 import torch.distributed as dist
 
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup, Span
 
-Run = tuple[int, int]
-NOTHING: Run = (0, 0)
+NOTHING: Span = (0, 0)
 
 
 class Move(NamedTuple):
-    """`have` and `want` give every rank's run. `source` and `target` are this rank's, and may be empty."""
+    """`have` and `want` give every rank's span. `source` and `target` are this rank's, and may be empty."""
 
     source: torch.Tensor
-    have: Sequence[Run]
+    have: Sequence[Span]
     target: torch.Tensor
-    want: Sequence[Run]
+    want: Sequence[Span]
 
     def back(self) -> "Move":
         return Move(self.target, self.want, self.source, self.have)
 
 
-def only_on(rank: int, numel: int) -> list[Run]:
-    return [(0, numel) if other == rank else NOTHING for other in range(ranks.size())]
+def only_on(group: RankGroup, owner: int, numel: int) -> list[Span]:
+    return [(0, numel) if rank == owner else NOTHING for rank in range(group.size)]
 
 
-def move(moves: Iterable[Move]) -> None:
-    """All ranks call this, with the same runs and with targets of the same dtype."""
-    me = ranks.rank()
+def move(group: RankGroup, moves: Iterable[Move]) -> None:
+    """All ranks of the group call this, with the same spans and with targets of the same dtype."""
+    me = group.rank
     device = devices.current()
     messages = []
     arrivals = []
@@ -44,16 +43,18 @@ def move(moves: Iterable[Move]) -> None:
             elif giver == me:
                 messages.append(dist.P2POp(dist.isend, given.to(device, target.dtype), taker))
             else:
-                arrivals.append((taken, taken if taken.device == device else torch.empty_like(taken, device=device)))
-                messages.append(dist.P2POp(dist.irecv, arrivals[-1][1], giver))
-    for work in dist.batch_isend_irecv(messages) if messages else ():
-        work.wait()
+                arrived = taken if taken.device == device else torch.empty_like(taken, device=device)
+                arrivals.append((taken, arrived))
+                messages.append(dist.P2POp(dist.irecv, arrived, giver))
+    if messages:
+        for work in dist.batch_isend_irecv(messages):
+            work.wait()
     for taken, arrived in arrivals:
         if arrived is not taken:
             taken.copy_(arrived)
 
 
-def _overlaps(have: Sequence[Run], want: Sequence[Run], me: int) -> Iterator[tuple[int, int, int, int]]:
+def _overlaps(have: Sequence[Span], want: Sequence[Span], me: int) -> Iterator[tuple[int, int, int, int]]:
     """Who gives what to whom, as far as this rank takes part. A rank that has what it wants asks nobody."""
     for taker, (start, stop) in enumerate(want):
         if have[taker][0] <= start and stop <= have[taker][1]:
@@ -61,5 +62,7 @@ def _overlaps(have: Sequence[Run], want: Sequence[Run], me: int) -> Iterator[tup
         else:
             givers = range(len(have)) if taker == me else [me]
         for giver in givers:
-            if (low := max(start, have[giver][0])) < (high := min(stop, have[giver][1])):
+            low = max(start, have[giver][0])
+            high = min(stop, have[giver][1])
+            if low < high:
                 yield giver, taker, low, high

@@ -17,7 +17,8 @@ def adopt_task() -> None:
     step = int(os.environ.get("SLURM_JOB_ID", 0)) * 97 + int(os.environ.get("SLURM_STEP_ID", 0))
     variables = {"RANK": place, "WORLD_SIZE": count, "LOCAL_RANK": os.environ.get("SLURM_LOCALID", "0")}
     variables["MASTER_PORT"] = str(_FIRST_PORT + step % _PORTS)
-    if hosts := os.environ.get("SLURM_STEP_NODELIST"):
+    hosts = os.environ.get("SLURM_STEP_NODELIST")
+    if hosts:
         variables["MASTER_ADDR"] = first_host(hosts)
     for name, value in variables.items():
         os.environ.setdefault(name, value)
@@ -25,8 +26,11 @@ def adopt_task() -> None:
 
 def is_task(default: bool = False) -> bool:
     """Whether the ranks are SLURM's tasks, and not what another launcher started inside one."""
-    pairs = [("RANK", "SLURM_PROCID"), ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")]
-    return all(os.environ[ours] == os.environ.get(theirs) if ours in os.environ else default for ours, theirs in pairs)
+    for ours, theirs in [("RANK", "SLURM_PROCID"), ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")]:
+        matches = os.environ[ours] == os.environ.get(theirs) if ours in os.environ else default
+        if not matches:
+            return False
+    return True
 
 
 def cores_per_task(allowed: int) -> int:
@@ -50,4 +54,7 @@ def first_host(hosts: str) -> str:
 
 def tasks_per_host(counts: str) -> list[int]:
     """For example, [8, 8, 4] of "8(x2),4"."""
-    return [int(n) for n, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(repeats or 1))]
+    tasks = []
+    for count, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts):
+        tasks += [int(count)] * int(repeats or 1)
+    return tasks

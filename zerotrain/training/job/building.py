@@ -23,6 +23,7 @@ from zerotrain.engine.model.losses import Objective
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import seeds
+from zerotrain.runtime.mesh import ranks
 from zerotrain.utils import departures
 
 
@@ -87,7 +88,7 @@ def build_engine(config: Config, blank: bool = False, dataset: Any = None) -> En
         return Fetcher(samples, config.train.seed).fetch([Draw(0, 0), Draw(0, 1 % len(samples))]).batch
 
     model = functools.partial(build_model, config, example)
-    engine = open_engine(model, config.engine, config.optimizer, blank, config.ema)
+    engine = open_engine(model, ranks.mesh, config.engine, config.optimizer, blank, config.ema)
     engine.objective = Objective(config.train.loss)
     return engine
 

@@ -85,7 +85,7 @@ class Job:
 
     def _compute_gradients(self, micro_batches: Sequence[MicroBatch], after: Callable[[str], None]) -> None:
         engine = self.engine
-        shares = shares_of(engine.model, micro_batches, self.batch_size)
+        shares = shares_of(engine.mesh.world, engine.model, micro_batches, self.batch_size)
         for i, (micro_batch, share) in enumerate(zip(micro_batches, shares, strict=True)):
             seeds.seed_forward(self.config.train.seed, self.progress.step, ranks.rank(), i)
             engine.forward(micro_batch.batch, share)

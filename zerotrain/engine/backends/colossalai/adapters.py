@@ -1,4 +1,4 @@
-"""The adapter for each stage."""
+"""The adapter for each stage on ColossalAI. Stages 0 to 2 go through its Booster."""
 
 import contextlib
 from typing import Any
@@ -18,7 +18,6 @@ from zerotrain.engine.backends.patching import patch
 from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import remove_ddp_hooks
 
 # A bucket copies each weight three times. On a CPU that costs a larger piece more than a gather of its own.
@@ -65,32 +64,37 @@ class DDP(Replicated, Boosted):
 class LowLevelZero(Boosted):
     def __init__(self, setup: Setup) -> None:
         config = setup.engine
-        if ranks.size() % setup.options.get("extra_dp_size", 1):
-            raise InputError(f"engine.options.colossalai.extra_dp_size must divide the {ranks.size()} ranks.")
-        setup.restore(setup.root, even_spans(setup.root))
+        shard = setup.mesh.shard
+        if shard.size % setup.options.get("extra_dp_size", 1):
+            raise InputError(f"engine.options.colossalai.extra_dp_size must divide the {shard.size} ranks.")
+        setup.restore(setup.root, even_spans(shard, setup.root))
         plugin = setup.call_with_options(
             LowLevelZeroPlugin,
             stage=config.zero,
             precision=config.precision if config.half_weights else "fp32",
             reduce_bucket_size_in_m=setup.bucket_elements / 2**20,
             overlap_communication=setup.overlap,
-            cpu_offload=config.offload != "none",
+            cpu_offload=setup.offload.masters,
             # In fp32 the working weights can be their own masters.
-            master_weights=config.half_weights or config.offload != "none",
+            master_weights=config.half_weights or setup.offload.masters,
             cast_inputs=False,
         )
         self.boost(setup, plugin, f"LowLevelZeroPlugin, stage {config.zero}")
         self.can_delay_reduction = config.zero == 1
+        self.rank = shard.rank
         self.parameters = setup.root.own()
         # The shared step scales the loss.
         patch(self.wrapper, "mixed_precision_mixin", None)
 
     def pieces(self) -> dict[str, Piece]:
-        return {name: even_piece(self._master(p), p.numel()) for name, p in self.parameters.items()}
+        return {name: even_piece(self.rank, self._master(p), p.numel()) for name, p in self.parameters.items()}
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        padded_gradient = self.wrapper.get_working_grad_by_param_id
-        return {name: even_piece(flat(padded_gradient(id(p))), p.numel()).weight for name, p in self.parameters.items()}
+        gradients = {}
+        for name, parameter in self.parameters.items():
+            padded = flat(self.wrapper.get_working_grad_by_param_id(id(parameter)))
+            gradients[name] = even_piece(self.rank, padded, parameter.numel()).weight
+        return gradients
 
     def discard(self) -> None:
         self.wrapper.zero_grad()

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import colossalai
 import torch
@@ -15,17 +15,25 @@ from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
+from zerotrain.runtime.mesh.mesh import RankGroup
 
 
-def _chunk_spans(gate: Gate) -> Spans:
+class _Place(NamedTuple):
+    """Where one of this rank's pieces lies."""
+
+    chunk: Any
+    in_shard: slice
+    start_in_parameter: int
+
+
+def _chunk_spans(shard: RankGroup, gate: Gate) -> Spans:
     """A gate's parameters lie end to end in its chunk, of which each rank holds an even share."""
     spans = {}
-    (start, stop) = ranks.even_share(gate.numel)
+    start, stop = shard.even_share(gate.numel)
     for name, shape in gate.shapes.items():
         spans[name] = max(start, 0), max(stop, 0)
-        start = start - shape.numel()
-        stop = stop - shape.numel()
+        start -= shape.numel()
+        stop -= shape.numel()
     return spans
 
 
@@ -43,10 +51,12 @@ class _GateChunks(GeminiDDP):
         super()._init_chunks(*args, **kwargs)
 
     def _preprocess_param(self, parameter: nn.Parameter) -> None:
-        if gate := self._first_of.pop(id(parameter), None):
-            self._setup.restore(gate, _chunk_spans(gate))
+        gate = self._first_of.pop(id(parameter), None)
+        if gate:
+            shard = self._setup.mesh.shard
+            self._setup.restore(gate, _chunk_spans(shard, gate))
             # Chunks of one size would be part empty, and would mix neighbouring units.
-            self.chunk_manager.dp_degree_chunk_size_dict[ranks.size()] = gate.numel + -gate.numel % ranks.size()
+            self.chunk_manager.dp_degree_chunk_size_dict[shard.size] = gate.numel + -gate.numel % shard.size
         super()._preprocess_param(parameter)
 
     def __del__(self) -> None:
@@ -65,17 +75,18 @@ class Gemini(Adapter):
 
     def __init__(self, setup: Setup) -> None:
         config = setup.engine
+        shard = setup.mesh.shard
         self.parameters = setup.root.all_parameters()
         self.module = setup.call_with_options(
             _GateChunks,
             setup=setup,
-            chunk_config_dict={ranks.size(): {"chunk_size": ranks.size(), "keep_gathered": False}},
+            chunk_config_dict={shard.size: {"chunk_size": shard.size, "keep_gathered": False}},
             enable_gradient_accumulation=config.accumulate > 1,
-            offload_optim_frac=float(config.offload != "none"),
-            offload_param_frac=float(config.offload == "all"),
-            pin_memory=config.offload != "none" and devices.on_gpu(),
+            offload_optim_frac=float(setup.offload.masters),
+            offload_param_frac=float(setup.offload.weights),
+            pin_memory=setup.offload.pinned,
             # In fp32 the working weights can be their own masters.
-            master_weights=config.half_weights or config.offload != "none",
+            master_weights=config.half_weights or setup.offload.masters,
             enable_async_reduce=setup.overlap,
             max_prefetch=int(setup.overlap),
         )
@@ -99,15 +110,15 @@ class Gemini(Adapter):
                 gate.on_open = self._gather
                 gate.on_close = self._release
 
-    def _find_places(self) -> Iterator[tuple[str, tuple[Any, slice, int]]]:
-        """For each of this rank's pieces, its chunk, its run of that chunk's shard, and its start in the parameter."""
+    def _find_places(self) -> Iterator[tuple[str, _Place]]:
         for name, parameter in self.parameters.items():
             chunk = self.chunks.get_chunk(parameter)
             inside = chunk.tensors_info[parameter]
             start = max(inside.offset, chunk.shard_begin)
             stop = min(inside.end, chunk.shard_end)
             if start < stop:
-                yield name, (chunk, slice(start - chunk.shard_begin, stop - chunk.shard_begin), start - inside.offset)
+                in_shard = slice(start - chunk.shard_begin, stop - chunk.shard_begin)
+                yield name, _Place(chunk, in_shard, start - inside.offset)
 
     def _chunks_to_prefetch(self, **_history: Any) -> list[Any]:
         return self.chunks.get_chunks([parameter for gate in self._upcoming for parameter in gate.own().values()])
@@ -128,10 +139,11 @@ class Gemini(Adapter):
         self.module.backward(loss)
 
     def pieces(self) -> dict[str, Piece]:
-        return {
-            name: Piece(start, self._shard_of(chunk.paired_chunk if self.module.master_weights else chunk)[span])
-            for name, (chunk, span, start) in self._places.items()
-        }
+        pieces = {}
+        for name, place in self._places.items():
+            masters = place.chunk.paired_chunk if self.module.master_weights else place.chunk
+            pieces[name] = Piece(place.start_in_parameter, self._shard_of(masters)[place.in_shard])
+        return pieces
 
     def _shard_of(self, chunk: Any) -> torch.Tensor:
         """In a pass, or after one that has failed, the chunk may be whole or on its way to be."""
@@ -141,10 +153,11 @@ class Gemini(Adapter):
         return chunk.payload[chunk.shard_begin : chunk.shard_end]
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        return {
-            name: (chunk if self.chunks.reuse_fp16_chunk else chunk.grad_chunk).payload[span]
-            for name, (chunk, span, _) in self._places.items()
-        }
+        gradients = {}
+        for name, place in self._places.items():
+            chunk = place.chunk if self.chunks.reuse_fp16_chunk else place.chunk.grad_chunk
+            gradients[name] = chunk.payload[place.in_shard]
+        return gradients
 
     def discard(self) -> None:
         self.chunks.accumulating_grads = False
@@ -152,7 +165,9 @@ class Gemini(Adapter):
         self.refresh()
 
     def refresh(self) -> None:
-        for chunk in self.chunks.get_chunks(self.parameters.values()) if self.module.master_weights else ():
+        if not self.module.master_weights:
+            return
+        for chunk in self.chunks.get_chunks(self.parameters.values()):
             self.chunks.move_chunk(chunk, self.module.grads_device[chunk.get_tensors()[0]])
             chunk.optim_update()
 

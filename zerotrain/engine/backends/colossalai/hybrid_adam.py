@@ -32,7 +32,8 @@ def hybrid_adam() -> Kernel:
 def provide_kernels() -> str | None:
     """Give HybridAdam its kernels, or return why that cannot be."""
     # It needs both on a GPU. Without a toolkit the first fails at once, which spares the minute of the second.
-    return (provide_cuda_kernel() if devices.on_gpu() else None) or provide_cpu_kernel()
+    problem = provide_cuda_kernel() if devices.on_gpu() else None
+    return problem or provide_cpu_kernel()
 
 
 def provide_cpu_kernel() -> str | None:

@@ -1,4 +1,4 @@
-"""The adapter for each stage."""
+"""The adapter for each stage on DeepSpeed, and DeepSpeed's own config, which is made from zerotrain's."""
 
 import functools
 import importlib
@@ -19,15 +19,18 @@ from zerotrain.engine.backends.replicated import Replicated
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import COMPILER_MODULE
 
 
 def import_ahead() -> None:
+    """What DeepSpeed would import during its first step. Imported here, forked ranks pay for it once."""
     importlib.import_module(COMPILER_MODULE)
     # ZeRO imports Muon only to see that it is not in use. Its torch.compile would cost 3 s and 60 MiB.
     with patched(compiler, "compile", lambda: compiler.dummy_decorator):
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+
+import_ahead()
 
 
 def connect(setup: Setup) -> dict[str, Any]:
@@ -54,7 +57,8 @@ class DeepSpeedAdapter(Adapter):
     def start(self, setup: Setup, config: dict[str, Any]) -> None:
         self.description = f"DeepSpeed {deepspeed.__version__}, stage {setup.engine.zero}"
         self.parameters = setup.root.all_parameters()
-        self.offloaded = setup.engine.offload != "none"
+        self.offloaded = setup.offload.masters
+        self.rank = setup.mesh.shard.rank
         # The ranks have the same weights already.
         with patched(deepspeed.DeepSpeedEngine, "_broadcast_model", lambda _engine: None):
             self.engine, self.zero, *_ = deepspeed.initialize(
@@ -70,8 +74,10 @@ class DeepSpeedAdapter(Adapter):
         self.engine.backward(loss.clone(), scale_wrt_gas=False)
 
     def adam_kernel(self) -> Kernel:
-        cls, decoupled = (DeepSpeedCPUAdam, "adamw_mode") if self.offloaded else (FusedAdam, "adam_w_mode")
-        return Kernel(cls, decoupled, provide_kernel(self.offloaded))
+        problem = provide_kernel(self.offloaded)
+        if self.offloaded:
+            return Kernel(DeepSpeedCPUAdam, "adamw_mode", problem)
+        return Kernel(FusedAdam, "adam_w_mode", problem)
 
     def close(self) -> None:
         self.engine.destroy()
@@ -91,6 +97,8 @@ class ZeroAdapter(DeepSpeedAdapter):
 
 
 class Stage0(Replicated, DeepSpeedAdapter):
+    """DeepSpeed without sharding."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.start(setup, connect(setup))
@@ -100,13 +108,15 @@ class Stage0(Replicated, DeepSpeedAdapter):
 
 
 class Stage12(ZeroAdapter):
+    """The weights are one flat buffer, cut into a partition per rank."""
+
     def __init__(self, setup: Setup) -> None:
         setup.restore(setup.root, None)
         self.start(setup, connect(setup))
         self.never_update("scaled_global_norm", torch.tensor(torch.inf))
         # In bf16 it would not look at the norm otherwise.
         patch(self.zero, "check_grad_overflow", True)
-        if not setup.engine.half_weights and setup.engine.offload == "none":
+        if not setup.engine.half_weights and not self.offloaded:
             self._drop_master_copy()
         self._link_pieces()
         self.mine = {name: p for name, p in self.parameters.items() if p._hp_mapping is not None}
@@ -115,7 +125,7 @@ class Stage12(ZeroAdapter):
         """In fp32 the working partition can be its own master, which saves 4 bytes per weight of it."""
         working = self.zero.parallel_partitioned_bit16_groups
         for master, partitions in zip(self.zero.single_partition_of_fp32_groups, working, strict=True):
-            master.data = partitions[ranks.rank()].data
+            master.data = partitions[self.rank].data
 
     def _link_pieces(self) -> None:
         """DeepSpeed maps the parameters in the model's order, even where round_robin_gradients has laid them anew."""
@@ -144,6 +154,8 @@ class Stage12(ZeroAdapter):
 
 
 class Stage3(ZeroAdapter):
+    """Each parameter is cut into an equal span per rank."""
+
     def __init__(self, setup: Setup) -> None:
         config = connect(setup)
         _partition_gate_by_gate(setup, config)
@@ -161,10 +173,10 @@ class Stage3(ZeroAdapter):
         pieces = {}
         for name, parameter in self.parameters.items():
             if name in self.frozen:
-                pieces[name] = even_piece(self.frozen[name], parameter.ds_numel)
+                pieces[name] = even_piece(self.rank, self.frozen[name], parameter.ds_numel)
             else:
                 masters, span = self._place(parameter)
-                pieces[name] = even_piece(flat(masters)[span], parameter.ds_numel)
+                pieces[name] = even_piece(self.rank, flat(masters)[span], parameter.ds_numel)
         return pieces
 
     def gradients(self) -> dict[str, torch.Tensor]:
@@ -176,7 +188,7 @@ class Stage3(ZeroAdapter):
             if name not in self.frozen:
                 masters, span = self._place(parameter)
                 padded = flat(masters.grad)[span] if self.zero.offload_optimizer else partitions[parameter.ds_id]
-                gradients[name] = even_piece(padded, parameter.ds_numel).weight
+                gradients[name] = even_piece(self.rank, padded, parameter.ds_numel).weight
         return gradients
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
@@ -211,15 +223,12 @@ def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> None:
     dtype = weight_dtype(setup.engine)
     partitioner = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
     for gate in setup.root.all_gates():
-        setup.restore(gate, even_spans(gate))
+        setup.restore(gate, even_spans(setup.mesh.shard, gate))
         for parameter in gate.own().values():
             parameter.data = parameter.data.to(partitioner.local_device, dtype)
             # DeepSpeed's own conversion would first send rank 0's copy to the others again.
             partitioner._convert_to_deepspeed_param(parameter)
             parameter.partition()
-
-
-import_ahead()
 
 
 def wrap(setup: Setup) -> Adapter:
@@ -251,10 +260,10 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
             # This would replace F.linear for the whole process. saved_weights.py does its job, for all layers.
             "memory_efficient_linear": False,
         }
-    on_host = {"device": "cpu", "pin_memory": devices.on_gpu()}
-    if engine.offload != "none":
+    on_host = {"device": "cpu", "pin_memory": setup.offload.pinned}
+    if setup.offload.masters:
         zero["offload_optimizer"] = on_host
-    if engine.offload == "all":
+    if setup.offload.weights:
         zero["offload_param"] = on_host
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": 1,
@@ -269,8 +278,11 @@ def deepspeed_config(setup: Setup) -> dict[str, Any]:
         "timers": {"throughput": {"enabled": False}},
     }
     if engine.half_weights:
-        config[engine.precision] = {"enabled": True} | ({"loss_scale": 1.0} if engine.precision == "fp16" else {})
+        config[engine.precision] = {"enabled": True}
+        if engine.precision == "fp16":
+            config["fp16"]["loss_scale"] = 1.0
     for key, value in setup.options.items():
         section, _, name = key.rpartition(".")
-        (config[section] if section else config)[name] = value
+        target = config[section] if section else config
+        target[name] = value
     return config

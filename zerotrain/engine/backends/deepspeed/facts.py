@@ -16,13 +16,14 @@ def _stage_0(size: Bytes) -> Footprint:
 
 
 def _stage_1_2(size: Bytes) -> Footprint:
-    in_update = max(size.whole * size.staged, 2 * size.shard + size.in_rule)
-    # A rank's share is one run of all weights, laid end to end.
+    staging = size.whole if size.staged else 0
+    in_update = max(staging, 2 * size.shard + size.in_rule)
+    # A rank's share is one span of all weights, laid end to end.
     resident = size.whole + size.slots + size.uneven(size.shard) + size.host_copies
     held = Footprint(resident, in_backward=size.bucket + size.largest, in_update=in_update)
     if size.zero == 1:
         return with_gradients(held, size.whole, size)
-    return replace(held, growing=size.shard, carried=size.shard * size.accumulates)
+    return replace(held, growing=size.shard, carried=size.shard if size.accumulates else 0)
 
 
 def _stage_3(size: Bytes) -> Footprint:

@@ -1,4 +1,4 @@
-"""The adapter for each stage."""
+"""The adapter for each stage on plain torch."""
 
 import contextlib
 import math
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
@@ -17,8 +16,9 @@ from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-from zerotrain.runtime.mesh import ranks
 from zerotrain.torch_internals import broadcast_owned_parameters, import_fsdp2, remove_ddp_hooks
+
+fsdp2 = import_fsdp2()
 
 
 class DDP(Replicated):
@@ -61,9 +61,6 @@ class ZeroRedundancy(DDP):
         broadcast_owned_parameters(self.sharded)
 
 
-fsdp2 = import_fsdp2()
-
-
 class _OnHost:
     """One of the host's collectives, in the form that FSDP2 takes."""
 
@@ -89,22 +86,25 @@ def _prefetch(gate: Any, _inputs: Any) -> None:
 
 
 class FSDP2(Adapter):
+    """Stages 2 and 3. At stage 2 the weights stay gathered from the forward to the backward pass."""
+
     description = "torch FSDP2"
 
     def __init__(self, setup: Setup) -> None:
         config = setup.engine
         self.root = setup.root
+        self.shard = setup.mesh.shard
         if TorchVersion(torch.__version__) < "2.6" and not devices.on_gpu():
             raise InputError(
                 f"engine.zero={config.zero} on torch {torch.__version__}: FSDP requires CUDA. "
                 'Use zero=1, backend="deepspeed", or a newer torch.'
             )
         arguments: dict[str, Any] = {
-            "mesh": init_device_mesh(devices.current().type, (ranks.size(),)),
+            "mesh": setup.mesh.device_mesh(),
             "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
         }
-        if config.offload == "all":
-            arguments["offload_policy"] = fsdp2.CPUOffloadPolicy(pin_memory=devices.on_gpu())
+        if setup.offload.weights:
+            arguments["offload_policy"] = fsdp2.CPUOffloadPolicy(pin_memory=setup.offload.pinned)
         self.gates: list[Any] = self.root.all_gates()
         for gate in (*self.gates[1:], self.root):
             setup.restore(gate, {})
@@ -133,7 +133,7 @@ class FSDP2(Adapter):
     def pieces(self) -> dict[str, Piece]:
         pieces = {}
         for name, parameter in self.parameters.items():
-            first_row, _ = ranks.even_share(parameter.shape[0])
+            first_row, _ = self.shard.even_share(parameter.shape[0])
             pieces[name] = Piece(first_row * math.prod(parameter.shape[1:]), flat(parameter))
         return pieces
 

@@ -44,7 +44,8 @@ def from_triton() -> Update:
 def agrees(update: Update, device: torch.device) -> bool:
     def outcome(step: Update) -> Tensor:
         weight, *gradients = torch.randn(4, 1200, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
-        first, second = (Codes.zeros(weight, 37, dtype) for dtype in (torch.int8, torch.uint8))
+        first = Codes.zeros(weight, 37, torch.int8)
+        second = Codes.zeros(weight, 37, torch.uint8)
         for phase, gradient in zip((0, 2**31, 2**32 - 1), gradients, strict=True):
             step(weight, gradient, first, second, Numbers(0.5, 0.1, 0.9, 0.8, 0.2, 0.7, 0.3, 0.1, 1.5, 0.01), phase)
         return torch.cat([weight, first.read(), second.read()])
@@ -67,8 +68,10 @@ def _compiled() -> Update:
 
 
 def _build(path: Path) -> None:
-    if (compiler := toolchain.compiler()) is None:
+    compiler = toolchain.compiler()
+    if compiler is None:
         raise InputError(toolchain.NO_COMPILER)
     command = [compiler, *_FLAGS.split(), "-shared", "-fPIC", str(_SOURCE), "-o", str(path)]
-    if (built := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
+    built = subprocess.run(command, capture_output=True, text=True, check=False)
+    if built.returncode:
         raise InputError(f"its build failed with {built.stderr}")

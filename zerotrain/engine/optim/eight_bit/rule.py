@@ -13,7 +13,6 @@ from zerotrain.engine.optim.eight_bit.portable import BLOCK, STEP_STRIDE, WEIGHT
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import TENSOR, OptimizerState, StateSource, Update
 from zerotrain.engine.sharding.placement import Placement
-from zerotrain.runtime.mesh import ranks
 
 # Each moment's type of code, and the power of the coded value that it is.
 _MOMENTS = {"exp_avg": (torch.int8, 1), "exp_avg_sq": (torch.uint8, 2)}
@@ -35,28 +34,48 @@ def coded_bytes(weights: int) -> int:
 
 class EightBitAdam:
     def __init__(self, group: Group, placement: Placement) -> None:
-        self._group, self._placement, self.optimizer = group, placement, self
+        self._group = group
+        self._placement = placement
+        # What `describe` names.
+        self.optimizer = self
         self._states: dict[str, _State] = {}
-        fast = kernels.fast_update(placement.device)
+        self._update: kernels.Update = portable.update
+        fast = kernels.fast_update(placement.storage.masters)
         # Replicas would drift apart if only some ranks had the kernel.
-        problems = list(filter(None, ranks.all_gather_object(fast if isinstance(fast, str) else None)))
-        self._update = portable.update if problems or isinstance(fast, str) else fast
-        note = problems and f"The 8-bit Adam kernel is not available: {problems[0]}. Slower torch code runs."
-        placement.notes += [note] if note and note not in placement.notes else []
+        by_rank = placement.mesh.world.all_gather_object(fast if isinstance(fast, str) else None)
+        problem = next(filter(None, by_rank), None)
+        if problem:
+            placement.notes.add(f"The 8-bit Adam kernel is not available: {problem}. Slower torch code runs.")
+        elif not isinstance(fast, str):
+            self._update = fast
 
     def update(self, names: list[str], update: Update) -> None:
         settings = self._group.current()
         lr = settings["lr"]
-        (beta1, beta2) = settings["betas"]
+        beta1, beta2 = settings["betas"]
         decay = settings["weight_decay"]
-        decay, keep = (0.0, 1 - lr * decay) if self._group.decoupled else (decay, 1.0)
-        for name in (name for name in names if len(update.pieces[name].weight)):
+        decoupled = self._group.decoupled
+        for name in names:
             piece = update.pieces[name]
-            state = self._states[name] = self._states.get(name) or _State.zeros(piece)
+            if not len(piece.weight):
+                continue
+            if name not in self._states:
+                self._states[name] = _State.zeros(piece)
+            state = self._states[name]
             state.step += 1
-            sizes = lr / (1 - beta1**state.step), (1 - beta2**state.step) ** -0.5, settings["eps"]
-            numbers = Numbers(update.factor, decay, keep, beta1, 1 - beta1, beta2, 1 - beta2, *sizes)
-            gradient = update.gradients[name].to(piece.weight.device, torch.float32)
+            numbers = Numbers(
+                factor=update.factor,
+                decay=0.0 if decoupled else decay,
+                keep=1 - lr * decay if decoupled else 1.0,
+                beta1=beta1,
+                rest1=1 - beta1,
+                beta2=beta2,
+                rest2=1 - beta2,
+                rate=lr / (1 - beta1**state.step),
+                correction=(1 - beta2**state.step) ** -0.5,
+                eps=settings["eps"],
+            )
+            gradient = self._placement.storage.gradient(piece, update.gradients[name])
             phase = (piece.start * WEIGHT_STRIDE + state.step * STEP_STRIDE) % 2**32
             self._update(piece.weight, gradient, state.moments["exp_avg"], state.moments["exp_avg_sq"], numbers, phase)
 
@@ -64,7 +83,7 @@ class EightBitAdam:
         states = {}
         for name, state in self._states.items():
             piece = pieces[name]
-            (start, stop) = pieces[name].owned()
+            start, stop = piece.owned()
             slots = {}
             for key, codes in state.moments.items():
                 decode = functools.partial(_decoded, piece, codes, _MOMENTS[key][1])
@@ -82,14 +101,15 @@ class EightBitAdam:
         for key, codes in state.moments.items():
             values = saved.read(name, record[key][TENSOR], piece.start, piece.stop)
             for span, part in codes.chunks():
-                part.write(values[span].to(piece.weight).pow(1 / _MOMENTS[key][1]))
+                part.write(self._placement.storage.optimizer_state(piece, values[span]).pow(1 / _MOMENTS[key][1]))
         if len(piece.weight):
             self._states[name] = state
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
         dead = ~alive.view(-1)[piece.start : piece.stop].to(piece.weight.device)
-        for codes in self._states[name].moments.values() if name in self._states else ():
-            codes.write(codes.read().masked_fill_(dead, 0))
+        if name in self._states:
+            for codes in self._states[name].moments.values():
+                codes.write(codes.read().masked_fill_(dead, 0))
 
     def clear(self) -> None:
         self._states = {}

@@ -1,0 +1,184 @@
+"""The process groups of a job, and the small exchanges that ranks make on them."""
+
+import itertools
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from zerotrain.runtime import devices
+from zerotrain.torch_internals import default_store
+
+T = TypeVar("T")
+
+# Where a stretch of a flattened tensor starts and stops.
+Span = tuple[int, int]
+
+
+class RankGroup:
+    """Ranks that make the same calls in the same order. With no process group, this process is the only one.
+
+    Host tensors and objects travel on a gloo group of their own, so they neither wait for the GPU nor queue behind
+    gradients. Device tensors travel on torch's default group, as the engines' own do.
+    """
+
+    def __init__(self) -> None:
+        self._gloo: dist.ProcessGroup | None = None
+
+    def connect(self, timeout: timedelta) -> None:
+        self._gloo = dist.new_group(backend="gloo", timeout=timeout)
+
+    def close(self) -> None:
+        if self._gloo is not None:
+            dist.destroy_process_group(self._gloo)
+            self._gloo = None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._gloo is not None and dist.is_initialized()
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank() if dist.is_initialized() else 0
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size() if dist.is_initialized() else 1
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self._gloo)
+
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Sum `tensor` over the ranks, in place."""
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self._gloo if tensor.is_cpu else None)
+        return tensor
+
+    def all_sum(self, *values: float) -> list[float]:
+        """Each value summed over the ranks."""
+        return self.all_reduce(torch.tensor(values, dtype=torch.float64)).tolist()
+
+    def all_max(self, *values: int) -> list[int]:
+        """Each value's maximum over the ranks."""
+        tensor = torch.tensor(values, dtype=torch.int64)
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._gloo)
+        return tensor.tolist()
+
+    def all_max_within(self, seconds: float, *values: int) -> list[int]:
+        """For ranks that may not all come. It raises RuntimeError after the time, and the job must then end."""
+        tensor = torch.tensor(values, dtype=torch.int64)
+        if self.size > 1:
+            work = dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._gloo, async_op=True)
+            work.wait(timedelta(seconds=seconds))
+        return tensor.tolist()
+
+    def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Every rank's `tensor`, along a new first axis."""
+        if self.size == 1:
+            return tensor.unsqueeze(0)
+        joined = tensor.new_empty((self.size, *tensor.shape))
+        dist.all_gather(list(joined.unbind()), tensor, group=self._gloo if tensor.is_cpu else None)
+        return joined
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Overwrite `tensor` with rank 0's."""
+        if self.size > 1 and tensor.numel():
+            self._broadcast(tensor.detach(), 0)
+
+    def all_gather_object(self, value: T) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._gloo)
+        return values
+
+    def all_union(self, names: set[T]) -> set[T]:
+        """What any rank has in its set."""
+        return set[T]().union(*self.all_gather_object(names))
+
+    def gather_object(self, value: T) -> list[T]:
+        """Every rank's `value` on rank 0, and an empty list elsewhere."""
+        values = [value] * self.size if self.rank == 0 else None
+        if self.size > 1:
+            dist.gather_object(value, values, dst=0, group=self._gloo)
+        return values or []
+
+    def broadcast_object(self, value: T) -> T:
+        """Rank 0's `value`, on every rank."""
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0, group=self._gloo)
+        return values[0]
+
+    def even_share(self, count: int) -> Span:
+        """This rank's span when `count` things are cut into equal ones, the last ones shorter."""
+        length = -(-count // self.size)
+        start = self.rank * length
+        return min(start, count), min(start + length, count)
+
+    def join_shares(self, share: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+        """Fill the flat tensor `whole` from each rank's `even_share` of it."""
+        start, stop = self.even_share(len(whole))
+        whole[start:stop] = share
+        if self.size > 1 and len(whole):
+            length = -(-len(whole) // self.size)
+            for source, part in enumerate(whole.split(length)):
+                self._broadcast(part, source)
+        return whole
+
+    def _broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """Between GPUs even a host tensor goes by way of the devices, whose links are much quicker than gloo."""
+        dense = tensor.to(devices.current()).contiguous()
+        dist.broadcast(dense.view(-1).view(torch.uint8), src=source, group=self._gloo if dense.is_cpu else None)
+        if dense is not tensor and self.rank != source:
+            tensor.copy_(dense)
+
+
+class Mesh:
+    """Owns the process groups of a job. An engine is given one, and knows the other ranks only through it.
+
+    Attributes:
+        world: All ranks that see data. They add up their losses, gradients and statistics, and decide together.
+        shard: The ranks that a tensor is cut over. Their pieces make up one whole copy. These are all ranks too.
+        votes: All ranks, for votes on faults. A rank whose hook has failed votes while the others may be in that
+            hook's own collectives, and the two must not meet.
+        requests: All ranks, for asking for a sharded weight. A hook may do so on some ranks, while the others have
+            gone on to any other exchange.
+    """
+
+    def __init__(self) -> None:
+        self.world = RankGroup()
+        self.shard = self.world
+        self.votes = RankGroup()
+        self.requests = RankGroup()
+        self.on_one_host = False
+        self._store_numbers = itertools.count()
+
+    def connect(self, timeout: timedelta) -> None:
+        """All ranks call this, once torch has its default group."""
+        for group in (self.world, self.votes, self.requests):
+            group.connect(timeout)
+
+    @property
+    def is_connected(self) -> bool:
+        return self.requests.is_connected
+
+    def group_for_a_thread(self, timeout: timedelta) -> RankGroup:
+        """All ranks once more, since two threads' collectives have no common order. The caller closes it."""
+        group = RankGroup()
+        if self.world.size > 1:
+            group.connect(timeout)
+        return group
+
+    def device_mesh(self) -> DeviceMesh:
+        """The ranks that a tensor is cut over, as FSDP2 takes them."""
+        return init_device_mesh(devices.current().type, (self.shard.size,))
+
+    def new_store(self, purpose: str) -> dist.Store:
+        """An empty part of the job's store, for a meeting that some rank may miss. All ranks ask in the same order."""
+        prefix = f"zerotrain/{purpose}{next(self._store_numbers)}"
+        return dist.PrefixStore(prefix, default_store())
