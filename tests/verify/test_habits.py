@@ -52,7 +52,7 @@ FAULTS = {
     ),
     "OwnSyncNorm": (sync_bn._Synchronised, "__call__", lambda self, x: x, "at step 1, the gradient of"),
     "Penalty": (gathered.GatheredPasses, "_inner_copy", lambda *_: None, "it stopped"),
-    "KeptReferences": (gathered.GatheredPasses, "_behind", lambda *_: None, ""),
+    "KeptReferences": (gathered.GatheredPasses, "_weights_of_proxy", lambda *_: None, ""),
     "Lazy": (building, "size_lazy_layers", lambda *_: None, ""),
     "OddAttributes": (shares, "has", hasattr, "it stopped"),
 }

@@ -66,7 +66,9 @@ class GatheredPasses(WholePasses):
                 module.__dict__["flatten_parameters"] = lambda: None
 
     def hold(self, names: list[str], trainable: set[str]) -> None:
-        held = {name: replace_by_proxy(self.originals[name], name in trainable, self._behind) for name in names}
+        held = {
+            name: replace_by_proxy(self.originals[name], name in trainable, self._weights_of_proxy) for name in names
+        }
         groups = {unit: {n: held[n] for n in members if n in held} for unit, members in self._groups.items()}
         self.root = Gate("", groups.pop(""))
         self._gates = [Gate(unit, group) for unit, group in groups.items() if group]
@@ -75,6 +77,7 @@ class GatheredPasses(WholePasses):
             gate.written = self._written
             gate.lockstep = self.lockstep
         self._numbers = {gate.name: i for i, gate in enumerate(self._gates)}
+        # For each parameter outside the root, the number of its unit.
         self._homes = {name: i for i, gate in enumerate(self._gates) for name in gate.shapes}
         if self._gates:
             self.lockstep.use_units(self._open_unit, self._close_unit)
@@ -110,8 +113,8 @@ class GatheredPasses(WholePasses):
         for _, end, output in Graph(loss).used:
             if hasattr(end, "gate"):
                 used.add(end.gate.names[output])
-            elif name := self._names.get(id(end.variable)):
-                refusals.hidden_reference(name)
+            elif id(end.variable) in self._names:
+                refusals.hidden_reference(self._names[id(end.variable)])
         return used
 
     def _start_afresh(self) -> None:
@@ -246,7 +249,7 @@ class GatheredPasses(WholePasses):
     def _inner_copy(self, names: list[str], place: int) -> torch.Tensor | None:
         return self._weight(names[place]) if self.lockstep.running else None
 
-    def _behind(self, original: torch.Tensor) -> torch.Tensor | None:
+    def _weights_of_proxy(self, original: torch.Tensor) -> torch.Tensor | None:
         weight = self._look_up(original)
         if weight is None and not in_backward():
             return self._borrow(self._names[id(original)])

@@ -94,11 +94,11 @@ def leave_without_weights(proxy: torch.Tensor, name: str) -> None:
 
 def replace_by_proxy(proxy: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
     """A new parameter that takes the weights. The given one becomes a proxy, with NaN of the right shape."""
-    twin = nn.Parameter(proxy.data, trains)
+    holder = nn.Parameter(proxy.data, trains)
     proxy.data = torch.full((), torch.nan, device=devices.current()).expand(proxy.shape)
     registry.weights[id(proxy)] = weakref.WeakMethod(weights_of)
     mix_in(proxy, ParameterProxy)
-    return twin
+    return holder
 
 
 class ParameterTable(dict[str, Any]):

@@ -7,7 +7,7 @@ while is cut down to this rank's share, and is put together again if the constru
 import contextlib
 import mmap
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,6 +17,24 @@ from torch.overrides import TorchFunctionMode
 
 from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.torch_internals import DisableTorchFunction, function_modes, storage_id, tree_leaves
+
+WHOLE_BYTES = 48 * 2**20
+_SMALLEST_BYTES = 2**18
+_METADATA = {
+    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_")),
+    *(
+        getattr(torch.Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta")
+    ),
+    torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+}
+# These give another tensor of the same memory. What is then done with that one decides whether it must be whole.
+_ALIASING = {torch.Tensor.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
+# Methods of a tensor and functions of nn.init that do not read what their first argument held.
+_OVERWRITING = {
+    *(getattr(torch.Tensor, name) for name in ("normal_", "uniform_", "zero_", "fill_", "copy_")),
+    *(getattr(nn.init, name) for name in ("normal_", "uniform_", "constant_", "kaiming_uniform_")),
+}
 
 
 class MappedWeights:
@@ -79,23 +97,12 @@ class MappedWeights:
         return source
 
 
-WHOLE_BYTES = 48 * 2**20
-_SMALLEST_BYTES = 2**18
-_METADATA = {
-    *(getattr(torch.Tensor, name) for name in ("size", "dim", "numel", "is_floating_point", "requires_grad_")),
-    *(
-        getattr(torch.Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "requires_grad", "grad_fn", "grad", "is_meta")
-    ),
-    torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
-}
-# These give another tensor of the same memory. What is then done with that one decides whether it must be whole.
-_ALIASING = {torch.Tensor.detach, torch.Tensor.data.__get__}  # type: ignore[attr-defined]
-# Methods of a tensor and functions of nn.init that do not read what their first argument held.
-_OVERWRITING = {
-    *(getattr(torch.Tensor, name) for name in ("normal_", "uniform_", "zero_", "fill_", "copy_")),
-    *(getattr(nn.init, name) for name in ("normal_", "uniform_", "constant_", "kaiming_uniform_")),
-}
+class _Parked(NamedTuple):
+    """A storage that has given up its memory, the bytes that it had, and this rank's even share of them."""
+
+    storage: torch.UntypedStorage
+    length: int
+    share: torch.Tensor
 
 
 class ShardedInit(TorchFunctionMode):
@@ -104,8 +111,9 @@ class ShardedInit(TorchFunctionMode):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self._mesh = mesh
+        # By the storage's id: those that are whole, with the least recently used first, and those that are cut down.
         self._whole: dict[int, torch.UntypedStorage] = {}
-        self._parked: dict[int, tuple[torch.UntypedStorage, int, torch.Tensor]] = {}
+        self._parked: dict[int, _Parked] = {}
         self.mapped = MappedWeights()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -161,7 +169,9 @@ class ShardedInit(TorchFunctionMode):
     def _park(self, storage: torch.UntypedStorage) -> None:
         if storage.resizable():
             start, stop = self._mesh.shard.even_share(storage.nbytes())
-            self._parked[storage_id(storage)] = (storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone())
+            self._parked[storage_id(storage)] = _Parked(
+                storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone()
+            )
             storage.resize_(0)
 
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:

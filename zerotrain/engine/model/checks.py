@@ -20,17 +20,17 @@ def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:
         return
     calls: dict[str, Any] = {}
     with seeds.state_kept(), torch.no_grad():
-        twin = copy.deepcopy(model).to(devices.current()).train()
+        clone = copy.deepcopy(model).to(devices.current()).train()
         for name in names:
 
             def note(_module: Any, *given: Any, name: str = name) -> None:
                 calls.setdefault(name, given)
 
-            twin.get_submodule(name).register_forward_pre_hook(note, prepend=True, with_kwargs=True)
+            clone.get_submodule(name).register_forward_pre_hook(note, prepend=True, with_kwargs=True)
         with torch.device("cpu"):
             batch = example()
         with torch.enable_grad():
-            twin(to_device(batch, devices.current()))
+            clone(to_device(batch, devices.current()))
     for name, (args, kwargs) in calls.items():
         layer: Any = model.get_submodule(name)
         initialize_lazy(layer, args, kwargs)

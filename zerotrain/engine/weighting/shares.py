@@ -79,14 +79,14 @@ def shares_of(world: RankGroup, model: Any, micro_batches: Sequence[MicroBatch],
     """All ranks must call this."""
     own = [share_alone(model, micro_batch) for micro_batch in micro_batches]
     total: float = batch_size
-    everyones: list[Share] = []
+    all_shares: list[Share] = []
     if has(model, "loss_weight"):
         total, by_entry = world.all_sum(sum(share.whole.own or 0 for share in own), any(s.entries for s in own))
         if by_entry:
-            everyones = [share for of_rank in world.all_gather_object(own) for share in of_rank]
+            all_shares = [share for of_rank in world.all_gather_object(own) for share in of_rank]
 
     def with_total(name: str, count: Count) -> Count:
-        return Count(count.own, sum(other.entries[name].own or 0 for other in everyones if name in other.entries))
+        return Count(count.own, sum(other.entries[name].own or 0 for other in all_shares if name in other.entries))
 
     shares = []
     for share in own:

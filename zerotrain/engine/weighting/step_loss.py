@@ -121,15 +121,15 @@ class StepLoss:
     def _pool(self, depends_on_split: object) -> None:
         self._bases = _on_host(self._bases)
         own_remark = str(depends_on_split) if depends_on_split else None
-        everyones = _of_all_ranks(self._world, (self._bases, own_remark))
-        parts = [part for of_rank, _ in everyones for part in of_rank]
+        by_rank = _of_all_ranks(self._world, (self._bases, own_remark))
+        parts = [part for of_rank, _ in by_rank for part in of_rank]
         self.summed_with_loss = next(filter(None, map(_summed_with_loss, parts)), None)
         if not self.is_split:
             return
         self.totals = pooling.totals_of(parts)
-        early = [basis for of_rank, _ in everyones for part in of_rank[:-1] for basis in part if basis.is_optimised]
+        early = [basis for of_rank, _ in by_rank for part in of_rank[:-1] for basis in part if basis.is_optimised]
         self.shares_were_right = all(math.isclose(pooling.weight_of(b, self.totals), b.weight) for b in early)
-        if remark := next((remark for _, remark in everyones if remark), None):
+        if remark := next((remark for _, remark in by_rank if remark), None):
             self.problem = remark, "One rank with engine.accumulate=1 gives the result of the joined batch."
         elif problem := next(pooling.problems(parts, self.totals), None):
             self.problem = f"The loss depends on how the batch is split: {problem}", _WAY_OUT
