@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import platformdirs
 import xxhash
 from filelock import FileLock
 
@@ -17,8 +18,8 @@ logger = logging.getLogger(__name__)
 
 def cache_dir(name: str) -> Path:
     """The folder for one kind of cached file, under $ZEROTRAIN_CACHE or else the user's cache folder."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "zerotrain"
-    folder = Path(os.environ.get("ZEROTRAIN_CACHE") or default) / name
+    root = os.environ.get("ZEROTRAIN_CACHE") or platformdirs.user_cache_dir("zerotrain", appauthor=False)
+    folder = Path(root) / name
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
