@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from zerotrain import session
-from zerotrain.config.checking import are_named
+from zerotrain.config.hints import are_named
 from zerotrain.config.read.files import DEFAULT_CONFIG, find_config
 from zerotrain.config.read.resolving import check_config, override, parse_overrides
 from zerotrain.config.schema import Config

@@ -10,25 +10,21 @@ Specs = Annotated[Any, "specs"]
 ClassName = Annotated[str, "module:Class"]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Limit:
-    bound: float
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Bounds:
+    """Of a number. pydantic's `Field` would say the same, but --help imports the schema and must stay quick."""
+
+    at_least: float | None = None
+    above: float | None = None
+    below: float | None = None
 
 
-class AtLeast(_Limit): ...
-
-
-class Over(_Limit): ...
-
-
-class Below(_Limit): ...
-
-
-Count = Annotated[int, AtLeast(1)]
-Natural = Annotated[int, AtLeast(0)]
-Positive = Annotated[float, Over(0)]
-NonNegative = Annotated[float, AtLeast(0)]
-Fraction = Annotated[float, AtLeast(0), Below(1)]
+Count = Annotated[int, Bounds(at_least=1)]
+Natural = Annotated[int, Bounds(at_least=0)]
+Positive = Annotated[float, Bounds(above=0)]
+NonNegative = Annotated[float, Bounds(at_least=0)]
+Fraction = Annotated[float, Bounds(at_least=0, below=1)]
+PositiveFraction = Annotated[float, Bounds(above=0, below=1)]
 
 # For a field that is not a key of the config.
 NO_KEY = {"is_key": False}
@@ -54,3 +50,10 @@ class Typed:
 
 def keys_of(section: Any) -> list[dataclasses.Field[Any]]:
     return [item for item in dataclasses.fields(section) if item.metadata != NO_KEY]
+
+
+def are_named(specs: Any) -> bool:
+    """Whether these are several specs by name, and not one."""
+    if type(specs) is not dict or not specs or "type" in specs:
+        return False
+    return not any(isinstance(value, str | int | float) for value in specs.values())

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from zerotrain.config.checking import are_named
+from zerotrain.config.hints import are_named
 from zerotrain.config.schema import Config
 from zerotrain.utils.departures import Departure
 

@@ -6,14 +6,13 @@ from typing import Annotated, Any, Final, Literal
 from zerotrain.config.builtins import BLOCKS
 from zerotrain.config.hints import (
     NO_KEY,
-    AtLeast,
-    Below,
+    Bounds,
     Count,
     Fraction,
     Natural,
     NonNegative,
-    Over,
     Positive,
+    PositiveFraction,
     Spec,
 )
 from zerotrain.config.schema.data import DataConfig
@@ -48,7 +47,7 @@ class EngineConfig:
     half_weights: bool = False
     tf32: bool | None = None
     cudnn_benchmark: bool | None = None
-    loss_scale: Annotated[float, AtLeast(1)] = 4096.0
+    loss_scale: Annotated[float, Bounds(at_least=1)] = 4096.0
     loss_scale_window: Count = 1000
     keep_fp32: list[str] = field(default_factory=list)
     offload: Literal["none", "optimizer", "all"] = "none"
@@ -84,7 +83,7 @@ class EngineConfig:
 class TrainConfig:
     steps: Count | None = None
     epochs: Count | None = None
-    seed: Annotated[int, AtLeast(0), Below(2**32)] = 0
+    seed: Annotated[int, Bounds(at_least=0, below=2**32)] = 0
     loss: list[str] | None = None
     accept: list[Departure] = field(default_factory=list)
     clip_norm: Positive | None = None
@@ -151,7 +150,7 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class SparsityConfig:
     match: list[str]
-    density: Annotated[float, Over(0), Below(1)]
+    density: PositiveFraction
     distribution: Literal["erk", "uniform"] = "erk"
     group_splits: list[list[Natural]] = field(default_factory=list)
     every_steps: Count = 100

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from zerotrain.config.checking import are_named
-from zerotrain.config.hints import Count, Natural, Spec, Specs
+from zerotrain.config.hints import Count, Natural, Spec, Specs, are_named
 from zerotrain.errors import InputError
 
 

@@ -1,9 +1,19 @@
 """The keys of the `schedule` section."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from zerotrain.config.hints import Below, ClassName, Count, Fraction, Natural, NonNegative, Over, Positive, Spec, Typed
+from zerotrain.config.hints import (
+    ClassName,
+    Count,
+    Fraction,
+    Natural,
+    NonNegative,
+    Positive,
+    PositiveFraction,
+    Spec,
+    Typed,
+)
 from zerotrain.errors import InputError
 
 # The keys that each type uses, beside those that all use.
@@ -33,7 +43,7 @@ class ScheduleConfig(Typed):
     milestones: list[Count] = field(default_factory=list)
     gamma: Positive = 0.1
     min_lr: NonNegative = 0.0
-    pct_start: Annotated[float, Over(0), Below(1)] = 0.3
+    pct_start: PositiveFraction = 0.3
     div_factor: Positive = 25.0
     final_div_factor: Positive = 1e4
     cycle_momentum: bool = True
@@ -42,7 +52,7 @@ class ScheduleConfig(Typed):
     custom: Spec | None = None
     key: str | None = None
     mode: Literal["min", "max"] | None = None
-    factor: Annotated[float, Over(0), Below(1)] = 0.1
+    factor: PositiveFraction = 0.1
     patience: Natural = 10
     threshold: NonNegative = 1e-4
     threshold_mode: Literal["rel", "abs"] = "rel"
