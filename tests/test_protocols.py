@@ -14,7 +14,7 @@ from zerotrain.engine.build import open_engine
 from zerotrain.protocols import _OPTIONAL, Dataset, Metric, Model, Sampler, Schedule, Stream, Writer, refuse_near_misses
 from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.training.hooks import Hook
-from zerotrain.utils.spelling import _is_one_slip
+from zerotrain.utils.spelling import _is_one_typo
 
 
 def having(*names, base=nn.Module, **members):
@@ -101,7 +101,7 @@ def test_no_class_of_a_library_raises_an_alarm():
     names = {name.lower().replace("_", "") for cls in classes for name in dir(cls) if name[0] != "_"}
     optional = {name for kind in (Model, Dataset) for part in _OPTIONAL[kind] for name in vars(part) if name[0] != "_"}
     rights = {name.replace("_", "") for name in optional}
-    assert [(name, right) for name in names - rights for right in rights if _is_one_slip(name, right)] == []
+    assert [(name, right) for name in names - rights for right in rights if _is_one_typo(name, right)] == []
 
 
 def test_a_data_set_is_checked():

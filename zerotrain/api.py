@@ -59,8 +59,9 @@ def train(
         config = dict(model=model, data=dict(train=dataset, batch_size=6), train=dict(epochs=2))
         result = zerotrain.train(config, work_dir="runs/first", resume=True)
     """
+    flags = {"work_dir": str(work_dir)} if work_dir else {}
     with opened_files(with_code=True) as config_files:
-        checked = _checked(config, {"work_dir": str(work_dir)} if work_dir else {})
+        checked = _checked(config, flags)
     with session.inside_program(checked) as joined, for_a_program(checked.model):
         return session.train(
             joined,
@@ -109,9 +110,10 @@ def evaluate(
     if checked.data.val is None:
         raise InputError("The config has no data.val to evaluate on.")
     wanted = Weights(Path(weights), best, ema, Choice(rename or {}, exclude))
+    results_folder = Path(results) if results else None
+    pictures_folder = Path(draw) if draw else None
     with session.inside_program(checked) as joined, for_a_program(checked.model):
-        folders = Path(results) if results else None, Path(draw) if draw else None
-        return eval_and_predict.evaluate(joined, wanted, *folders, overwrite, config_files)
+        return eval_and_predict.evaluate(joined, wanted, results_folder, pictures_folder, overwrite, config_files)
 
 
 def predict(

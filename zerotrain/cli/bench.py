@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from zerotrain import session
 from zerotrain.bench.peers import PEERS, row_names
@@ -27,6 +27,18 @@ _CHOICES: dict[str, Sequence[Any]] = {
 }
 _SETTINGS = (*_CHOICES, "recompute", "state_bits", "batch_size", "ranks")
 _RESULT_FILES = ("bench.json", "bench.txt", "bench.csv", "bench.png")
+
+
+class _Column(NamedTuple):
+    """A column of the table: the rows' values of `key`, in multiples of `unit`."""
+
+    key: str
+    unit: float
+    format_spec: str
+
+    def cell(self, row: dict[str, Any]) -> str:
+        value = row[self.key]
+        return "-" if value is None else format(value / self.unit, self.format_spec)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
     # Only a CPU has the choice of allocator.
     peers = arguments.peers if devices.count() else row_names(arguments.peers)
     bits = [32] if arguments.state_bits != [None] else [None]
-    cells = sweep.make_cells(values, axes) + sweep.make_cells(values, {**axes, "backend": peers, "state_bits": bits})
+    peers_axes = {**axes, "backend": peers, "state_bits": bits}
+    cells = sweep.make_cells(values, axes) + sweep.make_cells(values, peers_axes)
     effort = measure.Effort(arguments.steps, arguments.warmup, int(threads) if threads.isdigit() else None)
     output = _output_folder(arguments, config)
     output.check([*_RESULT_FILES, *sweep.file_names(cells, arguments.profile)])
@@ -77,13 +90,14 @@ def run(arguments: argparse.Namespace) -> int:
         sweep.sweep(cells, effort, arguments.repeats, folder, arguments.profile)
         results = [rows.make_row(cell) for cell in cells]
         for row in results:
-            # A reason names its log, which is about to be moved.
-            row["reason"] = row["reason"] and row["reason"].replace(str(folder), str(output.path.absolute()))
+            if row["reason"]:
+                # It names its log, which is about to be moved.
+                row["reason"] = row["reason"].replace(str(folder), str(output.path.absolute()))
         table, document = _write(results, arguments, folder)
     console.print_result(document if arguments.json else table)
     print(f"The results are in {output.path}.", file=sys.stderr)
     statuses = {row["status"] for row in results}
-    return int("failed" in statuses or rows.OK not in statuses)
+    return 1 if "failed" in statuses or rows.OK not in statuses else 0
 
 
 def _counts(text: str) -> list[int]:
@@ -92,7 +106,10 @@ def _counts(text: str) -> list[int]:
 
 def _axes(arguments: argparse.Namespace, config: Config) -> dict[str, Sequence[Any]]:
     axes = {key: getattr(arguments, key) or [getattr(config.engine, key)] for key in _CHOICES}
-    axes["recompute"] = [[], arguments.recompute.split(",")] if arguments.recompute else [config.engine.recompute]
+    if arguments.recompute:
+        axes["recompute"] = [[], arguments.recompute.split(",")]
+    else:
+        axes["recompute"] = [config.engine.recompute]
     return axes | {"state_bits": arguments.state_bits, "batch_size": arguments.batch_size, "ranks": arguments.nproc}
 
 
@@ -117,7 +134,8 @@ def _write(results: list[dict[str, Any]], arguments: argparse.Namespace, folder:
     (folder / "bench.json").write_text(document + "\n")
     (folder / "bench.txt").write_text(table + "\n")
     rows.write_csv(results, folder / "bench.csv")
-    if ran := [row for row in results if row["status"] == rows.OK]:
+    ran = [row for row in results if row["status"] == rows.OK]
+    if ran:
         title = f"{options.run_name(arguments)}, {ran[0]['parameters'] / 1e6:,.3g}M parameters"
         ranks = "" if "ranks" in named else f", ranks: {ran[0]['ranks']}"
         plot.draw(ran, f"{title}{ranks}\n{machine}", folder / "bench.png")
@@ -128,25 +146,25 @@ def _table(results: list[dict[str, Any]], settings: list[str]) -> str:
     from zerotrain.bench.measure import PHASES
     from zerotrain.bench.rows import shown
 
-    # Heading -> the row's key, its unit, and its format.
     columns = {
-        "samples/s": ("samples_per_second", 1, ".4g"),
-        "step": ("step_seconds_median", 1e-3, ".1f"),
-        "p90": ("step_seconds_p90", 1e-3, ".1f"),
-        "spread": ("step_seconds_spread", 1, ".0%"),
-        **{phase: (f"{phase}_seconds", 1e-3, ".1f") for phase in PHASES},
-        "device": ("peak_device_bytes", 2**20, ".0f"),
-        "host": ("peak_host_bytes", 2**20, ".0f"),
-        "above idle": ("peak_host_bytes_above_idle", 2**20, ".0f"),
-        "formula": ("formula_bytes", 2**20, ".0f"),
+        "samples/s": _Column("samples_per_second", 1, ".4g"),
+        "step": _Column("step_seconds_median", 1e-3, ".1f"),
+        "p90": _Column("step_seconds_p90", 1e-3, ".1f"),
+        "spread": _Column("step_seconds_spread", 1, ".0%"),
+        **{phase: _Column(f"{phase}_seconds", 1e-3, ".1f") for phase in PHASES},
+        "device": _Column("peak_device_bytes", 2**20, ".0f"),
+        "host": _Column("peak_host_bytes", 2**20, ".0f"),
+        "above idle": _Column("peak_host_bytes_above_idle", 2**20, ".0f"),
+        "formula": _Column("formula_bytes", 2**20, ".0f"),
     }
     lines = []
     reasons: dict[str, int] = {}
     for row in results:
-        figures = ["-" if row[key] is None else format(row[key] / unit, form) for key, unit, form in columns.values()]
+        figures = [column.cell(row) for column in columns.values()]
         status = row["status"]
         if row["reason"]:
-            status += f" [{reasons.setdefault(row['reason'], len(reasons) + 1)}]"
+            number = reasons.setdefault(row["reason"], len(reasons) + 1)
+            status += f" [{number}]"
         lines.append([*(shown(row[key]) for key in settings), status, *figures])
     notes = [f"[{number}] {reason}" for reason, number in reasons.items()]
     legend = "Times are in ms. Memory is the peak of one rank, in MiB; the formula counts only model state."

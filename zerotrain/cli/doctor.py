@@ -28,9 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.config is None and (
-        arguments.data_root or arguments.cfg_options or arguments.samples or arguments.draw
-    ):
+    concerns_data = arguments.data_root or arguments.cfg_options or arguments.samples or arguments.draw
+    if arguments.config is None and concerns_data:
         raise InputError("--data-root, --cfg-options, --samples and --draw need a CONFIG.")
     findings = []
     out = sys.stdout
@@ -57,10 +56,11 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
     if arguments.config:
         yield from _check_config(arguments)
     for backend in backends:
-        if support.is_installed(backend):
-            yield from () if arguments.no_ranks else try_engine(backend, arguments.timeout)
-        elif arguments.backend:
-            yield Finding(f"2 ranks on {backend}", "failed", "not installed", support.INSTALL[backend])
+        if not support.is_installed(backend):
+            if arguments.backend:
+                yield Finding(f"2 ranks on {backend}", "failed", "not installed", support.INSTALL[backend])
+        elif not arguments.no_ranks:
+            yield from try_engine(backend, arguments.timeout)
 
 
 def _check_config(arguments: argparse.Namespace) -> Iterator[Finding]:
@@ -74,11 +74,14 @@ def _check_config(arguments: argparse.Namespace) -> Iterator[Finding]:
     except InputError as error:
         yield Finding("config", "failed", str(error))
     if config:
-        drawings = arguments.draw and Drawings(arguments.draw, arguments.overwrite, arguments.config_files)
+        drawings = None
+        if arguments.draw:
+            drawings = Drawings(arguments.draw, arguments.overwrite, arguments.config_files)
         yield from check_data(config, arguments.samples, drawings)
 
 
 def _format(finding: Finding) -> str:
     text = f"{finding.status:<8} {finding.check:<22} {finding.detail}"
-    text += f"\nfix: {finding.fix}" if finding.fix else ""
+    if finding.fix:
+        text += f"\nfix: {finding.fix}"
     return text.replace("\n", "\n" + " " * 32)

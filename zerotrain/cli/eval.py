@@ -7,7 +7,6 @@ from pathlib import Path
 from zerotrain import session
 from zerotrain.cli import options
 from zerotrain.cli.tables import format_scores
-from zerotrain.config.read.resolving import check_config
 from zerotrain.config.schema import Config
 from zerotrain.errors import InputError
 
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = session.for_inference(check_config(options.config_values(arguments)))
+    config = options.load_for_inference(arguments)
     if config.data.val is None:
         raise InputError(f"{arguments.config} has no data.val to evaluate on.")
     work = functools.partial(_evaluate, arguments, options.weights(arguments))

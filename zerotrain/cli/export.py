@@ -26,4 +26,5 @@ def run(arguments: argparse.Namespace) -> None:
     export_weights(source, arguments.out, arguments.overwrite)
     progress = source.manifest.progress
     when = f"step {progress['step']}" if progress else f"update {source.manifest.updates}"
-    print(f"Wrote the {'moving average' if arguments.ema else 'weights'} of {when} to {arguments.out}{instead}.")
+    what = "moving average" if arguments.ema else "weights"
+    print(f"Wrote the {what} of {when} to {arguments.out}{instead}.")

@@ -27,6 +27,8 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "batch-size": ("data.batch_size", {"type": int, "metavar": "N"}),
     "work-dir": ("work_dir", {"metavar": "DIR"}),
 }
+# Among the parsed arguments, the name of such a flag is this and its key.
+_SETS = "set:"
 
 
 def add_config_arguments(parser: argparse.ArgumentParser, flags: Sequence[str] = (), optional: bool = False) -> None:
@@ -35,7 +37,7 @@ def add_config_arguments(parser: argparse.ArgumentParser, flags: Sequence[str] =
     parser.add_argument("config", metavar="CONFIG", help="a .py, .yaml or .json file, or a shipped name", **default)
     for flag in flags:
         key, settings = _FLAGS[flag]
-        parser.add_argument(f"--{flag}", dest=f"set:{key}", help=f"sets {key}", **settings)
+        parser.add_argument(f"--{flag}", dest=_SETS + key, help=f"sets {key}", **settings)
     parser.add_argument("--data-root", metavar="DIR", help="sets `root` of data.train and data.val")
     parser.add_argument(
         "--cfg-options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="set any key"
@@ -99,9 +101,11 @@ def list_of(choices: Sequence[Any]) -> Callable[[str], list[Any]]:
     by_text = {str(choice): choice for choice in choices}
 
     def parse(text: str) -> list[Any]:
-        if unknown := [word for word in text.split(",") if word not in by_text]:
-            raise argparse.ArgumentTypeError(f"{unknown[0]!r} is not one of {', '.join(by_text)}")
-        return [by_text[word] for word in text.split(",")]
+        words = text.split(",")
+        for word in words:
+            if word not in by_text:
+                raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(by_text)}")
+        return [by_text[word] for word in words]
 
     return parse
 
@@ -111,19 +115,25 @@ def config_values(arguments: argparse.Namespace) -> dict[str, Any]:
 
     It leaves the config's file and its bases in `arguments.config_files`, so that no output replaces them.
     """
-    flags = {name[4:]: value for name, value in vars(arguments).items() if name[:4] == "set:" and value is not None}
+    given = {name: value for name, value in vars(arguments).items() if value is not None}
+    flags = {name.removeprefix(_SETS): value for name, value in given.items() if name.startswith(_SETS)}
     if "train.steps" in flags and "train.epochs" in flags:
         raise InputError("Give --steps or --epochs, not both.")
     with opened_files(with_code=True) as files:
         values = session.read_values(arguments.config, parse_overrides(arguments.cfg_options), flags)
     arguments.config_files = files
     if arguments.data_root:
-        values = override(values, _data_roots(values, Path(arguments.data_root).expanduser().absolute()))
+        root = Path(arguments.data_root).expanduser().absolute()
+        values = override(values, _data_roots(values, root))
     return values
 
 
 def load_config(arguments: argparse.Namespace) -> Config:
     return session.with_backend(check_config(config_values(arguments)))
+
+
+def load_for_inference(arguments: argparse.Namespace) -> Config:
+    return session.for_inference(check_config(config_values(arguments)))
 
 
 def run_name(arguments: argparse.Namespace) -> str:
@@ -138,9 +148,14 @@ def _data_roots(values: dict[str, Any], root: Path) -> dict[str, str]:
     def entry(section: str, key: str) -> Any:
         return values[section].get(key) if isinstance(values.get(section), dict) else None
 
-    sets = val if are_named(val := entry("data", "val")) else {}
-    specs = {"train": entry("data", "train")} | ({f"val.{name}": spec for name, spec in sets.items()} or {"val": val})
+    specs = {"train": entry("data", "train")}
+    val = entry("data", "val")
+    if are_named(val):
+        specs |= {f"val.{name}": spec for name, spec in val.items()}
+    else:
+        specs["val"] = val
     keys = [f"data.{split}.root" for split, spec in specs.items() if isinstance(spec, dict)]
-    if isinstance(metric := entry("evaluation", "metric"), dict) and "root" in metric:
+    metric = entry("evaluation", "metric")
+    if isinstance(metric, dict) and "root" in metric:
         keys.append("evaluation.metric.root")
     return dict.fromkeys(keys, str(root))

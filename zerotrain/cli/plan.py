@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import functools
 import itertools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zerotrain import session
 from zerotrain.cli import options
@@ -22,8 +22,19 @@ _OPTIONAL = ("masks", "average", "offloaded", "save_copy")
 _PARTS = ("weights", "gradients", "optimizer", *_OPTIONAL, "buffers", "activations", "process", "peak")
 
 
+class _Unit(NamedTuple):
+    name: str
+    size: int
+    digits: int
+
+
+_MIB = _Unit("MiB", 2**20, digits=0)
+_GIB = _Unit("GiB", 2**30, digits=2)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_config_arguments(parser, ["backend", "zero", "precision", "offload", "memory", "batch-size"], True)
+    flags = ["backend", "zero", "precision", "offload", "memory", "batch-size"]
+    options.add_config_arguments(parser, flags, optional=True)
     parser.add_argument(
         "--nproc", type=options.count, default=1, metavar="N", help="the ranks to plan for, on all hosts"
     )
@@ -50,7 +61,8 @@ def _plan(config: Config, ranks: int, device: str | None, as_json: bool, _own: C
     from zerotrain.runtime import console, devices
 
     warm_up(config)
-    plan = make_plan(config, given_keys(config), ranks, device == "cuda" if device else devices.on_gpu())
+    on_gpu = device == "cuda" if device else devices.on_gpu()
+    plan = make_plan(config, given_keys(config), ranks, on_gpu)
     console.print_result(format_json(_document(plan)) if as_json else _text(plan))
 
 
@@ -66,7 +78,9 @@ def _shown(plan: "Plan") -> list["Choice"]:
         plainest = min(choices, key=lambda choice: (choice.engine.accumulate, choice.cost))
         leanest = min(choices, key=lambda choice: choice.memory.peak)
         best = next(filter(plan.fits, choices), leanest) if plan.budget else leanest
-        shown += [plainest] if best is plainest else [plainest, best]
+        shown.append(plainest)
+        if best is not plainest:
+            shown.append(best)
     return shown
 
 
@@ -92,7 +106,7 @@ def _document(plan: "Plan") -> dict[str, Any]:
         "budget_bytes": plan.budget,
         "least_budget_bytes": plan.least_budget,
         "probe": "real" if plan.probe.is_real else "fake",
-        "recommended": plan.recommended and _row(plan, plan.recommended),
+        "recommended": _row(plan, plan.recommended) if plan.recommended else None,
         "notes": _notes(plan),
         "choices": [_row(plan, choice) for choice in _shown(plan)],
     }
@@ -106,33 +120,41 @@ def _notes(plan: "Plan") -> list[str]:
 
 def _text(plan: "Plan") -> str:
     document = _document(plan)
+    rows = document["choices"]
     shown = _shown(plan)
-    unit, scale, digits = ("GiB", 2**30, 2) if shown[0].memory.peak >= 20 * 2**30 else ("MiB", 2**20, 0)
-    parts = [
-        part for part in _PARTS if part not in _OPTIONAL or any(row[f"{part}_bytes"] for row in document["choices"])
-    ]
-    lines = []
-    reasons: dict[str, int] = {}
-    for choice, row in zip(shown, document["choices"], strict=True):
-        verdict = "recommended" if choice is plan.recommended else "yes" if row["fits"] else "no"
-        if reason := choice.refusal or choice.change:
-            verdict += f" [{reasons.setdefault(reason, len(reasons) + 1)}]"
-        names = row["recompute"]
-        recompute = f"{len(names)} modules" if len(names) > 2 and "*" not in names[0] else " ".join(names) or "-"
-        sizes = [f"{row[f'{part}_bytes'] / scale:,.{digits}f}" for part in parts]
-        lines.append([row["zero"], row["offload"], row["micro_batch"], *sizes, verdict, recompute])
+    unit = _GIB if shown[0].memory.peak >= 20 * _GIB.size else _MIB
+    parts = [part for part in _PARTS if part not in _OPTIONAL or any(row[f"{part}_bytes"] for row in rows)]
+    cells = []
+    footnotes: dict[str, int] = {}
+    for choice, row in zip(shown, rows, strict=True):
+        verdict = _verdict(plan, choice)
+        reason = choice.refusal or choice.change
+        if reason:
+            number = footnotes.setdefault(reason, len(footnotes) + 1)
+            verdict += f" [{number}]"
+        sizes = [f"{row[f'{part}_bytes'] / unit.size:,.{unit.digits}f}" for part in parts]
+        cells.append([row["zero"], row["offload"], row["micro_batch"], *sizes, verdict, _in_short(row["recompute"])])
+    header = ["zero", "offload", "micro-batch", *(part.replace("_", " ") for part in parts), "fits", "recompute"]
     budget = f"a budget of {format_size(plan.budget)}" if plan.budget else "no budget"
-    return "\n".join(
-        [
-            f"{document['parameters']:,} parameters on {document['backend']}, ranks: {plan.ranks} on "
-            f"{document['device']}, {budget}. Sizes are {unit} per rank.\n",
-            format_table(
-                ["zero", "offload", "micro-batch", *(part.replace("_", " ") for part in parts), "fits", "recompute"],
-                lines,
-            )
-            + "\n",
-            *(f"[{number}] {reason}" for reason, number in reasons.items()),
-            *(note for note in document["notes"] if note not in reasons),
-            *([f"Recommended: engine = dict({plan.recommended.describe()})"] if plan.recommended else []),
-        ]
-    )
+    lines = [
+        f"{document['parameters']:,} parameters on {document['backend']}, ranks: {plan.ranks} on "
+        f"{document['device']}, {budget}. Sizes are {unit.name} per rank.\n",
+        format_table(header, cells) + "\n",
+    ]
+    lines += [f"[{number}] {reason}" for reason, number in footnotes.items()]
+    lines += [note for note in document["notes"] if note not in footnotes]
+    if plan.recommended:
+        lines.append(f"Recommended: engine = dict({plan.recommended.describe()})")
+    return "\n".join(lines)
+
+
+def _verdict(plan: "Plan", choice: "Choice") -> str:
+    if choice is plan.recommended:
+        return "recommended"
+    return "yes" if plan.fits(choice) else "no"
+
+
+def _in_short(patterns: list[str]) -> str:
+    if len(patterns) > 2 and "*" not in patterns[0]:
+        return f"{len(patterns)} modules"
+    return " ".join(patterns) or "-"

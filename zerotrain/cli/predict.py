@@ -6,7 +6,6 @@ from pathlib import Path
 
 from zerotrain import session
 from zerotrain.cli import options
-from zerotrain.config.read.resolving import check_config
 from zerotrain.config.schema import Config
 
 
@@ -21,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = session.for_inference(check_config(options.config_values(arguments)))
+    config = options.load_for_inference(arguments)
     work = functools.partial(_predict, arguments, options.weights(arguments))
     return session.run_on_ranks(work, config, arguments.nproc)
 

@@ -42,11 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
     nproc = arguments.nproc or (1 if devices.count() == 1 else 2)
     config.data.global_batch(nproc)
     backends = arguments.backend or [backend for backend in support.BACKENDS if support.is_installed(backend)]
-    cases = [
-        with_engine(config, backend=backend, zero=zero)
-        for backend in backends
-        for zero in arguments.zero or support.STAGES
-    ]
+    stages = arguments.zero or support.STAGES
+    cases = [with_engine(config, backend=backend, zero=zero) for backend in backends for zero in stages]
     if all(support.refusal(case.engine) for case in cases):
         raise InputError(support.refusal(cases[0].engine))
     rows = []
@@ -60,26 +57,39 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _in_32_bits(optimizer: OptimizerConfig) -> OptimizerConfig:
     """8-bit moments round where torch's Adam does not."""
-    groups = [dataclasses.replace(g, optimizer=g.optimizer and _in_32_bits(g.optimizer)) for g in optimizer.groups]
+    groups = []
+    for group in optimizer.groups:
+        own = _in_32_bits(group.optimizer) if group.optimizer else None
+        groups.append(dataclasses.replace(group, optimizer=own))
     return dataclasses.replace(optimizer, state_bits=32, groups=groups)
 
 
 def _report(rows: list[dict[str, Any]], precision: str) -> str:
-    cells = [
-        [row["backend"], row["zero"], *(f"{row[key]:.1e}" if key in row else "-" for key in _MEASURES), row["result"]]
-        for row in rows
-    ]
+    cells = []
+    for row in rows:
+        measures = [f"{row[key]:.1e}" if key in row else "-" for key in _MEASURES]
+        cells.append([row["backend"], row["zero"], *measures, row["result"]])
     lines = [
         f"Largest difference from a plain torch loop, in {precision}:",
         format_table(["backend", "zero", *_MEASURES, "result"], cells),
     ]
     for row in rows:
-        if remark := row.get("first_departure") or row.get("reason"):
+        remark = row.get("first_departure") or row.get("reason")
+        if remark:
             lines.append(f"{row['backend']} at zero={row['zero']}: {remark}")
     lines += dict.fromkeys(remark for row in rows for remark in row.get("remarks", ()))
-    if unused := next((row["never_get_a_gradient"] for row in rows if "never_get_a_gradient" in row), None):
+    unused = _first(rows, "never_get_a_gradient")
+    if unused:
         lines.append(f"These never got a gradient: {', '.join(unused)}")
-    if frozen := next((row["always_frozen"] for row in rows if "always_frozen" in row), None):
-        names = ", ".join(frozen[:3]) + f" and {len(frozen) - 3} more" * (len(frozen) > 3)
+    frozen = _first(rows, "always_frozen")
+    if frozen:
+        names = ", ".join(frozen[:3])
+        if len(frozen) > 3:
+            names += f" and {len(frozen) - 3} more"
         lines.append(f"These were frozen in every step: {names}. If they thaw later, raise --steps to get there.")
     return "\n".join(lines)
+
+
+def _first(rows: list[dict[str, Any]], key: str) -> Any:
+    """The value in the first row that has one."""
+    return next((row[key] for row in rows if key in row), None)

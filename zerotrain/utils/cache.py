@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from zerotrain.errors import InputError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 
 def cache_dir(name: str) -> Path:
@@ -52,7 +52,7 @@ def built_and_checked(name: str, identity: object, suffix: str, build: Callable[
         if path.exists():
             if recorded.exists() and recorded.read_bytes() == _checksum(path):
                 return path
-            logger.warning("The cached file %s fails its checksum, and is built again.", path)
+            log.warning("The cached file %s fails its checksum, and is built again.", path)
         write_whole(path, build)
         recorded.write_bytes(_checksum(path))
     return path

@@ -4,8 +4,10 @@ from collections.abc import Collection
 
 
 def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def some(names: Collection[str], most: int = 12) -> str:
-    return ", ".join(list(names)[:most]) + ", ..." * (len(names) > most)
+    listed = ", ".join(list(names)[:most])
+    return f"{listed}, ..." if len(names) > most else listed

@@ -6,5 +6,6 @@ from typing import Any
 
 
 def with_defaults(factory: Callable[..., Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(factory).parameters
-    return {name: p.default for name, p in parameters.items() if p.default is not p.empty} | dict(settings)
+    parameters = inspect.signature(factory).parameters.values()
+    defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
+    return defaults | dict(settings)

@@ -37,7 +37,7 @@ def near_misses(thing: Any, methods: Methods, loosely: bool) -> Iterator[tuple[s
     for name, code in codes.items():
         if name in methods or name in helpers or name.startswith("_") or "-packages/" in code.co_filename:
             continue
-        meant = _nearest_event(name, methods) if loosely else _slip_of(name, getattr(thing, name), methods)
+        meant = _nearest_event(name, methods) if loosely else _typo_of(name, getattr(thing, name), methods)
         if meant and not _is_used_in(code.co_filename, name):
             yield name, meant
 
@@ -51,11 +51,11 @@ def _nearest_event(name: str, methods: Methods) -> str | None:
     return next(iter(difflib.get_close_matches(name.lower(), list(methods), n=1, cutoff=cutoff)), None)
 
 
-def _slip_of(name: str, own: Callable[..., Any], methods: Methods) -> str | None:
-    """The method that it differs from by one slip, if it takes the same arguments."""
+def _typo_of(name: str, own: Callable[..., Any], methods: Methods) -> str | None:
+    """The method that it differs from by one typo, if it takes the same arguments."""
     written = name.lower().replace("_", "")
     for meant, method in methods.items():
-        if written.isalpha() and _is_one_slip(written, meant.replace("_", "")):
+        if written.isalpha() and _is_one_typo(written, meant.replace("_", "")):
             try:
                 inspect.signature(own).bind(*range(method.__code__.co_argcount - 1))
             except TypeError:
@@ -64,7 +64,7 @@ def _slip_of(name: str, own: Callable[..., Any], methods: Methods) -> str | None
     return None
 
 
-def _is_one_slip(written: str, right: str) -> bool:
+def _is_one_typo(written: str, right: str) -> bool:
     """A letter too many or too few, two swapped, or in a long word a wrong one. The first letter must be right."""
     same = 0
     while same < min(len(written), len(right)) and written[same] == right[same]:
