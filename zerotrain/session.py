@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from zerotrain.config import upgrade
-from zerotrain.config.checking import check_section
 from zerotrain.config.read.files import find_config, is_runner_config, read_config
 from zerotrain.config.read.resolving import override, with_engine
 from zerotrain.config.references import hide
-from zerotrain.config.schema import Config, EngineConfig
+from zerotrain.config.schema import Backend, Config, EngineConfig
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine.translation import translate
@@ -53,13 +52,13 @@ _USUAL = Setup()
 def read_values(name: str | Path, options: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """The keys of a config file or a shipped config, not yet checked, with these dotted keys set."""
     path = find_config(name)
-    values = read_config(path)
-    if upgrade.is_stored_by_version_1(values):
-        values = _without_refused_options(values)
-    values = (
-        translate(values, options, flags) if is_runner_config(values) else override(override(values, options), flags)
-    )
-    if isinstance(folders := values.get("import_paths", []), list | tuple) and str(path.parent) not in folders:
+    values = upgrade.with_allowed_options(read_config(path), support.without_refused_options)
+    if is_runner_config(values):
+        values = translate(values, options, flags)
+    else:
+        values = override(override(values, options), flags)
+    folders = values.get("import_paths", [])
+    if isinstance(folders, list | tuple) and str(path.parent) not in folders:
         values["import_paths"] = [*folders, str(path.parent)]
     return values
 
@@ -69,12 +68,13 @@ def for_inference(config: Config) -> Config:
     if config.engine.backend is None and config.engine.offload == "none":
         config = with_engine(config, backend="torch")
     # No norm is in training mode.
-    return with_backend(dataclasses.replace(with_engine(config, sync_bn=False), ema=None))
+    config = with_engine(config, sync_bn=False)
+    return with_backend(dataclasses.replace(config, ema=None))
 
 
 def with_backend(config: Config) -> Config:
     """The config's backend, or else that of the launcher in use."""
-    return dataclasses.replace(config, engine=_choose_backend(config.engine))
+    return with_engine(config, backend=_backend_of(config.engine))
 
 
 def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
@@ -95,7 +95,8 @@ def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
         launching.share_cores()
         torch.set_num_threads(min(torch.get_num_threads(), int(os.environ["OMP_NUM_THREADS"])))
     # Only the first host's processes descend from the launcher.
-    return dataclasses.replace(engine, backend=ranks.broadcast_object(_choose_backend(engine).backend))
+    backend = ranks.broadcast_object(_backend_of(engine))
+    return dataclasses.replace(engine, backend=backend)
 
 
 def train(config: Config, name: str, resume: bool | Path = False, **options: Any) -> "TrainResult":
@@ -123,7 +124,8 @@ def run_on_new_ranks(work: Work, config: Config, nproc: int, setup: Setup = _USU
     _prepare(config, setup)
     # Any optimizer imports torch._dynamo when it is made.
     usual = ["zerotrain.training.run.start", "torch._dynamo", support.adapter_module(config.engine.backend)]
-    return launching.run_ranks(functools.partial(_rank_main, work, config, setup), nproc, setup.preload or usual)
+    main = functools.partial(_rank_main, work, config, setup)
+    return launching.run_ranks(main, nproc, setup.preload or usual)
 
 
 def call_on_new_ranks(work: Callable[[Config], T], config: Config, nproc: int, setup: Setup = _USUAL) -> T:
@@ -159,20 +161,8 @@ def report(error: Exception) -> int:
     return 2 if isinstance(error, InputError) else 1
 
 
-def _without_refused_options(values: dict[str, Any]) -> dict[str, Any]:
-    """An earlier release handed any option on to its engine."""
-    engine = check_section(
-        EngineConfig, {key: values["engine"][key] for key in ("backend", "zero", "options")}, "engine"
-    )
-    allowed = support.without_refused_options(engine)
-    if allowed == engine:
-        return values
-    console.log.warning("This stored config has engine.options that are not allowed any more, and goes without them.")
-    return override(values, {"engine.options": allowed.options})
-
-
-def _choose_backend(engine: EngineConfig) -> EngineConfig:
-    return dataclasses.replace(engine, backend=engine.backend or support.default_backend(launching.launcher_commands()))
+def _backend_of(engine: EngineConfig) -> Backend:
+    return engine.backend or support.default_backend(launching.launcher_commands())
 
 
 def _prepare(config: Config, setup: Setup) -> None:
@@ -193,7 +183,9 @@ def _rank_main(work: Work, config: Config, setup: Setup) -> None:
 
     from zerotrain.runtime.faults import failure, watchdog
 
-    with watchdog.watching(config.engine.timeout, setup.stop_on) if setup.stop_on else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        if setup.stop_on:
+            stack.enter_context(watchdog.watching(config.engine.timeout, setup.stop_on))
         engine = join(config.engine, setup.tunes_memory)
         console.capture(setup.stdout_is_reserved)
         console.show_logged_warnings()

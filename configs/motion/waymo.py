@@ -7,7 +7,7 @@ data = dict(
     batch_size=32,  # scenes, each with up to 8 agents to predict
     workers=4,
 )
-optimizer = dict(type="adamw", lr=1e-3, eps=1e-9, weight_decay=1e-4, amsgrad="auto")
+optimizer = dict(type="adamw", lr=1e-3, eps=1e-9, weight_decay=1e-4, amsgrad=True)
 schedule = dict(type="step", unit="epochs", step_size=100, gamma=0.5)
 engine = dict(keep_fp32=["position", "map.polylines", "path_head"])
 train = dict(epochs=500, clip_norm=0.1)

@@ -183,9 +183,9 @@ def test_an_override_of_the_warmup_replaces_its_other_form():
         checked(BASE | dict(schedule=dict(warmup=20, warmup_ratio=0.1)))
 
 
-def test_padded_numbers_that_yaml_always_read_rightly_stay_numbers():
+def test_a_padded_word_is_always_text():
     text = "{fold: 03, sequences: [00, 07, 10], frames: [000007, 000010], quoted: ['03'], frame: 000010}"
-    expected = dict(fold=3, sequences=[0, 7, 10], frames=["000007", "000010"], quoted=["03"], frame="000010")
+    expected = dict(fold="03", sequences=["00", "07", 10], frames=["000007", "000010"], quoted=["03"], frame="000010")
     assert parse(text, ".yaml") == expected
     assert [parse_word(word) for word in ("03", "[00,07,10]", "[000007,000010]", "['03']", "000010")] == [
         *expected.values()

@@ -11,10 +11,10 @@ from zerotrain.engine.backends.support import BACKENDS
 
 
 def test_amsgrad_can_begin_with_a_resume(project):
-    """Under "auto", Gemini's runs in format 1 went without it."""
+    """Even if they asked for it, Gemini's runs in format 1 went without it."""
     project.configure({"engine.backend": "colossalai", "engine.zero": 3})
     project.train()
-    project.configure({"optimizer.amsgrad": "auto"})
+    project.configure({"optimizer.amsgrad": True})
     project.train("--resume", "--steps", 5)
     assert "max_exp_avg_sq" in (project.checkpoint(5) / "manifest.json").read_text()
 

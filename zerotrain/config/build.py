@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from zerotrain.config import trust
+from zerotrain.config import trust, upgrade
 from zerotrain.config.builtins import BUILTINS
 from zerotrain.config.checking import check_value
 from zerotrain.config.references import hide
 from zerotrain.errors import InputError
 from zerotrain.utils.spelling import suggestion
+
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def add_import_paths(folders: Iterable[str]) -> None:
@@ -31,6 +33,8 @@ def locate(name: str, key: str) -> Callable[..., Any]:
     if not colon or not module_name or module_name.startswith("."):
         raise InputError(f'{key}.type="{name}" is not a built-in, nor "module:callable". {suggestion(name, BUILTINS)}')
     named = f'{key}.type="{name}"'
+    if upgrade.present_name(name) != name:
+        raise InputError(f'{named} has moved. Write "{upgrade.present_name(name)}".')
     if not trust.is_vouched(name):
         trust.check_module(module_name, named)
     try:
@@ -46,7 +50,8 @@ def locate(name: str, key: str) -> Callable[..., Any]:
         public = [item for item in vars(module) if not item.startswith("_")]
         raise InputError(f"{named}: there is no {attribute}. {suggestion(attribute, public)}") from None
     if not trust.is_vouched(name):
-        trust.check_callable(found, named, None if "." in attribute else module_name)
+        holder = None if "." in attribute else module_name
+        trust.check_callable(found, named, holder)
     return found
 
 
@@ -66,17 +71,17 @@ def check_spec(spec: dict[str, Any], key: str) -> tuple[Callable[..., Any], dict
     factory = locate(spec["type"], key)
     arguments = {name: value for name, value in spec.items() if name != "type"}
     # Users' own annotations are often loose, so only built-ins are held to theirs.
-    typed = spec["type"] in BUILTINS
+    is_built_in = spec["type"] in BUILTINS
     try:
-        parameters = inspect.signature(factory, eval_str=typed).parameters
+        parameters = inspect.signature(factory, eval_str=is_built_in).parameters
     except ValueError:
         return factory, arguments
-    named = {name: p for name, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    named = {name: each for name, each in parameters.items() if each.kind not in _VARIADIC}
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     for name, value in arguments.items():
         if name not in named and not takes_any:
             raise InputError(f"Unknown key {key}.{name}. {suggestion(name, named)}")
-        if typed and name in named and not isinstance(value, Path):
+        if is_built_in and name in named and not isinstance(value, Path):
             checked = check_value(named[name].annotation, value, f"{key}.{name}")
             arguments[name] = checked if isinstance(checked, int) else _with_numbers(value, checked)
         elif name in named:
@@ -104,7 +109,9 @@ def _with_numbers(value: Any, checked: Any) -> Any:
     """`value`, with the numbers that the check read from its text."""
     if type(value) in (list, tuple) and isinstance(checked, list | tuple):
         items = list(map(_with_numbers, value, checked))
-        return value if all(map(operator.is_, items, value)) else type(value)(items)
+        is_unchanged = all(map(operator.is_, items, value))
+        return value if is_unchanged else type(value)(items)
     if isinstance(value, dict) and isinstance(checked, dict) and value != checked:
-        return dict(zip(checked, map(_with_numbers, value.values(), checked.values()), strict=True))
+        items = list(map(_with_numbers, value.values(), checked.values()))
+        return dict(zip(checked, items, strict=True))
     return checked if isinstance(value, str) else value

@@ -9,9 +9,11 @@ from zerotrain.errors import InputError
 from zerotrain.secrets import redaction
 from zerotrain.utils.numbers import as_number
 
+# The keys that lead to a value, from the top of the config.
 Place = tuple[str, ...]
 
 _REFERENCE = re.compile(r"\{\{\$(\w+)(?::|\|(int|float|strip|part))\}\}")
+# Variables' values -> their references. A message may come from anywhere in the process, so this is the process's.
 _hidden: dict[str, str] = {}
 
 
@@ -25,11 +27,11 @@ class Marked:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Unpickling calls this too, which is how a rank that was not forked learns what to hide.
         vars(self).update(state)
-        for text, stand_in in self.secrets.items():
-            if stand_in == redaction.MASK:
+        for text, replacement in self.secrets.items():
+            if replacement == redaction.MASK:
                 redaction.learn([text])
             else:
-                _hidden[text] = stand_in
+                _hidden[text] = replacement
 
 
 class _Text(Marked, str):
@@ -44,14 +46,22 @@ class _Float(Marked, float): ...
 
 
 def mark(plain: Any, reference: str, secrets: Mapping[str, str]) -> Any:
-    """`plain` is text, a path or a number. `secrets` maps the texts in it that are not stored to their stand-ins."""
-    marked = (_Int if isinstance(plain, int) else _Float if isinstance(plain, float) else _Text)(plain)
+    """`plain` is text, a path or a number. `secrets` maps the texts in it that are not stored to their replacements."""
+    marked: Marked
+    if isinstance(plain, int):
+        marked = _Int(plain)
+    elif isinstance(plain, float):
+        marked = _Float(plain)
+    else:
+        marked = _Text(plain)
     marked.__setstate__({"plain": plain, "reference": reference, "secrets": dict(secrets)})
     return marked
 
 
 def reference_to(name: str, reading: str = "") -> str:
-    return f"{{{{${name}{f'|{reading}' if reading else ':'}}}}}"
+    """Such as {{$NAME:}} or {{$NAME|int}}."""
+    ending = f"|{reading}" if reading else ":"
+    return "{{$" + name + ending + "}}"
 
 
 def has_reference(text: str) -> bool:
@@ -87,11 +97,14 @@ def leaves(value: Any) -> list[tuple[Place, Any]]:
 
 def resolve(leaf: Any, place: Place) -> Any:
     """`leaf` with the variables' present values in place of its references."""
-    if type(leaf) is not str or not (matches := list(_REFERENCE.finditer(leaf))):
+    if type(leaf) is not str or not has_reference(leaf):
         return leaf
-    found = {match[0]: _look_up(match[1], match[2], ".".join(place)) for match in matches}
+    key = ".".join(place)
+    found = {match[0]: _look_up(match[1], match[2], key) for match in _REFERENCE.finditer(leaf)}
+    # A reference that stands alone keeps its value's type.
     plain = found[leaf] if leaf in found else _REFERENCE.sub(lambda match: str(found[match[0]]), leaf)
-    return mark(plain, leaf, {value: reference for reference, value in found.items() if isinstance(value, str)})
+    secrets = {value: reference for reference, value in found.items() if isinstance(value, str)}
+    return mark(plain, leaf, secrets)
 
 
 def not_set(key: str, name: str) -> InputError:
@@ -104,10 +117,13 @@ def _look_up(name: str, reading: str | None, key: str) -> Any:
             f"{key} was cut out of the environment variable {name}, so it was not stored. "
             "Use the run's original config, or write the value here."
         )
-    if not (text := os.environ.get(name)):
+    text = os.environ.get(name)
+    if not text:
         raise not_set(key, name)
     if reading not in ("int", "float"):
         return text.strip() if reading else text
-    if (number := as_number(text)) is None or (reading == "int" and number % 1):
-        raise InputError(f"{key} needs a {'whole ' * (reading == 'int')}number in the environment variable {name}.")
+    number = as_number(text)
+    if number is None or (reading == "int" and number % 1):
+        noun = "whole number" if reading == "int" else "number"
+        raise InputError(f"{key} needs a {noun} in the environment variable {name}.")
     return int(number) if reading == "int" else float(number)

@@ -23,4 +23,5 @@ def with_models_tokenizer(spec: Any, model: Any) -> Any:
         return spec
     if not isinstance(model, dict) or model["type"] != "huggingface" or spec.get("tokenizer") != model.get("name"):
         return spec
-    return spec | {"tokenizer": {key: model[key] for key in ("name", *HUB_KEYS) if key in model}}
+    tokenizer = {key: model[key] for key in ("name", *HUB_KEYS) if key in model}
+    return spec | {"tokenizer": tokenizer}

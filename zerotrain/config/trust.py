@@ -28,6 +28,7 @@ _FACTORIES = re.compile(
     r"|(torch|mm\w+)\.[\w.]*\.\w*collate\w*"
 )
 _IMPORT_NAME = re.compile(r"\w+([:.]\w+)+")
+# The names that came from Python or the command line, in any config of this process.
 _vouched: set[str] = set()
 
 
@@ -73,7 +74,8 @@ def check_callable(found: Any, named: str, holder: str | None = None, with_openm
         # An object, such as a partial, belongs to the module that made it.
         module = holder
     package = module.partition(".")[0]
-    if module in _HARMLESS or f"{module}.{name}" in _HARMLESS or _FACTORIES.fullmatch(f"{module}.{name}"):
+    full_name = f"{module}.{name}"
+    if module in _HARMLESS or full_name in _HARMLESS or _FACTORIES.fullmatch(full_name):
         return
     if package == "zerotrain" and name in _BUILT_IN:
         return

@@ -21,7 +21,8 @@ def secrets_of(values: Any) -> Iterator[str]:
 
 def masked(leaf: Any, place: Place) -> Any:
     """`leaf` with a mask in place of each secret."""
-    if secrets := _secrets_at(place, leaf):
+    secrets = _secrets_at(place, leaf)
+    if secrets:
         leaf = redaction.replace_all(str(leaf), dict.fromkeys(secrets, MASK))
     # A type is a name in the code, however much it looks like a password.
     if not isinstance(leaf, str) or place[-1:] == ("type",):
@@ -75,7 +76,8 @@ def by_key(origins: Mapping[Place, Marked]) -> dict[str, str]:
         secrets = dict.fromkeys([*_secrets_at(place, origin.plain), *of_variables])
         for number, secret in enumerate(secrets, start=1):
             if len(secret) >= redaction.SHORTEST_SOUGHT:
-                found[".".join(place) + (f" #{number}" if number > 1 else "")] = secret
+                suffix = f" #{number}" if number > 1 else ""
+                found[".".join(place) + suffix] = secret
     return found
 
 

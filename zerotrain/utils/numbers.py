@@ -1,8 +1,8 @@
 """Which spellings are numbers."""
 
+import contextlib
 import math
 import re
-from collections.abc import Sequence
 
 # 000010 is a frame and 2011_09_26 a date, so zeros in front and odd groups of digits make a word text.
 _WHOLE = r"(?:0|[1-9][0-9]*|[1-9][0-9]{0,2}(?:_[0-9]{3})+)"
@@ -13,28 +13,18 @@ _CLOCK = re.compile(r"[0-9]+(?::[0-5]?[0-9]){1,2}")
 
 def as_number(text: str) -> int | float | None:
     """The finite number in `text`, for a place where only a number will do."""
-    try:
+    with contextlib.suppress(ValueError):
         return int(text)
+    try:
+        number = float(text)
     except ValueError:
-        try:
-            return number if math.isfinite(number := float(text)) else None
-        except ValueError:
-            return None
+        return None
+    return number if math.isfinite(number) else None
 
 
 def plain_number(word: str) -> int | float | None:
     """The number that an unquoted word is, for a place where text would do as well."""
     return as_number(word) if _PLAINLY.fullmatch(word) else None
-
-
-def small_padded(words: Sequence[str]) -> list[bool]:
-    """Which of a list's words are numbers from 00 to 07. YAML reads those rightly, so configs rely on it.
-
-    Beside a larger one, such as 000010, they are all names.
-    """
-    padded = [word for word in words if re.fullmatch("0[0-9]+", word)]
-    numbers = set(padded) if all(re.fullmatch("0{1,300}[0-7]", word) for word in padded) else set()
-    return [word in numbers for word in words]
 
 
 def as_seconds(text: str) -> int | float | None:

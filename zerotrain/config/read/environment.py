@@ -34,7 +34,7 @@ def with_references(text: str) -> str:
     return _PLACEHOLDER.sub(lambda match: match[2] if _takes_default(match) else reference_to(match[1]), text)
 
 
-class Watch:
+class EnvironmentReads:
     """Code may do anything with a value, so what came from a variable is recognised afterwards, by its content."""
 
     def __init__(self) -> None:
@@ -46,32 +46,37 @@ class Watch:
         written = dict(leaves(formats.parse(with_defaults(text), suffix)))
         self._note_written(written.values())
         quoted = formats.quoted_parts(_numbered(text), suffix)
-        values = formats.parse(self._paste(text, quoted, lambda name, _: reference_to(name)), suffix)
+        pasted = self._paste(text, quoted, lambda name, _: reference_to(name))
+        values = formats.parse(pasted, suffix)
 
         def filled(leaf: Any, place: Place) -> Any:
             leaf = resolve(leaf, place)
-            return self._marked(leaf) if type(leaf) in (str, int, float) and leaf != written.get(place) else leaf
+            if type(leaf) in (str, int, float) and leaf != written.get(place):
+                return self._marked(leaf)
+            return leaf
 
         return map_leaves(values, filled)
 
     def parse_code(self, text: str, file_name: str) -> ast.Module:
         """Python, with its placeholders filled in."""
-        self._note_written(node.value for node in _constants(ast.parse(with_defaults(text), file_name)))
-        quoted = [node.value for node in _constants(ast.parse(_numbered(text))) if isinstance(node.value, str)]
+        as_written = ast.parse(with_defaults(text), file_name)
+        self._note_written(node.value for node in _constants(as_written))
+        numbered = ast.parse(_numbered(text))
+        quoted = [node.value for node in _constants(numbered) if isinstance(node.value, str)]
         values: dict[str, str] = {}
 
-        def stand_in(name: str, word: str) -> str:
-            values[word] = resolve(reference_to(name), ("it",)).plain
-            return word
+        def substitute(name: str, number: str) -> str:
+            values[number] = resolve(reference_to(name), ("it",)).plain
+            return number
 
-        tree = ast.parse(self._paste(text, quoted, stand_in), file_name)
+        tree = ast.parse(self._paste(text, quoted, substitute), file_name)
         for node in _constants(tree):
             if isinstance(node.value, str):
                 node.value = replace_all(node.value, values)
         return tree
 
     @contextlib.contextmanager
-    def reads(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         """Note what the user's own code takes from os.environ."""
         environ: Any = type(os.environ)
         look_up = environ.__getitem__
@@ -92,32 +97,36 @@ class Watch:
         """Each form in which a value may turn up, and its reference."""
         forms: dict[str, str] = {}
         for name, value in self._variables.items():
+            forms[value.strip()] = reference_to(name, "strip")
             # A Path drops a closing slash, and it does no harm when it comes back.
-            forms |= {value.strip(): reference_to(name, "strip"), value.rstrip("/"): reference_to(name)}
+            forms[value.rstrip("/")] = reference_to(name)
         return forms | {value: reference_to(name) for name, value in self._variables.items()}
 
     def recognise(self, leaf: Any, _: Place) -> Any:
         """`leaf`, marked if it came from a variable. What a file spells out itself did not, however alike they are."""
         spelling = str(leaf) if isinstance(leaf, PurePath) else leaf
-        return self._marked(leaf) if isinstance(spelling, str | int | float) and spelling not in self._written else leaf
+        if isinstance(spelling, str | int | float) and spelling not in self._written:
+            return self._marked(leaf)
+        return leaf
 
     def _note_written(self, leaves: Iterable[Any]) -> None:
         self._written |= {leaf for leaf in leaves if type(leaf) in (str, int, float)}
 
-    def _paste(self, text: str, quoted: list[str], stand_in: Callable[[str, str], str]) -> str:
-        """Within quotes a stand-in takes the value's place, since a quote or a backslash in it would be misread."""
-        words = _words()
+    def _paste(self, text: str, quoted: list[str], substitute: Callable[[str, str], str]) -> str:
+        """Within quotes a substitute takes the value's place, since a quote or a backslash in it would be misread."""
+        numbers = _serial_numbers()
         in_quotes = " ".join(quoted)
 
         def fill(match: re.Match[str]) -> str:
             name = match[1]
-            word = next(words)
+            number = next(numbers)
             if _takes_default(match):
                 return match[2]
-            if value := os.environ.get(name):
+            value = os.environ.get(name)
+            if value:
                 self._variables[name] = value
-            if word in in_quotes:
-                return stand_in(name, word)
+            if number in in_quotes:
+                return substitute(name, number)
             if not value:
                 raise not_set("it", name)
             return value
@@ -127,10 +136,13 @@ class Watch:
     def _marked(self, leaf: Any) -> Any:
         if type(leaf) in (int, float):
             names = [name for name, value in self._variables.items() if as_number(value) == leaf]
-            # Of two variables with the same number, the wrong one could change the value on a resume.
-            return mark(leaf, reference_to(names[0], type(leaf).__name__), {}) if len(names) == 1 else leaf
-        if isinstance(leaf, Marked) or not isinstance(leaf, str | PurePath) or not (text := str(leaf)):
+            if len(names) != 1:
+                # Of two variables with the same number, the wrong one could change the value on a resume.
+                return leaf
+            return mark(leaf, reference_to(names[0], type(leaf).__name__), {})
+        if isinstance(leaf, Marked) or not isinstance(leaf, str | PurePath) or leaf == "":
             return leaf
+        text = str(leaf)
         found = {
             secret: reference
             for secret, reference in self.secrets().items()
@@ -140,7 +152,8 @@ class Watch:
             return mark(leaf, replace_all(text, found), found)
         for name, value in self._variables.items():
             if len(text) >= _SHORTEST_PART and text in value:
-                return mark(leaf, reference_to(name, "part"), {text: reference_to(name, "part")})
+                reference = reference_to(name, "part")
+                return mark(leaf, reference, {text: reference})
         return leaf
 
 
@@ -148,14 +161,14 @@ def _takes_default(match: re.Match[str]) -> bool:
     return bool(match[2]) and match[1] not in os.environ
 
 
-def _words() -> Iterator[str]:
+def _serial_numbers() -> Iterator[str]:
     """One for each placeholder, to find it by after parsing. Digits parse wherever a placeholder may stand."""
     return map(str, itertools.count(7_305_918_264_000_000))
 
 
 def _numbered(text: str) -> str:
-    words = _words()
-    return _PLACEHOLDER.sub(lambda _: next(words), text)
+    numbers = _serial_numbers()
+    return _PLACEHOLDER.sub(lambda _: next(numbers), text)
 
 
 def _constants(tree: ast.AST) -> Iterator[ast.Constant]:

@@ -25,8 +25,10 @@ def find_config(name: str | Path) -> Path:
 
 def shipped_config(run_name: str, folders: Sequence[str]) -> Path | None:
     """The shipped config that gives a run this name, if it lies in one of a config's `folders`."""
-    paths = (path for path in _SHIPPED.glob("*/*.py") if str(path.resolve().parent) in folders)
-    return next((path for path in paths if f"{path.parent.name}_{path.stem}" == run_name), None)
+    for path in _SHIPPED.glob("*/*.py"):
+        if str(path.resolve().parent) in folders and f"{path.parent.name}_{path.stem}" == run_name:
+            return path
+    return None
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -43,11 +45,11 @@ def read_config(path: Path) -> dict[str, Any]:
         return values
     if reader.repeats:
         raise reader.repeats[0]
-    return {
-        key: value
-        for key, value in values.items()
-        if key in SECTIONS or not (key in reader.helpers or str(key).startswith("_") or callable(value))
-    }
+
+    def is_helper(key: str, value: Any) -> bool:
+        return key in reader.helpers or str(key).startswith("_") or callable(value)
+
+    return {key: value for key, value in values.items() if key in SECTIONS or not is_helper(key, value)}
 
 
 def is_runner_config(values: dict[str, Any]) -> bool:

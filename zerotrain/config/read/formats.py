@@ -1,7 +1,6 @@
 """Parses YAML and JSON as data, so that a value means what was typed, and no key hides another."""
 
 import contextlib
-import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ import yaml
 from zerotrain.config.read import limits
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import MAX_DEPTH, parse_json, too_deep
-from zerotrain.utils.numbers import plain_number, small_padded
+from zerotrain.utils.numbers import plain_number
 
 _TAG = "tag:yaml.org,2002:"
 _GUESSES = {_TAG + name for name in ("str", "int", "float", "timestamp", "value")}
@@ -28,20 +27,14 @@ class _Loader(_Base):
         tag = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0] or tag not in _GUESSES or _SPELT_OUT.fullmatch(value):
             return tag
-        return _TAG + {int: "int", float: "float"}.get(type(plain_number(value)), "str")
+        number = plain_number(value)
+        if number is None:
+            return _TAG + "str"
+        return _TAG + ("int" if isinstance(number, int) else "float")
 
     def construct_document(self, node: yaml.Node) -> Any:
         _refuse_repeats(node, (), set())
         return super().construct_document(node)
-
-    def construct_sequence(self, node: yaml.SequenceNode, deep: bool = False) -> Any:
-        _tag_small_padded(node.value)
-        return super().construct_sequence(node, deep)
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        for item in (item for pair in node.value for item in pair):
-            _tag_small_padded([item])
-        return super().construct_mapping(node, deep)
 
 
 # mmengine writes its tuples so, and some of its models take no list in their place.
@@ -54,12 +47,6 @@ class _Extent:
 
     values: int = 1
     depth: int = 0
-
-
-def _tag_small_padded(nodes: list[yaml.Node]) -> None:
-    plain = [node for node in nodes if isinstance(node, yaml.ScalarNode) and not node.style]
-    for node in itertools.compress(plain, small_padded([node.value for node in plain])):
-        node.tag = _TAG + "int"
 
 
 def parse(text: str, suffix: str) -> Any:
@@ -81,7 +68,8 @@ def _explained(text: str) -> Iterator[None]:
         # Its own message quotes the line, which may hold a variable's value.
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = " Indent with spaces, not tabs." if re.search(r"^ *\t", text, re.MULTILINE) else ""
-        raise InputError(f"{where}{', '.join(filter(None, [error.context, error.problem]))}.{hint}") from None
+        problem = ", ".join(part for part in (error.context, error.problem) if part)
+        raise InputError(f"{where}{problem}.{hint}") from None
 
 
 def quoted_parts(text: str, suffix: str) -> list[str]:
@@ -97,7 +85,10 @@ def _events(text: str) -> Iterator[yaml.Event]:
     limits.YAML_CONFIG.check(len(text), "it")
     depth = 0
     for event in yaml.parse(text, _Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
         if depth > MAX_DEPTH:
             raise too_deep("it")
         yield event
@@ -116,14 +107,15 @@ def _check_extent(text: str) -> None:
             anchor, extent = unclosed.pop()
             anchored[anchor] = extent
         elif isinstance(event, yaml.ScalarEvent):
-            extent = anchored[event.anchor] = _Extent(limits.count_of(event.value))
+            extent = _Extent(limits.count_of(event.value))
+            anchored[event.anchor] = extent
         elif isinstance(event, yaml.AliasEvent):
             if event.anchor not in anchored:
                 raise InputError(f"{_line(event)}: the alias *{event.anchor} stands for no value that ends before it.")
             extent = anchored[event.anchor]
         else:
             continue
-        parent = unclosed[-1][1]
+        _, parent = unclosed[-1]
         parent.values += extent.values
         parent.depth = max(parent.depth, extent.depth + 1)
         limits.check_count(parent.values, len(text))
@@ -150,7 +142,11 @@ def _line(event: Any) -> str:
 
 
 def given_twice(key: str, *lines: int) -> InputError:
-    where = f", on lines {lines[0]} and {lines[1]}" if len(set(lines)) > 1 else f" on line {lines[0]}" if lines else ""
+    where = ""
+    if len(set(lines)) > 1:
+        where = f", on lines {lines[0]} and {lines[1]}"
+    elif lines:
+        where = f" on line {lines[0]}"
     return InputError(f"{key} is given twice{where}. The second would replace the first, so merge them into one.")
 
 

@@ -44,7 +44,8 @@ def check_values(value: Any, characters: int) -> None:
             if isinstance(item, dict | list | tuple | set):
                 count += len(item)
                 below += item
-                below += item.values() if isinstance(item, dict) else ()
+                if isinstance(item, dict):
+                    below += item.values()
             elif isinstance(item, str | bytes):
                 count += count_of(item) - 1
             elif isinstance(item, int) and abs(item) >= _TOO_LARGE:

@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from zerotrain.config.read.formats import given_twice
 from zerotrain.errors import InputError
@@ -46,18 +46,23 @@ def repeats(tree: ast.Module, sections: Collection[str]) -> Iterator[InputError]
         for node in ast.walk(statement):
             if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
                 unused.pop(node.id, None)
-        for target, _ in _assignments(iter([statement])):
+        for target, _ in _assignments([statement]):
             if target.id in unused:
                 yield given_twice(target.id, unused[target.id], target.lineno)
             if target.id in sections:
                 unused[target.id] = target.lineno
     for node in ast.walk(tree):
-        lines: dict[object, int] = {}
-        for key in node.keys if isinstance(node, ast.Dict) else ():
-            if isinstance(key, ast.Constant):
-                if key.value in lines:
-                    yield given_twice(str(key.value), lines[key.value], key.lineno)
-                lines[key.value] = key.lineno
+        if isinstance(node, ast.Dict):
+            yield from _repeated_keys(node)
+
+
+def _repeated_keys(node: ast.Dict) -> Iterator[InputError]:
+    lines: dict[object, int] = {}
+    for key in node.keys:
+        if isinstance(key, ast.Constant):
+            if key.value in lines:
+                yield given_twice(str(key.value), lines[key.value], key.lineno)
+            lines[key.value] = key.lineno
 
 
 def refuse_code(tree: ast.Module) -> None:
@@ -73,14 +78,15 @@ def refuse_code(tree: ast.Module) -> None:
 
 def take_bases(tree: ast.Module, names: dict[str, object]) -> object:
     """The value of `_base_`. Its line is removed, since the name stands for the bases' keys from then on."""
-    for target, statement in _assignments(iter(tree.body)):
+    for target, statement in _assignments(tree.body):
         if target.id == BASE and statement.value:
             tree.body.remove(statement)
-            return eval(compile(ast.Expression(statement.value), BASE, "eval"), dict(names))
+            code = compile(ast.Expression(statement.value), BASE, "eval")
+            return eval(code, dict(names))
     return []
 
 
-def _assignments(nodes: Iterator[ast.AST]) -> Iterator[tuple[ast.Name, ast.Assign | ast.AnnAssign]]:
+def _assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.Name, ast.Assign | ast.AnnAssign]]:
     for node in nodes:
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]

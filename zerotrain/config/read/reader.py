@@ -17,7 +17,7 @@ from zerotrain.config import trust
 from zerotrain.config.hints import keys_of
 from zerotrain.config.read import environment, limits, python_code
 from zerotrain.config.read.python_code import BASE
-from zerotrain.config.references import hide, map_leaves, resolve
+from zerotrain.config.references import Marked, hide, map_leaves, resolve
 from zerotrain.config.schema import Config, typed_keys
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import read_bytes
@@ -44,15 +44,16 @@ class Reader:
         """`shipped` is the folder of zerotrain's own configs."""
         self.helpers: set[str] = set()
         self.repeats: list[InputError] = []
-        self._watch = environment.Watch()
+        self._environment = environment.EnvironmentReads()
         self._shipped = shipped.resolve()
         self._files = 0
         self._characters = 0
 
     def read(self, path: Path) -> Values:
-        with self._watch.reads():
+        with self._environment.recording():
             values, inherited = self._read(path.absolute(), (), may_run=True)
-        return typed_keys.remember(map_leaves(_plain(values), self._watch.recognise), inherited)
+        marked = map_leaves(_plain(values), self._environment.recognise)
+        return typed_keys.remember(marked, inherited)
 
     def _read(self, path: Path, children: tuple[Path, ...], may_run: bool) -> tuple[Values, typed_keys.Inherited]:
         """Without `may_run`, a Python file is held to plain values."""
@@ -67,14 +68,15 @@ class Reader:
                     f"a config may be read from {limits.MOST_FILES} files, with {limits.LONGEST_CHAIN} bases one "
                     "below the other, and this one is past that limit."
                 )
-            text = io.TextIOWrapper(io.BytesIO(read_bytes(path, limits.CONFIG)), "utf-8-sig").read()
+            text = _read_text(path)
             if path.suffix == ".py" and _READ_BASE.search(text) and not children:
                 # Lazy imports would turn a value such as math.pi into a string, but read_base works only with them.
-                self._study(text, path)
+                self._note_syntax(text, path)
                 values = mmengine.Config.fromfile(str(path), lazy_import=True).to_dict()
                 trust.vouch_for(values)
                 return values, {}
-            return self._merge(text, path, (*children, path.resolve()), may_run and path.suffix == ".py")
+            chain = (*children, path.resolve())
+            return self._merge(text, path, chain, may_run=may_run and path.suffix == ".py")
         except _FileError:
             raise
         except Exception as error:
@@ -86,12 +88,12 @@ class Reader:
         self._count_characters(text, path)
         names = {"Dirname": path.parent, "Basename": path.name, "BasenameNoExtension": path.stem}
         text = _FILE_NAME.sub(lambda match: str(names.get(match[1], path.suffix)), text)
-        borrowed = {f"{BASE}:{key}": key for key in _BASE_VALUE.findall(text)}
-        self.helpers |= {key.partition(".")[0] for key in borrowed.values()}
+        from_base = {f"{BASE}:{key}": key for key in _BASE_VALUE.findall(text)}
+        self.helpers |= {key.partition(".")[0] for key in from_base.values()}
         text = _BASE_VALUE.sub(rf'"{BASE}:\1"', text)
         if path.suffix == ".py":
-            self._study(environment.with_defaults(text), path)
-            tree = self._watch.parse_code(text, path.name)
+            self._note_syntax(environment.with_defaults(text), path)
+            tree = self._environment.parse_code(text, path.name)
             scope: Values = {}
             if not may_run:
                 python_code.refuse_code(tree)
@@ -99,7 +101,7 @@ class Reader:
             base, inherited = self._bases(python_code.take_bases(tree, scope), path, chain, may_run)
             own = _run(tree, path, scope | {BASE: base})
         else:
-            own = self._watch.parse_data(text, path.suffix)
+            own = self._environment.parse_data(text, path.suffix)
             if not isinstance(own, dict):
                 raise InputError("it must hold keys and their values, such as model, data and train.")
             base, inherited = self._bases(own.pop(BASE, []), path, chain, may_run)
@@ -109,7 +111,7 @@ class Reader:
         else:
             # Substituting copies what the file has written, and merging copies what has been substituted.
             limits.check_values(own, self._characters)
-        own = mmengine.Config._substitute_base_vars(own, borrowed, base)
+        own = mmengine.Config._substitute_base_vars(own, from_base, base)
         if not may_run:
             limits.check_values([*own.values(), *base.values()], self._characters)
         inherited = typed_keys.inherit(inherited, base, own)
@@ -118,7 +120,8 @@ class Reader:
     def _count_characters(self, text: str, path: Path) -> None:
         """With what its placeholders stand for, before they are filled in."""
         from_variables = sum(len(os.environ.get(name, "")) for name in _VARIABLE.findall(text))
-        self._characters += len(text) + from_variables + len(_FILE_NAME.findall(text)) * len(str(path))
+        from_file_names = len(_FILE_NAME.findall(text)) * len(str(path))
+        self._characters += len(text) + from_variables + from_file_names
         limits.CONFIG.check(self._characters, "it")
 
     def _bases(
@@ -126,7 +129,8 @@ class Reader:
     ) -> tuple[Values, typed_keys.Inherited]:
         merged = mmengine.ConfigDict()
         inherited: typed_keys.Inherited = {}
-        for name in names if isinstance(names, list) else [names]:
+        listed = names if isinstance(names, list) else [names]
+        for name in listed:
             if not isinstance(name, str):
                 raise InputError(f"{BASE} must be a file's name or a list of them, not {names!r}.")
             file, scope = mmengine.Config._get_cfg_path(name, str(path))
@@ -134,20 +138,27 @@ class Reader:
             # Configs that came with zerotrain or with an OpenMMLab package are as trusted as its code.
             is_installed = base.resolve().is_relative_to(self._shipped) or (scope is not None and ".." not in name)
             values, its_inherited = self._read(base, chain, may_run or is_installed)
-            if shared := sorted(map(str, merged.keys() & values.keys())):
+            shared = sorted(map(str, merged.keys() & values.keys()))
+            if shared:
                 raise InputError(f"two of its bases give {some(shared)}. Keep each key in one of them.")
             merged.update(mmengine.Config._dict_to_config_dict(values, scope))
             inherited |= its_inherited
         return merged, inherited
 
-    def _study(self, text: str, path: Path) -> None:
+    def _note_syntax(self, text: str, path: Path) -> None:
         tree = ast.parse(text, path.name)
         self.helpers |= python_code.helper_names(tree)
         self.repeats += [self._error(path, error) for error in python_code.repeats(tree, SECTIONS)]
 
     def _error(self, path: Path, error: Exception) -> InputError:
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        return _FileError(hide(f"Cannot read the config {path}: {cause}", self._watch.secrets()))
+        return _FileError(hide(f"Cannot read the config {path}: {cause}", self._environment.secrets()))
+
+
+def _read_text(path: Path) -> str:
+    """Without a byte order mark, and with any system's line ends."""
+    content = io.BytesIO(read_bytes(path, limits.CONFIG))
+    return io.TextIOWrapper(content, "utf-8-sig").read()
 
 
 def _run(tree: ast.Module, path: Path, names: Values) -> Values:
@@ -160,6 +171,14 @@ def _run(tree: ast.Module, path: Path, names: Values) -> Values:
 
 
 def _plain(value: Any) -> Any:
+    """With plain dicts in place of mmengine's."""
     if isinstance(value, dict):
-        return {getattr(resolve(key, ("A key",)), "plain", key): _plain(item) for key, item in value.items()}
-    return type(value)(map(_plain, value)) if type(value) in (list, tuple) else value
+        return {_plain_key(key): _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value
+
+
+def _plain_key(key: Any) -> Any:
+    resolved = resolve(key, ("A key",))
+    return resolved.plain if isinstance(resolved, Marked) else key

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 from zerotrain.config import trust, upgrade, withheld
 from zerotrain.config.checking import check_section
@@ -11,27 +11,39 @@ from zerotrain.config.hints import Typed, keys_of
 from zerotrain.config.read.environment import with_references
 from zerotrain.config.read.words import parse_word
 from zerotrain.config.references import Marked, Place, hide, leaves, map_leaves, resolve
-from zerotrain.config.schema import RIVALS, Config, typed_keys
+from zerotrain.config.schema import EXCLUSIVE_KEYS, Config, TrainConfig, typed_keys
+from zerotrain.config.schema.data import DataConfig
 from zerotrain.errors import InputError
 from zerotrain.secrets import redaction
 
 
-@dataclasses.dataclass(frozen=True)
-class _ReferringConfig(Config):
-    """A config with secrets or values from the environment. For each, it has the value as checked and its origin."""
+class _Origin(NamedTuple):
+    """A value as it was checked, and where it came from."""
 
-    origins: dict[Place, tuple[Any, Marked]] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+    checked: Any
+    source: Marked
+
+
+@dataclasses.dataclass(frozen=True)
+class _ConfigWithOrigins(Config):
+    """A config with secrets or values from the environment."""
+
+    origins: dict[Place, _Origin] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
     def __repr__(self) -> str:
         return f"Config({to_json(self)})"
 
     def stored(self, leaf: Any, place: Place) -> Any:
-        value, origin = self.origins.get(place, (None, None))
-        return origin.reference if origin is not None and leaf == value else leaf
+        origin = self.origins.get(place)
+        if origin is not None and leaf == origin.checked:
+            return origin.source.reference
+        return leaf
 
     def marked(self, leaf: Any, place: Place) -> Any:
-        _, origin = self.origins.get(place, (None, None))
-        return origin if origin is not None and leaf == origin.reference else leaf
+        origin = self.origins.get(place)
+        if origin is not None and leaf == origin.source.reference:
+            return origin.source
+        return leaf
 
 
 def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
@@ -42,7 +54,8 @@ def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
         if not key or not equals:
             raise InputError(f"--cfg-options takes key=value words, not {option!r}.")
         try:
-            overrides[key] = map_leaves(parse_word(with_references(text)), resolve, (key,))
+            value = parse_word(with_references(text))
+            overrides[key] = map_leaves(value, resolve, (key,))
         except ValueError as error:
             raise InputError(f"--cfg-options {redaction.redact_command([option])[0]}: {error}.") from None
     trust.vouch_for(overrides)
@@ -54,14 +67,20 @@ def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[st
     result = dict(values)
     given: dict[str, dict[str, Any]] = {}
     for key, value in overrides.items():
-        for pair in RIVALS:
+        for pair in EXCLUSIVE_KEYS:
             if key in pair and value is not None:
-                for rival in pair:
-                    result = _with(result, rival.split("."), None, rival)
-        section, *rest = path = key.split(".")
+                for either in pair:
+                    result = _with(result, either.split("."), None, either)
+        path = key.split(".")
         result = _with(result, path, value, key)
-        given.setdefault(section, {})[rest[0] if rest else "_delete_"] = value if rest else True
-    return typed_keys.remember(result, typed_keys.inherit(typed_keys.recall(values), values, given))
+        section = given.setdefault(path[0], {})
+        if len(path) > 1:
+            section[path[1]] = value
+        else:
+            # This is how a child config replaces a whole section.
+            section["_delete_"] = True
+    inherited = typed_keys.inherit(typed_keys.recall(values), values, given)
+    return typed_keys.remember(result, inherited)
 
 
 def _with(node: Any, path: list[str], value: Any, key: str) -> Any:
@@ -69,46 +88,67 @@ def _with(node: Any, path: list[str], value: Any, key: str) -> Any:
         return value
     head, *rest = path
     if isinstance(node, list | tuple) and head.isdigit() and int(head) < len(node):
-        return [_with(item, rest, value, key) if i == int(head) else item for i, item in enumerate(node)]
+        items = list(node)
+        items[int(head)] = _with(items[int(head)], rest, value, key)
+        return items
     if node is None or isinstance(node, Mapping):
-        return {**(node or {}), head: _with((node or {}).get(head), rest, value, key)}
+        entries = dict(node or {})
+        entries[head] = _with(entries.get(head), rest, value, key)
+        return entries
     raise InputError(f"Cannot set {key}: {node!r} has no entry {head}.")
 
 
 def check_config(values: Mapping[str, Any]) -> Config:
-    """The values, checked and with their references resolved. Only `to_json` tells which must not be stored."""
-    marks: dict[Place, Marked] = {}
-
-    def unmark(leaf: Any, place: Place) -> Any:
-        if not isinstance(leaf := resolve(leaf, place), Marked):
-            return leaf
-        marks[place] = leaf
-        return leaf.plain
-
+    """The values, upgraded, checked and with their references resolved. Only `to_json` tells which are not stored."""
     if not isinstance(values, Mapping):
         raise InputError(f"The config must be a dict, not {values!r}.")
-    plain = map_leaves(typed_keys.without_refused(values), unmark)
-    if missing := withheld.masked_keys(plain):
+    plain, marks = _resolved(upgrade.with_present_spellings(typed_keys.without_refused(values)))
+    missing = withheld.masked_keys(plain)
+    if missing:
         raise withheld.ask_for(missing, "use the run's original config")
     redaction.learn(withheld.secrets_of(plain))
     try:
-        config = dataclasses.replace(check_section(Config, plain), given=_given_keys(plain))
+        config = check_section(Config, plain)
     except InputError as error:
         raise InputError(_without_values(str(error), marks)) from None
     typed_keys.refuse_unused(values)
     if upgrade.is_stored_by_version_1(values):
         config = upgrade.with_former_defaults(config, {})
+    return _with_origins(dataclasses.replace(config, given=_given_keys(plain)), marks)
+
+
+def _resolved(values: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Place, Marked]]:
+    """The plain values, and the marks of those that came from the environment or are secret."""
+    marks: dict[Place, Marked] = {}
+
+    def unmark(leaf: Any, place: Place) -> Any:
+        leaf = resolve(leaf, place)
+        if not isinstance(leaf, Marked):
+            return leaf
+        marks[place] = leaf
+        return leaf.plain
+
+    return map_leaves(values, unmark), marks
+
+
+def _with_origins(config: Config, marks: Mapping[Place, Marked]) -> Config:
     origins = {}
     for place, leaf in leaves(to_json(config)):
-        if (origin := withheld.origin_of(leaf, place, marks.get(place))) is not None:
-            origins[place] = (leaf, origin)
-    return _ReferringConfig(**vars(config), origins=origins) if origins else config
+        source = withheld.origin_of(leaf, place, marks.get(place))
+        if source is not None:
+            origins[place] = _Origin(leaf, source)
+    return _ConfigWithOrigins(**vars(config), origins=origins) if origins else config
+
+
+def default_values() -> dict[str, Any]:
+    """What a stored config has for the keys that nobody set."""
+    return to_json(Config(model=None, data=DataConfig(train=None, batch_size=1), train=TrainConfig(steps=1)))
 
 
 def to_values(config: Config) -> dict[str, Any]:
     """Like `to_json`, but with its secrets, so that `check_config` takes it again."""
     stored = to_json(config)
-    return map_leaves(stored, config.marked) if isinstance(config, _ReferringConfig) else stored
+    return map_leaves(stored, config.marked) if isinstance(config, _ConfigWithOrigins) else stored
 
 
 def variables_checksums(config: Config, salt: str) -> dict[str, str]:
@@ -121,8 +161,9 @@ def secrets_by_key(config: Config) -> dict[str, str]:
 
 
 def _origins(config: Config) -> dict[Place, Marked]:
-    origins = config.origins if isinstance(config, _ReferringConfig) else {}
-    return {place: origin for place, (_, origin) in origins.items()}
+    if not isinstance(config, _ConfigWithOrigins):
+        return {}
+    return {place: origin.source for place, origin in config.origins.items()}
 
 
 def _given_keys(values: Mapping[str, Any]) -> frozenset[str]:
@@ -150,7 +191,7 @@ def to_json(value: Any) -> Any:
     """
     if value is None or isinstance(value, str | int | float):
         return value
-    if isinstance(value, _ReferringConfig):
+    if isinstance(value, _ConfigWithOrigins):
         sections = {item.name: to_json(getattr(value, item.name)) for item in keys_of(Config)}
         return map_leaves(sections, value.stored)
     if isinstance(value, Typed) and value.names_a_class:

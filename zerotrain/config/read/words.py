@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from zerotrain.inputs.untrusted import MAX_DEPTH
-from zerotrain.utils.numbers import plain_number, small_padded
+from zerotrain.utils.numbers import plain_number
 
 _BRACKETS = {"[": "]", "(": ")"}
 # A quote opens a string only where an item starts, so that an apostrophe is a letter.
@@ -17,29 +17,35 @@ def parse_word(text: str) -> Any:
     # mmengine's manual puts lists in quotes, which reach us when no shell is in between.
     if _QUOTED.fullmatch(text) and _is_bracketed(text[1:-1]):
         text = text[1:-1]
-    return _values([text])[0] if text.strip() else ""
+    return _value(text)
 
 
 def _value(text: str) -> Any:
     text = text.strip()
     if _QUOTED.fullmatch(text):
         return text[1:-1]
-    if "," in text and len(items := _items(text)) > 1:
-        return _values(items)
+    if "," in text:
+        items = _items(text)
+        if len(items) > 1:
+            return _values(items)
     if _is_bracketed(text):
-        return (list if text[0] == "[" else tuple)(_values(_items(text[1:-1])))
+        values = _values(_items(text[1:-1]))
+        return values if text[0] == "[" else tuple(values)
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[-+]?(inf|infinity|nan)", text, re.IGNORECASE):
         return float(text)
-    if (number := plain_number(text)) is not None:
+    number = plain_number(text)
+    if number is not None:
         return number
     return None if text == "None" else text
 
 
 def _values(items: list[str]) -> list[Any]:
-    words = [item.strip() for item in (items if items[-1].strip() else items[:-1])]
-    return [int(word) if small else _value(word) for word, small in zip(words, small_padded(words), strict=True)]
+    has_closing_comma = not items[-1].strip()
+    if has_closing_comma:
+        items = items[:-1]
+    return [_value(item) for item in items]
 
 
 def _is_bracketed(text: str) -> bool:
@@ -50,7 +56,10 @@ def _items(text: str) -> list[str]:
     items = [""]
     depth = 0
     for token in _TOKEN.findall(text):
-        depth += (token in _BRACKETS) - (token in _BRACKETS.values())
+        if token in _BRACKETS:
+            depth += 1
+        elif token in _BRACKETS.values():
+            depth -= 1
         if depth > MAX_DEPTH:
             raise ValueError(f"the brackets are more than {MAX_DEPTH} levels deep, which is the limit")
         if token == "," and depth == 0:

@@ -25,7 +25,7 @@ from zerotrain.utils.sizes import parse_size
 Backend = Literal["deepspeed", "colossalai", "torch"]
 
 # Keys of which a config gives one. An override of either replaces the other.
-RIVALS = [
+EXCLUSIVE_KEYS = [
     ("data.batch_size", "data.batch_size_per_rank"),
     ("train.steps", "train.epochs"),
     ("schedule.warmup", "schedule.warmup_ratio"),
@@ -123,8 +123,11 @@ class EvaluationConfig:
         done = steps if self.every_steps else epochs
         if done < self.begin:
             return None, None
-        _, every = max((pair for pair in self.intervals if pair[0] <= done), default=(0, None))
-        return self.every_steps and (every or self.every_steps), self.every_epochs and (every or self.every_epochs)
+        begun = [(start, every) for start, every in self.intervals if start <= done]
+        if not begun:
+            return self.every_steps, self.every_epochs
+        _, every = max(begun)
+        return (every, None) if self.every_steps else (None, every)
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,8 @@ class CheckpointConfig:
 
     def __post_init__(self) -> None:
         if self.every_seconds == "auto":
-            object.__setattr__(self, "every_seconds", None if self.every_steps or self.every_epochs else 1800.0)
+            seconds = None if self.every_steps or self.every_epochs else 1800.0
+            object.__setattr__(self, "every_seconds", seconds)
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,9 @@ class DataConfig:
     @property
     def val_sets(self) -> dict[str, Any]:
         """The validation sets' specs by name. A single one has the name ""."""
-        return {} if self.val is None else self.val if are_named(self.val) else {"": self.val}
+        if self.val is None:
+            return {}
+        return self.val if are_named(self.val) else {"": self.val}
 
     def global_batch(self, ranks: int) -> int:
         """Samples per optimizer step over all ranks."""

@@ -31,7 +31,7 @@ class OptimizerConfig(Typed):
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
     weight_decay: NonNegative | None = None
-    amsgrad: bool | Literal["auto"] = False
+    amsgrad: bool = False
     momentum: Fraction = 0.0
     nesterov: bool = False
     groups: list[ParameterGroup] = field(default_factory=list)
@@ -43,7 +43,7 @@ class OptimizerConfig(Typed):
     def __post_init__(self) -> None:
         if self.type != "sgd" and (self.momentum or self.nesterov):
             raise InputError(f"optimizer.momentum and nesterov belong to sgd. For {self.type}, set optimizer.betas.")
-        if self.type == "sgd" and self.amsgrad is True:
+        if self.type == "sgd" and self.amsgrad:
             raise InputError("optimizer.amsgrad belongs to adam and adamw, not sgd.")
         if self.state_bits == 8 and (self.type == "sgd" or self.amsgrad):
             raise InputError('optimizer.state_bits=8 is for type="adam" and "adamw", without amsgrad.')

@@ -16,6 +16,8 @@ from zerotrain.config.hints import (
 )
 from zerotrain.errors import InputError
 
+BuiltInSchedule = Literal["constant", "step", "multistep", "cosine", "linear", "onecycle", "plateau", "custom"]
+
 # The keys that each type uses, beside those that all use.
 KEYS_BY_TYPE = {
     "step": ("step_size", "gamma"),
@@ -32,9 +34,7 @@ KEYS_BY_TYPE = {
 class ScheduleConfig(Typed):
     COMMON = ("type", "unit", "warmup", "warmup_ratio", "warmup_start")
 
-    type: Literal["constant", "step", "multistep", "cosine", "linear", "onecycle", "plateau", "custom"] | ClassName = (
-        "constant"
-    )
+    type: BuiltInSchedule | ClassName = "constant"
     unit: Literal["steps", "epochs"] = "steps"
     warmup: NonNegative | None = 0
     warmup_ratio: Fraction | None = field(default=None, kw_only=True)

@@ -38,7 +38,7 @@ class _Switched(dict[str, Any]):
 def inherit(inherited: Inherited, below: Mapping[str, Any], above: Mapping[str, Any]) -> Inherited:
     """What is left over from another type once `above`, a child config or overrides, is laid on `below`."""
     result = dict(inherited)
-    for name, users in _USED_BY.items():
+    for name in _USED_BY:
         old = below.get(name)
         new = above.get(name)
         if not isinstance(new, Mapping):
@@ -47,12 +47,20 @@ def inherit(inherited: Inherited, below: Mapping[str, Any], above: Mapping[str, 
             result.pop(name, None)
             continue
         old_type = old.get("type", _DEFAULTS[name].type)
-        is_left = new.get("type", old_type) != old_type or (name not in inherited and _is_stored(name, old))
-        if is_left or name in inherited:
-            for_any_type = vars(_DEFAULTS[name]).keys() - users.keys()
-            own = old.keys() - for_any_type if ":" in str(old_type) else old.keys() & users.keys()
-            result[name] = (own | inherited.get(name, set()) if is_left else inherited[name]) - new.keys()
+        is_switched = new.get("type", old_type) != old_type
+        if is_switched or (name not in inherited and _is_stored(name, old)):
+            result[name] = (_keys_of_type(name, old) | inherited.get(name, set())) - new.keys()
+        elif name in inherited:
+            result[name] = inherited[name] - new.keys()
     return result
+
+
+def _keys_of_type(name: str, section: Mapping[str, Any]) -> set[str]:
+    """The keys of the section `name` that not every type uses. For a class, those are its arguments."""
+    if ":" not in str(section.get("type")):
+        return section.keys() & _USED_BY[name].keys()
+    for_any_type = vars(_DEFAULTS[name]).keys() - _USED_BY[name].keys()
+    return section.keys() - for_any_type
 
 
 def remember(values: Mapping[str, Any], inherited: Inherited) -> dict[str, Any]:
@@ -60,30 +68,32 @@ def remember(values: Mapping[str, Any], inherited: Inherited) -> dict[str, Any]:
     result = dict(values)
     for name, keys in inherited.items():
         if isinstance(result.get(name), Mapping):
-            result[name] = section = _Switched(result[name])
+            section = _Switched(result[name])
             section.inherited = keys
+            result[name] = section
     return result
 
 
 def recall(values: Mapping[str, Any]) -> Inherited:
-    return {name: section.inherited for name in _USED_BY if isinstance(section := values.get(name), _Switched)}
+    return {name: values[name].inherited for name in _USED_BY if isinstance(values.get(name), _Switched)}
 
 
 def without_refused(values: Mapping[str, Any]) -> dict[str, Any]:
     """`values` less the inherited keys that a section's new type would refuse, or take for arguments of its class."""
     result = dict(values)
-    for name, refused in recall(values).items():
+    for name, inherited in recall(values).items():
         section = values[name]
+        known = set(vars(_DEFAULTS[name]))
         # These were the arguments of a class.
-        unknown = refused - vars(_DEFAULTS[name]).keys()
+        unknown = inherited - known
         if ":" in str(section.get("type")):
             # A run's config.json spells out what was never set.
             unset = {key for key, value in section.items() if value is None}
-            refused = refused | unset & set(vars(_DEFAULTS[name]))
+            refused = inherited | (unset & known)
         elif section.get("type") == "sgd":
-            refused = refused & ({"amsgrad", "state_bits"} if section.get("amsgrad") != "auto" else {"state_bits"})
+            refused = inherited & {"amsgrad", "state_bits"}
         else:
-            refused = refused & {"momentum", "nesterov"}
+            refused = inherited & {"momentum", "nesterov"}
         result[name] = {key: value for key, value in section.items() if key not in refused | unknown}
     return result
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from zerotrain.config import upgrade
 from zerotrain.config.checking import check_section
 from zerotrain.config.schema import CONFIG_VERSION
 
@@ -37,10 +38,7 @@ class Progress:
 
     @classmethod
     def of_checkpoint(cls, stored: Mapping[str, Any]) -> "Progress":
-        # Version 1 noted no version, and had a key that nothing needs.
-        values = {"began_with": 1, **stored}
-        values.pop("keeps_old_recipe", None)
-        return check_section(cls, values, "progress")
+        return check_section(cls, upgrade.present_progress(stored), "progress")
 
     def advance(self, samples: int, applied: bool) -> None:
         """Count a step that took so many `samples`."""

@@ -9,7 +9,7 @@ from typing import Any
 from zerotrain.checkpoint.manifest import Manifest
 from zerotrain.config import upgrade, withheld
 from zerotrain.config.build import locate
-from zerotrain.config.read.resolving import check_config, to_json, variables_checksums
+from zerotrain.config.read.resolving import default_values, to_json, variables_checksums
 from zerotrain.config.references import Place, leaves, map_leaves
 from zerotrain.config.schema import Config
 
@@ -18,7 +18,6 @@ log = logging.getLogger(__name__)
 _UNSET = object()
 _PLACES = ("work_dir", "import_paths")
 _EXPECTED = ("train.steps", "train.epochs", "engine.")
-_LEAST = {"model": {"type": ""}, "data": {"train": {"type": ""}, "batch_size": 1}, "train": {"steps": 1}}
 
 
 def ask_for_secrets(config: Config, stored: dict[str, Any]) -> None:
@@ -36,12 +35,11 @@ def ask_for_secrets(config: Config, stored: dict[str, Any]) -> None:
 
 def say_what_differs(config: Config, manifest: Manifest) -> None:
     # An earlier release stored its secrets.
-    saved = map_leaves(manifest.config, withheld.masked)
+    saved = map_leaves(upgrade.with_present_spellings(manifest.config), withheld.masked)
     now = to_json(config)
     # A key that is newer than the checkpoint had its default then.
-    changes = list(_changes(saved, now, to_json(check_config(_LEAST)), ""))
-    if "config_version" not in saved:
-        changes = [change for change in changes if not upgrade.is_its_own_doing(change.partition(":")[0])]
+    changes = list(_changes(saved, now, default_values(), ""))
+    changes = [change for change in changes if not upgrade.changes_key(change.partition(":")[0], saved)]
     changes += _changed_variables(config, now, manifest.progress)
     if changes:
         are_expected = all(change.startswith(_EXPECTED) for change in changes)

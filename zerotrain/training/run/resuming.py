@@ -24,9 +24,6 @@ from zerotrain.training.run_folder.ledger import EMA_FILES, EXPORTS
 
 log = logging.getLogger(__name__)
 
-# The sections that decide what is learnt, and how it is scored.
-_RECIPE = ("model", "data", "train", "optimizer", "schedule", "ema", "evaluation", "checkpoint", "sparsity")
-
 
 class Superseded(NamedTuple):
     """What a resume of the checkpoint `source` leaves behind: the best step by another measure, and an average."""
@@ -38,7 +35,7 @@ class Superseded(NamedTuple):
 
 def starting_point(config: Config, name: str, source: CheckpointSource) -> tuple[Config, Progress]:
     """The config to go on with, and how far the run has come. `name` is the config's."""
-    stored = source.manifest.config
+    stored = upgrade.with_present_spellings(source.manifest.config)
     config_changes.ask_for_secrets(config, stored)
     try:
         progress = Progress.of_checkpoint(source.manifest.progress)
@@ -46,39 +43,21 @@ def starting_point(config: Config, name: str, source: CheckpointSource) -> tuple
         raise InputError(f"{source.path} is not as this zerotrain writes a checkpoint. {error}") from None
     if progress.began_with == CONFIG_VERSION or not stored:
         return config, progress
-    if "config_version" not in stored:
-        _refuse_scrambled(source)
-        if changes := list(upgrade.what_changes(stored)):
-            log.warning(f"From here on, {'; '.join(changes)}.")
+    upgrade.review_checkpoint(source.path, stored, source.manifest.files)
     log.info(
         "An earlier release began this run, and it keeps the defaults and the shipped settings that it began with. "
         "To train on with today's, start a run from this one with --finetune."
     )
     if shipped := shipped_config(name, config.import_paths):
         config = _as_it_was_shipped(config, check_config(read_config(shipped)), stored)
-    return upgrade.with_former_departures(upgrade.with_former_defaults(config, stored)), progress
-
-
-def _refuse_scrambled(source: CheckpointSource) -> None:
-    engine = source.manifest.config["engine"]
-    options = engine["options"].get("deepspeed", {}).get("zero_optimization", {})
-    has_pieces = (
-        engine["backend"] == "deepspeed"
-        and engine["zero"] in (1, 2)
-        and "weights-00001.safetensors" in source.manifest.files
-    )
-    if has_pieces and options.get("round_robin_gradients"):
-        raise InputError(
-            f"{source.path} was saved under DeepSpeed's round_robin_gradients, so its tensors lie under each other's "
-            "names. It cannot be resumed. Start the run again without that option."
-        )
+    return upgrade.for_resuming(config, stored), progress
 
 
 def _as_it_was_shipped(config: Config, shipped: Config, stored: dict[str, Any]) -> Config:
     """The stored settings, with the changes that `config` makes to the `shipped` one of today."""
     now = to_values(config)
     changes = dict(_differences(to_json(shipped), now, ""))
-    values = override(now | {section: stored[section] for section in _RECIPE if section in stored}, changes)
+    values = override(now | upgrade.stored_recipe(stored), changes)
     return dataclasses.replace(check_config(values), given=config.given)
 
 

@@ -1,9 +1,11 @@
-"""The package was released as zerotrain.adapters."""
+"""A stored config may name a class by a module that it has since left."""
 
 import pytest
 
+from tests.project import BASE
 from zerotrain import InputError
 from zerotrain.config.build import locate
+from zerotrain.config.read.resolving import check_config, to_json
 
 
 @pytest.mark.parametrize(
@@ -22,13 +24,13 @@ from zerotrain.config.build import locate
         ("mmengine.schedule:MMEngineSchedule", "mmengine_schedule"),
     ],
 )
-def test_a_released_type_is_the_same_class(released, short):
-    assert locate(f"zerotrain.adapters.{released}", "model") is locate(short, "model")
+def test_a_stored_type_is_the_same_class(released, short):
+    stored = to_json(check_config(BASE)) | dict(hooks=[dict(type=f"zerotrain.adapters.{released}")])
+    del stored["config_version"]
+    assert locate(check_config(stored).hooks[0]["type"], "model") is locate(short, "model")
 
 
-def test_a_released_import_works_and_a_wrong_one_is_named():
-    from zerotrain.adapters.huggingface import HuggingFaceModel
-
-    assert HuggingFaceModel is locate("huggingface", "model")
-    with pytest.raises(InputError, match=r"No module named 'zerotrain\.adapters\.keras'"):
-        locate("zerotrain.adapters.keras:Model", "model")
+def test_a_users_config_is_told_the_new_name():
+    config = check_config(BASE | dict(model=dict(type="zerotrain.adapters.huggingface:HuggingFaceModel")))
+    with pytest.raises(InputError, match=r'has moved\. Write "zerotrain\.integrations\.huggingface:HuggingFaceModel"'):
+        locate(config.model["type"], "model")
