@@ -1,4 +1,4 @@
-"""Installs into a new environment outside the checkout, as the README says."""
+"""Installs into a new environment outside the checkout, as the README says. test_workflow.py has the cheap case."""
 
 import json
 import os
@@ -26,10 +26,11 @@ def test_a_wheel_and_a_git_url_train_the_default_job(tmp_path):
     subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, REPO], check=True)
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     pip(tmp_path, (REPO / "requirements" / "torch.txt").read_text().strip())
-    pip(tmp_path, f"{next(tmp_path.glob('*.whl'))}[deepspeed]")
+    pip(tmp_path, next(tmp_path.glob("*.whl")))
     installed(tmp_path, "train", "--steps", 2, "--work-dir", "wheel")
     assert json.loads((tmp_path / "wheel/run.json").read_text())["optimizer"].endswith("FusedAdam")
     assert "pip install 'zerotrain[coco]'" in installed(tmp_path, "train", "e2ec/synthetic", ok=False).stderr
+    assert "zerotrain[plot]" in installed(tmp_path, "train", "pointpillars/first_run", ok=False).stderr
     assert "--no-deps colossalai" in installed(tmp_path, "train", "--backend", "colossalai", ok=False).stderr
 
     pip(tmp_path, "--force-reinstall", "--no-deps", f"git+{REPO.as_uri()}")

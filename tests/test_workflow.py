@@ -1,5 +1,6 @@
-"""From someone else's weights to results for a folder, with a wheel that is installed outside the checkout."""
+"""With a wheel that is installed outside the checkout: the default job, and from others' weights to results."""
 
+import importlib.metadata
 import json
 import subprocess
 import sys
@@ -7,12 +8,14 @@ import sysconfig
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
 from tests.launch import REPO, records, run
 from tests.weights.saving import by_lightning
 from zerotrain.recipes.gpt import GPT
 
+VARIABLES = {"PYTHONPATH": "", "MLFLOW_DISABLE_TELEMETRY": "true"}
 SIZES = dict(layers=1, width=32, heads=2, context=16)
 PROJECT = """
 import os, signal
@@ -66,36 +69,80 @@ def first_model():
 
 def plain_averages(text):
     """The moving average after each step of the loop that a user would write."""
-    model, averages = first_model(), {}
-    optimizer, average = torch.optim.AdamW(model.parameters(), 0.01), first_model().state_dict()
+    model = first_model()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    average = first_model().state_dict()
+    averages = {}
     windows = torch.tensor(list(text[: len(text) // 17 * 17])).view(-1, 17).repeat(9, 1)
     for step, batch in enumerate(windows.split(8)[:60], start=1):
         optimizer.zero_grad()
         model(batch).backward()
         optimizer.step()
-        averages[step] = average = {name: 0.8 * average[name] + 0.2 * w for name, w in model.state_dict().items()}
+        average = {name: 0.8 * average[name] + 0.2 * w for name, w in model.state_dict().items()}
+        averages[step] = average
     return averages
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", folder, REPO], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture
+def packages(wheel, tmp_path):
+    """The site-packages of the new environment `tmp_path / "env"`, which has only zerotrain."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
+    run(*pip, "install", "--no-deps", "--no-index", "--ignore-installed", wheel, cwd=tmp_path, env=VARIABLES)
+    return next(tmp_path.glob("env/lib/*/site-packages"))
+
+
+def link_requirements(distribution, packages, linked):
+    """Borrow what pip would install for `distribution` with no extra, and nothing else."""
+    for requirement in map(Requirement, distribution.requires or ()):
+        if requirement.name in linked or (requirement.marker and not requirement.marker.evaluate({"extra": ""})):
+            continue
+        linked.add(requirement.name)
+        needed = importlib.metadata.distribution(requirement.name)
+        assert requirement.specifier.contains(needed.version, prereleases=True), requirement
+        for name in {file.parts[0] for file in needed.files} - {"..", "__pycache__"}:
+            if not (packages / name).exists():
+                (packages / name).symlink_to(needed.locate_file(name))
+        link_requirements(needed, packages, linked)
 
 
 @pytest.mark.slow
 @pytest.mark.ci
-def test_the_whole_workflow(tmp_path, monkeypatch):
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, REPO], check=True)
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
+def test_the_default_job_needs_no_extra(packages, tmp_path):
+    (ours,) = importlib.metadata.distributions(path=[str(packages)])
+    link_requirements(ours, packages, set())
+    assert not (packages / "matplotlib").exists()
+
+    def zerotrain(*words, ok=True):
+        return run(tmp_path / "env/bin/zerotrain", *words, cwd=tmp_path, env=VARIABLES, ok=ok)
+
+    done = zerotrain("train", "--steps", 2, "--work-dir", "run", "--cfg-options", "data.val.size=4")
+    assert "warning" not in done.stdout + done.stderr
+    assert json.loads((tmp_path / "run/run.json").read_text())["backend"] == "deepspeed"
+    assert records(tmp_path / "run", "val")
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_the_whole_workflow(packages, tmp_path, monkeypatch):
     # The dependencies are borrowed, which leaves out the checkout: a folder's own .pth files are not read.
-    (next(tmp_path.glob("env/lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    variables = {"PYTHONPATH": "", "MLFLOW_DISABLE_TELEMETRY": "true"}
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
     def installed(program, *words):
-        return run(tmp_path / "env/bin" / program, *words, cwd=tmp_path, env=variables).stdout
+        return run(tmp_path / "env/bin" / program, *words, cwd=tmp_path, env=VARIABLES).stdout
 
-    installed(
-        "python", "-m", "pip", "install", "--no-deps", "--no-index", "--ignore-installed", *tmp_path.glob("*.whl")
-    )
     assert installed("python", "-c", "import zerotrain; print(zerotrain.__file__)").startswith(str(tmp_path / "env"))
 
     by_lightning(tmp_path, first_model)
-    (tmp_path / "corpus.txt").write_bytes(text := b"the quick brown fox jumps. " * 80)
+    text = b"the quick brown fox jumps. " * 80
+    (tmp_path / "corpus.txt").write_bytes(text)
     (tmp_path / "project.py").write_text(PROJECT)
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     (tmp_path / "prompts").mkdir()
@@ -111,7 +158,8 @@ def test_the_whole_workflow(tmp_path, monkeypatch):
     installed("zerotrain", "predict", "config.json", "best.safetensors", "prompts", "--out", "texts", "--nproc", 2)
 
     best = min(records(tmp_path / "run", "val"), key=lambda record: record["ema/loss"])["step"]
-    exported, expected = load_file(tmp_path / "best.safetensors"), plain_averages(text)[best]
+    exported = load_file(tmp_path / "best.safetensors")
+    expected = plain_averages(text)[best]
     # Adam makes steps of rounding errors where the gradient is zero, as it is for the keys' bias.
     del exported["blocks.0.attention.qkv.bias"], expected["blocks.0.attention.qkv.bias"]
     torch.testing.assert_close(exported, expected, atol=2e-3, rtol=0)

@@ -2,19 +2,60 @@
 
 import functools
 import json
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 from tests import launch
-from tests.project import assert_same_weights, one_message
+from tests.project import BASE, assert_same_weights, one_message
 from tests.quick import quick
-from zerotrain.config.build import check_spec
+from zerotrain import InputError
+from zerotrain.config import upgrade
+from zerotrain.config.build import check_spec, locate
 from zerotrain.config.read.resolving import check_config, to_json
 
 RELEASES = ["c26fe7f", "d298f06"]
 IN_CI = pytest.mark.slow, pytest.mark.ci
+STORED = Path(__file__).parent / "earlier_runs"
+
+
+@pytest.fixture(params=RELEASES)
+def stored(request, tmp_path):
+    """A copy of a run that the release stored, beside what that release made of it. See earlier_runs/store.py."""
+    shutil.copytree(STORED / request.param, tmp_path, dirs_exist_ok=True)
+    shutil.copy(STORED / "tiny.py", tmp_path)
+    return tmp_path
+
+
+def test_a_stored_run_resumes_as_its_release_resumes_it(stored):
+    done = quick("train", "run/config.json", "--work-dir", "run", "--resume", "--steps", 6, "--nproc", 2, cwd=stored)
+    assert "An earlier release began this run" in done.stdout and "goes without them" in done.stdout + done.stderr
+    assert "amsgrad" not in done.stdout and "zerotrain.adapters" not in done.stdout
+    assert_same_weights(load_file(stored / "run/model.safetensors"), load_file(stored / "resumed.safetensors"), 1e-6)
+    config = json.loads((stored / "run/config.json").read_text())
+    assert config["optimizer"]["amsgrad"] is True
+    assert config["schedule"]["custom"]["type"].startswith("zerotrain.integrations.")
+
+
+def test_a_stored_run_is_scored_and_exported_as_by_its_release(stored):
+    scores = json.loads(quick("eval", "run/config.json", "run", "--json", cwd=stored).stdout)
+    expected = json.loads((stored / "scores.json").read_text())
+    assert {name: scores[name] for name in expected} == pytest.approx(expected, rel=1e-6)
+    quick("export", "run", "ours.safetensors", cwd=stored)
+    assert_same_weights(load_file(stored / "ours.safetensors"), load_file(stored / "exported.safetensors"))
+
+
+@pytest.mark.parametrize(("kind", "meant"), [("adamw", True), ("sgd", False)])
+def test_only_a_stored_config_may_leave_amsgrad_to_the_optimizer(kind, meant):
+    values = json.loads((STORED / RELEASES[0] / "run/config.json").read_text())
+    values["optimizer"]["type"] = kind
+    assert check_config(values).optimizer.amsgrad is meant
+    with pytest.raises(InputError, match=r"optimizer\.amsgrad must be True or False"):
+        check_config(BASE | dict(optimizer=dict(type=kind, amsgrad="auto")))
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +79,8 @@ def release(tmp_path_factory):
 
 STORE_ALL = """
 import json, pathlib
-from zerotrain.config.read.files import read_config
-from zerotrain.config.read.resolving import check_config, to_json
+from zerotrain.config.files import read_config
+from zerotrain.config.resolving import check_config, to_json
 paths = sorted(pathlib.Path("configs").glob("*/*.py"))
 print(json.dumps({str(path): to_json(check_config(read_config(path.resolve()))) for path in paths}))
 """
@@ -58,6 +99,28 @@ def test_each_stored_config_is_read_with_the_defaults_of_its_release(release, co
     assert configs["configs/pointpillars/kitti.py"].model["train_pillars"] == 16000
     assert configs["configs/e2ec/coco.py"].model["clamp_contours"] is (commit == "d298f06")
     assert configs["configs/3dssd/synthetic.py"].model["init"] == "torch"
+
+
+LIST_CLASSES = """
+import importlib, json
+from zerotrain.config.builtins import BUILTINS
+classes = {}
+for name, path in BUILTINS.items():
+    module, _, attribute = path.partition(":")
+    cls = getattr(importlib.import_module(module), attribute)
+    classes[name] = [path, f"{cls.__module__}:{cls.__qualname__}"]
+print(json.dumps(classes))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("commit", RELEASES)
+def test_each_class_of_a_release_is_found_by_its_module_of_then(release, commit):
+    """If one has moved, it needs a row in config/upgrade.py."""
+    for name, paths in json.loads(release(commit, "-c", LIST_CLASSES).stdout).items():
+        for path in paths:
+            assert locate(upgrade.present_name(path), "model") is locate(name, "model")
 
 
 OWN_MODEL = """

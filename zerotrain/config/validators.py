@@ -88,7 +88,7 @@ def _rewritten_number(kind: type, bounds: Bounds, key: str) -> Any:
     read = as_seconds if key.endswith(_IN_SECONDS) else as_number
 
     def convert(value: Any) -> int | float:
-        number = read(value) if isinstance(value, str) else value
+        number: Any = read(value) if isinstance(value, str) else value
         if type(number) in (int, kind):
             return number
         if isinstance(number, float) and (kind is float or number.is_integer()):
