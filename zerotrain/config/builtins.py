@@ -46,13 +46,3 @@ BUILTINS = {
     "mlflow": "zerotrain.integrations.trackers.mlflow:MlflowWriter",
     "wandb": "zerotrain.integrations.trackers.wandb:WandbWriter",
 }
-
-# Model types -> the patterns that "blocks" stands for. In transformers, blocks are the numbered modules.
-BLOCKS = {
-    "huggingface": ["*.[0-9]*"],
-    "lsk3dnet": ["embed", "stages.*.blocks.?", "stages.*.branch", "classifier"],
-    "e2ec": [
-        *("backbone.base_layer", "backbone.level?", "neck.*.project", "neck.*.mix"),
-        *("*_head", "deformation.features", "refiners.?"),
-    ],
-}

@@ -46,6 +46,8 @@ _ALWAYS_ON = {
 }
 # By the optimizer's type, what amsgrad="auto" meant.
 _AMSGRAD_AUTO = {"adam": True, "adamw": True, "sgd": False}
+# How version 1 stored the default units of a Hugging Face model.
+_HUGGINGFACE_BLOCKS = "*.[0-9]*"
 # Version 1 went on with these, after a note.
 _FORMERLY_NOTED: list[Departure] = ["split_loss", "split_state", "summed_entries", "stream_order", "mmengine_settings"]
 # The sections that decide what is learnt, and how it is scored.
@@ -90,9 +92,16 @@ def with_present_spellings(values: dict[str, Any]) -> dict[str, Any]:
             return present_name(leaf)
         if place[0] == "optimizer" and place[-1] == "amsgrad" and leaf == "auto":
             return _AMSGRAD_AUTO.get(str(_at(values, place[:-1]).get("type")), leaf)
+        if place[:2] == ("engine", "units") and leaf == _HUGGINGFACE_BLOCKS and _is_huggingface_of_version_1(values):
+            return "blocks"
         return leaf
 
     return map_leaves(values, respelt)
+
+
+def _is_huggingface_of_version_1(values: Mapping[str, Any]) -> bool:
+    model = values.get("model")
+    return _has_no_version(values) and isinstance(model, Mapping) and model.get("type") == "huggingface"
 
 
 def _at(values: Any, place: Place) -> Any:

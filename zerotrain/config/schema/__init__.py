@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Final, Literal
 
-from zerotrain.config.builtins import BLOCKS
 from zerotrain.config.hints import (
     NO_KEY,
     Bounds,
@@ -165,7 +164,6 @@ class SparsityConfig:
 
 # It rises when a default changes. config/upgrade.py maps what earlier ones stored.
 CONFIG_VERSION: Final = 2
-_ALL_BLOCKS = ("blocks", "blocks.*")
 
 
 @dataclass(frozen=True)
@@ -192,10 +190,5 @@ class Config:
         asked = self.evaluation.every_steps or self.evaluation.every_epochs or self.checkpoint.best
         if asked and self.data.val is None:
             raise InputError("evaluation.every_steps, evaluation.every_epochs and checkpoint.best need data.val.")
-        if blocks := isinstance(self.model, dict) and BLOCKS.get(self.model["type"]):
-            units = blocks if self.engine.units is None and self.model["type"] == "huggingface" else self.engine.units
-            named: dict[str, Any] = {
-                key: [p for name in getattr(self.engine, key) for p in (blocks if name in _ALL_BLOCKS else [name])]
-                for key in ("recompute", "compile")
-            }
-            object.__setattr__(self, "engine", replace(self.engine, units=units, **named))
+        if self.engine.units is None and isinstance(self.model, dict) and self.model["type"] == "huggingface":
+            object.__setattr__(self, "engine", replace(self.engine, units=["blocks"]))

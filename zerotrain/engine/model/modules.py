@@ -9,6 +9,8 @@ from torch import nn
 from zerotrain.torch_internals import MODULE_KEYS, buffer_table, parameter_table
 from zerotrain.utils.patterns import ancestors, outermost, select
 
+_BLOCKS = ("blocks", "blocks.*")
+
 
 def is_container(module: nn.Module) -> bool:
     """Whether it cannot be called."""
@@ -18,9 +20,20 @@ def is_container(module: nn.Module) -> bool:
 def callable_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[str]:
     """The outermost modules that `patterns` name. A container that cannot be called stands for its children."""
     modules = {name: module for name, module in model.named_modules() if name}
-    chosen = set(select(modules, patterns, key))
+    chosen = set(select(modules, _with_block_patterns(model, patterns), key))
     inside = [name for name in modules if not chosen.isdisjoint([name, *ancestors(name)])]
     return outermost([name for name in inside if not is_container(modules[name])])
+
+
+def _with_block_patterns(model: nn.Module, patterns: Sequence[str]) -> list[str]:
+    """A model's class may say in `block_patterns` what "blocks" stands for."""
+    expanded: list[str] = []
+    for pattern in patterns:
+        if pattern in _BLOCKS:
+            expanded += getattr(type(model), "block_patterns", [pattern])
+        else:
+            expanded.append(pattern)
+    return expanded
 
 
 class ModuleState(NamedTuple):

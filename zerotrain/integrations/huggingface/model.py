@@ -32,6 +32,9 @@ class HuggingFaceModel(Shell):
     `generation` holds the arguments of `generate`, with which a language model continues a text.
     """
 
+    # What "blocks" stands for in a config. In transformers, they are the numbered modules.
+    block_patterns = ("*.[0-9]*",)
+
     def __init__(
         self,
         name: str,

@@ -38,6 +38,17 @@ class E2EC(nn.Module):
     `clamp_contours`, a prediction's initial and coarse contours are kept on the feature map, as the authors' are.
     """
 
+    # What "blocks" stands for in a config.
+    block_patterns = (
+        "backbone.base_layer",
+        "backbone.level?",
+        "neck.*.project",
+        "neck.*.mix",
+        "*_head",
+        "deformation.features",
+        "refiners.?",
+    )
+
     def __init__(
         self,
         classes: int = 80,

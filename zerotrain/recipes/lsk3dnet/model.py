@@ -26,6 +26,9 @@ class LSK3DNet(nn.Module):
     voxels, and each of `scales` adds a stage that pools to that many times their size.
     """
 
+    # What "blocks" stands for in a config.
+    block_patterns = ("embed", "stages.*.blocks.?", "stages.*.branch", "classifier")
+
     def __init__(
         self,
         num_labels: int = 17,
