@@ -27,7 +27,7 @@ def test_the_facts_import_no_engine():
 @pytest.mark.parametrize(
     ("backend", "version", "command"),
     [
-        ("deepspeed", "0.21.0", "pip install 'zerotrain[deepspeed]'"),
+        ("deepspeed", "0.21.0", "pip install deepspeed==0.20.3"),
         ("colossalai", "0.4.9", "--no-deps colossalai==0.5.0"),
         ("torch", "2.4.1+cpu", "pip install 'torch>=2.5.1'"),
     ],

@@ -18,6 +18,7 @@ from zerotrain.config.schema import Config
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.outputs import Inputs, OutputFolder, Purpose, named_paths, seen_from
+from zerotrain.outputs.figures import require_matplotlib
 
 _CHOICES: dict[str, Sequence[Any]] = {
     "backend": support.BACKENDS,
@@ -67,6 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if launching.under_launcher():
         raise InputError("bench starts its own ranks. Run it without a launcher, and give --nproc.")
+    require_matplotlib("bench")
     values = options.config_values(arguments)
     config = session.with_backend(check_config(values))
     axes = _axes(arguments, config)

@@ -15,6 +15,7 @@ from zerotrain.doctor.finding import Finding
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder, declared_names
+from zerotrain.outputs.figures import check_drawing
 from zerotrain.protocols import has
 from zerotrain.tensors.batches import map_tensors
 from zerotrain.training.evaluation.destinations import inputs_of, purpose_of
@@ -86,6 +87,7 @@ def _checked_folder(config: Config, dataset: Any, read: list[str], drawings: Dra
     )
     output = OutputFolder(drawings.folder, purpose, inputs, drawings.overwrite, "Choose another folder with --draw")
     if has(dataset, "draw_batch"):
+        check_drawing(dataset, "draw_batch", "--draw")
         output.check(declared_names(dataset, "draw_batch", dataset))
     return output
 

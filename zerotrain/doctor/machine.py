@@ -26,6 +26,7 @@ INSTALL_COMPILER = "Install a C++ compiler (apt-get install g++), or name one in
 
 _GIB = 2**30
 _EXTRAS = {
+    "plot": ("matplotlib",),
     "coco": ("cv2", "pycocotools"),
     "waymo": ("google.protobuf", "google_crc32c"),
     "huggingface": ("transformers", "peft"),

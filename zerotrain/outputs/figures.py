@@ -1,9 +1,12 @@
 """The one way to draw a picture, in which a frame's or a class's name is shown as it is, and never read as markup."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from zerotrain.errors import InputError
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -12,6 +15,19 @@ if TYPE_CHECKING:
 # They overrule a user's matplotlibrc, which could have LaTeX run on every name.
 _PLAIN_TEXT: dict[Any, bool] = {"text.parse_math": False, "text.usetex": False, "axes.formatter.use_mathtext": False}
 _LONGEST_TEXT = 300
+
+
+def require_matplotlib(user: str) -> None:
+    """`user` is the flag, key or command that asks for a picture."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError(f"{user} draws with matplotlib, which is not installed. Run: pip install 'zerotrain[plot]'")
+
+
+def check_drawing(owner: Any, method: str, user: str) -> None:
+    """Refuse a drawing method of zerotrain's own if matplotlib is missing. A user's may draw with anything."""
+    module = getattr(getattr(owner, method, None), "__module__", None) or ""
+    if module.startswith("zerotrain."):
+        require_matplotlib(user)
 
 
 @contextlib.contextmanager

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
 from torch import Tensor
 
 from zerotrain.outputs.figures import saved_figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 FIGURE_INCHES = 6.4
 
@@ -46,7 +47,9 @@ def draw_shapes(
         axes.set_axis_off()
 
 
-def _draw_shape(axes: Axes, shape: Shape) -> None:
+def _draw_shape(axes: "Axes", shape: Shape) -> None:
+    from matplotlib import colormaps
+
     colour = colormaps["tab10"](shape.label % 10)
     region = shape.region.cpu().numpy()
     if shape.is_mask:

@@ -13,6 +13,7 @@ from zerotrain.data.datasets import indexable
 from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
+from zerotrain.outputs.figures import check_drawing
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
@@ -34,6 +35,11 @@ class Pictures(NamedTuple):
 class Evaluator:
     def __init__(self, config: Config) -> None:
         self.sets = [ValidationSet(config, name) for name in config.data.val_sets]
+
+    def check_drawing(self, user: str) -> None:
+        """`user` is the flag or the key that asks for pictures."""
+        for part in self.sets:
+            check_drawing(part.metric, "draw", user)
 
     def use_classes(self, classes: Sequence[str] | None) -> dict[str, Any]:
         """Number the labels as the model has learned them. Return the data sets by their keys."""
@@ -135,6 +141,7 @@ class ValidationSet(Inference):
 
     def _draw(self, output: Any, batch: Any, pictures: Pictures) -> None:
         try:
+            check_drawing(self.metric, "draw", "The metric")
             pictures.folder.mkdir(parents=True, exist_ok=True)
             self.metric.draw(output, batch, pictures.folder)
         except Exception as error:

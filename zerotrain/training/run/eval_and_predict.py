@@ -17,6 +17,7 @@ from zerotrain.engine.state.loading import load_weights
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.outputs import OutputFolder
+from zerotrain.outputs.figures import check_drawing
 from zerotrain.protocols import has
 from zerotrain.runtime.faults import guard, watchdog
 from zerotrain.training.evaluation.destinations import Destination, Producer, inputs_of, purpose_of, staging
@@ -59,6 +60,8 @@ def evaluate(
         output = OutputFolder(folder, purpose, inputs, overwrite, f"Choose another folder with {flag}")
         return Destination(output, [Producer(part.metric, method, part.dataset, part.name) for part in evaluator.sets])
 
+    if draw:
+        evaluator.check_drawing("--draw")
     written = destination(results, "results of eval", "write", "--results")
     drawn = destination(draw, "pictures of eval", "draw", "--draw")
     with (
@@ -96,6 +99,7 @@ def predict(
     drawn = None
     if draw:
         require(predictor.metric, "draw", "--draw")
+        check_drawing(predictor.metric, "draw", "--draw")
         drawer = Producer(predictor.metric, "draw", predictor.dataset)
         drawn = destination(out / PICTURES, "pictures of predict", drawer)
     with (

@@ -112,6 +112,8 @@ def _prepare(
 
     # Build the parts.
     evaluator = Evaluator(config) if config.data.val is not None else None
+    if evaluator and config.evaluation.pictures:
+        evaluator.check_drawing("evaluation.pictures")
     hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
     job = Job(config, progress, weights.classes if weights else None)
     cleanup.enter_context(contextlib.closing(job.engine))

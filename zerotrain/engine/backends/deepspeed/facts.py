@@ -31,7 +31,7 @@ def _stage_3(size: Bytes) -> Footprint:
 
 
 FACTS = Facts(
-    install="pip install 'zerotrain[deepspeed]'",
+    install="pip install deepspeed==0.20.3",
     version="0.20.3",
     is_pinned=True,
     launcher="deepspeed",

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection
-from matplotlib.figure import Figure
 
 from zerotrain.outputs import file_name
 from zerotrain.outputs.figures import saved_figure
 from zerotrain.perception.datasets.waymo import ObjectType
 from zerotrain.perception.metrics.motion.scoring import Forecast
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 MODE_COLOURS = ("tab:blue", "tab:orange", "tab:purple", "tab:cyan", "tab:pink", "tab:brown")
 TYPE_NAMES = {kind.value: kind.name.lower() for kind in ObjectType}
@@ -29,7 +30,7 @@ def draw_scenes(scenes: Sequence[Sequence[Forecast]], batch: Mapping[str, Any], 
                 draw_scene(figure, name, forecasts, batch)
 
 
-def draw_scene(figure: Figure, name: str, forecasts: Sequence[Forecast], batch: Mapping[str, Any]) -> None:
+def draw_scene(figure: "Figure", name: str, forecasts: Sequence[Forecast], batch: Mapping[str, Any]) -> None:
     columns = min(len(forecasts), PANELS_IN_A_ROW)
     rows = math.ceil(len(forecasts) / columns)
     figure.set_size_inches(PANEL_INCHES * columns, PANEL_INCHES * rows + 0.5)
@@ -40,8 +41,10 @@ def draw_scene(figure: Figure, name: str, forecasts: Sequence[Forecast], batch: 
         _draw_forecast(axes, forecast)
 
 
-def _draw_surroundings(axes: Axes, batch: Mapping[str, Any], row: int) -> None:
+def _draw_surroundings(axes: "Axes", batch: Mapping[str, Any], row: int) -> None:
     """The lanes and agents that the model was shown."""
+    from matplotlib.collections import LineCollection
+
     lanes = batch["lanes"][row][batch["lane_valid"][row]].cpu().numpy()
     colours = [_lane_colour(stop, go) for _, stop, go in lanes[:, 0, 2:]]
     axes.add_collection(LineCollection(list(lanes[..., :2]), colors=colours, linewidths=1, zorder=0))
@@ -56,7 +59,7 @@ def _lane_colour(stop: float, go: float) -> str:
     return "lightgreen" if go else "lightgrey"
 
 
-def _draw_forecast(axes: Axes, forecast: Forecast) -> None:
+def _draw_forecast(axes: "Axes", forecast: Forecast) -> None:
     for mode in np.argsort(-forecast.scores):
         path = forecast.trajectories[mode]
         score = forecast.scores[mode]
