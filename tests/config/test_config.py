@@ -1,11 +1,12 @@
 import json
 import math
+import sys
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.launch import REPO
+from tests.launch import REPO, run
 from tests.project import BASE
 from zerotrain.config.build import build, check_spec, locate
 from zerotrain.config.builtins import BUILTINS
@@ -45,6 +46,19 @@ SHIPPED = sorted(path for path in (REPO / "configs").glob("[!_]*/[!_]*.py"))
 def test_a_bad_value_is_named(key, value, message):
     with pytest.raises(InputError, match=message):
         check_config(override(BASE, {key: value}))
+
+
+def test_a_value_is_taken_as_it_was_given_and_not_as_pydantic_would_take_it():
+    config = check_config(override(BASE, {"optimizer.lr": 1, "train.steps": 2.0, "engine.keep_fp32": ("a",)}))
+    assert repr((config.optimizer.lr, config.train.steps, config.engine.keep_fp32)) == "(1, 2, ['a'])"
+    for key, value in [("train.steps", True), ("data.shuffle", "no"), ("data.shuffle", 1), ("engine.keep_fp32", {"a"})]:
+        with pytest.raises(InputError, match=f"{key} must be"):
+            check_config(override(BASE, {key: value}))
+
+
+def test_the_commands_import_neither_pydantic_nor_torch_for_their_help():
+    imported = run(sys.executable, "-X", "importtime", "-m", "zerotrain", "--help").stderr.split()
+    assert "zerotrain.session" in imported and not {"pydantic", "torch", "mmengine"} & set(imported)
 
 
 def test_a_given_default_is_told_from_a_default_and_from_a_later_choice():

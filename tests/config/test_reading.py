@@ -12,8 +12,7 @@ from hypothesis import strategies as st
 from tests.project import BASE
 from zerotrain.config.build import check_spec
 from zerotrain.config.read.formats import parse
-from zerotrain.config.read.resolving import check_config, override, parse_overrides, to_json
-from zerotrain.config.read.words import parse_word
+from zerotrain.config.read.resolving import check_config, override, parse_overrides, parse_word, to_json
 from zerotrain.errors import InputError
 
 TEXT = ["000010", "000008", "2011_09_26", "2024-01-15", "2024-13-45", "12:30", "1:30.5", "12e4567", "my corpus", "="]

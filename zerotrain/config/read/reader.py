@@ -8,6 +8,7 @@ import inspect
 import io
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ import mmengine
 
 from zerotrain.config import trust
 from zerotrain.config.hints import keys_of
-from zerotrain.config.read import environment, limits, python_code
-from zerotrain.config.read.python_code import BASE
+from zerotrain.config.read import environment, limits
+from zerotrain.config.read.formats import given_twice
 from zerotrain.config.references import Marked, hide, map_leaves, resolve
 from zerotrain.config.schema import Config, typed_keys
 from zerotrain.errors import InputError
@@ -25,12 +26,16 @@ from zerotrain.utils.phrases import some
 
 Values = dict[str, Any]
 
+BASE = "_base_"
 SECTIONS = [item.name for item in keys_of(Config)]
 _SUFFIXES = (".py", ".yaml", ".yml", ".json")
 _READ_BASE = re.compile(r"^with read_base\(\)", re.MULTILINE)
 _FILE_NAME = re.compile(r"\{\{\s*file(Dirname|Basename|BasenameNoExtension|Extname)\s*\}\}")
 _VARIABLE = re.compile(r"""\{\{['"]?\s*\$(\w+)""")
 _BASE_VALUE = re.compile(r"\{\{\s*_base_\.([\w.]+)\s*\}\}")
+# The syntax that plain values need.
+_STATEMENTS = (ast.Module, ast.Assign, ast.Expr, ast.Name, ast.expr_context, ast.keyword)
+_VALUES = (ast.Constant, ast.Dict, ast.List, ast.Tuple, ast.UnaryOp, ast.USub)
 
 
 class _FileError(InputError):
@@ -96,9 +101,9 @@ class Reader:
             tree = self._environment.parse_code(text, path.name)
             scope: Values = {}
             if not may_run:
-                python_code.refuse_code(tree)
+                _refuse_code(tree)
                 scope = {"__builtins__": {"dict": dict}}
-            base, inherited = self._bases(python_code.take_bases(tree, scope), path, chain, may_run)
+            base, inherited = self._bases(_take_bases(tree, scope), path, chain, may_run)
             own = _run(tree, path, scope | {BASE: base})
         else:
             own = self._environment.parse_data(text, path.suffix)
@@ -147,8 +152,8 @@ class Reader:
 
     def _note_syntax(self, text: str, path: Path) -> None:
         tree = ast.parse(text, path.name)
-        self.helpers |= python_code.helper_names(tree)
-        self.repeats += [self._error(path, error) for error in python_code.repeats(tree, SECTIONS)]
+        self.helpers |= _helper_names(tree)
+        self.repeats += [self._error(path, error) for error in _repeats(tree)]
 
     def _error(self, path: Path, error: Exception) -> InputError:
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
@@ -182,3 +187,101 @@ def _plain(value: Any) -> Any:
 def _plain_key(key: Any) -> Any:
     resolved = resolve(key, ("A key",))
     return resolved.plain if isinstance(resolved, Marked) else key
+
+
+# What a Python config's syntax tells.
+
+
+def _helper_names(tree: ast.Module) -> set[str]:
+    """Names that the code goes on to use, and those that no plain assignment made, such as imports."""
+    assignments = list(_assignments(ast.walk(tree)))
+    targets = {target for target, _ in assignments}
+    # Adding to a new dict is no use of it. It is one if the name is another's alias.
+    new_dicts = {target.id for target, statement in assignments if _is_dict(statement.value)}
+    changed = {_changed_name(node) for node in ast.walk(tree)}
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Name(id=name) if node not in targets and not (node in changed and name in new_dicts):
+                names.add(name)
+            case ast.Attribute(value=ast.Name(id="_base_"), attr=name):
+                names.add(name)
+            case ast.Subscript(value=ast.Name(id="_base_"), slice=ast.Constant(value=str(name))):
+                names.add(name)
+            case ast.Call(func=ast.Attribute(value=ast.Name(id="_base_")), args=[ast.Constant(value=str(name)), *_]):
+                names.add(name)
+            case ast.alias(name=name, asname=other):
+                names.add(other or name)
+    if names & {"eval", "globals", "locals", "vars"}:
+        # As in "{root}/train".format(**locals()).
+        texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+        names |= {word for text in texts if isinstance(text, str) for word in re.findall(r"\w+", text)}
+    return names
+
+
+def _repeats(tree: ast.Module) -> Iterator[InputError]:
+    """An error for each section that is replaced before it was used, and each key that a dict has twice."""
+    unused: dict[str, int] = {}
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+                unused.pop(node.id, None)
+        for target, _ in _assignments([statement]):
+            if target.id in unused:
+                yield given_twice(target.id, unused[target.id], target.lineno)
+            if target.id in SECTIONS:
+                unused[target.id] = target.lineno
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Dict):
+            yield from _repeated_keys(node)
+
+
+def _repeated_keys(node: ast.Dict) -> Iterator[InputError]:
+    lines: dict[object, int] = {}
+    for key in node.keys:
+        if isinstance(key, ast.Constant):
+            if key.value in lines:
+                yield given_twice(str(key.value), lines[key.value], key.lineno)
+            lines[key.value] = key.lineno
+
+
+def _refuse_code(tree: ast.Module) -> None:
+    """For the base of a YAML or JSON config, which may only assign values."""
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            if not isinstance(node, _STATEMENTS + _VALUES) and not _is_dict(node):
+                raise InputError(
+                    f"line {statement.lineno} is code, and a YAML or JSON config runs none, not even in its {BASE}. "
+                    "Write the config that builds on this one in Python too, or give its keys with --cfg-options."
+                )
+
+
+def _take_bases(tree: ast.Module, names: dict[str, object]) -> object:
+    """The value of `_base_`. Its line is removed, since the name stands for the bases' keys from then on."""
+    for target, statement in _assignments(tree.body):
+        if target.id == BASE and statement.value:
+            tree.body.remove(statement)
+            code = compile(ast.Expression(statement.value), BASE, "eval")
+            return eval(code, dict(names))
+    return []
+
+
+def _assignments(nodes: Iterable[ast.AST]) -> Iterator[tuple[ast.Name, ast.Assign | ast.AnnAssign]]:
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if len(targets) == 1 and isinstance(targets[0], ast.Name):
+                yield targets[0], node
+
+
+def _is_dict(node: ast.AST | None) -> bool:
+    return isinstance(node, ast.Dict) or (isinstance(node, ast.Call) and getattr(node.func, "id", None) == "dict")
+
+
+def _changed_name(node: ast.AST) -> ast.AST | None:
+    match node:
+        case ast.Subscript(value=name, ctx=ast.Store()) | ast.AugAssign(target=name):
+            return name
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=name, attr="update"))):
+            return name
+    return None

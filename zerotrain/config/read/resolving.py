@@ -1,6 +1,7 @@
 """From plain values and overrides to a checked Config, and back."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
@@ -9,12 +10,18 @@ from zerotrain.config import trust, upgrade, withheld
 from zerotrain.config.checking import check_section
 from zerotrain.config.hints import Typed, keys_of
 from zerotrain.config.read.environment import with_references
-from zerotrain.config.read.words import parse_word
 from zerotrain.config.references import Marked, Place, hide, leaves, map_leaves, resolve
 from zerotrain.config.schema import EXCLUSIVE_KEYS, Config, TrainConfig, typed_keys
 from zerotrain.config.schema.data import DataConfig
 from zerotrain.errors import InputError
+from zerotrain.inputs.untrusted import MAX_DEPTH
 from zerotrain.secrets import redaction
+from zerotrain.utils.numbers import plain_number
+
+_BRACKETS = {"[": "]", "(": ")"}
+# A quote opens a string only where an item starts, so that an apostrophe is a letter.
+_TOKEN = re.compile(r"""(?:^|(?<=[\[(,]))\s*(?:"[^"]*"|'[^']*')|.""", re.DOTALL)
+_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 
 
 class _Origin(NamedTuple):
@@ -60,6 +67,68 @@ def parse_overrides(options: Sequence[str]) -> dict[str, Any]:
             raise InputError(f"--cfg-options {redaction.redact_command([option])[0]}: {error}.") from None
     trust.vouch_for(overrides)
     return overrides
+
+
+def parse_word(text: str) -> Any:
+    """The value of a --cfg-options word: mmengine's forms, but quotes, spaces and zeros in front are kept.
+
+    Raises ValueError if a list's brackets do not balance.
+    """
+    # mmengine's manual puts lists in quotes, which reach us when no shell is in between.
+    if _QUOTED.fullmatch(text) and _is_bracketed(text[1:-1]):
+        text = text[1:-1]
+    return _parse_item(text)
+
+
+def _parse_item(text: str) -> Any:
+    text = text.strip()
+    if _QUOTED.fullmatch(text):
+        return text[1:-1]
+    if "," in text:
+        items = _split_at_commas(text)
+        if len(items) > 1:
+            return _parse_items(items)
+    if _is_bracketed(text):
+        values = _parse_items(_split_at_commas(text[1:-1]))
+        return values if text[0] == "[" else tuple(values)
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    if re.fullmatch(r"[-+]?(inf|infinity|nan)", text, re.IGNORECASE):
+        return float(text)
+    number = plain_number(text)
+    if number is not None:
+        return number
+    return None if text == "None" else text
+
+
+def _parse_items(items: list[str]) -> list[Any]:
+    has_closing_comma = not items[-1].strip()
+    if has_closing_comma:
+        items = items[:-1]
+    return [_parse_item(item) for item in items]
+
+
+def _is_bracketed(text: str) -> bool:
+    return len(text) > 1 and _BRACKETS.get(text[0]) == text[-1]
+
+
+def _split_at_commas(text: str) -> list[str]:
+    items = [""]
+    depth = 0
+    for token in _TOKEN.findall(text):
+        if token in _BRACKETS:
+            depth += 1
+        elif token in _BRACKETS.values():
+            depth -= 1
+        if depth > MAX_DEPTH:
+            raise ValueError(f"the brackets are more than {MAX_DEPTH} levels deep, which is the limit")
+        if token == "," and depth == 0:
+            items.append("")
+        else:
+            items[-1] += token
+    if depth:
+        raise ValueError("the brackets do not balance")
+    return items
 
 
 def override(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
