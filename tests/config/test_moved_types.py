@@ -1,9 +1,12 @@
 """A stored config may name a class by a module that it has since left."""
 
+import pkgutil
+
 import pytest
 
 from tests.project import BASE
 from zerotrain import InputError
+from zerotrain.config import upgrade
 from zerotrain.config.build import locate
 from zerotrain.config.read.resolving import check_config, to_json
 
@@ -28,6 +31,11 @@ def test_a_stored_type_is_the_same_class(released, short):
     stored = to_json(check_config(BASE)) | dict(hooks=[dict(type=f"zerotrain.adapters.{released}")])
     del stored["config_version"]
     assert locate(check_config(stored).hooks[0]["type"], "model") is locate(short, "model")
+
+
+@pytest.mark.parametrize("released", ["zerotrain.prompts:Prompts", "zerotrain.recipes.e2ec.data:ContourDataset"])
+def test_a_moved_data_set_is_found(released):
+    assert isinstance(pkgutil.resolve_name(upgrade.present_name(released)), type)
 
 
 def test_a_users_config_is_told_the_new_name():

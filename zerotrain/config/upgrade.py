@@ -29,6 +29,8 @@ class _Switch(NamedTuple):
 # The beginning of a `type` as it was, and as it is. A stored config names a Python object by its defining module.
 _MOVED = {
     "zerotrain.adapters.": "zerotrain.integrations.",
+    "zerotrain.prompts:": "zerotrain.language.prompts:",
+    "zerotrain.recipes.e2ec.data:ContourDataset": "zerotrain.recipes.e2ec.samples:ContourDataset",
 }
 # By a spec's type, the defaults that version 1 had.
 _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
