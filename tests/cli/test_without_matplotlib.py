@@ -26,7 +26,7 @@ def hide_matplotlib():
     [
         (["train", *SMALL, "evaluation.pictures=1", "--work-dir", "out"], "evaluation.pictures"),
         (["eval", *ON_WEIGHTS, "--draw", "out"], "--draw"),
-        (["predict", *ON_WEIGHTS, "val", "--out", "out", "--draw"], "--draw"),
+        (["predict", *ON_WEIGHTS, "scan.bin", "--out", "out", "--draw"], "--draw"),
         (["doctor", *SMALL, "--no-ranks", "--backend", "torch", "--draw", "out"], "--draw"),
         (["bench", *SMALL, "--out", "out"], "bench"),
     ],
@@ -34,6 +34,7 @@ def hide_matplotlib():
 )
 def test_a_command_that_would_draw_names_the_extra(tmp_path, words, user):
     torch.save({"weight": torch.ones(1)}, tmp_path / "weights.pth")
+    torch.rand(300, 4).numpy().tofile(tmp_path / "scan.bin")
     done = quick(*words, cwd=tmp_path, prepare=hide_matplotlib, ok=False)
     one_message(done, f"{user} draws with matplotlib", "pip install 'zerotrain[plot]'")
     assert not list(tmp_path.glob("out/**/*.*"))
