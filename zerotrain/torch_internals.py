@@ -285,9 +285,12 @@ def uncompiled_function(function: Any) -> Any:
     return function._torchdynamo_orig_callable
 
 
-def allows_no_break(compiler: Compiler) -> bool:
+def allows_no_break(compiler: Any) -> bool:
     """Whether the user said `fullgraph=True`."""
-    return bool(getattr(compiler, "fullgraph", False))
+    if hasattr(compiler, "fullgraph"):
+        return bool(compiler.fullgraph)
+    # torch 2.5 notes it only in what converts the frames.
+    return bool(getattr(getattr(compiler, "callback", None), "_one_graph", False))
 
 
 def recompile_limit() -> int:
