@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup setup-zoo setup-openmmlab train test test-ci test-slow lint lock bundle
+.PHONY: setup setup-zoo setup-openmmlab train test test-ci test-slow test-torch-versions lint lock bundle
 
 setup: $(VENV)/.installed
 
@@ -41,6 +41,27 @@ test-ci: setup-zoo
 
 test-slow: setup-zoo
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+# The oldest and the newest torch that we support, side by side. On a CPU, torch 2.5 has stage 3 only through DeepSpeed
+# or ColossalAI. The cases have optimizers for which no kernel must be built.
+OTHER_TORCH := 2.5.1 2.14.1
+TORCH_TESTS := $(OTHER_TORCH:%=test-torch-%)
+TORCH_CASES := 3-nadam 3-lean_layers 2-idle_sgd 1-adafactor
+TORCH_CONTRACT := tests/contract/test_same_result.py::test_fp32_equals_the_plain_loop
+test-torch-2.5.1: BACKEND = deepspeed
+test-torch-2.14.1: BACKEND = torch
+.PHONY: $(TORCH_TESTS)
+
+test-torch-versions: setup
+	$(MAKE) --jobs 2 --keep-going --output-sync $(TORCH_TESTS)
+
+$(TORCH_TESTS): test-torch-%: .torch/%/.installed
+	.torch/$*/bin/python -m pytest -m "" tests/test_torch_internals.py \
+		$(TORCH_CASES:%="$(TORCH_CONTRACT)[$(BACKEND)-2-%]") $(ARGS)
+
+$(OTHER_TORCH:%=.torch/%/.installed): .torch/%/.installed: requirements/other_torch.sh | $(VENV)/.installed
+	sh requirements/other_torch.sh $(BIN)/python $* .torch/$*
+	touch $@
 
 lint: setup
 	$(BIN)/ruff check .

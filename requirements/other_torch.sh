@@ -1,6 +1,7 @@
 #!/bin/sh
 # Makes an environment with another version of torch: other_torch.sh PYTHON VERSION FOLDER.
 # It holds only torch and what that needs. All other packages are those of the PYTHON given.
+# With TORCH_CPU_INDEX, as for install.sh, pip takes the CPU build from there.
 set -eu
 python=$1
 version=$2

@@ -385,6 +385,15 @@ def test_a_state_dict_keeps_versions_and_extra_state():
     assert getattr(state, internals.STATE_METADATA)["0"] == {"version": 2}
 
 
+def test_wrappers_put_the_known_names_into_keys():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrapped = torch.compile(checkpoint_wrapper(nn.Linear(1, 1)), backend="eager")
+    path = next(name for name, module in wrapped.named_modules() if isinstance(module, nn.Linear))
+    assert (*path.split("."), FSDP_WRAPPED_MODULE) == internals.WRAPPER_NAMES
+
+
 def test_a_file_of_tensors_names_only_the_known_functions():
     with_attribute = [torch.ones(1), nn.Parameter(torch.ones(1))]
     for tensor in with_attribute:

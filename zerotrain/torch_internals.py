@@ -228,6 +228,8 @@ def initialize_lazy(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 STATE_METADATA = "_metadata"
 # The last part of the key under which a state dict holds a module's `get_extra_state()`.
 EXTRA_STATE_KEY = "_extra_state"
+# What `torch.compile`, `checkpoint_wrapper` and the first FSDP put into the keys below a module that they wrap.
+WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 # The functions that a file of `torch.save` names. We read such files with an unpickler that runs no foreign code.
 REBUILD_PREFIX = "torch._utils._rebuild_"
