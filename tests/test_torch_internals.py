@@ -1,4 +1,7 @@
-"""What we rely on in each private name of torch. `make test-torch-versions` runs this on other releases too."""
+"""What we rely on in each private name of torch, and that only torch_internals.py uses them.
+
+`make test-torch-versions` runs this on the oldest and the newest torch too.
+"""
 
 import copy
 import io
@@ -18,8 +21,12 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, get_worker_info
 
-from tests.launch import run
+from tests.launch import REPO, run
+from tests.private_names import private_names_in
 from zerotrain import torch_internals as internals
+
+# A program may import these modules without loading torch, so they cannot import torch_internals.
+STAND_ELSEWHERE = {("session.py", "_dynamo"), ("utils/patterns.py", "_orig_mod")}
 
 
 def leaf(*shape):
@@ -32,6 +39,55 @@ def test_importing_it_loads_no_more_of_torch():
         "print(*(name for name in sys.modules.keys() - before if name.startswith('torch')))"
     )
     assert run(sys.executable, "-c", script).stdout.split() == []
+
+
+def test_no_other_module_uses_a_private_name_of_torch():
+    package = REPO / "zerotrain"
+    uses = {}
+    for path in package.rglob("*.py"):
+        if path != package / "torch_internals.py":
+            for line, name in private_names_in(path.read_text()):
+                uses[path.relative_to(package).as_posix(), name] = f"{path}:{line} {name}"
+    strays = [place for use, place in uses.items() if use not in STAND_ELSEWHERE]
+    assert not strays, "Give these a plain name in zerotrain/torch_internals.py:\n" + "\n".join(strays)
+    assert uses.keys() == STAND_ELSEWHERE
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("import torch._refs", "_refs"),
+        ("from torch.utils._mode_utils import no_dispatch", "_mode_utils"),
+        ("from torch.nn.modules.conv import _ConvNd as Conv", "_ConvNd"),
+        ("import torch.distributed as dist; dist.distributed_c10d._not_yet_written()", "_not_yet_written"),
+        ("import_module('torch.fx._symbolic_trace')", "_symbolic_trace"),
+        ("tensor._version", "_version"),
+        ("self.optimizer._optimizer_step_pre_hooks", "_optimizer_step_pre_hooks"),
+        ("getattr(scheduler, '_last_lr')", "_last_lr"),
+        ("getattr(node, f'_saved_{name}')", "_saved_"),
+        ("vars(module).update(_parameters=table)", "_parameters"),
+        ("from torch import nn\nclass A(nn.Module):\n def f(self): self._buffers = {}", "_buffers"),
+        ("from torch import nn\nclass A(nn.Module):\n def _apply(self): pass", "_apply"),
+        ("class Mixin:\n def f(self): return self._modules", "_modules"),
+        ("class A:\n def f(self, module): self._modules = module._modules", "_modules"),
+    ],
+)
+def test_the_scan_finds(source, name):
+    assert [found for _, found in private_names_in(source)] == [name]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import torch; torch.__version__",
+        "row._replace(engine=engine._hp_mapping)",
+        "f'{library}_version'",
+        "def f():\n 'Reads `_parameters`.'",
+        "class A:\n def f(self): self._modules = [self._modules]",
+    ],
+)
+def test_the_scan_passes(source):
+    assert private_names_in(source) == []
 
 
 # Tensors and their storage

@@ -1,7 +1,8 @@
 """The private names of torch that zerotrain uses, each under a plain name and with its reason.
 
 torch may change any of them in any release. tests/test_torch_internals.py checks what we rely on in each, and that no
-other module uses one. `make test-torch-versions` runs those checks on the other releases that we support.
+other module uses one. `make test-torch-versions` runs those checks on the oldest and the newest torch that we support.
+Two modules must not load torch, and so spell a name themselves: session.py and utils/patterns.py.
 
 Importing this module loads nothing that `import torch` has not. Attributes are read by one-line functions: they are as
 quick as `operator.attrgetter`, they have types, and the compiler can trace them.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from zerotrain.errors import InputError
+from zerotrain.torch_internals import WRAPPER_NAMES
 from zerotrain.utils.phrases import some
 from zerotrain.weights.choice import Choice, prefixes
 
@@ -14,7 +15,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 # For each pair of a prefix to drop and one to add, how well the names then fit.
 _Votes = Counter[tuple[str, str]]
 # What torch.compile, activation checkpointing, FSDP and Lightning put into the names below a module.
-_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|_forward_module)\.")
+_WRAPPERS = re.compile(rf"\b({'|'.join(WRAPPER_NAMES)}|_forward_module)\.")
 
 
 @dataclass
