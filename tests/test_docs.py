@@ -4,14 +4,14 @@ import dataclasses
 import importlib
 import inspect
 import re
-import sys
 import typing
 
 import pytest
 
 import zerotrain
 from tests.contract.cases import CASES, values_of
-from tests.launch import REPO, run
+from tests.launch import REPO
+from tests.manual.blocks import PAGES
 from zerotrain.config.hints import keys_of
 from zerotrain.config.read.resolving import check_config
 from zerotrain.config.schema import Config
@@ -19,7 +19,6 @@ from zerotrain.engine.backends import support
 from zerotrain.inputs.untrusted import Limit
 from zerotrain.perception import limits as perception_limits
 
-PAGES = [REPO / "README.md", *sorted((REPO / "docs").rglob("*.md"))]
 SOURCES = [
     *(f"{folder}/**/*.py" for folder in ("zerotrain", "benchmarks", "configs", "examples", "launch", "tests")),
     "configs/**/*.yaml",
@@ -105,7 +104,7 @@ def test_every_page_that_the_source_names_exists():
             assert anchor in anchors(REPO / page), page
 
 
-def test_the_api_page_has_every_public_name_with_its_arguments_and_an_example_that_runs(tmp_path):
+def test_the_api_page_has_every_public_name_with_its_arguments_and_an_example():
     page = (REPO / "docs/reference/api.md").read_text()
     sections = dict(part.replace("\\", "").split("\n", 1) for part in page.split("\n## ")[1:])
     assert sorted(sections) == sorted(zerotrain.__all__) and all("```python" in text for text in sections.values())
@@ -115,9 +114,6 @@ def test_the_api_page_has_every_public_name_with_its_arguments_and_an_example_th
             assert re.findall(r"\w+", re.search(rf"`zerotrain.{name}\((.*?)\)`", text)[1]) == arguments
             assert sorted(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| ([^|]*)", text, re.M)))) == sorted(arguments)
     assert set(re.findall(r"`([A-Z]\w+)`", sections["protocols"])) == set(zerotrain.protocols.__all__)
-    (tmp_path / "examples.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
-    said = run(sys.executable, "examples.py", cwd=tmp_path).stdout
-    assert "runs/never does not exist" in said and "The run gave up: Non-finite values" in said
 
 
 def test_no_command_needs_what_a_reader_does_not_have():
