@@ -20,13 +20,12 @@ class Regressor(nn.Module):
 torch.manual_seed(0)
 x = torch.randn(512, 4)
 y = x.sum(1, keepdim=True).sin()
-result = zerotrain.train(
-    dict(
-        model=Regressor(),
-        data=dict(train=TensorDataset(x[:448], y[:448]), val=TensorDataset(x[448:], y[448:]), batch_size=64),
-        optimizer=dict(type="adamw", lr=0.02),
-        engine=dict(backend="torch", zero=3),
-        train=dict(epochs=20, log_every=70),
-    )
+config = dict(
+    model=Regressor(),
+    data=dict(train=TensorDataset(x[:448], y[:448]), val=TensorDataset(x[448:], y[448:]), batch_size=64),
+    optimizer=dict(type="adamw", lr=0.02),
+    engine=dict(backend="torch", zero=3),
+    train=dict(epochs=20, log_every=70),
 )
+result = zerotrain.train(config)
 print(f"validation loss {result.scores['loss']:.4f}")

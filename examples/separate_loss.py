@@ -26,7 +26,8 @@ class Detector(nn.Module):
 def model_func(model: nn.Module, batch_dict: dict[str, Any]) -> tuple[torch.Tensor, dict[str, float]]:
     """Stands for your loss function, which gives the loss and what to log."""
     error = model(batch_dict)["predicted_centre"] - batch_dict["centre"]
-    return error.square().mean(), {"distance": error.norm(dim=1).mean().item()}
+    loss = error.square().mean()
+    return loss, {"centre_loss": loss.item(), "distance": error.norm(dim=1).mean().item()}
 
 
 class WithLoss(nn.Module):
@@ -34,12 +35,13 @@ class WithLoss(nn.Module):
 
     def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
-        self.model, self.function = model, function
+        self.model = model
+        self.function = function
 
     def forward(self, batch: Any) -> dict[str, Any]:
         loss, logged = self.function(self.model, batch)
-        # Entries with "loss" in their key are summed, so the logged ones must not have it.
-        return {"loss": loss, **{key.replace("loss", "term"): value for key, value in logged.items()}}
+        # Plain numbers have no gradient, so they are only logged, whatever their keys.
+        return {"loss": loss, **logged}
 
 
 def detector(width: int) -> nn.Module:
@@ -59,7 +61,9 @@ class StopWhenLow(zerotrain.Hook):
     """Ends the run once the loss has been under `limit` for `patience` steps, across resumes."""
 
     def __init__(self, limit: float, patience: int) -> None:
-        self.limit, self.patience, self.streak = limit, patience, 0
+        self.limit = limit
+        self.patience = patience
+        self.streak = 0
 
     def after_step(self, run: zerotrain.Run, result: zerotrain.StepResult) -> None:
         self.streak = self.streak + 1 if result.loss < self.limit else 0

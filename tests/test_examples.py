@@ -1,4 +1,4 @@
-"""The scripts in examples/ are as they were released, so a new feature gets a new example and leaves them alone."""
+"""Runs the scripts in examples/, and the examples in the public docstrings."""
 
 import sys
 
