@@ -45,8 +45,8 @@ def schema_keys(cls, prefix="", outer=()):
         hint = typing.get_type_hints(cls)[field.name]
         section = next(filter(dataclasses.is_dataclass, (hint, *typing.get_args(hint))), None)
         if section and section not in outer:
-            key = f"{prefix}{field.name}{'[]' * (typing.get_origin(hint) is list)}."
-            yield from schema_keys(section, key, (*outer, cls))
+            brackets = "[]" if typing.get_origin(hint) is list else ""
+            yield from schema_keys(section, f"{prefix}{field.name}{brackets}.", (*outer, cls))
         else:
             default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
             yield prefix + field.name, "required" if default is dataclasses.MISSING else repr(default)
@@ -90,6 +90,13 @@ def test_links_lead_somewhere(page):
         assert path.exists(), target
         if anchor:
             assert anchor in anchors(path)
+
+
+def test_the_index_lists_every_page_once():
+    docs = REPO / "docs"
+    listed = re.findall(r"^\| \[.*?\]\((.*?)\)", (docs / "README.md").read_text(), re.MULTILINE)
+    pages = {str(page.relative_to(docs)) for page in docs.rglob("*.md")} - {"README.md"}
+    assert sorted(listed) == sorted(pages)
 
 
 def test_every_page_that_the_source_names_exists():
