@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup setup-zoo setup-openmmlab train test test-ci test-slow test-torch-versions lint lock bundle
+.PHONY: setup setup-zoo setup-openmmlab train test test-ci test-slow test-torch-versions format lint lock bundle
 
 setup: $(VENV)/.installed
 
@@ -32,12 +32,13 @@ NAMED_CONFIG = $(filter %.py %.yaml %.yml %.json,$(ARGS))$(wildcard $(ARGS:%=con
 train: setup
 	$(BIN)/python launch/train.py $(if $(NAMED_CONFIG),,pointpillars/first_run) $(ARGS)
 
-# Most tests keep one core busy. A file stays in one process, since its tests share launches.
+# Each worker has one core's worth of threads. A file stays in one worker, since its tests share launches.
+IN_TWO_WORKERS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(IN_TWO_WORKERS) $(ARGS)
 
 test-ci: setup-zoo
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m "slow and ci" $(ARGS)
+	$(IN_TWO_WORKERS) -m "slow and ci" $(ARGS)
 
 test-slow: setup-zoo
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -62,6 +63,10 @@ $(TORCH_TESTS): test-torch-%: .torch/%/.installed
 $(OTHER_TORCH:%=.torch/%/.installed): .torch/%/.installed: requirements/other_torch.sh | $(VENV)/.installed
 	sh requirements/other_torch.sh $(BIN)/python $* .torch/$*
 	touch $@
+
+format: setup
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,18 +1,16 @@
 """Runs the scripts in examples/, and the examples in the public docstrings."""
 
-import sys
-
 import pytest
 import torch
 
 from tests.launch import REPO, free_port, records, run
-from tests.quick import quick
+from tests.quick import quick, quick_python
 
 EXAMPLES = REPO / "examples"
 
 
 def test_training_from_python(tmp_path):
-    done = run(sys.executable, EXAMPLES / "from_python.py", cwd=tmp_path)
+    done = quick_python(EXAMPLES / "from_python.py", cwd=tmp_path)
     assert float(done.stdout.rpartition("validation loss")[2]) < 0.1
     assert len(records(tmp_path / "runs" / "python")) == 140
 
@@ -42,5 +40,5 @@ def test_a_separate_loss_function_and_a_hook(tmp_path):
 
 
 def test_the_examples_in_the_public_docstrings(tmp_path):
-    run(sys.executable, "-m", "tests.docstring_examples", cwd=tmp_path)
+    quick_python("-m", "tests.docstring_examples", cwd=tmp_path)
     assert len(records(tmp_path / "runs" / "first")) == 10

@@ -6,6 +6,7 @@ import torch
 
 from tests.contract.cases import SIMULATED
 from tests.launch import GPUS, WITH_GPUS, run
+from tests.quick import quick_python
 from tests.simulated_gpu.support import simulated
 
 _BACKEND_BEFORE = {"deepspeed": "torch", "colossalai": "deepspeed", "torch": "colossalai"}
@@ -13,6 +14,14 @@ _BACKEND_BEFORE = {"deepspeed": "torch", "colossalai": "deepspeed", "torch": "co
 
 def _launch_of(ranks):
     return 3 if ranks == "moved" else ranks
+
+
+def _ranks_and_python(ranks):
+    if ranks == "gpu":
+        return min(GPUS, 2), functools.partial(run, sys.executable, env=WITH_GPUS)
+    if ranks in SIMULATED:
+        return SIMULATED[ranks], functools.partial(simulated, SIMULATED[ranks])
+    return ranks, quick_python
 
 
 def _needed_by(backend, ranks, zero, name):
@@ -45,11 +54,10 @@ def launched(request, tmp_path_factory):
     @functools.cache
     def launch(backend, ranks):
         out = tmp_path_factory.mktemp("contract")
-        count, variables = (min(GPUS, 2), WITH_GPUS) if ranks == "gpu" else (SIMULATED.get(ranks, ranks), {})
         words = sorted(word(b, r, z, n) for b, r, z, n in runs if (b, _launch_of(r)) == (backend, ranks))
-        python = functools.partial(simulated, count) if ranks in SIMULATED else functools.partial(run, sys.executable)
+        count, python = _ranks_and_python(ranks)
         try:
-            python("-m", "tests.contract.runner", backend, count, out, *words, env=variables)
+            python("-m", "tests.contract.runner", backend, count, out, *words)
         except Exception as error:
             return out, error
         return out, torch.load(out / "results.pt")

@@ -1,7 +1,6 @@
 """A moving average with a schedule and with buffers, against torch's AveragedModel. It runs as a program of its own."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch.optim.swa_utils import AveragedModel
 
 import zerotrain
 from tests.engine.misuses import Net
-from tests.launch import run
+from tests.quick import quick_python
 
 
 def compare():
@@ -44,7 +43,7 @@ def compare():
 
 
 def test_it_matches_torch_across_a_thaw():
-    run(sys.executable, "-m", "tests.engine.test_average")
+    quick_python("-m", "tests.engine.test_average")
 
 
 if __name__ == "__main__":

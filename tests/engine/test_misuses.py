@@ -1,16 +1,15 @@
 import json
-import sys
 
 import pytest
 
 from tests.engine.misuses import MISUSES, kept_reference
-from tests.launch import run
+from tests.quick import quick_python
 
 
 @pytest.fixture(scope="module")
 def told(tmp_path_factory):
     out = tmp_path_factory.mktemp("misuses")
-    run(sys.executable, "-m", "tests.engine.misuses", out)
+    quick_python("-m", "tests.engine.misuses", out)
     return [json.loads((out / f"{rank}.json").read_text()) for rank in range(2)]
 
 

@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import sys
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from tests.habits.loops import LOOPS, MISTAKES
 from tests.habits.models import BATCH, HABITS, SAMPLES, Samples
 from tests.habits.refused import REFUSED
 from tests.habits.runner import EVALUATED_AT, EVERY, SGD, STEPS
-from tests.launch import run
+from tests.quick import quick_python
 from tests.simulated_gpu.support import needs_simulator, simulated
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import support
@@ -88,7 +87,7 @@ def habit_run(request, tmp_path_factory):
         words = dict.fromkeys(case["word"] for case in selected if (case["backend"], case["ranks"]) == (backend, ranks))
         out = tmp_path_factory.mktemp("habits")
         try:
-            python = functools.partial(simulated, 2) if ranks == "simulated" else functools.partial(run, sys.executable)
+            python = functools.partial(simulated, 2) if ranks == "simulated" else quick_python
             python("-m", "tests.habits.runner", backend, 2 if ranks == "simulated" else ranks, out, *words)
         except Exception as error:
             return {word: dict(crash=str(error)[-3000:]) for word in words}

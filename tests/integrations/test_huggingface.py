@@ -9,13 +9,25 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from tests import launch
-from tests.integrations.conftest import ENGINES
+from tests.integrations.conftest import ENGINES, at_stage_3
+from tests.integrations.runner import train_all
 from tests.integrations.tiny_transformers import WORDS, LongSentences, Pictures, Sentences
 from tests.quick import quick
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel, TokenisedText
 
 transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, tiny):
+    folder = tmp_path_factory.mktemp("two_ranks")
+    jobs = {"resnet": [tiny / "resnet.json", *at_stage_3("torch")]}
+    for backend in dict(ENGINES):
+        jobs[f"gpt2_{backend}"] = [tiny / "gpt2.json", *at_stage_3(backend), "engine.recompute=[blocks]"]
+        jobs[f"mixtral_{backend}"] = [tiny / "mixtral.json", *at_stage_3(backend)]
+    train_all(folder, 2, jobs)
+    return folder
 
 
 def batch_of(dataset, indices):

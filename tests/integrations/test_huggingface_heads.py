@@ -2,12 +2,11 @@
 
 import importlib.util
 import json
-import sys
 
 import pytest
 
-from tests import launch
 from tests.integrations import transformers_heads as heads
+from tests.quick import quick_python
 from zerotrain.engine.backends import support
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import HuggingFaceModel
@@ -56,7 +55,7 @@ def trained(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("heads")
     selected = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
     jobs = [item.callspec.params["job"] for item in selected if not item.get_closest_marker("skip")]
-    launch.run(sys.executable, "-m", "tests.integrations.joined_batch", folder, json.dumps(jobs))
+    quick_python("-m", "tests.integrations.joined_batch", folder, json.dumps(jobs))
     errors = json.loads((folder / "errors.json").read_text())
     return lambda job: (errors[job["name"]], (folder / f"{job['name']}.0.log").read_text())
 

@@ -7,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests import launch
-from tests.integrations.conftest import ENGINES
+from tests.integrations.conftest import ENGINES, at_stage_3
+from tests.integrations.runner import train_all
 from tests.integrations.test_huggingface import batch_of, plain_loop
 from tests.integrations.tiny_transformers import LongSentences, Sentences
 from tests.quick import quick
@@ -17,6 +18,20 @@ from zerotrain.integrations.huggingface import HuggingFaceModel
 
 transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 LORA = dict(r=2, target_modules=["q_proj", "v_proj"])
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, tiny):
+    def job(backend, *more):
+        adapters = ["model.lora.r=2", "model.lora.target_modules=[q_proj,v_proj]"]
+        return [tiny / "mixtral.json", *at_stage_3(backend), *adapters, *more]
+
+    folder = tmp_path_factory.mktemp("two_ranks")
+    jobs = {f"lora_{backend}": job(backend, "checkpoint.every_steps=2") for backend in dict(ENGINES)}
+    jobs["lora_resumed"] = job("deepspeed", "--resume", folder / "lora_torch/checkpoints/step_00000002")
+    jobs["lora_half"] = job("deepspeed", "engine.half_weights=True", "--precision", "bf16")
+    train_all(folder, 2, jobs)
+    return folder
 
 
 def base(tiny):

@@ -6,8 +6,55 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.integrations.conftest import ENGINES, HOOKED, MM, OPTIMIZERS
+from tests.integrations.conftest import ENGINES, MM, QUIET, at_stage_3
+from tests.integrations.runner import train_all
 from tests.launch import records
+from tests.quick import quick_python
+
+OPTIMIZERS = ["rmsprop", "own_optimizer"]
+HOOKED = ["averaged", "endless", "dropping"]
+
+
+@pytest.fixture(scope="module")
+def by_runner(tmp_path_factory):
+    """A folder of the runs of mmengine's own Runner."""
+    folder = tmp_path_factory.mktemp("runner")
+    loaded = {"load_from": str(folder / "by_epoch" / "epoch_2.pth"), "randomness.seed": 3}
+    runs = [(name, name, {}) for name in ("by_epoch", "by_iter", *HOOKED, *OPTIMIZERS)]
+    runs.append(("by_epoch", "loaded", loaded))
+    lines = [[str(MM / f"{config}.py"), str(folder / name), overrides] for config, name, overrides in runs]
+    quick_python("-m", "tests.integrations.oracle", json.dumps(lines))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory, by_runner):
+    folder = tmp_path_factory.mktemp("one_rank")
+    common = ["--backend", "torch", "--zero", "0", *QUIET]
+    jobs = {name: [MM / f"{name}.py", *common] for name in ("by_epoch", "by_iter", "old_style", *HOOKED)}
+    jobs["loaded"] = [*jobs["by_epoch"], f"load_from={by_runner / 'by_epoch' / 'epoch_2.pth'}", "randomness.seed=3"]
+    jobs["endless_resumed"] = [*jobs["endless"], "--resume", folder / "endless/checkpoints/step_00000008"]
+    (folder / "terminal.txt").write_text(train_all(folder, 1, jobs).stdout)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory, one_rank):
+    folder = tmp_path_factory.mktemp("two_ranks")
+    jobs = {}
+    for backend, zero in ENGINES:
+        engine = ["--backend", backend, "--zero", zero, *QUIET]
+        jobs[f"mm_{backend}_{zero}"] = [MM / "by_epoch.py", "--batch-size", 8, *engine, "checkpoint.every_epochs=None"]
+        if zero == 3:
+            jobs[f"old_{backend}"] = [MM / "old_style.py", "--batch-size", 4, *engine]
+    for name in OPTIMIZERS:
+        jobs[name] = [MM / f"{name}.py", "--batch-size", 8, *at_stage_3("torch")]
+    resumed = ["--resume", one_rank / "averaged/checkpoints/step_00000009", *at_stage_3("deepspeed")]
+    jobs["averaged"] = [MM / "averaged.py", "--batch-size", 8, *resumed, "engine.sync_bn=True"]
+    jobs["again"] = [one_rank / "by_epoch" / "config.json"]
+    jobs["again"] += ["--batch-size", 8, "--cfg-options", "schedule.custom.batch_size=8"]
+    train_all(folder, 2, jobs)
+    return folder
 
 
 def assert_same_run(ours, theirs):

@@ -2,14 +2,13 @@
 
 import functools
 import json
-import sys
 
 import pytest
 import torch
 from torch.utils.data import default_collate
 
-from tests.launch import run
 from tests.project import one_message
+from tests.quick import quick_python
 from tests.weighting import recipes
 from tests.weighting.models import BATCH, EXACT, MODELS, REFUSED, STEPS, Samples
 from tests.weighting.runner import SGD, values_of
@@ -56,7 +55,7 @@ def result_of(request, tmp_path_factory):
         out = tmp_path_factory.mktemp("split")
         words = dict.fromkeys(params["word"] for params in selected if params.get("ranks") == ranks)
         try:
-            run(sys.executable, "-m", "tests.weighting.runner", ranks, out, *words)
+            quick_python("-m", "tests.weighting.runner", ranks, out, *words)
         except AssertionError as error:
             return error
         return torch.load(out / "results.pt")

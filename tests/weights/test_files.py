@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-import sys
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from safetensors.torch import save_file
 from tests import launch
 from tests.checkpoint.test_weights import MakesAFolder
 from tests.project import assert_same_weights, one_message
+from tests.quick import quick_python
 from tests.weights.saving import Net, net, rows
 from zerotrain.errors import InputError
 from zerotrain.weights.module import load_into
@@ -36,7 +36,7 @@ WHOLE = [
 def saved(tmp_path_factory):
     pytest.importorskip("pytorch_lightning")
     folder, script = tmp_path_factory.mktemp("saved"), ["-m", "tests.weights.saving"]
-    launch.run(sys.executable, *script, "libraries", folder, cwd=folder)
+    quick_python(*script, "libraries", folder, cwd=folder)
     launch.run(
         "torchrun", "--master_port", launch.free_port(), "--nproc_per_node", 2, *script, "sharded", folder, cwd=folder
     )
