@@ -63,7 +63,7 @@ if __name__ == "__main__":
     assert len(example("predict", config=validated, unlabelled=[{"x": x} for x in toy.Points(4).x])["rows"]) == 4
     first = example("TrainResult", result=trained["result"])["weights"]
     assert torch.equal(first["frozen.weight"], net().frozen.weight)
-    hooks = [example("Run")["Thaw"](), example("Hook")["StopWhenLow"]()]
+    hooks = [example("Run")["Unfreeze"](), example("Hook")["StopWhenLow"]()]
     thawed = zerotrain.train(trained["config"] | dict(model=net(), hooks=hooks), work_dir="thawed")
     last = safetensors.torch.load_file(thawed.work_dir / "model.safetensors")
     assert not torch.equal(last["frozen.weight"], first["frozen.weight"])

@@ -1,3 +1,4 @@
+import json
 import signal
 import sys
 
@@ -64,3 +65,10 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "--cfg-options" in done.stdout and "zerotrain.cli" in imported
     assert not {"torch", "numpy", "mmengine"} & imported
+
+
+def test_what_a_config_prints_stays_out_of_the_json(project):
+    (project.folder / "talking.py").write_text("_base_ = 'toy.json'\nprint('reading the config')\n")
+    done = project.zerotrain("verify", "talking.py", "--backend", "torch", "--zero", 0, "--nproc", 1, "--json")
+    assert json.loads(done.stdout)["passed"]
+    assert "reading the config" in done.stderr

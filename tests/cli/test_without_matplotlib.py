@@ -34,7 +34,8 @@ def hide_matplotlib():
 )
 def test_a_command_that_would_draw_names_the_extra(tmp_path, words, user):
     torch.save({"weight": torch.ones(1)}, tmp_path / "weights.pth")
-    torch.rand(300, 4).numpy().tofile(tmp_path / "scan.bin")
+    in_range = torch.rand(300, 4) + torch.tensor([8, 0, -1, 0])
+    in_range.numpy().tofile(tmp_path / "scan.bin")
     done = quick(*words, cwd=tmp_path, prepare=hide_matplotlib, ok=False)
     one_message(done, f"{user} draws with matplotlib", "pip install 'zerotrain[plot]'")
     assert not list(tmp_path.glob("out/**/*.*"))

@@ -50,5 +50,5 @@ def test_a_local_build_of_a_right_version_is_taken(tmp_path, monkeypatch, backen
 def test_the_versions_are_those_that_get_installed():
     project = tomllib.loads((launch.REPO / "pyproject.toml").read_text())["project"]
     assert f"torch>={support.facts('torch').version}" in project["dependencies"]
-    assert project["optional-dependencies"]["deepspeed"] == [f"deepspeed=={support.facts('deepspeed').version}"]
+    assert f"deepspeed=={support.facts('deepspeed').version}" in project["dependencies"]
     assert f"colossalai=={support.facts('colossalai').version}" in (launch.REPO / "requirements/install.sh").read_text()

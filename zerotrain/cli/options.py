@@ -1,6 +1,8 @@
 """The flags that several commands share, and the config that they lead to."""
 
 import argparse
+import contextlib
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -119,7 +121,9 @@ def config_values(arguments: argparse.Namespace) -> dict[str, Any]:
     flags = {name.removeprefix(_SETS): value for name, value in given.items() if name.startswith(_SETS)}
     if "train.steps" in flags and "train.epochs" in flags:
         raise InputError("Give --steps or --epochs, not both.")
-    with opened_files(with_code=True) as files:
+    # A config's code may print, and so may a warning about it.
+    screen = sys.stderr if given.get("json") else sys.stdout
+    with opened_files(with_code=True) as files, contextlib.redirect_stdout(screen):
         values = session.read_values(arguments.config, parse_overrides(arguments.cfg_options), flags)
     arguments.config_files = files
     if arguments.data_root:

@@ -30,7 +30,7 @@ def refusal(peer: str, config: Config) -> str | None:
     optimizer = config.optimizer
     for module in PEERS[peer].needs:
         if importlib.util.find_spec(module) is None:
-            return f"{peer} needs {module}. Run: pip install 'zerotrain[peers,deepspeed]'"
+            return f"{peer} needs {module}. Run: pip install 'zerotrain[peers]'"
     if engine.zero not in PEERS[peer].stages:
         return f"{peer} has no stage {engine.zero}."
     own = {
