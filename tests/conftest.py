@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests.sampling import never_in_ci
 from zerotrain.config import references
 from zerotrain.secrets import redaction
 
@@ -44,6 +45,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    config.never_in_ci = never_in_ci(items)
     if config.option.rehearse_gpu:
         tests = {item.nodeid.partition("[")[0] for item in items if item.get_closest_marker("gpu")}
         items[:] = [item for item in items if item.nodeid.partition("[")[0] in tests and _is_small_cpu_case(item)]

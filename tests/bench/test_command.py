@@ -83,6 +83,7 @@ def test_failures_are_rows_and_the_sweep_goes_on(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_peers_reach_our_loss(tmp_path):
     grid = ["--zero", 3, "--nproc", 2, "--peers", "fabric,accelerate", "--state-bits", "32,8", "--repeats", 1]
     small = ["--cfg-options", "model.layers=2", "model.width=32", "schedule.warmup=0"]

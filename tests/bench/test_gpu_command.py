@@ -43,6 +43,7 @@ def test_a_row_that_raises_crashes_or_hangs_does_not_end_the_table(capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_an_engine_that_fails_leaves_the_other_rows_and_parts(tmp_path):
     # With no compiler and no built kernel, bare DeepSpeed cannot run.
     variables = {"CXX": "no-such-compiler", "ZEROTRAIN_CACHE": str(tmp_path), "TMPDIR": str(tmp_path)}
@@ -70,6 +71,7 @@ def test_every_bundled_package_has_one_version():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_the_command_rehearses():
     out = benchmark("--peak-tflops", 0.01, "--minutes", 30, timeout=900)
     assert "kernels: passed\ntests: passed\ntriton: passed\n3dssd: passed\npeers: passed\nlargest: passed" in out

@@ -1,14 +1,18 @@
 """The bare loops do the same training as zerotrain, so their times can be compared with it."""
 
+import itertools
+
 import pytest
 
 from benchmarks.gpu.gpt import flops_per_token
 from benchmarks.harness.command import make_config
 from benchmarks.harness.launcher import DEFAULT, TUNED, ZEROTRAIN, Launcher
 from benchmarks.harness.measurements import measure_steps
+from tests.sampling import in_ci
 from zerotrain.bench.measure import Effort
 from zerotrain.engine.backends.support import BACKENDS, STAGES
 
+IN_CI = [("deepspeed", 3), ("colossalai", 2), ("torch", 1)]
 # The rate is high, so that a missing update or a wrong decay shows in the fourth loss.
 TINY = {"model.layers": 2, "model.width": 32, "data.batch_size": 4, "schedule.warmup": 0, "optimizer.lr": 0.02}
 
@@ -20,8 +24,9 @@ def launcher():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("zero", STAGES)
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "zero"), [in_ci(*case) if case in IN_CI else case for case in itertools.product(BACKENDS, STAGES)]
+)
 def test_all_sides_reach_the_same_loss(launcher, backend, zero):
     config = make_config("gpt/synthetic", TINY, backend, zero)
     ours, *bare = (

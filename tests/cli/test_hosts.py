@@ -11,7 +11,7 @@ from tests import launch
 from tests.project import assert_same_weights, toy
 from tests.quick import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ci]
 SCRIPT = launch.REPO / "launch" / "train.py"
 
 

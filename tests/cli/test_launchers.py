@@ -14,6 +14,7 @@ from tests import launch
 from tests.launch import REPO, free_port, records
 from tests.project import assert_same_weights
 from tests.quick import wait_for
+from tests.sampling import in_ci
 
 SCRIPT = REPO / "launch" / "train.py"
 
@@ -49,7 +50,7 @@ def test_bad_input_is_shown_once_under_a_launcher(project):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["deepspeed", "colossalai", "torch"])
+@pytest.mark.parametrize("backend", ["deepspeed", in_ci("colossalai"), "torch"])
 def test_an_exception_on_one_rank_is_shown_under_each_launcher(project, backend):
     project.configure({"model.fault": "raise", "data.shuffle": False})
     done = launch.run(*launcher(backend, 2), "toy.json", cwd=project.folder, ok=False)
@@ -57,8 +58,17 @@ def test_an_exception_on_one_rank_is_shown_under_each_launcher(project, backend)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize("backend", ["deepspeed", "colossalai", "torch"])
+@pytest.mark.parametrize(
+    ("backend", "number"),
+    [
+        in_ci("deepspeed", signal.SIGTERM),
+        ("deepspeed", signal.SIGINT),
+        ("colossalai", signal.SIGTERM),
+        ("colossalai", signal.SIGINT),
+        ("torch", signal.SIGTERM),
+        in_ci("torch", signal.SIGINT),
+    ],
+)
 def test_a_signal_to_the_launchers_group_saves(project, backend, number):
     project.configure({"train.steps": 10**6})
     process = launch.start(*launcher(backend, 2), "toy.json", "--work-dir", "run", cwd=project.folder)

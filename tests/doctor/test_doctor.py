@@ -90,6 +90,7 @@ def test_an_unknown_failure_gets_the_command_that_shows_it():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_every_installed_engine_passes():
     findings = json.loads(launch.zerotrain("doctor", "--json").stdout)["findings"]
     trials = [finding["status"] for finding in findings if finding["check"].startswith("2 ranks")]

@@ -62,6 +62,7 @@ def test_pips_cuda_packages_fill_the_gaps_of_a_toolkit(tmp_path, monkeypatch, ve
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_killed_build_does_not_hang_the_next_run(project, tmp_path):
     cache = tmp_path / "cache"
     variables = {"ZEROTRAIN_CACHE": str(cache)}

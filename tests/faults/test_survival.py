@@ -10,6 +10,7 @@ import pytest
 from tests.faults import faulty
 from tests.faults.outcome import last_completed, living, result
 from tests.quick import wait_for
+from tests.sampling import in_ci
 from zerotrain.engine.backends.support import BACKENDS, STAGES
 
 STEPS = 30
@@ -79,21 +80,18 @@ def survive(project, backend, zero, ranks, faults, background=False):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("backend", "zero"), [pytest.param("deepspeed", 3, marks=pytest.mark.ci), ("colossalai", 2), ("torch", 1)]
+    ("backend", "zero", "faults"),
+    # Together, the long runs have a thousand faults.
+    [in_ci("deepspeed", 3, 12), *itertools.product(BACKENDS, STAGES, [84])],
 )
-def test_a_run_survives_a_few_faults(project, backend, zero):
-    survive(project, backend, zero, ranks=2, faults=12)
+def test_a_run_survives_faults(project, backend, zero, faults):
+    survive(project, backend, zero, ranks=1 if zero == 0 else 2, faults=faults)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_a_run_that_saves_in_the_background_survives_faults(project):
-    survive(project, "torch", 3, ranks=2, faults=40, background=True)
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("backend", "zero"), list(itertools.product(BACKENDS, STAGES)))
-def test_runs_survive_a_thousand_faults(project, backend, zero):
-    survive(project, backend, zero, ranks=1 if zero == 0 else 2, faults=84)
+@pytest.mark.parametrize("faults", [in_ci(8), 40])
+def test_a_run_that_saves_in_the_background_survives_faults(project, faults):
+    survive(project, "torch", 3, ranks=2, faults=faults, background=True)

@@ -8,6 +8,7 @@ import pytest
 from tests.launch import REPO, records
 from tests.project import assert_same_weights, one_message
 from tests.quick import quick
+from tests.sampling import in_ci
 from tests.simulated_gpu.support import needs_simulator, simulated
 from zerotrain.engine.backends.support import BACKENDS
 
@@ -69,6 +70,7 @@ def test_a_config_with_a_lambda_trains_on_new_ranks_with_its_switches(project):
 
 
 @slow
+@ci
 def test_a_config_with_a_lambda_is_verified_without_tf32_and_benched_and_planned(project):
     (project.folder / "own.py").write_text(WITH_A_LAMBDA)
 
@@ -116,8 +118,10 @@ def test_two_ranks_on_one_gpu_are_refused(project):
 
 @slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("zero", [2, 3])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("backend", "zero"),
+    [in_ci("deepspeed", 2), ("deepspeed", 3), ("colossalai", 2), ("colossalai", 3), ("torch", 2), ("torch", 3)],
+)
 def test_3dssd_learns_from_real_frames_as_on_the_cpu(samples, tmp_path, backend, zero):
     words = ["train", "3dssd/kitti", "--data-root", samples("kitti"), "--backend", backend, "--zero", zero]
     words += ["--nproc", 2, "--batch-size", 2, "--steps", 20, "--work-dir"]

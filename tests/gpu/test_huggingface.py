@@ -10,6 +10,7 @@ from tests.simulated_gpu.support import needs_simulator, simulated
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 @needs_simulator
 def test_a_local_model_trains_and_evaluates_with_no_kernel_from_the_hub(tmp_path):
     pytest.importorskip("transformers")

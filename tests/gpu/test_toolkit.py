@@ -44,6 +44,7 @@ def assert_fell_back(done, project, reason):
 
 
 @slow
+@ci
 def test_with_no_toolkit_the_default_job_trains_and_says_why(project):
     words = [REPO / "launch" / "train.py", "--steps", 2, "--work-dir", project.run]
     done = simulated(1, "--build-kernels", *words, env={"ZEROTRAIN_CACHE": str(project.folder / "cache")})
@@ -64,6 +65,7 @@ def test_training_goes_on_and_says_why(zerotrain, project, backend, zero, offloa
 
 
 @slow
+@ci
 def test_the_doctor_names_a_toolkit_of_another_version(zerotrain):
     findings = json.loads(zerotrain(TOO_OLD, "doctor", "--no-ranks", "--json").stdout)["findings"]
     compiler = next(finding for finding in findings if finding["check"] == "compiler")
@@ -71,6 +73,7 @@ def test_the_doctor_names_a_toolkit_of_another_version(zerotrain):
 
 
 @slow
+@ci
 def test_deepspeeds_offload_needs_no_toolkit(zerotrain, project):
     project.configure({"engine.backend": "deepspeed", "engine.zero": 3, "engine.offload": "optimizer"})
     zerotrain(MISSING, "train", "toy.json", "--work-dir", "run")

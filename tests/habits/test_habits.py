@@ -19,6 +19,8 @@ from zerotrain.engine.backends import support
 
 # Each way of holding the weights, and each engine that gathers them.
 _IN_CI = [("torch", 3), ("deepspeed", 2), ("deepspeed", 3), ("colossalai", 3)]
+# For one rank, simulated GPUs and torch's default compiler.
+_VARIANTS_IN_CI = ("deepspeed", 3)
 
 
 @functools.cache
@@ -61,10 +63,14 @@ def _copy_of(model):
 
 
 def _marks(backend, zero, ranks, how):
-    """What is left to `make test-slow` differs from the rest only in the engine, the compiler or the rank count."""
-    if ranks == "simulated" or how == ":inductor" or (ranks == 1 and (backend, zero) != ("deepspeed", 3)):
-        return [pytest.mark.slow] + [needs_simulator] * (ranks == "simulated")
-    return [pytest.mark.slow] + [pytest.mark.ci] * ((backend, zero) in _IN_CI)
+    """What is left to `make test-slow` differs from the rest only in the engine or the stage."""
+    marks = [pytest.mark.slow]
+    is_variant = ranks != 2 or how == ":inductor"
+    if (backend, zero) in ([_VARIANTS_IN_CI] if is_variant else _IN_CI):
+        marks.append(pytest.mark.ci)
+    if ranks == "simulated":
+        marks.append(needs_simulator)
+    return marks
 
 
 def runs_of(names, ranks=2, how="", stages=support.STAGES):

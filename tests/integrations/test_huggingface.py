@@ -139,6 +139,7 @@ def train_from_the_hub(config, run, *words):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_distilgpt2_fine_tunes_at_stage_3(samples, tmp_path):
     name, run, cls = "distilbert/distilgpt2", tmp_path / "distilgpt2", transformers.AutoModelForCausalLM
     short = ["data.train.length=64", "data.val.length=64", "data.val.val_fraction=0.001", "schedule.warmup=0"]
@@ -156,6 +157,7 @@ def test_distilgpt2_fine_tunes_at_stage_3(samples, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_resnet_50_learns_which_photographs_show_people(samples, tmp_path):
     from tests.integrations.photographs import People
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.capped import capped
+from tests.sampling import in_ci
 from zerotrain.errors import InputError
 from zerotrain.inputs.text_files import pieces_of_text
 from zerotrain.integrations.huggingface import text as corpus
@@ -131,7 +132,7 @@ def test_a_line_that_cannot_be_cut_is_refused_at_the_limit(tmp_path, small_piece
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "name"), [("byte_level", "words"), ("metaspace", "dna")])
+@pytest.mark.parametrize(("kind", "name"), [in_ci("byte_level", "words"), ("metaspace", "dna")])
 def test_megabytes_without_a_line_break_fit_under_a_cap(tmp_path, kind, name):
     file = tmp_path / "corpus.txt"
     file.write_text(TEXTS[name] * 350)

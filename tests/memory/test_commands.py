@@ -8,6 +8,7 @@ import pytest
 
 from tests.launch import free_port, records, run, zerotrain
 from tests.memory.models import values
+from tests.sampling import in_ci
 
 # ru_maxrss covers every descendant. It is taken in a small process, as a child inherits its parent's at the fork.
 PEAK = (
@@ -58,7 +59,7 @@ def test_the_least_budget_is_kept(tmp_path, ranks):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["deepspeed", "colossalai", "torch"])
+@pytest.mark.parametrize("backend", ["deepspeed", "colossalai", in_ci("torch")])
 def test_a_planned_run_is_the_same_run_when_resumed_or_repeated(tmp_path, backend):
     config = write(tmp_path, values(rows=16384, batch=2, layers=6, inner="norm", engine=dict(backend=backend)))
     plain = json.loads(zerotrain("plan", config, "--json").stdout)["recommended"]
@@ -72,6 +73,7 @@ def test_a_planned_run_is_the_same_run_when_resumed_or_repeated(tmp_path, backen
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_ranks_under_a_launcher_follow_one_plan(tmp_path):
     config = write(tmp_path, values(rows=16384, batch=4, layers=6))
     launcher = ["torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
@@ -82,6 +84,7 @@ def test_ranks_under_a_launcher_follow_one_plan(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_python_applies_a_budget_to_a_built_model(tmp_path):
     script = (
         "import sys, zerotrain; from tests.memory.models import Stack, values; "

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tests import launch
 from tests.openmmlab.conftest import ENVIRONMENT
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ci]
 
 
 @pytest.fixture(scope="module")

@@ -12,6 +12,7 @@ from tests.integrations.conftest import QUIET
 from tests.integrations.runner import train_all
 from tests.integrations.test_mmengine_runs import assert_same_evaluations, assert_same_weights
 from tests.openmmlab import generated
+from tests.sampling import in_ci
 from zerotrain.engine.backends import support
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,7 @@ def folder(python, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=support.BACKENDS)
+@pytest.fixture(scope="module", params=[in_ci("deepspeed"), "colossalai", "torch"])
 def backend(request, python, folder):
     words = ["--backend", request.param, "--zero", 3, *QUIET]
     jobs = {f"{name}_{request.param}": [CONFIGS / f"{name}.py", *words] for name in NAMES}
@@ -52,6 +53,7 @@ def test_one_rank_matches_the_runner(folder, backend, name):
     assert max((last[key] - first[key]).abs().max() for key in last if key.endswith(("weight", "bias"))) > 2e-3
 
 
+@pytest.mark.ci
 def test_a_resume_is_exact_unless_a_part_remembers_something(python, folder):
     """The manual names those parts. Without ObjectSample, filter_empty_gt replaces the frames that have no object."""
     words = ["--backend", "torch", "--zero", 0, *QUIET, "checkpoint.every_steps=4", "checkpoint.keep=9"]
@@ -69,6 +71,7 @@ def test_a_resume_is_exact_unless_a_part_remembers_something(python, folder):
     assert set(filter(is_exact, names)) == {"mask_rcnn", "pspnet", "unpasted"}
 
 
+@pytest.mark.ci
 def test_two_ranks_train_and_evaluate(python, folder):
     """Each rank's BatchNorm, loss normaliser and random numbers are its own, so no Runner on one rank can match."""
     backends = dict(zip(NAMES, [*support.BACKENDS] * 2, strict=False))

@@ -13,6 +13,7 @@ from tests.perception.datasets.lidar_files import FORMATS, plain_frame, points_i
 from tests.project import one_message
 from tests.quick import quick
 from tests.recipes.lidar_references import mmdetection3d_3dssd, openpcdet_pointpillars
+from tests.sampling import in_ci
 
 YARD = [-5.12, -5.12, -3, 5.12, 5.12, 3]
 SMALL = {
@@ -76,7 +77,7 @@ def test_a_short_run_of_the_template_scores_what_it_has_learned_and_resumes_exac
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "steps"), [("3dssd", 300), ("pointpillars", 100)])
+@pytest.mark.parametrize(("recipe", "steps"), [("3dssd", 300), in_ci("pointpillars", 100)])
 def test_own_classes_are_learned(recipe, steps, tmp_path):
     config = f"{recipe}/own_lidar"
     words = yard(tmp_path / "yard", recipe, frames=2)

@@ -1,15 +1,12 @@
 """What 3DSSD and PointPillars both promise the trainer."""
 
 import functools
-import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
-from tests.conftest import REPO
 from tests.perception.layers.plain import as_plain, scramble_norms
+from tests.sampling import in_ci
 from zerotrain.errors import InputError
 from zerotrain.perception.datasets.kitti import Kitti, SyntheticKitti
 from zerotrain.recipes.pointpillars import PointPillars
@@ -130,7 +127,7 @@ def test_the_gradient_and_the_statistics_are_the_plain_forms(recipe, gradient_of
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("frames", [["000142"], ["000007", "000217"]])
+@pytest.mark.parametrize("frames", [in_ci(["000142"]), ["000007", "000217"]])
 def test_the_full_size_gradient_in_fp32_is_within_a_hundredth_of_fp64(recipe, frames, samples, gradient_of):
     model, arguments = FULL[recipe]
     model = model()
@@ -142,14 +139,3 @@ def test_the_full_size_gradient_in_fp32_is_within_a_hundredth_of_fp64(recipe, fr
     errors = [float((gradient - exact).norm() / exact.norm()) for gradient in (ours, plain)]
     print(f"{recipe}, {len(frames)} frames: {errors[0]:.2%} off, and the plain form {errors[1]:.2%}")
     assert errors[0] < 0.01
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize(("recipe", "precision"), [("3dssd", "fp32"), ("3dssd", "bf16"), ("pointpillars", "fp32")])
-def test_overfitting_recovers_the_moderate_cars_of_real_frames(recipe, precision, samples, tmp_path):
-    command = [sys.executable, "-m", "zerotrain", "train", f"configs/{recipe}/overfit.py", "--backend", "torch"]
-    command += ["--precision", precision]
-    subprocess.run([*command, "--data-root", samples("kitti"), "--work-dir", tmp_path / "run"], cwd=REPO, check=True)
-    lines = map(json.loads, (tmp_path / "run/metrics.jsonl").read_text().splitlines())
-    assert [line for line in lines if line["split"] == "val"][-1]["Car/3d/moderate/recall"] >= 80

@@ -48,6 +48,7 @@ def test_a_slightly_steep_gradient_on_one_rank_is_wrong(outcome):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_each_failure_is_told_apart_and_loses_no_other_result(launch):
     kinds = dict(refusal="refused", nameless="crashed", death="crashed", hang="hung", nothing="same")
     outcome = launch("torch", *(f"planted_{fault}" for fault in kinds), "--patience=10")

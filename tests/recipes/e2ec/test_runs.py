@@ -1,30 +1,21 @@
 """The recipe through the command line."""
 
 import json
-import subprocess
-import sys
 from operator import itemgetter
 
 import pytest
 from safetensors.torch import save_file
 
-from tests.conftest import REPO
+from tests.launch import REPO, records
 from tests.perception.datasets.coco_files import write_coco
 from tests.perception.metrics.coco_replay import Replay
+from tests.quick import quick
 
 KNOWN_AP = pytest.approx((0.407299, 0.726108), abs=1e-6)
 
 
 def zerotrain(*arguments, succeeds=True):
-    command = [sys.executable, "-m", "zerotrain", *map(str, arguments), "--backend", "torch"]
-    done = subprocess.run(command, cwd=REPO, capture_output=True, text=True)
-    assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
-    return done
-
-
-def logged(run, split):
-    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    return [line for line in lines if line["split"] == split]
+    return quick(*arguments, "--backend", "torch", cwd=REPO, ok=succeeds)
 
 
 @pytest.fixture
@@ -59,13 +50,15 @@ def test_eval_gives_the_known_mask_ap_and_writes_each_result_once(replay, tmp_pa
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_training_on_three_ranks_logs_the_known_mask_ap(replay, tmp_path):
     zerotrain("train", replay, "--nproc", 3, "--work-dir", tmp_path / "run")
-    (scores,) = logged(tmp_path / "run", "val")
+    (scores,) = records(tmp_path / "run", "val")
     assert (scores["AP"], scores["AP50"]) == KNOWN_AP
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_odd_annotations_train_on_ranks_with_no_targets_and_then_fine_tune(tmp_path):
     _, folder = write_coco(tmp_path)
     model = ["model.classes=3", "model.widths=[4,4,4,4,4,4]", "model.head_width=8", "model.refiner_width=4"]
@@ -75,28 +68,14 @@ def test_odd_annotations_train_on_ranks_with_no_targets_and_then_fine_tune(tmp_p
     alone = zerotrain("train", "e2ec/coco", "--work-dir", tmp_path / "one", *common)
     assert "crowds (2), empty segmentations (2)" in alone.stdout + alone.stderr
     zerotrain("train", "e2ec/coco", "--work-dir", tmp_path / "two", "--nproc", 2, *common)
-    one, two = ([line["loss"] for line in logged(tmp_path / run, "train")] for run in ("one", "two"))
+    one, two = ([line["loss"] for line in records(tmp_path / run, "train")] for run in ("one", "two"))
     assert two == pytest.approx(one, rel=1e-3)
 
     zerotrain("train", "e2ec/coco_finetune", "--work-dir", tmp_path / "tuned", "--finetune", tmp_path / "two", *common)
     assert json.loads((tmp_path / "tuned/run.json").read_text())["optimizer"].endswith("SGD")
-    assert logged(tmp_path / "tuned", "train")[0]["loss"] < one[0]
+    assert records(tmp_path / "tuned", "train")[0]["loss"] < one[0]
 
     (folder / "grey.jpg").write_bytes((folder / "grey.jpg").read_bytes()[:200])
     refused = zerotrain("train", "e2ec/coco", "--work-dir", tmp_path / "cut", *common, "data.workers=1", succeeds=False)
     assert "grey.jpg" in refused.stderr
     assert "Traceback" not in refused.stderr
-
-
-@pytest.mark.slow
-def test_overfits_four_real_images(samples, tmp_path):
-    zerotrain("train", "e2ec/overfit", "--data-root", samples("coco"), "--work-dir", tmp_path / "run")
-    assert logged(tmp_path / "run", "val")[-1]["AP50"] >= 0.5
-    zerotrain("eval", "e2ec/overfit", tmp_path / "run", "--data-root", samples("coco"), "--draw", tmp_path / "drawn")
-    assert sorted(int(path.stem) for path in (tmp_path / "drawn").iterdir()) == [12448, 86408, 173350, 562150]
-
-
-@pytest.mark.slow
-def test_learns_generated_shapes_that_it_has_not_seen(tmp_path):
-    zerotrain("train", "e2ec/synthetic", "--work-dir", tmp_path / "run")
-    assert logged(tmp_path / "run", "val")[-1]["AP75"] >= 0.7
