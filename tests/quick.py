@@ -24,7 +24,8 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _ENGINES = (
     [] if GPUS else ["zerotrain.engine.backends.deepspeed.adapters", "zerotrain.engine.backends.colossalai.adapters"]
 )
-_COMMON = ["training.run.start", "engine.backends.torch.adapters", "config.read.reader", "cli.options", "memory.budget"]
+_COMMON = ["training.run.start", "engine.backends.torch.adapters", "config.read.reader", "cli.train", "memory.budget"]
+_COMMON += ["config.validators", "training.run.eval_and_predict"]
 _CONTEXT.set_forkserver_preload(
     [
         __name__,

@@ -1,4 +1,4 @@
-"""Installs into a new environment outside the checkout, as the README says. test_workflow.py has the cheap case."""
+"""Installs into a new environment outside the checkout, as the README says."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import pytest
 
 from tests.launch import REPO, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.ci, pytest.mark.timeout(1800)]
 
 
 def pip(folder, *words):
