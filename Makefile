@@ -43,8 +43,8 @@ test-ci: setup-zoo
 test-slow: setup-zoo
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
-# The oldest and the newest torch that we support, side by side. On a CPU, torch 2.5 has stage 3 only through DeepSpeed
-# or ColossalAI. The cases have optimizers for which no kernel must be built.
+# The oldest and the newest torch that we support. On a CPU, torch 2.5 has stage 3 only through DeepSpeed or
+# ColossalAI. The cases have optimizers for which no kernel must be built.
 OTHER_TORCH := 2.5.1 2.14.1
 TORCH_TESTS := $(OTHER_TORCH:%=test-torch-%)
 TORCH_CASES := 3-nadam 3-lean_layers 2-idle_sgd 1-adafactor
@@ -53,8 +53,7 @@ test-torch-2.5.1: BACKEND = deepspeed
 test-torch-2.14.1: BACKEND = torch
 .PHONY: $(TORCH_TESTS)
 
-test-torch-versions: setup
-	$(MAKE) --jobs 2 --keep-going --output-sync $(TORCH_TESTS)
+test-torch-versions: $(TORCH_TESTS)
 
 $(TORCH_TESTS): test-torch-%: .torch/%/.installed
 	.torch/$*/bin/python -m pytest -m "" tests/test_torch_internals.py \

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.launch import REPO, run
+from tests.launch import REPO, records, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci, pytest.mark.timeout(1800)]
 
@@ -27,7 +27,8 @@ def test_a_wheel_and_a_git_url_train_the_default_job(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     pip(tmp_path, (REPO / "requirements" / "torch.txt").read_text().strip())
     pip(tmp_path, next(tmp_path.glob("*.whl")))
-    installed(tmp_path, "train", "--steps", 2, "--work-dir", "wheel")
+    done = installed(tmp_path, "train", "--steps", 2, "--work-dir", "wheel")
+    assert "warning" not in done.stdout + done.stderr and records(tmp_path / "wheel", "val")
     assert json.loads((tmp_path / "wheel/run.json").read_text())["optimizer"].endswith("FusedAdam")
     assert "pip install 'zerotrain[coco]'" in installed(tmp_path, "train", "e2ec/synthetic", ok=False).stderr
     assert "zerotrain[plot]" in installed(tmp_path, "train", "pointpillars/first_run", ok=False).stderr

@@ -1,6 +1,5 @@
-"""With a wheel that is installed outside the checkout: the default job, and from others' weights to results."""
+"""With a wheel that is installed outside the checkout: from others' weights to results."""
 
-import importlib.metadata
 import json
 import subprocess
 import sys
@@ -8,7 +7,6 @@ import sysconfig
 
 import pytest
 import torch
-from packaging.requirements import Requirement
 from safetensors.torch import load_file
 
 from tests.launch import REPO, records, run
@@ -97,36 +95,6 @@ def packages(wheel, tmp_path):
     pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env/bin/python"]
     run(*pip, "install", "--no-deps", "--no-index", "--ignore-installed", wheel, cwd=tmp_path, env=VARIABLES)
     return next(tmp_path.glob("env/lib/*/site-packages"))
-
-
-def link_requirements(distribution, packages, linked):
-    """Borrow what pip would install for `distribution` with no extra, and nothing else."""
-    for requirement in map(Requirement, distribution.requires or ()):
-        if requirement.name in linked or (requirement.marker and not requirement.marker.evaluate({"extra": ""})):
-            continue
-        linked.add(requirement.name)
-        needed = importlib.metadata.distribution(requirement.name)
-        assert requirement.specifier.contains(needed.version, prereleases=True), requirement
-        for name in {file.parts[0] for file in needed.files} - {"..", "__pycache__"}:
-            if not (packages / name).exists():
-                (packages / name).symlink_to(needed.locate_file(name))
-        link_requirements(needed, packages, linked)
-
-
-@pytest.mark.slow
-@pytest.mark.ci
-def test_the_default_job_needs_no_extra(packages, tmp_path):
-    (ours,) = importlib.metadata.distributions(path=[str(packages)])
-    link_requirements(ours, packages, set())
-    assert not (packages / "matplotlib").exists()
-
-    def zerotrain(*words, ok=True):
-        return run(tmp_path / "env/bin/zerotrain", *words, cwd=tmp_path, env=VARIABLES, ok=ok)
-
-    done = zerotrain("train", "--steps", 2, "--work-dir", "run", "--cfg-options", "data.val.size=4")
-    assert "warning" not in done.stdout + done.stderr
-    assert json.loads((tmp_path / "run/run.json").read_text())["backend"] == "deepspeed"
-    assert records(tmp_path / "run", "val")
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ import pytest
 from benchmarks.gpu.table import Table
 from benchmarks.harness.worker import Worker
 from tests.launch import REPO, run
+from tests.sampling import in_ci
 
 GPU_TEST = "import pytest\n@pytest.mark.parametrize('device', ['cpu', pytest.param('cuda', marks=pytest.mark.gpu)])\n"
 
@@ -71,11 +72,13 @@ def test_every_bundled_package_has_one_version():
 
 
 @pytest.mark.slow
-@pytest.mark.ci
-def test_the_command_rehearses():
-    out = benchmark("--peak-tflops", 0.01, "--minutes", 30, timeout=900)
+@pytest.mark.parametrize(
+    ("flags", "percentages", "suites"), [in_ci(["--backend", "torch"], 6, 2), ([], 18, 4)], ids=["torch", "all"]
+)
+def test_the_command_rehearses(flags, percentages, suites):
+    out = benchmark("--peak-tflops", 0.01, "--minutes", 30, *flags, timeout=900)
     assert "kernels: passed\ntests: passed\ntriton: passed\n3dssd: passed\npeers: passed\nlargest: passed" in out
-    assert out.count("% |") == 18 and len(re.findall(r"\| \d+ passed", out)) == 4
+    assert out.count("% |") == percentages and len(re.findall(r"\| \d+ passed", out)) == suites
 
 
 @pytest.mark.slow

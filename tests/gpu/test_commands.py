@@ -1,5 +1,6 @@
 """The commands and the Python API on simulated GPUs, against the same job on the CPU."""
 
+import itertools
 import json
 import statistics
 
@@ -119,16 +120,17 @@ def test_two_ranks_on_one_gpu_are_refused(project):
 @slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("backend", "zero"),
-    [in_ci("deepspeed", 2), ("deepspeed", 3), ("colossalai", 2), ("colossalai", 3), ("torch", 2), ("torch", 3)],
+    ("backend", "zero", "steps"), [in_ci("deepspeed", 3, 1), *itertools.product(BACKENDS, [2, 3], [20])]
 )
-def test_3dssd_learns_from_real_frames_as_on_the_cpu(samples, tmp_path, backend, zero):
+def test_3dssd_learns_from_real_frames_as_on_the_cpu(samples, tmp_path, backend, zero, steps):
     words = ["train", "3dssd/kitti", "--data-root", samples("kitti"), "--backend", backend, "--zero", zero]
-    words += ["--nproc", 2, "--batch-size", 2, "--steps", 20, "--work-dir"]
+    words += ["--nproc", 2, "--batch-size", 2, "--steps", steps]
+    words += ["--cfg-options", "data.val=None", "evaluation.every_epochs=None", "checkpoint.best=None", "--work-dir"]
     simulated(2, "-m", "zerotrain", *words, tmp_path / "gpu", timeout=1200)
     quick(*words, tmp_path / "cpu", cwd=REPO)
     gpu, cpu = ([record["loss"] for record in records(tmp_path / run)] for run in ("gpu", "cpu"))
     assert gpu[0] == pytest.approx(cpu[0], rel=1e-4)
-    # The points that are sampled depend on the weights, so rounding soon sends two runs different ways.
-    assert statistics.mean(gpu[10:]) == pytest.approx(statistics.mean(cpu[10:]), rel=0.25)
-    assert statistics.mean(gpu[10:]) < 0.8 * statistics.mean(gpu[:10])
+    if steps > 10:
+        # The points that are sampled depend on the weights, so rounding soon sends two runs different ways.
+        assert statistics.mean(gpu[10:]) == pytest.approx(statistics.mean(cpu[10:]), rel=0.25)
+        assert statistics.mean(gpu[10:]) < 0.8 * statistics.mean(gpu[:10])

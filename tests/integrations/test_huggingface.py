@@ -135,7 +135,7 @@ def test_bad_text_is_named(tmp_path, texts, content, message):
 
 def train_from_the_hub(config, run, *words):
     hub = {name: value for name, value in os.environ.items() if name.startswith(("HF_", "SSL_CERT"))}
-    launch.zerotrain("train", config, "--zero", 3, "--nproc", 2, "--work-dir", run, *words, env=hub)
+    quick("train", config, "--zero", 3, "--nproc", 2, "--work-dir", run, *words, cwd=launch.REPO, env=hub)
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ HAS_LEARNT = {
 }
 
 
-@pytest.mark.parametrize("config", ["e2ec/synthetic", in_ci("lsk3dnet/synthetic"), in_ci("motion/synthetic")])
+@pytest.mark.parametrize("config", ["e2ec/synthetic", in_ci("lsk3dnet/synthetic"), "motion/synthetic"])
 def test_it_learns_generated_scenes_that_it_has_not_seen(tmp_path, config):
     scores = last_scores(config, tmp_path / "run")
     assert HAS_LEARNT[config](scores), scores

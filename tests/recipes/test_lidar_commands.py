@@ -77,7 +77,7 @@ def test_a_short_run_of_the_template_scores_what_it_has_learned_and_resumes_exac
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "steps"), [("3dssd", 300), in_ci("pointpillars", 100)])
+@pytest.mark.parametrize(("recipe", "steps"), [("3dssd", 300), in_ci("pointpillars", 150)])
 def test_own_classes_are_learned(recipe, steps, tmp_path):
     config = f"{recipe}/own_lidar"
     words = yard(tmp_path / "yard", recipe, frames=2)

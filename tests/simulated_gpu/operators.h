@@ -104,7 +104,9 @@ class Call {
   void read_argument(size_t i) {
     auto& parameter = op_.schema().arguments()[i];
     auto& value = stack_[first_ + i];
-    bool written = is_collective_ ? i == 0 : parameter.alias_info() && parameter.alias_info()->isWrite();
+    // A collective writes its first argument, which a send only reads.
+    bool is_output = i == 0 && name_ != "c10d::send";
+    bool written = is_collective_ ? is_output : parameter.alias_info() && parameter.alias_info()->isWrite();
     bool is_index = INDEXING.count(name_) && parameter.name() == "indices";
     if (value.isDevice() && value.toDevice().is_cuda()) {
       TORCH_CHECK(value.toDevice().index() < device_count, "CUDA error: invalid device ordinal");
