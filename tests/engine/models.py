@@ -33,8 +33,14 @@ class Large(nn.Module):
 
 
 class Chain(nn.Sequential):
-    def __init__(self, tensors):
+    def __init__(self, tensors, shown_to_numpy=False):
         super().__init__(*(nn.Linear(5, 5) for _ in range(tensors // 2)))
+        if shown_to_numpy:
+            self.register_forward_pre_hook(lambda *_: self.show_to_numpy())
+
+    def show_to_numpy(self):
+        for parameter in self.parameters():
+            parameter.detach().numpy()
 
     def forward(self, batch):
         return super().forward(batch["x"]).square().mean()

@@ -5,16 +5,42 @@ import functools
 import pytest
 
 from tests.engine.models import count_calls
+from tests.project import toy
 from zerotrain.engine.backends.support import BACKENDS
+from zerotrain.engine.gating.write_tracking import is_shown_to_numpy
 
 
-@pytest.mark.parametrize("backend", [pytest.param(b, marks=[pytest.mark.slow] * (b != "torch")) for b in BACKENDS])
-def test_calls_grow_with_the_number_of_tensors_and_no_faster(project, backend):
+def assert_linear(project, *flags, **arguments):
     def calls(tensors):
-        project.configure({"model": dict(type="tests.engine.models:Chain", tensors=tensors), "engine.units": None})
-        note, flags = project.folder / "calls", ["--backend", backend, "--zero", 3, "--steps", 2]
-        project.train(*flags, into=f"run{tensors}", prepare=functools.partial(count_calls, note))
+        model = dict(type="tests.engine.models:Chain", tensors=tensors, **arguments)
+        project.configure({"model": model, "engine.units": None})
+        note = project.folder / "calls"
+        project.train(*flags, "--steps", 2, into=f"run{tensors}", prepare=functools.partial(count_calls, note))
         return int(note.read_text())
 
     fixed, few, many = map(calls, (2, 120, 1200))
     assert 0 < many - fixed < 12 * (few - fixed)
+
+
+@pytest.mark.parametrize("backend", [pytest.param(b, marks=[pytest.mark.slow] * (b != "torch")) for b in BACKENDS])
+def test_calls_grow_with_the_number_of_tensors_and_no_faster(project, backend):
+    assert_linear(project, "--backend", backend, "--zero", 3)
+
+
+def test_that_holds_for_weights_that_numpy_has_seen(project):
+    assert_linear(project, "--zero", 0, shown_to_numpy=True)
+
+
+class Unshown:
+    def after_step(self, run, result):
+        assert not any(map(is_shown_to_numpy, run.engine.model.parameters()))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_save_an_evaluation_and_a_resume_show_no_weight_to_numpy(project, backend):
+    """Every later step would have to compare the values of such a weight."""
+    often = {"checkpoint.every_steps": 1, "evaluation.every_steps": 1, "data.val": toy("Points", count=2)}
+    project.configure(often | {"engine.backend": backend, "hooks": [dict(type=f"{__name__}:Unshown")]})
+    project.train("--steps", 2)
+    project.train("--resume")
+    assert project.info()["last_step"] == 4

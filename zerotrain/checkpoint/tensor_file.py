@@ -12,6 +12,7 @@ import torch
 import xxhash
 
 from zerotrain.errors import InputError
+from zerotrain.tensors.raw_bytes import bytes_of
 from zerotrain.weights.stored import FLOAT4
 
 # By name, since an older torch lacks some.
@@ -99,15 +100,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Pending], metadata: Mapping[
         put(struct.pack("<Q", len(text)) + text)
         for key in order:
             if math.prod(tensors[key].shape):
-                put(_bytes_of(tensors[key].produce()))
+                put(bytes_of(tensors[key].produce()))
         os.fsync(file.fileno())
     return digest.hexdigest()
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
-    # One element counts as contiguous whatever its stride, and a view as bytes needs the stride 1.
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def file_checksum(path: Path) -> str:

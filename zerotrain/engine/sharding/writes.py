@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from zerotrain.engine.backends.contract import Piece
 from zerotrain.engine.gating.gathered_weights import as_gathered
 from zerotrain.engine.gating.write_tracking import (
     WriteTracked,
@@ -22,6 +23,7 @@ from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
+from zerotrain.tensors.raw_bytes import bytes_of
 
 _NONE = -1
 # Ranks keep close together in a backward pass, so one that has not asked for a weight by then never will.
@@ -76,9 +78,8 @@ class Writes:
 
     def collect(self) -> bool:
         """Note what has been written since `mark`. Return whether anything waits for `settle`."""
-        for (name, weight), (before, home) in zip(self._whole.items(), self._marks, strict=True):
-            if write_count(weight) != before or self._differs_from_master(name, weight):
-                self.written[name] = weight
+        self.written.update(self._whole_writes())
+        for (name, weight), (_, home) in zip(self._whole.items(), self._marks, strict=True):
             # Engines update views of their own buffers. An assignment, or cuDNN, moves a weight out of those.
             if name in self._placement.spans and weight.data_ptr() != home.data_ptr():
                 weight.data = home.copy_(self._fitting(name, plain_data(weight)))
@@ -122,7 +123,8 @@ class Writes:
         while True:
             # Copies must stand while another rank still asks, since the pieces do not have what was written into them.
             wrote = any(_fingerprint(weight) != before for weight, before in self._borrowed.values())
-            requests = _Requests(*self._mesh.requests.all_max(_NONE, wrote or self._has_whole_writes(), not last))
+            wrote = wrote or bool(self.written or self._whole_writes())
+            requests = _Requests(*self._mesh.requests.all_max(_NONE, wrote, not last))
             if requests.asked != _NONE:
                 self._serve(requests.asked)
                 continue
@@ -207,21 +209,19 @@ class Writes:
         if placement.gathers and not pieces.keys().isdisjoint(names):
             placement.adapter.refresh()
 
-    def _has_whole_writes(self) -> bool:
-        if self.written:
-            return True
+    def _whole_writes(self) -> dict[str, torch.Tensor]:
+        """The weights that are not sharded, and have been written since `mark`."""
+        found = {}
+        pieces = None
         for (name, weight), (before, _) in zip(self._whole.items(), self._marks, strict=True):
-            if write_count(weight) != before or self._differs_from_master(name, weight):
-                return True
-        return False
-
-    def _differs_from_master(self, name: str, weight: torch.Tensor) -> bool:
-        """For a write through numpy, which only the values show."""
-        if name not in self._placement.spans or not is_shown_to_numpy(weight):
-            return False
-        piece = self._placement.held_pieces()[name]
-        own = plain_data(weight).reshape(-1)[piece.start : piece.stop]
-        return not torch.equal(own, piece.weight.to(own))
+            if write_count(weight) != before:
+                found[name] = weight
+            elif name in self._placement.spans and is_shown_to_numpy(weight):
+                # Only the values show a write through numpy.
+                pieces = pieces or self._placement.held_pieces()
+                if _differs(weight, pieces[name]):
+                    found[name] = weight
+        return found
 
     def _ask(self, number: int, what: str) -> None:
         try:
@@ -269,8 +269,13 @@ class Writes:
         return own.copy_(first)
 
 
+def _differs(weight: torch.Tensor, master: Piece) -> bool:
+    own = plain_data(weight).reshape(-1)[master.start : master.stop]
+    return not torch.equal(own, master.weight.to(own))
+
+
 def _fingerprint(weight: torch.Tensor) -> int:
     """It changes with each write. On the host it covers the values too, which numpy can write unseen."""
     if not weight.is_cpu:
         return write_count(weight)
-    return write_count(weight) + xxhash.xxh3_64_intdigest(plain_data(weight).reshape(-1).view(torch.uint8).numpy().data)
+    return write_count(weight) + xxhash.xxh3_64_intdigest(bytes_of(plain_data(weight)))

@@ -17,6 +17,7 @@ from zerotrain.engine.sharding.sharded_model import ShardedModel
 from zerotrain.engine.state.average import Average
 from zerotrain.engine.state.loss_scale import LossScale
 from zerotrain.errors import InputError
+from zerotrain.tensors.raw_bytes import bytes_of
 from zerotrain.torch_internals import BUFFERS_KEY
 
 
@@ -158,7 +159,7 @@ class State:
         """It changes when a weight, a buffer, a mask or a parameter's flag of this rank does."""
         digest = xxhash.xxh3_128(repr(sorted(self.trainable())).encode())
         for tensor in filter(len, [*(piece.weight for piece in self.pieces().values()), *self.masks.values()]):
-            digest.update(tensor.cpu().view(torch.uint8).numpy().data)
+            digest.update(bytes_of(tensor))
         return digest.digest()
 
     def _whole_piece(self, name: str) -> Piece:
