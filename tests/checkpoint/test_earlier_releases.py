@@ -176,6 +176,10 @@ def test_a_run_of_a_shipped_config_keeps_what_was_shipped(release, tmp_path, nam
     keys = f"{SMALL[name]} data.val=None evaluation.every_epochs=None checkpoint.every_steps=1 checkpoint.best=None"
     words = ["train", name, "--backend", "torch", "--zero", 0, "--steps", 3, "--cfg-options", *keys.split()]
     release(RELEASES[1], "-m", "zerotrain", *words, "--work-dir", "old", cwd=tmp_path)
-    quick(*words, "--work-dir", "new", "--resume", "old/checkpoints/step_00000001", cwd=tmp_path)
-    old, new = ([record["loss"] for record in launch.records(tmp_path / run)] for run in ("old", "new"))
+    done = quick(*words, "--work-dir", "new", "--resume", "old/checkpoints/step_00000001", cwd=tmp_path)
+    # E2EC's new targets change loss_final, and with it the total.
+    has_new_targets = name == "e2ec/synthetic"
+    assert ("target contours are the published ones" in done.stdout) == has_new_targets
+    key = "loss_refine" if has_new_targets else "loss"
+    old, new = ([record[key] for record in launch.records(tmp_path / run)] for run in ("old", "new"))
     assert new[0] == pytest.approx(old[1], rel=1e-4) and new[1] == pytest.approx(old[2], rel=0.03)

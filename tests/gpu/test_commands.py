@@ -125,7 +125,7 @@ def test_two_ranks_on_one_gpu_are_refused(project):
 def test_3dssd_learns_from_real_frames_as_on_the_cpu(samples, tmp_path, backend, zero, steps):
     words = ["train", "3dssd/kitti", "--data-root", samples("kitti"), "--backend", backend, "--zero", zero]
     words += ["--nproc", 2, "--batch-size", 2, "--steps", steps]
-    words += ["--cfg-options", "data.val=None", "evaluation.every_epochs=None", "checkpoint.best=None", "--work-dir"]
+    words += ["--cfg-options", "data.val=None", "evaluation.every_steps=None", "--work-dir"]
     simulated(2, "-m", "zerotrain", *words, tmp_path / "gpu", timeout=1200)
     quick(*words, tmp_path / "cpu", cwd=REPO)
     gpu, cpu = ([record["loss"] for record in records(tmp_path / run)] for run in ("gpu", "cpu"))

@@ -41,10 +41,12 @@ _FORMER_DEFAULTS: dict[str, dict[str, Any]] = {
     "lidar_folder": {"independent_frames": True},
     "pointpillars": {"norm_momentum": 0.01, "train_pillars": 16000, "test_pillars": 40000},
 }
+_PUBLISHED_TARGETS = _Switch("published_targets", "E2EC's target contours are the published ones")
 # By a spec's type.
 _ALWAYS_ON = {
     "3dssd": _Switch("nms_per_class", "3DSSD suppresses boxes within each class"),
-    "coco_contours": _Switch("published_targets", "E2EC's target contours are the published ones"),
+    "coco_contours": _PUBLISHED_TARGETS,
+    "synthetic_contours": _PUBLISHED_TARGETS,
 }
 # By the optimizer's type, what amsgrad="auto" meant.
 _AMSGRAD_AUTO = {"adam": True, "adamw": True, "sgd": False}
