@@ -13,6 +13,7 @@ import xxhash
 from zerotrain import torch_internals
 from zerotrain.data import generators, introspection
 from zerotrain.errors import InputError
+from zerotrain.tensors.raw_bytes import bytes_of
 
 # Effort is counted in objects looked at, each of which takes a microsecond or two.
 _GLANCE = 1_000
@@ -118,8 +119,7 @@ def _add_tensor(digest: Any, tensor: Any, whole: bool) -> int:
     most_bytes = _HASHED_TENSOR_BYTES if whole else _SMALL_BYTES
     if tensor.is_shared() or tensor.nbytes > most_bytes:
         return 0
-    dense = tensor.detach().flatten().clone(memory_format=torch.contiguous_format)
-    digest.update(dense.view(torch.uint8).numpy().data)
+    digest.update(bytes_of(tensor))
     return tensor.nbytes
 
 

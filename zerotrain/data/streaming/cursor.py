@@ -23,6 +23,7 @@ from zerotrain.data.generators import OwnGenerators
 from zerotrain.data.streaming.streams import StreamAdapter
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds
+from zerotrain.tensors.raw_bytes import bytes_of
 
 END = object()
 
@@ -258,8 +259,7 @@ def _hashed(sample: Any) -> int:
 
     def add(value: Any) -> None:
         if isinstance(value, torch.Tensor) and value.layout is torch.strided:
-            dense = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-            digest.update(dense.view(torch.uint8).numpy().data)
+            digest.update(bytes_of(value))
         elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
             digest.update(value.tobytes())
         elif isinstance(value, bytes):
