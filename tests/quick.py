@@ -1,7 +1,8 @@
 """Runs zerotrain's command line, or any script, in real processes that are forked with the engines already imported.
 
 That takes a fraction of a second, where a fresh interpreter takes up to fifteen. A test of what is imported, of a
-launcher or of a GPU needs a fresh one, from launch.py.
+launcher or of a GPU needs a fresh one, from launch.py. So does one that sets a variable which a library reads as it is
+imported, such as HF_HUB_OFFLINE.
 """
 
 import gc

@@ -7,23 +7,17 @@ import json
 import sys
 
 from tests import launch
-from tests.quick import quick_python
 from zerotrain.cli import options, train
 from zerotrain.engine.backends import support
 from zerotrain.session import run_on_new_ranks
 
 
-def train_all(folder, ranks, jobs, python=None, preloaded=()):
-    """`jobs` maps a name to the words after `zerotrain train`. Each run's folder is `folder / name`.
-
-    `python` is that of another environment.
-    """
+def train_all(folder, ranks, jobs, python=sys.executable, preloaded=()):
+    """`jobs` maps a name to the words after `zerotrain train`. Each run's folder is `folder / name`."""
     lines = [[*map(str, words), "--work-dir", str(folder / name)] for name, words in jobs.items()]
     env = {"HF_HUB_OFFLINE": "1"}
     words = ["-m", "tests.integrations.runner", ranks, json.dumps(lines), *preloaded]
-    if python:
-        return launch.run(python, *words, cwd=folder, env=env)
-    return quick_python(*words, cwd=folder, env=env)
+    return launch.run(python, *words, cwd=folder, env=env)
 
 
 def parse(words):

@@ -1,11 +1,12 @@
 """Every Python block of the manual runs or is checked as a config. One process follows all the pages."""
 
 import json
+import sys
 
 import pytest
 
+from tests.launch import run
 from tests.manual.blocks import CHECKED_LANGUAGES, PAGES, blocks_of, checked_blocks_of
-from tests.quick import quick_python
 
 BLOCKS = [block for page in PAGES for block in checked_blocks_of(page)]
 PAGES_WITH_BLOCKS = sorted({block.page for block in BLOCKS})
@@ -35,7 +36,7 @@ def wrong_page(tmp_path_factory):
 def errors(tmp_path_factory, wrong_page):
     folder = tmp_path_factory.mktemp("manual")
     offline = {"HF_HOME": str(folder / "hub"), "HF_HUB_OFFLINE": "1"}
-    quick_python("-m", "tests.manual.follow", *PAGES_WITH_BLOCKS, wrong_page, cwd=folder, env=offline)
+    run(sys.executable, "-m", "tests.manual.follow", *PAGES_WITH_BLOCKS, wrong_page, cwd=folder, env=offline)
     return json.loads((folder / "errors.json").read_text())
 
 
