@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 
 REPO = Path(__file__).resolve().parent.parent
+# The files there have no names, so all tests share it. The folder for temporary files may lie in memory.
+OFFLOAD_PATH = str(REPO / ".offload_cache")
 _PASSED_ON = ("HOME", "LANG", "TMPDIR", "XDG_CACHE_HOME", "ZEROTRAIN_CACHE", "CUDA_HOME", "LD_LIBRARY_PATH")
 GPUS = torch.cuda.device_count()
 # Most tests need more ranks than a machine has GPUs, so they hide them. Pass this as `env` to show them.

@@ -206,6 +206,7 @@ def wrap(
         wrapped = open_engine(build, ranks.mesh, session.join(settings), rule, ema=average)
     wrapped.objective = Objective(patterns)
     wrapped.has_own_loop = True
+    wrapped.state.claim_disk_space(with_a_copy=False)
     return wrapped
 
 

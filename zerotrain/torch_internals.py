@@ -338,6 +338,25 @@ def broadcast_owned_parameters(zero_redundancy_optimizer: Any) -> None:
     zero_redundancy_optimizer._sync_params()
 
 
+def fsdp_shards(module: Any) -> Sequence[Any]:
+    """FSDP2's record of each parameter that `fully_shard` gave to this module."""
+    group = module._get_fsdp_state()._fsdp_param_group
+    return group.fsdp_params if group else ()
+
+
+def padded_fsdp_shard(record: Any) -> torch.Tensor:
+    """The flat tensor that FSDP2 gathers from. Under its offload policy it first calls that tensor's `to`."""
+    return record._sharded_param_data
+
+
+def replace_fsdp_shard(record: Any, padded: torch.Tensor) -> None:
+    """FSDP2 has no way to be given a shard's memory."""
+    record._sharded_param_data = padded
+    record.sharded_param._local_tensor = padded[: record.sharded_size.numel()].view(record.sharded_size)
+    # Before its first pass it would make the padded tensor again, in case a state dict has been loaded.
+    record.reset_sharded_param = lambda: None
+
+
 def import_fsdp2() -> ModuleType:
     """The module with `fully_shard` and its policies. It is private in torch 2.5, which ColossalAI's own pins give."""
     public = importlib.import_module("torch.distributed.fsdp")

@@ -9,6 +9,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 
 class Turns:
     """Tells what the rank has used so far, and waits to be let go on."""
@@ -35,7 +37,13 @@ class Turns:
     def _tell(self, loss: float | None = None) -> None:
         # Libraries are paged in as a process runs, whatever the model.
         peak = _status("VmHWM") - _status("RssFile") - self._idle
-        print(json.dumps({"cpu": time.process_time(), "peak": peak, "loss": loss}), file=self._line, flush=True)
+        told = {
+            "cpu": time.process_time(),
+            "peak": peak,
+            "loss": loss,
+            "read": psutil.Process().io_counters().read_bytes,
+        }
+        print(json.dumps(told), file=self._line, flush=True)
 
 
 def _status(field: str) -> int:

@@ -33,23 +33,25 @@ _HERE = Path(__file__).resolve().parents[2]
 
 
 class Turn(NamedTuple):
-    """`cpu` is the ranks' mean, and `peak` the most that any has held above idle so far."""
+    """`cpu` and the bytes `read` from a disk are the ranks' means. `peak` is the most that any has held above idle."""
 
     wall: float
     cpu: float
     peak: int
     loss: float | None
+    read: float
 
 
 class SteppedRun:
     """One checkout's run, which moves only when it is told to."""
 
-    def __init__(self, checkout: Path, folder: Path, words: Sequence[str], nproc: int) -> None:
+    def __init__(self, checkout: Path, folder: Path, words: Sequence[str], nproc: int, cgroup: Path | None) -> None:
         self._checkout = checkout
         self._nproc = nproc
         self._log = folder / "log"
         self._lines: list[TextIO] = []
         self._cpu = 0.0
+        self._read = 0.0
         self._listener = socket.socket(socket.AF_UNIX)
         address = str(folder / "turns")
         self._listener.bind(address)
@@ -62,6 +64,9 @@ class SteppedRun:
             self._process = subprocess.Popen(
                 [*command, "--work-dir", folder / "run"], cwd=folder, env=environment, stdout=log, stderr=log
             )
+        if cgroup:
+            # The ranks start seconds later, and inherit it.
+            (cgroup / "cgroup.procs").write_text(str(self._process.pid))
 
     def await_start(self) -> None:
         while len(self._lines) < self._nproc:
@@ -93,9 +98,11 @@ class SteppedRun:
         if not all(texts):
             raise self._failure()
         told = [json.loads(text) for text in texts]
-        before = self._cpu
-        self._cpu = statistics.mean(rank["cpu"] for rank in told)
-        return Turn(wall, self._cpu - before, max(rank["peak"] for rank in told), told[0]["loss"])
+        cpu = statistics.mean(rank["cpu"] for rank in told) - self._cpu
+        read = statistics.mean(rank["read"] for rank in told) - self._read
+        self._cpu += cpu
+        self._read += read
+        return Turn(wall, cpu, max(rank["peak"] for rank in told), told[0]["loss"], read)
 
     def _failure(self) -> SystemExit:
         self._process.wait()
@@ -111,6 +118,7 @@ class Side:
 
     checkout: Path
     words: list[str]
+    cgroup: Path | None = None
     steps: list[Turn] = field(default_factory=list)
     median_seconds: list[float] = field(default_factory=list)
     peaks: list[int] = field(default_factory=list)
@@ -129,7 +137,7 @@ def run_in_turn(sides: Sequence[Side], steps: int, nproc: int) -> list[list[Turn
         runs = []
         for side in sides:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="zerotrain-")))
-            run = SteppedRun(side.checkout, folder, side.words, nproc)
+            run = SteppedRun(side.checkout, folder, side.words, nproc, side.cgroup)
             stack.callback(run.close)
             runs.append(run)
         for run in runs:
@@ -145,7 +153,7 @@ def compare(arguments: argparse.Namespace, backend: str, zero: int) -> list[str]
     steps = arguments.warmup + arguments.steps
     words = [arguments.config, "--backend", backend, "--zero", str(zero), "--steps", str(steps)]
     words += ["--cfg-options", *arguments.cfg_options]
-    ours = Side(_HERE, [*words, *arguments.only_here])
+    ours = Side(_HERE, [*words, *arguments.only_here], arguments.cgroup)
     theirs = Side(arguments.other, words)
     order = [ours, theirs]
     for _ in range(arguments.repeats):
@@ -163,6 +171,7 @@ def compare(arguments: argparse.Namespace, backend: str, zero: int) -> list[str]
         _peak(theirs),
         f"{statistics.median(ours.peaks) / statistics.median(theirs.peaks):.3f}",
         f"{loss_gap:.0e}",
+        mebibytes(statistics.median(turn.read for turn in ours.steps)),
     ]
 
 
@@ -186,6 +195,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = parser_for(__doc__, "gpt/25m", (0, 1, 2, 3), nproc=2)
     parser.add_argument("other", type=lambda text: Path(text).resolve(), help="the other checkout's folder")
     parser.add_argument("--only-here", nargs="+", default=[], metavar="KEY=VALUE", help="keys for this side alone")
+    parser.add_argument("--cgroup", type=Path, metavar="DIR", help="a control group for this side, with a memory limit")
     parser.add_argument("--steps", type=options.count, default=20)
     parser.add_argument("--warmup", type=options.count, default=2)
     parser.add_argument("--repeats", type=options.count, default=1, help="runs of each side; 2 or more give a spread")
@@ -196,7 +206,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if arguments.steps < 2:
         parser.error("--steps must be 2 or more, to tell the noise.")
     times = ["Step, ms", "Other", "Ratio", "Ratio of CPU time"]
-    print_table(["Backend", "Stage", *times, "Peak, MiB", "Other", "Ratio", "Gap in the last loss"], [])
+    peaks = ["Peak, MiB", "Other", "Ratio"]
+    print_table(["Backend", "Stage", *times, *peaks, "Gap in the last loss", "Read in a step, MiB"], [])
     for backend in arguments.backend:
         for zero in arguments.zero:
             print_row([backend, zero, *compare(arguments, backend, zero)])

@@ -3,6 +3,7 @@
 import copy
 
 from tests.contract.models import BATCH
+from tests.launch import OFFLOAD_PATH
 from zerotrain.engine.backends import support
 
 STEPS = 5
@@ -61,6 +62,7 @@ MIXED = dict(
 BUILT_NADAM = dict(kind="NAdam", lr=0.01, momentum_decay=0.1)
 # Adam would blow up the rounding of the biases that a norm cancels.
 LEAN = dict(model=spec("Lean", "lean"), data=spec("Scenes", "lean"), optimizer=dict(type="sgd"), train=dict(steps=2))
+TILED = dict(tile=["blocks.*.mlp"], recompute=["blocks.0"], units=["blocks.*.mlp.*", "embed"])
 EIGHT = dict(state_bits=8)
 OVERFLOWING = dict(loss_scale=2.0**19)
 IDLING, EMA = spec("Idling", "updates"), dict(decay=0.8)
@@ -143,6 +145,7 @@ EXACT = {
     "nonfinite": case(
         spec("Poisoned"), train=dict(on_nonfinite="skip"), schedule=dict(type="step", step_size=1, gamma=0.5)
     ),
+    "tiled": case(spec("Sequences", "paths"), engine=TILED, optimizer=dict(eps=1e-3), train=dict(steps=2)),
     "evaluate_7": case(spec("Odd"), val=spec("Samples", count=7), evaluation=dict(metric=spec("Ordered"))),
     "evaluate_1": case(spec("Odd"), val=spec("Samples", count=1), evaluation=dict(metric=spec("Ordered"))),
     "sparsity": case(spec("Odd"), sparsity=SPARSE, train=dict(steps=7)),
@@ -239,7 +242,32 @@ OTHER = {
     "noisy_recomputed": case(spec("Noisy"), engine=dict(recompute=["body"])),
     "own_checkpointing": case(spec("Noisy", own=True)),
 }
-CASES = EXACT | FOLLOWED | ROUNDED | OTHER
+IN_MEMORY = EXACT | FOLLOWED | ROUNDED | OTHER
+_TO_FILES = {
+    "state": dict(offload="optimizer", offload_path=OFFLOAD_PATH),
+    "all": dict(offload="all", offload_path=OFFLOAD_PATH),
+    "inputs": dict(offload_activations=True, offload_path=OFFLOAD_PATH),
+    "inputs_on_host": dict(offload_activations=True),
+}
+_MAIN_IN_FILES = ["idle_mixed", "mixed_fp16_weights", "eight_bits", "sparsity"]
+_OTHERS_IN_FILES = ["adam", "defaults", "branch_heads", "ema", "thaw_bf16_weights", "hook_thaws", "built", "adafactor"]
+_OTHERS_IN_FILES += ["fp16_weights_nonfinite", "eight_bits_sparsity", "options", "evaluate_7", "muon", "gan_freezing"]
+_RECOMPUTED = ["noisy_recomputed", "containers_recomputed", "tiled"]
+# Each of these is its twin with something offloaded, and must give the very same bits.
+TWINS = {
+    **{
+        f"{twin}_{what}_in_files": (twin, what)
+        for twin in _MAIN_IN_FILES + _OTHERS_IN_FILES
+        for what in ("state", "all")
+    },
+    **{f"{twin}_inputs_in_files": (twin, "inputs") for twin in _RECOMPUTED},
+    "tiled_inputs_on_host": ("tiled", "inputs_on_host"),
+}
+OFFLOADED = {
+    name: IN_MEMORY[twin] | dict(engine=IN_MEMORY[twin]["engine"] | _TO_FILES[what])
+    for name, (twin, what) in TWINS.items()
+}
+CASES = IN_MEMORY | OFFLOADED
 # The default suite leaves out variants of its cases.
 VARIANTS = {
     *("defaults", "amsgrad", "offload_all", "branch_skip", "sync_bn_recomputed", "containers_recomputed"),
@@ -255,9 +283,12 @@ VARIANTS = {
     *("eight_bits_unbroken", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity"),
     *("options_other", "options_offload", "options_branch", "bf16_weights_options"),
 }
+VARIANTS |= {name for name, (twin, _) in TWINS.items() if twin not in (*_MAIN_IN_FILES, "tiled")}
+VARIANTS |= {"sparsity_state_in_files", "eight_bits_state_in_files", "tiled_inputs_on_host"}
 # Three ranks add padding and odd splits to what two show.
 _ON_THREE = {"adamw", "branch_heads", "sync_bn", "evaluate_7", "evaluate_1", "offload_all", "bf16_weights"}
 _ON_THREE |= {"branch_order", "loss_weight", "nonfinite", "sparsity", "branch_in_replay", "idle_mixed", "options"}
+_ON_THREE |= {"idle_mixed_all_in_files", "mixed_fp16_weights_all_in_files", "mixed_fp16_weights_state_in_files"}
 # These mean nothing on one rank.
 _ONLY_ON_TWO = {"options_other", "misplaced"}
 # Saved on two ranks, these are also resumed on three, by the next backend at the next stage.
@@ -270,6 +301,8 @@ _ON_TWO_GPUS |= {"branch_repeat", "sync_bn_in_replay", "experts", "defaults", "l
 
 
 def runs_on(name, ranks):
+    if name == "tiled_inputs_on_host":
+        return ranks in ("gpu", "simulated_1")
     if name in _ONLY_ON_TWO:
         return ranks == 2
     return name in {3: _ON_THREE, "moved": MOVED, "simulated_2": _ON_TWO_GPUS}.get(ranks, CASES)

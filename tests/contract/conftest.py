@@ -4,7 +4,7 @@ import sys
 import pytest
 import torch
 
-from tests.contract.cases import SIMULATED
+from tests.contract.cases import SIMULATED, TWINS
 from tests.launch import GPUS, WITH_GPUS, run
 from tests.quick import quick_python
 from tests.simulated_gpu.support import simulated
@@ -29,6 +29,8 @@ def _needed_by(backend, ranks, zero, name):
     yield backend, ranks, zero, name
     if ranks == "moved":
         yield _BACKEND_BEFORE[backend], 2, (zero - 1) % 4, name
+    if name in TWINS:
+        yield backend, ranks, zero, TWINS[name][0]
     if name == "noisy_recomputed":
         yield backend, ranks, zero, "noisy"
     if name == "eight_bits_unbroken":

@@ -132,3 +132,29 @@ class ExpandedSamples(Samples):
     def collate(self, samples):
         batch = torch.utils.data.default_collate(samples)
         return batch | {"x": batch["x"][:, :1].expand(-1, WIDTH)}
+
+
+class Mixing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mlp = block()
+
+    def forward(self, x, scale):
+        x = x + x.mean(1, keepdim=True) * scale
+        return x + self.mlp(x)
+
+
+class Sequences(nn.Module):
+    """Each sample becomes a sequence that is longer than a tile, and ends in the middle of one."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Linear(WIDTH, WIDTH)
+        self.blocks = nn.ModuleList([Mixing(), Mixing()])
+
+    def forward(self, batch):
+        places = torch.linspace(-1, 1, 1400, device=batch["x"].device)[:, None]
+        x = self.embed(batch["x"])[:, None] * places.cos() + places
+        for layer in self.blocks:
+            x = layer(x, scale=places)
+        return squared_error(x.mean(1), batch)

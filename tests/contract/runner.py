@@ -76,6 +76,7 @@ def train(job, result, steps):
                 with engine.averaged():
                     result["average"] = engine.state_dict()
                     result["working_average"] = working_weights(engine, dict(engine.model.named_parameters()))
+    result["file_bytes"] = state.placement.storage.file.size if state.placement.storage.file else 0
     engine.equalise_buffers()
     result["weights_by_rank"] = ranks.all_gather_object(state.read())
 

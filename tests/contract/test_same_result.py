@@ -8,7 +8,19 @@ import pytest
 import torch
 
 from tests.contract import models
-from tests.contract.cases import CASES, EXACT, FOLLOWED, HALF, ROUNDED, SIMULATED, STEPS, VARIANTS, runs_on, values_of
+from tests.contract.cases import (
+    CASES,
+    EXACT,
+    FOLLOWED,
+    HALF,
+    ROUNDED,
+    SIMULATED,
+    STEPS,
+    TWINS,
+    VARIANTS,
+    runs_on,
+    values_of,
+)
 from tests.contract.plain import plain_run, train
 from tests.contract.updates import Even, Tabled
 from tests.simulated_gpu.support import needs_simulator
@@ -127,6 +139,17 @@ def test_half_precision_stays_near_the_fp32_loop(launched, backend, ranks, zero,
     error = torch.cat([(weights[key] - plain["weights"][key]).view(-1) for key in weights]).norm()
     moved = torch.cat([(plain["first"][key] - plain["weights"][key]).view(-1) for key in weights]).norm()
     assert error < 3 * tolerance * moved
+
+
+@runs_of(*TWINS)
+def test_what_lies_in_files_gives_the_bits_of_the_run_in_memory(launched, backend, ranks, zero, name):
+    ours, twin = (launched(backend, ranks, zero, each) for each in (name, TWINS[name][0]))
+    assert repr(ours["steps"]) == repr(twin["steps"])
+    assert largest_difference(twin["weights_by_rank"][0], twin["first"]) > 1e-3
+    for key in ("weights_by_rank", "average", "working_average", "masks"):
+        torch.testing.assert_close(ours.get(key), twin.get(key), rtol=0, atol=0)
+    if "file_bytes" in ours:
+        assert (ours["file_bytes"] > 0) == name.endswith("in_files") and not twin["file_bytes"]
 
 
 @runs_of("eight_bits", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity")

@@ -12,10 +12,10 @@ from zerotrain.config.checking import check_section
 from zerotrain.config.schema.optimizer import OptimizerConfig
 from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.optim.groups import make_groups
-from zerotrain.engine.optim.rule import batches
 from zerotrain.engine.optim.sizes import deal, state_cost
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh.reshard import _overlaps
+from zerotrain.tensors.chunks import batches
 
 CLASSES = [
     cls

@@ -1,5 +1,6 @@
-"""Writes checkpoints on a thread, from a host copy, while training goes on."""
+"""Writes checkpoints on a thread, from a copy of the state, while training goes on."""
 
+import functools
 import threading
 from collections.abc import Callable
 from copy import deepcopy
@@ -10,14 +11,17 @@ from pathlib import Path
 import torch
 
 from zerotrain.checkpoint.save import Contents, save_checkpoint
-from zerotrain.checkpoint.snapshot import Slot, Snapshot
+from zerotrain.checkpoint.snapshot import Coded, Slot, Snapshot
+from zerotrain.runtime.disk.offload_file import OffloadFile
 from zerotrain.runtime.mesh import ranks
 
 
 class BackgroundWriter:
     """All ranks make one together, and start and wait for the same saves. One save is under way at most."""
 
-    def __init__(self, timeout_seconds: float) -> None:
+    def __init__(self, timeout_seconds: float, file: OffloadFile | None = None) -> None:
+        """The copy lies in the `file` that has the state, or else in host memory."""
+        self._file = file
         self._timeout = timeout_seconds
         timeout = timedelta(seconds=timeout_seconds)
         self._group = ranks.mesh.group_for_a_thread(timeout)
@@ -27,7 +31,7 @@ class BackgroundWriter:
         self.error: Exception | None = None
 
     def copy(self, snapshot: Snapshot) -> Snapshot:
-        """The snapshot in this writer's own memory, which the next call overwrites."""
+        """The snapshot in this writer's own tensors, which the next call overwrites."""
         assert self._thread is None, "the copy is still in use"
         slots: dict[str, dict[str, Slot]] = {}
         for name, by_kind in snapshot.slots.items():
@@ -63,6 +67,7 @@ class BackgroundWriter:
         else:
             self._group.close()
         self._kept = {}
+        self._file = None
 
     def _write(self, folder: Path, snapshot: Snapshot, contents: Contents, committed: Callable[[], object]) -> None:
         try:
@@ -71,9 +76,17 @@ class BackgroundWriter:
         except Exception as error:
             self.error = error
 
-    def _keep(self, key: tuple[str, str], values: torch.Tensor) -> torch.Tensor:
+    def _keep(self, key: tuple[str, str], values: torch.Tensor) -> torch.Tensor | Coded:
         kept = self._kept.get(key)
         if kept is None or kept.shape != values.shape or kept.dtype != values.dtype:
-            kept = torch.empty(values.shape, dtype=values.dtype, device="cpu")
+            kept = self._empty(len(values), values.dtype)
             self._kept[key] = kept
-        return kept.copy_(values.detach())
+        if not self._file:
+            return kept.copy_(values.detach())
+        self._file.write(kept, values.detach())
+        return Coded(len(kept), kept.dtype, functools.partial(self._file.read, kept))
+
+    def _empty(self, length: int, dtype: torch.dtype) -> torch.Tensor:
+        if self._file:
+            return self._file.empty(length, dtype)
+        return torch.empty(length, dtype=dtype, device="cpu")

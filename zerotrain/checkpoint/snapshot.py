@@ -31,7 +31,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Coded:
-    """A span that is kept in a smaller form. It is decoded only when its turn comes, so that few exist at once."""
+    """A span that is kept in a smaller form or in a file. It is made only in its turn, so that few exist at once."""
 
     length: int
     dtype: torch.dtype

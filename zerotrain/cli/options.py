@@ -23,6 +23,7 @@ _FLAGS: dict[str, tuple[str, dict[str, Any]]] = {
     "zero": ("engine.zero", {"type": int, "choices": support.STAGES}),
     "precision": ("engine.precision", {"choices": ("fp32", "bf16", "fp16")}),
     "offload": ("engine.offload", {"choices": ("none", "optimizer", "all"), "nargs": "?", "const": "optimizer"}),
+    "offload-path": ("engine.offload_path", {"metavar": "DIR"}),
     "memory": ("engine.memory", {"metavar": "SIZE"}),
     "steps": ("train.steps", {"type": int, "metavar": "N"}),
     "epochs": ("train.epochs", {"type": int, "metavar": "N"}),
@@ -53,7 +54,7 @@ def add_rank_arguments(parser: argparse.ArgumentParser, default: int | None = No
 
 def add_weights_arguments(parser: argparse.ArgumentParser) -> None:
     """CONFIG, WEIGHTS, and the flags of a command that runs them."""
-    add_config_arguments(parser, ["backend", "zero", "precision", "offload", "batch-size"])
+    add_config_arguments(parser, ["backend", "zero", "precision", "offload", "offload-path", "batch-size"])
     parser.add_argument("weights", type=Path, metavar="WEIGHTS", help="a run folder, a checkpoint, or anyone's weights")
     add_choice_of_weights(parser)
     add_naming_arguments(parser)

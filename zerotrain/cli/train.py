@@ -10,7 +10,8 @@ from zerotrain.runtime import signals
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags = ["backend", "zero", "precision", "offload", "memory", "steps", "epochs", "batch-size", "work-dir"]
+    flags = ["backend", "zero", "precision", "offload", "offload-path", "memory"]
+    flags += ["steps", "epochs", "batch-size", "work-dir"]
     options.add_config_arguments(parser, flags, optional=True)
     options.add_rank_arguments(parser)
     parser.add_argument(

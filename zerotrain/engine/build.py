@@ -24,13 +24,16 @@ from zerotrain.engine.optim.rules import Rules
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.sharding.reuse import AsBuilt
 from zerotrain.engine.sharding.sharded_model import ShardedModel
+from zerotrain.engine.sharding.storage import Storage
 from zerotrain.engine.state.average import Average
 from zerotrain.engine.state.loading import LiveSource, take_optimizer_and_average
 from zerotrain.engine.state.state import State
 from zerotrain.engine.transforms.compile import compile_modules, take_compilers
+from zerotrain.engine.transforms.kept_inputs import offloader
 from zerotrain.engine.transforms.precision import keep_fp32
 from zerotrain.engine.transforms.recompute import recompute
 from zerotrain.engine.transforms.sync_bn import synchronise_norms
+from zerotrain.engine.transforms.tile import tile
 from zerotrain.errors import InputError
 from zerotrain.protocols import Model, has, refuse_near_misses
 from zerotrain.runtime import devices
@@ -59,7 +62,13 @@ def open_engine(
     """
     settings: Any = OptimizerConfig.of_object(optimizer) or optimizer
     support.check(config)
-    init = ShardedInit(mesh)
+    if config.offload_activations and not config.recompute:
+        raise InputError(
+            "engine.offload_activations moves the inputs of recomputed modules, and engine.recompute names none. "
+            'Name some, as in engine.recompute=["blocks"].'
+        )
+    storage = Storage(config, mesh.world.rank)
+    init = ShardedInit(mesh, storage.offload.shards_file)
     model, compilers = _build_model(build, mesh, config, init)
 
     # These must see the model as it was built.
@@ -71,14 +80,14 @@ def open_engine(
     _place_buffers(model, mesh)
 
     lockstep = Lockstep(mesh.world)
-    transformed = _transform(model, config, compilers, lockstep)
-    placement = Placement(model, config, mesh)
+    transformed = _transform(model, config, compilers, lockstep, storage)
+    placement = Placement(model, config, mesh, storage)
     sharded = ShardedModel(model, placement, lockstep, transformed.units, as_built)
     check_frozen(placement.too_wide)
     for note in _notes(model, modes.left_in_eval(), transformed.synchronised, mesh, config):
         placement.notes.add(note)
 
-    average = Average(ema, placement.storage) if ema else None
+    average = Average(ema, storage) if ema else None
     state = State(model, entries, sharded, Rules(settings, placement, first_names(entries)), average)
     _start(state, init, blank)
     buffers = Buffers(model, transformed.synchronised, mesh.world, config.accumulate, placement.notes)
@@ -89,7 +98,8 @@ def _build_model(
     build: Callable[[], Any], mesh: Mesh, config: EngineConfig, init: ShardedInit
 ) -> tuple[nn.Module, dict[str, Compiler]]:
     """The checked model with nothing compiled, and the compilers that the user had given its modules."""
-    in_pieces = support.gathers_weights(config) and mesh.shard.size > 1
+    shards_in_file = config.state_in_files and config.offload == "all"
+    in_pieces = support.gathers_weights(config) and (mesh.shard.size > 1 or shards_in_file)
     with devices.as_default(config.build_on_device), init if in_pieces else contextlib.nullcontext():
         model = build()
     if not isinstance(model, nn.Module):
@@ -124,7 +134,7 @@ def _place_buffers(model: nn.Module, mesh: Mesh) -> None:
 
 
 def _transform(
-    model: nn.Module, config: EngineConfig, users_compilers: dict[str, Compiler], lockstep: Lockstep
+    model: nn.Module, config: EngineConfig, users_compilers: dict[str, Compiler], lockstep: Lockstep, storage: Storage
 ) -> _Transformed:
     """Each transform wraps the `forward` that the one before left, and the gates come after all."""
     rank_count = lockstep.group.size
@@ -132,6 +142,7 @@ def _transform(
     compilers: dict[str, Compiler] = dict.fromkeys(compiled, torch.compile)
     compilers |= users_compilers
     recomputed = callable_modules(model, config.recompute, "engine.recompute")
+    tiled = callable_modules(model, config.tile, "engine.tile")
     units = choose_units(model, config, recomputed, list(users_compilers))
     gated = [name for unit in units for name in unit] if support.gathers_weights(config) else []
 
@@ -139,8 +150,10 @@ def _transform(
     keep_fp32(model, config)
     _check_whole_graphs(model, compilers, synchronised)
     is_split = rank_count * config.accumulate > 1
-    compile_modules(model, compilers, [*gated, *recomputed], counts_labels=is_split and not has(model, "loss_weight"))
-    recompute(model, recomputed)
+    counts_labels = is_split and not has(model, "loss_weight")
+    compile_modules(model, compilers, [*gated, *recomputed, *tiled], counts_labels)
+    tile(model, tiled)
+    recompute(model, recomputed, offloader(storage.file) if config.offload_activations else None)
     return _Transformed(units, synchronised)
 
 
@@ -167,6 +180,10 @@ def _notes(
         yield "With engine.sync_bn=False, BatchNorm sees each rank's samples alone, so their number counts."
     if norms and config.accumulate > 1:
         yield "BatchNorm normalises each micro-batch apart, as in any loop that accumulates gradients."
+    if config.offload_path and not config.uses_files and config.memory is None:
+        yield "engine.offload_path stays unused, until engine.offload or engine.offload_activations is set."
+    if config.offload_activations and not config.offload_path and not devices.on_gpu():
+        yield "On a CPU, engine.offload_activations saves nothing without engine.offload_path."
 
 
 def _start(state: State, init: ShardedInit, blank: bool) -> None:

@@ -78,6 +78,7 @@ class Engine:
         self.last_totals: Totals = {}
 
         self._placement = state.placement
+        self._storage = state.placement.storage
         self._sharded = state.sharded
         self._writes = state.sharded.writes
         self._visible = state.sharded.visible_gradients
@@ -173,6 +174,7 @@ class Engine:
     def _begin_step(self) -> None:
         """Take up what the user's code has changed since the last step."""
         self._check_between_steps("forward")
+        self._storage.begin("step")
         self._sharded.structure.check()
         self._sharded.meet_if_gathering()
         self._modes.begin_step(self.state.trainable, self.state.trained)
@@ -261,7 +263,7 @@ class Engine:
     def _own_gradients(self) -> Gradients:
         parts = self._placement.adapter.gradients()
         gradients = {name: part for name, part in parts.items() if name in self._usage.unfrozen}
-        mask(gradients, self.state.masks)
+        mask(gradients, self.state.masks, self._storage)
         return gradients
 
     def _sum_over_ranks(
@@ -320,7 +322,7 @@ class Engine:
     def _skip(self, totals: StepTotals, gradients: Gradients, norm: float) -> StepResult:
         """Find what was not finite on any rank, and undo the step."""
         overflow = self.loss_scale.dynamic and math.isfinite(totals.loss) and not totals.nonfinite_buffers
-        finite = to_host_at_once({name: gradient.isfinite().all() for name, gradient in gradients.items()})
+        finite = to_host_at_once({name: self._storage.fetch(own).isfinite().all() for name, own in gradients.items()})
         own_parameters = [name for name in gradients if not finite[name]]
         own_buffers = self._buffers.nonfinite_names() if totals.nonfinite_buffers else []
         parameters = set[str]()
@@ -349,7 +351,7 @@ class Engine:
     ) -> None:
         scale = self.loss_scale.value
         if clip_value:
-            clamp(gradients, clip_value * scale)
+            clamp(gradients, clip_value * scale, self._storage)
         clipping = min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0
         self.state.update(used, gradients, clipping / scale)
 
@@ -387,6 +389,7 @@ class Engine:
                 return work()
 
         self._check_open()
+        self._storage.begin("inference")
         with in_eval_mode(self.model), self._visible.hidden():
             self._sharded.meet_if_gathering()
             with self._sharded.nested.running(last=True):
@@ -407,7 +410,7 @@ class Engine:
             parts = self._placement.adapter.gradients()
         scale = self.loss_scale.value
         return {
-            name: self.state.gather(name, piece, parts.get(name, torch.empty(0)).float() / scale)
+            name: self.state.gather(name, piece, self._storage.fetch(parts.get(name, torch.empty(0))).float() / scale)
             for name, piece in self.state.pieces().items()
             if name in self._usage.unfrozen
         }

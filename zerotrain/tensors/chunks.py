@@ -1,7 +1,7 @@
 """How much an operator takes on at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,26 @@ _listeners: list[Callable[[float], Any]] = []
 def rows_per_chunk(width: int, device: torch.device, fewest: int | None = None) -> int:
     values = CPU_CHUNK if device.type == "cpu" else GPU_CHUNK
     return max(values // width, min(fewest or FEWEST_ROWS, FEWEST_ROWS))
+
+
+def rows_per_tile(device: torch.device) -> int:
+    """For `engine.tile`."""
+    return FEWEST_ROWS if device.type == "cpu" else 4 * FEWEST_ROWS
+
+
+def batches(numels: Iterable[tuple[str, int]], limit: int) -> Iterator[list[str]]:
+    """Names in their order, with at most `limit` weights at a time unless one tensor has more."""
+    batch = list[str]()
+    room = limit
+    for name, numel in numels:
+        if batch and numel > room:
+            yield batch
+            batch = []
+            room = limit
+        batch.append(name)
+        room -= numel
+    if batch:
+        yield batch
 
 
 @contextlib.contextmanager

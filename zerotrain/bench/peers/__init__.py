@@ -35,6 +35,8 @@ def refusal(peer: str, config: Config) -> str | None:
         return f"{peer} has no stage {engine.zero}."
     own = {
         "engine.offload": engine.offload != "none",
+        "engine.offload_activations": engine.offload_activations,
+        "engine.tile": engine.tile,
         "engine.accumulate": engine.accumulate > 1,
         "engine.half_weights": engine.half_weights,
         "engine.sync_bn": engine.sync_bn,

@@ -50,9 +50,12 @@ class EngineConfig:
     loss_scale_window: Count = 1000
     keep_fp32: list[str] = field(default_factory=list)
     offload: Literal["none", "optimizer", "all"] = "none"
+    offload_path: str | None = None
+    offload_activations: bool = False
     accumulate: Count = 1
     sync_bn: bool | None = None
     recompute: list[str] = field(default_factory=list)
+    tile: list[str] = field(default_factory=list)
     compile: list[str] = field(default_factory=list)
     units: list[str] | None = None
     build_on_device: bool = False
@@ -67,11 +70,21 @@ class EngineConfig:
         parse_size(self.bucket_size, "engine.bucket_size")
         if self.memory is not None:
             parse_size(self.memory, "engine.memory")
+        if self.offload_path is not None and not self.offload_path.strip():
+            raise InputError("engine.offload_path is empty. Name a folder on a local disk, or leave the key out.")
         if self.half_weights and self.precision == "fp32":
             raise InputError('engine.half_weights needs engine.precision "bf16" or "fp16".')
 
     def synchronises_norms(self, ranks: int) -> bool:
         return ranks > 1 if self.sync_bn is None else self.sync_bn
+
+    @property
+    def state_in_files(self) -> bool:
+        return self.offload_path is not None and self.offload != "none"
+
+    @property
+    def uses_files(self) -> bool:
+        return self.state_in_files or (self.offload_path is not None and self.offload_activations)
 
     @property
     def bucket_bytes(self) -> int:

@@ -12,6 +12,7 @@ from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends import options, support
 from zerotrain.engine.gating.gates import Gate
 from zerotrain.runtime import devices
+from zerotrain.runtime.disk.offload_file import OffloadFile
 from zerotrain.runtime.mesh.mesh import Mesh, RankGroup, Span
 from zerotrain.torch_internals import local_tensor
 
@@ -30,7 +31,7 @@ class Placeholder(torch.optim.Optimizer):
 
 
 class Offload(NamedTuple):
-    """What an engine is to keep on the host."""
+    """What an engine is to keep in host memory, or else what its adapter is to lay in a file."""
 
     # The master weights, and the gradients that update them.
     masters: bool
@@ -38,6 +39,10 @@ class Offload(NamedTuple):
     weights: bool
     # Whether that memory is page-locked, for a GPU.
     pinned: bool
+    # For master weights that are not the working weights too.
+    masters_file: OffloadFile | None
+    # For the shards of the working weights and of the gradients.
+    shards_file: OffloadFile | None
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,8 @@ def without_refused_options(engine: EngineConfig) -> EngineConfig:
 
 
 def _offload_refusal(engine: EngineConfig) -> str | None:
-    if engine.offload == "none":
+    # The optimizer's state is zerotrain's own, so it needs nothing of an engine to lie in a file.
+    if engine.offload == "none" or (engine.offload == "optimizer" and engine.offload_path):
         return None
     stages = facts(engine.backend).offloads_from
     lowest = min(stages.values())
@@ -107,7 +108,7 @@ def _offload_refusal(engine: EngineConfig) -> str | None:
         return f"cannot offload. Use zero={lowest} or above."
     if engine.offload not in stages:
         other = next(name for name in BACKENDS if engine.offload in facts(name).offloads_from)
-        return f'offloads weights and optimizer together. Use offload="all", or backend="{other}".'
+        return f'offloads weights and optimizer together. Use offload="all", backend="{other}" or an offload_path.'
     if engine.zero < stages[engine.offload]:
         return f'keeps the weights on the device. Use offload="optimizer", or zero={stages[engine.offload]}.'
     return None

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from zerotrain.runtime.disk.offload_file import OffloadFile
 from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.torch_internals import DisableTorchFunction, function_modes, storage_id, tree_leaves
 
@@ -106,11 +107,15 @@ class _Parked(NamedTuple):
 
 
 class ShardedInit(TorchFunctionMode):
-    """A context for the constructor. Afterwards `restore` makes one parameter whole, for the engine to shard."""
+    """A context for the constructor. Afterwards `restore` makes one parameter whole, for the engine to shard.
 
-    def __init__(self, mesh: Mesh) -> None:
+    Given a `file`, the shares wait there.
+    """
+
+    def __init__(self, mesh: Mesh, file: OffloadFile | None = None) -> None:
         super().__init__()
         self._mesh = mesh
+        self._file = file
         # By the storage's id: those that are whole, with the least recently used first, and those that are cut down.
         self._whole: dict[int, torch.UntypedStorage] = {}
         self._parked: dict[int, _Parked] = {}
@@ -169,9 +174,9 @@ class ShardedInit(TorchFunctionMode):
     def _park(self, storage: torch.UntypedStorage) -> None:
         if storage.resizable():
             start, stop = self._mesh.shard.even_share(storage.nbytes())
-            self._parked[storage_id(storage)] = _Parked(
-                storage, storage.nbytes(), _as_bytes(storage)[start:stop].clone()
-            )
+            share = _as_bytes(storage)[start:stop]
+            kept = self._file.copy(share) if self._file else share.clone()
+            self._parked[storage_id(storage)] = _Parked(storage, storage.nbytes(), kept)
             storage.resize_(0)
 
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
@@ -185,7 +190,7 @@ class ShardedInit(TorchFunctionMode):
         if blank and tensor.is_contiguous() and tensor.nbytes == length:
             _as_bytes(storage).zero_()
         else:
-            self._mesh.shard.join_shares(share, _as_bytes(storage))
+            self._mesh.shard.join_shares(self._file.read(share) if self._file else share, _as_bytes(storage))
         return True
 
 

@@ -25,8 +25,9 @@ def choose_units(
     """Parameters outside the units stay gathered for the whole pass. The user has `compiled` some modules."""
     total = _size(model)
     compiled = [*compiled, *callable_modules(model, config.compile, "engine.compile")]
+    tiled = callable_modules(model, config.tile, "engine.tile")
     # A compiled module that is most of the model is cut up all the same.
-    recomputed = [*recomputed, *(name for name in compiled if _size(model.get_submodule(name)) <= total / 2)]
+    recomputed = [*recomputed, *tiled, *(name for name in compiled if _size(model.get_submodule(name)) <= total / 2)]
     if config.units is not None:
         return [(name,) for name in _widened(callable_modules(model, config.units, "engine.units"), recomputed)]
     sizes = dict(_by_size(model, "", max(total * _LARGEST_SHARE, config.bucket_bytes / 4)))
@@ -69,7 +70,7 @@ def _by_size(module: nn.Module, prefix: str, largest: float) -> Iterator[tuple[s
 
 
 def _widened(names: Sequence[str], recomputed: Sequence[str]) -> list[str]:
-    """A recomputed or compiled module needs all its weights at once, so it takes the place of the modules inside it."""
+    """A recomputed, tiled or compiled module needs all its weights at once, so it stands for the modules inside it."""
     known = set(recomputed)
     widened = [next((outer for outer in ancestors(name) if outer in known), name) for name in names]
     return outermost(list(dict.fromkeys(widened)))

@@ -1,6 +1,7 @@
 """Finds the modules that a pattern names, and notes a module's state so that it can be put back."""
 
-from collections.abc import Sequence
+import fnmatch
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from zerotrain.torch_internals import MODULE_KEYS, buffer_table, parameter_table
 from zerotrain.utils.patterns import ancestors, outermost, select
 
 _BLOCKS = ("blocks", "blocks.*")
+_IN_BLOCKS = "blocks.*."
 
 
 def is_container(module: nn.Module) -> bool:
@@ -20,17 +22,21 @@ def is_container(module: nn.Module) -> bool:
 def callable_modules(model: nn.Module, patterns: Sequence[str], key: str) -> list[str]:
     """The outermost modules that `patterns` name. A container that cannot be called stands for its children."""
     modules = {name: module for name, module in model.named_modules() if name}
-    chosen = set(select(modules, _with_block_patterns(model, patterns), key))
+    chosen = set(select(modules, _with_block_patterns(model, patterns, modules), key))
     inside = [name for name in modules if not chosen.isdisjoint([name, *ancestors(name)])]
     return outermost([name for name in inside if not is_container(modules[name])])
 
 
-def _with_block_patterns(model: nn.Module, patterns: Sequence[str]) -> list[str]:
-    """A model's class may say in `block_patterns` what "blocks" stands for."""
+def _with_block_patterns(model: nn.Module, patterns: Sequence[str], names: Collection[str]) -> list[str]:
+    """A model's class may say in `block_patterns` what "blocks" stands for, also in a pattern like "blocks.*.mlp"."""
+    blocks = getattr(type(model), "block_patterns", ())
     expanded: list[str] = []
     for pattern in patterns:
-        if pattern in _BLOCKS:
-            expanded += getattr(type(model), "block_patterns", [pattern])
+        if blocks and pattern in _BLOCKS:
+            expanded += blocks
+        elif blocks and pattern.startswith(_IN_BLOCKS) and not fnmatch.filter(names, pattern):
+            inside = [f"{block}.{pattern.removeprefix(_IN_BLOCKS)}" for block in blocks]
+            expanded += [each for each in inside if fnmatch.filter(names, each)] or [pattern]
         else:
             expanded.append(pattern)
     return expanded

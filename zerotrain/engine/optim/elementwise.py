@@ -1,15 +1,16 @@
 """The rule for an element-wise optimizer: each rank updates its own pieces, and keeps their state."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from zerotrain.engine.backends.contract import Kernel, Piece
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.rule import TENSOR, OptimizerState, StateSource, Update, batches
+from zerotrain.engine.optim.rule import TENSOR, OptimizerState, StateSource, Update
 from zerotrain.engine.sharding.placement import Placement
+from zerotrain.tensors.chunks import batches
 from zerotrain.torch_internals import foreach_mul_
 
 
@@ -39,15 +40,17 @@ class ElementwiseRule:
             self._step([dummy.weight], [dummy.weight.clone()], [self._first_state(dummy)], other_betas)
         # Half gradients are widened a batch at a time.
         numels = [(name, piece.weight.numel()) for name, piece in pieces.items()]
-        for batch in batches(numels, self._placement.batch_size):
-            gradients = [storage.gradient(pieces[name], update.gradients[name]) for name in batch]
-            if update.factor != 1:
-                foreach_mul_(gradients, update.factor)
-            for name in batch:
-                if name not in self._states:
-                    self._states[name] = self._first_state(pieces[name])
+        for batch in batches(numels, storage.batch_size):
             weights = [pieces[name].weight for name in batch]
-            self._step(weights, gradients, [self._states[name] for name in batch], settings)
+            with storage.at_hand(weights), storage.at_hand(self._per_weight(batch)):
+                gradients = [storage.gradient(pieces[name], update.gradients[name]) for name in batch]
+                if update.factor != 1:
+                    foreach_mul_(gradients, update.factor)
+                for name in batch:
+                    if name not in self._states:
+                        self._states[name] = self._first_state(pieces[name])
+                self._step(weights, gradients, [self._states[name] for name in batch], settings)
+            storage.put_away(self._per_weight(batch))
 
     def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
         states = {}
@@ -71,7 +74,7 @@ class ElementwiseRule:
             value = record[key if key in record else key.removeprefix("max_")]
             if _is_per_weight(like):
                 values = saved.read(name, value[TENSOR], piece.start, piece.stop)
-                state[key] = self._placement.storage.optimizer_state(piece, values)
+                state[key] = self._placement.storage.keep(piece, values.float())
                 continue
             if isinstance(value, dict):
                 value = saved.read(name, value[TENSOR], 0, 1).item()
@@ -80,16 +83,19 @@ class ElementwiseRule:
             self._states[name] = state
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
-        for value in filter(_is_per_weight, self._states.get(name, {}).values()):
+        for value in self._per_weight([name]):
             value.masked_fill_(~alive.view(-1)[piece.start : piece.stop].to(value.device), 0)
 
     def clear(self) -> None:
         self._states = {}
 
+    def _per_weight(self, names: list[str]) -> Iterator[torch.Tensor]:
+        for name in names:
+            yield from filter(_is_per_weight, self._states.get(name, {}).values())
+
     def _first_state(self, piece: Piece) -> dict[str, Any]:
         if self._has_kernel:
-            zeros = self._placement.storage.new_optimizer_state
-            return {"step": 0, "exp_avg": zeros(piece), "exp_avg_sq": zeros(piece)}
+            return {"step": 0, "exp_avg": torch.zeros_like(piece.weight), "exp_avg_sq": torch.zeros_like(piece.weight)}
         # Adagrad makes its state in its constructor.
         return self._group.build([piece.weight]).state[piece.weight]
 

@@ -1,6 +1,6 @@
 """What all rules have in common."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -62,18 +62,3 @@ def whole_state(state: dict[str, Any]) -> OptimizerState:
     return OptimizerState(
         record, {kind: Slot(tuple(tensor.shape), 0, tensor.reshape(-1)) for kind, tensor in tensors.items()}
     )
-
-
-def batches(numels: Iterable[tuple[str, int]], limit: int) -> Iterator[list[str]]:
-    """Names in their order, with at most `limit` weights at a time unless one tensor has more."""
-    batch = list[str]()
-    room = limit
-    for name, numel in numels:
-        if batch and numel > room:
-            yield batch
-            batch = []
-            room = limit
-        batch.append(name)
-        room -= numel
-    if batch:
-        yield batch

@@ -6,12 +6,12 @@ from typing import Any
 from zerotrain.config.schema.optimizer import OptimizerConfig
 from zerotrain.engine.backends.contract import Kernel, Piece
 from zerotrain.engine.optim.built import adopt_groups
-from zerotrain.engine.optim.eight_bit.rule import EightBitAdam
+from zerotrain.engine.optim.eight_bit.rule import EightBitAdam, coded_sizes
 from zerotrain.engine.optim.elementwise import ElementwiseRule
 from zerotrain.engine.optim.groups import Group, make_groups
 from zerotrain.engine.optim.probe import OptimizerProbe, probe_optimizer, settings_of
 from zerotrain.engine.optim.rule import OptimizerState, Rule, Update
-from zerotrain.engine.optim.sizes import state_bytes
+from zerotrain.engine.optim.sizes import state_sizes
 from zerotrain.engine.optim.whole_tensors import WholeTensorRule
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.errors import InputError
@@ -102,7 +102,21 @@ class Rules:
     def saved_bytes(self) -> int:
         """Over all ranks, once every parameter that may train has done so."""
         pairs = ((group, name) for group in self.groups for name in group.names if name in self.of)
-        return sum(state_bytes(self.probe(group, name), self._placement.shapes[name]) for group, name in pairs)
+        return sum(sum(state_sizes(self.probe(group, name), self._placement.shapes[name])) for group, name in pairs)
+
+    def own_sizes(self, pieces: Mapping[str, Piece]) -> list[int]:
+        """The bytes of each tensor that this rank will keep, once every parameter that may train has done so."""
+        sizes = []
+        for group in self.groups:
+            for name in self.of.keys() & group.names:
+                length = len(pieces[name].weight)
+                if group.state_bits == 8:
+                    sizes += coded_sizes(length)
+                elif group.elementwise:
+                    sizes += state_sizes(self.probe(group, name), (length,))
+                elif self._whole_tensors.owns(name):
+                    sizes += state_sizes(self.probe(group, name), self._placement.shapes[name])
+        return sizes
 
     def describe(self) -> dict[str, Any]:
         groups = []

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from zerotrain.engine.optim.eight_bit.rule import coded_bytes
+from zerotrain.engine.optim.eight_bit.rule import coded_sizes
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.probe import OptimizerProbe, probe_optimizer
 from zerotrain.runtime import devices
@@ -39,11 +39,11 @@ def deal(numels: Mapping[str, int], loads: list[int]) -> dict[str, int]:
     return owners
 
 
-def state_bytes(probe: OptimizerProbe, shape: Sequence[int]) -> int:
-    """The probe's state, grown to a parameter of this shape."""
+def state_sizes(probe: OptimizerProbe, shape: Sequence[int]) -> list[int]:
+    """The bytes of each tensor of the probe's state, grown to a parameter of this shape."""
     lengths = dict(zip(probe.shape, shape, strict=False)) | {math.prod(probe.shape): math.prod(shape), 1: 1}
     tensors = [leaf for leaf in tree_leaves(probe.state) if isinstance(leaf, torch.Tensor) and leaf.dim()]
-    return sum(math.prod(lengths.get(n, n) for n in tensor.shape) * tensor.itemsize for tensor in tensors)
+    return [math.prod(lengths.get(n, n) for n in tensor.shape) * tensor.itemsize for tensor in tensors]
 
 
 def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost:
@@ -60,8 +60,8 @@ def state_cost(groups: Iterable[Group], shapes: Shapes, ranks: int) -> StateCost
             shape = shapes[name]
             if len(shape) not in probes:
                 probes[len(shape)] = probe_optimizer(group, name, shape, devices.current())
-            saved = state_bytes(probes[len(shape)], shape)
-            held = coded_bytes(math.prod(shape)) if group.state_bits == 8 else saved
+            saved = sum(state_sizes(probes[len(shape)], shape))
+            held = sum(coded_sizes(math.prod(shape))) if group.state_bits == 8 else saved
             decoding += saved - held
             if not group.elementwise:
                 whole[name] = held

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from zerotrain.checkpoint.hook_state import join_tensors
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.engine.backends.contract import Piece
 from zerotrain.engine.optim.groups import Group
-from zerotrain.engine.optim.rule import OptimizerState, StateSource, Update, batches, whole_state
+from zerotrain.engine.optim.rule import OptimizerState, StateSource, Update, whole_state
 from zerotrain.engine.optim.sizes import deal
 from zerotrain.engine.sharding.placement import Placement
+from zerotrain.runtime.disk.offload_file import is_dense
 from zerotrain.runtime.mesh.reshard import Move, move, only_on
+from zerotrain.tensors.chunks import batches
+from zerotrain.torch_internals import storage_id, tree_leaves
 
 
 class _TensorOptimizer:
@@ -46,6 +50,19 @@ class _TensorOptimizer:
         self.weight.grad = None
         self.weight.data = weight.new_empty(0)
         return weight
+
+    def state(self) -> Iterator[torch.Tensor]:
+        for leaf in tree_leaves(dict(self.optimizer.state.get(self.weight, {}))):
+            if type(leaf) is torch.Tensor and leaf.layout is torch.strided and leaf.dim():
+                yield leaf
+
+    def movable_state(self) -> Iterator[torch.Tensor]:
+        """Those that a trip to a file and back would leave as they are. Two that share memory would be parted."""
+        users = Counter(storage_id(tensor.untyped_storage()) for tensor in self.state())
+        for tensor in self.state():
+            is_alone = users[storage_id(tensor.untyped_storage())] == 1
+            if is_alone and is_dense(tensor) and tensor.device == self.weight.device:
+                yield tensor
 
     def record(self) -> dict[str, Any]:
         rest = dict(self.optimizer.state_dict())
@@ -90,15 +107,20 @@ class WholeTensorRule:
         queues = []
         for rank in range(self._shard.size):
             numels = [(name, self._numel(name)) for name in names if self._owners[name] == rank]
-            queues.append(batches(numels, self._placement.batch_size))
+            queues.append(batches(numels, self._placement.storage.batch_size))
         for by_rank in itertools.zip_longest(*queues, fillvalue=[]):
-            self._round([name for batch in by_rank for name in batch], by_rank[self._shard.rank], update)
+            in_round = [name for batch in by_rank for name in batch]
+            with self._placement.storage.at_hand(update.pieces[name].weight for name in in_round):
+                self._round(in_round, by_rank[self._shard.rank], update)
+
+    def owns(self, name: str) -> bool:
+        return self._owners.get(name) == self._shard.rank
 
     def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
         return {name: whole_state(single.record()) for name, single in self._optimizers.items()}
 
     def load(self, name: str, piece: Piece, saved: StateSource) -> None:
-        is_mine = self._owners[name] == self._shard.rank
+        is_mine = self.owns(name)
         shapes = {kind: saved.shape(name, kind) for kind in saved.kinds(name) if kind not in (WEIGHT, MASK, EMA)}
         # The other ranks read nothing, since a read may be an exchange.
         flat = {kind: saved.read(name, kind, 0, math.prod(shape) if is_mine else 0) for kind, shape in shapes.items()}
@@ -106,7 +128,9 @@ class WholeTensorRule:
             tensors = {kind: values.view(shapes[kind]) for kind, values in flat.items()}
             record = join_tensors(saved.optimizer(name), tensors)
             weight = torch.zeros(self._placement.shapes[name], device=self._placement.storage.masters)
-            self._optimizer_of(name, weight).load(record)
+            single = self._optimizer_of(name, weight)
+            single.load(record)
+            self._placement.storage.put_away(single.movable_state())
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
         single = self._optimizers.get(name)
@@ -120,16 +144,19 @@ class WholeTensorRule:
 
     def _round(self, names: list[str], mine: list[str], update: Update) -> None:
         placement = self._placement
+        storage = placement.storage
         nothing = torch.empty(0)
-        weights = {name: torch.empty(self._numel(name), device=placement.storage.masters) for name in mine}
-        gradients = {name: torch.empty(self._numel(name), device=placement.storage.masters) for name in mine}
+        weights = {name: torch.empty(self._numel(name), device=storage.masters) for name in mine}
+        gradients = {name: torch.empty(self._numel(name), device=storage.masters) for name in mine}
 
         def to_owner(name: str, part: torch.Tensor, wholes: dict[str, torch.Tensor]) -> Move:
             place = only_on(self._shard, self._owners[name], self._numel(name))
             return Move(part, placement.spans[name], wholes.get(name, nothing), place)
 
         weight_moves = [to_owner(name, update.pieces[name].weight, weights) for name in names]
-        gradient_moves = [to_owner(name, update.gradients.get(name, nothing), gradients) for name in names]
+        gradient_moves = [
+            to_owner(name, storage.fetch(update.gradients.get(name, nothing)), gradients) for name in names
+        ]
         move(self._shard, weight_moves + gradient_moves)
         # They would keep each whole gradient alive after its use.
         del weight_moves, gradient_moves
@@ -138,7 +165,9 @@ class WholeTensorRule:
             single = self._optimizer_of(name, weight)
             gradient = gradients.pop(name).view_as(weight).mul_(update.factor)
             idle_steps = update.earlier - single.count if name in self._counts_idle_steps else 0
-            weights[name] = single.step(weight, gradient, idle_steps).reshape(-1)
+            with storage.at_hand(single.state()):
+                weights[name] = single.step(weight, gradient, idle_steps).reshape(-1)
+            storage.put_away(single.movable_state())
             single.count = update.earlier + 1
         move(self._shard, (to_owner(name, update.pieces[name].weight, weights).back() for name in names))
 

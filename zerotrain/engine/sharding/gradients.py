@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from zerotrain.engine.sharding.placement import Placement
+from zerotrain.engine.sharding.storage import Storage
 from zerotrain.torch_internals import (
     DisableTorchFunctionSubclass,
     HookTable,
@@ -22,33 +23,40 @@ Gradients = dict[str, torch.Tensor]
 _NORM_CHUNK = 2**20
 
 
-def mask(gradients: Gradients, masks: Mapping[str, torch.Tensor]) -> None:
+def mask(pieces: Mapping[str, torch.Tensor], masks: Mapping[str, torch.Tensor], storage: Storage) -> None:
+    """Zero what the masks leave out of these gradients or weights."""
     for name, alive in masks.items():
-        if name in gradients:
-            gradients[name].masked_fill_(~alive.to(gradients[name].device), 0)
+        if name in pieces:
+            values = pieces[name]
+            with storage.at_hand([values]):
+                values.masked_fill_(~storage.fetch(alive).to(values.device), 0)
 
 
 def sum_of_squares(gradients: Gradients, placement: Placement) -> torch.Tensor:
     """Over the gradients that this rank answers for."""
-    chunks: list[torch.Tensor] = []
-    for name, gradient in gradients.items():
-        owned = gradient
-        if name in placement.replicated:
-            start, stop = placement.mesh.shard.even_share(len(gradient))
-            owned = gradient[start:stop]
-        if owned.numel() > _NORM_CHUNK:
-            chunks += owned.split(_NORM_CHUNK)
-        else:
-            chunks.append(owned)
-    if not chunks:
+    norms: list[torch.Tensor] = []
+    for batch in placement.storage.batches(gradients):
+        chunks: list[torch.Tensor] = []
+        for name in batch:
+            owned = placement.storage.fetch(gradients[name])
+            if name in placement.replicated:
+                start, stop = placement.mesh.shard.even_share(len(owned))
+                owned = owned[start:stop]
+            if owned.numel() > _NORM_CHUNK:
+                chunks += owned.split(_NORM_CHUNK)
+            else:
+                chunks.append(owned)
+        norms += foreach_norm(chunks, 2, dtype=torch.float32)
+    if not norms:
         return torch.zeros(())
-    return torch.stack(foreach_norm(chunks, 2, dtype=torch.float32)).double().square().sum()
+    return torch.stack(norms).double().square().sum()
 
 
-def clamp(gradients: Gradients, limit: float) -> None:
+def clamp(gradients: Gradients, limit: float, storage: Storage) -> None:
     for gradient in gradients.values():
         within = min(limit, torch.finfo(gradient.dtype).max)
-        gradient.clamp_(-within, within)
+        with storage.at_hand([gradient]):
+            gradient.clamp_(-within, within)
 
 
 class GradientHooks:

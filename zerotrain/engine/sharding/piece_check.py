@@ -12,6 +12,7 @@ import torch
 from zerotrain.config.schema import EngineConfig
 from zerotrain.engine.backends.contract import Adapter, Piece
 from zerotrain.engine.gating.gates import Gate
+from zerotrain.engine.sharding.storage import Storage
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh.mesh import Mesh, Span
@@ -51,10 +52,10 @@ class PieceCheck:
                 weights[on_device] = values.to(weights.device)
             self._samples[name] = _Sample(len(weights), positions, values, overwritten)
 
-    def verify(self, adapter: Adapter) -> None:
+    def verify(self, adapter: Adapter, storage: Storage) -> None:
         """All ranks call this once the engine has started, and all raise if any piece is misplaced."""
         pieces = adapter.pieces()
-        misplaced = [name for name, piece in pieces.items() if not self._holds_its_sample(name, piece)]
+        misplaced = [name for name, piece in storage.in_turn(pieces.items()) if not self._holds_its_sample(name, piece)]
         spans = {name: piece.owned() for name, piece in pieces.items()}
         by_rank = self._mesh.world.all_gather_object((misplaced, spans))
         problems = [f"{name} on rank {rank}" for rank, (names, _) in enumerate(by_rank) for name in names]

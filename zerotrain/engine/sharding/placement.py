@@ -21,14 +21,12 @@ class Placement:
 
     adapter: Adapter
 
-    def __init__(self, model: nn.Module, config: EngineConfig, mesh: Mesh) -> None:
+    def __init__(self, model: nn.Module, config: EngineConfig, mesh: Mesh, storage: Storage) -> None:
         self.config = config
         self.mesh = mesh
-        self.storage = Storage(config)
+        self.storage = storage
         self.notes = Notes()
         self.gathers = support.gathers_weights(config)
-        # How many weights are updated at a time.
-        self.batch_size = config.bucket_bytes // 4
 
         self.parameters = dict(model.named_parameters())
         self.too_wide = {name: parameter for name, parameter in self.parameters.items() if is_too_wide(parameter)}
@@ -74,7 +72,7 @@ class Placement:
         shard = self.mesh.shard
         wholes = {name: torch.empty(self.shapes[name], dtype=dtype, device=devices.current()) for name in own}
         moves = (
-            Move(own[name], self.spans[name], flat(whole), [(0, whole.numel())] * shard.size)
+            Move(self.storage.fetch(own[name]), self.spans[name], flat(whole), [(0, whole.numel())] * shard.size)
             for name, whole in wholes.items()
         )
         move(shard, moves)

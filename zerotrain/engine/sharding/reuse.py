@@ -44,6 +44,7 @@ class AsBuilt:
     def restore(self) -> None:
         for module in self._engines:
             self._take_off(module)
+        self._engines = {}
         for module in self._own:
             if isinstance(parameter_table(module), ParameterTable):
                 vars(module)[PARAMETERS_KEY] = dict(dict.items(parameter_table(module)))

@@ -80,7 +80,7 @@ class ShardedModel:
             wrap = import_large(support.adapter_module(config.backend)).wrap
             setup = Setup(self.passes.root, config, placement.mesh, placement.storage.offload, handover.restore)
             placement.adapter = wrap(setup)
-        handover.check.verify(placement.adapter)
+        handover.check.verify(placement.adapter, placement.storage)
         placement.find_pieces()
         handover.write_masters()
         self.writes.watch()
@@ -112,14 +112,14 @@ class ShardedModel:
         placement = self.placement
         pieces = placement.held_pieces()
         hooked = placement.mesh.world.all_union(self.hooks.names)
-        for name in sorted(hooked & used):
+        for name in placement.storage.in_turn(sorted(hooked & used)):
             piece = pieces[name]
             own = gradients.get(name, torch.empty(0))
             with torch.no_grad():
                 whole = self.hooks.apply(name, placement.joined({name: own})[name] / scale)
                 own.copy_(whole.reshape(-1)[piece.start : piece.stop] * scale)
             self.meet_if_gathering()
-        mask(gradients, masks)
+        mask(gradients, masks, placement.storage)
         return placement.mesh.shard.all_sum(float(sum_of_squares(gradients, placement)))[0]
 
     def close(self) -> None:
@@ -144,7 +144,7 @@ class ShardedModel:
 
 
 class _Exact(NamedTuple):
-    """A host copy of fp32 weights: this rank's own piece, or else its even share, if the piece was not known yet."""
+    """A copy of fp32 weights: this rank's own piece, or else its even share, if the piece was not known yet."""
 
     values: torch.Tensor
     is_piece: bool
@@ -182,16 +182,17 @@ class _Handover:
             return
         placement = self._placement
         pieces = placement.held_pieces()
+        storage = placement.storage
         for name, source in self._mapped.items():
             piece = pieces[name]
-            piece.weight.copy_(source[piece.start : piece.stop])
-        for name in list(self._exact):
+            storage.write(piece.weight, source[piece.start : piece.stop])
+        for name in storage.in_turn(list(self._exact)):
             values, is_piece = self._exact.pop(name)
             piece = pieces[name]
             if not is_piece:
                 whole = placement.mesh.shard.join_shares(values, torch.empty(math.prod(placement.shapes[name])))
                 values = whole[piece.start : piece.stop]
-            piece.weight.copy_(values)
+            storage.write(piece.weight, values)
         placement.adapter.refresh()
 
     def _keep_exact(self, name: str, parameter: nn.Parameter, spans: Spans | None) -> None:
@@ -201,5 +202,5 @@ class _Handover:
             start, stop = spans[name]
         else:
             return
-        values = parameter.detach().view(-1)[start:stop].to("cpu", copy=True)
+        values = self._placement.storage.set_aside(parameter.detach().view(-1)[start:stop])
         self._exact[name] = _Exact(values, is_piece=spans is not None)

@@ -139,7 +139,7 @@ class VisibleGradients:
             if name not in placement.trainable:
                 raise InputError(f"{name}.grad is set, and that parameter is frozen or not in the optimizer.")
         pieces = placement.held_pieces()
-        for name, own in placement.adapter.gradients().items():
+        for name, own in placement.storage.in_turn(placement.adapter.gradients().items()):
             if name in given:
                 own.copy_(given[name].reshape(-1)[pieces[name].start : pieces[name].stop] * self._scale)
             elif name in copies:

@@ -190,7 +190,7 @@ class Writes:
         placement.changing(names)
         pieces = placement.held_pieces()
         first_rounded = len(names)
-        for i, name in enumerate(names):
+        for i, name in placement.storage.in_turn(enumerate(names)):
             if name not in pieces:
                 continue
             piece = pieces[name]

@@ -34,13 +34,16 @@ class Average:
         """Before these weights are updated."""
         for name in names:
             if name not in self.values:
-                self.values[name] = self._storage.new_average(pieces[name])
+                self.values[name] = self._storage.keep(pieces[name], pieces[name].own_weight())
 
     def move(self, pieces: Mapping[str, Piece], decay: float) -> None:
-        names = [name for name in self.values if name in pieces]
-        if names:
-            weights = [pieces[name].own_weight() for name in names]
-            foreach_lerp_([self.values[name] for name in names], weights, 1 - decay)
+        storage = self._storage
+        moving = {name: values for name, values in self.values.items() if name in pieces and len(values)}
+        for batch in storage.batches(moving):
+            averages = [moving[name] for name in batch]
+            weights = [storage.fetch(pieces[name].own_weight()) for name in batch]
+            with storage.at_hand(averages):
+                foreach_lerp_(averages, weights, 1 - decay)
 
     def swap(self, pieces: Mapping[str, Piece]) -> None:
         """Exchange the weights and the average. A second call undoes it exactly."""
@@ -48,9 +51,10 @@ class Average:
             if name not in pieces:
                 continue
             piece = pieces[name]
-            weight = piece.own_weight().clone()
-            if piece.replicas is None:
-                piece.weight.copy_(average)
-            else:
-                piece.replicas.join_shares(average, piece.weight)
-            average.copy_(weight)
+            with self._storage.at_hand([piece.weight, average]):
+                weight = piece.own_weight().clone()
+                if piece.replicas is None:
+                    piece.weight.copy_(average)
+                else:
+                    piece.replicas.join_shares(average, piece.weight)
+                average.copy_(weight)

@@ -57,6 +57,16 @@ def current_owner() -> Owner:
 
 
 def close(state: State, owner: Owner) -> None:
+    _release_model(state, owner)
+    storage = state.placement.storage
+    if storage.file:
+        state.masks = {}
+        storage.close()
+        # The engines are full of cycles, and a later engine may need the file's space.
+        gc.collect()
+
+
+def _release_model(state: State, owner: Owner) -> None:
     placement = state.placement
     sharded = state.sharded
     if sharded.nested.is_lost:
@@ -112,15 +122,20 @@ def _bytes_of(state: State, names: set[str]) -> int:
 
 
 def _bytes_held(state: State) -> float:
-    """A rank's share of the sharded weights, gradients and optimizer's state."""
-    held = _bytes_of(state, set(state.placement.spans))
+    """A rank's share of the sharded weights, gradients and optimizer's state, but for what lies in a file."""
+    placement = state.placement
+    if placement.storage.offload.shards_file:
+        return 0
+    held = _bytes_of(state, set(placement.spans))
     if state.updates:
-        held += _bytes_of(state, state.placement.trainable) + state.rules.saved_bytes()
-    return held / state.placement.mesh.shard.size
+        held += _bytes_of(state, placement.trainable)
+    if state.updates and not placement.storage.state_file:
+        held += state.rules.saved_bytes()
+    return held / placement.mesh.shard.size
 
 
 def _own_pieces(state: State) -> dict[str, torch.Tensor]:
-    """Host copies of this rank's master weights, or nothing if the ranks cannot put them together any more."""
+    """Copies of this rank's master weights, or nothing if the ranks cannot put them together any more."""
     placement = state.placement
     if any(len(spans) != placement.mesh.shard.size for spans in placement.spans.values()):
         # The program has ended its process group.
@@ -132,7 +147,7 @@ def _own_pieces(state: State) -> dict[str, torch.Tensor]:
     except RuntimeError:
         # Another rank has died, and its own error tells why.
         return {}
-    return {name: piece.weight.to("cpu", copy=True) for name, piece in placement.held_pieces().items()}
+    return {name: placement.storage.set_aside(piece.weight) for name, piece in placement.held_pieces().items()}
 
 
 def _all_come(mesh: Mesh) -> bool:

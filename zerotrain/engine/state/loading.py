@@ -154,16 +154,17 @@ def take_weights(state: State, source: TensorSource | LiveSource, saved_names: d
     state.placement.changing(saved_names)
     flaws = set[str | None]()
     parameters = state.placement.parameters
+    storage = state.placement.storage
     for name, piece in state.pieces().items():
         saved = saved_names.get(name)
         if not saved:
             continue
         values = source.read(saved, WEIGHT, piece.start, piece.stop)
-        piece.weight.copy_(values)
+        storage.write(piece.weight, values)
         if isinstance(source, FileSource):
             flaws.add(flaw(name, values, name in parameters, piece.weight.is_floating_point()))
         if source.has(saved, MASK) and name in state.placement.originals:
-            state.masks[name] = state.placement.storage.mask(piece, source.read(saved, MASK, piece.start, piece.stop))
+            state.masks[name] = storage.keep(piece, source.read(saved, MASK, piece.start, piece.stop))
     if state.average:
         state.average.values = {}
     state.refresh()
@@ -178,7 +179,7 @@ def take_optimizer_and_average(state: State, source: CheckpointSource | LiveSour
     for name in (*state.rules.of, *state.averaged_buffers()):
         if state.average and source.has(name, EMA):
             piece = pieces[name]
-            state.average.values[name] = state.placement.storage.average(piece, source.read(name, EMA, *piece.owned()))
+            state.average.values[name] = state.placement.storage.keep(piece, source.read(name, EMA, *piece.owned()))
 
 
 def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) -> None:

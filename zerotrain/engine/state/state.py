@@ -13,6 +13,7 @@ from zerotrain.engine.backends.contract import Piece, flat
 from zerotrain.engine.model.entries import place_of, read_entries
 from zerotrain.engine.optim.rule import OptimizerState, Update
 from zerotrain.engine.optim.rules import Rules
+from zerotrain.engine.sharding.gradients import mask
 from zerotrain.engine.sharding.sharded_model import ShardedModel
 from zerotrain.engine.state.average import Average
 from zerotrain.engine.state.loss_scale import LossScale
@@ -57,6 +58,21 @@ class State:
         held |= self.placement.held_pieces()
         return {name: held.get(name) or self._whole_piece(name) for name in self.entries}
 
+    def claim_disk_space(self, with_a_copy: bool) -> None:
+        """For all that training will add to the file, `with_a_copy` of the state for saves in the background."""
+        placement = self.placement
+        storage = placement.storage
+        if not storage.state_file:
+            return
+        pieces = placement.held_pieces()
+        lengths = [len(pieces[name].weight) for name in placement.trainable]
+        kept = self.rules.own_sizes(pieces)
+        if self.average:
+            kept += [4 * len(pieces[name].own_weight()) for name in placement.trainable]
+        gradients = [4 * length for length in lengths] if storage.offload.shards_file else []
+        copies = [*kept, *(piece.own_weight().nbytes for piece in pieces.values())] if with_a_copy else []
+        storage.state_file.claim([*kept, *gradients, *copies])
+
     def refresh(self) -> None:
         self.placement.adapter.refresh()
         self.sharded.writes.mark()
@@ -68,9 +84,8 @@ class State:
         if self.average:
             self.average.begin((name for name in self.rules.of if name in used), pieces)
         self.rules.update(used, Update(pieces, gradients, factor, self.updates))
-        for name in used & self.masks.keys():
-            # An update of a whole tensor may move a weight that has no gradient.
-            pieces[name].weight.masked_fill_(~self.masks[name], 0)
+        # An update of a whole tensor may move a weight that has no gradient.
+        mask({name: pieces[name].weight for name in used & self.masks.keys()}, self.masks, self.placement.storage)
         if self.average:
             self.average.move(pieces, decay)
         self.updates += 1
@@ -104,9 +119,10 @@ class State:
 
     def set_mask(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
         """Keep this rank's span of the whole mask `alive`, and zero what it leaves out. Call `refresh` afterwards."""
+        storage = self.placement.storage
         self.placement.changing([name])
-        self.masks[name] = self.placement.storage.mask(piece, alive.view(-1)[piece.start : piece.stop])
-        piece.weight.masked_fill_(~self.masks[name], 0)
+        self.masks[name] = storage.keep(piece, alive.view(-1)[piece.start : piece.stop])
+        mask({name: piece.weight}, {name: self.masks[name]}, storage)
         if name in self.rules.of:
             self.rules.of[name].prune(name, piece, alive)
 
@@ -116,6 +132,7 @@ class State:
         buffers = self.averaged_buffers()
         if optimizer is None:
             optimizer = self.rules.states(pieces)
+        on_demand = self.placement.storage.on_demand
         slots = {}
         for name, piece in pieces.items():
             shape = self.entries[name].shape
@@ -124,9 +141,10 @@ class State:
             if name in self.masks:
                 slots[name][MASK] = piece.slot(shape, self.masks[name])
             if self.average and (name in self.placement.trainable or (name in buffers and name in self.average.values)):
-                slots[name][EMA] = Slot(shape, weight.start, self.average.values.get(name, weight.tensor()))
+                slots[name][EMA] = Slot(shape, weight.start, self.average.values.get(name, weight.values))
             if name in optimizer:
                 slots[name] |= optimizer[name].slots
+            slots[name] = {kind: replace(slot, values=on_demand(slot.values)) for kind, slot in slots[name].items()}
         flags = {name: original.requires_grad for name, original in self.placement.originals.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._first_flags[name]}
         counters = Counters(self.updates, self.loss_scale.saved(), self.rules.idle, changed)
@@ -141,6 +159,7 @@ class State:
     def gather(self, name: str, piece: Piece, values: torch.Tensor) -> torch.Tensor:
         """A whole host copy of `values`, which lie as the piece does. All ranks must call this."""
         shape = self.entries[name].shape
+        values = self.placement.storage.fetch(values)
         if piece.replicated:
             return values.to("cpu", copy=True).view(shape)
         return self._joined(Slot(shape, piece.start, values))
@@ -158,7 +177,8 @@ class State:
     def fingerprint(self) -> bytes:
         """It changes when a weight, a buffer, a mask or a parameter's flag of this rank does."""
         digest = xxhash.xxh3_128(repr(sorted(self.trainable())).encode())
-        for tensor in filter(len, [*(piece.weight for piece in self.pieces().values()), *self.masks.values()]):
+        tensors = [*(piece.weight for piece in self.pieces().values()), *self.masks.values()]
+        for tensor in self.placement.storage.in_turn(filter(len, tensors)):
             digest.update(bytes_of(tensor))
         return digest.digest()
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from zerotrain.checkpoint.snapshot import EMA, WEIGHT, Slot
 from zerotrain.engine.gating.gates import requiring_grad
 from zerotrain.engine.model.checks import check_frozen
+from zerotrain.engine.sharding.storage import Storage
 from zerotrain.engine.state.loading import LiveSource, take_optimizer_and_average, take_weights
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
@@ -28,11 +29,15 @@ def follow_requires_grad(state: State) -> None:
 
 
 def _hold_anew(state: State, trainable: set[str]) -> None:
-    """The state waits on the host. That of an optimizer of whole tensors stays where it is."""
+    """The state waits on the host, or in the file. That of an optimizer of whole tensors stays where it is."""
     state.sharded.writes.meet()
     originals = state.placement.originals
     snapshot = state.snapshot(state.rules.states(state.pieces(), elementwise_only=True))
-    slots = {name: _on_host(own) for name, own in snapshot.slots.items() if name in originals or EMA in own}
+    slots = {
+        name: _set_aside(own, state.placement.storage)
+        for name, own in snapshot.slots.items()
+        if name in originals or EMA in own
+    }
     source = LiveSource(state.placement.mesh.shard, slots, snapshot.optimizer)
     del snapshot
     for rule in state.rules.all(elementwise_only=True):
@@ -43,9 +48,16 @@ def _hold_anew(state: State, trainable: set[str]) -> None:
     take_optimizer_and_average(state, source)
 
 
-def _on_host(slots: Mapping[str, Slot]) -> dict[str, Slot]:
-    """The weights are views of the engine's memory, so they are copied even there."""
-    return {kind: replace(slot, values=slot.tensor().to("cpu", copy=kind == WEIGHT)) for kind, slot in slots.items()}
+def _set_aside(slots: Mapping[str, Slot], storage: Storage) -> dict[str, Slot]:
+    """The weights are views of the engine's memory, so they are copied wherever they lie."""
+    kept = {}
+    for kind, slot in slots.items():
+        if kind == WEIGHT or storage.state_file:
+            values = storage.on_demand(storage.set_aside(slot.tensor()))
+        else:
+            values = slot.tensor().cpu()
+        kept[kind] = replace(slot, values=values)
+    return kept
 
 
 class Usage:

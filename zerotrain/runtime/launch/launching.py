@@ -154,6 +154,8 @@ def _report_kill(rank: int, number: signal.Signals, note: Path) -> None:
     text = f"error: rank {rank} was ended by {number.name}."
     if number == signal.SIGKILL:
         text += " If memory ran out, `zerotrain plan` says what fits."
+    if number == signal.SIGBUS:
+        text += " That comes of a disk that fails, such as that of engine.offload_path, or of a full /dev/shm."
     if note.exists():
         text += note.read_text()
     console.announce(text)

@@ -51,6 +51,7 @@ class Job:
         self.engine = build_engine(config, progress is not None, self.dataset)
         self.engine.notes += self.source.notes()
         try:
+            self.engine.state.claim_disk_space(with_a_copy=config.checkpoint.background)
             self.schedule = self._build_schedule()
         except Exception:
             self.engine.close()

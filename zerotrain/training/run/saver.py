@@ -55,7 +55,9 @@ class Saver:
         self._background: BackgroundWriter | None = None
         self._has_copied = False
         if job.config.checkpoint.background:
-            self._background = BackgroundWriter(job.config.engine.timeout)
+            self._background = BackgroundWriter(
+                job.config.engine.timeout, job.engine.state.placement.storage.state_file
+            )
             folder.writers.callback(self._background.close)
 
     def __str__(self) -> str:

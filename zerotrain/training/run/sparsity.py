@@ -113,7 +113,7 @@ class Sparsity:
     def _rewrite(self, names: list[str], updates: int, choose: Callable[..., torch.Tensor]) -> None:
         """Every rank computes each whole mask alike, one tensor at a time, and keeps its own piece of it."""
         pieces = self.state.pieces()
-        for name in names:
+        for name in self.state.placement.storage.in_turn(names):
             piece = pieces[name]
             known = self.state.masks.get(name)
             weight = self.state.gather(name, piece, piece.weight)

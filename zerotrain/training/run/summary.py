@@ -17,6 +17,7 @@ from zerotrain.training.run.provenance import versions
 from zerotrain.training.run_folder.folder import shown
 from zerotrain.utils.patterns import select
 from zerotrain.utils.phrases import many
+from zerotrain.utils.sizes import format_size
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ class _LossNames(NamedTuple):
 def describe_run(job: Job) -> dict[str, Any]:
     engine = job.config.engine
     entries = job.engine.state.entries
+    file = job.engine.state.placement.storage.file
     parameters = [entries[name] for name, _ in job.engine.model.named_parameters()]
     return {
         "id": job.progress.id,
@@ -40,6 +42,7 @@ def describe_run(job: Job) -> dict[str, Any]:
         "precision": engine.precision,
         "half_weights": engine.half_weights,
         "offload": engine.offload,
+        "offload_file_bytes": sum(ranks.all_gather_object(file.size if file else 0)),
         "world_size": ranks.size(),
         "device": devices.name(),
         "communication": torch.distributed.get_backend(),
@@ -67,6 +70,8 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         ("length", _length_row(job)),
         ("folder", shown(folder)),
     ]
+    if engine.uses_files:
+        rows.append(("files", f"{format_size(run['offload_file_bytes'])} claimed in {engine.offload_path}"))
     rows += [("note", note) for note in run["notes"]]
     lines = [f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}"]
     lines += [f"  {name:<10}{text}" for name, text in rows]
@@ -109,6 +114,8 @@ def _precision_row(engine: EngineConfig, run: dict[str, Any]) -> str:
         "synchronised BatchNorm": run["sync_bn"],
         "TF32": run["tf32"] and devices.on_gpu(),
         f"recompute {' '.join(engine.recompute)}": engine.recompute,
+        "offloaded activations": engine.offload_activations,
+        f"tile {' '.join(engine.tile)}": engine.tile,
         f"compile {' '.join(engine.compile)}": engine.compile,
     }
     return ", ".join([engine.precision, *(text for text, on in extras.items() if on)])

@@ -83,6 +83,10 @@ class LowLevelZero(Boosted):
         self.can_delay_reduction = config.zero == 1
         self.rank = shard.rank
         self.parameters = setup.root.own()
+        self.masters_file = setup.offload.masters_file
+        if self.masters_file:
+            for masters in self.wrapper.working_to_master_param.values():
+                self.masters_file.move_in(masters)
         # The shared step scales the loss.
         patch(self.wrapper, "mixed_precision_mixin", None)
 
@@ -105,7 +109,10 @@ class LowLevelZero(Boosted):
         largest = bucket.max_size if devices.on_gpu() else min(bucket.max_size, _LARGEST_IN_A_HOST_BUCKET)
         for parameter in self.parameters.values():
             padded = self.wrapper._working_param_to_padded_working_param[parameter]
-            piece = self._master(parameter).to(padded.device).to(padded.dtype)
+            piece = self._master(parameter)
+            if self.masters_file:
+                piece = self.masters_file.fetch(piece)
+            piece = piece.to(padded.device).to(padded.dtype)
             if len(piece) > largest:
                 all_gather_into_flat_tensor_nd(padded, piece, group)
                 continue

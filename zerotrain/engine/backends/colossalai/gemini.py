@@ -10,6 +10,7 @@ from colossalai.zero import GeminiDDP
 from torch import nn
 
 from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
+from zerotrain.engine.backends.colossalai.in_files import ChunkHomes
 from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, Spans
 from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.gating.gates import Gate
@@ -40,9 +41,9 @@ def _chunk_spans(shard: RankGroup, gate: Gate) -> Spans:
 class _GateChunks(GeminiDDP):
     """Takes the gates one at a time, and works in fp32 too."""
 
-    def __init__(self, setup: Setup, **arguments: Any) -> None:
+    def __init__(self, setup: Setup, in_files: ChunkHomes | None, **arguments: Any) -> None:
         firsts = {id(next(iter(gate.own().values()))): gate for gate in setup.root.all_gates() if gate.shapes}
-        self.__dict__.update(_setup=setup, _first_of=firsts)
+        self.__dict__.update(_setup=setup, _in_files=in_files, _first_of=firsts)
         # Only the constructor insists on half precision.
         super().__init__(setup.root, mixed_precision=torch.bfloat16, **arguments)
 
@@ -53,6 +54,8 @@ class _GateChunks(GeminiDDP):
     def _preprocess_param(self, parameter: nn.Parameter) -> None:
         gate = self._first_of.pop(id(parameter), None)
         if gate:
+            if self._in_files:
+                self._in_files.take_closed(self.chunk_manager)
             shard = self._setup.mesh.shard
             self._setup.restore(gate, _chunk_spans(shard, gate))
             # Chunks of one size would be part empty, and would mix neighbouring units.
@@ -60,7 +63,7 @@ class _GateChunks(GeminiDDP):
         super()._preprocess_param(parameter)
 
     def __del__(self) -> None:
-        """The gradient hooks die with the parameters."""
+        """The adapter takes the gradient hooks off."""
 
 
 def _freeing_safely(method: Callable[..., Any], chunk: Any, **arguments: Any) -> Any:
@@ -77,9 +80,12 @@ class Gemini(Adapter):
         config = setup.engine
         shard = setup.mesh.shard
         self.parameters = setup.root.all_parameters()
+        file = setup.offload.masters_file
+        self._in_files = ChunkHomes(file, setup.offload) if file else None
         self.module = setup.call_with_options(
             _GateChunks,
             setup=setup,
+            in_files=self._in_files,
             chunk_config_dict={shard.size: {"chunk_size": shard.size, "keep_gathered": False}},
             enable_gradient_accumulation=config.accumulate > 1,
             offload_optim_frac=float(setup.offload.masters),
@@ -101,6 +107,8 @@ class Gemini(Adapter):
         if devices.on_gpu():
             for name in ("reduce_chunk", "release_chunk"):
                 patch(self.chunks, name, functools.partial(_freeing_safely, getattr(self.chunks, name)))
+        if self._in_files:
+            self._in_files.follow(self.chunks)
         # Gemini would follow each operation through a tensor subclass, which turns in-place operations into copies
         # and misses custom autograd functions. The gates tell it when parameters are needed instead.
         for parameter in self.parameters.values():
@@ -147,6 +155,8 @@ class Gemini(Adapter):
 
     def _shard_of(self, chunk: Any) -> torch.Tensor:
         """In a pass, or after one that has failed, the chunk may be whole or on its way to be."""
+        if self._in_files and chunk in self._in_files.homes:
+            return self._in_files.homes[chunk]
         if not chunk.is_gathered:
             return chunk.payload
         self.module.gemini_manager.wait_chunks([chunk])
@@ -168,11 +178,20 @@ class Gemini(Adapter):
         if not self.module.master_weights:
             return
         for chunk in self.chunks.get_chunks(self.parameters.values()):
+            if self._in_files:
+                self._in_files.copy_masters(chunk)
+                continue
             self.chunks.move_chunk(chunk, self.module.grads_device[chunk.get_tensors()[0]])
             chunk.optim_update()
 
     def publish(self) -> None:
         self.discard()
+
+    def close(self) -> None:
+        """Each of these would keep every chunk for as long as the process lives."""
+        # The hooks lead to the masters, whose graph leads back to the hooks where the collector cannot see it.
+        self.module.remove_hooks()
+        type(self.module.gemini_manager)._get_layout_info.cache_clear()
 
     def adam_kernel(self) -> Kernel:
         return hybrid_adam()

@@ -9,16 +9,19 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from deepspeed.runtime import compiler
+from deepspeed.utils import groups
 from torch import nn
 
 from zerotrain.engine.backends import host_collectives
 from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, even_piece, even_spans, flat
+from zerotrain.engine.backends.deepspeed import in_files
 from zerotrain.engine.backends.deepspeed.adam import provide_kernel
 from zerotrain.engine.backends.patching import patch, patched
 from zerotrain.engine.backends.replicated import Replicated
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
+from zerotrain.runtime.disk.offload_file import OffloadFile
 from zerotrain.torch_internals import COMPILER_MODULE
 
 
@@ -42,6 +45,8 @@ def connect(setup: Setup) -> dict[str, Any]:
         # It refuses fp16 weights unless oneDNN has fp16 kernels, but torch has portable ones.
         patch(get_accelerator(), "is_fp16_supported", lambda: True)
     deepspeed.init_distributed()
+    # It would make a copy of the group once, with torch's default timeout, and keep that when the ranks join anew.
+    patch(groups, "_WORLD_GROUP", torch.distributed.group.WORLD)
     if not devices.on_gpu():
         patch(deepspeed.comm.comm.cdb, "all_gather_function", host_collectives.all_gather)
         patch(deepspeed.comm.comm.cdb, "reduce_scatter_function", host_collectives.reduce_scatter)
@@ -118,6 +123,10 @@ class Stage12(ZeroAdapter):
         patch(self.zero, "check_grad_overflow", True)
         if not setup.engine.half_weights and not self.offloaded:
             self._drop_master_copy()
+        self.masters_file = setup.offload.masters_file
+        if self.masters_file:
+            for masters in self.zero.single_partition_of_fp32_groups:
+                self.masters_file.move_in(masters)
         self._link_pieces()
         self.mine = {name: p for name, p in self.parameters.items() if p._hp_mapping is not None}
 
@@ -145,12 +154,23 @@ class Stage12(ZeroAdapter):
 
     def refresh(self) -> None:
         masters = self.zero.single_partition_of_fp32_groups
-        if self.offloaded:
+        if self.masters_file:
+            masters = [self._round_in_place(self.masters_file, group) for group in range(len(masters))]
+        elif self.offloaded:
             # They are rounded into pinned memory, as in DeepSpeed's own step.
             pinned = self.zero.param_buffer_of_bit16_for_cpu_offload_groups
             masters = [buffer.data.copy_(master.data) for buffer, master in zip(pinned, masters, strict=True)]
         with patched(self.zero, "single_partition_of_fp32_groups", masters):
             self.zero.update_lp_params()
+
+    def _round_in_place(self, file: OffloadFile, group: int) -> torch.Tensor:
+        """Bring the masters into this rank's partition of the working weights, a bucket at a time."""
+        working = self.zero.parallel_partitioned_bit16_groups[group][self.rank].data
+        masters = self.zero.single_partition_of_fp32_groups[group].data
+        bucket = self.zero.reduce_bucket_size
+        for part, of_masters in zip(working.split(bucket), masters.split(bucket), strict=True):
+            part.copy_(file.fetch(of_masters))
+        return working
 
 
 class Stage3(ZeroAdapter):
@@ -159,12 +179,17 @@ class Stage3(ZeroAdapter):
     def __init__(self, setup: Setup) -> None:
         config = connect(setup)
         _partition_gate_by_gate(setup, config)
-        self.start(setup, config)
+        with in_files.starting(setup.offload):
+            self.start(setup, config)
+        self.masters_file = setup.offload.masters_file
+        self.stored = None
+        if setup.offload.shards_file:
+            self.stored = in_files.store_gradients(setup.offload.shards_file, self.zero, self.parameters)
         self.never_update("_get_norm_groups", [torch.tensor(torch.inf)])
         self.gather_stream = self.zero.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
         # DeepSpeed has no masters for frozen parameters. These keep the exact values for checkpoints.
         self.frozen = {
-            name: flat(p.ds_tensor).to("cpu", torch.float32) if setup.engine.half_weights else flat(p.ds_tensor)
+            name: self._widened(flat(p.ds_tensor)) if setup.engine.half_weights else flat(p.ds_tensor)
             for name, p in self.parameters.items()
             if not p.requires_grad
         }
@@ -180,6 +205,9 @@ class Stage3(ZeroAdapter):
         return pieces
 
     def gradients(self) -> dict[str, torch.Tensor]:
+        if self.stored:
+            shards = self.stored.in_order(self.parameters).items()
+            return {name: even_piece(self.rank, shard, self.parameters[name].ds_numel).weight for name, shard in shards}
         partitions = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         if self.zero.offload_optimizer:
             devices.synchronize()
@@ -201,17 +229,36 @@ class Stage3(ZeroAdapter):
     def refresh(self) -> None:
         self.zero._partition_all_parameters()
         for name, master in self.frozen.items():
-            flat(self.parameters[name].ds_tensor).copy_(master)
+            self._round(master, flat(self.parameters[name].ds_tensor))
         self._copy_masters()
+
+    def discard(self) -> None:
+        super().discard()
+        if self.stored:
+            self.stored.clear()
 
     def publish(self) -> None:
         self.discard()
         self._copy_masters()
 
     def _copy_masters(self) -> None:
-        for group in range(len(self.zero.fp16_groups)):
-            self.zero._reassign_or_swap_out_partitioned_parameters(group)
+        for group, masters in enumerate(self.zero.fp32_partitioned_groups_flat):
+            if self.masters_file:
+                self._round(masters, self.zero.fp16_partitioned_groups_flat[group])
+            else:
+                self.zero._reassign_or_swap_out_partitioned_parameters(group)
         self.zero.invalidate_secondary_tensor()
+
+    def _round(self, masters: torch.Tensor, working: torch.Tensor) -> None:
+        if not self.masters_file:
+            working.copy_(masters)
+        elif working.dtype != masters.dtype:
+            self.masters_file.write(working, self.masters_file.fetch(masters))
+
+    def _widened(self, working: torch.Tensor) -> torch.Tensor:
+        if self.masters_file:
+            return self.masters_file.copy(self.masters_file.read(working).float())
+        return working.to("cpu", torch.float32)
 
     def _place(self, parameter: Any) -> tuple[torch.Tensor, slice]:
         group, offset, length = self.zero.grad_position[self.zero.get_param_id(parameter)]
@@ -229,6 +276,8 @@ def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> None:
             # DeepSpeed's own conversion would first send rank 0's copy to the others again.
             partitioner._convert_to_deepspeed_param(parameter)
             parameter.partition()
+            if setup.offload.shards_file:
+                in_files.move_shard(setup.offload.shards_file, parameter)
 
 
 def wrap(setup: Setup) -> Adapter:

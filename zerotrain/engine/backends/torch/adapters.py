@@ -1,6 +1,7 @@
 """The adapter for each stage on plain torch."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,21 @@ from torch.torch_version import TorchVersion
 
 from zerotrain.engine.backends import host_collectives
 from zerotrain.engine.backends.contract import Adapter, Piece, Placeholder, Setup, flat
+from zerotrain.engine.backends.patching import patch
 from zerotrain.engine.backends.replicated import NO_SECOND_SEND, Replicated, ddp_arguments
+from zerotrain.engine.backends.stored_gradients import StoredGradients
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
-from zerotrain.torch_internals import broadcast_owned_parameters, import_fsdp2, remove_ddp_hooks
+from zerotrain.runtime.disk.offload_file import OffloadFile
+from zerotrain.torch_internals import (
+    broadcast_owned_parameters,
+    fsdp_shards,
+    import_fsdp2,
+    padded_fsdp_shard,
+    remove_ddp_hooks,
+    replace_fsdp_shard,
+)
 
 fsdp2 = import_fsdp2()
 
@@ -85,6 +96,31 @@ def _prefetch(gate: Any, _inputs: Any) -> None:
     gate.set_modules_to_forward_prefetch(gate.upcoming)
 
 
+def _move_shards(gate: Any, file: OffloadFile) -> None:
+    """FSDP2 takes them for shards in host memory, and asks for each on the device as it gathers."""
+
+    def fetch(home: torch.Tensor, _device: torch.device, non_blocking: bool) -> torch.Tensor:
+        return file.fetch(home)
+
+    for record in fsdp_shards(gate):
+        home = file.copy(padded_fsdp_shard(record))
+        patch(home, "to", functools.partial(fetch, home.detach()))
+        replace_fsdp_shard(record, home)
+
+
+def _store_gradients(parameters: dict[str, Any], file: OffloadFile) -> StoredGradients:
+    stored = StoredGradients(file)
+
+    def take(name: str, parameter: torch.Tensor) -> None:
+        stored.add(name, flat(parameter.grad))
+        parameter.grad = None
+
+    for name, parameter in parameters.items():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(functools.partial(take, name))
+    return stored
+
+
 class FSDP2(Adapter):
     """Stages 2 and 3. At stage 2 the weights stay gathered from the forward to the backward pass."""
 
@@ -103,7 +139,8 @@ class FSDP2(Adapter):
             "mesh": setup.mesh.device_mesh(),
             "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
         }
-        if setup.offload.weights:
+        file = setup.offload.shards_file
+        if setup.offload.weights or file:
             arguments["offload_policy"] = fsdp2.CPUOffloadPolicy(pin_memory=setup.offload.pinned)
         self.gates: list[Any] = self.root.all_gates()
         for gate in (*self.gates[1:], self.root):
@@ -114,12 +151,15 @@ class FSDP2(Adapter):
             reshard = config.zero == 3 and gate is not self.root
             setup.call_with_options(fsdp2.fully_shard, gate, reshard_after_forward=reshard, **arguments)
             _use_host_collectives(gate)
+            if file:
+                _move_shards(gate, file)
             if setup.overlap:
                 gate.register_forward_pre_hook(_prefetch, prepend=True)
             # FSDP2 made parameters of its own.
             for parameter in originals:
                 parameter.data = parameter.data.new_empty(0)
         self.parameters = self.root.all_parameters()
+        self.stored = _store_gradients(self.parameters, file) if file else None
 
     def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
         output = self.root(token)
@@ -138,9 +178,13 @@ class FSDP2(Adapter):
         return pieces
 
     def gradients(self) -> dict[str, torch.Tensor]:
+        if self.stored:
+            return self.stored.in_order(self.parameters)
         return {name: flat(p.grad) for name, p in self.parameters.items() if p.requires_grad}
 
     def discard(self) -> None:
+        if self.stored:
+            self.stored.clear()
         for parameter in self.parameters.values():
             parameter.grad = None
 

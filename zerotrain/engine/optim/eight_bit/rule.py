@@ -13,6 +13,7 @@ from zerotrain.engine.optim.eight_bit.portable import BLOCK, STEP_STRIDE, WEIGHT
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import TENSOR, OptimizerState, StateSource, Update
 from zerotrain.engine.sharding.placement import Placement
+from zerotrain.engine.sharding.storage import Storage
 
 # Each moment's type of code, and the power of the coded value that it is.
 _MOMENTS = {"exp_avg": (torch.int8, 1), "exp_avg_sq": (torch.uint8, 2)}
@@ -27,9 +28,13 @@ class _State:
     def zeros(cls, piece: Piece) -> "_State":
         return cls(0, {key: Codes.zeros(piece.weight, piece.start, dtype) for key, (dtype, _) in _MOMENTS.items()})
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for moment in self.moments.values() for tensor in (moment.codes, moment.sizes)]
 
-def coded_bytes(weights: int) -> int:
-    return len(_MOMENTS) * (weights + 4 * -(-weights // BLOCK))
+
+def coded_sizes(weights: int) -> list[int]:
+    """The bytes of each moment's codes, and of its blocks' sizes."""
+    return len(_MOMENTS) * [weights, 4 * -(-weights // BLOCK)]
 
 
 class EightBitAdam:
@@ -55,12 +60,14 @@ class EightBitAdam:
         beta1, beta2 = settings["betas"]
         decay = settings["weight_decay"]
         decoupled = self._group.decoupled
+        storage = self._placement.storage
         for name in names:
             piece = update.pieces[name]
             if not len(piece.weight):
                 continue
             if name not in self._states:
                 self._states[name] = _State.zeros(piece)
+                storage.put_away(self._states[name].tensors())
             state = self._states[name]
             state.step += 1
             numbers = Numbers(
@@ -75,9 +82,12 @@ class EightBitAdam:
                 correction=(1 - beta2**state.step) ** -0.5,
                 eps=settings["eps"],
             )
-            gradient = self._placement.storage.gradient(piece, update.gradients[name])
             phase = (piece.start * WEIGHT_STRIDE + state.step * STEP_STRIDE) % 2**32
-            self._update(piece.weight, gradient, state.moments["exp_avg"], state.moments["exp_avg_sq"], numbers, phase)
+            with storage.at_hand([piece.weight, *state.tensors()]):
+                gradient = storage.gradient(piece, update.gradients[name])
+                self._update(
+                    piece.weight, gradient, state.moments["exp_avg"], state.moments["exp_avg_sq"], numbers, phase
+                )
 
     def states(self, pieces: Mapping[str, Piece]) -> dict[str, OptimizerState]:
         states = {}
@@ -86,7 +96,7 @@ class EightBitAdam:
             start, stop = piece.owned()
             slots = {}
             for key, codes in state.moments.items():
-                decode = functools.partial(_decoded, piece, codes, _MOMENTS[key][1])
+                decode = functools.partial(_decoded, self._placement.storage, piece, codes, _MOMENTS[key][1])
                 slots[key] = Slot(self._placement.shapes[name], start, Coded(stop - start, torch.float32, decode))
             states[name] = OptimizerState(
                 {"state": {"step": state.step} | {key: {TENSOR: key} for key in slots}}, slots
@@ -101,21 +111,23 @@ class EightBitAdam:
         for key, codes in state.moments.items():
             values = saved.read(name, record[key][TENSOR], piece.start, piece.stop)
             for span, part in codes.chunks():
-                part.write(self._placement.storage.optimizer_state(piece, values[span]).pow(1 / _MOMENTS[key][1]))
+                part.write(values[span].to(piece.weight).pow(1 / _MOMENTS[key][1]))
         if len(piece.weight):
             self._states[name] = state
+            self._placement.storage.put_away(state.tensors())
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
-        dead = ~alive.view(-1)[piece.start : piece.stop].to(piece.weight.device)
+        dead = ~alive.view(-1)[piece.start : piece.stop]
         if name in self._states:
             for codes in self._states[name].moments.values():
-                codes.write(codes.read().masked_fill_(dead, 0))
+                codes.write(codes.read().masked_fill_(dead.to(codes.codes.device), 0))
 
     def clear(self) -> None:
         self._states = {}
 
 
-def _decoded(piece: Piece, codes: Codes, power: int) -> torch.Tensor:
+def _decoded(storage: Storage, piece: Piece, codes: Codes, power: int) -> torch.Tensor:
+    codes = Codes(storage.fetch(codes.codes), storage.fetch(codes.sizes), codes.lead)
     values = torch.empty(len(codes.codes), device="cpu")
     for span, part in codes.chunks():
         values[span] = part.read() ** power
