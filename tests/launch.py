@@ -27,6 +27,12 @@ def environment(**extra):
     return {name: os.environ[name] for name in _PASSED_ON if name in os.environ} | fixed | extra
 
 
+def offload_descriptors():
+    """Those of this process's files in OFFLOAD_PATH."""
+    links = Path("/proc/self/fd").iterdir()
+    return sorted(int(link.name) for link in links if link.resolve().parent == Path(OFFLOAD_PATH))
+
+
 def start(*words, cwd=REPO, env=None, **settings):
     """Start a command in a process group of its own, with its output piped."""
     streams = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE) | settings

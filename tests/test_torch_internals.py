@@ -617,7 +617,24 @@ def on_a_rank(rank, file):
     internals.local_tensor(spread).neg_()
     assert spread.to_local().tolist() == (-whole).chunk(2)[rank].tolist()
     assert internals.local_tensor(whole) is whole
+
+    own = dist.new_group()
+    assert {own, dist.group.WORLD} <= set(internals.all_process_groups())
+    if torch.__version__ >= "2.6":
+        replace_a_shard(mesh, rank)
     dist.destroy_process_group()
+
+
+def replace_a_shard(mesh, rank):
+    """Three rows, so the second rank's shard is padded."""
+    fsdp2, layer = internals.import_fsdp2(), nn.Linear(1, 3, bias=False)
+    fsdp2.fully_shard(layer, mesh=mesh, offload_policy=fsdp2.CPUOffloadPolicy(pin_memory=False))
+    (record,) = internals.fsdp_shards(layer)
+    padded = torch.full_like(internals.padded_fsdp_shard(record), rank)
+    padded.to = lambda _device, non_blocking: padded + 10
+    internals.replace_fsdp_shard(record, padded)
+    assert internals.local_tensor(layer.weight).data_ptr() == padded.data_ptr()
+    assert layer(torch.ones(1)).tolist() == [10, 10, 11]
 
 
 def on_two_ranks(file):

@@ -6,8 +6,10 @@ torch reads its number of threads when it is imported, so that waits until the r
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -100,11 +102,25 @@ def join(engine: EngineConfig, tunes_memory: bool = True) -> EngineConfig:
 
 
 def train(config: Config, name: str, resume: bool | Path = False, **options: Any) -> "TrainResult":
-    """Train on a joined rank, within `engine.memory`. The arguments are those of `start.train`."""
+    """Train on a joined rank, within `engine.memory`. The arguments are those of `start.train`.
+
+    A run with a budget that runs out of memory all the same is resumed with leaner settings.
+    """
     from zerotrain.memory.budget import apply_budget
+    from zerotrain.memory.recovery import next_lever
+    from zerotrain.runtime.faults.retreat import OutOfMemory
     from zerotrain.training.run import start
 
-    return start.train(apply_budget(config, name, resume), name, resume, **options)
+    planned = apply_budget(config, name, resume)
+    while True:
+        try:
+            return start.train(planned, name, resume, **options)
+        except OutOfMemory as error:
+            # The frames would keep the model that has just been closed.
+            traceback.clear_frames(error.__traceback__)
+            gc.collect()
+            planned = dataclasses.replace(next_lever(config, planned, error), work_dir=str(error.redo_in))
+            resume = True
 
 
 def run_on_ranks(work: Work, config: Config, nproc: int | None, setup: Setup = _USUAL) -> int:

@@ -328,6 +328,11 @@ def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def all_process_groups() -> list[torch.distributed.ProcessGroup]:
+    """Also those that an engine has made for itself."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
+
+
 def remove_ddp_hooks(ddp: Any) -> None:
     """Leaves the parameters of a `DistributedDataParallel` free for another engine, or for plain training."""
     ddp._remove_autograd_hooks()

@@ -48,18 +48,22 @@ def whole_run(launcher: Launcher, side: Side, config: Config, nproc: int) -> Cos
         work = functools.partial(train_peer, side.tuned, Effort(config.train.steps or 1, warmup=0))
     try:
         config = dataclasses.replace(config, work_dir=str(Path(folder, "run")))
-        return launcher.run(side, functools.partial(_cost, work), config, nproc)
+        return launcher.run(side, functools.partial(cost_of, work), config, nproc)
     finally:
         shutil.rmtree(folder)
 
 
+def with_tiny_model(config: Config) -> Config:
+    return dataclasses.replace(config, model={**config.model, "layers": 1, "width": 16, "heads": 1})
+
+
 def above_idle(launcher: Launcher, side: Side, config: Config, nproc: int) -> int:
     """The peak resident bytes of a rank, less those of the same run with a model of a few thousand parameters."""
-    idle = dataclasses.replace(config, model={**config.model, "layers": 1, "width": 16, "heads": 1})
+    idle = with_tiny_model(config)
     return whole_run(launcher, side, config, nproc).peak_bytes - whole_run(launcher, side, idle, nproc).peak_bytes
 
 
-def _cost(work: Callable[[Config], object], config: Config) -> Cost:
+def cost_of(work: Callable[[Config], object], config: Config) -> Cost:
     started = time.perf_counter()
     work(config)
     seconds = time.perf_counter() - started

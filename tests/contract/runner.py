@@ -56,6 +56,15 @@ def take_step(job, micro_batches, result):
     return step
 
 
+def outside_the_file(state):
+    """The kinds of slot that any rank has in memory, for the parameters that train. None if there is no file."""
+    if not state.placement.storage.file:
+        return None
+    slots = [item for name, own in state.snapshot().slots.items() if name in state.rules.of for item in own.items()]
+    in_memory = {kind for kind, slot in slots if torch.is_tensor(slot.values) and slot.shape and len(slot.values)}
+    return ranks.mesh.world.all_union(in_memory)
+
+
 def train(job, result, steps):
     config, engine, state = job.config, job.engine, job.engine.state
     evaluator = config.data.val and Evaluator(config)
@@ -76,7 +85,7 @@ def train(job, result, steps):
                 with engine.averaged():
                     result["average"] = engine.state_dict()
                     result["working_average"] = working_weights(engine, dict(engine.model.named_parameters()))
-    result["file_bytes"] = state.placement.storage.file.size if state.placement.storage.file else 0
+    result["outside_the_file"] = outside_the_file(state)
     engine.equalise_buffers()
     result["weights_by_rank"] = ranks.all_gather_object(state.read())
 

@@ -148,8 +148,10 @@ def test_what_lies_in_files_gives_the_bits_of_the_run_in_memory(launched, backen
     assert largest_difference(twin["weights_by_rank"][0], twin["first"]) > 1e-3
     for key in ("weights_by_rank", "average", "working_average", "masks"):
         torch.testing.assert_close(ours.get(key), twin.get(key), rtol=0, atol=0)
-    if "file_bytes" in ours:
-        assert (ours["file_bytes"] > 0) == name.endswith("in_files") and not twin["file_bytes"]
+    if "loop" not in CASES[name] and TWINS[name][1] in ("state", "all"):
+        # FSDP2's masters are its only weights.
+        masters_are_apart = CASES[name]["engine"].get("half_weights") and backend != "torch"
+        assert ours["outside_the_file"] == (set() if TWINS[name][1] == "all" or masters_are_apart else {"weight"})
 
 
 @runs_of("eight_bits", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity")

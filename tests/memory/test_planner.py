@@ -7,7 +7,7 @@ import torch._dynamo  # Each probe would otherwise import it anew, as no `warm_u
 from tests.memory.models import Stack, values
 from zerotrain.config.read.resolving import check_config
 from zerotrain.errors import InputError
-from zerotrain.memory.planner import MARGIN, given_keys, make_plan
+from zerotrain.memory.planner import MARGIN, Room, given_keys, make_plan
 
 
 def plan_for(settings, ranks=2, on_gpu=False):
@@ -23,7 +23,7 @@ def picks(plan):
 
 def test_with_room_to_spare_nothing_is_recomputed_or_split():
     plan = plan_for(values(engine=dict(memory="1TiB")))
-    assert plan.recommended.settings == dict(zero=0, offload="none", recompute=[], accumulate=1)
+    assert plan.recommended.describe() == "zero=0, offload='none', recompute=[], accumulate=1"
     assert not plan.probe.is_real
 
 
@@ -39,6 +39,39 @@ def test_the_result_changes_only_when_nothing_else_fits(inner, word):
 def test_a_harmless_split_comes_before_recomputation():
     first_saving = next(choice for choice in picks(plan_for(values(rows=4096))) if choice.memory.activations < 130e6)
     assert (first_saving.engine.accumulate, first_saving.engine.recompute, first_saving.change) == (2, [], None)
+
+
+def test_the_disk_is_the_last_exact_lever():
+    plan = plan_for(values(rows=4096, inner="dropout", engine=dict(offload_path="scratch")))
+    exact = [choice for choice in picks(plan) if not choice.change]
+    in_memory = [choice for choice in plan.allowed if not (choice.change or choice.engine.uses_files)]
+    on_disk = [choice for choice in exact if choice.engine.uses_files]
+    assert on_disk and exact[-len(on_disk) :] == on_disk
+    assert max(choice.memory.peak for choice in on_disk) < min(choice.memory.peak for choice in in_memory)
+    assert not any(choice.memory.disk or choice.memory.moved for choice in in_memory)
+
+
+def test_the_disk_the_host_and_a_steps_traffic_are_counted():
+    engine = dict(zero=3, accumulate=1, recompute=[], offload_path="scratch", memory="1MiB")
+    plan = plan_for(values(engine=engine), on_gpu=True)
+    per_rank = plan.probe.parameters.trainable / 2
+    found = {
+        (choice.engine.offload, choice.engine.uses_files): (
+            choice.memory.disk / per_rank,
+            choice.memory.moved / per_rank,
+        )
+        for choice in plan.allowed
+    }
+    # Two gathers, the gradient's write and its two reads, and the weights and both moments in and out.
+    assert found["all", True] == pytest.approx((16, 2 * 4 + 3 * 4 + 2 * 12), rel=0.01)
+    assert found["optimizer", True] == pytest.approx((8, 16), rel=0.01)
+    assert found["all", False] == pytest.approx((0, 16), rel=0.01)
+    on_host, on_disk = (choice for choice in plan.allowed if choice.engine.offload == "all")
+    assert on_host.settings["offload_path"] is None and on_host.memory.host == pytest.approx(16 * per_rank, rel=0.01)
+
+    config = check_config(values(engine=engine))
+    cramped = make_plan(config, given_keys(config), 2, True, Room(disk=on_disk.memory.disk - 1))
+    assert [choice.engine for choice in cramped.choices if choice.lacks_room] == [on_disk.engine]
 
 
 def test_what_the_user_set_stays():

@@ -1,5 +1,8 @@
 """NCCL, as a gloo group that refuses host tensors. operators.h gives its collectives their stream and their handle."""
 
+import contextlib
+from datetime import timedelta
+
 import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
@@ -33,7 +36,13 @@ def _checked(name, method):
     return call
 
 
+def _abort(group, receive=dist.ProcessGroup.recv):
+    with contextlib.suppress(RuntimeError):
+        receive(group, [torch.empty(1)], (group.rank() + 1) % group.size(), 2**30).wait(timedelta(milliseconds=1))
+
+
 def install():
+    dist.ProcessGroup.abort = _abort
     dist.distributed_c10d._new_process_group_helper = _new_group
     for name in _COLLECTIVES:
         if method := getattr(dist.ProcessGroup, name, None):

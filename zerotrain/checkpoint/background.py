@@ -50,10 +50,14 @@ class BackgroundWriter:
         self._thread = threading.Thread(target=self._write, args=arguments, name="zerotrain-save", daemon=True)
         self._thread.start()
 
-    def wait(self) -> None:
-        """Until no save is under way. Raises what the last one raised."""
+    def join(self) -> None:
+        """Until no save is under way. A rank may call this alone."""
         if self._thread:
             self._thread.join()
+
+    def wait(self) -> None:
+        """As `join`, and raise what the last save raised."""
+        self.join()
         error = self.error
         self.error = None
         self._thread = None

@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(config=None)
     backends = options.list_of(support.BACKENDS)
     parser.add_argument("--backend", type=backends, metavar="A,B", help="the engines to check (default: all)")
+    parser.add_argument("--offload-path", metavar="DIR", help="measure this folder (default: the config's)")
     parser.add_argument("--no-ranks", action="store_true", help="do not train on the engines")
     parser.add_argument("--samples", type=options.count, metavar="N", help="read only N samples of each split")
     parser.add_argument("--draw", type=Path, metavar="DIR", help="draw some training samples as the model sees them")
@@ -48,11 +49,14 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
+    from zerotrain.doctor.disk import check_offload_path
     from zerotrain.doctor.machine import check_machine
     from zerotrain.doctor.smoke_tests import try_engine
 
     backends = arguments.backend or support.BACKENDS
     yield from check_machine(backends)
+    if arguments.offload_path:
+        yield check_offload_path(arguments.offload_path)
     if arguments.config:
         yield from _check_config(arguments)
     for backend in backends:
@@ -65,6 +69,7 @@ def _findings(arguments: argparse.Namespace) -> Iterator[Finding]:
 
 def _check_config(arguments: argparse.Namespace) -> Iterator[Finding]:
     from zerotrain.doctor.data import Drawings, check_data
+    from zerotrain.doctor.disk import check_offload_path
 
     config = None
     try:
@@ -74,6 +79,8 @@ def _check_config(arguments: argparse.Namespace) -> Iterator[Finding]:
     except InputError as error:
         yield Finding("config", "failed", str(error))
     if config:
+        if config.engine.offload_path and not arguments.offload_path:
+            yield check_offload_path(config.engine.offload_path)
         drawings = None
         if arguments.draw:
             drawings = Drawings(arguments.draw, arguments.overwrite, arguments.config_files)

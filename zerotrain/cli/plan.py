@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # These columns are shown only if some choice has them.
 _OPTIONAL = ("masks", "average", "offloaded", "save_copy")
+_BESIDE_THE_DEVICE = ("host", "disk", "moved")
 _PARTS = ("weights", "gradients", "optimizer", *_OPTIONAL, "buffers", "activations", "process", "peak")
 
 
@@ -69,8 +70,9 @@ def _plan(config: Config, ranks: int, device: str | None, as_json: bool, _own: C
 def _shown(plan: "Plan") -> list["Choice"]:
     """For each stage and offload: the plainest choice, and the best that fits or else the leanest."""
 
-    def kind(choice: "Choice") -> tuple[int, int]:
-        return choice.engine.zero, ("none", "optimizer", "all").index(choice.engine.offload)
+    def kind(choice: "Choice") -> tuple[int, bool, int]:
+        engine = choice.engine
+        return engine.zero, engine.state_in_files, ("none", "optimizer", "all").index(engine.offload)
 
     shown = []
     for _, group in itertools.groupby(sorted(plan.choices, key=kind), kind):
@@ -123,7 +125,8 @@ def _text(plan: "Plan") -> str:
     rows = document["choices"]
     shown = _shown(plan)
     unit = _GIB if shown[0].memory.peak >= 20 * _GIB.size else _MIB
-    parts = [part for part in _PARTS if part not in _OPTIONAL or any(row[f"{part}_bytes"] for row in rows)]
+    unused = [part for part in (*_OPTIONAL, *_BESIDE_THE_DEVICE) if not any(row[f"{part}_bytes"] for row in rows)]
+    parts = [part for part in (*_PARTS, *_BESIDE_THE_DEVICE) if part not in unused]
     cells = []
     footnotes: dict[str, int] = {}
     for choice, row in zip(shown, rows, strict=True):
@@ -133,7 +136,7 @@ def _text(plan: "Plan") -> str:
             number = footnotes.setdefault(reason, len(footnotes) + 1)
             verdict += f" [{number}]"
         sizes = [f"{row[f'{part}_bytes'] / unit.size:,.{unit.digits}f}" for part in parts]
-        cells.append([row["zero"], row["offload"], row["micro_batch"], *sizes, verdict, _in_short(row["recompute"])])
+        cells.append([row["zero"], _offload(choice), row["micro_batch"], *sizes, verdict, _in_short(row["recompute"])])
     header = ["zero", "offload", "micro-batch", *(part.replace("_", " ") for part in parts), "fits", "recompute"]
     budget = f"a budget of {format_size(plan.budget)}" if plan.budget else "no budget"
     lines = [
@@ -152,6 +155,16 @@ def _verdict(plan: "Plan", choice: "Choice") -> str:
     if choice is plan.recommended:
         return "recommended"
     return "yes" if plan.fits(choice) else "no"
+
+
+def _offload(choice: "Choice") -> str:
+    engine = choice.engine
+    parts: list[str] = [engine.offload] if engine.offload != "none" else []
+    if engine.offload_activations:
+        parts.append("activations")
+    if engine.uses_files:
+        parts.append("to disk")
+    return " ".join(parts) or "none"
 
 
 def _in_short(patterns: list[str]) -> str:

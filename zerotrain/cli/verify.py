@@ -77,6 +77,9 @@ def _report(rows: list[dict[str, Any]], precision: str) -> str:
         remark = row.get("first_departure") or row.get("reason")
         if remark:
             lines.append(f"{row['backend']} at zero={row['zero']}: {remark}")
+    bits = [row["same_bits_as_in_memory"] for row in rows if "same_bits_as_in_memory" in row]
+    if bits and all(bits):
+        lines.append("With engine.offload_path, each has the very bits of the same run in memory.")
     lines += dict.fromkeys(remark for row in rows for remark in row.get("remarks", ()))
     unused = _first(rows, "never_get_a_gradient")
     if unused:

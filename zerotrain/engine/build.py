@@ -62,11 +62,9 @@ def open_engine(
     """
     settings: Any = OptimizerConfig.of_object(optimizer) or optimizer
     support.check(config)
-    if config.offload_activations and not config.recompute:
-        raise InputError(
-            "engine.offload_activations moves the inputs of recomputed modules, and engine.recompute names none. "
-            'Name some, as in engine.recompute=["blocks"].'
-        )
+    refusal = support.activations_refusal(config)
+    if refusal:
+        raise InputError(refusal)
     storage = Storage(config, mesh.world.rank)
     init = ShardedInit(mesh, storage.offload.shards_file)
     model, compilers = _build_model(build, mesh, config, init)

@@ -90,6 +90,8 @@ class Engine:
         self._loss = StepLoss(self.mesh.world, self.config.accumulate, "shares")
         self._kept: list[KeptBatch] = []
         self._pending: torch.Tensor | None = None
+        # From its first pass until the ranks have agreed to update, a step can be given up.
+        self.can_abandon_step = False
 
         self._is_closed = False
         self._owner = closing.current_owner()
@@ -155,6 +157,7 @@ class Engine:
         gradients = self._own_gradients()
 
         totals, used = self._sum_over_ranks(step_loss, gradients, settings)
+        self.can_abandon_step = False
         self._check_step(totals, settings, step_loss)
         self._settle_writes(totals)
 
@@ -169,6 +172,14 @@ class Engine:
         self._publish(totals, used)
         return StepResult(applied=True, loss=totals.loss, grad_norm=norm)
 
+    def abandon_step(self) -> bool:
+        """After an error in a pass. Return whether the state is as the step found it. It can then only be saved."""
+        self.can_abandon_step = False
+        self._pending = None
+        self._end_passes()
+        self._buffers.undo(with_attributes=True)
+        return not self.mesh.world.all_max(self._writes.collect())[0]
+
     # The phases of `forward` and `backward`.
 
     def _begin_step(self) -> None:
@@ -181,6 +192,7 @@ class Engine:
         follow_requires_grad(self.state)
         self._usage = Usage(self.state)
         self._buffers.remember()
+        self.can_abandon_step = True
 
     def _forward_pass(self, batch: Any, share: Share) -> Losses:
         device = devices.current()

@@ -4,19 +4,25 @@ import logging
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from zerotrain.config.read.resolving import to_json, with_engine
-from zerotrain.config.schema import Config
+from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.errors import InputError
-from zerotrain.memory.planner import KEYS, Choice, Plan, given_keys, make_plan
+from zerotrain.memory.planner import Choice, Plan, Room, given_keys, make_plan
 from zerotrain.memory.probe import warm_up
 from zerotrain.runtime import devices
 from zerotrain.runtime.allocator import host_memory
+from zerotrain.runtime.disk.folder import free_bytes, offload_folder
+from zerotrain.runtime.launch import launching
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.run_folder.folder import default_folder, run_of
 from zerotrain.training.run_folder.ledger import stored_config
 from zerotrain.utils.sizes import format_size
 
 log = logging.getLogger(__name__)
+
+_DEFAULTS = EngineConfig()
 
 
 def apply_budget(config: Config, name: str, resume: bool | Path = False) -> Config:
@@ -37,13 +43,22 @@ def apply_budget(config: Config, name: str, resume: bool | Path = False) -> Conf
     warm_up(config)
     outcome: dict[str, Any] | str = {}
     if ranks.rank() == 0:
-        plan = make_plan(config, given_keys(config), ranks.size(), on_gpu)
+        plan = make_plan(config, given_keys(config), ranks.size(), on_gpu, room_of_a_rank(config.engine))
         earlier = _earlier_choice(config, plan, _resumed_folder(config.work_dir, name, resume))
         outcome = _announce(plan, earlier) if earlier else _choose(plan)
     outcome = ranks.broadcast_object(outcome)
     if isinstance(outcome, str):
         raise InputError(outcome)
     return with_engine(config, **settings, **outcome)
+
+
+def room_of_a_rank(engine: EngineConfig) -> Room:
+    """An even share of what is free on this host. The others are taken to be alike."""
+    sharing = launching.local_world_size()
+    host = psutil.virtual_memory().available / sharing
+    if engine.offload_path is None:
+        return Room(host)
+    return Room(host, free_bytes(offload_folder(engine.offload_path)) / sharing)
 
 
 def _choose(plan: Plan) -> dict[str, Any] | str:
@@ -85,7 +100,7 @@ def _earlier_choice(config: Config, plan: Plan, folder: Path | None) -> Choice |
     for choice in plan.allowed:
         # A value from the environment is stored as its reference.
         stored = to_json(with_engine(config, **choice.settings))["engine"]
-        is_same = all(engine.get(key) == stored[key] for key in (*KEYS, "memory"))
+        is_same = all(engine.get(key, getattr(_DEFAULTS, key)) == stored[key] for key in (*choice.settings, "memory"))
         if is_same and choice.memory.peak <= (plan.budget or 0):
             return choice
     return None

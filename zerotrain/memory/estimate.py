@@ -7,7 +7,8 @@ import numpy as np
 from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engine.backends import support
 from zerotrain.engine.backends.footprints import Footprint, Sizes, SlotBytes
-from zerotrain.memory.formula import ModelState, frozen_bytes, model_state
+from zerotrain.memory.formula import ModelState, model_state
+from zerotrain.memory.offloading import frozen_on_device, offloaded
 from zerotrain.memory.probe import Layout, Probe
 from zerotrain.memory.slots import Slots
 from zerotrain.memory.timeline import Timeline
@@ -23,7 +24,8 @@ class Estimate:
     """Bytes per rank. The parts peak at different times, so `peak` is at most their sum.
 
     `offloaded` is the part of `state` that is off the device, and `buffers` what the engine holds beyond the formula.
-    `save_copy` is what a background save writes from. It lies on the host, so it is no part of a GPU's peak.
+    `save_copy` is what a background save writes from. It lies in the state's file, or else on the host.
+    `host` is what a GPU's rank keeps in host memory, `disk` its file's size, and `moved` a step's traffic with either.
     """
 
     state: ModelState
@@ -33,6 +35,14 @@ class Estimate:
     activations: int
     process: int
     peak: int
+    host: int
+    disk: int
+    moved: int
+
+    @property
+    def held(self) -> int:
+        """What the settings decide of the peak."""
+        return max(0, self.state.total - self.offloaded) + self.buffers + self.activations
 
 
 class Estimator:
@@ -48,7 +58,7 @@ class Estimator:
         if config.checkpoint.background:
             # The probe counts each buffer twice.
             self._save_copy = self._slots.saved() + probe.buffer_bytes // (2 * ranks)
-        self._timelines: dict[tuple[int, bool], Timeline] = {}
+        self._timelines: dict[tuple[int, bool, bool], Timeline] = {}
         self._inference = Timeline(probe.trace.without_saves())
 
     def estimate(self, engine: EngineConfig, layout: Layout, micro_batch: int) -> Estimate:
@@ -66,29 +76,41 @@ class Estimator:
         heap = timeline.live_bytes(micro_batch, sizes_below=heap_below).max()
         large = timeline.live_bytes(micro_batch, sizes_from=heap_below)
         evaluation = held.resident + held.in_forward + self._evaluation_bytes(micro_batch)
-        constant = frozen_bytes(self._slots, engine) + probe.buffer_bytes
+        constant = frozen_on_device(engine, self._slots) + probe.buffer_bytes
         running = max(_peak(held, timeline, large) + heap + batch, evaluation)
         if self._on_gpu:
             process = _CUDA_BYTES
             peak = _CUDA_BYTES + constant + max(running, held.in_build)
-            offloaded = {"none": 0, "optimizer": state.slots, "all": state.total}[engine.offload]
         else:
             # The export reads each tensor in pieces, and puts it together.
             between_steps = held.resident + heap + max(2 * 4 * probe.parameters.largest, self._slots.on_host)
-            running = max(running, between_steps) + self._save_copy
+            running = max(running, between_steps) + (0 if engine.state_in_files else self._save_copy)
             process = probe.process_bytes
-            offloaded = 0
             peak = max(process + constant + max(running, held.in_build), probe.floor_bytes)
         without_activations = _peak(held, timeline, np.zeros_like(large)) + constant
-        buffers = max(0, without_activations - (state.total - offloaded))
+        inputs = int(timeline.offloaded_per_sample * micro_batch)
+        away = offloaded(engine, self._slots, state, inputs, self._save_copy, self._on_gpu)
+        buffers = max(0, without_activations - (state.total - away.state))
         activations = int(large.max() + heap + batch)
-        return Estimate(state, offloaded, self._save_copy, int(buffers), activations, process, int(peak))
+        return Estimate(
+            state=state,
+            offloaded=away.state,
+            save_copy=self._save_copy,
+            buffers=int(buffers),
+            activations=activations,
+            process=process,
+            peak=int(peak),
+            host=away.host,
+            disk=away.disk,
+            moved=away.moved,
+        )
 
     def _timeline(self, engine: EngineConfig, layout: Layout) -> Timeline:
         keeps_casts = not support.gathers_weights(engine)
-        key = (id(layout), keeps_casts)
+        offloads = engine.offload_activations and (self._on_gpu or engine.uses_files)
+        key = (id(layout), keeps_casts, offloads)
         if key not in self._timelines:
-            self._timelines[key] = Timeline(self._probe.trace, set(layout.recompute.modules), keeps_casts)
+            self._timelines[key] = Timeline(self._probe.trace, set(layout.recompute.modules), keeps_casts, offloads)
         return self._timelines[key]
 
     def _evaluation_bytes(self, micro_batch: int) -> float:

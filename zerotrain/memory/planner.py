@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 from zerotrain.config.schema import Config, EngineConfig, OptimizerConfig
 from zerotrain.engine.backends import support
@@ -14,14 +14,25 @@ from zerotrain.memory.estimate import Estimate, Estimator
 from zerotrain.memory.probe import Layout, Probe, probe
 from zerotrain.utils.sizes import format_size, parse_size
 
-KEYS = ("zero", "offload", "recompute", "accumulate")
+_MAIN_KEYS = ("zero", "offload", "recompute", "accumulate")
+KEYS = (*_MAIN_KEYS, "offload_activations")
 # A choice fits if its estimate times this does.
 MARGIN = 1.07
 # Sharding that lowers the peak by less than this share is said not to help.
 _HELPS = 0.1
-# What it takes to move a byte to another rank and to the host, against writing it. They only serve to rank choices.
+# What it takes to move a byte to another rank and off the device, against writing it. They only rank choices.
 _NETWORK_COST = 10
 _OFFLOAD_COST = 100
+
+
+class Room(NamedTuple):
+    """What one rank may take beside its device, in bytes."""
+
+    host: float = math.inf
+    disk: float = math.inf
+
+
+_ANY_ROOM = Room()
 
 
 @dataclass(frozen=True)
@@ -34,13 +45,22 @@ class Choice:
     cost: float
     change: str | None
     refusal: str | None
+    # Whether the config names a folder. A choice may leave it out, and offload to host memory.
+    has_path: bool
+    # Whether the refusal is for want of host memory or of disk space.
+    lacks_room: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {key: getattr(self.engine, key) for key in KEYS}
+        return {key: getattr(self.engine, key) for key in (*KEYS, "offload_path")}
 
     def describe(self) -> str:
-        return ", ".join(f"{key}={value!r}" for key, value in self.settings.items())
+        keys = list(_MAIN_KEYS)
+        if self.engine.offload_activations:
+            keys.append("offload_activations")
+        if self.has_path and (self.engine.offload != "none" or self.engine.offload_activations):
+            keys.append("offload_path")
+        return ", ".join(f"{key}={getattr(self.engine, key)!r}" for key in keys)
 
 
 @dataclass(frozen=True)
@@ -62,7 +82,7 @@ class Plan:
 
     def fits(self, choice: Choice) -> bool:
         # With nothing left to pick this may be a planned run's config.json, which has had its margin already.
-        margin = MARGIN if len(self.given) < len(KEYS) else 1.0
+        margin = 1.0 if set(_MAIN_KEYS) <= set(self.given) else MARGIN
         return self.budget is None or choice.memory.peak * margin <= self.budget
 
     @property
@@ -78,6 +98,12 @@ class Plan:
         """In whole MiB, with room for the small differences between two starts."""
         return math.ceil(self.leanest.memory.peak * MARGIN / 2**20 + 8) * 2**20
 
+    @property
+    def state_on_disk_would_help(self) -> bool:
+        memory = self.leanest.memory
+        is_open = "offload" not in self.given and not self.leanest.has_path
+        return is_open and memory.state.total - memory.offloaded > _HELPS * memory.peak
+
     def shortfall(self) -> str:
         text = (
             f"Nothing fits {format_size(self.budget or 0)} per rank. The least budget that would is "
@@ -86,6 +112,11 @@ class Plan:
         if self.given:
             keys = ", ".join(f"engine.{key}" for key in self.given)
             text += f" What you have set stays as it is: {keys}."
+        cramped = next((choice for choice in self.choices if choice.lacks_room and self.fits(choice)), None)
+        if cramped:
+            text += f" With more room, {cramped.describe()} would fit. {cramped.refusal}"
+        if self.state_on_disk_would_help:
+            text += " With a folder in engine.offload_path, the state could lie on disk."
         if self.eight_bits_would_help:
             text += " optimizer.state_bits=8 would save more, and changes the result."
         return text
@@ -112,7 +143,7 @@ def given_keys(config: Config) -> list[str]:
     return [key for key in KEYS if f"engine.{key}" in config.given]
 
 
-def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) -> Plan:
+def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool, room: Room = _ANY_ROOM) -> Plan:
     """Plan for `ranks` ranks, on GPUs or not, whatever this machine has. The config must name its backend."""
     engine = config.engine
     samples = config.data.global_batch(ranks) // ranks
@@ -121,12 +152,13 @@ def make_plan(config: Config, given: Collection[str], ranks: int, on_gpu: bool) 
     micro_batch = -(-samples // engine.accumulate)
     found = probe(config, micro_batch, choose_recompute="recompute" not in given, ranks=ranks, on_gpu=on_gpu)
     choices = _list_choices(engine, given, found, Estimator(config, found, ranks, on_gpu), samples, ranks, on_gpu)
-    # If the result must change, the largest micro-batch changes it least.
-    choices.sort(key=lambda choice: (choice.engine.accumulate if choice.change else 0, choice.cost))
+    choices = [_within(room, choice) for choice in choices]
+    choices.sort(key=_preference)
     budget = None if engine.memory is None else parse_size(engine.memory, "engine.memory")
     plan = Plan(choices, budget, ranks, on_gpu, list(given), found)
     if not plan.allowed:
-        raise InputError(support.refusal(engine))
+        cramped = (choice.refusal for choice in choices if choice.lacks_room)
+        raise InputError(support.refusal(engine) or next(cramped, None) or support.activations_refusal(engine))
     return dataclasses.replace(plan, eight_bits_would_help=_eight_bits_would_help(config.optimizer, plan.leanest))
 
 
@@ -140,33 +172,59 @@ def _list_choices(
     on_gpu: bool,
 ) -> list[Choice]:
     """Every stage, with every value of the other keys that are left open. Each rank has `samples` in a step."""
-    offloads: Sequence[Any]
-    if "offload" in given:
-        offloads = [engine.offload]
-    elif on_gpu:
-        offloads = get_args(get_type_hints(EngineConfig)["offload"])
-    else:
-        # On a CPU the host is the device, so offload only adds copies.
-        offloads = ["none"]
     if "accumulate" in given:
         splits = [engine.accumulate]
     else:
         splits = sorted({-(-samples // size) for size in range(1, samples + 1)})
     choices = []
-    for zero, offload, layout, accumulate in itertools.product(support.STAGES, offloads, found.layouts, splits):
-        option = dataclasses.replace(
-            engine, zero=zero, offload=offload, recompute=layout.recompute.patterns, accumulate=accumulate
-        )
+    places = _places(engine, given, on_gpu)
+    for zero, place, layout, accumulate in itertools.product(support.STAGES, places, found.layouts, splits):
+        option = dataclasses.replace(place, zero=zero, recompute=layout.recompute.patterns, accumulate=accumulate)
         refusal = support.refusal(option)
-        if refusal and offload != "none" and "offload" not in given:
+        if support.activations_refusal(option) or (refusal and option.offload != "none" and "offload" not in given):
             continue
         if "zero" in given and zero != engine.zero:
             refusal = refusal or f"engine.zero is set to {engine.zero}."
         micro_batch = -(-samples // accumulate)
         memory = estimator.estimate(option, layout, micro_batch)
-        cost = _cost(option, layout, found, samples, ranks)
-        choices.append(Choice(option, micro_batch, memory, cost, _change(option, found, given), refusal))
+        cost = _cost(option, layout, found, samples, ranks) + _OFFLOAD_COST * memory.moved
+        change = _change(option, found, given)
+        choices.append(Choice(option, micro_batch, memory, cost, change, refusal, engine.offload_path is not None))
     return choices
+
+
+def _places(engine: EngineConfig, given: Collection[str], on_gpu: bool) -> Iterator[EngineConfig]:
+    """`engine` with each way to offload that is left open."""
+    path = engine.offload_path
+    offloads: Sequence[Any] = [engine.offload]
+    for_activations = [engine.offload_activations]
+    # On a CPU the host is the device, so offload without a folder only adds copies.
+    if "offload" not in given:
+        offloads = get_args(get_type_hints(EngineConfig)["offload"]) if on_gpu or path else ["none"]
+    if "offload_activations" not in given:
+        for_activations = [False, True] if on_gpu or path else [False]
+    # What the user has sent to the folder goes there. All else may go to a GPU's host first.
+    may_use_host = on_gpu and not engine.uses_files
+    for offload, offload_activations in itertools.product(offloads, for_activations):
+        place = dataclasses.replace(engine, offload=offload, offload_activations=offload_activations)
+        yield place
+        if place.uses_files and may_use_host:
+            yield dataclasses.replace(place, offload_path=None)
+
+
+def _within(room: Room, choice: Choice) -> Choice:
+    """`choice`, with a refusal if it needs more room than there is."""
+    needs = [("host memory", choice.memory.host, room.host), ("engine.offload_path", choice.memory.disk, room.disk)]
+    for place, needed, free in needs:
+        if needed > free and not choice.refusal:
+            refusal = f"Each rank needs {format_size(needed)} in {place}, where {format_size(free)} is free for it."
+            return dataclasses.replace(choice, refusal=refusal, lacks_room=True)
+    return choice
+
+
+def _preference(choice: Choice) -> tuple[int, bool, float]:
+    """The disk is the last exact lever. If the result must change, the largest micro-batch changes it least."""
+    return choice.engine.accumulate if choice.change else 0, choice.engine.uses_files, choice.cost
 
 
 def _eight_bits_would_help(optimizer: OptimizerConfig, leanest: Choice) -> bool:
@@ -176,7 +234,7 @@ def _eight_bits_would_help(optimizer: OptimizerConfig, leanest: Choice) -> bool:
 
 
 def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, ranks: int) -> float:
-    """A rough step time, in bytes written: the passes, and what moves between ranks and to the host."""
+    """A rough step time, in bytes written: the passes, and what moves between ranks."""
     weights = found.parameters.trainable * (2 if engine.half_weights else 4)
     forward = found.trace.work / found.trace.samples * samples + weights * engine.accumulate
     # Gradients are reduced once, or per micro-batch if sharded. Weights are gathered once, or in every pass.
@@ -184,8 +242,7 @@ def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, rank
     gathers = (engine.zero - 1) * engine.accumulate if support.gathers_weights(engine) else 1
     # In practice an all-reduce beats the two halves that it consists of.
     transfers = (reductions + gathers + 0.5 * engine.zero) * (ranks - 1) / ranks
-    to_host = {"none": 0, "optimizer": 1 + reductions, "all": 1 + reductions + gathers}[engine.offload] / ranks
-    return forward * (3 + layout.recompute.extra_work) + weights * (_NETWORK_COST * transfers + _OFFLOAD_COST * to_host)
+    return forward * (3 + layout.recompute.extra_work) + weights * _NETWORK_COST * transfers
 
 
 def _change(engine: EngineConfig, found: Probe, given: Collection[str]) -> str | None:

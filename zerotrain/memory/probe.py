@@ -23,8 +23,10 @@ from zerotrain.engine.build import open_engine
 from zerotrain.engine.gating.units import choose_units, group_parameters
 from zerotrain.engine.model.losses import Objective
 from zerotrain.engine.model.modes import Modes
+from zerotrain.engine.model.modules import callable_modules
 from zerotrain.engine.transforms.compile import take_compilers
 from zerotrain.engine.transforms.precision import autocast, keep_fp32, weight_dtype
+from zerotrain.engine.transforms.tile import tile
 from zerotrain.errors import InputError
 from zerotrain.memory import dummy_weights, recomputing
 from zerotrain.memory.parameters import Parameters, unfreeze_ahead
@@ -176,6 +178,7 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
             )
     Modes(model)
     keep_fp32(model, engine)
+    tile(model, callable_modules(model, engine.tile, "engine.tile"), checks=False)
     unfreeze_ahead(model, config.train.epochs or 1)
 
     def loss_of() -> torch.Tensor:
@@ -238,8 +241,11 @@ def _in_child(work: Callable[[], Probe], on_gpu: bool) -> _ChildResult | Excepti
 def _child_main(work: Callable[[], Probe], on_gpu: bool) -> _ChildResult:
     # As in a loader's worker: OpenMP's threads do not survive a fork.
     torch.set_num_threads(1)
+    # Nor do gloo's, so a dead process group of the parent's must not be collected here.
+    gc.freeze()
     if on_gpu:
         chunks.CPU_CHUNK = chunks.GPU_CHUNK
+        chunks.CPU_TILE = chunks.GPU_TILE
     with console.muted():
         console.silence()
         return _ChildResult(work(), _resident_by_file(), host_memory.peak_resident_bytes())

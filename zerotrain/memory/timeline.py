@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+# A replay fits between two events.
+_REPLAY_TIME = 0.25
+
 
 @dataclass
 class Block:
@@ -34,11 +37,12 @@ class Save:
 
 @dataclass
 class Call:
-    """One call of a module. `work` is that of `Trace.work`."""
+    """One call of a module. `activations` are the inputs that could be offloaded, and `work` is as `Trace.work`."""
 
     name: str
     start: float
     inputs: list[int]
+    activations: list[int]
     end: float = math.inf
     work: float = 0.0
     changes_state: bool = False
@@ -86,11 +90,18 @@ class _Lifetime(NamedTuple):
 class Timeline:
     """The lifetimes of a trace's blocks, had the modules in `recomputed` been recomputed.
 
-    Without `keeps_casts`, half copies of the weights are made again when needed, as at stage 3.
+    Without `keeps_casts`, half copies of the weights are made again when needed, as at stage 3. With `offloads`, the
+    activations that recomputed modules are given leave until the replay.
     """
 
-    def __init__(self, trace: Trace, recomputed: Collection[str] = (), keeps_casts: bool = True) -> None:
-        lives = _lifetimes(trace, recomputed, keeps_casts)
+    def __init__(
+        self, trace: Trace, recomputed: Collection[str] = (), keeps_casts: bool = True, offloads: bool = False
+    ) -> None:
+        lives = _lifetimes(trace, recomputed, keeps_casts, offloads)
+        calls = [call for call in trace.calls if offloads and call.name in recomputed]
+        self.offloaded_per_sample = (
+            sum(trace.blocks[i].size for call in calls for i in set(call.activations)) / trace.samples
+        )
         self._sizes = np.array([life.block.size for life in lives], dtype=float)
         self._per_sample = np.array([life.block.per_sample for life in lives], dtype=bool)
         self._samples = trace.samples
@@ -110,7 +121,7 @@ class Timeline:
         return np.cumsum(np.bincount(self._starts, sizes, count) - np.bincount(self._ends, sizes, count))
 
 
-def _lifetimes(trace: Trace, recomputed: Collection[str], keeps_casts: bool) -> list[_Lifetime]:
+def _lifetimes(trace: Trace, recomputed: Collection[str], keeps_casts: bool, offloads: bool) -> list[_Lifetime]:
     """Those of the trace's blocks, and then those of the blocks that recomputation makes again."""
     ends = [block.died for block in trace.blocks]
     replays = []
@@ -123,8 +134,13 @@ def _lifetimes(trace: Trace, recomputed: Collection[str], keeps_casts: bool) -> 
             continue
         dropped.update(map(id, saves))
         replays += _replay(trace, call, saves)
-        for i in call.inputs:
-            ends[i] = max(ends[i], *(save.released for save in saves))
+        needed = min(save.used for save in saves)
+        released = max(save.released for save in saves)
+        for i in set(call.inputs):
+            if not (offloads and i in call.activations):
+                ends[i] = max(ends[i], released)
+            elif needed < released:
+                replays.append(_Lifetime(trace.blocks[i], needed - _REPLAY_TIME, released))
     for save in trace.saves:
         if save.block is None or id(save) in dropped:
             continue
@@ -143,7 +159,7 @@ def _replay(trace: Trace, call: Call, saves: list[Save]) -> list[_Lifetime]:
         held[save.block] = max(held.get(save.block, 0), save.released)
 
     def again(time: float) -> float:
-        return needed - (call.end - min(time, call.end)) / (call.end - call.start) / 4
+        return needed - (call.end - min(time, call.end)) / (call.end - call.start) * _REPLAY_TIME
 
     lives = []
     for i in trace.blocks_in(call):

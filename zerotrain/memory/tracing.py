@@ -205,8 +205,9 @@ class _Recorder(TorchDispatchMode):
 
         map_tensors((args, kwargs), collect)
         inputs = self._blocks_of(_dense(tensors))
+        activations = self._blocks_of([tensor for tensor in _dense(tensors) if tensor.grad_fn is not None])
         tensors.clear()
-        call = Call(name, self.tick(), inputs, work=-self.trace.work)
+        call = Call(name, self.tick(), inputs, activations, work=-self.trace.work)
         self._open.append(_OpenCall(call, module, list(buffer_table(module).values())))
 
     def _leave(self, _module: nn.Module, _args: Any, _output: Any) -> None:

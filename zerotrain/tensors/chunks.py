@@ -11,6 +11,9 @@ CPU_CHUNK = 2**19
 GPU_CHUNK = 2**24
 # A matrix product of fewer rows spends its time on reading the weights.
 FEWEST_ROWS = 1024
+# The positions that a module of `engine.tile` takes at a time, over all samples.
+CPU_TILE = 1024
+GPU_TILE = 4096
 
 _listeners: list[Callable[[float], Any]] = []
 
@@ -21,8 +24,7 @@ def rows_per_chunk(width: int, device: torch.device, fewest: int | None = None) 
 
 
 def rows_per_tile(device: torch.device) -> int:
-    """For `engine.tile`."""
-    return FEWEST_ROWS if device.type == "cpu" else 4 * FEWEST_ROWS
+    return CPU_TILE if device.type == "cpu" else GPU_TILE
 
 
 def batches(numels: Iterable[tuple[str, int]], limit: int) -> Iterator[list[str]]:

@@ -60,6 +60,17 @@ def compare(folder: Path, config: Config, rank_count: int, tolerance: float) -> 
         return _follow(folder, config, rank_count, tolerance, cleanup)
 
 
+def first_other_bits(in_files: Path, in_memory: Path) -> str | None:
+    """Where two records of the same steps first differ at all."""
+    for step in range(trace.count_steps(in_files)):
+        ours = trace.load_step(in_files, step)
+        theirs = trace.load_step(in_memory, step)
+        for name, value in ours.state.items():
+            if _difference(value, theirs.state[name]):
+                return f"at step {step + 1}, {name} differs from the same run in memory"
+    return None
+
+
 def _follow(
     folder: Path, config: Config, rank_count: int, tolerance: float, cleanup: contextlib.ExitStack
 ) -> Comparison:
@@ -73,7 +84,7 @@ def _follow(
     allowance = _KINK_ALLOWANCE if loop.norms.layers else 1
     used: set[str] = set()
     trained: set[str] = set()
-    for step in range(len(list(folder.glob("[0-9]*.pt")))):
+    for step in range(trace.count_steps(folder)):
         engine = trace.load_step(folder, step)
         when = f"at step {step + 1}"
         loss, gradients, totals = loop.backward(step, engine.totals)

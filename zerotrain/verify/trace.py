@@ -41,6 +41,10 @@ def save(folder: Path, name: str, part: Start | StepTrace) -> None:
     torch.save(vars(part), folder / f"{name}.pt")
 
 
+def count_steps(folder: Path) -> int:
+    return len(list(folder.glob("[0-9]*.pt")))
+
+
 def load_start(folder: Path) -> Start:
     return Start(**torch.load(folder / "start.pt", weights_only=True))
 

@@ -72,16 +72,33 @@ class Bytes:
         self.slots = slots.held
         self._in_pieces = slots
         self._width = width
-        if engine.offload != "none" and on_gpu:
+        # Those of the masters that `slots` counts.
+        self.masters_in_slots = self.masters
+        if engine.state_in_files:
+            self._leave_out_files(engine, sizes)
+        elif engine.offload != "none" and on_gpu:
             self.slots = 0
+            self.masters_in_slots = 0
             self.masters = 0
             self.in_rule = 0
             self._in_pieces = SlotBytes(0, 0, 0, 0)
             if engine.offload == "all":
                 self.shard = 0
         # On a CPU, an offloaded optimizer's masters and their gradients may be copies of fp32 pieces.
-        is_copied = engine.offload != "none" and not on_gpu and not engine.half_weights
+        is_copied = engine.offload != "none" and not (on_gpu or engine.half_weights or engine.state_in_files)
         self.host_copies = 2 * self.shard if is_copied else 0
+
+    def _leave_out_files(self, engine: EngineConfig, sizes: Sizes) -> None:
+        """Of the state in a file, the device has one batch at a time: its slots, its masters and its gradients."""
+        cut = sizes.ranks if engine.zero == 3 else 1
+        batch = min(sizes.parameters / cut, max(engine.bucket_bytes / 4, sizes.largest / cut))
+        self.in_rule = self._in_pieces.in_update + batch * (self._in_pieces.per_weight + 8)
+        self.slots = 0
+        self.masters_in_slots = 0
+        self._in_pieces = SlotBytes(0, 0, 0, 0)
+        if engine.offload == "all":
+            self.shard = 0
+            self.masters = 0
 
     def uneven(self, share: float) -> float:
         """The slots above the mean on a rank that updates `share` of the working weights, and those with most slots."""

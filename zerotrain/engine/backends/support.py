@@ -4,7 +4,7 @@ import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import get_args
+from typing import Literal, get_args
 
 from packaging.version import InvalidVersion, Version
 
@@ -15,7 +15,7 @@ from zerotrain.engine.backends.footprints import Bytes, Footprint, Sizes, SlotBy
 from zerotrain.errors import InputError
 
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
-STAGES = (0, 1, 2, 3)
+STAGES: tuple[Literal[0, 1, 2, 3], ...] = (0, 1, 2, 3)
 
 
 def facts(backend: str | None) -> Facts:
@@ -93,6 +93,16 @@ def refusal(engine: EngineConfig) -> str | None:
     return options.refusal(engine, facts(engine.backend))
 
 
+def activations_refusal(engine: EngineConfig) -> str | None:
+    """Apart from `refusal`, which is asked before the planner has chosen what to recompute."""
+    if engine.offload_activations and not engine.recompute:
+        return (
+            "engine.offload_activations moves the inputs of recomputed modules, and engine.recompute names none. "
+            'Name some, as in engine.recompute=["blocks"].'
+        )
+    return None
+
+
 def without_refused_options(engine: EngineConfig) -> EngineConfig:
     """For a stored run that began with options which are not allowed."""
     return options.without_refused(engine, facts(engine.backend))
@@ -126,7 +136,10 @@ def shards_frozen_weights(engine: EngineConfig) -> bool:
 def footprint(engine: EngineConfig, slots: SlotBytes, sizes: Sizes, on_gpu: bool) -> Footprint:
     size = Bytes(engine, slots, sizes, on_gpu)
     held = facts(engine.backend).footprints[engine.zero](size)
-    if on_gpu or gathers_weights(engine):
+    if gathers_weights(engine):
         return held
+    if on_gpu:
+        # Masters that are bound for a file are first made on the device.
+        return replace(held, in_build=size.whole + size.masters) if engine.state_in_files else held
     # The model is built in fp32 and then copied into the engine's own buffers.
     return replace(held, in_build=4 * sizes.parameters + size.whole + size.masters)

@@ -1,5 +1,7 @@
 """The folder that `engine.offload_path` names."""
 
+import math
+import shutil
 import tempfile
 from pathlib import Path
 from typing import BinaryIO
@@ -36,3 +38,9 @@ def nameless_file(folder: Path) -> BinaryIO:
             f"engine.offload_path: no file can be made in {folder} ({error.strerror}). "
             "Name a folder that you can write to."
         ) from None
+
+
+def free_bytes(folder: Path) -> float:
+    """Where `folder` is, or will be. Some file systems report no size at all."""
+    usage = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists()))
+    return usage.free if usage.total else math.inf

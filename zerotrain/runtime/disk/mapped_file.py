@@ -53,10 +53,10 @@ class MappedFile:
 
     def grow(self, length: int) -> Extent:
         """The disk's blocks are taken now, so that no later write can find it full."""
-        free = shutil.disk_usage(self.folder).free
+        free = self._free_bytes()
         try:
             # A call that fails would first fill the disk for every other program.
-            if length > free > 0 or self.size + length > self._mapped_bytes:
+            if length > free or self.size + length > self._mapped_bytes:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             os.posix_fallocate(self._descriptor, self.size, length)
         except OSError as error:
@@ -101,6 +101,11 @@ class MappedFile:
     def release_pages(self) -> None:
         """Those that were used through the mapping leave this process. Their values stay in the file."""
         _libc.madvise(self.base, self.size, mmap.MADV_DONTNEED)
+
+    def _free_bytes(self) -> float:
+        """By the descriptor, since the folder may have been moved or removed."""
+        usage = os.fstatvfs(self._descriptor)
+        return usage.f_bavail * usage.f_frsize if usage.f_blocks else self._mapped_bytes - self.size
 
     def _check_earlier_writes(self) -> None:
         """The system forgets a page that it could not write, and a read then gives older values with no error.

@@ -24,11 +24,18 @@ class ReadAhead:
         self._thread = ThreadPoolExecutor(1, "zerotrain-read-ahead")
         self._last_rounds: dict[str, list[Extent]] = {}
         self._seen: list[Extent] = []
-        self._follow([])
+        self._forecast: list[Extent] = []
+        self._bytes_before = [0]
+        # How many of the forecast reads the rank has made, and how many the thread has been given.
+        self._done = 0
+        self._asked = 0
 
     def begin(self, kind: str) -> None:
         """A round of reads begins, which is like the last one of this kind."""
-        self._follow(self._last_rounds.get(kind, []))
+        self._forecast = self._last_rounds.get(kind, [])
+        self._bytes_before = [0, *itertools.accumulate(extent.length for extent in self._forecast)]
+        self._done = 0
+        self._asked = 0
         self._seen = []
         self._last_rounds[kind] = self._seen
         self._keep_ahead()
@@ -40,13 +47,6 @@ class ReadAhead:
         except ValueError:
             return
         self._keep_ahead()
-
-    def _follow(self, forecast: list[Extent]) -> None:
-        self._forecast = forecast
-        self._bytes_before = [0, *itertools.accumulate(extent.length for extent in forecast)]
-        # How many of the forecast reads the rank has made, and how many the thread has been given.
-        self._done: int = 0
-        self._asked = 0
 
     def _keep_ahead(self) -> None:
         first = max(self._asked, self._done)

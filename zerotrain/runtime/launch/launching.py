@@ -70,11 +70,11 @@ def share_cores(ranks_here: int | None = None) -> None:
     if ranks_here is None and under_launcher() and slurm.is_task():
         cores = slurm.cores_per_task(cores)
     else:
-        cores //= ranks_here or _local_world_size()
+        cores //= ranks_here or local_world_size()
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores)))
 
 
-def _local_world_size() -> int:
+def local_world_size() -> int:
     """As torchrun or DeepSpeed's launcher tells it."""
     return int(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE") or 1)
 

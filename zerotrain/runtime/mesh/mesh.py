@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from zerotrain.runtime import devices
-from zerotrain.torch_internals import default_store
+from zerotrain.torch_internals import all_process_groups, default_store
 
 T = TypeVar("T")
 
@@ -31,9 +31,10 @@ class RankGroup:
         self._gloo = dist.new_group(backend="gloo", timeout=timeout)
 
     def close(self) -> None:
-        if self._gloo is not None:
+        # It is gone already if the ranks have joined anew.
+        if self._gloo in all_process_groups():
             dist.destroy_process_group(self._gloo)
-            self._gloo = None
+        self._gloo = None
 
     @property
     def is_connected(self) -> bool:
@@ -178,7 +179,7 @@ class Mesh:
         """The ranks that a tensor is cut over, as FSDP2 takes them."""
         return init_device_mesh(devices.current().type, (self.shard.size,))
 
-    def new_store(self, purpose: str) -> dist.Store:
+    def new_store(self, purpose: str, connection: dist.Store | None = None) -> dist.Store:
         """An empty part of the job's store, for a meeting that some rank may miss. All ranks ask in the same order."""
         prefix = f"zerotrain/{purpose}{next(self._store_numbers)}"
-        return dist.PrefixStore(prefix, default_store())
+        return dist.PrefixStore(prefix, connection or default_store())

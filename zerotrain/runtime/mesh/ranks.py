@@ -11,6 +11,7 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import rendezvous, slurm
 from zerotrain.runtime.mesh.mesh import Mesh
+from zerotrain.torch_internals import all_process_groups
 
 # It is a mesh of one rank until `join` connects it.
 mesh = Mesh()
@@ -28,6 +29,7 @@ vote = mesh.votes.all_max
 _HEAD_START_SECONDS = 10
 # Hosts may be slow to start, however short the limit for a step is.
 _LEAST_MEETING_TIME = timedelta(minutes=5)
+_UNUSED_TAG = 2**30
 
 
 def rank() -> int:
@@ -45,7 +47,6 @@ def has_joined() -> bool:
 def join(timeout_seconds: float) -> None:
     """Join the job that a launcher started, or make a job of one rank. A second call only sets the variables."""
     timeout = timedelta(seconds=timeout_seconds + _HEAD_START_SECONDS)
-    backend = "nccl" if devices.on_gpu() else "gloo"
     slurm.adopt_task()
     launched = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
     if not launched and size() == 1:
@@ -67,10 +68,46 @@ def join(timeout_seconds: float) -> None:
     if store is not None:
         place = int(os.environ["RANK"])
         count = int(os.environ["WORLD_SIZE"])
-        dist.init_process_group(backend, store=store, rank=place, world_size=count, timeout=timeout)
+        dist.init_process_group(_backend(), store=store, rank=place, world_size=count, timeout=timeout)
     mesh.connect(timeout)
     if devices.on_gpu() and all_max(local_rank >= devices.count())[0]:
         _refuse_shared_gpus()
+
+
+def can_interrupt() -> bool:
+    """torch 2.5 cannot abort NCCL's collectives."""
+    return not devices.on_gpu() or hasattr(dist.ProcessGroup, "abort")
+
+
+def interrupt() -> None:
+    """From any thread: make each collective of this rank fail, now and until `join_anew`."""
+    for group in all_process_groups():
+        if dist.get_backend(group) == "nccl":
+            group.abort()
+        elif group.size() > 1:
+            _break_connections(group)
+
+
+def _break_connections(gloo: dist.ProcessGroup) -> None:
+    """gloo has no abort, but it closes all of a group's connections when a wait on one of them times out."""
+    with contextlib.suppress(RuntimeError):
+        never_sent = gloo.recv([torch.empty(1, device="cpu")], (gloo.rank() + 1) % gloo.size(), _UNUSED_TAG)
+        never_sent.wait(timedelta(milliseconds=1))
+
+
+def join_anew(timeout_seconds: float) -> None:
+    """All ranks call this after `interrupt`. The same ranks get new process groups."""
+    timeout = timedelta(seconds=timeout_seconds + _HEAD_START_SECONDS)
+    store = mesh.new_store("anew")
+    place = rank()
+    count = size()
+    dist.destroy_process_group()
+    dist.init_process_group(_backend(), store=store, rank=place, world_size=count, timeout=timeout)
+    mesh.connect(timeout)
+
+
+def _backend() -> str:
+    return "nccl" if devices.on_gpu() else "gloo"
 
 
 def _take_gpu(local_rank: int) -> None:

@@ -97,6 +97,11 @@ class Saver:
                 raise error
             guard.hold(error)
 
+    def finish_writing(self) -> None:
+        """A rank may call this alone. It leaves any error to the next `wait` or `rescue`."""
+        if self._background:
+            self._background.join()
+
     def wait(self) -> None:
         """Until no background save is under way."""
         if self._pending:

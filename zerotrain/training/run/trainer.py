@@ -1,6 +1,7 @@
 """The training loop: steps, and when to log, evaluate, save and stop."""
 
 import dataclasses
+import functools
 import logging
 import math
 import signal
@@ -12,6 +13,7 @@ from zerotrain.data.fetcher import MicroBatch
 from zerotrain.errors import TrainingError
 from zerotrain.protocols.step_result import StepUndone
 from zerotrain.runtime.faults import guard, watchdog
+from zerotrain.runtime.faults.retreat import OutOfMemory, Retreat
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.evaluation.evaluator import Evaluator, best_score
 from zerotrain.training.hooks import Hooks, Run
@@ -50,6 +52,7 @@ class Trainer:
         self.reports = Reports(job, folder)
         self.saver = Saver(job, self.states, self.run, folder, self.reports, geometry)
         self._watch = watchdog.current()
+        self._retreat = Retreat(job.config.engine.timeout)
         self._first_step = job.progress.step + 1
         # Whether the last vote found that a hook has asked for the end.
         self._ending = False
@@ -57,13 +60,16 @@ class Trainer:
 
     def train(self) -> bool:
         """Whether the run reached its end. After a stop signal, or an error in user code, it has saved first."""
-        with guard.unwrapping_halts(), self.reports.writing(), self.job.batches() as batches:
+        with guard.unwrapping_halts(), self.reports.writing(), self._retreat.listening(), self.job.batches() as batches:
             try:
                 finished = self._train_until_stopped(batches)
                 self.reports.status = "finished" if finished else "stopped"
                 return finished
             except guard.Halted as halt:
                 self.saver.rescue(halt.error)
+                is_kept = self.saver.step == self.progress.step or not self.job.engine.updates
+                if isinstance(halt.error, OutOfMemory) and is_kept:
+                    halt.error.redo_in = self.folder.path
                 raise
 
     def _train_until_stopped(self, batches: Iterator[list[MicroBatch]]) -> bool:
@@ -215,11 +221,19 @@ class Trainer:
     def _compute(self, micro_batches: list[MicroBatch], before: Progress) -> Outcome:
         doing = f"computing step {self.progress.step + 1}"
         self._watch.heartbeat(doing)
+        engine = self.job.engine
+        step = functools.partial(self.job.step, micro_batches, after=lambda _phase: self._watch.heartbeat(doing))
         try:
-            return self.job.step(micro_batches, after=lambda _phase: self._watch.heartbeat(doing))
+            return self._retreat.attempt(doing, step, lambda: engine.can_abandon_step, self.saver.finish_writing)
         except StepUndone as refusal:
             self.progress.roll_back(before)
             raise guard.Halted(refusal) from None
+        except OutOfMemory as error:
+            if not engine.abandon_step():
+                error.add_note("The model had written into its weights in that step, so they are not saved.")
+                raise
+            self.progress.roll_back(before)
+            raise guard.Halted(error) from None
 
     def _skip_or_halt(self, outcome: Outcome, micro_batches: list[MicroBatch], before: Progress) -> None:
         """After a step that was not finite."""

@@ -11,8 +11,9 @@ _VERSION = "2.5.1"
 
 def _fsdp(size: Bytes) -> Footprint:
     # It keeps fp32 shards alone, and makes half weights as it gathers. So its gradients are in fp32.
-    resident = size.slots + (0 if size.masters else size.shard)
-    held = with_units(with_gradients(Footprint(resident), size.masters or size.shard, size), size)
+    shards = size.masters or size.shard
+    resident = size.slots - size.masters_in_slots + shards
+    held = with_units(with_gradients(Footprint(resident), shards, size), size)
     if size.zero == 3:
         return held
     # At stage 2 each unit stays gathered until its gradients are done.
