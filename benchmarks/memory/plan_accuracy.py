@@ -36,6 +36,17 @@ SPARSE = {"sparsity": {"match": MATRICES, "density": 0.5, "every_steps": 1}}
 MUON = {"optimizer.groups": [{"match": MATRICES, "optimizer": {"type": "torch.optim:Muon"}}]}
 SAVED = {"ema": {"decay": 0.99}, "checkpoint": {"background": True, "every_steps": 1}}
 RECOMPUTED = {"engine.recompute": ["blocks"], "sparsity": None}
+# The files have no names, so nothing is left in the folder.
+IN_FILES = {"engine.offload": "all", "engine.offload_path": ".offload_cache"}
+STATE_IN_FILES = IN_FILES | {"engine.offload": "optimizer"}
+LONG = {
+    "data.train.length": 4096,
+    "data.batch_size_per_rank": 1,
+    "model.context": 4096,
+    "engine.recompute": ["blocks"],
+    "engine.offload_activations": True,
+    "engine.tile": ["blocks.*.feed_forward"],
+}
 DISTILGPT2 = {
     "model": {"type": "huggingface", "name": "distilbert/distilgpt2"},
     "data.train": {"type": f"{__name__}:Tokens"},
@@ -57,6 +68,11 @@ CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "GPT 25M, NAdam and masks": ("gpt/25m", 2, "torch", 2, SPARSE | {"optimizer": {"type": "torch.optim:NAdam"}}),
     "GPT 25M, average and background saves": ("gpt/25m", 2, "colossalai", 1, SAVED),
     "GPT 100M, 8 bits": ("gpt/100m", 2, "torch", 3, {"optimizer.state_bits": 8}),
+    "GPT 100M, all in files, on FSDP2": ("gpt/100m", 2, "torch", 3, IN_FILES),
+    "GPT 100M, all in files, background saves": ("gpt/100m", 2, "deepspeed", 3, IN_FILES | SAVED),
+    "GPT 100M, all in files, half weights": ("gpt/100m", 2, "colossalai", 3, IN_FILES | HALF),
+    "GPT 100M, moments in files": ("gpt/100m", 2, "deepspeed", 2, STATE_IN_FILES),
+    "GPT 25M, 4,096 tokens, tiled, all in files": ("gpt/25m", 2, "torch", 3, IN_FILES | LONG),
     "GPT 25M, vocabulary of 50,257": ("gpt/25m", 2, "deepspeed", 2, BATCH_16 | {"model.vocabulary": 50_257}),
     "DistilGPT2": ("gpt/25m", 2, "torch", 3, DISTILGPT2),
     "DistilGPT2, LoRA": ("gpt/25m", 2, "deepspeed", 3, DISTILGPT2 | {"model.lora": {"r": 8, "fan_in_fan_out": True}}),

@@ -142,7 +142,7 @@ def test_each_read_of_a_repeated_step_is_warmed_before_it_comes():
     assert not any(run("step", step))
     run("inference", forward[:3])
     leads = [count - done for done, count in enumerate(run("step", step))]
-    assert warmed == step and min(leads) >= 1 and max(leads) <= 7
+    assert warmed == step and min(leads) >= 1 and max(leads) <= 4
     run("step", [*step[:10], Extent(1, 1), *step[12:]])
     assert warmed[-40:] == step[-40:], "it finds its place again after another branch"
 

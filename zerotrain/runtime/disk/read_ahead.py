@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from zerotrain.runtime.disk.extents import Extent
 
 # How far the thread runs ahead. It is woken when half of that has been used.
-_LEAD_BYTES = 128 * 2**20
+_LEAD_BYTES = 64 * 2**20
 # A step may leave out this many of the last one's reads, as when it takes another branch.
 _MOST_SKIPPED = 256
 

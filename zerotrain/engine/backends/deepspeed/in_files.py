@@ -24,8 +24,10 @@ _Zero = stage3.DeepSpeedZeroOptimizer_Stage3
 def move_shard(file: OffloadFile, parameter: Any) -> None:
     """For a parameter that has just been partitioned."""
     file.move_in(parameter.ds_tensor)
-    gather = functools.partial(_gather, file, parameter.all_gather_coalesced)
-    patch(parameter, "all_gather_coalesced", gather)
+    patch(parameter, "all_gather_coalesced", functools.partial(_gather, file, parameter.all_gather_coalesced))
+    # DeepSpeed calls this one for each parameter as it starts.
+    gather_alone = parameter.all_gather
+    patch(parameter, "all_gather", lambda group=None: _gather(file, gather_alone, group or [parameter]))
 
 
 @contextlib.contextmanager
