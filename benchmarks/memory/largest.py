@@ -6,7 +6,8 @@ python -m benchmarks.memory.largest 3dssd
 
 The first adds layers of width 768, at stage 3 on 2 ranks. The second lengthens one sample for each of 2 ranks, and the
 third adds full-size clouds, on one rank of DeepSpeed. With no folder, the trainers that need one are left out.
-Each answer has been run and has fitted. A larger size has been run too, and has not.
+Each answer has been run and has fitted. A larger size has been run too, and has not, unless its state
+would pass --disk.
 """
 
 import argparse
@@ -51,6 +52,7 @@ class Search(NamedTuple):
     trainers: dict[str, Trainer]
 
 
+_BYTES_A_PARAMETER = 16
 _NVME = "DeepSpeed, its NVMe offload"
 _ON_DISK: dict[str, Any] = {"engine.offload": "all"}
 _INPUTS_ON_DISK: dict[str, Any] = {"engine.offload_activations": True}
@@ -148,15 +150,21 @@ def _measure_nvme(effort: Any, config: Any) -> Any:
     return deepspeed_nvme.measure(effort, config)
 
 
-def largest(run: Callable[[int], dict[str, Any]], search: Search, budget: int) -> dict[str, Any]:
-    """Memory is nearly linear in the size, so the line through the two nearest results says what to try next."""
+def largest(run: Callable[[int], dict[str, Any]], search: Search, budget: int, parameters: float) -> dict[str, Any]:
+    """Memory is nearly linear in the size, so the line through the two nearest results says what to try next.
+
+    No model of more `parameters` is tried.
+    """
     tried = [run(size) for size in search.first]
+    small, large = tried
+    growth = (large["parameters"] - small["parameters"]) / (large["size"] - small["size"])
+    limit = large["size"] + (parameters - large["parameters"]) / growth if growth else math.inf
     while True:
         fits = max((row for row in tried if row["peak"] <= budget), key=lambda row: row["size"])
         over = [row for row in tried if row["peak"] > budget and row["size"] > fits["size"]]
         other = min(over or tried, key=lambda row: row["size"])
         least = fits["size"] + max(1, math.floor(search.step * fits["size"]))
-        most = other["size"] - 1 if over else math.inf
+        most = other["size"] - 1 if over else limit
         if least > most:
             return fits
         slope = (fits["peak"] - other["peak"]) / (fits["size"] - other["size"])
@@ -185,10 +193,12 @@ def main() -> None:
     parser.add_argument("--memory", default="1280MiB")
     parser.add_argument("--plot", type=Path, help="draw the numbers of parameters into this file")
     parser.add_argument("--offload-path", help="a folder on a local disk")
+    parser.add_argument("--disk", default="48GB", help="the most state to put there, over all ranks")
     parser.add_argument("--only", default="*", metavar="PATTERN", help="the trainers to measure")
     arguments = parser.parse_args()
     search = SEARCHES[arguments.search]
     budget = parse_size(arguments.memory, "--memory")
+    on_disk = parse_size(arguments.disk, "--disk") / _BYTES_A_PARAMETER
     found = {}
     host_memory.prefer_huge_pages()
     launching.share_cores(search.ranks)
@@ -201,8 +211,9 @@ def main() -> None:
                 continue
             if trainer.needs_a_folder:
                 trainer = trainer._replace(keys=trainer.keys | {"engine.offload_path": arguments.offload_path})
+            most = on_disk if "engine.offload" in trainer.keys else math.inf
             own = search._replace(step=trainer.step or search.step)
-            row = largest(functools.partial(measure, own, trainer, Path(folder)), own, budget)
+            row = largest(functools.partial(measure, own, trainer, Path(folder)), own, budget, most)
             found[name] = row
             seconds = f"{row['step_seconds_median']:.1f}"
             print_row([name, row["size"], f"{row['parameters'] / 1e6:,.0f}M", mebibytes(row["peak"]), seconds])

@@ -109,6 +109,8 @@ def test_a_file_that_is_cut_short_is_an_error_that_names_the_rank():
     os.ftruncate(descriptor, 5000)
     with pytest.raises(TrainingError, match=r"rank 3 cannot read from its file .*cut short"):
         file.fetch(home)
+    with pytest.raises(TrainingError, match="cut short"):
+        file.read(home[:10])
 
 
 def test_a_folder_that_cannot_serve_is_refused(tmp_path):
@@ -117,6 +119,8 @@ def test_a_folder_that_cannot_serve_is_refused(tmp_path):
         with pytest.raises(InputError, match=r"lies in memory \(tmpfs"):
             OffloadFile(str(path), 0)
     assert not Path("/dev/shm/not made").exists()
+    with pytest.raises(InputError, match="is no path"):
+        OffloadFile("~nobody_of_this_name/scratch", 0)
     with pytest.raises(InputError, match="no file can be made in"):
         OffloadFile(f"{__file__}/below a file", 0)
 

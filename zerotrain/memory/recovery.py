@@ -27,6 +27,9 @@ def next_lever(asked: Config, used: Config, error: OutOfMemory) -> Config:
 
     `asked` is the user's config, and `used` the one that did not fit.
     """
+    if devices.on_gpu():
+        # The planner's probe is another process.
+        torch.cuda.empty_cache()
     outcome: dict[str, Any] | str = {}
     if ranks.rank() == 0:
         outcome = _decide(asked, used, error)

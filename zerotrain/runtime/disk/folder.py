@@ -16,7 +16,10 @@ _DEVICES_IN_MEMORY = ("/dev/zram", "/dev/ram")
 
 def offload_folder(path: str) -> Path:
     """It need not exist yet. One that lies in memory is refused."""
-    folder = Path(path).expanduser().resolve()
+    try:
+        folder = Path(path).expanduser().resolve()
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"engine.offload_path: {path!r} is no path ({error}).") from None
     above = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
     # Of two mounts at one point, the later hides the earlier.
     mount = max(reversed(above), key=lambda mount: len(mount.mountpoint), default=None)

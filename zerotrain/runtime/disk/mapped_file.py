@@ -36,7 +36,8 @@ class MappedFile:
         self.folder = folder
         self.size = 0
         self._rank = rank
-        self._lost_write: int | None = None
+        # After one failure nothing is read any more, so that no half-written state reaches a checkpoint.
+        self._failure: str | None = None
         file = nameless_file(folder)
         self._descriptor = file.fileno()
         # The mapping cannot move once tensors point into it, so it is as long as the disk. That takes only addresses.
@@ -114,15 +115,16 @@ class MappedFile:
         """
         failed = _libc.sync_file_range(self._descriptor, self._mapped_bytes, 1, _SYNC_FILE_RANGE_WAIT_BEFORE)
         if failed and ctypes.get_errno() in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
-            self._lost_write = ctypes.get_errno()
-        if self._lost_write:
-            self._fail("write to", os.strerror(self._lost_write))
+            self._fail("write to", os.strerror(ctypes.get_errno()))
+        if self._failure:
+            raise TrainingError(self._failure)
 
     def _fail(self, action: str, reason: str | None) -> NoReturn:
-        raise TrainingError(
+        self._failure = (
             f"rank {self._rank} cannot {action} its file in engine.offload_path, {self.folder}: {reason}. "
             "The state there is lost. Check that disk, or name another folder."
-        ) from None
+        )
+        raise TrainingError(self._failure) from None
 
 
 def _memory(address: int, length: int) -> memoryview:

@@ -45,6 +45,8 @@ class Retreat:
             yield
         finally:
             self._finished.set()
+            # A call to a store whose host has gone silent never returns.
+            self._listener.join(_POLL_SECONDS)
 
     def attempt(self, doing: str, work: Callable[[], T], is_whole: Callable[[], bool], settle: Callable[[], None]) -> T:
         """What `work` returns. If it runs out of memory on any rank, all raise OutOfMemory, and are joined again.
