@@ -62,7 +62,7 @@ def outside_the_file(state):
         return None
     slots = [item for name, own in state.snapshot().slots.items() if name in state.rules.of for item in own.items()]
     in_memory = {kind for kind, slot in slots if torch.is_tensor(slot.values) and slot.shape and len(slot.values)}
-    return ranks.mesh.world.all_union(in_memory)
+    return sorted(ranks.mesh.world.all_union(in_memory))
 
 
 def train(job, result, steps):

@@ -151,7 +151,7 @@ def test_what_lies_in_files_gives_the_bits_of_the_run_in_memory(launched, backen
     if "loop" not in CASES[name] and TWINS[name][1] in ("state", "all"):
         # FSDP2's masters are its only weights.
         masters_are_apart = CASES[name]["engine"].get("half_weights") and backend != "torch"
-        assert ours["outside_the_file"] == (set() if TWINS[name][1] == "all" or masters_are_apart else {"weight"})
+        assert ours["outside_the_file"] == ([] if TWINS[name][1] == "all" or masters_are_apart else ["weight"])
 
 
 @runs_of("eight_bits", "eight_bits_thaw", "eight_bits_offload", "eight_bits_sparsity")

@@ -16,6 +16,9 @@ from zerotrain.runtime.disk.mapped_file import MappedFile
 from zerotrain.runtime.disk.pinned_ring import PinnedRing
 from zerotrain.runtime.disk.read_ahead import ReadAhead
 
+# That of all memory which torch gives out.
+_ALIGNMENT = 64
+
 
 class OffloadFile:
     """A tensor in the file is an ordinary host tensor, whose memory is a stretch of the mapped file.
@@ -69,7 +72,7 @@ class OffloadFile:
         """The values on the host. Any thread may call this."""
         if not self.holds(home):
             return home.cpu()
-        values = torch.empty_like(home)
+        values = _placed_like(home, home.device)
         self._file.read(values.data_ptr(), self._extent_of(home))
         return values
 
@@ -85,7 +88,7 @@ class OffloadFile:
         def read(part: torch.Tensor, offset: int) -> None:
             self._file.read(part.data_ptr(), Extent(whole.start + offset, len(part)))
 
-        values = torch.empty_like(home, device=devices.current())
+        values = _placed_like(home, devices.current())
         self._ring.upload(read, _as_bytes(values))
         return values
 
@@ -158,6 +161,12 @@ class OffloadFile:
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its values fill one stretch of memory, in any order of its axes."""
     return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+
+
+def _placed_like(home: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Empty, and as far from an aligned address as `home` is. How a matrix product rounds depends on that."""
+    lead = home.data_ptr() % _ALIGNMENT // home.itemsize
+    return torch.empty(lead + home.numel(), dtype=home.dtype, device=device).as_strided(home.shape, home.stride(), lead)
 
 
 def _as_bytes(dense: torch.Tensor) -> torch.Tensor:
