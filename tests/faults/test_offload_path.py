@@ -33,6 +33,21 @@ class BadDisk:
             os.dup2(os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY), descriptor)
 
 
+class Viewing(torch.optim.Optimizer):
+    """It adds to its momentum through a view that it has kept."""
+
+    def __init__(self, parameters, lr=0.01):
+        super().__init__(parameters, dict(lr=lr))
+        self.views = {}
+
+    @torch.no_grad()
+    def step(self):
+        for weight in (weight for weight in self.param_groups[0]["params"] if weight.grad is not None):
+            momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
+            self.views.setdefault(weight, momentum.view(-1)).add_(weight.grad.view(-1))
+            weight.sub_(momentum, alpha=self.param_groups[0]["lr"])
+
+
 def small_disk():
     """The weights fit, and the moments do not."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -70,6 +85,13 @@ def test_a_disk_that_fails_stops_all_ranks_and_leaves_the_last_checkpoint(projec
         one_message(done, f"rank 1 cannot {fails} its file in engine.offload_path", "stands")
         project.train(*IN_FILES, "--resume", "--cfg-options", "hooks=[]", into=fails)
         assert_same_weights(project.weights(fails), expected)
+
+
+def test_an_optimizer_that_keeps_views_of_its_state_has_that_in_memory(project):
+    project.configure({"optimizer": dict(type=f"{__name__}:Viewing", lr=0.01)})
+    assert "Viewing keeps views of its state" in project.train(*IN_FILES).stdout
+    project.train(*IN_MEMORY, into="in memory")
+    assert_same_weights(project.weights(), project.weights("in memory"))
 
 
 def test_a_full_disk_and_a_folder_in_memory_are_refused_before_the_first_step(project):

@@ -14,7 +14,7 @@ from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import whole_state
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
-from zerotrain.torch_internals import TorchDispatchMode
+from zerotrain.torch_internals import TorchDispatchMode, tree_leaves
 
 # Some classes begin to move weights, or to rectify, only after ten steps.
 _STEPS = 12
@@ -30,6 +30,8 @@ class OptimizerProbe:
     keys: list[str]
     # Whether a step without a gradient still changes what follows, as a step count kept in the group does.
     counts_idle_steps: bool = False
+    # Whether its state may be given other memory between steps. That would part it from views that the class keeps.
+    can_move_state: bool = True
 
 
 def small_shape(shape: Sequence[int]) -> tuple[int, ...]:
@@ -74,9 +76,15 @@ def probe_optimizer(group: Group, name: str, shape: Sequence[int], device: torch
             "If that is its own clipping, turn it off and use train.clip_norm",
         )
     _check_saving(group, alone.optimizer.state_dict())
-    return OptimizerProbe(
-        shape, alone.state, keys, counts_idle_steps=not torch.equal(alone.moved, run([0], idle=1).moved)
-    )
+    counts_idle_steps = not torch.equal(alone.moved, run([0], idle=1).moved)
+    can_move_state = torch.equal(alone.moved, run([0], moves_state=True).moved)
+    return OptimizerProbe(shape, alone.state, keys, counts_idle_steps, can_move_state)
+
+
+def state_tensors(optimizer: torch.optim.Optimizer, weight: torch.Tensor) -> list[torch.Tensor]:
+    """Those of this weight's state that are worth moving: the plain ones that have an axis."""
+    tensors = [leaf for leaf in tree_leaves(dict(optimizer.state.get(weight, {}))) if type(leaf) is torch.Tensor]
+    return [tensor for tensor in tensors if tensor.layout is torch.strided and tensor.dim()]
 
 
 def _check_saving(group: Group, saved: dict[str, Any]) -> None:
@@ -116,6 +124,7 @@ def _run(
     idle: int = 0,
     seed: int = 0,
     steps: int = _STEPS,
+    moves_state: bool = False,
 ) -> _Outcome:
     """Step one weight of each kind."""
     sources = [torch.Generator().manual_seed(kind) for kind in kinds]
@@ -133,6 +142,9 @@ def _run(
                     weight.grad = (weight.detach() * 100 + noise) * (1 + step) ** kind
             seeds.seed_all(seed)
             optimizer.step()
+            if moves_state:
+                for tensor in state_tensors(optimizer, weights[place]):
+                    tensor.data = tensor.data.clone()
     # A sum over all weights shows here long before it moves any of them.
     shared = [*optimizer.param_groups[0].values(), *(v for key, v in optimizer.state.items() if isinstance(key, str))]
     numbers = [float(v) for v in shared if isinstance(v, float) or (isinstance(v, torch.Tensor) and v.numel() == 1)]

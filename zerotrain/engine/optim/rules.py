@@ -46,20 +46,23 @@ class Rules:
         """Give a rule to each parameter that the engine now makes gradients for."""
         self.of = {}
         whole = dict[str, Group]()
-        counting_idle_steps = set[str]()
+        probes = dict[str, OptimizerProbe]()
         for group in self.groups:
             for name in group.names:
                 if name not in self._placement.trainable:
                     continue
                 probe = self.probe(group, name)
-                if probe.counts_idle_steps:
-                    counting_idle_steps.add(name)
+                if self._placement.storage.state_file and not probe.can_move_state:
+                    self._placement.notes.add(
+                        f"{group.cls.__name__} keeps views of its state, which so stays in memory."
+                    )
                 if not group.elementwise:
                     whole[name] = group
+                    probes[name] = probe
                 elif group not in self._elementwise:
                     self._elementwise[group] = self._rule(group, probe)
                 self.of[name] = self._elementwise.get(group, self._whole_tensors)
-        self._whole_tensors.take(whole, counting_idle_steps)
+        self._whole_tensors.take(whole, probes)
 
     def probe(self, group: Group, name: str) -> OptimizerProbe:
         shape = self._placement.shapes[name]

@@ -2,8 +2,7 @@
 
 import itertools
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,13 +12,13 @@ from zerotrain.checkpoint.hook_state import join_tensors
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT
 from zerotrain.engine.backends.contract import Piece
 from zerotrain.engine.optim.groups import Group
+from zerotrain.engine.optim.probe import OptimizerProbe, state_tensors
 from zerotrain.engine.optim.rule import OptimizerState, StateSource, Update, whole_state
 from zerotrain.engine.optim.sizes import deal
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.runtime.disk.offload_file import is_dense
 from zerotrain.runtime.mesh.reshard import Move, move, only_on
 from zerotrain.tensors.chunks import batches
-from zerotrain.torch_internals import storage_id, tree_leaves
 
 
 class _TensorOptimizer:
@@ -51,18 +50,8 @@ class _TensorOptimizer:
         self.weight.data = weight.new_empty(0)
         return weight
 
-    def state(self) -> Iterator[torch.Tensor]:
-        for leaf in tree_leaves(dict(self.optimizer.state.get(self.weight, {}))):
-            if type(leaf) is torch.Tensor and leaf.layout is torch.strided and leaf.dim():
-                yield leaf
-
-    def movable_state(self) -> Iterator[torch.Tensor]:
-        """Those that a trip to a file and back would leave as they are. Two that share memory would be parted."""
-        users = Counter(storage_id(tensor.untyped_storage()) for tensor in self.state())
-        for tensor in self.state():
-            is_alone = users[storage_id(tensor.untyped_storage())] == 1
-            if is_alone and is_dense(tensor) and tensor.device == self.weight.device:
-                yield tensor
+    def state(self) -> list[torch.Tensor]:
+        return state_tensors(self.optimizer, self.weight)
 
     def record(self) -> dict[str, Any]:
         rest = dict(self.optimizer.state_dict())
@@ -92,13 +81,13 @@ class WholeTensorRule:
         self._loads = [0] * self._shard.size
         self._groups: dict[str, Group] = {}
         self._owners: dict[str, int] = {}
-        self._counts_idle_steps: set[str] = set()
+        self._probes: dict[str, OptimizerProbe] = {}
         self._optimizers: dict[str, _TensorOptimizer] = {}
 
-    def take(self, groups: Mapping[str, Group], counts_idle_steps: set[str]) -> None:
+    def take(self, groups: Mapping[str, Group], probes: Mapping[str, OptimizerProbe]) -> None:
         """These parameters are the ones that may train now. One that has an owner keeps it."""
         self._groups = dict(groups)
-        self._counts_idle_steps = counts_idle_steps
+        self._probes = dict(probes)
         self._owners |= deal({name: self._numel(name) for name in groups if name not in self._owners}, self._loads)
 
     def update(self, names: list[str], update: Update) -> None:
@@ -128,9 +117,8 @@ class WholeTensorRule:
             tensors = {kind: values.view(shapes[kind]) for kind, values in flat.items()}
             record = join_tensors(saved.optimizer(name), tensors)
             weight = torch.zeros(self._placement.shapes[name], device=self._placement.storage.masters)
-            single = self._optimizer_of(name, weight)
-            single.load(record)
-            self._placement.storage.put_away(single.movable_state())
+            self._optimizer_of(name, weight).load(record)
+            self._put_away(name)
 
     def prune(self, name: str, piece: Piece, alive: torch.Tensor) -> None:
         single = self._optimizers.get(name)
@@ -164,12 +152,19 @@ class WholeTensorRule:
             weight = weights[name].view(placement.shapes[name])
             single = self._optimizer_of(name, weight)
             gradient = gradients.pop(name).view_as(weight).mul_(update.factor)
-            idle_steps = update.earlier - single.count if name in self._counts_idle_steps else 0
+            idle_steps = update.earlier - single.count if self._probes[name].counts_idle_steps else 0
             with storage.at_hand(single.state()):
                 weights[name] = single.step(weight, gradient, idle_steps).reshape(-1)
-            storage.put_away(single.movable_state())
+            self._put_away(name)
             single.count = update.earlier + 1
         move(self._shard, (to_owner(name, update.pieces[name].weight, weights).back() for name in names))
+
+    def _put_away(self, name: str) -> None:
+        """What a class keeps on the host beside a GPU's weight must stay there."""
+        storage = self._placement.storage
+        if storage.state_file and self._probes[name].can_move_state:
+            state = self._optimizers[name].state()
+            storage.put_away(tensor for tensor in state if is_dense(tensor) and tensor.device == storage.masters)
 
     def _optimizer_of(self, name: str, weight: torch.Tensor) -> _TensorOptimizer:
         if name not in self._optimizers:
