@@ -1,14 +1,19 @@
 """A pass that runs out of memory on one rank, while the others wait for it in the engine's collectives."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
+import zerotrain
+from tests.launch import OFFLOAD_PATH, free_port, run
 from tests.project import assert_same_weights, one_message
 from tests.simulated_gpu.support import needs_simulator, simulated
+from tests.toy import Points
 from zerotrain.engine.backends import support
 
 _STEP = 3
@@ -128,6 +133,30 @@ def test_weights_that_the_failed_pass_has_written_are_not_saved(project):
     assert not (project.run / "checkpoints").exists() or not project.saved()
 
 
+def in_a_program():
+    """With a model of its own, loader workers, and a folder as its last lever."""
+    torch.manual_seed(0)
+    model = Deep(at=6 * (_STEP - 1) + 4, in_backward=True)
+    engine = dict(backend="torch", zero=3, recompute=["blocks"], accumulate=1, units=["blocks"])
+    engine |= dict(memory="8GiB", offload_path=Path(OFFLOAD_PATH))
+    data = dict(train=Points(), batch_size=6, shuffle=False, workers=1)
+    config = dict(model=model, data=data, engine=engine, train=dict(steps=4, tensorboard=False))
+    result = zerotrain.train(config | dict(work_dir=Path(sys.argv[1])))
+    assert_same_weights(model.state_dict(), load_file(result.work_dir / "model.safetensors"))
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_a_program_under_torchrun_redoes_the_step_on_disk(project):
+    prepare(project, failures=1)
+    for folder in ("run", "unbroken"):
+        torchrun = ["torchrun", "--nproc_per_node", 2, "--master_addr", "127.0.0.1", "--master_port", free_port()]
+        run(*torchrun, "-m", __name__, folder, cwd=project.folder)
+        engine = json.loads((project.folder / folder / "config.json").read_text())["engine"]
+        assert engine["offload_activations"] == (folder == "run")
+    assert_same_weights(project.weights(), project.weights("unbroken"))
+
+
 @needs_simulator
 @pytest.mark.slow
 @pytest.mark.ci
@@ -150,3 +179,7 @@ def test_simulated_gpus_redo_the_step(project):
     done = simulated(2, *words, "--memory", "8GiB", cwd=project.folder)
     assert "All ranks redo that step with" in done.stdout
     assert [record["step"] for record in project.records()] == [1, 2, 3, 4]
+
+
+if __name__ == "__main__":
+    in_a_program()

@@ -19,6 +19,8 @@ class Bounds:
     below: float | None = None
 
 
+# Text, for which a Python config may also give a `pathlib.Path`.
+PathText = Annotated[str, "path"]
 Count = Annotated[int, Bounds(at_least=1)]
 Natural = Annotated[int, Bounds(at_least=0)]
 Positive = Annotated[float, Bounds(above=0)]

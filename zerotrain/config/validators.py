@@ -10,13 +10,14 @@ import re
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import PurePath
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 from pydantic_core import PydanticCustomError
 from typing_extensions import TypedDict  # pydantic takes that of `typing` only from Python 3.12 on.
 
-from zerotrain.config.hints import Bounds, ClassName, Spec, Specs, Typed, are_named, keys_of
+from zerotrain.config.hints import Bounds, ClassName, PathText, Spec, Specs, Typed, are_named, keys_of
 from zerotrain.utils.numbers import as_number, as_seconds
 
 _NOUNS = {int: "a whole number", float: "a number", str: "text", bool: "True or False", types.NoneType: "None"}
@@ -39,6 +40,10 @@ def _rewritten(hint: Any, key: str = "") -> Any:
         return Annotated[Any, PlainValidator(_specs)]
     if hint == ClassName:
         return _only_if(hint, lambda value: isinstance(value, str) and ":" in value)
+    if hint == PathText:
+        return Annotated[
+            _rewritten(str), BeforeValidator(lambda value: str(value) if isinstance(value, PurePath) else value)
+        ]
     if hint in (int, float):
         return _rewritten_number(hint, Bounds(), key)
     if origin is None and hint in _NOUNS:

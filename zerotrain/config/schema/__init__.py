@@ -10,6 +10,7 @@ from zerotrain.config.hints import (
     Fraction,
     Natural,
     NonNegative,
+    PathText,
     Positive,
     PositiveFraction,
     Spec,
@@ -50,7 +51,7 @@ class EngineConfig:
     loss_scale_window: Count = 1000
     keep_fp32: list[str] = field(default_factory=list)
     offload: Literal["none", "optimizer", "all"] = "none"
-    offload_path: str | None = None
+    offload_path: PathText | None = None
     offload_activations: bool = False
     accumulate: Count = 1
     sync_bn: bool | None = None
@@ -194,7 +195,7 @@ class Config:
     hooks: list[Spec] = field(default_factory=list)
     writers: list[Spec] = field(default_factory=list)
     import_paths: list[str] = field(default_factory=list)
-    work_dir: str | None = None
+    work_dir: PathText | None = None
     config_version: Literal[2] = CONFIG_VERSION
     # The keys that the user has set, such as "engine" and "engine.zero". The others hold defaults or later choices.
     given: frozenset[str] = field(default=frozenset(), compare=False, repr=False, metadata=NO_KEY)

@@ -70,7 +70,7 @@ def start_block(job: Job, run: dict[str, Any], folder: Path) -> str:
         ("length", _length_row(job)),
         ("folder", shown(folder)),
     ]
-    if engine.uses_files:
+    if engine.state_in_files:
         rows.append(("files", f"{format_size(run['offload_file_bytes'])} claimed in {engine.offload_path}"))
     rows += [("note", note) for note in run["notes"]]
     lines = [f"zerotrain {run['versions']['zerotrain']}, torch {run['versions']['torch']}"]
