@@ -96,8 +96,7 @@ def _build_model(
     build: Callable[[], Any], mesh: Mesh, config: EngineConfig, init: ShardedInit
 ) -> tuple[nn.Module, dict[str, Compiler]]:
     """The checked model with nothing compiled, and the compilers that the user had given its modules."""
-    shards_in_file = config.state_in_files and config.offload == "all"
-    in_pieces = support.gathers_weights(config) and (mesh.shard.size > 1 or shards_in_file)
+    in_pieces = support.gathers_weights(config) and (mesh.shard.size > 1 or config.shards_in_files)
     with devices.as_default(config.build_on_device), init if in_pieces else contextlib.nullcontext():
         model = build()
     if not isinstance(model, nn.Module):

@@ -35,7 +35,7 @@ def offloaded(
 
 
 def frozen_on_device(engine: EngineConfig, slots: Slots) -> int:
-    if engine.state_in_files and engine.offload == "all" and support.shards_frozen_weights(engine):
+    if engine.shards_in_files and support.shards_frozen_weights(engine):
         return 0
     return frozen_bytes(slots, engine)
 

@@ -17,15 +17,19 @@ from zerotrain.runtime import devices
 import_ahead()
 
 
+def connect(offloaded: bool) -> None:
+    # DeepSpeed's own kernel, from zerotrain's cache, so that it is compiled only once.
+    reason = provide_kernel(offloaded)
+    if reason:
+        raise InputError(f"{'DeepSpeedCPUAdam' if offloaded else 'FusedAdam'} is not available, as {reason}.")
+    # As in zerotrain. It needs another kernel, and leaves 66 MiB per rank in /dev/shm.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed()
+
+
 class DeepSpeed(Peer):
     def wrap(self) -> None:
-        # DeepSpeed's own kernel, from zerotrain's cache, so that it is compiled only once.
-        reason = provide_kernel(offloaded=False)
-        if reason:
-            raise InputError(f"FusedAdam is not available, as {reason}.")
-        # As in zerotrain. It needs another kernel, and leaves 66 MiB per rank in /dev/shm.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        deepspeed.init_distributed()
+        connect(offloaded=False)
         config = {
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": self.clip_norm,

@@ -6,16 +6,14 @@ from pathlib import Path
 import deepspeed
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-from benchmarks.harness.peers.bare_deepspeed import DeepSpeed
+from benchmarks.harness.peers.bare_deepspeed import DeepSpeed, connect
 from zerotrain.bench.measure import Effort, Measurement, Stopwatch
 from zerotrain.bench.peers.loop import time_loop
 from zerotrain.config.schema import Config
-from zerotrain.engine.backends.deepspeed.adam import provide_kernel
-from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.job.building import build_dataset, build_seeded
 
-# The fewest that let a block of the GPT be gathered while the next is read.
+# One for each parameter of a block of the GPT.
 _BUFFERS = 12
 
 
@@ -27,11 +25,7 @@ class DeepSpeedNVMe(DeepSpeed):
         super().__init__(config, tuned=True)
 
     def wrap(self) -> None:
-        reason = provide_kernel(offloaded=True)
-        if reason:
-            raise InputError(f"DeepSpeedCPUAdam is not available, as {reason}.")
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        deepspeed.init_distributed()
+        connect(offloaded=True)
         disk = {"device": "nvme", "nvme_path": self.folder}
         largest_shard = 4 * self.config.model["width"] ** 2 // ranks.size()
         offload = {

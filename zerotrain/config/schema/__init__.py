@@ -84,6 +84,11 @@ class EngineConfig:
         return self.offload_path is not None and self.offload != "none"
 
     @property
+    def shards_in_files(self) -> bool:
+        """Those of the weights and of the gradients."""
+        return self.offload_path is not None and self.offload == "all"
+
+    @property
     def uses_files(self) -> bool:
         return self.state_in_files or (self.offload_path is not None and self.offload_activations)
 

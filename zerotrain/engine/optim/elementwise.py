@@ -74,7 +74,7 @@ class ElementwiseRule:
             value = record[key if key in record else key.removeprefix("max_")]
             if _is_per_weight(like):
                 values = saved.read(name, value[TENSOR], piece.start, piece.stop)
-                state[key] = self._placement.storage.keep(piece, values.float())
+                state[key] = self._placement.storage.keep(piece, values.float(), copy=False)
                 continue
             if isinstance(value, dict):
                 value = saved.read(name, value[TENSOR], 0, 1).item()

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,8 +50,9 @@ class _TensorOptimizer:
         self.weight.data = weight.new_empty(0)
         return weight
 
-    def state(self) -> list[torch.Tensor]:
-        return state_tensors(self.optimizer, self.weight)
+    def state(self) -> Iterator[torch.Tensor]:
+        """With no file, nobody asks for them, and they are not looked for."""
+        yield from state_tensors(self.optimizer, self.weight)
 
     def record(self) -> dict[str, Any]:
         rest = dict(self.optimizer.state_dict())

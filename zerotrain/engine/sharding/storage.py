@@ -38,8 +38,8 @@ class Storage:
             masters=on_host,
             weights=on_host and config.offload == "all",
             pinned=on_host and devices.on_gpu(),
-            masters_file=self.state_file if config.half_weights or config.offload == "all" else None,
-            shards_file=self.state_file if config.offload == "all" else None,
+            masters_file=self.state_file if config.half_weights or config.shards_in_files else None,
+            shards_file=self.state_file if config.shards_in_files else None,
         )
         # Where the update runs.
         self.masters = torch.device("cpu") if on_host else devices.current()
@@ -48,11 +48,11 @@ class Storage:
 
     # Where new state goes.
 
-    def keep(self, piece: Piece, values: torch.Tensor) -> torch.Tensor:
-        """A copy of `values`, for the optimizer, the moving average or a mask of this piece."""
+    def keep(self, piece: Piece, values: torch.Tensor, copy: bool = True) -> torch.Tensor:
+        """For the optimizer, the moving average or a mask of this piece. Values that nobody shares need no `copy`."""
         if self.state_file:
             return self.state_file.copy(values)
-        return values.to(piece.weight.device, copy=True)
+        return values.to(piece.weight.device, copy=copy)
 
     def put_away(self, tensors: Iterable[torch.Tensor]) -> None:
         """For state that an optimizer has made by itself."""

@@ -179,7 +179,8 @@ def take_optimizer_and_average(state: State, source: CheckpointSource | LiveSour
     for name in (*state.rules.of, *state.averaged_buffers()):
         if state.average and source.has(name, EMA):
             piece = pieces[name]
-            state.average.values[name] = state.placement.storage.keep(piece, source.read(name, EMA, *piece.owned()))
+            values = source.read(name, EMA, *piece.owned())
+            state.average.values[name] = state.placement.storage.keep(piece, values, copy=False)
 
 
 def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) -> None:
