@@ -203,9 +203,8 @@ def wrap(
     patterns = check_value(list[str] | None, loss, "loss")
     departures.accept(check_value(list[departures.Departure], accept, "accept"))
     with for_a_program(model):
-        wrapped = open_engine(build, ranks.mesh, session.join(settings), rule, ema=average)
+        wrapped = open_engine(build, ranks.mesh, session.join(settings), rule, ema=average, has_own_loop=True)
     wrapped.objective = Objective(patterns)
-    wrapped.has_own_loop = True
     wrapped.state.claim_disk_space(with_a_copy=False)
     return wrapped
 

@@ -80,6 +80,9 @@ tree_map_only = _pytree.tree_map_only
 
 # The functions that `__torch_function__` is given, by name, when `zero_grad` and `Module.to` handle a gradient.
 FOREACH_ZERO = "_foreach_zero_"
+# And when `clip_grad_norm_` does, with foreach=True.
+FOREACH_NORM = "_foreach_norm"
+FOREACH_MUL = "_foreach_mul_"
 SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
 # The operator that a `TorchDispatchMode` is given for a cast or a move.
 CAST_OPERATOR = torch.ops.aten._to_copy
@@ -100,6 +103,8 @@ def schema_of(operator: Any) -> torch.FunctionSchema:
 
 # Tells the running backward pass from any other, also from one that is nested in it. Outside of any, it is -1.
 backward_pass_id = torch._C._current_graph_task_id
+# The `sequence_number` that this thread's next node will get. It tells which nodes a pass or a call has made.
+next_sequence_number = torch._C._autograd._get_sequence_nr
 # Hooks for saved tensors are refused under `torch.func.grad` and its like.
 in_func_transform = torch._C._are_functorch_transforms_active
 
@@ -318,6 +323,13 @@ def eager_random_numbers() -> contextlib.AbstractContextManager[Any]:
 def mark_as_stepped(optimizer: Any) -> None:
     """For an optimizer whose work the engine does. A scheduler would warn that it is stepped before the optimizer."""
     optimizer._opt_called = True
+
+
+def with_step_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that takes the place of an optimizer's `step`. It runs the user's hooks, and no scheduler minds it."""
+    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
+    hooked._wrapped_by_lr_sched = True
+    return hooked
 
 
 # Distributed training

@@ -87,11 +87,10 @@ def synchronised_guest(wrap):
     passes(wrap(Net(lambda _model, x: guest.norm(x))))
 
 
-def own_step(wrap):
+def early_step(wrap):
     model = Net()
     optimizer = torch.optim.NAdam(model.parameters())
-    passes(wrap(model, optimizer))
-    optimizer.step()
+    passes(wrap(model, optimizer), optimizer.step)
 
 
 def no_average(wrap):
@@ -108,7 +107,7 @@ MISUSES = {
     second_derivative: ["norm is a synchronised BatchNorm", "create_graph"],
     shared_parameter: ["head", "Each parameter belongs to one engine"],
     synchronised_guest: ["norm is a synchronised BatchNorm", "sync_bn=False"],
-    own_step: ["Call engine.step"],
+    early_step: ["Call forward and backward 2 times"],
     no_average: ["ema=dict("],
 }
 

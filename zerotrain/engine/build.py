@@ -46,6 +46,7 @@ class _Transformed(NamedTuple):
 
     units: list[Unit]
     synchronised: set[nn.Module]
+    compiled: list[str]
 
 
 def open_engine(
@@ -55,6 +56,7 @@ def open_engine(
     optimizer: OptimizerConfig | torch.optim.Optimizer,
     blank: bool = False,
     ema: EmaConfig | None = None,
+    has_own_loop: bool = False,
 ) -> Engine:
     """Call `build` for the model, and wrap it. All ranks of the `mesh` call this.
 
@@ -79,7 +81,7 @@ def open_engine(
 
     lockstep = Lockstep(mesh.world)
     transformed = _transform(model, config, compilers, lockstep, storage)
-    placement = Placement(model, config, mesh, storage)
+    placement = Placement(model, config, mesh, storage, has_own_loop)
     sharded = ShardedModel(model, placement, lockstep, transformed.units, as_built)
     check_frozen(placement.too_wide)
     for note in _notes(model, modes.left_in_eval(), transformed.synchronised, mesh, config):
@@ -89,7 +91,12 @@ def open_engine(
     state = State(model, entries, sharded, Rules(settings, placement, first_names(entries)), average)
     _start(state, init, blank)
     buffers = Buffers(model, transformed.synchronised, mesh.world, config.accumulate, placement.notes)
-    return Engine(model, buffers, state, modes, ema)
+    engine = Engine(model, buffers, state, modes, ema)
+    if has_own_loop:
+        modes.wait_for_first_step()
+        engine.calls.intercept(transformed.compiled)
+    as_built.note_changes()
+    return engine
 
 
 def _build_model(
@@ -135,8 +142,8 @@ def _transform(
 ) -> _Transformed:
     """Each transform wraps the `forward` that the one before left, and the gates come after all."""
     rank_count = lockstep.group.size
-    compiled = callable_modules(model, config.compile, "engine.compile")
-    compilers: dict[str, Compiler] = dict.fromkeys(compiled, torch.compile)
+    named = callable_modules(model, config.compile, "engine.compile")
+    compilers: dict[str, Compiler] = dict.fromkeys(named, torch.compile)
     compilers |= users_compilers
     recomputed = callable_modules(model, config.recompute, "engine.recompute")
     tiled = callable_modules(model, config.tile, "engine.tile")
@@ -148,10 +155,10 @@ def _transform(
     _check_whole_graphs(model, compilers, synchronised)
     is_split = rank_count * config.accumulate > 1
     counts_labels = is_split and not has(model, "loss_weight")
-    compile_modules(model, compilers, [*gated, *recomputed, *tiled], counts_labels)
+    compiled = compile_modules(model, compilers, [*gated, *recomputed, *tiled], counts_labels)
     tile(model, tiled)
     recompute(model, recomputed, offloader(storage.file) if config.offload_activations else None)
-    return _Transformed(units, synchronised)
+    return _Transformed(units, synchronised, compiled)
 
 
 def _check_whole_graphs(model: nn.Module, compilers: dict[str, Compiler], synchronised: set[nn.Module]) -> None:

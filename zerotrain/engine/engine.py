@@ -1,8 +1,9 @@
 """A model under an engine: the step that all backends share, and what is done with the model between steps."""
 
 import contextlib
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +16,14 @@ from zerotrain.engine.model.buffers import Buffers
 from zerotrain.engine.model.entries import first_names
 from zerotrain.engine.model.losses import Losses, Objective
 from zerotrain.engine.model.modes import Modes, in_eval_mode
-from zerotrain.engine.optim.built import retire
+from zerotrain.engine.own_loop.calls import Calls
+from zerotrain.engine.own_loop.loader import Loaders, PreparedLoader
+from zerotrain.engine.own_loop.optimizer import TakenOver
 from zerotrain.engine.sharding.agreement import StepSettings
-from zerotrain.engine.sharding.gradients import Gradients, clamp, mask, sum_of_squares
+from zerotrain.engine.sharding.gradients import Gradients, clamp, sum_of_squares
 from zerotrain.engine.state import closing, saving
 from zerotrain.engine.state.state import State
+from zerotrain.engine.state.step_gradients import StepGradients
 from zerotrain.engine.state.trainable import Usage, follow_requires_grad
 from zerotrain.engine.transforms.precision import autocast
 from zerotrain.engine.weighting.pooling import Totals
@@ -32,6 +36,8 @@ from zerotrain.tensors import means
 from zerotrain.tensors.batches import map_tensors, to_device, to_host_at_once
 from zerotrain.utils.departures import Refusal
 from zerotrain.weights import extra_state
+
+log = logging.getLogger(__name__)
 
 
 class StepTotals(NamedTuple):
@@ -71,8 +77,6 @@ class Engine:
         self.lr = state.rules.lr
         # Departures from what was asked.
         self.notes = state.placement.notes.lines
-        # Only in a loop of the user's own can their code run between the last backward pass and the update.
-        self.has_own_loop = False
         # What `forward` returned during the last step, on the host, so that reading it needs no wait.
         self.last_losses: list[Losses] = []
         self.last_totals: Totals = {}
@@ -86,7 +90,7 @@ class Engine:
         self._modes = modes
 
         # The step that is under way.
-        self._usage = Usage(state)
+        self._gradients = StepGradients(state)
         self._loss = StepLoss(self.mesh.world, self.config.accumulate, "shares")
         self._kept: list[KeptBatch] = []
         self._pending: torch.Tensor | None = None
@@ -96,7 +100,10 @@ class Engine:
         self._is_closed = False
         self._owner = closing.current_owner()
         self._arithmetic = devices.set_arithmetic(self.config.tf32, self.config.cudnn_benchmark)
-        self._handles = retire(state.rules.config.built) if state.rules.config.built else []
+        self._loaders = Loaders(self._sharded.requests, self.mesh.world, self._placement.notes)
+        self.calls = Calls(state, buffers.synchronised, self._loaders, self._begin_pass, self._flags_of_the_step)
+        built = state.rules.config.built
+        self._optimizer = TakenOver(built, state, self._step_of_optimizer) if built else None
 
     @property
     def updates(self) -> int:
@@ -108,13 +115,26 @@ class Engine:
         """The rate of each of the optimizer's groups, as it was given."""
         return [group.rate for group in self.state.rules.groups]
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the model."""
+        return self.model(*args, **kwargs)
+
+    def prepare(self, loader: Iterable[Any]) -> PreparedLoader:
+        """Give each rank its share of each of the loader's batches, on its device. `save` notes its place."""
+        return self._loaders.prepare(loader)
+
     # A step is `forward` and `backward` for each micro-batch, and then `step`.
+    # In place of `forward`, a loop of the user's own may call the model and compute the loss itself.
 
     def forward(self, batch: Any, share: float | Share | None = None) -> Losses:
         """Run one of the step's `accumulate` micro-batches. `share` is its part of the loss over all ranks."""
         if self._pending is not None or self._loss.is_complete:
             raise InputError(f"Call forward and backward in turn, {self.config.accumulate} times, and then step.")
+        self.calls.give_way()
         if not self._loss.losses:
+            self._check_between_steps("forward")
+            self._meet_before_a_pass()
+            self._modes.begin_step(self.state.trainable, self.state.trained)
             self._begin_step()
         if not isinstance(share, Share):
             share = share_in_own_loop(self.model, batch, share, self._loss.parts)
@@ -122,18 +142,21 @@ class Engine:
             self._kept.append(KeptBatch(batch, share))
         return self._forward_pass(batch, share)
 
-    def backward(self) -> None:
-        """Add the gradients of the last `forward`."""
-        if self._pending is None:
-            raise InputError("Call forward before backward.")
+    def backward(self, loss: torch.Tensor | None = None) -> None:
+        """Add the gradients of a `loss` that your loop has computed, or else those of the last `forward`."""
+        if loss is not None:
+            self._close_pass(loss)
+        elif self._pending is None:
+            raise InputError("Give backward the loss, or call forward before it.")
+        elif self._gradients.are_complete:
+            # Another rank may still be asking for a gradient.
+            self._sharded.requests.wait_for_all()
+            self._gradients.prepare_to_add()
         self._visible.hide()
         self._backward_pass()
-        if not self._loss.is_complete:
-            self._visible.show_partial(self._usage.unfrozen)
-            return
-        if self._loss.must_be_repeated:
+        if self._loss.is_complete and self._loss.must_be_repeated:
             self._repeat_passes()
-        self._visible.show_complete(self._finish_gradients, self.loss_scale.value)
+        self._gradients.show(self._loss.is_complete)
 
     def step(
         self,
@@ -143,34 +166,13 @@ class Engine:
         clip_norm: float | None = None,
         clip_value: float | None = None,
     ) -> StepResult:
-        """Update the weights, unless any rank's loss, gradient or buffer is not finite.
+        """Update the weights and clear the gradients, unless any rank's loss, gradient or buffer is not finite.
 
         `lr` is a rate for each group, or a new main rate that all groups follow in proportion. It stays until changed.
         """
-        if self._pending is not None or not self._loss.is_complete:
-            raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
+        self._check_complete()
         self.state.rules.set_rates(lr, momentum)
-        settings = StepSettings(self.state.rules.settings(), clip_norm=clip_norm, clip_value=clip_value)
-
-        self._take_edited_gradients()
-        step_loss = self._end_passes()
-        gradients = self._own_gradients()
-
-        totals, used = self._sum_over_ranks(step_loss, gradients, settings)
-        self.can_abandon_step = False
-        self._check_step(totals, settings, step_loss)
-        self._settle_writes(totals)
-
-        norm = self._gradient_norm(totals, gradients, used)
-        if totals.nonfinite_buffers or not math.isfinite(norm + totals.loss):
-            return self._skip(totals, gradients, norm)
-        self._check_buffers(totals)
-
-        self._clip_and_update(gradients, used, norm, clip_norm, clip_value)
-        # The engine is about to free them.
-        del gradients
-        self._publish(totals, used)
-        return StepResult(applied=True, loss=totals.loss, grad_norm=norm)
+        return self._step(clip_norm, clip_value, self.loss_scale.value, keeps_gradients=False)
 
     def abandon_step(self) -> bool:
         """After an error in a pass. Return whether the state is as the step found it. It can then only be saved."""
@@ -184,15 +186,46 @@ class Engine:
 
     def _begin_step(self) -> None:
         """Take up what the user's code has changed since the last step."""
-        self._check_between_steps("forward")
         self._storage.begin("step")
         self._sharded.structure.check()
-        self._sharded.meet_if_gathering()
-        self._modes.begin_step(self.state.trainable, self.state.trained)
-        follow_requires_grad(self.state)
-        self._usage = Usage(self.state)
+        if follow_requires_grad(self.state) and self._gradients.are_complete:
+            self._gradients.lose("The engine was started anew, for a parameter that trains for the first time.")
+        if not self._gradients.are_complete:
+            self._gradients.usage = Usage(self.state)
         self._buffers.remember()
         self.can_abandon_step = True
+
+    def _meet_before_a_pass(self) -> None:
+        if self._placement.gathers or self._placement.has_own_loop:
+            self._writes.meet()
+        if self._gradients.drop_if_cleared():
+            self._end_passes()
+
+    def _begin_pass(self) -> None:
+        """All ranks call this as the user's own call of the model opens a training pass."""
+        if self._pending is not None:
+            raise InputError("The model is called between engine.forward and engine.backward. Use torch.no_grad there.")
+        self._meet_before_a_pass()
+        if not self._loss.losses and not self.state.is_swapped:
+            self._begin_step()
+
+    def _flags_of_the_step(self) -> contextlib.AbstractContextManager[None]:
+        return self._gradients.usage.forward()
+
+    def _close_pass(self, loss: torch.Tensor) -> None:
+        """What `_forward_pass` does, for calls that the user's loop has made."""
+        if self._pending is not None:
+            raise InputError("After engine.forward, call engine.backward with no argument.")
+        if self.state.is_swapped:
+            raise InputError("Call backward outside `averaged`.")
+        outside = self.calls.close(loss, last=lambda: self._loss.is_next_the_last)
+        self._pending = outside.closed
+        self._writes.collect()
+        self._sharded.structure.check()
+        if self._gradients.are_complete and not self._gradients.prepare_to_add():
+            self._end_passes()
+        outside.loss.weigh(self.mesh.world, 1 / self.config.accumulate, self.loss_scale.value)
+        self._loss.add_outside(outside.loss)
 
     def _forward_pass(self, batch: Any, share: Share) -> Losses:
         device = devices.current()
@@ -208,11 +241,9 @@ class Engine:
             losses, taken = self._modes.run(call_model, lambda found: found[0].total, passes)
             return step_loss.add(losses, taken, share)
 
-        last = len(step_loss.losses) + 1 == self.config.accumulate
-        adapter = self._placement.adapter
         self._writes.collect()
-        with self._visible.hidden(), self._usage.forward():
-            self._pending = passes.train(lambda token: adapter.forward(token, last), loss_of)
+        with self._visible.hidden(), self._gradients.usage.forward():
+            self._pending = passes.train(loss_of, step_loss.is_next_the_last)
         self._writes.collect()
         self._sharded.structure.check()
         step_loss.weigh(self.loss_scale.value, getattr(self.model, "depends_on_split", None))
@@ -222,8 +253,7 @@ class Engine:
         loss = self._pending
         assert loss is not None
         self._pending = None
-        # The gates rely on one queue of nodes. On a GPU, autograd would run the model's host work beside it.
-        with torch.autograd.set_multithreading_enabled(False), self._usage.backward(), self._sharded.hooks.held_back():
+        with self._gradients.usage.backward(), self._sharded.hooks.held_back(), self.calls.unscaled_strangers():
             self._placement.adapter.backward(loss, last=self._loss.is_complete)
         self._writes.mark()
 
@@ -233,7 +263,7 @@ class Engine:
         self._placement.adapter.discard()
         self._writes.mark()
         self._buffers.undo(with_attributes=True)
-        self._usage = Usage(self.state)
+        self._gradients.usage = Usage(self.state)
         self._loss = self._loss.repeated()
         for kept in self._kept:
             kept.rewind_generators()
@@ -246,24 +276,62 @@ class Engine:
                 "Say with a loss_weight method what the loss is a mean over, or set engine.accumulate=1.",
             )
 
-    def _finish_gradients(self) -> set[str]:
-        """For the user's `p.grad`: run the hooks on gradients now, and tell which parameters any rank has used."""
-        hooks = self._sharded.hooks
-        hooked, *tallies = self.mesh.world.all_sum(bool(hooks.names), *self._usage.tally())
-        used = self._usage.used(tallies)
-        if hooked:
-            gradients = self._placement.adapter.gradients()
-            self._sharded.run_gradient_hooks(gradients, used, self.state.masks, self.loss_scale.value)
-            hooks.names = set()
-        return used
-
     # The phases of `step`, in their order.
 
-    def _take_edited_gradients(self) -> None:
-        if self.has_own_loop:
+    def _check_complete(self) -> None:
+        if self._pending is not None or not self._gradients.are_complete:
+            raise InputError(f"Call forward and backward {self.config.accumulate} times before each step.")
+
+    def _step_of_optimizer(self, grad_scale: float) -> None:
+        """What `optimizer.step()` does in plain torch. `grad_scale` is that of the user's own GradScaler."""
+        if not self._loss.losses and self._pending is None:
+            # There was no backward pass since the last update, whose gradients may still be there.
+            self._meet_before_a_pass()
+            self._begin_step()
+            if not self._gradients.are_complete:
+                self._visible.check_none_is_lost(self.state.trainable())
+                return
+        self._check_complete()
+        scale = self.loss_scale.value * grad_scale
+        # To unscale them, the update may write into them.
+        result = self._step(None, None, scale, keeps_gradients=scale == 1)
+        if not result.applied and not result.overflow and grad_scale == 1:
+            names = [*result.nonfinite_parameters, *result.nonfinite_buffers]
+            log.warning(f"optimizer.step() is skipped, since {names[0] if names else 'the loss'} is not finite.")
+        if result.applied and scale != 1:
+            self._gradients.lose("The update has used up the scaled gradient.")
+
+    def _step(
+        self, clip_norm: float | None, clip_value: float | None, scale: float, keeps_gradients: bool
+    ) -> StepResult:
+        """The gradients are `scale` times too large."""
+        settings = StepSettings(self.state.rules.settings(), clip_norm=clip_norm, clip_value=clip_value)
+
+        self._meet_before_the_update()
+        gradients = self._gradients.take()
+        step_loss = self._end_passes()
+
+        totals, used = self._sum_over_ranks(step_loss, gradients, settings)
+        self.can_abandon_step = False
+        self._check_step(totals, settings, step_loss)
+        self._settle_writes(totals)
+
+        norm = self._gradient_norm(totals, gradients, used, scale)
+        if totals.nonfinite_buffers or not math.isfinite(norm + totals.loss):
+            return self._skip(totals, gradients, norm)
+        self._check_buffers(totals)
+
+        self._clip_and_update(gradients, used, norm, clip_norm, clip_value, scale)
+        # The engine may be about to free them.
+        del gradients
+        self._publish(totals, used, keeps_gradients)
+        return StepResult(applied=True, loss=totals.loss, grad_norm=norm)
+
+    def _meet_before_the_update(self) -> None:
+        if self._placement.has_own_loop:
             # Another rank may still be asking for a gradient.
             self._writes.meet()
-        self._usage.overrule(self._visible.take_back())
+            self._visible.check_none_is_lost(self.state.trainable())
 
     def _end_passes(self) -> StepLoss:
         """Whatever becomes of this step, the next `forward` begins another."""
@@ -271,12 +339,6 @@ class Engine:
         self._loss = step_loss.following()
         self._kept = []
         return step_loss
-
-    def _own_gradients(self) -> Gradients:
-        parts = self._placement.adapter.gradients()
-        gradients = {name: part for name, part in parts.items() if name in self._usage.unfrozen}
-        mask(gradients, self.state.masks, self._storage)
-        return gradients
 
     def _sum_over_ranks(
         self, step_loss: StepLoss, gradients: Gradients, settings: StepSettings
@@ -298,8 +360,8 @@ class Engine:
             changed_buffers=any(buffers.changed),
             reshaped_buffers=buffers.reshaped,
         )
-        sums = self.mesh.world.all_sum(*own, *self._usage.tally())
-        return StepTotals(*sums[: len(own)]), self._usage.used(sums[len(own) :])
+        sums = self.mesh.world.all_sum(*own, *self._gradients.usage.tally())
+        return StepTotals(*sums[: len(own)]), self._gradients.usage.used(sums[len(own) :])
 
     def _check_step(self, totals: StepTotals, settings: StepSettings, step_loss: StepLoss) -> None:
         """The ranks must have the same settings and parameters, and losses that add up to the joined batch's."""
@@ -323,12 +385,11 @@ class Engine:
             with self._undone_on(Refusal):
                 self._writes.settle()
 
-    def _gradient_norm(self, totals: StepTotals, gradients: Gradients, used: set[str]) -> float:
+    def _gradient_norm(self, totals: StepTotals, gradients: Gradients, used: set[str], scale: float) -> float:
         """Of the unscaled gradients, after the user's hooks have changed them."""
-        scale = self.loss_scale.value
         squared_norm = totals.squared_norm
         if totals.has_gradient_hooks:
-            squared_norm = self._sharded.run_gradient_hooks(gradients, used, self.state.masks, scale)
+            squared_norm = self._gradients.run_hooks(gradients, used)
         return math.sqrt(squared_norm) / scale
 
     def _skip(self, totals: StepTotals, gradients: Gradients, norm: float) -> StepResult:
@@ -359,22 +420,32 @@ class Engine:
             self._buffers.check(bool(totals.changed_buffers), bool(totals.reshaped_buffers))
 
     def _clip_and_update(
-        self, gradients: Gradients, used: set[str], norm: float, clip_norm: float | None, clip_value: float | None
+        self,
+        gradients: Gradients,
+        used: set[str],
+        norm: float,
+        clip_norm: float | None,
+        clip_value: float | None,
+        scale: float,
     ) -> None:
-        scale = self.loss_scale.value
         if clip_value:
             clamp(gradients, clip_value * scale, self._storage)
         clipping = min(1.0, clip_norm / (norm + 1e-6)) if clip_norm else 1.0
         self.state.update(used, gradients, clipping / scale)
 
-    def _publish(self, totals: StepTotals, used: set[str]) -> None:
+    def _publish(self, totals: StepTotals, used: set[str], keeps_gradients: bool) -> None:
         """Give the model its new weights, and all ranks the same buffers."""
+        if not keeps_gradients:
+            self._placement.adapter.discard()
         self._placement.adapter.publish()
         self._writes.mark()
         self._buffers.share(bool(totals.changed_buffers), bool(totals.reshaped_buffers))
         self.state.move_buffers_average()
         self.loss_scale.after_update()
-        self._visible.show_spent(used)
+        if keeps_gradients:
+            self._gradients.keep(used)
+        else:
+            self._visible.show_spent(used)
 
     @contextlib.contextmanager
     def _undone_on(self, kind: type[InputError]) -> Iterator[None]:
@@ -389,7 +460,7 @@ class Engine:
         self._placement.adapter.discard()
         self._writes.mark()
         self._buffers.undo()
-        self._visible.show_spent(self._usage.unfrozen)
+        self._visible.show_spent(self._gradients.usage.unfrozen)
 
     # Beside the steps.
 
@@ -401,11 +472,14 @@ class Engine:
                 return work()
 
         self._check_open()
+        if self.calls.is_in_a_pass:
+            with in_eval_mode(self.model), torch.no_grad():
+                return self.calls.call(work)
         self._storage.begin("inference")
-        with in_eval_mode(self.model), self._visible.hidden():
+        with in_eval_mode(self.model):
             self._sharded.meet_if_gathering()
-            with self._sharded.nested.running(last=True):
-                return self._sharded.passes.infer(lambda token: self._placement.adapter.forward(token, True), body)
+            with self._visible.hidden(), self._sharded.nested.running(last=True):
+                return self._sharded.passes.infer(body)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """The model's whole state_dict, as host copies with fp32 weights, on every rank."""
@@ -424,20 +498,25 @@ class Engine:
         return {
             name: self.state.gather(name, piece, self._storage.fetch(parts.get(name, torch.empty(0))).float() / scale)
             for name, piece in self.state.pieces().items()
-            if name in self._usage.unfrozen
+            if name in self._gradients.usage.unfrozen
         }
 
     def save(self, path: str | Path, extra: Any = None) -> None:
         """Write a checkpoint to the folder `path`. `extra` is rank 0's state of the loop, such as {"step": step}."""
         self._check_between_steps("save")
         with self.buffers_set_aside():
-            saving.save(self.state, Path(path), extra)
+            saving.save(self.state, Path(path), extra, self._loaders.state())
 
     def load(self, path: str | Path) -> Any:
         """Go on from a checkpoint of any engine and rank count, and return its `extra`."""
         self._check_between_steps("load")
         self._writes.meet()
-        return saving.load(self.state, Path(path))
+        if self._gradients.are_complete or self._loss.losses:
+            self._gradients.drop()
+            self._end_passes()
+        extra, places = saving.load(self.state, Path(path))
+        self._loaders.restore(places)
+        return extra
 
     def snapshot(self) -> Snapshot:
         return self.state.to_save()
@@ -489,9 +568,13 @@ class Engine:
         if self._is_closed:
             return
         self._is_closed = True
-        for handle in self._handles:
-            handle.remove()
-        closing.close(self.state, self._owner)
+        self._loaders.close()
+        if self._optimizer:
+            self._optimizer.give_back()
+        try:
+            closing.close(self.state, self._owner)
+        finally:
+            self.calls.abandon()
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -499,5 +582,6 @@ class Engine:
 
     def _check_between_steps(self, method: str) -> None:
         self._check_open()
-        if self._loss.losses or self.state.is_swapped:
+        is_in_forward_step = self._loss.losses and not self._loss.is_outside
+        if is_in_forward_step or self.state.is_swapped:
             raise InputError(f"Call {method} between steps, and not inside `averaged`.")

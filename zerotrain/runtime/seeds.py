@@ -1,9 +1,11 @@
 """Random state as a function of the run's seed and a position, so none has to be carried between steps."""
 
 import contextlib
+import functools
 import hashlib
 import random
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,21 +37,25 @@ def seed_forward(seed: int, step: int, rank: int, micro_batch: int) -> None:
     seed_all(derive("forward", seed, step, rank, micro_batch))
 
 
+def get_state(gpu: bool = True) -> dict[str, Any]:
+    """That of the global generators."""
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "host": torch.get_rng_state()}
+    if gpu and devices.on_gpu():
+        state["device"] = torch.cuda.get_rng_state()
+    return state
+
+
+def set_state(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["host"])
+    if "device" in state and devices.on_gpu():
+        torch.cuda.set_rng_state(state["device"])
+
+
 def remember(gpu: bool = True) -> Callable[[], None]:
     """Returns a function that puts the global generators back as they are now."""
-    python = random.getstate()
-    numpy = np.random.get_state()
-    host = torch.get_rng_state()
-    device = torch.cuda.get_rng_state() if gpu and devices.on_gpu() else None
-
-    def restore() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        if device is not None:
-            torch.cuda.set_rng_state(device)
-
-    return restore
+    return functools.partial(set_state, get_state(gpu))
 
 
 @contextlib.contextmanager

@@ -28,6 +28,8 @@ class _Recording(threading.local):
     def __init__(self) -> None:
         self.means: list[Mean] | None = None
         self.evaluates = False
+        # The lists of the passes that a loop of the user's own has open, by their ids. Those end in any order.
+        self.in_loop: dict[int, list[Mean]] = {}
 
 
 _recording = _Recording()
@@ -52,7 +54,7 @@ def traced(value: Tensor) -> Tensor:
 
 
 def global_mean(total: Tensor | float, count: Tensor | float) -> Tensor:
-    """A loss entry for `forward` to return: `total / max(count, 1)`.
+    """A loss entry for `forward` to return, or a term of the loss in your own loop: `total / max(count, 1)`.
 
     Under an engine, `count` is summed over all ranks and micro-batches of the step, so that the gradient is that of the
     joined batch. The result may be scaled, and added to other losses.
@@ -70,9 +72,22 @@ def global_mean(total: Tensor | float, count: Tensor | float) -> Tensor:
         raise InputError("global_mean takes a single total and a single count. Sum them first.")
     divisor = count.clamp(min=1) if isinstance(count, Tensor) else max(count, 1)
     value = (total / divisor).reshape(())
-    if _recording.means is None:
-        return value
-    return _record(_recording.means, value, count)
+    if _recording.means is not None:
+        return _record([_recording.means], value, count, is_traced=True)
+    if _recording.in_loop and torch.is_grad_enabled():
+        return _record(list(_recording.in_loop.values()), value, count, is_traced=torch.compiler.is_compiling())
+    return value
+
+
+@contextlib.contextmanager
+def recorded_in_loop() -> Iterator[list[Mean]]:
+    """Gives the means that the user's loop takes meanwhile, in the model or outside it."""
+    taken: list[Mean] = []
+    _recording.in_loop[id(taken)] = taken
+    try:
+        yield taken
+    finally:
+        del _recording.in_loop[id(taken)]
 
 
 @contextlib.contextmanager
@@ -103,7 +118,7 @@ def has_gradient(term: Tensor, means: Sequence[Mean]) -> bool:
 
 
 @never_compiled
-def _record(means: list[Mean], value: Tensor, count: Tensor | float) -> Tensor:
+def _record(lists: list[list[Mean]], value: Tensor, count: Tensor | float, is_traced: bool) -> Tensor:
     if isinstance(count, Tensor) and count.requires_grad:
         raise InputError("The count of a global_mean cannot have a gradient. Detach it.")
     tracer = None
@@ -112,7 +127,8 @@ def _record(means: list[Mean], value: Tensor, count: Tensor | float) -> Tensor:
     with torch.enable_grad():
         if tracer is not None:
             value = tracer.clone()
-        given = traced(value.clone())
+        given = traced(value.clone()) if is_traced else value.clone()
     count = count.clone() if isinstance(count, Tensor) else float(count)
-    means.append(Mean(value, given, count, tracer))
+    for means in lists:
+        means.append(Mean(value, given, count, tracer))
     return given

@@ -56,6 +56,8 @@ class Setup:
     # Makes a gate's parameters whole. Call it once per gate, just before the engine takes them.
     # The spans are those of the masters that the engine will make from half weights, or None if they are not known yet.
     restore: Callable[[Gate, Spans | None], None]
+    # Whether gradients may have to outlast another pass.
+    keeps_gradients: bool
 
     @property
     def options(self) -> dict[str, Any]:
@@ -133,9 +135,19 @@ class Adapter(ABC):
 
     description: str
 
+    # Whether a backward pass after a `last` one adds to what `gradients` gives, as that may have been changed.
+    keeps_adding = True
+
+    def open_pass(self, token: torch.Tensor) -> torch.Tensor:
+        """Open the root gate, if its weights are sharded. Gradients are on if this is a training pass."""
+        return token
+
     @abstractmethod
-    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
-        """Call the root gate. `last` tells that this micro-batch completes the step."""
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
+        """Close the root gate, or call it if it was not opened. `last` tells that this pass completes the step."""
+
+    def leave_pass(self, token: torch.Tensor) -> None:  # noqa: B027
+        """Close the root gate of sharded weights, when no backward pass will follow."""
 
     @abstractmethod
     def backward(self, loss: torch.Tensor, last: bool) -> None:
@@ -151,14 +163,13 @@ class Adapter(ABC):
 
     @abstractmethod
     def discard(self) -> None:
-        """Clear the gradients and change nothing else."""
+        """Clear the gradients and change nothing else. A closed pass may be waiting for its backward pass."""
 
     def refresh(self) -> None:  # noqa: B027
         """Bring the working weights up to date after the masters were written."""
 
     def publish(self) -> None:
-        """End a step in which the masters were updated."""
-        self.discard()
+        """As `refresh`, after an update. That has changed only what trains."""
         self.refresh()
 
     def adam_kernel(self) -> Kernel | None:

@@ -1,9 +1,9 @@
 """The modules that engines are given in place of the user's model.
 
-A gate holds a group of the model's parameters. It takes a scalar token, runs a body, and returns a scalar. The
-model's own inputs and outputs pass it by, so an engine cannot cast them, nor lose track of a tensor inside a
-dataclass. Autograd runs nodes from the newest to the oldest, so the hooks that an engine puts on the two tokens
-bracket the body in the backward pass as well.
+A gate holds a group of the model's parameters. It takes a scalar token as it opens, and gives one as it closes. The
+model runs in between. Its own inputs and outputs pass the gate by, so an engine cannot cast them, nor lose track of a
+tensor inside a dataclass. Autograd runs nodes from the newest to the oldest, so the hooks that an engine puts on the
+two tokens bracket the model's nodes in the backward pass as well.
 """
 
 import contextlib
@@ -33,6 +33,14 @@ def in_backward() -> bool:
     return backward_pass_id() != -1
 
 
+@contextlib.contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """An engine's buffers outlive a pass, and one that was made in inference mode could not be trained with."""
+    has_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+        yield
+
+
 def _ignore(_gate: "Gate") -> None:
     return None
 
@@ -52,7 +60,6 @@ class Gate(nn.Module):
         # What the model has written into its weights, by name. The engine's shards get it only with the step.
         self.written: dict[str, torch.Tensor] = {}
         self.lockstep: Lockstep | None = None
-        self.body: Callable[[torch.Tensor], torch.Tensor] | None = None
         # The tensors that the model may compute with, while the engine has them whole.
         self.visible: dict[str, torch.Tensor] | None = None
         # The gate that is certain to open next, if there is one. The engine may begin to gather it.
@@ -62,10 +69,7 @@ class Gate(nn.Module):
         self.on_close: Callable[[Gate], None] = _ignore
 
     def forward(self, token: torch.Tensor) -> torch.Tensor:
-        assert self.body is not None
-        body = self.body
-        self.body = None
-        return body(token)
+        return token
 
     def enter(self, token: torch.Tensor) -> torch.Tensor:
         """The first half of a call: the engine's hooks gather the parameters. They stay until `leave`."""
@@ -108,7 +112,7 @@ class Open(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, token: torch.Tensor, *gradients: torch.Tensor | None) -> tuple[Any, ...]:
         if ctx.gate.lockstep and ctx.gate.lockstep.running:
-            refusals.inner_backward(ctx.gate.name or ctx.gate.names[0])
+            refusals.other_backward(ctx.gate.name or ctx.gate.names[0], ctx.gate.lockstep.is_inside)
         ctx.gate.visible = None
         ctx.gate.on_close(ctx.gate)
         filled = [

@@ -9,16 +9,16 @@ import torch
 from torch import nn
 
 from zerotrain.engine.gating import refusals
-from zerotrain.engine.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward
+from zerotrain.engine.gating.gates import Close, Gate, Lend, Open, fix_priority, in_backward, outside_inference_mode
 from zerotrain.engine.gating.gathered_weights import GatheredWeights, as_gathered
 from zerotrain.engine.gating.graph import Graph
-from zerotrain.engine.gating.nested import NestedEngine
+from zerotrain.engine.gating.nested import NestedEngine, is_nested
 from zerotrain.engine.gating.passes import WholePasses, Work
 from zerotrain.engine.gating.proxy import ParameterTable, replace_by_proxy
+from zerotrain.engine.gating.registry import registry
 from zerotrain.engine.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
 from zerotrain.engine.gating.units import Unit, group_parameters, unit_name
-from zerotrain.runtime import devices
-from zerotrain.torch_internals import PARAMETERS_KEY, has_backward_hooks, parameter_table
+from zerotrain.torch_internals import PARAMETERS_KEY, has_backward_hooks, parameter_table, sequence_number
 
 
 class GatheredPasses(WholePasses):
@@ -43,11 +43,13 @@ class GatheredPasses(WholePasses):
         self._borrow = borrow
         self._gathered = GatheredWeights(originals, written)
         self._fetch = fetch
+        # In a loop of the user's own, it opens a training pass for a weight that is used with gradients on.
+        self.open_on_demand: Callable[[], None] | None = None
         # The modules that open a gate, with their unit's name.
         self._unit_modules: dict[nn.Module, str] = {}
         # A function that the user has compiled may call a unit, or read a weight.
         unit_forward = torch.compiler.disable(self._unit_forward)
-        look_up = torch.compiler.disable(self._look_up)
+        look_up = torch.compiler.disable(self._in_table)
         self._groups = group_parameters(model, units)
         for unit in units:
             name = unit_name(unit)
@@ -86,38 +88,86 @@ class GatheredPasses(WholePasses):
         self._start_afresh()
 
     def backward(self) -> Any:
-        return contextlib.nullcontext()
+        return self._inside_the_model()
 
-    def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
-        results = []
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        with self._inside_the_model(), self._opening_for_backward_hooks():
+            yield
 
-        def body(token: torch.Tensor) -> torch.Tensor:
-            results.append(self._in_root(token, work))
-            return self.lockstep.token
+    def abandon(self) -> None:
+        super().abandon()
+        self._gathered.take_back(self.root.names)
+        self._gathered.end()
+        self._start_afresh()
 
-        with self._running(training=False):
-            self.root.body = body
-            enter(torch.zeros((), device=devices.current()))
-        return results[0]
+    def infer(self, work: Work) -> Any:
+        self.open(training=False)
+        with self._in_gates(), self.inside():
+            result = work()
+        self.leave()
+        return result
 
-    def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
-        frozen = {name for name, original in self.originals.items() if not original.requires_grad}
-        for gate in self.root.all_gates():
-            gate.frozen = frozen
-        loss = self._in_root(token, loss_of)
-        self.used = self.used_by(loss)
-        return Close.apply(self.root, loss, self.lockstep.token)
+    def follow_flags(self) -> None:
+        """A unit's weights are lent anew in each call of the model, and the root's only if a flag has changed."""
+        frozen = self._frozen_names()
+        if self.lockstep.training and frozen != self.root.frozen:
+            self._gathered.take_back(self.root.names)
+            self._gathered.end()
+            self._freeze(frozen)
+            with torch.enable_grad():
+                self._show(self.root, self._root_weights)
 
     def used_by(self, loss: torch.Tensor) -> set[str]:
+        return self._leaves_of(Graph(loss))
+
+    def _leaves_of(self, graph: Graph) -> set[str]:
         used = set()
-        for _, end, output in Graph(loss).used:
+        for _, end, output in graph.used:
             if hasattr(end, "gate"):
+                if sequence_number(end) < self._first_node:
+                    refusals.earlier_pass(end.gate.names[output])
                 used.add(end.gate.names[output])
             elif id(end.variable) in self._names:
                 refusals.hidden_reference(self._names[id(end.variable)])
         return used
 
+    def _frozen_names(self) -> set[str]:
+        return {name for name, original in self.originals.items() if not original.requires_grad}
+
+    def _freeze(self, names: set[str]) -> None:
+        for gate in self.root.all_gates():
+            gate.frozen = names
+
+    def _open_root(self, token: torch.Tensor) -> None:
+        if self.lockstep.training:
+            self._freeze(self._frozen_names())
+        self._root_weights = self._open_gate(self.root, token)
+        self._show(self.root, self._root_weights)
+        self._gathered.training = self.lockstep.training
+
+    def _close_root(self, loss: torch.Tensor) -> torch.Tensor:
+        self._notice_unfreezing()
+        self.lockstep.finish()
+        graph = Graph(loss)
+        self._note_strangers(graph)
+        self.used = self._leaves_of(graph)
+        self._visit_unused_units()
+        self._take_root_back()
+        return Close.apply(self.root, loss, self.lockstep.token)
+
+    def _leave_root(self) -> None:
+        self._notice_unfreezing()
+        self._take_root_back()
+        self.engine.leave_pass(self.lockstep.token)
+
+    def _take_root_back(self) -> None:
+        self.root.upcoming = self._closed[-1:]
+        self._take_back(self.root)
+        self._gathered.end()
+
     def _start_afresh(self) -> None:
+        self._root_weights: list[torch.Tensor] = []
         self._closed: list[Gate] = []
         self._openings: dict[int, Opening] = {}
         # The units whose modules are running, and those that the model's current checkpoint will replay.
@@ -126,24 +176,6 @@ class GatheredPasses(WholePasses):
         self._region: object = None
         # The frozen weight that the model was last given.
         self._last_frozen: dict[str, torch.Tensor] = {}
-
-    def _in_root(self, token: torch.Tensor, work: Work) -> Any:
-        self._lend(self.root, token)
-        self._gathered.training = self.lockstep.training
-        try:
-            with self._opening_for_backward_hooks():
-                result = work()
-            self._notice_unfreezing()
-            self.lockstep.finish()
-            if self.lockstep.training:
-                self._visit_unused_units()
-            self.root.upcoming = self._closed[-1:]
-        finally:
-            self._gathered.take_back(self.root.names)
-            self._gathered.end()
-            self._start_afresh()
-        self._take_back(self.root)
-        return result
 
     def _visit_unused_units(self) -> None:
         """A unit that no rank used still owes the engine its zero gradients."""
@@ -166,8 +198,8 @@ class GatheredPasses(WholePasses):
         """The unit then stays open until another is wanted."""
         self._inside(unit, lambda: None)
 
-    def _lend(self, gate: Gate, token: torch.Tensor) -> Opening:
-        """Show the model the parameters of `gate`, which the engine has just gathered."""
+    def _open_gate(self, gate: Gate, token: torch.Tensor) -> list[torch.Tensor]:
+        """The parameters of `gate`, which the engine has just gathered."""
         gate.on_open(gate)
         self.lockstep.token, *weights = Open.apply(gate, token, *gate.own().values())
         opening: Any = self.lockstep.token.grad_fn
@@ -175,9 +207,12 @@ class GatheredPasses(WholePasses):
         for i, (accumulator, _) in enumerate(accumulators):
             if accumulator is not None:
                 fix_priority(accumulator, i)
+        return weights
+
+    def _show(self, gate: Gate, weights: list[torch.Tensor]) -> Any:
+        """Lend them to the model, and return the node that does so."""
         gate.visible = dict(zip(gate.shapes, Lend.apply(gate, *weights), strict=True))
-        lender = next((weight.grad_fn for weight in gate.visible.values() if weight.grad_fn), None)
-        return Opening(lender, list(gate.own().values()), functools.partial(self._inner_copy, gate.names))
+        return next((weight.grad_fn for weight in gate.visible.values() if weight.grad_fn), None)
 
     def _take_back(self, gate: Gate) -> None:
         self._gathered.take_back(gate.names)
@@ -189,7 +224,9 @@ class GatheredPasses(WholePasses):
         gate.upcoming = [] if upcoming is None else [self._gates[upcoming]]
         # Gates are in the graph even under the model's no_grad, since a rank that stands in cannot know of it.
         with torch.set_grad_enabled(self.lockstep.training):
-            self._openings[unit] = self._lend(gate, gate.enter(self.lockstep.token))
+            lender = self._show(gate, self._open_gate(gate, gate.enter(self.lockstep.token)))
+        copy_of = functools.partial(self._inner_copy, gate.names)
+        self._openings[unit] = Opening(lender, list(gate.own().values()), copy_of)
 
     def _close_unit(self, unit: int) -> None:
         gate = self._gates[unit]
@@ -250,10 +287,23 @@ class GatheredPasses(WholePasses):
         return self._weight(names[place]) if self.lockstep.running else None
 
     def _weights_of_proxy(self, original: torch.Tensor) -> torch.Tensor | None:
-        weight = self._look_up(original)
-        if weight is None and not in_backward():
-            return self._borrow(self._names[id(original)])
-        return weight
+        with outside_inference_mode():
+            is_in_the_loop = not (registry.running or self.lockstep.is_inside or in_backward())
+            if self.open_on_demand and is_in_the_loop and original.requires_grad and torch.is_grad_enabled():
+                self.open_on_demand()
+            weight = self._look_up(original)
+            if weight is None and not in_backward():
+                return self._borrow(self._names[id(original)])
+            return weight
+
+    def _in_table(self, original: torch.Tensor) -> torch.Tensor | None:
+        """Between its calls the model has its proxies, so that listing its parameters gathers none."""
+        if self._is_between_calls() and not is_nested(self.lockstep):
+            return None
+        return self._look_up(original)
+
+    def _is_between_calls(self) -> bool:
+        return not (self.lockstep.is_inside or in_backward())
 
     def _look_up(self, original: torch.Tensor) -> torch.Tensor | None:
         self._notice_unfreezing()
@@ -283,5 +333,6 @@ class GatheredPasses(WholePasses):
         if not self.lockstep.running:
             return None
         if unit is None or (unit in self._entered and not in_backward()):
-            return self._gathered.give(name, gate.visible[name], copy=False)
+            # The user's loop may keep what it is given beyond the pass.
+            return self._gathered.give(name, gate.visible[name], copy=self._is_between_calls())
         return self._inside(unit, lambda: self._gathered.give(name, gate.visible[name], copy=True))

@@ -6,11 +6,18 @@ from typing import NamedTuple
 
 import torch
 
+from zerotrain.errors import InputError
 from zerotrain.runtime.mesh.mesh import RankGroup
 
-# Calls are numbered, and the lowest that any rank wants goes first: units, then exchanges, then the end of the pass.
+# Calls are numbered, and the lowest that any rank wants goes first: units, then exchanges, then these.
 _FIRST_EXCHANGE = 2**32
-END = 2**62
+# The model has returned to a loop of the user's own. Other ranks may call it more often.
+RETURN = 2**61
+# All ranks must come to the same one of these.
+NEXT_BATCH = 2**62
+END = NEXT_BATCH + 1
+END_WITHOUT_BACKWARD = NEXT_BATCH + 2
+_PLACES = {NEXT_BATCH: "a prepared loader", END: "engine.backward", END_WITHOUT_BACKWARD: "a step, a save or a load"}
 
 
 class _Turn(NamedTuple):
@@ -46,8 +53,12 @@ class Lockstep:
     def __init__(self, group: RankGroup) -> None:
         self.group = group
         self.token = torch.zeros(())
+        # A pass is open. In a loop of the user's own, that loop's code may run while the model's is not inside.
         self.running = False
+        self.is_inside = False
         self.training = False
+        # How many ranks have each of the samples that the model was last given.
+        self.copies = 1
         self.passes = 0
         # The units that this rank cannot go on without. Others stay open only until another one is wanted.
         self.needed: list[int] = []
@@ -97,15 +108,17 @@ class Lockstep:
                 self._open_unit(turn.call, upcoming.call if upcoming else None)
             elif turn.call == call:
                 return
-            else:
+            elif turn.call != RETURN:
                 self._stand_ins[turn.call]()
 
-    def finish(self) -> None:
+    def finish(self, end: int = END) -> None:
         """Serve the other ranks until none wants another call, and close all units."""
         if not self._stand_ins and self._open_unit is _no_units:
             return
+        if self._path and self._path[-1].call == end:
+            return
         self.needed = []
-        self.meet(END)
+        self.meet(end)
         before = self._last_passes[self.training].path
         is_trusted = not self._stood_in and before in ([], self._path)
         self._last_passes[self.training] = _LastPass(self._path, is_trusted)
@@ -117,8 +130,13 @@ class Lockstep:
 
     def _vote(self, wanted: int) -> _Turn:
         keep = max((i + 1 for i, unit in enumerate(self._opened) if unit in self.needed), default=0)
-        negated, keep, stood_in = self.group.all_max(-wanted, keep, int(self._stood_in))
+        negated, last, keep, stood_in = self.group.all_max(-wanted, wanted, keep, int(self._stood_in))
         call = -negated
+        if NEXT_BATCH <= call < last:
+            raise InputError(
+                f"Some ranks have come to {_PLACES[call]}, and others to {_PLACES[last]}. All ranks must go through "
+                "the same lines of the loop, so do not skip a batch or stop by a rank's own loss."
+            )
         # An exchange closes no unit.
         turn = _Turn(call, len(self._opened) if call in self._stand_ins else keep)
         self._stood_in = bool(stood_in)

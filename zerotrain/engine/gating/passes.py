@@ -1,9 +1,8 @@
-"""Runs the user's model inside the one gate of an engine that keeps whole parameters."""
+"""Opens and closes a pass of the user's model, on an engine that keeps whole parameters in its one gate."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -11,16 +10,39 @@ from torch import nn
 from zerotrain.engine.gating import refusals
 from zerotrain.engine.gating.gates import Close, Gate, fix_priority, requiring_grad
 from zerotrain.engine.gating.graph import Edge, Graph
+from zerotrain.engine.gating.lockstep import END_WITHOUT_BACKWARD
 from zerotrain.engine.gating.nested import NestedEngine
+from zerotrain.engine.gating.registry import registry
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh.mesh import RankGroup
-from zerotrain.torch_internals import backward_pass_id, parameter_table, sequence_number, set_sequence_number
+from zerotrain.torch_internals import (
+    backward_pass_id,
+    next_sequence_number,
+    parameter_table,
+    sequence_number,
+    set_sequence_number,
+)
 
 Work = Callable[[], Any]
 
 
+class PassHooks(Protocol):
+    """What an engine does around a pass. Each is given the root gate's token."""
+
+    def open_pass(self, token: torch.Tensor) -> torch.Tensor: ...
+
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor: ...
+
+    def leave_pass(self, token: torch.Tensor) -> None: ...
+
+
 class WholePasses:
-    """The model computes with the very tensors that the engine holds."""
+    """The model computes with the very tensors that the engine holds.
+
+    After `open`, the model may be called any number of times `inside`. Then `close` or `leave` ends the pass.
+    """
+
+    engine: PassHooks
 
     def __init__(self, model: nn.Module, originals: dict[str, nn.Parameter], nested: NestedEngine) -> None:
         self.model = model
@@ -30,6 +52,11 @@ class WholePasses:
         self.root = Gate("", {})
         # The parameters that the last training pass's loss depends on.
         self.used: set[str] = set()
+        # The other tensors that it has a gradient for, such as inputs.
+        self.strangers: list[torch.Tensor] = []
+        # Autograd's number for the first node of the pass.
+        self._first_node = 0
+        self._first_token = self.lockstep.token
         self._names = {id(original): name for name, original in originals.items()}
         self._handles: list[Any] = []
         # Autograd's number for the engine's backward pass.
@@ -37,31 +64,64 @@ class WholePasses:
 
     def hold(self, names: list[str], trainable: set[str]) -> None:
         """Make new gates, for an engine that will take these parameters."""
-        self.close()
+        self._remove_hooks()
         self.root = Gate("", {name: self.originals[name] for name in names})
         # These come before the engine's own hooks.
         with requiring_grad(self.root.own().values(), True):
             self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in self.root.own().values()]
 
-    def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         """The engine waits for a gradient of each parameter. A module that is replayed must still see its flags."""
         frozen = [parameter for parameter in self.root.own().values() if not parameter.requires_grad]
-        with _frozen_views(self.model, frozen), requiring_grad(frozen, True):
+        with self.inside(), _frozen_views(self.model, frozen), requiring_grad(frozen, True):
             yield
 
-    def train(self, enter: Callable[[torch.Tensor], torch.Tensor], loss_of: Work) -> torch.Tensor:
-        """The loss, ready for the engine's backward. `enter` is the engine's way of calling the root gate."""
-        with self._running(training=True):
-            self.root.body = functools.partial(self._training_body, loss_of)
-            return enter(torch.zeros((), device=devices.current(), requires_grad=True))
+    def open(self, training: bool) -> None:
+        self.lockstep.begin(training)
+        self.root.upcoming = []
+        self._first_node = next_sequence_number()
+        with self._in_gates():
+            token = torch.zeros((), device=devices.current(), requires_grad=training)
+            self._open_root(self.engine.open_pass(token))
 
-    def infer(self, enter: Callable[[torch.Tensor], torch.Tensor], work: Work) -> Any:
-        with self._running(training=False):
+    def inside(self) -> contextlib.AbstractContextManager[None]:
+        """Around a call of the model."""
+        return self._inside_the_model()
+
+    def follow_flags(self) -> None:
+        """Take up the `requires_grad` flags as they are now, between two calls of the model."""
+
+    def close(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
+        """The loss, ready for the engine's backward. `last` tells that it completes the step."""
+        with self._in_gates():
+            closed = self.engine.close_pass(self._close_root(loss), last)
+        self.abandon()
+        return closed
+
+    def leave(self) -> None:
+        """End a pass that has no backward pass."""
+        with self._in_gates():
+            self.lockstep.finish(END_WITHOUT_BACKWARD)
+            self._leave_root()
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Forget the pass on this rank alone, as after an error."""
+        self.lockstep.running = False
+        self.lockstep.token = self.lockstep.token.detach()
+        self._first_token = self.lockstep.token
+
+    def train(self, loss_of: Work, last: bool) -> torch.Tensor:
+        """A whole training pass."""
+        self.open(training=True)
+        with self._in_gates(), self.inside():
+            loss = loss_of()
+        return self.close(loss, last)
+
+    def infer(self, work: Work) -> Any:
+        """A whole pass in eval mode, for which a rank with whole weights needs no other."""
+        with self.inside(), torch.no_grad():
             return work()
 
     def used_by(self, loss: torch.Tensor) -> set[str]:
@@ -75,28 +135,48 @@ class WholePasses:
         self.lockstep.begin(training=True)
 
     def _leaves_of(self, graph: Graph) -> set[str]:
-        return {self._names[key] for _, leaf, _ in graph.used if (key := id(leaf.variable)) in self._names}
+        leaves = (getattr(end, "variable", None) for _, end, _ in graph.used)
+        return {self._names[id(leaf)] for leaf in leaves if id(leaf) in self._names}
 
-    def _training_body(self, loss_of: Work, token: torch.Tensor) -> torch.Tensor:
-        token = token.clone()
-        self.lockstep.token = token
-        parameters = list(self.root.own().values())
-        loss = loss_of()
+    def _open_root(self, token: torch.Tensor) -> None:
+        self._first_token = token.clone()
+        self.lockstep.token = self._first_token
+
+    def _close_root(self, loss: torch.Tensor) -> torch.Tensor:
         self.lockstep.finish()
         graph = Graph(loss, self.lockstep.token)
+        if any(number < self._first_node for number in graph.collectives):
+            refusals.earlier_pass("a synchronised BatchNorm")
         self.used = self._leaves_of(graph)
+        self._note_strangers(graph)
+        parameters = list(self.root.own().values())
         with requiring_grad(parameters, True):
-            last = settle_order(self.lockstep.group, parameters, graph, token)
+            last = settle_order(self.lockstep.group, parameters, graph, self._first_token)
         loss = Close.apply(None, loss, self.lockstep.token, last)
         loss.register_hook(self._note_task)
         return loss
+
+    def _leave_root(self) -> None:
+        return None
+
+    def _note_strangers(self, graph: Graph) -> None:
+        strangers = {}
+        for _, end, _ in graph.used:
+            if hasattr(end, "gate"):
+                if end.gate.lockstep is not self.lockstep:
+                    refusals.other_engine()
+            elif id(end.variable) not in self._names:
+                if id(end.variable) in registry.parameters:
+                    refusals.other_engine()
+                strangers[id(end.variable)] = end.variable
+        self.strangers = list(strangers.values())
 
     def _note_task(self, _gradient: torch.Tensor) -> None:
         self._task = backward_pass_id()
 
     def _arrived(self, parameter: Any) -> None:
         if backward_pass_id() != self._task:
-            refusals.inner_backward(self._names[id(parameter)])
+            refusals.other_backward(self._names[id(parameter)], self.lockstep.is_inside)
         if parameter.grad is None:
             # An autograd function has returned None. The engines count on every rank's gradients in one order.
             self.used.discard(self._names[id(parameter)])
@@ -104,17 +184,30 @@ class WholePasses:
         elif parameter.grad.is_sparse:
             parameter.grad = parameter.grad.to_dense()
 
+    def _remove_hooks(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
     @contextlib.contextmanager
-    def _running(self, training: bool) -> Iterator[None]:
-        self.lockstep.begin(training)
-        self.root.upcoming = []
+    def _inside_the_model(self) -> Iterator[None]:
+        was_inside = self.lockstep.is_inside
+        self.lockstep.is_inside = True
         try:
-            # The model's own torch.autograd.grad may open gates, whose nodes must be numbered by this thread.
-            with torch.set_grad_enabled(training), torch.autograd.set_multithreading_enabled(False):
+            # The gates rely on one queue of nodes, which this thread has numbered. On a GPU, autograd has a second.
+            with torch.autograd.set_multithreading_enabled(False):
                 yield
         finally:
-            self.lockstep.running = False
-            self.lockstep.token = self.lockstep.token.detach()
+            self.lockstep.is_inside = was_inside
+
+    @contextlib.contextmanager
+    def _in_gates(self) -> Iterator[None]:
+        """For work that the pass cannot outlive if it fails."""
+        try:
+            with self._inside_the_model(), torch.set_grad_enabled(self.lockstep.training):
+                yield
+        except BaseException:
+            self.abandon()
+            raise
 
 
 @contextlib.contextmanager

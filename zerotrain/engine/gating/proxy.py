@@ -13,7 +13,7 @@ from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.torch_internals import DisableTorchFunctionSubclass, never_compiled, tree_map_only
 
-_VIEWS = {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
+VIEWS = {getattr(torch.Tensor, name).__get__ for name in ("T", "mT", "H", "mH", "real", "imag")}
 _WITHOUT_VALUES = {
     *("__get__", "__set__", "__delete__", "__len__", "__repr__", "__dir__", "size", "dim", "ndimension", "numel"),
     *("nelement", "element_size", "is_floating_point", "is_complex", "get_device", "requires_grad_", "retain_grad"),
@@ -32,9 +32,10 @@ class ParameterProxy:
     @classmethod
     def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in _VIEWS:
+        if getattr(func, "__name__", "") not in _WITHOUT_VALUES or func in VIEWS:
             try:
-                real_args, real_kwargs = tree_map_only(ParameterProxy, _weights, (args, kwargs))
+                find = _values if func is torch.Tensor.detach else _weights
+                real_args, real_kwargs = tree_map_only(ParameterProxy, find, (args, kwargs))
             except _NoWeights:
                 pass
             else:
@@ -45,14 +46,14 @@ class ParameterProxy:
     @property
     def data(self: Any) -> torch.Tensor:
         try:
-            return _weights(self).data
+            return _values(self).data
         except _NoWeights:
             return self.detach()
 
     @data.setter
     def data(self: Any, values: torch.Tensor) -> None:
         if values is not self:
-            _weights(self).data = values
+            _values(self).data = values
 
     @property
     def requires_grad(self: Any) -> bool:
@@ -78,6 +79,12 @@ def _weights(proxy: Any) -> torch.Tensor:
     if weights is None:
         raise _NoWeights("This parameter is sharded, and its engine cannot gather it now.")
     return weights
+
+
+def _values(proxy: Any) -> torch.Tensor:
+    """For a use that has no gradient, and so needs no training pass."""
+    with torch.no_grad():
+        return _weights(proxy)
 
 
 def _refuse_closed(name: str, *_proxy: Any) -> NoReturn:

@@ -98,6 +98,8 @@ class Modes:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
+        self._as_built = {module: module.training for module in model.modules()}
+        self._waiting: dict[nn.Module, bool] = {}
         self._undecided = _set_training(model)
         self._on_trial: list[_Part] = []
         self._has_begun = False
@@ -106,8 +108,17 @@ class Modes:
     def left_in_eval(self) -> list[str]:
         return outermost([name for name, module in self._model.named_modules() if not module.training])
 
+    def wait_for_first_step(self) -> None:
+        """Give the modules back the modes that they came in. A loop that calls the model itself sets its own."""
+        self._waiting = {module: module.training for module, mode in self._as_built.items() if module.training != mode}
+        for module in self._waiting:
+            module.training = self._as_built[module]
+
     def begin_step(self, trainable: Callable[[], set[str]], updated: Collection[str] = ()) -> None:
         """`updated` are the parameters that had trained before the first step, as after a resume."""
+        for module, mode in self._waiting.items():
+            module.training = mode
+        self._waiting = {}
         # Whoever sets a part's mode during the run has the last word.
         self._undecided = [part for part in self._undecided if part.is_as_left()]
         if not self._has_begun:

@@ -9,7 +9,6 @@ import torch
 from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import OptimizerState, whole_state
 from zerotrain.errors import InputError
-from zerotrain.torch_internals import mark_as_stepped
 
 
 def adopted_group(built: Any, settings: dict[str, Any], names: list[str]) -> Group:
@@ -27,7 +26,8 @@ def adopt_groups(built: Any, parameters: Mapping[str, torch.Tensor]) -> list[Gro
         if strangers:
             raise InputError(
                 f"Group {i} of the optimizer holds a tensor of shape {list(strangers[0].shape)} that is not a "
-                "parameter of the model. Give the very model that the optimizer was built on, and no function."
+                "parameter of the model. Give the very model that the optimizer was built on, and no function. "
+                "If the loss has parameters, give both, as in torch.nn.ModuleList([model, criterion])."
             )
     return [adopted_group(built, group, [names[id(p)] for p in group["params"]]) for group in built.param_groups]
 
@@ -40,21 +40,3 @@ def take_state(built: Any, parameters: Mapping[str, torch.Tensor]) -> dict[str, 
         if state:
             states[name] = whole_state({"state": state})
     return states
-
-
-def retire(built: Any) -> list[Any]:
-    """Refuse what would now be wrong in silence. Return the handles that undo this."""
-
-    def refuse(method: str, instead: str) -> Any:
-        def hook(*_: Any) -> None:
-            raise InputError(f"The engine has taken over this optimizer. Call {instead}, and not its {method}.")
-
-        return hook
-
-    # A scheduler would warn that it is stepped before the optimizer.
-    mark_as_stepped(built)
-    return [
-        built.register_step_pre_hook(refuse("step", "engine.step")),
-        built.register_state_dict_pre_hook(refuse("state_dict", "engine.save")),
-        built.register_load_state_dict_pre_hook(refuse("load_state_dict", "engine.load")),
-    ]

@@ -13,7 +13,7 @@ from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.tensors.batches import to_host_at_once
 
 
-def _checksum(values: torch.Tensor) -> torch.Tensor:
+def checksum(values: torch.Tensor) -> torch.Tensor:
     """The sum of the bit patterns, which no order of summing changes."""
     values = plain_data(values).reshape(-1)
     integers = {4: torch.int32, 2: torch.int16}.get(values.itemsize, torch.uint8)
@@ -22,7 +22,7 @@ def _checksum(values: torch.Tensor) -> torch.Tensor:
 
 def compare(group: RankGroup, tensors: Mapping[str, torch.Tensor]) -> dict[str, bool]:
     """For each name that any rank has, whether all have it with the same values. All ranks call this."""
-    sums = to_host_at_once({name: _checksum(values) for name, values in tensors.items()})
+    sums = to_host_at_once({name: checksum(values) for name, values in tensors.items()})
     by_rank = group.all_gather_object({name: float(value) for name, value in sums.items()})
     names = {name for of_rank in by_rank for name in of_rank}
     return {name: len({of_rank.get(name) for of_rank in by_rank}) == 1 for name in names}

@@ -9,6 +9,7 @@ from torch import nn
 
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.sharding.storage import Storage
+from zerotrain.runtime import devices
 from zerotrain.torch_internals import (
     DisableTorchFunctionSubclass,
     HookTable,
@@ -34,22 +35,39 @@ def mask(pieces: Mapping[str, torch.Tensor], masks: Mapping[str, torch.Tensor], 
 
 def sum_of_squares(gradients: Gradients, placement: Placement) -> torch.Tensor:
     """Over the gradients that this rank answers for."""
-    norms: list[torch.Tensor] = []
+    norms = [norm for _, norm in _norms_of_chunks(gradients, placement, 2)]
+    if not norms:
+        return torch.zeros(())
+    return torch.stack(norms).double().square().sum()
+
+
+def whole_norms(gradients: Gradients, placement: Placement, order: float) -> dict[str, torch.Tensor]:
+    """The norm of each whole gradient, on the device. All ranks call this, and send each other one number for each."""
+    zero = torch.zeros((), device=placement.storage.masters)
+    parts = {name: [zero] for name in sorted(placement.trainable)}
+    for name, norm in _norms_of_chunks(gradients, placement, order):
+        parts[name].append(norm.to(zero.device))
+    own = torch.stack(foreach_norm([torch.stack(norms) for norms in parts.values()], order))
+    by_rank = placement.mesh.shard.all_gather(own.to(devices.current()))
+    return dict(zip(parts, torch.linalg.vector_norm(by_rank, order, dim=0), strict=True))
+
+
+def _norms_of_chunks(gradients: Gradients, placement: Placement, order: float) -> Iterator[tuple[str, torch.Tensor]]:
     for batch in placement.storage.batches(gradients):
+        names: list[str] = []
         chunks: list[torch.Tensor] = []
         for name in batch:
             owned = placement.storage.fetch(gradients[name])
             if name in placement.replicated:
                 start, stop = placement.mesh.shard.even_share(len(owned))
                 owned = owned[start:stop]
-            if owned.numel() > _NORM_CHUNK:
+            if len(owned) > _NORM_CHUNK:
                 chunks += owned.split(_NORM_CHUNK)
-            else:
+            elif len(owned):
                 chunks.append(owned)
-        norms += foreach_norm(chunks, 2, dtype=torch.float32)
-    if not norms:
-        return torch.zeros(())
-    return torch.stack(norms).double().square().sum()
+            names += [name] * (len(chunks) - len(names))
+        if chunks:
+            yield from zip(names, foreach_norm(chunks, order, dtype=torch.float32), strict=True)
 
 
 def clamp(gradients: Gradients, limit: float, storage: Storage) -> None:

@@ -21,10 +21,14 @@ class Placement:
 
     adapter: Adapter
 
-    def __init__(self, model: nn.Module, config: EngineConfig, mesh: Mesh, storage: Storage) -> None:
+    def __init__(
+        self, model: nn.Module, config: EngineConfig, mesh: Mesh, storage: Storage, has_own_loop: bool
+    ) -> None:
         self.config = config
         self.mesh = mesh
         self.storage = storage
+        # Only in a loop of the user's own can their code call the model, or run between a backward pass and the update.
+        self.has_own_loop = has_own_loop
         self.notes = Notes()
         self.gathers = support.gathers_weights(config)
 

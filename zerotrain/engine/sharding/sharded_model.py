@@ -21,6 +21,7 @@ from zerotrain.engine.gating.units import Unit
 from zerotrain.engine.sharding.gradients import GradientHooks, Gradients, mask, sum_of_squares
 from zerotrain.engine.sharding.piece_check import PieceCheck
 from zerotrain.engine.sharding.placement import Placement
+from zerotrain.engine.sharding.requests import Requests
 from zerotrain.engine.sharding.reuse import AsBuilt
 from zerotrain.engine.sharding.structure import Structure
 from zerotrain.engine.sharding.views import Views
@@ -43,10 +44,11 @@ class ShardedModel:
             original.grad = None
         self.placement = placement
         self.nested = NestedEngine(lockstep, self._whole_weights if placement.gathers else None)
-        self.writes = Writes(placement, self._serve_gradient)
+        self.requests = Requests(placement.mesh.requests, lockstep)
+        self.writes = Writes(placement, self.requests)
         self.hooks = GradientHooks(originals)
         self.views = Views(model, originals)
-        self.visible_gradients = VisibleGradients(placement, self.writes.ask_for_gradient)
+        self.visible_gradients = VisibleGradients(placement, self.requests)
         self.structure = Structure(model, placement.mesh.world, lambda: placement.spans)
         self.passes: WholePasses
         if placement.gathers:
@@ -57,7 +59,6 @@ class ShardedModel:
         else:
             self.passes = WholePasses(model, originals, self.nested)
         self.as_built = as_built
-        as_built.note_changes()
 
     def hold(self, trainable: set[str], init: ShardedInit, blank: Container[str]) -> None:
         """Start the engine. Nobody needs the values of the parameters in `blank`."""
@@ -78,8 +79,11 @@ class ShardedModel:
         with self.hooks.not_the_users(), console.chatter(), requiring_grad(map(originals.__getitem__, trainable), True):
             self.passes.hold(held, trainable)
             wrap = import_large(support.adapter_module(config.backend)).wrap
-            setup = Setup(self.passes.root, config, placement.mesh, placement.storage.offload, handover.restore)
+            offload = placement.storage.offload
+            keeps_gradients = placement.has_own_loop or config.accumulate > 1
+            setup = Setup(self.passes.root, config, placement.mesh, offload, handover.restore, keeps_gradients)
             placement.adapter = wrap(setup)
+        self.passes.engine = placement.adapter
         handover.check.verify(placement.adapter, placement.storage)
         placement.find_pieces()
         handover.write_masters()
@@ -130,10 +134,8 @@ class ShardedModel:
     def _drop_adapter(self) -> None:
         self.placement.adapter.close()
         del self.placement.adapter
+        del self.passes.engine
         self.passes.hold([], set())
-
-    def _serve_gradient(self, name: str) -> None:
-        self.visible_gradients.serve(name)
 
     def _whole_weights(self) -> Weights:
         placement = self.placement

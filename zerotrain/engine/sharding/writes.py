@@ -1,8 +1,8 @@
 """Brings what the model or a hook has written into a weight to the master weights, where the engine keeps it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 import xxhash
@@ -20,33 +20,24 @@ from zerotrain.engine.gating.write_tracking import (
 )
 from zerotrain.engine.sharding.agreement import compare
 from zerotrain.engine.sharding.placement import Placement
+from zerotrain.engine.sharding.requests import Requests, Wish
 from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.tensors.raw_bytes import bytes_of
 
-_NONE = -1
 # Ranks keep close together in a backward pass, so one that has not asked for a weight by then never will.
 _SECONDS_IN_BACKWARD = 60.0
 
 
-class _Requests(NamedTuple):
-    """The outcome of a vote on the mesh's `requests`."""
-
-    # The highest number that any rank asks for, or `_NONE`. Those after the weights' stand for their gradients.
-    asked: int
-    any_wrote: int
-    # Whether any rank is still in the user's code, and so will vote again.
-    any_inside: int
-
-
 class Writes:
-    """It also serves a rank that reads a sharded weight or a gradient outside a pass, since a read may be a write."""
+    """It also serves a rank that reads a sharded weight outside a pass, since a read may be a write."""
 
-    def __init__(self, placement: Placement, serve_gradient: Callable[[str], None]) -> None:
+    def __init__(self, placement: Placement, requests: Requests) -> None:
         self._placement = placement
         self._mesh = placement.mesh
-        self._serve_gradient = serve_gradient
+        self._requests = requests
+        requests.servers[Wish.WEIGHT] = self._serve
         self._names = list(placement.originals)
         # The whole new values, until `settle`. For a weight that is not sharded, they are the weight itself.
         self.written: dict[str, torch.Tensor] = {}
@@ -92,12 +83,8 @@ class Writes:
     def borrow(self, name: str) -> torch.Tensor:
         """A sharded weight, between passes. Ranks that do not ask for it serve when they come to `meet`."""
         while name not in self._borrowed:
-            self._ask(self._names.index(name), name)
+            self._requests.ask(Wish.WEIGHT, name, self._names.index(name))
         return self._borrowed[name][0]
-
-    def ask_for_gradient(self, name: str) -> None:
-        """In the same way. Another rank's wish may be served first."""
-        self._ask(len(self._names) + self._names.index(name), f"The gradient of {name}")
 
     def fetch(self, name: str) -> torch.Tensor:
         """A sharded weight in the backward pass. No rank can serve another there, so all must ask for it."""
@@ -108,8 +95,9 @@ class Writes:
         while asked != name:
             try:
                 seconds = min(_SECONDS_IN_BACKWARD, placement.config.timeout / 2)
-                votes = self._mesh.requests.all_max_within(seconds, self._names.index(name), False, True)
-                asked = self._names[_Requests(*votes).asked]
+                asked = self._names[
+                    self._requests.vote_within(seconds, Wish.WEIGHT, self._names.index(name)).index_asked
+                ]
             except RuntimeError as error:
                 raise InputError(
                     f"{name} is sharded, and a backward hook reads it from outside its unit on some ranks only. "
@@ -119,20 +107,20 @@ class Writes:
         return self.written.get(name, weight).to(weight_dtype(placement.config))
 
     def meet(self, last: bool = False) -> None:
-        """Serve the ranks that borrow, and then settle. For the `last` time after a hook, which may itself meet."""
+        """Serve the ranks that ask, and then settle. For the `last` time after a hook, which may itself meet."""
         while True:
+            self._requests.leave_pass()
             # Copies must stand while another rank still asks, since the pieces do not have what was written into them.
             wrote = any(_fingerprint(weight) != before for weight, before in self._borrowed.values())
             wrote = wrote or bool(self.written or self._whole_writes())
-            requests = _Requests(*self._mesh.requests.all_max(_NONE, wrote, not last))
-            if requests.asked != _NONE:
-                self._serve(requests.asked)
+            vote = self._requests.serve_next(wrote, is_inside=not last)
+            if vote.wish:
                 continue
             self.collect()
-            if requests.any_wrote:
+            if vote.any_wrote:
                 self.settle()
             self.mark()
-            if not (last and requests.any_inside):
+            if not (last and vote.any_inside):
                 return
 
     def settle(self) -> None:
@@ -223,21 +211,8 @@ class Writes:
                     found[name] = weight
         return found
 
-    def _ask(self, number: int, what: str) -> None:
-        try:
-            requests = _Requests(*self._mesh.requests.all_max(number, False, True))
-        except RuntimeError as error:
-            raise InputError(
-                f"{what} is sharded, and was read here after the other ranks had gone on without the engine. "
-                "Read it on all ranks, or call engine.state_dict() on all of them for the weights."
-            ) from error
-        self._serve(requests.asked)
-
-    def _serve(self, number: int) -> None:
-        if number >= len(self._names):
-            self._serve_gradient(self._names[number - len(self._names)])
-            return
-        name = self._names[number]
+    def _serve(self, index: int) -> None:
+        name = self._names[index]
         weight = self._gathered(name)
         if name not in self._borrowed:
             weight = as_gathered(self.written.get(name, weight).detach(), self._placement.originals[name])

@@ -13,17 +13,19 @@ from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 
 
-def save(state: State, path: Path, extra: Any) -> None:
+def save(state: State, path: Path, extra: Any, loaders: list[Any]) -> None:
     """The rates are saved too, since they stay until they are changed, and many schedulers go on from them."""
     changed = [group.changed_settings() for group in state.rules.groups]
     tensors: dict[str, torch.Tensor] = {}
-    own = {"extra": split_tensors(extra, tensors, "extra"), "groups": split_tensors(changed, tensors, "groups")}
+    parts = {"extra": extra, "groups": changed, "loaders": loaders}
+    own = {key: split_tensors(part, tensors, key) for key, part in parts.items()}
     snapshot = state.to_save()
     contents = Contents({}, {}, own, tensors, geometry.record(state.model))
     save_checkpoint(path, snapshot, contents, group=state.placement.mesh.world)
 
 
-def load(state: State, path: Path) -> Any:
+def load(state: State, path: Path) -> tuple[Any, list[Any]]:
+    """Return the `extra` and the `loaders` that were saved."""
     source = store.open_sound(path, of_trainer=False)
     if source is None:
         raise InputError(f"There is no checkpoint at {path}. Give a folder that engine.save or the trainer wrote.")
@@ -36,7 +38,7 @@ def load(state: State, path: Path) -> Any:
             raise InputError(f"{path} was saved with {count} optimizer groups, and there are now {len(groups)}.")
     own = load_checkpoint(state, source)
     if by_trainer:
-        return None
+        return None, []
     for group, changed in zip(groups, own["groups"], strict=True):
         group.settings.update(group.first | changed)
-    return own["extra"]
+    return own["extra"], own.get("loaders", [])

@@ -15,17 +15,24 @@ from zerotrain.errors import InputError
 _WHEN = "Change requires_grad between steps: in set_epoch, in a hook, or in your own loop."
 
 
-def follow_requires_grad(state: State) -> None:
-    """As a step begins, start the engine anew if it lacks a parameter that now trains, or has one that never did."""
+def follow_requires_grad(state: State) -> bool:
+    """As a step begins, start the engine anew if it lacks a parameter that now trains, or has one that never did.
+
+    Return whether it was started anew.
+    """
     state.rules.follow_built()
     placement = state.placement
     check_frozen(placement.too_wide)
-    if len(state.trained) < len(placement.originals):
-        needed = state.trainable() | state.trained
-        world = placement.mesh.world
-        if world.all_max(bool(needed) and needed != placement.trainable)[0]:
+    if len(state.trained) == len(placement.originals):
+        return False
+    needed = state.trainable() | state.trained
+    world = placement.mesh.world
+    (has_changed,) = world.all_max(bool(needed) and needed != placement.trainable)
+    if has_changed:
+        with state.sharded.visible_gradients.hidden():
             _hold_anew(state, world.all_union(needed))
-        state.trained = set(placement.trainable)
+    state.trained = set(placement.trainable)
+    return bool(has_changed)
 
 
 def _hold_anew(state: State, trainable: set[str]) -> None:
@@ -101,11 +108,10 @@ class Usage:
         else:
             self._used |= trainable & passes.used
 
-    def overrule(self, has_gradient: Mapping[str, bool]) -> None:
-        """The user has set these parameters' `grad`, or seen it, alike on all ranks."""
-        given = {name for name, has in has_gradient.items() if has}
-        self.unfrozen |= given
-        self._used = (self._used - has_gradient.keys()) | given
+    def overrule(self, with_gradient: set[str]) -> None:
+        """These parameters have a `grad`, on all ranks alike, now that the user's code has set or cleared some."""
+        self.unfrozen |= with_gradient
+        self._used = set(with_gradient)
 
     def tally(self) -> list[int]:
         """One number for each parameter, to be summed over the ranks and given to `used`.

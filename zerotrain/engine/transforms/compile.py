@@ -64,10 +64,11 @@ def _uncompiled(module: nn.Module, found: dict[nn.Module, Compiler]) -> nn.Modul
 
 def compile_modules(
     model: nn.Module, compilers: Mapping[str, Compiler], boundaries: Sequence[str], counts_labels: bool
-) -> None:
+) -> list[str]:
     """No graph can span a gate or a recomputed module. So a module's inner `boundaries` are compiled in its place.
 
     With `counts_labels`, a cross-entropy keeps its count in sight, unless the user has forbidden a break in the graph.
+    It returns the names of the modules that it has compiled.
     """
     chosen: dict[str, Compiler] = {}
     roots = [""] if "" in compilers else outermost(list(compilers))
@@ -82,6 +83,7 @@ def compile_modules(
         if counts_labels and not allows_no_break(compiler) and _may_hold_the_loss(name, module):
             forward = functools.partial(with_counted_labels, forward)
         module.forward = functools.partial(_compiled, list(module.modules()), forward, limit)
+    return list(chosen)
 
 
 def _may_hold_the_loss(name: str, module: nn.Module) -> bool:

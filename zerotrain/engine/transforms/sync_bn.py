@@ -126,10 +126,11 @@ class _Synchronised:
         if layer.running_mean is not None and layer.running_var is not None and layer.num_batches_tracked is not None:
             layer.num_batches_tracked += 1
             momentum = 1 / layer.num_batches_tracked if layer.momentum is None else layer.momentum
+            distinct = values / self.lockstep.copies
             # Fewer than two values say nothing of the variance.
-            rate = (values > 1).float() * momentum
+            rate = (distinct > 1).float() * momentum
             layer.running_mean.lerp_(mean.float(), rate)
-            layer.running_var.lerp_((variance * values / (values - 1).clamp(min=1)).float(), rate)
+            layer.running_var.lerp_((variance * distinct / (distinct - 1).clamp(min=1)).float(), rate)
         return Statistics(mean.float(), variance.float(), values.clamp(min=1).float(), self.name, self.lockstep.group)
 
 

@@ -11,7 +11,7 @@ from zerotrain.torch_internals import output_shape, saved_by
 _MEAN = 1
 _SUM = 2
 # They add, move or retype single numbers.
-_LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias"}
+LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias"}
 _OVER_ELEMENTS = {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss", "BinaryCrossEntropy"}
 _OVER_ELEMENTS |= {"BinaryCrossEntropyWithLogits"}
 _OVER_LABELS = {"NllLoss", "NllLoss2D"}
@@ -35,14 +35,19 @@ class Finding(NamedTuple):
 
 def read_divisors(loss: torch.Tensor, samples: int | None, ends: Container[Any]) -> list[Finding]:
     """From the single number `loss` down to its reductions, or to the nodes `ends`."""
+    return read_node(loss.grad_fn, samples, ends)
+
+
+def read_node(top: Any, samples: int | None, ends: Container[Any] = ()) -> list[Finding]:
+    """The same for the node that has made a single number."""
     found: list[Finding] = []
-    pending: list[tuple[Any, bool, bool]] = [(loss.grad_fn, False, False)]
+    pending: list[tuple[Any, bool, bool]] = [(top, False, False)]
     while pending:
         node, is_scaled, is_divided = pending.pop()
         if node is None or node in ends:
             continue
-        operation = _operation(node)
-        finding, below = _read_node(node, operation, samples)
+        operation = operation_of(node)
+        finding, below = _finding_of(node, operation, samples)
         if finding is not None:
             if finding.kind == "sum" and is_scaled:
                 finding = finding._replace(kind="opaque")
@@ -61,13 +66,13 @@ def certain_count(findings: Sequence[Finding]) -> float | None:
     return float(means[0].value) if means and is_plain else None
 
 
-def _read_node(node: Any, operation: str, samples: int | None) -> tuple[Finding | None, list[Any]]:
+def _finding_of(node: Any, operation: str, samples: int | None) -> tuple[Finding | None, list[Any]]:
     """What the node itself shows, and the nodes to go on with."""
     sources = [source for source, _ in node.next_functions if source is not None]
-    if operation in _LINEAR:
+    if operation in LINEAR:
         return None, sources
     if operation == "Mul":
-        if _multiplies_by_zero(node):
+        if multiplies_by_zero(node):
             return None, []
         return None, sources
     if operation == "Div":
@@ -81,18 +86,18 @@ def _read_node(node: Any, operation: str, samples: int | None) -> tuple[Finding 
 
 def _is_reduced(node: Any) -> bool:
     """Whether this number was made from many, and is not one sample's own."""
-    operation = _operation(node)
-    if operation in _LINEAR | {"Mul", "Div"}:
+    operation = operation_of(node)
+    if operation in LINEAR | {"Mul", "Div"}:
         return any(_is_reduced(source) for source, _ in node.next_functions if source is not None)
     return operation in {"Mean", "Sum"} | _OVER_ELEMENTS | _OVER_LABELS
 
 
-def _operation(node: Any) -> str:
+def operation_of(node: Any) -> str:
     return type(node).__name__.rpartition("Backward")[0]
 
 
 def _read_reduction(node: Any, operation: str, samples: int | None) -> tuple[Finding | None, list[Any]]:
-    shape = _operand_shape(node)
+    shape = operand_shape(node)
     count = float(math.prod(shape))
     source = node.next_functions[0][0]
     if not shape:
@@ -123,7 +128,7 @@ def _read_loss_function(node: Any, operation: str) -> Finding:
         return Finding("opaque", operation)
     if operation in _OVER_LABELS:
         return Finding("mean", operation, saved_by(node, "total_weight").detach())
-    return Finding("mean", operation, float(math.prod(_operand_shape(node))))
+    return Finding("mean", operation, float(math.prod(operand_shape(node))))
 
 
 def _divided(
@@ -136,7 +141,7 @@ def _divided(
     return Finding("divisor", operation, divisor), below
 
 
-def _multiplies_by_zero(node: Any) -> bool:
+def multiplies_by_zero(node: Any) -> bool:
     """As a model does that has no targets, and keeps its head in the graph."""
     return any(factor.is_cpu and float(factor) == 0 for factor in _constant_factors(node))
 
@@ -147,6 +152,6 @@ def _constant_factors(node: Any) -> Iterator[torch.Tensor]:
             yield saved_by(node, name)
 
 
-def _operand_shape(node: Any) -> list[int]:
+def operand_shape(node: Any) -> list[int]:
     source, output = next(edge for edge in node.next_functions if edge[0] is not None)
     return output_shape(source, output)

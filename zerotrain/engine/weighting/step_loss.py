@@ -3,13 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from zerotrain.engine.model.losses import Losses, Weighted
 from zerotrain.engine.weighting import pooling
+from zerotrain.engine.weighting.outside_loss import OutsideLoss
 from zerotrain.engine.weighting.shares import Share
 from zerotrain.engine.weighting.terms import Basis, Term, terms_of
 from zerotrain.runtime import devices, seeds
@@ -17,8 +18,6 @@ from zerotrain.runtime.mesh.mesh import RankGroup
 from zerotrain.tensors.batches import map_tensors, to_host_at_once
 from zerotrain.tensors.means import Mean
 from zerotrain.torch_internals import version_of
-
-T = TypeVar("T")
 
 _WAY_OUT = (
     "Return each such mean as zerotrain.global_mean(total, count), or say with a loss_weight method what the loss is a "
@@ -43,6 +42,8 @@ class StepLoss:
         self.is_split = self.parts > 1
         self.totals: pooling.Totals = {}
         self.shares_were_right = True
+        # Whether the user's loop has computed the losses.
+        self.is_outside = False
         # What is wrong, and the way out.
         self.problem: tuple[str, str] | None = None
         # An entry that is optimised together with one called "loss".
@@ -56,11 +57,16 @@ class StepLoss:
 
     @property
     def is_complete(self) -> bool:
-        return len(self.losses) == self.accumulate
+        """Losses that were computed outside the model may go on beyond this, as their gradients may in plain torch."""
+        return bool(self.losses) and len(self.losses) % self.accumulate == 0
+
+    @property
+    def is_next_the_last(self) -> bool:
+        return (len(self.losses) + 1) % self.accumulate == 0
 
     @property
     def must_be_repeated(self) -> bool:
-        if isinstance(self.guess, dict):
+        if isinstance(self.guess, dict) or self.is_outside:
             return False
         return self.guess == "counting" or not self.shares_were_right
 
@@ -85,6 +91,14 @@ class StepLoss:
                 self._factors[i] = torch.ones_like(loss)
                 loss = loss + term.value * self._factors[i]
         return loss
+
+    def add_outside(self, loss: OutsideLoss) -> None:
+        """A micro-batch whose loss has been weighted by itself, and so is never repeated."""
+        self.is_outside = True
+        self.losses.append(Losses(loss.amount, {}))
+        self.values.append([loss.amount])
+        self._bases.append([Basis("loss", is_optimised=True, has_gradient=True, weight=1.0)])
+        self.problem = self.problem or loss.problem
 
     def weigh(self, loss_scale: float, depends_on_split: object) -> None:
         """After each forward pass, when no rank needs another's weights any more. All ranks must call this."""
@@ -121,7 +135,7 @@ class StepLoss:
     def _pool(self, depends_on_split: object) -> None:
         self._bases = _on_host(self._bases)
         own_remark = str(depends_on_split) if depends_on_split else None
-        by_rank = _of_all_ranks(self._world, (self._bases, own_remark))
+        by_rank = self._world.all_gather_alike((self._bases, own_remark))
         parts = [part for of_rank, _ in by_rank for part in of_rank]
         self.summed_with_loss = next(filter(None, map(_summed_with_loss, parts)), None)
         if not self.is_split:
@@ -157,15 +171,6 @@ def _on_host(parts: list[list[Basis]]) -> list[list[Basis]]:
         return basis._replace(counted=fetched.get(id(basis.counted), basis.counted), findings=tuple(findings))
 
     return [list(map(plain, part)) for part in parts]
-
-
-def _of_all_ranks(world: RankGroup, own: T) -> list[T]:
-    """Mostly all have the same, and one small exchange shows it."""
-    digest = seeds.derive(repr(own))
-    highest, lowest = world.all_max(digest, -digest)
-    if highest == -lowest:
-        return [own] * world.size
-    return world.all_gather_object(own)
 
 
 class KeptBatch:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+import xxhash
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from zerotrain.runtime import devices
@@ -96,6 +97,14 @@ class RankGroup:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._gloo)
         return values
+
+    def all_gather_alike(self, value: T) -> list[T]:
+        """As `all_gather_object`, for plain values that are mostly the same. One small exchange shows that."""
+        digest = xxhash.xxh3_64_intdigest(repr(value).encode()) // 2
+        highest, lowest = self.all_max(digest, -digest)
+        if highest == -lowest:
+            return [value] * self.size
+        return self.all_gather_object(value)
 
     def all_union(self, names: set[T]) -> set[T]:
         """What any rank has in its set."""

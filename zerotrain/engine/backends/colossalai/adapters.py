@@ -33,9 +33,9 @@ class Boosted(Adapter):
         self.booster = Booster(plugin=plugin)
         self.module, self.wrapper, *_ = self.booster.boost(setup.root, setup.placeholder())
 
-    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
         with self._reducing(last):
-            return self.module(token)
+            return self.module(loss)
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         with self._reducing(last):

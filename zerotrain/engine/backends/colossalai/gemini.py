@@ -87,7 +87,7 @@ class Gemini(Adapter):
             setup=setup,
             in_files=self._in_files,
             chunk_config_dict={shard.size: {"chunk_size": shard.size, "keep_gathered": False}},
-            enable_gradient_accumulation=config.accumulate > 1,
+            enable_gradient_accumulation=setup.keeps_gradients,
             offload_optim_frac=float(setup.offload.masters),
             offload_param_frac=float(setup.offload.weights),
             pin_memory=setup.offload.pinned,
@@ -138,7 +138,18 @@ class Gemini(Adapter):
     def _release(self, gate: Gate) -> None:
         self.module.param_op_hook.post_op(list(gate.own().values()))
 
-    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+    def open_pass(self, token: torch.Tensor) -> torch.Tensor:
+        """Gemini's `forward` prepares for a training pass before it calls the model, and tidies up after any other."""
+        return self._call(token) if torch.is_grad_enabled() else token
+
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
+        return loss
+
+    @torch.no_grad()
+    def leave_pass(self, token: torch.Tensor) -> None:
+        self._call(token)
+
+    def _call(self, token: torch.Tensor) -> torch.Tensor:
         # Gemini casts what it is given. The token is only a thread to pull, but its gradient must keep its type.
         with patched(self.module, "mixed_precision", token.dtype):
             return self.module(token)
@@ -171,8 +182,9 @@ class Gemini(Adapter):
 
     def discard(self) -> None:
         self.chunks.accumulating_grads = False
-        # The gradients may have been written over the working weights.
-        self.refresh()
+        if self.chunks.reuse_fp16_chunk:
+            # The gradients have been written over the working weights.
+            self.refresh()
 
     def refresh(self) -> None:
         if not self.module.master_weights:
@@ -185,7 +197,9 @@ class Gemini(Adapter):
             chunk.optim_update()
 
     def publish(self) -> None:
-        self.discard()
+        """If the gradients lay in the working weights' place, `discard` has just done it."""
+        if not self.chunks.reuse_fp16_chunk:
+            self.refresh()
 
     def close(self) -> None:
         """Each of these would keep every chunk for as long as the process lives."""

@@ -70,9 +70,9 @@ class DeepSpeedAdapter(Adapter):
                 model=setup.root, optimizer=setup.placeholder(), config=config
             )
 
-    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
         self.engine.set_gradient_accumulation_boundary(last)
-        return self.engine(token)
+        return self.engine(loss)
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         # Given the very tensor that it returned, stage 0 divides by the number of micro-batches regardless.
@@ -114,6 +114,9 @@ class Stage0(Replicated, DeepSpeedAdapter):
 
 class Stage12(ZeroAdapter):
     """The weights are one flat buffer, cut into a partition per rank."""
+
+    # It starts afresh after a boundary of accumulation.
+    keeps_adding = False
 
     def __init__(self, setup: Setup) -> None:
         setup.restore(setup.root, None)
@@ -219,12 +222,23 @@ class Stage3(ZeroAdapter):
                 gradients[name] = even_piece(self.rank, padded, parameter.ds_numel).weight
         return gradients
 
-    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+    def open_pass(self, token: torch.Tensor) -> torch.Tensor:
         # DeepSpeed gathers on a stream of its own, which nothing but its timers would hold back until an update or a
         # refresh has written the weights.
         if self.gather_stream is not None:
             self.gather_stream.wait_stream(torch.cuda.current_stream())
-        return super().forward(token, last)
+        # This method and the next are the two halves of the engine's own `forward`.
+        self.zero.clear_backward_seen_flag()
+        return self.engine.module.enter(token)
+
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
+        self.engine.set_gradient_accumulation_boundary(last)
+        closed = self.engine.module.leave(loss).clone()
+        closed.register_hook(lambda _gradient: self.engine._backward_prologue())
+        return closed
+
+    def leave_pass(self, token: torch.Tensor) -> None:
+        self.engine.module.leave(token)
 
     def refresh(self) -> None:
         self.zero._partition_all_parameters()
@@ -238,7 +252,7 @@ class Stage3(ZeroAdapter):
             self.stored.clear()
 
     def publish(self) -> None:
-        self.discard()
+        self.zero._partition_all_parameters()
         self._copy_masters()
 
     def _copy_masters(self) -> None:

@@ -41,9 +41,9 @@ class DDP(Replicated):
             DistributedDataParallel, setup.root.to(devices.current()), **ddp_arguments(setup), **NO_SECOND_SEND
         )
 
-    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
         with contextlib.nullcontext() if last else self.module.no_sync():
-            return self.module(token)
+            return self.module(loss)
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         loss.backward()
@@ -54,6 +54,8 @@ class DDP(Replicated):
 
 class ZeroRedundancy(DDP):
     description = "torch DistributedDataParallel with ZeroRedundancyOptimizer"
+    # It would average a changed gradient with the other ranks' unchanged copies.
+    keeps_adding = False
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -161,11 +163,15 @@ class FSDP2(Adapter):
         self.parameters = self.root.all_parameters()
         self.stored = _store_gradients(self.parameters, file) if file else None
 
-    def forward(self, token: torch.Tensor, last: bool) -> torch.Tensor:
-        output = self.root(token)
-        if not torch.is_grad_enabled():
-            self.refresh()
-        return output
+    def open_pass(self, token: torch.Tensor) -> torch.Tensor:
+        return self.root.enter(token)
+
+    def close_pass(self, loss: torch.Tensor, last: bool) -> torch.Tensor:
+        return self.root.leave(loss)
+
+    def leave_pass(self, token: torch.Tensor) -> None:
+        self.root.leave(token)
+        self.refresh()
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         loss.backward()
