@@ -15,7 +15,7 @@ from zerotrain.integrations.huggingface.lazy_logits import defer_logits
 from zerotrain.integrations.huggingface.loading import load_model
 from zerotrain.integrations.huggingface.lora import Adapters, BaseIdentity
 from zerotrain.integrations.huggingface.tasks import generates, head_of, takes
-from zerotrain.integrations.shell import Shell
+from zerotrain.engine.model.shell import Shell
 
 log = logging.getLogger(__name__)
 

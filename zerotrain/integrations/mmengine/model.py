@@ -14,7 +14,7 @@ from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine import weights
 from zerotrain.integrations.mmengine.library import building
 from zerotrain.integrations.mmengine.portable import unpack
-from zerotrain.integrations.shell import Shell
+from zerotrain.engine.model.shell import Shell
 from zerotrain.runtime import devices
 from zerotrain.tensors.batches import map_tensors
 from zerotrain.utils import departures
