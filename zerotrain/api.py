@@ -17,7 +17,7 @@ from zerotrain.engine.model.losses import Objective
 from zerotrain.engine.state.closing import for_a_program
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
-from zerotrain.runtime import process_state
+from zerotrain.runtime import console, process_state
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.run import eval_and_predict
 from zerotrain.training.run.start import TrainResult
@@ -36,6 +36,7 @@ def train(
     rename: Mapping[str, str] | None = None,
     exclude: Sequence[str] = (),
     overwrite: bool = False,
+    deepspeed_config: ConfigLike | None = None,
 ) -> TrainResult:
     """Train as `zerotrain train` does. Under a launcher, all ranks call it alike.
 
@@ -45,11 +46,13 @@ def train(
         config: A config file, a shipped config's name, or a dict of the same keys. In a dict, the model, the data sets,
             the sampler, the metric, the hooks, the writers and the optimizer may be objects that you built.
         work_dir: The run folder, in place of the config's.
-        resume: True goes on from the run folder's newest checkpoint, if it has one. A path names a checkpoint or run.
+        resume: True goes on from the run folder's newest checkpoint, if it has one. A path names a checkpoint or run,
+            which may be DeepSpeed's, ColossalAI's or that of transformers' Trainer.
         finetune: A run, a checkpoint, or anyone's weights to start from.
         rename: For `finetune`, the beginnings of saved names, and what the model calls them.
         exclude: For `finetune`, patterns of tensors or modules that keep the model's own first values.
         overwrite: Replace files in the run folder that no run wrote.
+        deepspeed_config: A ds_config.json, or a dict of its keys, to lay on top of the config.
 
     Raises:
         InputError: The config, or something that it names, cannot be used, or a file is in the way.
@@ -61,7 +64,7 @@ def train(
     """
     flags = {"work_dir": str(work_dir)} if work_dir else {}
     with opened_files(with_code=True) as config_files:
-        checked = _checked(config, flags)
+        checked = _checked(config, flags, deepspeed_config)
     with session.inside_program(checked) as joined, for_a_program(checked.model):
         return session.train(
             joined,
@@ -170,11 +173,10 @@ def wrap(
     """Put a model under an engine, for a loop of your own. Under a launcher, all ranks call it alike.
 
     Args:
-        model: A module whose `forward(batch)` returns the loss. Given a function that builds it, stage 3 never holds
-            all of it on one rank.
+        model: Any module. Given a function that builds it, stage 3 never holds all of it on one rank.
         engine: The config's `engine` section.
-        optimizer: The config's `optimizer` section, or an optimizer that you built on this very model. Its groups are
-            read at each step, so your scheduler goes on working. `Engine.step` takes the place of its `step`.
+        optimizer: The config's `optimizer` section, or an optimizer that you built on this very model. Its methods
+            and your scheduler go on working.
         ema: The config's `ema` section, for a moving average of the weights.
         loss: The config's `train.loss`: patterns of the entries that are summed and optimised.
         accept: The config's `train.accept`: the departures from the plain loop that you accept.
@@ -186,11 +188,12 @@ def wrap(
         optimizer = torch.optim.NAdam(model.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=2)
         engine = zerotrain.wrap(model, engine=dict(zero=3), optimizer=optimizer, ema=dict(decay=0.9))
-        for batch in batches:
-            engine.forward(batch)
-            engine.backward()
-            if engine.step(clip_norm=1.0).applied:
-                scheduler.step()
+        for batch in engine.prepare(batches):
+            engine.backward(model(batch))
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
         engine.save("last", extra=scheduler.state_dict())
     """
     settings = check_section(EngineConfig, engine or {}, "engine")
@@ -209,9 +212,14 @@ def wrap(
     return wrapped
 
 
-def _checked(config: ConfigLike, flags: Mapping[str, Any]) -> Config:
-    if not isinstance(config, str | Path):
-        trust.vouch_for(dict(config))
-        return check_config(override(config, flags))
+def _checked(config: ConfigLike, flags: Mapping[str, Any], ds_config: ConfigLike | None = None) -> Config:
     with process_state.kept():
-        return check_config(session.read_values(config, {}, flags))
+        if isinstance(config, str | Path):
+            values = session.read_values(config, {}, flags)
+        else:
+            trust.vouch_for(dict(config))
+            values = override(config, flags)
+        if ds_config is not None:
+            console.show_messages()
+            values = session.with_ds_config(values, ds_config, flags)
+        return check_config(values)

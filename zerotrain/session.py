@@ -28,6 +28,7 @@ from zerotrain.runtime.launch import children, launching
 from zerotrain.runtime.mesh import slurm
 
 if TYPE_CHECKING:
+    from zerotrain.integrations.ds_config.reading import DsConfigLike
     from zerotrain.training.run.start import TrainResult
 
 T = TypeVar("T")
@@ -63,6 +64,25 @@ def read_values(name: str | Path, options: Mapping[str, Any], flags: Mapping[str
     if isinstance(folders, list | tuple) and str(path.parent) not in folders:
         values["import_paths"] = [*folders, str(path.parent)]
     return values
+
+
+def with_ds_config(
+    values: dict[str, Any], source: "DsConfigLike", overrides: Mapping[str, Any], nproc: int | None = None
+) -> dict[str, Any]:
+    """`values` with a ds_config.json on top. The `overrides`, which they have already, stay above that."""
+    # Its reader is slow to import.
+    from zerotrain.integrations.ds_config import reading, translation
+
+    engine = values.get("engine")
+    backend = engine.get("backend") if isinstance(engine, Mapping) else None
+    if backend not in support.BACKENDS:
+        backend = support.default_backend(launching.launcher_commands())
+    ranks = int(os.environ["WORLD_SIZE"]) if launching.under_launcher() else nproc or 1
+    origin = "The ds_config" if isinstance(source, Mapping) else source
+    translated = translation.translate(reading.read_ds_config(source), origin, backend, ranks, values)
+    # A warm-up that the file's scheduler has taken must not come twice.
+    above = {key: value for key, value in overrides.items() if not (translated.scheduler and "schedule.warmup" in key)}
+    return override(override(values, translated.config_keys(values)), above)
 
 
 def for_inference(config: Config) -> Config:

@@ -52,7 +52,7 @@ def values_of(name, **engine):
 
 
 def train(config, result, first, last, folder):
-    job = Job(config, Progress(first, first * BATCH, samples=len(Samples())) if first else None)
+    job = Job(config, Progress(first, first * BATCH, samples=len(Samples())) if first else None, blank=bool(first))
     hooks, evaluator = Hooks([ModelsOwnHook()]), Evaluator(config)
     with contextlib.closing(job.engine) as engine, job.batches() as batches, guard.unwrapping_halts():
         if first:

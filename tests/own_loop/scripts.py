@@ -548,6 +548,38 @@ def resumed_in_a_stream(move):
     resumed(move, 5, lambda: DataLoader(Stream(), batch_size=8))
 
 
+def saved_by_torch(move, build_optimizer):
+    """The script keeps its own `torch.save` and `load_state_dict`, which here go to a new model."""
+    model = Net()
+    optimizer = build_optimizer(model)
+    engine = move(model, optimizer)
+    for step, (x, y) in enumerate(loader_of(24)):
+        if step == 2:
+            saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+            model = Net()
+            optimizer = build_optimizer(model)
+            optimizer.param_groups[0]["lr"] = 5.0
+            engine = move(model, optimizer, again=True)
+            model.load_state_dict(saved[0])
+            optimizer.load_state_dict(saved[1])
+        engine.backward(F.cross_entropy(model(move.to_device(x)), move.to_device(y)))
+        optimizer.step()
+        optimizer.zero_grad()
+        if move.rank == 0:
+            assert len(optimizer.state_dict()["state"]) == 5
+    return [saved[1]["state"]]
+
+
+@script
+def adam_saved_by_torch(move):
+    return saved_by_torch(move, lambda model: torch.optim.NAdam(model.parameters(), lr=0.01, eps=1e-3))
+
+
+@script(stages=(1, 3))
+def whole_tensors_saved_by_torch(move):
+    return saved_by_torch(move, lambda model: torch.optim.Adafactor(model.parameters(), lr=0.01))
+
+
 @script(stages=(1, 3))
 def language_model(move):
     """It arrives in eval mode, and the script leaves it so."""

@@ -142,9 +142,10 @@ class FileSource(TensorSource):
 
     _tensors: Tensors
 
-    def __init__(self, path: Path, wanted: Collection[str] = ()) -> None:
+    def __init__(self, path: Path, wanted: Collection[str] = (), tensors: Tensors | None = None) -> None:
+        """Give the `tensors` if the path has been opened already."""
         self.path = path
-        self._take(open_tensors(path, wanted))
+        self._take(open_tensors(path, wanted) if tensors is None else tensors)
         self.takes_masks = self._recorded(HAS_MASKS, lambda value: isinstance(value, bool)) is not False
         has_masks = self.takes_masks and path.is_file() and masks_file(path).exists()
         self._masks = SafetensorsFile(masks_file(path)).tensors() if has_masks else Tensors({})
@@ -176,6 +177,8 @@ class FileSource(TensorSource):
         if kind == MASK and self._masks.stored[self.keys[name]].shape != self.shapes[name]:
             raise InputError(f"{masks_file(self.path)} has a mask of another shape than {name}. Export both again.")
         tensors = self._masks if kind == MASK else self._tensors
+        if tensors.stored[self.keys[name]].parts:
+            return tensors.stored[self.keys[name]].span(start, stop)
         tensor = tensors[self.keys[name]]
         if tensor.layout != torch.strided or tensor.is_meta:
             raise InputError(f"{self.path} holds {name} as a sparse or meta tensor. Save its values, or --exclude it.")

@@ -9,12 +9,13 @@ from collections.abc import Collection
 from pathlib import Path
 
 from zerotrain import outputs
+from zerotrain.checkpoint.foreign import finding
 from zerotrain.checkpoint.manifest import MANIFEST, DamagedError, Manifest, check_files, read_manifest
 from zerotrain.checkpoint.save import PARTIAL_SUFFIX, WEIGHT_FILES, is_checkpoint_file
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, TensorSource
 from zerotrain.errors import InputError
 from zerotrain.runtime.mesh import ranks
-from zerotrain.weights.files import weights_in
+from zerotrain.weights.files import tagged_in, weights_in
 
 log = logging.getLogger(__name__)
 
@@ -50,14 +51,30 @@ def is_checkpoint(path: Path) -> bool:
     return path.is_dir() and _NAME.fullmatch(path.name) is not None and weights_in(path) is None
 
 
+def is_foreign(path: Path) -> bool:
+    """Whether another trainer's checkpoint lies there, and none of zerotrain's."""
+    return not _holds_our_own(path) and finding.is_foreign(path)
+
+
+def holds_a_checkpoint(path: Path) -> bool:
+    return _holds_our_own(path) or finding.is_foreign(path)
+
+
+def _holds_our_own(path: Path) -> bool:
+    return ((tagged_in(path) or path) / MANIFEST).exists() or bool(saved_steps(path))
+
+
 def open_sound(path: Path, weights_only: bool = False, of_trainer: bool = True) -> CheckpointSource | None:
     """The checkpoint at `path`, or the newest sound one of the run there. None if the run never wrote one.
 
     All ranks call this, and share the work of checking. Unless `weights_only`, `of_trainer` refuses a checkpoint
     that the trainer could not go on from.
     """
+    tagged = tagged_in(path)
     if is_checkpoint(path):
         candidates = [path]
+    elif tagged and (tagged / MANIFEST).exists():
+        candidates = [tagged]
     else:
         candidates = [checkpoint_path(path, step) for step in reversed(saved_steps(path))]
     damage = []

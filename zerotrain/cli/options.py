@@ -47,6 +47,13 @@ def add_config_arguments(parser: argparse.ArgumentParser, flags: Sequence[str] =
     )
 
 
+def add_ds_config_argument(parser: argparse.ArgumentParser) -> None:
+    """DeepSpeed's scripts take a bare --deepspeed beside the first flag, and transformers' give that one the file."""
+    meaning = "a ds_config.json, on top of the config and for any backend"
+    parser.add_argument("--deepspeed_config", "--deepspeed-config", metavar="FILE", help=meaning)
+    parser.add_argument("--deepspeed", nargs="?", const="", metavar="FILE", help="the same")
+
+
 def add_rank_arguments(parser: argparse.ArgumentParser, default: int | None = None) -> None:
     parser.add_argument("--nproc", type=count, default=default, metavar="N", help="the number of local ranks")
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
@@ -125,7 +132,11 @@ def config_values(arguments: argparse.Namespace) -> dict[str, Any]:
     # A config's code may print, and so may a warning about it.
     screen = sys.stderr if given.get("json") else sys.stdout
     with opened_files(with_code=True) as files, contextlib.redirect_stdout(screen):
-        values = session.read_values(arguments.config, parse_overrides(arguments.cfg_options), flags)
+        overrides = parse_overrides(arguments.cfg_options)
+        values = session.read_values(arguments.config, overrides, flags)
+        ds_config = _ds_config(given)
+        if ds_config:
+            values = session.with_ds_config(values, ds_config, overrides | flags, given.get("nproc"))
     arguments.config_files = files
     if arguments.data_root:
         root = Path(arguments.data_root).expanduser().absolute()
@@ -144,6 +155,14 @@ def load_for_inference(arguments: argparse.Namespace) -> Config:
 def run_name(arguments: argparse.Namespace) -> str:
     path = find_config(arguments.config)
     return f"{path.parent.name}_{path.stem}" if path.parent.parent.name == "configs" else path.stem
+
+
+def _ds_config(given: dict[str, Any]) -> str | None:
+    flags = [given[name] for name in ("deepspeed_config", "deepspeed") if name in given]
+    files = set(filter(None, flags))
+    if flags and len(files) != 1:
+        raise InputError("Name one ds_config.json, with --deepspeed_config FILE or --deepspeed FILE.")
+    return files.pop() if files else None
 
 
 def _data_roots(values: dict[str, Any], root: Path) -> dict[str, str]:

@@ -36,6 +36,7 @@ _GIB = _Unit("GiB", 2**30, digits=2)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags = ["backend", "zero", "precision", "offload", "offload-path", "memory", "batch-size"]
     options.add_config_arguments(parser, flags, optional=True)
+    options.add_ds_config_argument(parser)
     parser.add_argument(
         "--nproc", type=options.count, default=1, metavar="N", help="the ranks to plan for, on all hosts"
     )

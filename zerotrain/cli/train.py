@@ -13,6 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags = ["backend", "zero", "precision", "offload", "offload-path", "memory"]
     flags += ["steps", "epochs", "batch-size", "work-dir"]
     options.add_config_arguments(parser, flags, optional=True)
+    options.add_ds_config_argument(parser)
     options.add_rank_arguments(parser)
     parser.add_argument(
         "--resume",

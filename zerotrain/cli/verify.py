@@ -17,6 +17,7 @@ _TOLERANCES = {"fp32": 1e-3, "bf16": 5e-2}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_config_arguments(parser, ["precision", "offload", "offload-path", "batch-size"], optional=True)
+    options.add_ds_config_argument(parser)
     parser.add_argument(
         "--backend", type=options.list_of(support.BACKENDS), metavar="A,B", help="default: all installed"
     )

@@ -37,6 +37,7 @@ BUILTINS = {
     "perplexity": "zerotrain.recipes.gpt:Perplexity",
     "segmentation_iou": "zerotrain.perception.metrics.segmentation:SegmentationIoU",
     # Schedules and hooks
+    "deepspeed_schedule": "zerotrain.config.deepspeed_schedules:DeepSpeedSchedule",
     "huggingface_folder": "zerotrain.integrations.huggingface:PretrainedFolder",
     "mmengine_counters": "zerotrain.integrations.mmengine.counters:MMEngineCounters",
     "mmengine_decay": "zerotrain.integrations.mmengine.average:MMEngineDecay",

@@ -108,6 +108,7 @@ def _build_model(
         model = build()
     if not isinstance(model, nn.Module):
         raise InputError(f"model must give a torch.nn.Module, not {type(model).__name__}.")
+    init.take_over(model)
     check_unsharded(model)
     model, compilers = take_compilers(model)
     check_built(model)

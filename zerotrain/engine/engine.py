@@ -73,8 +73,6 @@ class Engine:
         self.loss_scale = state.loss_scale
         self.objective = Objective()
         self.ema = ema
-        # The optimizer's main rate, as it was given.
-        self.lr = state.rules.lr
         # Departures from what was asked.
         self.notes = state.placement.notes.lines
         # What `forward` returned during the last step, on the host, so that reading it needs no wait.
@@ -111,6 +109,11 @@ class Engine:
         return self.state.updates
 
     @property
+    def lr(self) -> float:
+        """The optimizer's main rate, as it was given."""
+        return self.state.rules.lr
+
+    @property
     def rates(self) -> list[float]:
         """The rate of each of the optimizer's groups, as it was given."""
         return [group.rate for group in self.state.rules.groups]
@@ -142,8 +145,10 @@ class Engine:
             self._kept.append(KeptBatch(batch, share))
         return self._forward_pass(batch, share)
 
-    def backward(self, loss: torch.Tensor | None = None) -> None:
+    def backward(self, loss: torch.Tensor | None = None, retain_graph: bool = False) -> None:
         """Add the gradients of a `loss` that your loop has computed, or else those of the last `forward`."""
+        if retain_graph:
+            raise InputError("engine.backward cannot retain the graph. Add the losses up, and call it once.")
         if loss is not None:
             self._close_pass(loss)
         elif self._pending is None:
@@ -508,7 +513,7 @@ class Engine:
             saving.save(self.state, Path(path), extra, self._loaders.state())
 
     def load(self, path: str | Path) -> Any:
-        """Go on from a checkpoint of any engine and rank count, and return its `extra`."""
+        """Go on from a checkpoint of any engine and rank count, or of another trainer, and return its `extra`."""
         self._check_between_steps("load")
         self._writes.meet()
         if self._gradients.are_complete or self._loss.losses:

@@ -147,7 +147,7 @@ def _model_alone(config: Config, ranks: int, length: int | None) -> Config:
         epochs = config.train.epochs or -(-(config.train.steps or 1) * data.global_batch(ranks) // length)
     train = dataclasses.replace(config.train, steps=None, epochs=epochs)
     engine = dataclasses.replace(config.engine, sync_bn=config.engine.synchronises_norms(ranks))
-    return Config(config.model, data, train, engine=engine, import_paths=config.import_paths)
+    return Config(config.model, data, train, config.criterion, engine=engine, import_paths=config.import_paths)
 
 
 def _parent_bytes() -> int:

@@ -18,7 +18,7 @@ from zerotrain.engine.model.modes import Modes
 from zerotrain.runtime import devices, seeds
 from zerotrain.tensors import means
 from zerotrain.tensors.batches import map_tensors, to_device
-from zerotrain.training.job.building import build_seeded
+from zerotrain.training.job.building import build_seeded, build_with_loss
 from zerotrain.utils.patterns import ancestors, uncompiled
 
 
@@ -34,7 +34,7 @@ class Replica:
         self.config = config
         self.hooks = [build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)]
         with devices.as_default(config.engine.build_on_device):
-            model = build_seeded(config, config.model, "model").to(devices.current())
+            model = build_with_loss(config).to(devices.current())
         self.model = model
         self.modes = Modes(model)
         for parameter in model.parameters():

@@ -11,15 +11,23 @@ from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import KIB, MIB, Limit, inside, read_bytes, read_json
 from zerotrain.torch_internals import STATE_METADATA
 from zerotrain.utils.phrases import some
+from zerotrain.weights.adapters import ADAPTER_FILES
 from zerotrain.weights.distributed import METADATA, read_distributed
 from zerotrain.weights.stored import SafetensorsFile, Tensors
 from zerotrain.weights.torch_file import read_torch_file
-from zerotrain.weights.zero import MODEL_FILES, read_zero
+from zerotrain.weights.zero import MODEL_FILES, ZeroFolder
 
 INDEX = Limit("an index of shards", 128 * MIB)
+LATEST_FILE = "latest"
 LATEST = Limit("DeepSpeed's file `latest`", KIB)
 # What a folder's weights may be called, in the order in which they are looked for.
-_IN_A_FOLDER = ("model.safetensors", "*.safetensors.index.json", "pytorch_model.bin", "*.bin.index.json")
+_IN_A_FOLDER = (
+    "model.safetensors",
+    "*.safetensors.index.json",
+    "pytorch_model.bin",
+    "*.bin.index.json",
+    *ADAPTER_FILES,
+)
 _ONE_OF_SEVERAL = re.compile(r"-\d+-of-(?!0*1\b)\d+\.\w+$|\.distcp$|_optim_states\.pt$|^zero_pp_rank_")
 
 
@@ -31,13 +39,27 @@ def weights_in(folder: Path) -> Path | None:
             raise InputError(f"{folder} holds {' and '.join(path.name for path in found)}. Give one of them.")
         if found:
             return found[0]
-    if (folder / "latest").is_file():
-        # DeepSpeed notes its newest checkpoint there.
-        tag = read_bytes(folder / "latest", LATEST).decode("utf-8-sig", errors="replace").strip()
-        folder = inside(folder, tag, folder / "latest")
+    folder = tagged_in(folder) or folder
     if (folder / METADATA).is_file() or any(folder.glob(MODEL_FILES)):
         return folder
     return None
+
+
+def tagged_in(folder: Path) -> Path | None:
+    """DeepSpeed notes the name of its newest checkpoint in a file, and its converter that of a universal one."""
+    tagged = []
+    for note in (folder / LATEST_FILE, folder / "latest_universal"):
+        if note.is_file():
+            tag = read_bytes(note, LATEST).decode("utf-8-sig", errors="replace").strip()
+            tagged.append(inside(folder, tag, note))
+    return next((path for path in tagged if path.is_dir()), tagged[0] if tagged else None)
+
+
+def model_in(folder: Path) -> Path | None:
+    """The file or folder in which ColossalAI's Booster has saved a model, beside its optimizer."""
+    found = [path for path in folder.glob("model*") if path.suffix in ("", ".pt", ".pth", ".bin")]
+    has_optimizer = any(folder.glob("optim*"))
+    return found[0] if len(found) == 1 and has_optimizer else None
 
 
 def open_tensors(path: Path, wanted: Collection[str] = ()) -> Tensors:
@@ -46,13 +68,15 @@ def open_tensors(path: Path, wanted: Collection[str] = ()) -> Tensors:
         raise InputError(f"The weights file {path} does not exist.")
     if path.is_dir():
         found = weights_in(path)
+        if found is None and (model := model_in(path)):
+            return open_tensors(model, wanted)
         if found is None:
             raise InputError(
                 f"{path} holds no weights: none of {', '.join(_IN_A_FOLDER)}, and no checkpoint of zerotrain, "
                 "DeepSpeed or torch.distributed. Give the file itself."
             )
         if found.is_dir():
-            return read_distributed(found) if (found / METADATA).is_file() else read_zero(found)
+            return read_distributed(found) if (found / METADATA).is_file() else ZeroFolder(found).weights()
         path = found
     if path.name.endswith(".index.json"):
         return _read_shards(path)

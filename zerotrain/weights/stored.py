@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import KIB, Limit, size_of
+from zerotrain.utils.malloc import page_out
 
 FLOAT4 = "F4"
 # Looking for a prefix costs the square of a name's length.
@@ -21,10 +23,40 @@ TENSOR_NAME = Limit("the name of a tensor", KIB)
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]
+    # If it lies in flat tensors that may map files: views of those, which end to end make it up.
+    parts: tuple[torch.Tensor, ...] = ()
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Stored":
         return cls(tuple(tensor.shape), tensor.detach)
+
+    @classmethod
+    def of_parts(cls, shape: Sequence[int], partitions: Sequence[torch.Tensor], start: int = 0) -> "Stored":
+        """The tensor that begins at `start` when the partitions are laid end to end."""
+        length = math.prod(shape)
+        parts = tuple(views_of(partitions, start, start + length))
+        if min(shape, default=0) < 0 or sum(map(len, parts)) < length:
+            raise ValueError("the optimizer's files are too short")
+        return cls(tuple(shape), lambda: torch.cat(parts).view(tuple(shape)), parts)
+
+    def span(self, start: int, stop: int) -> torch.Tensor:
+        """A copy of a range of the flattened tensor. No other part of a mapped file is touched, and none stays."""
+        views = views_of(self.parts or [self.read().reshape(-1)], start, stop)
+        values = torch.cat(views)
+        for view in views if self.parts else ():
+            page_out(view.data_ptr(), view.nbytes)
+        return values
+
+
+def views_of(partitions: Sequence[torch.Tensor], start: int, stop: int) -> list[torch.Tensor]:
+    """Of a range of what the partitions are when laid end to end. There is at least one, for the type."""
+    views = []
+    for partition in partitions:
+        if stop > 0 and start < len(partition):
+            views.append(partition.detach()[max(start, 0) : stop])
+        start -= len(partition)
+        stop -= len(partition)
+    return views or [partitions[0].detach()[:0]]
 
 
 @dataclass(eq=False)

@@ -20,7 +20,7 @@ from zerotrain.engine.optim.groups import make_groups
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import to_device
-from zerotrain.training.job.building import build_dataset, build_seeded, open_source
+from zerotrain.training.job.building import build_dataset, build_with_loss, open_source
 from zerotrain.training.job.schedules import Schedule
 
 
@@ -54,7 +54,7 @@ def measure_peer(module: str, effort: Effort, config: Config) -> Measurement:
     stopwatch = Stopwatch(effort)
     objective = Objective(config.train.loss)
     dataset = build_dataset(config, "train")
-    model = build_seeded(config, config.model, "model").train()
+    model = build_with_loss(config).train()
     parameters = sum(parameter.numel() for parameter in model.parameters())
     for part in map(model.get_submodule, callable_modules(model, config.engine.recompute, "engine.recompute")):
         part.forward = functools.partial(checkpoint, part.forward, use_reentrant=False)

@@ -51,7 +51,7 @@ class _Extent:
 
 def parse(text: str, suffix: str) -> Any:
     if suffix == ".json":
-        value = parse_json(text, "it", object_pairs_hook=_without_repeats)
+        value = parse_json(text, "it", object_pairs_hook=without_repeats)
     else:
         with _explained(text):
             _check_extent(text)
@@ -168,7 +168,7 @@ def _refuse_repeats(node: yaml.Node, place: tuple[Any, ...], visited: set[yaml.N
             _refuse_repeats(item, (*place, key.value), visited)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     values = {}
     for key, value in pairs:
         if key in values:

@@ -49,6 +49,7 @@ class EngineConfig:
     cudnn_benchmark: bool | None = None
     loss_scale: Annotated[float, Bounds(at_least=1)] = 4096.0
     loss_scale_window: Count = 1000
+    loss_scale_hysteresis: Count = 1
     keep_fp32: list[str] = field(default_factory=list)
     offload: Literal["none", "optimizer", "all"] = "none"
     offload_path: PathText | None = None
@@ -190,6 +191,7 @@ class Config:
     model: Spec
     data: DataConfig
     train: TrainConfig
+    criterion: Spec | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     ema: EmaConfig | None = None

@@ -23,6 +23,7 @@ def refusal(engine: EngineConfig, facts: Facts) -> str | None:
             f"engine.options.{engine.backend} may not set {many(len(lines), 'key')} at engine.zero={engine.zero}:",
             *lines,
             f"The options of this stage are: {', '.join(allowed) or 'none'}.",
+            *(["A whole ds_config.json goes in --deepspeed_config."] if engine.backend == "deepspeed" else []),
         ]
     )
 

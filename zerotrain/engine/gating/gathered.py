@@ -43,6 +43,7 @@ class GatheredPasses(WholePasses):
         self._borrow = borrow
         self._gathered = GatheredWeights(originals, written)
         self._fetch = fetch
+        self._root_weights: list[torch.Tensor] = []
         # In a loop of the user's own, it opens a training pass for a weight that is used with gradients on.
         self.open_on_demand: Callable[[], None] | None = None
         # The modules that open a gate, with their unit's name.
@@ -167,7 +168,7 @@ class GatheredPasses(WholePasses):
         self._gathered.end()
 
     def _start_afresh(self) -> None:
-        self._root_weights: list[torch.Tensor] = []
+        self._root_weights = []
         self._closed: list[Gate] = []
         self._openings: dict[int, Opening] = {}
         # The units whose modules are running, and those that the model's current checkpoint will replay.

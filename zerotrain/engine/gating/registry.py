@@ -23,6 +23,8 @@ class ParameterRecord:
     attributes: dict[str, Any]
     get_gradient: Callable[[], Any]
     set_gradient: Callable[[torch.Tensor | None], Any]
+    # All ranks call it, to free the engine's weights that were gathered between passes.
+    release_copies: Callable[[], None]
 
 
 class Registry:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from zerotrain.engine.gating.proxy import VIEWS
 from zerotrain.runtime.disk.offload_file import OffloadFile
 from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.torch_internals import DisableTorchFunction, function_modes, storage_id, tree_leaves
@@ -106,6 +107,28 @@ class _Parked(NamedTuple):
     share: torch.Tensor
 
 
+class _ParkedParameter(nn.Parameter):
+    """A parameter that is still cut down after its constructor's context. All ranks make it whole at its first use."""
+
+    init: "ShardedInit"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_a_property = getattr(func, "__name__", "") == "__get__" and func not in _ALIASING and func not in VIEWS
+        with DisableTorchFunction():
+            if func not in _METADATA and not is_a_property:
+                for parameter in tree_leaves((args, kwargs)):
+                    if type(parameter) is cls:
+                        _as_plain(parameter)._unpark(parameter, blank=False)
+            return func(*args, **(kwargs or {}))
+
+
+def _as_plain(parameter: Any) -> "ShardedInit":
+    """Return the context that has its share."""
+    parameter.__class__ = nn.Parameter
+    return vars(parameter).pop("init")
+
+
 class ShardedInit(TorchFunctionMode):
     """A context for the constructor. Afterwards `restore` makes one parameter whole, for the engine to shard.
 
@@ -119,6 +142,7 @@ class ShardedInit(TorchFunctionMode):
         # By the storage's id: those that are whole, with the least recently used first, and those that are cut down.
         self._whole: dict[int, torch.UntypedStorage] = {}
         self._parked: dict[int, _Parked] = {}
+        self._keeps_whole = False
         self.mapped = MappedWeights()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -141,6 +165,35 @@ class ShardedInit(TorchFunctionMode):
         super().__exit__(*details)
         self._whole.clear()
 
+    def hand_to_parameters(self, parameters: Iterable[nn.Parameter]) -> None:
+        """After the context, if the user's code runs before an engine takes the model."""
+        for parameter in parameters:
+            if self._is_parked(parameter):
+                parameter.__class__ = _ParkedParameter
+                vars(parameter)["init"] = self
+
+    def take_over(self, model: nn.Module) -> None:
+        """The shares of the parameters that an earlier context has handed them to."""
+        for parameter in model.parameters():
+            if type(parameter) is _ParkedParameter:
+                earlier = _as_plain(parameter)
+                key = storage_id(parameter.untyped_storage())
+                if key in earlier._parked:
+                    self._parked[key] = earlier._parked.pop(key)
+
+    @contextlib.contextmanager
+    def keeping_whole(self) -> Iterator[None]:
+        """Inside, what all ranks have touched stays whole, so that one may go on alone."""
+        self._keeps_whole = True
+        try:
+            yield
+        finally:
+            self._keeps_whole = False
+        # The ranks have used them in different orders, and must cut down the same ones.
+        with DisableTorchFunction():
+            while self._whole:
+                self._park(self._whole.popitem()[1])
+
     def restore(self, parameter: nn.Parameter, blank: bool = False) -> None:
         """Make `parameter` whole, contiguous and in fp32, and unless it may be `blank`, the same on all ranks."""
         was_parked = self._is_parked(parameter)
@@ -155,6 +208,8 @@ class ShardedInit(TorchFunctionMode):
         return _in_memory(tensor) and (storage_id(tensor.untyped_storage()) in self._parked or tensor in self.mapped)
 
     def _make_room(self) -> None:
+        if self._keeps_whole:
+            return
         while len(self._whole) > 1 and sum(storage.nbytes() for storage in self._whole.values()) > WHOLE_BYTES:
             self._park(self._whole.pop(next(iter(self._whole))))
 
@@ -194,12 +249,16 @@ class ShardedInit(TorchFunctionMode):
         return True
 
 
+def building_in_shards() -> list[ShardedInit]:
+    """The contexts that are active."""
+    return [mode for mode in function_modes() if isinstance(mode, ShardedInit)]
+
+
 @contextlib.contextmanager
 def from_mapped_files() -> Iterator[None]:
     """In here, a constructor may load weights from files that stay as they are."""
-    modes = [mode for mode in function_modes() if isinstance(mode, ShardedInit)]
     with contextlib.ExitStack() as stack:
-        for mode in modes:
+        for mode in building_in_shards():
             stack.enter_context(mode.mapped.on())
             stack.enter_context(register_module_parameter_registration_hook(mode._register))
         yield

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from zerotrain.engine.model.modules import ModuleState, is_container
+from zerotrain.engine.model.shell import original_of
 from zerotrain.runtime import seeds
 from zerotrain.torch_internals import NormBase, parameter_table
 from zerotrain.utils.patterns import outermost, uncompiled
@@ -189,8 +190,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 def _set_training(model: nn.Module) -> list[_Part]:
     """Put all in training mode but what the user left in eval mode. Return the parts for which that is not known."""
     in_eval = {module for module in model.modules() if not module.training}
-    # Another framework's model stands behind a shell of ours.
-    original = getattr(model, "original", model)
+    original = original_of(model)
     if not model.training and _package(original) in _LOADING_PACKAGES:
         chosen = set[nn.Module]()
         doubtful = [model]

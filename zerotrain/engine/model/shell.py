@@ -27,8 +27,17 @@ class Shell(nn.Module):
         model.__dict__.update({PARAMETERS_KEY: parameter_table(self), "training": self.training})
         return model
 
+    def release(self) -> None:
+        """Once an engine has closed, leave the model a plain one."""
+        self.original.__dict__[PARAMETERS_KEY] = parameter_table(self)
+
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         # Its own `train` may keep frozen parts in eval mode.
         self.original.train(mode)
         return self
+
+
+def original_of(model: nn.Module) -> Any:
+    """The user's or the library's model, which may stand behind a shell."""
+    return model.original if isinstance(model, Shell) else model

@@ -10,8 +10,15 @@ from zerotrain.engine.optim.groups import Group
 from zerotrain.engine.optim.rule import OptimizerState, whole_state
 from zerotrain.errors import InputError
 
+_DEEPSPEEDS_ADAMS = ("deepspeed.ops.adam.fused_adam.FusedAdam", "deepspeed.ops.adam.cpu_adam.DeepSpeedCPUAdam")
+
 
 def adopted_group(built: Any, settings: dict[str, Any], names: list[str]) -> Group:
+    if f"{type(built).__module__}.{type(built).__name__}" in _DEEPSPEEDS_ADAMS and settings["bias_correction"]:
+        # They are plain Adam, which works on pieces, and on whichever device those lie.
+        is_decoupled = bool(built.adam_w_mode)
+        cls = torch.optim.AdamW if is_decoupled else torch.optim.Adam
+        return Group("optimizer", cls, {"fused": True}, names, settings, decoupled=is_decoupled)
     known = {**vars(built), **built.defaults}
     plain = (bool, int, float, str, type(None))
     arguments = {key: known[key] for key in list(inspect.signature(type(built)).parameters)[1:] if key in known}

@@ -10,6 +10,7 @@ import torch
 
 from zerotrain.config.build import check_spec, locate
 from zerotrain.config.schema.optimizer import OptimizerConfig
+from zerotrain.engine.optim.lion import Lion
 from zerotrain.errors import InputError
 from zerotrain.utils.patterns import select
 
@@ -17,7 +18,7 @@ from zerotrain.utils.patterns import select
 _ELEMENTWISE = {
     getattr(torch.optim, name)
     for name in ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
-}
+} | {Lion}
 
 
 @dataclass(eq=False)

@@ -137,7 +137,7 @@ class PreparedLoader:
     def __init__(self, loader: Any, loaders: Loaders) -> None:
         if not isinstance(loader, Iterable) or isinstance(loader, torch.nn.Module):
             raise InputError(f"engine.prepare takes a loader, and is given {type(loader).__name__}.")
-        self._loader = loader
+        self._loader: Any = loader
         self._loaders = loaders
         self._samplers = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", 0), "sampler", 0)]
         if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in self._samplers):
@@ -149,10 +149,9 @@ class PreparedLoader:
         self._current: _Epoch | None = None
         self._next: _Epoch | None = None
 
-        collates = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-        collates = collates and loader.batch_sampler is not None
-        self._has_indices = collates and not isinstance(loader.dataset, IterableDataset)
-        self._collates = collates
+        is_torchs = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+        self._collates = is_torchs and self._loader.batch_sampler is not None
+        self._has_indices = self._collates and not isinstance(self._loader.dataset, IterableDataset)
         self._reader = self._new_reader()
 
     def __len__(self) -> int:

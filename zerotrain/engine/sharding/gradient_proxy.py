@@ -113,7 +113,7 @@ class ShardedGradient(torch.Tensor):
 
     def _norm(self, order: float) -> torch.Tensor:
         norm = self.pieces.norm(self.gradient.name, order)
-        return torch.zeros_like(norm) if self.gradient.is_zeroed else norm * abs(self.gradient.factor)
+        return torch.zeros_like(norm) if self.gradient.is_zeroed else (norm * self.gradient.factor).abs()
 
 
 class OutOfReach(torch.Tensor):

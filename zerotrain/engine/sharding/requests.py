@@ -18,6 +18,7 @@ class Wish(enum.IntEnum):
     NOTHING = 0
     TRAINING_PASS = enum.auto()
     INFERENCE_PASS = enum.auto()
+    OPTIMIZER_STATE = enum.auto()
     # Which parameters have a gradient.
     GRADIENT_NAMES = enum.auto()
     GRADIENT_NORMS = enum.auto()

@@ -12,6 +12,7 @@ from torch import nn
 from zerotrain.engine.gating.nested import is_held
 from zerotrain.engine.gating.proxy import ParameterProxy, ParameterTable
 from zerotrain.engine.gating.write_tracking import unmix
+from zerotrain.engine.model.shell import Shell
 from zerotrain.torch_internals import PARAMETERS_KEY, parameter_table
 
 # What the transforms and the gates put in place of a module's own.
@@ -48,6 +49,8 @@ class AsBuilt:
         for module in self._own:
             if isinstance(parameter_table(module), ParameterTable):
                 vars(module)[PARAMETERS_KEY] = dict(dict.items(parameter_table(module)))
+            if isinstance(module, Shell):
+                module.release()
 
     def _take_off(self, module: nn.Module) -> Methods:
         """A method that the user has set since then stays. Return those that were taken off."""

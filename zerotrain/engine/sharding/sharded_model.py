@@ -48,7 +48,7 @@ class ShardedModel:
         self.writes = Writes(placement, self.requests)
         self.hooks = GradientHooks(originals)
         self.views = Views(model, originals)
-        self.visible_gradients = VisibleGradients(placement, self.requests)
+        self.visible_gradients = VisibleGradients(placement, self.requests, self._release_copies)
         self.structure = Structure(model, placement.mesh.world, lambda: placement.spans)
         self.passes: WholePasses
         if placement.gathers:
@@ -136,6 +136,11 @@ class ShardedModel:
         del self.placement.adapter
         del self.passes.engine
         self.passes.hold([], set())
+
+    def _release_copies(self) -> None:
+        lockstep = self.passes.lockstep
+        if not (lockstep.running or lockstep.is_inside):
+            self.meet_if_gathering()
 
     def _whole_weights(self) -> Weights:
         placement = self.placement

@@ -38,9 +38,10 @@ class _Phase(enum.Enum):
 
 
 class VisibleGradients:
-    def __init__(self, placement: Placement, requests: Requests) -> None:
+    def __init__(self, placement: Placement, requests: Requests, release_copies: Callable[[], None]) -> None:
         self._placement = placement
         self._requests = requests
+        self._release_copies = release_copies
         requests.servers[Wish.GRADIENT_NAMES] = self._serve_names
         requests.servers[Wish.GRADIENT_NORMS] = self._serve_norms
         requests.servers[Wish.GRADIENT] = self._serve_whole
@@ -236,6 +237,7 @@ class VisibleGradients:
             attributes=self._placement.attributes[name],
             get_gradient=functools.partial(self._get, name),
             set_gradient=functools.partial(self._set, name),
+            release_copies=self._release_copies,
         )
         registry.parameters[id(self._placement.originals[name])] = record
         return record

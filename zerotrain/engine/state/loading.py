@@ -13,6 +13,8 @@ from zerotrain.checkpoint.hook_state import HOOK_FILES, join_tensors
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Slot
 from zerotrain.checkpoint.sources import CheckpointSource, FileSource, TensorSource
 from zerotrain.engine.model.entries import first_names, make_buffer, place_of
+from zerotrain.engine.model.shell import original_of
+from zerotrain.engine.optim.rule import StateSource
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
@@ -21,12 +23,14 @@ from zerotrain.runtime.mesh.reshard import NOTHING, Move, move
 from zerotrain.torch_internals import buffer_table, non_persistent_buffers, parameter_table
 from zerotrain.utils.patterns import uncompiled
 from zerotrain.utils.phrases import some
-from zerotrain.weights import extra_state
+from zerotrain.weights import adapters, extra_state
 from zerotrain.weights.choice import Choice
 from zerotrain.weights.fit import Fit, flaw, refuse_flaws
 from zerotrain.weights.names import Naming, find_names
 
 log = logging.getLogger(__name__)
+
+_ADVICE = "Use --finetune to take only the weights that match, in a new run folder."
 
 
 class _SlotInfo(NamedTuple):
@@ -90,23 +94,55 @@ class Match(Fit):
 
 def load_weights(state: State, source: TensorSource, strict: bool, choice: Choice | None = None) -> Fit:
     """Take weights, buffers and masks. Unless `strict`, take what matches and report the rest."""
+    source, match = match_weights(state, source, strict, choice)
+    match.check(_parameter_names(state), source.path, strict)
+    take_matched(state, source, match)
+    if not strict or match.naming.remark() or match.naming.excluded:
+        level = logging.WARNING if match.differences() else logging.INFO
+        log.log(level, match.report(len(state.entries), source.path))
+    return match
+
+
+def match_weights(
+    state: State, source: TensorSource, strict: bool, choice: Choice | None = None, needs_frozen: bool = True
+) -> tuple[TensorSource, Match]:
+    """The source under the model's names, and how it fits."""
+    choice = choice or Choice()
     if isinstance(source, FileSource) and has(state.model, "convert_weights"):
         source.convert(state.model.convert_weights)  # type: ignore[arg-type]
     names = first_names(state.entries)
     shapes = {name: state.entries[first].shape for name, first in names.items()}
-    parameters = {name for name, first in names.items() if first in state.placement.parameters}
-    naming = find_names(source.shapes, shapes, parameters, choice or Choice(), source.path)
+    adapter = adapters.adapter_file(source.path) if isinstance(source, FileSource) and not choice.rename else None
+    if adapter:
+        configs = getattr(original_of(state.model), "peft_config", {})
+        source = source.renamed(adapters.names_in_model(adapter, source.shapes, names, configs))
+    naming = find_names(source.shapes, shapes, _parameter_names(state), choice, source.path)
     source = source.renamed(naming.saved)
     if isinstance(source, FileSource):
         source.apply_scales(shapes)
     match = _match(state, source, strict, naming)
-    match.check(parameters, source.path, strict)
+    if adapter and match.reshaped:
+        raise InputError(f"{adapter} is of another rank or base: {some(match.reshaped)}. Give the model its own.")
+    if adapter or not needs_frozen:
+        match.missing = [name for name in match.missing if _is_needed(state, name, needs_buffers=not adapter)]
+    return source, match
+
+
+def take_matched(state: State, source: TensorSource, match: Match) -> None:
     flaws = _take(state, source, match)
     refuse_flaws(sorted(state.placement.mesh.world.all_union(flaws)), source.path)
-    if not strict or naming.remark() or naming.excluded:
-        level = logging.WARNING if match.differences() else logging.INFO
-        log.log(level, match.report(len(state.entries), source.path))
-    return match
+
+
+def _is_needed(state: State, name: str, needs_buffers: bool) -> bool:
+    """Of a file that may leave out what does not train."""
+    parameter = state.placement.parameters.get(name)
+    if parameter is not None:
+        return parameter.requires_grad
+    return needs_buffers and extra_state.owner(name) is None
+
+
+def _parameter_names(state: State) -> set[str]:
+    return {name for name, first in first_names(state.entries).items() if first in state.placement.parameters}
 
 
 def _take(state: State, source: TensorSource, match: Match) -> set[str]:
@@ -144,6 +180,11 @@ def load_checkpoint(state: State, source: CheckpointSource) -> dict[str, Any]:
     rules.idle = rules.config.idle or manifest.idle
     _take(state, source, _match(state, source, True, Naming()))
     take_optimizer_and_average(state, source)
+    return read_hooks(source)
+
+
+def read_hooks(source: CheckpointSource) -> dict[str, Any]:
+    manifest = source.manifest
     name_of_file = next((name for name in manifest.files if name.startswith(HOOK_FILES)), None)
     of_hooks = load_file(source.path / name_of_file) if name_of_file else {}
     return join_tensors(manifest.hooks, of_hooks, source.path)
@@ -184,13 +225,17 @@ def take_optimizer_and_average(state: State, source: CheckpointSource | LiveSour
 
 
 def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) -> None:
-    advice = "Use --finetune to take only the weights that match, in a new run folder."
     differences = _match(state, source, True, Naming()).differences()
     if differences:
-        raise InputError(f"Cannot resume from {source.path}: the model has changed.{differences}\n{advice}")
+        raise InputError(f"Cannot resume from {source.path}: the model has changed.{differences}\n{_ADVICE}")
     # Format 1 says nothing of a parameter that an optimizer without state has trained.
     if source.manifest.format_version == 1 and source.manifest.updates and not trained:
         trained = state.trainable()
+    check_optimizer_state(state, source, trained, source.path)
+
+
+def check_optimizer_state(state: State, source: StateSource, trained: set[str], origin: object) -> None:
+    """The `trained` parameters must have all that their optimizer keeps."""
     lacking: dict[str, list[str]] = {}
     for group in state.rules.groups:
         for name in group.names:
@@ -203,8 +248,8 @@ def _check_resumable(state: State, source: CheckpointSource, trained: set[str]) 
     if lacking:
         keys = list(dict.fromkeys(key for found in lacking.values() for key in found))
         raise InputError(
-            f"Cannot resume from {source.path}: it has no {' and '.join(keys)} for {some(lacking)}. "
-            f"The optimizer has changed.\n{advice}"
+            f"Cannot resume from {origin}: it has no {' and '.join(keys)} for {some(lacking)}. "
+            f"The optimizer has changed.\n{_ADVICE}"
         )
 
 

@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from zerotrain.checkpoint import geometry, store
+from zerotrain.checkpoint.foreign.finding import open_foreign
 from zerotrain.checkpoint.hook_state import split_tensors
 from zerotrain.checkpoint.save import Contents, save_checkpoint
-from zerotrain.engine.state.loading import load_checkpoint
+from zerotrain.checkpoint.sources import CheckpointSource
+from zerotrain.engine.state import foreign
+from zerotrain.engine.state.loading import load_checkpoint, read_hooks
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 
@@ -26,9 +29,9 @@ def save(state: State, path: Path, extra: Any, loaders: list[Any]) -> None:
 
 def load(state: State, path: Path) -> tuple[Any, list[Any]]:
     """Return the `extra` and the `loaders` that were saved."""
-    source = store.open_sound(path, of_trainer=False)
-    if source is None:
-        raise InputError(f"There is no checkpoint at {path}. Give a folder that engine.save or the trainer wrote.")
+    if store.is_foreign(path):
+        return _load_foreign(state, path), []
+    source = _open(path)
     groups = state.rules.groups
     by_trainer = bool(source.manifest.progress)
     state.rules.follow_built()
@@ -42,3 +45,27 @@ def load(state: State, path: Path) -> tuple[Any, list[Any]]:
     for group, changed in zip(groups, own["groups"], strict=True):
         group.settings.update(group.first | changed)
     return own["extra"], own.get("loaders", [])
+
+
+def read_extra(path: Path) -> Any:
+    """As `load` returns it."""
+    if store.is_foreign(path):
+        return open_foreign(path).extra()
+    source = _open(path)
+    return None if source.manifest.progress else read_hooks(source)["extra"]
+
+
+def _open(path: Path) -> CheckpointSource:
+    source = store.open_sound(path, of_trainer=False)
+    if source is None:
+        raise InputError(f"There is no checkpoint at {path}. Give a folder that engine.save or a trainer wrote.")
+    return source
+
+
+def _load_foreign(state: State, path: Path) -> dict[str, Any]:
+    matched = foreign.match(state, open_foreign(path))
+    by_group = foreign.settings_by_group(state, matched.optimizer, path)
+    foreign.load(state, matched)
+    for group, settings in zip(state.rules.groups, by_group, strict=True):
+        group.settings.update(settings)
+    return matched.checkpoint.extra()

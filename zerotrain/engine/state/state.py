@@ -9,8 +9,9 @@ import xxhash
 from torch import nn
 
 from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Counters, Entry, Slot, Snapshot
+from zerotrain.config.schema import OptimizerConfig
 from zerotrain.engine.backends.contract import Piece, flat
-from zerotrain.engine.model.entries import place_of, read_entries
+from zerotrain.engine.model.entries import first_names, place_of, read_entries
 from zerotrain.engine.optim.rule import OptimizerState, Update
 from zerotrain.engine.optim.rules import Rules
 from zerotrain.engine.sharding.gradients import mask
@@ -49,6 +50,11 @@ class State:
         """The parameters that require a gradient now, and that the optimizer has."""
         unfrozen = {name for name, original in self.placement.originals.items() if original.requires_grad}
         return unfrozen & self.rules.covered
+
+    def change_optimizer(self, config: OptimizerConfig) -> None:
+        """Before any step, and with no state to keep."""
+        self.rules = Rules(config, self.placement, first_names(self.entries))
+        self.rules.assign()
 
     def pieces(self) -> dict[str, Piece]:
         """This rank's piece of every entry, maybe empty. Call `refresh` after writing to a weight."""

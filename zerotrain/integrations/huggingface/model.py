@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from zerotrain.engine.model.shell import Shell
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import heads
 from zerotrain.integrations.huggingface.heads import Counts, Terms
@@ -15,7 +16,6 @@ from zerotrain.integrations.huggingface.lazy_logits import defer_logits
 from zerotrain.integrations.huggingface.loading import load_model
 from zerotrain.integrations.huggingface.lora import Adapters, BaseIdentity
 from zerotrain.integrations.huggingface.tasks import generates, head_of, takes
-from zerotrain.engine.model.shell import Shell
 
 log = logging.getLogger(__name__)
 
@@ -52,20 +52,39 @@ class HuggingFaceModel(Shell):
         if gradient_checkpointing:
             _enable_checkpointing(model)
         adapters = None if lora is None else Adapters(loaded, lora)
-        super().__init__(model)
+        self._take(model, generation or {})
         self.adapters = adapters
-        self._output = defer_logits(model) if generates(model) else None
         if adapters:
             self.lora_base = BaseIdentity(loaded)
             self.not_in_checkpoints = adapters.base_weights
         self.saved_dtypes = loaded.half
+
+    @classmethod
+    def of_object(cls, model: Any) -> "HuggingFaceModel":
+        """For a transformers or peft model that the user has built."""
+        shell = cls.__new__(cls)
+        shell._take(model, {})
+        return shell
+
+    def release(self) -> None:
+        super().release()
+        if self._output:
+            vars(self._output.layer).pop("forward", None)
+
+    def _take(self, given: Any, generation: dict[str, Any]) -> None:
+        super().__init__(given)
+        self.adapters = None
+        self.saved_dtypes = {}
+        # peft's wrapper passes its arguments on to the model that has the head.
+        model = given.get_base_model() if hasattr(given, "get_base_model") else given
+        self._output = defer_logits(model) if generates(model) else None
         # A cache of keys and values only costs memory here, and a recomputed block would fill it twice.
         self._fixed = {"use_cache": False} if takes(model, "use_cache") else {}
         self._for_loss = {"return_loss": True} if takes(model, "return_loss") else {}
         self._head, reason = head_of(model)
         self.depends_on_split = self._note(reason) if reason else None
         self._audits_left = _AUDITED_BATCHES
-        self._generation = {"max_new_tokens": 50} | (generation or {})
+        self._generation = {"max_new_tokens": 50} | generation
 
     def forward(self, batch: Mapping[str, Any]) -> torch.Tensor | Terms:
         output, terms = self._head.run(self._with_loss, _arguments(batch))

@@ -10,11 +10,11 @@ from mmengine.model import BaseDataPreprocessor, BaseModel
 from mmengine.registry import MODELS
 from torch.overrides import TorchFunctionMode
 
+from zerotrain.engine.model.shell import Shell
 from zerotrain.errors import InputError
 from zerotrain.integrations.mmengine import weights
 from zerotrain.integrations.mmengine.library import building
 from zerotrain.integrations.mmengine.portable import unpack
-from zerotrain.engine.model.shell import Shell
 from zerotrain.runtime import devices
 from zerotrain.tensors.batches import map_tensors
 from zerotrain.utils import departures

@@ -86,10 +86,10 @@ class RankGroup:
         dist.all_gather(list(joined.unbind()), tensor, group=self._gloo if tensor.is_cpu else None)
         return joined
 
-    def broadcast(self, tensor: torch.Tensor) -> None:
-        """Overwrite `tensor` with rank 0's."""
+    def broadcast(self, tensor: torch.Tensor, source: int = 0) -> None:
+        """Overwrite `tensor` with that of the rank `source`."""
         if self.size > 1 and tensor.numel():
-            self._broadcast(tensor.detach(), 0)
+            self._broadcast(tensor.detach(), source)
 
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from zerotrain.config.build import add_import_paths, build
+from zerotrain.config.build import add_import_paths, build, locate
 from zerotrain.config.schema import Config
 from zerotrain.config.tokenizer import with_models_tokenizer
 from zerotrain.data.datasets import check_dataset, indexable, is_stream
@@ -24,6 +24,7 @@ from zerotrain.errors import InputError
 from zerotrain.protocols import has
 from zerotrain.runtime import seeds
 from zerotrain.runtime.mesh import ranks
+from zerotrain.training.job.criterion import WithCriterion
 from zerotrain.utils import departures
 
 
@@ -72,9 +73,40 @@ def open_source(config: Config, dataset: Any, rank_count: int, rank: int) -> Sou
     return StreamSource(config.data, dataset, split, seed=train.seed, strict_order=strict_order, has_hooks=has_hooks)
 
 
+def build_with_loss(config: Config) -> Any:
+    """The config's model, such that its `forward(batch)` returns the loss."""
+    model = build_seeded(config, config.model, "model")
+    if not isinstance(model, nn.Module):
+        return model
+    if config.criterion is not None:
+        return WithCriterion(model, _build_criterion(config.criterion))
+    if _takes_arguments_by_name(model):
+        return locate("huggingface", "model").of_object(model)  # type: ignore[attr-defined]
+    return model
+
+
+def _build_criterion(spec: Any) -> Any:
+    """A `type` may name the loss function itself, with arguments beyond those of each call."""
+    if not isinstance(spec, dict):
+        return spec
+    named = locate(spec["type"], "criterion")
+    if isinstance(named, type):
+        return build(spec, "criterion")
+    return functools.partial(named, **{key: value for key, value in spec.items() if key != "type"})
+
+
+def _takes_arguments_by_name(model: nn.Module) -> bool:
+    """As those of transformers and peft do. The user's subclass of one may have a `forward(batch)` of its own."""
+    if not any(cls.__name__ in ("PreTrainedModel", "PeftModel") for cls in type(model).__mro__):
+        return False
+    forward = type(model).forward
+    is_the_librarys = forward.__module__.partition(".")[0] in ("transformers", "transformers_modules", "peft")
+    return is_the_librarys or "labels" in inspect.signature(forward).parameters
+
+
 def build_model(config: Config, example: Callable[[], Any]) -> Any:
     """`example` gives a batch, if lazy layers need one."""
-    model = build_seeded(config, config.model, "model")
+    model = build_with_loss(config)
     if isinstance(model, nn.Module):
         size_lazy_layers(model, example)
     return model

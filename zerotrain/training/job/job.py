@@ -33,8 +33,10 @@ class Outcome:
 class Job:
     """All ranks make one together. Whoever makes it closes its engine."""
 
-    def __init__(self, config: Config, progress: Progress | None = None, classes: list[str] | None = None) -> None:
-        """Given the `progress` of a checkpoint, the engine is left blank for that checkpoint's weights.
+    def __init__(
+        self, config: Config, progress: Progress | None = None, classes: list[str] | None = None, blank: bool = False
+    ) -> None:
+        """With `blank`, the engine is left without weights, for the checkpoint whose `progress` this is.
 
         `classes` are those of the weights to be fine-tuned. Their order holds if the data have the same ones.
         """
@@ -48,7 +50,7 @@ class Job:
         self.progress.classes = classes_of(self.dataset)
         self.source = open_source(config, self.dataset, ranks.size(), ranks.rank())
         self.total_steps, self.steps_per_epoch = self._lengths()
-        self.engine = build_engine(config, progress is not None, self.dataset)
+        self.engine = build_engine(config, blank, self.dataset)
         self.engine.notes += self.source.notes()
         try:
             self.engine.state.claim_disk_space(with_a_copy=config.checkpoint.background)
@@ -61,6 +63,13 @@ class Job:
     def epoch(self) -> int:
         """The epoch in which the next step begins, from 0."""
         return self.source.epoch_at(self.progress.position)
+
+    def change_update(self, config: Config) -> None:
+        """Before the first step, take the optimizer, the schedule and the clipping of `config`."""
+        if config.optimizer != self.config.optimizer:
+            self.engine.state.change_optimizer(config.optimizer)
+        self.config = config
+        self.schedule = self._build_schedule()
 
     def set_epoch(self, epoch: int) -> None:
         if has(self.engine.model, "set_epoch"):

@@ -35,6 +35,8 @@ class Progress:
     began_with: int = CONFIG_VERSION
     # A checksum for each key of the config whose value came from an environment variable.
     variables: dict[str, str] = field(default_factory=dict)
+    # The settings that the config has left to another trainer's checkpoint, from which the run went on.
+    inherited: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of_checkpoint(cls, stored: Mapping[str, Any]) -> "Progress":

@@ -17,7 +17,7 @@ from zerotrain.engine.state.loading import load_checkpoint
 from zerotrain.errors import InputError
 from zerotrain.training.job.job import Job
 from zerotrain.training.job.progress import Progress
-from zerotrain.training.run import config_changes
+from zerotrain.training.run import config_changes, taking_over
 from zerotrain.training.run.trainer import Trainer
 from zerotrain.training.run_folder.folder import RunFolder
 from zerotrain.training.run_folder.ledger import EMA_FILES, EXPORTS
@@ -42,7 +42,7 @@ def starting_point(config: Config, name: str, source: CheckpointSource) -> tuple
     except InputError as error:
         raise InputError(f"{source.path} is not as this zerotrain writes a checkpoint. {error}") from None
     if progress.began_with == CONFIG_VERSION or not stored:
-        return config, progress
+        return taking_over.with_inherited(config, progress.inherited), progress
     upgrade.review_checkpoint(source.path, stored, source.manifest.files)
     log.info(
         "An earlier release began this run, and it keeps the defaults and the shipped settings that it began with. "

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from zerotrain import outputs
 from zerotrain.checkpoint import store
+from zerotrain.checkpoint.foreign.finding import open_foreign
 from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.sources import CheckpointSource, TensorSource
 from zerotrain.checkpoint.store import WEIGHTS
@@ -26,7 +27,7 @@ from zerotrain.training.hooks import Hooks
 from zerotrain.training.job.building import build_seeded
 from zerotrain.training.job.job import Job
 from zerotrain.training.job.progress import Progress
-from zerotrain.training.run import data_checks, provenance, resuming, summary
+from zerotrain.training.run import data_checks, provenance, resuming, summary, taking_over
 from zerotrain.training.run.sparsity import Sparsity
 from zerotrain.training.run.trainer import Trainer
 from zerotrain.training.run_folder import ledger
@@ -58,6 +59,15 @@ class TrainResult:
     scores: dict[str, float]
 
 
+class _Origin(NamedTuple):
+    """What a run starts from: its own checkpoint, another trainer's, or weights under a `choice` of names."""
+
+    resume: bool | Path
+    foreign: Path | None
+    finetune: Path | None
+    choice: Choice
+
+
 class _Start(NamedTuple):
     """A run that has passed every check and has its first weights, and what there is to say of that."""
 
@@ -83,11 +93,17 @@ def train(
     if isinstance(resume, Path):
         resume = resume.absolute()
     _check_arguments(resume, finetune, choice)
+    foreign = None
+    if isinstance(resume, Path) and store.is_foreign(resume):
+        # It is only read, so the run that goes on from it needs a folder as a new one does.
+        foreign = resume
+        resume = False
     with contextlib.ExitStack() as cleanup:
         path = _choose_folder(config.work_dir, name, resume)
-        folder = RunFolder(path, _resumes_in_place(path, resume), _inputs(config, config_files, finetune), overwrite)
+        inputs = _inputs(config, config_files, foreign or finetune)
+        folder = RunFolder(path, _resumes_in_place(path, resume), inputs, overwrite)
         cleanup.callback(folder.close)
-        start = _prepare(config, name, folder, resume, finetune, choice, cleanup)
+        start = _prepare(config, name, folder, _Origin(resume, foreign, finetune, choice), cleanup)
         return _run(start)
 
 
@@ -95,34 +111,37 @@ def _prepare(
     config: Config,
     name: str,
     folder: RunFolder,
-    resume: bool | Path,
-    finetune: Path | None,
-    choice: Choice,
+    origin: _Origin,
     cleanup: contextlib.ExitStack,
 ) -> _Start:
     """The files of weights that this opens are let go when it returns, so they take no memory during the run."""
     # Find what to start from.
-    checkpoint = _find_checkpoint(folder.path, resume)
+    foreign = open_foreign(origin.foreign) if origin.foreign else None
+    checkpoint = _find_checkpoint(folder.path, origin.resume)
     progress = None
     weights = None
-    if checkpoint:
+    if foreign:
+        progress = taking_over.starting_point(config, foreign)
+    elif checkpoint:
         config, progress = resuming.starting_point(config, name, checkpoint)
-    elif finetune:
-        weights = store.open_weights(finetune, wanted=choice.first_parts)
+    elif origin.finetune:
+        weights = store.open_weights(origin.finetune, wanted=origin.choice.first_parts)
 
     # Build the parts.
     evaluator = Evaluator(config) if config.data.val is not None else None
     if evaluator and config.evaluation.pictures:
         evaluator.check_drawing("evaluation.pictures")
     hooks = Hooks([build_seeded(config, spec, f"hooks[{i}]") for i, spec in enumerate(config.hooks)])
-    job = Job(config, progress, weights.classes if weights else None)
+    job = Job(config, progress, weights.classes if weights else None, blank=checkpoint is not None)
     cleanup.enter_context(contextlib.closing(job.engine))
     _identify(job)
+    if foreign:
+        taking_over.take_over(job, foreign)
 
     # Check that they fit each other.
     surveys, geometry = _check_data(job, evaluator, checkpoint or weights)
     if config.sparsity:
-        pretrained = bool(checkpoint or weights)
+        pretrained = bool(checkpoint or weights or foreign)
         hooks.built_in.append(Sparsity(config.sparsity, job.engine.state, config.train.seed, pretrained))
     trainer = Trainer(job, evaluator, hooks, folder, geometry)
 
@@ -133,7 +152,7 @@ def _prepare(
         superseded = resuming.resume(trainer, checkpoint)
         finetuned = ledger.description(run_of(checkpoint.path)).get("finetune")
     elif weights:
-        finetuned = _load_for_finetuning(job, weights, choice)
+        finetuned = _load_for_finetuning(job, weights, origin.choice)
     trainer.saver.start_from(checkpoint.path if checkpoint else None)
     return _Start(trainer, surveys, finetuned, superseded)
 
@@ -169,11 +188,11 @@ def _resumes_in_place(folder: Path, resume: bool | Path) -> bool:
     return resume is True
 
 
-def _inputs(config: Config, config_files: Sequence[str | Path], finetune: Path | None) -> Iterator[str | Path]:
+def _inputs(config: Config, config_files: Sequence[str | Path], start: Path | None) -> Iterator[str | Path]:
     yield from config_files
     yield from outputs.named_paths(config.model, config.data, config.evaluation.metric)
-    if finetune:
-        yield finetune
+    if start:
+        yield start
 
 
 def _choose_folder(work_dir: str | None, name: str, resume: bool | Path) -> Path:
@@ -189,7 +208,10 @@ def _find_checkpoint(folder: Path, resume: bool | Path) -> CheckpointSource | No
         return None
     source = store.open_sound(folder if resume is True else resume)
     if source is None and resume is not True:
-        raise InputError(f"--resume {resume}: it holds no checkpoint.")
+        raise InputError(
+            f"--resume {resume}: it holds no checkpoint of zerotrain, DeepSpeed, transformers' Trainer or "
+            "ColossalAI's Booster. Use --finetune if it has only weights."
+        )
     if source is None and (folder / WEIGHTS).exists() and ledger.holds_a_run(folder):
         raise InputError(f"{folder} holds a finished run but no checkpoint. Use --finetune, with another --work-dir.")
     return source
