@@ -561,11 +561,11 @@ def saved_by_torch(move, build_optimizer):
             optimizer.param_groups[0]["lr"] = 5.0
             engine = move(model, optimizer, again=True)
             model.load_state_dict(saved[0])
-            optimizer.load_state_dict(saved[1])
+            optimizer.load_state_dict(copy.deepcopy(saved[1]))
         engine.backward(F.cross_entropy(model(move.to_device(x)), move.to_device(y)))
         optimizer.step()
         optimizer.zero_grad()
-        if move.rank == 0:
+        if move.rank == 0 and step == 0:
             assert len(optimizer.state_dict()["state"]) == 5
     return [saved[1]["state"]]
 

@@ -14,7 +14,7 @@ from zerotrain.outputs import checksum, files_under
 
 RUNNER = ("-m", "tests.switching.ds_script")
 UNIVERSAL = ("stage1", "stage3")
-RESUMED = [name for name in CASES if name not in ("loader", "built_in_shards")]
+RESUMED = [name for name in CASES if name not in ("loader", "built_in_shards", "fp16")]
 
 
 def checksums(out):
@@ -48,12 +48,13 @@ def backend_of(name, shift=0):
 
 # By the number of ranks. Torch's case writes the checkpoint that an `again` goes on from.
 WORDS = {
-    2: [f"{name}:{backend}" for name in CASES for backend in BACKENDS],
+    # Which steps overflow in fp16 depends on a rank's share.
+    2: [*(f"{name}:{backend}" for name in CASES for backend in BACKENDS), "fp16:torch:resumed", "fp16:deepspeed:again"],
     3: [
         *(f"{name}:{backend_of(name)}:resumed" for name in RESUMED),
         *(f"{name}:{backend_of(name, 1)}:universal" for name in UNIVERSAL),
     ],
-    1: [f"{name}:deepspeed:again" for name in ("stage1", "stage2", "own_optimizer", "fp16")],
+    1: [f"{name}:deepspeed:again" for name in ("stage1", "stage2", "own_optimizer")],
 }
 
 
@@ -99,7 +100,9 @@ def config(tmp_path):
     return tmp_path / "config.json"
 
 
-@pytest.mark.parametrize(("name", "backend"), [("stage2", "torch"), ("offloaded", "colossalai"), ("torchs", "deepspeed")])
+@pytest.mark.parametrize(
+    ("name", "backend"), [("stage2", "torch"), ("offloaded", "colossalai"), ("torchs", "deepspeed")]
+)
 def test_the_trainer_takes_a_ds_config(wanted, config, tmp_path, name, backend):
     (tmp_path / "ds.json").write_text(json.dumps(ds_config(name)))
     done = quick("train", config, "--deepspeed", "ds.json", "--backend", backend, "--nproc", 2, cwd=tmp_path)

@@ -100,6 +100,8 @@ def train(
         resume = False
     with contextlib.ExitStack() as cleanup:
         path = _choose_folder(config.work_dir, name, resume)
+        if foreign and path.resolve().is_relative_to(foreign.resolve()):
+            raise InputError(f"{foreign} is another trainer's, and stays as it is. Give a --work-dir outside it.")
         inputs = _inputs(config, config_files, foreign or finetune)
         folder = RunFolder(path, _resumes_in_place(path, resume), inputs, overwrite)
         cleanup.callback(folder.close)
