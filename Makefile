@@ -49,6 +49,8 @@ OTHER_TORCH := 2.5.1 2.14.1
 TORCH_TESTS := $(OTHER_TORCH:%=test-torch-%)
 TORCH_CASES := 3-nadam 3-lean_layers 2-idle_sgd 1-adafactor
 TORCH_CONTRACT := tests/contract/test_same_result.py::test_fp32_equals_the_plain_loop
+TORCH_LOOPS := 3-classic 2-gradients_edited 3-several_means 1-sums 3-averaged_by_hand 3-count_or_constant
+TORCH_LOOP := tests/own_loop/test_plain_loops.py::test_a_moved_script
 test-torch-2.5.1: BACKEND = deepspeed
 test-torch-2.14.1: BACKEND = torch
 .PHONY: $(TORCH_TESTS)
@@ -57,7 +59,7 @@ test-torch-versions: $(TORCH_TESTS)
 
 $(TORCH_TESTS): test-torch-%: .torch/%/.installed
 	.torch/$*/bin/python -m pytest -m "" tests/test_torch_internals.py \
-		$(TORCH_CASES:%="$(TORCH_CONTRACT)[$(BACKEND)-2-%]") $(ARGS)
+		$(TORCH_CASES:%="$(TORCH_CONTRACT)[$(BACKEND)-2-%]") $(TORCH_LOOPS:%="$(TORCH_LOOP)[$(BACKEND)-2-%]") $(ARGS)
 
 $(OTHER_TORCH:%=.torch/%/.installed): .torch/%/.installed: requirements/other_torch.sh | $(VENV)/.installed
 	sh requirements/other_torch.sh $(BIN)/python $* .torch/$*

@@ -1,4 +1,4 @@
-"""Keeps its own loop, and uses zerotrain for the engine alone. Run it alone, or under any launcher."""
+"""A loop that shares out its own batches, and lets the engine call the model. Run it alone, or under any launcher."""
 
 import torch
 import torch.distributed as dist

@@ -1,6 +1,5 @@
 """A model with a separate loss function, in OpenPCDet's manner, and a hook. separate_loss.yaml trains it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,29 +22,12 @@ class Detector(nn.Module):
         return batch_dict
 
 
-def model_func(model: nn.Module, batch_dict: dict[str, Any]) -> tuple[torch.Tensor, dict[str, float]]:
+def model_func(model: nn.Module, batch_dict: dict[str, Any]) -> dict[str, Any]:
     """Stands for your loss function, which gives the loss and what to log."""
     error = model(batch_dict)["predicted_centre"] - batch_dict["centre"]
     loss = error.square().mean()
-    return loss, {"centre_loss": loss.item(), "distance": error.norm(dim=1).mean().item()}
-
-
-class WithLoss(nn.Module):
-    """This is all that moving over takes."""
-
-    def __init__(self, model: nn.Module, function: Callable[..., Any]) -> None:
-        super().__init__()
-        self.model = model
-        self.function = function
-
-    def forward(self, batch: Any) -> dict[str, Any]:
-        loss, logged = self.function(self.model, batch)
-        # Plain numbers have no gradient, so they are only logged, whatever their keys.
-        return {"loss": loss, **logged}
-
-
-def detector(width: int) -> nn.Module:
-    return WithLoss(Detector(width), model_func)
+    # Plain numbers have no gradient, so they are only logged, whatever their keys.
+    return {"loss": loss, "centre_loss": loss.item(), "distance": error.norm(dim=1).mean().item()}
 
 
 class Blobs(torch.utils.data.Dataset):

@@ -1,4 +1,5 @@
-model: {type: "separate_loss:detector", width: 32}
+model: {type: "separate_loss:Detector", width: 32}
+criterion: {type: "separate_loss:model_func"}
 data:
   train: {type: "separate_loss:Blobs"}
   batch_size: 32

@@ -1,5 +1,6 @@
 """Runs the example in each public name's docstring, and compares that of `wrap` with plain torch."""
 
+import argparse
 import inspect
 import textwrap
 
@@ -42,9 +43,10 @@ def plain_average(batches):
 
 
 if __name__ == "__main__":
-    untried = set(zerotrain.__all__) - {"__version__", "protocols"}
+    untried = set(zerotrain.__all__) - {"__version__", "protocols", "zero"}
     batches = list(torch.utils.data.DataLoader(toy.Points(), 6))
-    engine = example("wrap", model=net(), batches=batches)["engine"]
+    plain = dict(loader=[(batch, None) for batch in batches], criterion=lambda losses, _: losses["loss_fit"])
+    engine = example("wrap", model=net(), **plain)["engine"]
     # The next example's `load` has to undo this step.
     engine.forward(batches[0])
     engine.backward()
@@ -52,6 +54,13 @@ if __name__ == "__main__":
     batch = {key: value.to("cuda" if torch.cuda.is_available() else "cpu") for key, value in batches[0].items()}
     predictions = example("Engine", engine=engine, batch=batch)["predictions"]
     torch.testing.assert_close(predictions.cpu(), plain_average(batches).predict(batches[0]), atol=1e-5, rtol=0)
+
+    assert example("add_config_arguments", argparse=argparse)["arguments"].deepspeed_config is None
+    assert example("init_distributed")["rank"] == 0
+    pairs = [(batch["x"], batch["y"][:, None]) for batch in batches]
+    given = dict(model=torch.nn.Linear(5, 1), loader=pairs, criterion=torch.nn.MSELoss())
+    loaded = example("DeepSpeedEngine", engine=example("initialize", **given)["engine"])["client_state"]
+    assert (loaded["epoch"], loaded["global_steps"]) == (1, len(batches))
 
     example("InputError", model=net())
     with pytest.raises(zerotrain.InputError, match=r"ema\.decay must be below 1"):

@@ -10,6 +10,7 @@ import pickletools
 import signal
 import sys
 import time
+import types
 import warnings
 import zipfile
 
@@ -216,6 +217,19 @@ def test_zero_grad_and_to_reach_a_gradient_under_the_known_names():
     layer.to("cpu")
     private = {name for name in gradient.seen if name.startswith("_") and not name.startswith("__")}
     assert private == {internals.FOREACH_ZERO, internals.SHALLOW_COPY_CHECK}
+
+
+def test_clipping_reaches_a_gradient_under_the_known_names():
+    weight = leaf(2)
+    weight.grad = Noting.of(torch.ones(2))
+    nn.utils.clip_grad_norm_([weight], 1.0, foreach=True)
+    assert {internals.FOREACH_NORM, internals.FOREACH_MUL} <= set(weight.grad.seen)
+
+
+def test_the_next_sequence_number_is_that_of_the_next_node():
+    weight = leaf(2)
+    number = internals.next_sequence_number()
+    assert internals.sequence_number((2 * weight).grad_fn) == number < internals.next_sequence_number()
 
 
 def test_a_dispatch_mode_sees_both_passes_of_fake_tensors():
@@ -584,6 +598,21 @@ def test_a_scheduler_does_not_warn_of_an_optimizer_that_is_marked(is_marked):
         warnings.simplefilter("always")
         scheduler.step()
     assert bool(caught) != is_marked
+
+
+@pytest.mark.parametrize("is_scheduled_first", [False, True])
+def test_another_step_runs_the_hooks_and_no_scheduler_warns(is_scheduled_first):
+    optimizer = torch.optim.SGD([leaf(1)])
+    calls = []
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1) if is_scheduled_first else None
+    optimizer.step = types.MethodType(internals.with_step_hooks(lambda _: calls.append("step")), optimizer)
+    internals.mark_as_stepped(optimizer)
+    scheduler = scheduler or torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with warnings.catch_warnings(action="error"):
+        optimizer.step()
+        scheduler.step()
+    assert calls == ["step", "hook"]
 
 
 # Distributed training

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.launch import REPO, run
+from tests.manual.diffs import applied
 
 
 @pytest.mark.slow
@@ -16,8 +17,12 @@ def test_its_commands_give_what_it_says(tmp_path):
     ):
         if kind == "python":
             (tmp_path / text.split()[1]).write_text(text)
+        elif kind == "diff":
+            if text.startswith("--- "):
+                _, old, _, new, *_ = text.split()
+                (tmp_path / new).write_text(applied(text, (tmp_path / old).read_text()))
         else:
             said += run("sh", "-ec", text, cwd=tmp_path).stdout
     assert re.search(r"torch +3 .* same", said) and "resumed from step 96" in said
-    assert float(re.search(r"from plain.py is (\S+)\.", said)[1]) < 1e-4
+    assert [float(found) < 1e-4 for found in re.findall(r"from plain.py is (\S+)\.", said)] == [True, True]
     assert "The spirals are [0, 1, 2]" in said

@@ -188,8 +188,8 @@ def wrap(
         optimizer = torch.optim.NAdam(model.parameters(), lr=0.01)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=2)
         engine = zerotrain.wrap(model, engine=dict(zero=3), optimizer=optimizer, ema=dict(decay=0.9))
-        for batch in engine.prepare(batches):
-            engine.backward(model(batch))
+        for x, y in engine.prepare(loader):
+            engine.backward(criterion(model(x), y))
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()

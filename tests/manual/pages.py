@@ -60,9 +60,10 @@ def batches():
 def tutorial(names):
     # test_tutorial.py runs the page's own commands, which take several ranks and a minute.
     config = runpy.run_path("config.py")
-    sections = {key: config[key] for key in ("model", "data", "evaluation", "checkpoint")}
+    sections = {key: config[key] for key in ("model", "criterion", "data", "evaluation", "checkpoint")}
     train("run", **sections, train=dict(epochs=1, tensorboard=False))
-    torch.save(safetensors.torch.load_file("run/model.safetensors"), "exported.pth")
+    for file in ("moved.pth", "exported.pth"):
+        torch.save(safetensors.torch.load_file("run/model.safetensors"), file)
     yield
 
 
@@ -144,6 +145,13 @@ def optimizers(names):
     yield
     assert names["weights"].keys() == Net().state_dict().keys()
     names["engine"].close()
+
+
+@page("guides/own-loop.md")
+def own_loop(names):
+    names.update(MyModel=Net, loader=torch.utils.data.DataLoader(Scenes(), batch_size=4))
+    yield
+    assert names["result"].applied
 
 
 @page("guides/prediction.md")

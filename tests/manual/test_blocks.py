@@ -60,4 +60,4 @@ def test_wrong_blocks_are_found(errors, wrong_page):
 def test_no_block_escapes_by_its_fence(page):
     blocks = blocks_of(page)
     assert 2 * len(blocks) == page.read_text().count("```")
-    assert {block.language for block in blocks} <= {*CHECKED_LANGUAGES, "sh", "text"}
+    assert {block.language for block in blocks} <= {*CHECKED_LANGUAGES, "sh", "text", "diff"}

@@ -92,12 +92,22 @@ def second_optimizer(move):
     sgd(criterion).step()
 
 
-@refused("two wrapped models", "ModuleList")
+@refused("another wrapped model", "ModuleList")
 def two_engines(move):
     first = Net()
     second = nn.Sequential(nn.Linear(CLASSES, 1))
     move(first, sgd(first))
     train(move, second, lambda x, y: second(first(x)).mean())
+
+
+@refused("called on the results of another wrapped one", "ModuleList")
+def two_engines_and_one_loss(move):
+    first = Net()
+    second = nn.Sequential(nn.Linear(CLASSES, 1))
+    optimizer = sgd(second)
+    move(second, optimizer)
+    train(move, first, lambda x, y: second(first(x)).mean())
+    optimizer.step()
 
 
 @refused("used up the scaled gradient", "zero_grad", precision="fp16", loss_scale=2, stages=(1,))

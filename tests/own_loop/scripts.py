@@ -486,6 +486,26 @@ def with_a_learnt_loss(move):
     train(move, nn.ModuleList([model, criterion]), lambda x, y: F.cross_entropy(criterion(model(x)), y))
 
 
+@script
+def adversarial(move):
+    """The generator's pass stays open while the discriminator takes its step."""
+    generator = nn.Sequential(nn.Linear(WIDTH, 7), nn.BatchNorm1d(7), nn.Tanh(), nn.Linear(7, WIDTH))
+    discriminator = Net()
+    of_generator, of_discriminator = sgd(generator), sgd(discriminator)
+    artist = move(generator, of_generator)
+    judge = move(discriminator, of_discriminator)
+    for x, _ in artist.prepare(loader_of()):
+        of_discriminator.zero_grad()
+        judge.backward(F.softplus(-discriminator(x)).mean())
+        fake = generator(x.cos())
+        judge.backward(F.softplus(discriminator(fake.detach())).mean())
+        of_discriminator.step()
+        of_generator.zero_grad()
+        artist.backward(F.softplus(-discriminator(2 * fake)).mean())
+        of_generator.step()
+    return [dict(generator.state_dict())]
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return iter(samples())

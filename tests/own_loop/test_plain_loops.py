@@ -7,7 +7,14 @@ import torch
 
 from tests.own_loop.runner import EVERY, Unmoved, result_of
 from tests.quick import quick_python
+from tests.simulated_gpu.support import needs_simulator, simulated
 from zerotrain.engine.backends.support import BACKENDS, STAGES
+
+ON_GPUS = [
+    *((3, name) for name in ("classic", "several_means", "penalised", "offloaded", "ranks_do_different_things")),
+    *((2, name) for name in ("accumulated", "gradients_edited", "adam_saved_by_torch", "resumed_within_an_epoch")),
+    (1, "accumulated"),
+]
 
 
 def cases():
@@ -28,7 +35,7 @@ def cases():
 @pytest.fixture(scope="module")
 def launch(request, tmp_path_factory):
     """All chosen cases of a backend and a number of ranks share one launch."""
-    chosen = [item.callspec.params for item in request.session.items if item.module is request.module]
+    chosen = [item.callspec.params for item in request.session.items if item.function is test_a_moved_script]
 
     @functools.cache
     def results(backend, count):
@@ -52,9 +59,23 @@ def unmoved(name):
 
 @pytest.mark.parametrize(("backend", "count", "zero", "name"), list(cases()))
 def test_a_moved_script(launch, backend, count, zero, name):
-    script = EVERY[name]
     by_rank = launch(backend, count)
     assert isinstance(by_rank, list), by_rank
+    check(by_rank, zero, name)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@needs_simulator
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_on_simulated_gpus(tmp_path, backend):
+    simulated(2, "-m", "tests.own_loop.runner", backend, 2, tmp_path, *(f"{zero}:{name}" for zero, name in ON_GPUS))
+    for zero, name in ON_GPUS:
+        check([torch.load(tmp_path / f"{rank}.pt") for rank in range(2)], zero, name)
+
+
+def check(by_rank, zero, name):
+    script = EVERY[name]
     for of_rank in by_rank:
         result = of_rank[f"{zero}:{name}"]
         if hasattr(script, "words"):

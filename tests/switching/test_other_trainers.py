@@ -59,7 +59,7 @@ def resume_booster(folder, cwd, *flags, ok=True):
 def test_a_boosters_job_goes_on(boosted, tmp_path, name, backend, count, tolerance):
     done = resume_booster(boosted / name, tmp_path, "--backend", backend, "--zero", 3, "--nproc", count)
     assert_ends_as(load_file(tmp_path / "run/model.safetensors"), boosted / f"{name}.pt", tolerance)
-    assert "any clipping" in done.stdout and ("half precision" in done.stdout) == (name == "gemini")
+    assert "any clipping" in done.stdout
 
 
 def test_groups_without_names_must_be_given(boosted, tmp_path):

@@ -32,7 +32,12 @@ _WORKERS = 2
 
 
 class DeepSpeedEngine(nn.Module):
-    """What `zerotrain.initialize` returns. Any other attribute is the model's, as in DeepSpeed."""
+    """What `zerotrain.initialize` returns. Any other attribute is the model's, as in DeepSpeed.
+
+    Example:
+        engine.save_checkpoint("saved", client_state=dict(epoch=1))
+        path, client_state = engine.load_checkpoint("saved")
+    """
 
     def __init__(
         self,

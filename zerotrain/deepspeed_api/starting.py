@@ -37,7 +37,7 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
 
 
 def init_distributed(
-    dist_backend: str | None = None, *_unused: Any, timeout: datetime.timedelta | None = None, **_others: Any
+    dist_backend: str | None = None, *, timeout: datetime.timedelta | None = None, **settings: Any
 ) -> None:
     """Join the job that a launcher started, or make one of a single rank. The device decides on the backend.
 
@@ -45,8 +45,8 @@ def init_distributed(
         zerotrain.init_distributed()
         rank = torch.distributed.get_rank()
     """
-    settings = {"timeout": timeout.total_seconds()} if timeout else {}
-    session.join(check_section(EngineConfig, settings, "init_distributed"))
+    engine = {"timeout": timeout.total_seconds()} if timeout else {}
+    session.join(check_section(EngineConfig, engine, "init_distributed"))
 
 
 def initialize(
@@ -81,8 +81,8 @@ def initialize(
     Example:
         ds_config = dict(train_batch_size=4, optimizer=dict(type="Adam"), zero_optimization=dict(stage=3))
         engine, *_ = zerotrain.initialize(model=model, config=ds_config, backend="torch")
-        for batch in batches:
-            engine.backward(engine(batch))
+        for x, y in loader:
+            engine.backward(criterion(engine(x.to(engine.device)), y.to(engine.device)))
             engine.step()
     """
     if not isinstance(model, nn.Module):

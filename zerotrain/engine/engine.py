@@ -443,6 +443,7 @@ class Engine:
         if not keeps_gradients:
             self._placement.adapter.discard()
         self._placement.adapter.publish()
+        self._sharded.nested.forget_weights()
         self._writes.mark()
         self._buffers.share(bool(totals.changed_buffers), bool(totals.reshaped_buffers))
         self.state.move_buffers_average()

@@ -45,7 +45,9 @@ def names_in_model(
     found = {}
     for name in own:
         plain = _as_saved(name.removeprefix(_PREFIX), adapter)
-        if plain in by_plain_name:
+        if name in saved:
+            found[name] = name
+        elif plain in by_plain_name:
             found[name] = by_plain_name[plain]
     homeless = sorted(set(saved) - set(found.values()))
     if homeless:

@@ -6,8 +6,6 @@ ColossalAI's Booster writes these under names that the script chooses, and trans
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from zerotrain.checkpoint.foreign.contents import ForeignCheckpoint, groups_of, steps_in
 from zerotrain.checkpoint.sources import FileSource
 from zerotrain.errors import InputError
@@ -53,10 +51,6 @@ def read_state_dicts(folder: Path, trainer: str) -> ForeignCheckpoint:
             f"{optimizer} is not the state of a torch optimizer ({type(error).__name__}: {error}). "
             "Use --finetune to take the weights alone."
         ) from None
-    if any(
-        weights.read(name, "weight", 0, 0).dtype in (torch.float16, torch.bfloat16) for name in list(weights.keys)[:1]
-    ):
-        checkpoint.left_behind.append("the last digits of the weights, which were saved in half precision")
     return checkpoint
 
 

@@ -18,12 +18,12 @@ def refusal(engine: EngineConfig, facts: Facts) -> str | None:
     if not lines:
         return None
     allowed = [key for key, option in facts.options.items() if engine.zero in option.stages]
+    other_way = " A whole ds_config.json goes in --deepspeed_config." if engine.backend == "deepspeed" else ""
     return "\n".join(
         [
             f"engine.options.{engine.backend} may not set {many(len(lines), 'key')} at engine.zero={engine.zero}:",
             *lines,
-            f"The options of this stage are: {', '.join(allowed) or 'none'}.",
-            *(["A whole ds_config.json goes in --deepspeed_config."] if engine.backend == "deepspeed" else []),
+            f"The options of this stage are: {', '.join(allowed) or 'none'}.{other_way}",
         ]
     )
 

@@ -1,5 +1,6 @@
 """Reads from autograd's graph which parameters a loss depends on, as torch would give those a gradient."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,6 +11,21 @@ from zerotrain.torch_internals import sequence_number
 # A node, the leaf or the gate that it takes an input from, and which of that one's outputs it is.
 Edge = tuple[Any, Any, int]
 _ENDS = ("AccumulateGrad", "LendBackward")
+
+
+def nodes_below(tops: Iterable[Any], stop: Callable[[Any], bool] = lambda _node: False) -> Iterator[Any]:
+    """These nodes and all under them, down to the weights. What lies under a node for which `stop` holds is left out."""
+    pending = [top for top in tops if top is not None]
+    seen = {None, *pending}
+    while pending:
+        node = pending.pop()
+        if type(node).__name__ in _ENDS:
+            continue
+        yield node
+        if not stop(node):
+            sources = {source for source, _ in node.next_functions} - seen
+            seen |= sources
+            pending += sources
 
 
 class Graph:

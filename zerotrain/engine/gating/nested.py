@@ -105,6 +105,10 @@ class NestedEngine:
             _gather_wanted(caller.lockstep.group, self._serial)
         return self._whole
 
+    def forget_weights(self) -> None:
+        """After an update, which may come while another engine's pass is open."""
+        self._whole = None
+
     def close(self) -> None:
         registry.engines.pop(self._serial, None)
         registry.sharded.discard(self._serial)

@@ -30,8 +30,8 @@ def earlier_pass(name: str) -> NoReturn:
 
 def other_engine() -> NoReturn:
     raise InputError(
-        "The loss depends on two wrapped models, and a backward pass trains one. Wrap them together, as in "
-        "torch.nn.ModuleList([first, second]), or call the other one under torch.no_grad()."
+        "The loss depends on another wrapped model, and a backward pass trains one. Detach that model's results, or "
+        "wrap the two together, as in torch.nn.ModuleList([first, second])."
     )
 
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
@@ -36,6 +36,8 @@ class Registry:
         self.sharded: set[int] = set()
         # Those whose passes are running, with the innermost last.
         self.running: list[Any] = []
+        # The `Calls` of those that have a training pass open in a loop of the user's own.
+        self.open_in_loops: WeakSet[Any] = WeakSet()
 
         # By the parameter's id.
         self.parameters: WeakValueDictionary[int, ParameterRecord] = WeakValueDictionary()

@@ -15,8 +15,10 @@ from torch import nn
 
 from zerotrain.engine.gating.gates import in_backward, outside_inference_mode
 from zerotrain.engine.gating.gathered import GatheredPasses
+from zerotrain.engine.gating.graph import nodes_below
 from zerotrain.engine.gating.lockstep import RETURN
 from zerotrain.engine.gating.nested import is_nested
+from zerotrain.engine.gating.registry import registry
 from zerotrain.engine.model.modules import is_container
 from zerotrain.engine.own_loop.loader import Loaders
 from zerotrain.engine.own_loop.optimizer import Strays
@@ -25,12 +27,16 @@ from zerotrain.engine.state.state import State
 from zerotrain.engine.transforms.precision import autocast
 from zerotrain.engine.weighting.outside_loss import OutsideLoss, RankShare
 from zerotrain.tensors import means
-from zerotrain.torch_internals import never_compiled, next_sequence_number
+from zerotrain.torch_internals import never_compiled, next_sequence_number, sequence_number, tree_leaves
 from zerotrain.utils.patterns import ancestors
 
 _NOT_IN_THE_OPTIMIZER = (
     "The optimizer does not have that parameter, so the engine makes no gradient for it. Freeze it with "
     "requires_grad_(False), or leave it out here."
+)
+_NESTED = (
+    "This model was called on the results of another wrapped one, and gets no gradient from such a call. Call zero_grad "
+    "before its own backward pass. If one loss trains both, wrap them together, as in torch.nn.ModuleList([first, second])."
 )
 
 
@@ -167,7 +173,21 @@ class Calls:
     def _outermost(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if in_backward() or is_nested(self._lockstep):
             return forward(*args, **kwargs)
-        return self.call(lambda: forward(*args, **kwargs), (args, kwargs))
+        caller = self._engine_behind((args, kwargs))
+        if caller is not self:
+            self._sharded.visible_gradients.lose(self._state.trainable(), _NESTED)
+        return caller.call(lambda: forward(*args, **kwargs), (args, kwargs))
+
+    def _engine_behind(self, inputs: Any) -> "Calls":
+        """A call on another wrapped model's results belongs to that one's pass, as a discriminator's does."""
+        others = [other for other in registry.open_in_loops if other is not self]
+        if others and torch.is_grad_enabled():
+            tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+            for node in nodes_below(tensor.grad_fn for tensor in tensors):
+                for other in others:
+                    if any(sequence_number(node) in nodes for nodes in other._nodes):
+                        return other
+        return self
 
     def _needs_all_ranks(self) -> bool:
         return self._placement.gathers or any(norm.training for norm in self._synchronised)
@@ -212,6 +232,8 @@ class Calls:
         self._sharded.writes.collect()
         with self._flags():
             self._passes.open(training=True)
+        registry.open_in_loops.add(self)
+        self._open.callback(registry.open_in_loops.discard, self)
         # The loop's own torch.autograd.grad may open gates too.
         self._open.enter_context(torch.autograd.set_multithreading_enabled(False))
         if not self.averages_ranks:

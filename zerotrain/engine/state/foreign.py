@@ -102,6 +102,9 @@ def load(state: State, matched: Matched) -> None:
     state.updates = checkpoint.step - checkpoint.skipped
     state.loss_scale.load(checkpoint.loss_scale)
     left_behind = list(checkpoint.left_behind)
+    saved_name = matched.match.found[min(state.trainable())]
+    if not masters and matched.weights.read(saved_name, WEIGHT, 0, 0).itemsize < 4:
+        left_behind.append("any fp32 master weights, since it has its weights in half precision")
     not_saved = state.placement.originals.keys() - matched.match.found.keys()
     if not_saved:
         left_behind.append(f"{len(not_saved)} frozen weights, which stay as the model was built")

@@ -112,8 +112,10 @@ def match_weights(
         source.convert(state.model.convert_weights)  # type: ignore[arg-type]
     names = first_names(state.entries)
     shapes = {name: state.entries[first].shape for name, first in names.items()}
-    adapter = adapters.adapter_file(source.path) if isinstance(source, FileSource) and not choice.rename else None
+    adapter = adapters.adapter_file(source.path) if isinstance(source, FileSource) else None
     if adapter:
+        source = source.renamed({choice.renamed(name)[0]: name for name in source.shapes})
+        choice = Choice(exclude=choice.exclude)
         configs = getattr(original_of(state.model), "peft_config", {})
         source = source.renamed(adapters.names_in_model(adapter, source.shapes, names, configs))
     naming = find_names(source.shapes, shapes, _parameter_names(state), choice, source.path)

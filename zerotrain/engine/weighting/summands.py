@@ -6,11 +6,12 @@ Such a loss is a single tensor, so all that is known of it is its graph.
 import itertools
 import math
 import operator
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
+from zerotrain.engine.gating.graph import nodes_below
 from zerotrain.engine.weighting import divisors
 from zerotrain.engine.weighting.divisors import Finding, operand_shape, operation_of
 from zerotrain.torch_internals import output_shape, saved_by, sequence_number
@@ -59,7 +60,7 @@ class Cut:
 
     def pairs_samples(self, top: Any) -> bool:
         """Whether the loop multiplies two of the model's results with each other, as a contrastive loss does."""
-        for node in _nodes_below(top, stop=self._is_the_models):
+        for node in nodes_below([top], stop=self._is_the_models):
             sources = [source for source, _ in node.next_functions if source is not None]
             is_pairing = operation_of(node) in _PAIRING and len(sources) == 2 and not self._is_the_models(node)
             if is_pairing and all(map(self._has_samples, sources)):
@@ -151,7 +152,7 @@ class Cut:
         else:
             inner_parents = self._parents
         if summand.kind != "global":
-            for node in _nodes_below(summand.node, stop=_has_many_values):
+            for node in nodes_below([summand.node], stop=_has_many_values):
                 if node in self._global_means:
                     return summand._replace(problem="It is not linear in its global_mean.")
                 if node in inner_parents:
@@ -166,9 +167,8 @@ class Cut:
         """A regulariser is made outside the model, or else from one weight, element by element."""
         is_the_models = False
         sizes = set()
-        for node in _nodes_below(top, stop=_lends_weights):
-            if not _lends_weights(node):
-                is_the_models |= self._is_the_models(node)
+        for node in nodes_below([top]):
+            is_the_models |= self._is_the_models(node)
             sizes |= {math.prod(output_shape(source, i)) for source, i in node.next_functions if source is not None}
             if is_the_models and len(sizes - {1}) > 1:
                 return True
@@ -177,25 +177,6 @@ class Cut:
 
 def _mean_of(count: float) -> tuple[Finding, ...]:
     return (Finding("mean", "Mean", float(count)),)
-
-
-def _nodes_below(top: Any, stop: Any) -> Iterator[Any]:
-    """`top` and all under it, but for what lies under a node for which `stop` is true."""
-    seen = {None, top}
-    pending = [top]
-    while pending:
-        node = pending.pop()
-        if _lends_weights(node):
-            continue
-        yield node
-        if not stop(node):
-            sources = {source for source, _ in node.next_functions} - seen
-            seen |= sources
-            pending += sources
-
-
-def _lends_weights(node: Any) -> bool:
-    return hasattr(node, "gate") or hasattr(node, "variable")
 
 
 def _has_many_values(node: Any) -> bool:

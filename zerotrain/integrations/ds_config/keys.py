@@ -29,7 +29,10 @@ WITHOUT_EFFECT = {
     """,
     "zero_optimization.offload_param": "buffer_count buffer_size max_in_cpu pin_memory",
     "fp16": "auto_cast min_loss_scale consecutive_hysteresis fp16_master_weights_and_grads",
-    "bf16": "immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states",
+    "bf16": """
+        immediate_grad_update check_grad_overflow bf16_master_weights_and_grads bf16_optimizer_states auto_cast
+        loss_scale initial_scale_power loss_scale_window hysteresis min_loss_scale
+    """,
     "torch_autocast": "lower_precision_safe_modules",
     "optimizer": "legacy_fusion",
     "optimizer.params": "fp32_optimizer_states set_grad_none foreach fused",

@@ -59,6 +59,9 @@ class Reader:
         value = self.peek(key)
         if value is None or value == AUTO:
             return default
+        if hint is bool and str(value).lower() in ("true", "false"):
+            # DeepSpeed takes these words in quotes too.
+            return str(value).lower() == "true"
         try:
             return check_value(hint, value, key)
         except InputError as error:

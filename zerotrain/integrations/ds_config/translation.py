@@ -321,6 +321,7 @@ def _sort_out_the_rest(reader: Reader) -> list[str]:
     unused = []
     for section, words in keys.WITHOUT_EFFECT.items():
         known = words.split()
+        translated = reader.taken_in(section)
         for name in list(reader.left_in(section)):
             key = f"{section}.{name}".lstrip(".")
             value = reader.peek(key)
@@ -332,7 +333,7 @@ def _sort_out_the_rest(reader: Reader) -> list[str]:
                 # DeepSpeed passes over a key that it does not know, unless that stands in a section.
                 unused.append(key)
             else:
-                reader.refuse(key, f"DeepSpeed has no such key. {suggestion(name, known + reader.taken_in(section))}")
+                reader.refuse(key, f"DeepSpeed has no such key. {suggestion(name, known + translated)}")
     return unused
 
 

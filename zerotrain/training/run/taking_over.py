@@ -30,6 +30,8 @@ def starting_point(config: Config, checkpoint: ForeignCheckpoint) -> Progress:
 def take_over(job: Job, checkpoint: ForeignCheckpoint) -> None:
     if checkpoint.step > job.total_steps:
         raise InputError(f"{checkpoint.path} is at step {checkpoint.step}, past step {job.total_steps}. Raise --steps.")
+    if checkpoint.step == job.total_steps:
+        log.warning(f"{checkpoint.path} has taken all {job.total_steps} steps of this run. Raise --steps to take more.")
     matched = foreign.match(job.engine.state, checkpoint)
     inherited = _not_given(job.config, _settings_of(job.config, checkpoint, matched.optimizer))
     job.progress.inherited = inherited
