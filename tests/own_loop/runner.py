@@ -84,7 +84,7 @@ def result_of(name, move):
 def run_case(backend, out, word):
     zero, name = word.split(":")
     settings = {key: value for key, value in EVERY[name].settings.items() if key not in NOT_THE_ENGINES}
-    settings |= dict(backend=backend, zero=int(zero), units=["*"], timeout=20)
+    settings = dict(backend=backend, zero=int(zero), units=["*"], timeout=60) | settings
     if "offload_path" in settings:
         settings["offload_path"] = out / "offload"
     try:

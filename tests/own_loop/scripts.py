@@ -334,6 +334,51 @@ def evaluated_with_gradients_on(move):
 
 
 @script
+def errors_are_caught(move):
+    """A call fails on all ranks, with gradients and without, and the loop goes on. It ends with a pass open."""
+    model = Net()
+
+    def loss_of(x, y):
+        for has_gradients in (False, True):
+            with pytest.raises(RuntimeError, match="size"), torch.set_grad_enabled(has_gradients):
+                model(x[:, :2])
+            with pytest.raises(RuntimeError, match="shapes"), torch.set_grad_enabled(has_gradients):
+                model.head(x)
+        return F.cross_entropy(model(x), y)
+
+    train(move, model, loss_of)
+    last = model(move.to_device(samples().tensors[0]))
+    if move.is_moved:
+        move.engine.close()
+    return [last]
+
+
+@script
+def both_styles(move):
+    """`engine.forward` may take turns with the loop's own calls, and `engine.step` with the optimizer's."""
+
+    class WithLoss(Net):
+        def forward(self, batch):
+            return F.cross_entropy(super().forward(batch[0]), batch[1])
+
+    model = WithLoss()
+    optimizer = sgd(model)
+    engine = move(model, optimizer)
+    for step, batch in enumerate(engine.prepare(loader_of(35))):
+        if move.is_moved and step % 2:
+            engine.forward(batch)
+            engine.backward()
+        else:
+            engine.backward(model(batch))
+        if move.is_moved and step == 2:
+            engine.step()
+        else:
+            optimizer.step()
+        if step in (1, 2):
+            optimizer.zero_grad()
+
+
+@script
 def frozen_for_one_call(move):
     model = Net()
 
@@ -600,19 +645,36 @@ def whole_tensors_saved_by_torch(move):
     return saved_by_torch(move, lambda model: torch.optim.Adafactor(model.parameters(), lr=0.01))
 
 
-@script(stages=(1, 3))
-def language_model(move):
-    """It arrives in eval mode, and the script leaves it so."""
+def llama(**settings):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=2, num_attention_heads=2, vocab_size=30)
-    model = LlamaForCausalLM(LlamaConfig(**sizes, attention_dropout=0.5, tie_word_embeddings=True)).eval()
+    return LlamaForCausalLM(LlamaConfig(**sizes, **settings))
+
+
+def train_and_generate(move, model):
     tokens = torch.randint(3, 30, (11, 6))
     rows = [dict(input_ids=row, labels=torch.where(row < 10, -100, row)) for row in tokens]
     optimizer = sgd(model)
     engine = move(model, optimizer)
     for batch in engine.prepare(DataLoader(rows, batch_size=4)):
         engine.backward(model(**batch).loss)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
-    return [model.generate(move.to_device(tokens[:1]), max_new_tokens=3, do_sample=False)]
+    return [model.eval().generate(input_ids=move.to_device(tokens[:1]), max_new_tokens=3, do_sample=False)]
+
+
+@script(stages=(1, 3))
+def language_model(move):
+    """It arrives in eval mode, and the script leaves it so."""
+    return train_and_generate(move, llama(attention_dropout=0.5, tie_word_embeddings=True).eval())
+
+
+@script(stages=(2, 3), units=["*.layers.*"])
+def language_model_with_adapters(move):
+    import peft
+
+    model = llama()
+    model.gradient_checkpointing_enable(dict(use_reentrant=False))
+    return train_and_generate(move, peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM")))

@@ -36,8 +36,11 @@ def in_backward() -> bool:
 @contextlib.contextmanager
 def outside_inference_mode() -> Iterator[None]:
     """An engine's buffers outlive a pass, and one that was made in inference mode could not be trained with."""
-    has_grad = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+    if not torch.is_inference_mode_enabled():
+        # The switch would also undo what is set inside it for autograd's threads.
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
         yield
 
 

@@ -14,7 +14,7 @@ _ENDS = ("AccumulateGrad", "LendBackward")
 
 
 def nodes_below(tops: Iterable[Any], stop: Callable[[Any], bool] = lambda _node: False) -> Iterator[Any]:
-    """These nodes and all under them, down to the weights. What lies under a node for which `stop` holds is left out."""
+    """These nodes and all under them, down to the weights, or to a node for which `stop` holds."""
     pending = [top for top in tops if top is not None]
     seen = {None, *pending}
     while pending:

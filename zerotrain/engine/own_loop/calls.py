@@ -35,8 +35,9 @@ _NOT_IN_THE_OPTIMIZER = (
     "requires_grad_(False), or leave it out here."
 )
 _NESTED = (
-    "This model was called on the results of another wrapped one, and gets no gradient from such a call. Call zero_grad "
-    "before its own backward pass. If one loss trains both, wrap them together, as in torch.nn.ModuleList([first, second])."
+    "This model was called on the results of another wrapped one, and gets no gradient from such a call. "
+    "Call zero_grad before its own backward pass. If one loss trains both, wrap them together, as in "
+    "torch.nn.ModuleList([first, second])."
 )
 
 
