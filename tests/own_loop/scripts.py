@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import zerotrain
+from zerotrain.tensors.batches import self_contained
 
 WIDTH, CLASSES = 6, 5
 SCRIPTS = {}
@@ -212,7 +213,9 @@ def accumulated_with_a_hook(move):
 
 @script(accumulate=2)
 def accumulated_by_the_engine(move):
+    """Its spectral norm changes a buffer in each call."""
     model = Net()
+    nn.utils.parametrizations.spectral_norm(model.head)
     optimizer = sgd(model)
     engine = move(model, optimizer)
     for i, (x, y) in enumerate(engine.prepare(loader_of(27))):
@@ -359,12 +362,14 @@ def both_styles(move):
 
     class WithLoss(Net):
         def forward(self, batch):
-            return F.cross_entropy(super().forward(batch[0]), batch[1])
+            # The graph does not show what this is a mean over.
+            losses = F.cross_entropy(super().forward(batch[0]), batch[1], reduction="none")
+            return losses @ torch.full_like(losses, 1 / len(losses))
 
     model = WithLoss()
     optimizer = sgd(model)
     engine = move(model, optimizer)
-    for step, batch in enumerate(engine.prepare(loader_of(35))):
+    for step, batch in enumerate(engine.prepare(loader_of(43))):
         if move.is_moved and step % 2:
             engine.forward(batch)
             engine.backward()
@@ -620,7 +625,7 @@ def saved_by_torch(move, build_optimizer):
     engine = move(model, optimizer)
     for step, (x, y) in enumerate(loader_of(24)):
         if step == 2:
-            saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
+            saved = self_contained([dict(model.state_dict()), optimizer.state_dict()])
             model = Net()
             optimizer = build_optimizer(model)
             optimizer.param_groups[0]["lr"] = 5.0

@@ -4,6 +4,7 @@ python -m tests.switching.other_trainers booster|trainer RANKS OUT
 """
 
 import functools
+import os
 import sys
 from pathlib import Path
 
@@ -11,15 +12,21 @@ import torch
 from torch.nn import functional as F
 
 from tests.contract.cases import values_of
+from tests.launch import free_port
 from tests.switching.ds_script import BATCH, SAVED_AT, STEPS, Net, samples
 from zerotrain.config.read.resolving import check_config
 from zerotrain.runtime.mesh import ranks
 from zerotrain.session import run_on_new_ranks
 
 LORA = dict(r=2, lora_alpha=6, task_type="CAUSAL_LM", target_modules=["c_attn", "wte"], modules_to_save=["ln_f"])
+DS_CONFIG = dict(
+    **dict.fromkeys(["train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping"], "auto"),
+    zero_optimization=dict(stage=2, reduce_bucket_size=100, allgather_bucket_size=100),
+)
 TRAINERS = {
     "full": dict(lr_scheduler_type="cosine", warmup_steps=4, weight_decay=0.2, max_grad_norm=0.5),
     "lora": dict(),
+    "on_deepspeed": dict(weight_decay=0.2, warmup_steps=2, deepspeed=DS_CONFIG),
 }
 
 
@@ -93,7 +100,11 @@ def language_model(out, lora=False):
 
 
 def by_trainer(out):
+    import deepspeed
     import transformers
+
+    # It would compile a collective that leaves its files in /dev/shm.
+    deepspeed.ops._probe_compatible_ops = lambda: {"deepspeed_shm_comm": False}
 
     class InOrder(transformers.Trainer):
         def _get_train_sampler(self, *_):
@@ -114,6 +125,9 @@ def by_trainer(out):
 if __name__ == "__main__":
     trainer, count, out = sys.argv[1:]
     if trainer == "trainer":
+        os.environ.update(
+            RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())
+        )
         by_trainer(Path(out))
     else:
         launch = check_config(values_of("adamw", backend="colossalai", timeout=200))

@@ -106,7 +106,7 @@ def by_name(trained, **lora):
     return dict(type="huggingface", name=str(trained / "base"), **lora)
 
 
-@pytest.mark.parametrize("name", ["full", "lora"])
+@pytest.mark.parametrize("name", ["full", "lora", "on_deepspeed"])
 def test_a_trainers_job_goes_on_from_a_config(trained, tmp_path, name):
     model = by_name(trained, **dict(lora=LORA) if name == "lora" else {})
     zerotrain.train(config_of(model), work_dir=tmp_path, resume=trained / name / SAVED)

@@ -107,7 +107,7 @@ def initialize(
     elif translation.scheduler and built:
         lr_scheduler = build_scheduler(built, translation.scheduler.name, translation.scheduler.params)
 
-    # Under DeepSpeed, BatchNorm sees each rank's samples alone, and so may other buffers.
+    # Under DeepSpeed, BatchNorm sees each rank's samples alone.
     settings = {"backend": backend, "sync_bn": False} | translation.engine | chosen
     wrapped = api.wrap(model, engine=settings, optimizer=built, accept=accept)
     facade = DeepSpeedEngine(wrapped, values, translation, built, lr_scheduler, collate_fn)

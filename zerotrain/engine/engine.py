@@ -140,7 +140,8 @@ class Engine:
             self._modes.begin_step(self.state.trainable, self.state.trained)
             self._begin_step()
         if not isinstance(share, Share):
-            share = share_in_own_loop(self.model, batch, share, self._loss.parts)
+            prepared = self.calls.note_share(batch)
+            share = share_in_own_loop(self.model, batch, share, prepared, self.mesh.world.size, self.config.accumulate)
         if self.config.accumulate > 1:
             self._kept.append(KeptBatch(batch, share))
         return self._forward_pass(batch, share)
@@ -324,7 +325,7 @@ class Engine:
         norm = self._gradient_norm(totals, gradients, used, scale)
         if totals.nonfinite_buffers or not math.isfinite(norm + totals.loss):
             return self._skip(totals, gradients, norm)
-        self._check_buffers(totals)
+        self._check_buffers(totals, step_loss)
 
         self._clip_and_update(gradients, used, norm, clip_norm, clip_value, scale)
         # The engine may be about to free them.
@@ -420,9 +421,11 @@ class Engine:
             nonfinite_buffers=sorted(buffers),
         )
 
-    def _check_buffers(self, totals: StepTotals) -> None:
+    def _check_buffers(self, totals: StepTotals, step_loss: StepLoss) -> None:
+        # Each of the loop's own calls is a batch of the plain loop too, and no part of a larger one.
+        is_in_parts = self.config.accumulate > 1 and not step_loss.is_outside
         with self._undone_on(Refusal):
-            self._buffers.check(bool(totals.changed_buffers), bool(totals.reshaped_buffers))
+            self._buffers.check(bool(totals.changed_buffers), bool(totals.reshaped_buffers), is_in_parts)
 
     def _clip_and_update(
         self,

@@ -171,13 +171,13 @@ class Buffers:
     def undo(self, with_attributes: bool = False) -> None:
         self._restore(self._step, with_attributes)
 
-    def check(self, changed: bool, reshaped: bool) -> None:
+    def check(self, changed: bool, reshaped: bool, is_in_micro_batches: bool) -> None:
         """Before an update: no saved buffer but a norm's may follow the parts of the batch. All ranks call this."""
         if reshaped:
             self._agree()
         if not (changed or reshaped) or "split_state" in self._notes.departed:
             return
-        if changed and self._accumulates:
+        if changed and is_in_micro_batches:
             name = self._first_of_any_rank(group.differing(group.before) for group in self._step.of(Role.SAVED))
             self._notes.depart(
                 "split_state",

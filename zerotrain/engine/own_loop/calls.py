@@ -25,7 +25,8 @@ from zerotrain.engine.own_loop.optimizer import Strays
 from zerotrain.engine.sharding.requests import Wish
 from zerotrain.engine.state.state import State
 from zerotrain.engine.transforms.precision import autocast
-from zerotrain.engine.weighting.outside_loss import OutsideLoss, RankShare
+from zerotrain.engine.weighting.outside_loss import OutsideLoss, Terms
+from zerotrain.engine.weighting.shares import RankShare
 from zerotrain.tensors import means
 from zerotrain.torch_internals import never_compiled, next_sequence_number, sequence_number, tree_leaves
 from zerotrain.utils.patterns import ancestors
@@ -103,12 +104,16 @@ class Calls:
         if isinstance(self._passes, GatheredPasses):
             self._passes.open_on_demand = None
 
+    def note_share(self, inputs: Any) -> RankShare | None:
+        """That of the prepared batch which the model is about to be given."""
+        share = self._loaders.share_of(inputs)
+        self._lockstep.copies = self._placement.mesh.world.size if share and share.is_whole else 1
+        return share
+
     @never_compiled
     def call(self, work: Callable[[], Any], inputs: Any = ()) -> Any:
         """Run the model's code for the user's loop."""
-        share = self._loaders.share_of(inputs)
-        ranks = self._placement.mesh.world.size
-        self._lockstep.copies = ranks if share and share.samples == share.total else 1
+        share = self.note_share(inputs)
         if torch.is_grad_enabled():
             self._open_training_pass()
             self._shares.append(share)
@@ -126,10 +131,11 @@ class Calls:
         self._open_training_pass()
         ranks = self._placement.mesh.world.size
         shares = set(self._shares or [self._loaders.share_of(())])
-        has_whole_batches = all(share and share.samples == share.total for share in shares)
+        has_whole_batches = all(share and share.is_whole for share in shares)
         try:
             if ranks > 1 and not has_whole_batches and not self.averages_ranks:
-                outside.read(ranks, shares.pop() if len(shares) == 1 else None, self._nodes, self._means)
+                share = shares.pop() if len(shares) == 1 else None
+                outside.terms = Terms(outside.tensor, ranks, share, self._nodes, self._means)
             self._lockstep.finish()
             with self._sharded.visible_gradients.hidden(), self._flags():
                 closed = self._passes.close(outside.tensor, last())

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from zerotrain.engine.model.notes import Notes
 from zerotrain.engine.sharding.requests import Requests
-from zerotrain.engine.weighting.outside_loss import RankShare
+from zerotrain.engine.weighting.shares import RankShare
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices, seeds
 from zerotrain.runtime.mesh.mesh import RankGroup
@@ -158,7 +158,8 @@ class PreparedLoader:
         return len(self._loader)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self)["_loader"], name)
+        # A copy is asked for attributes before it has any.
+        return getattr(vars(self).get("_loader"), name)
 
     def __iter__(self) -> Iterator[Any]:
         epoch = self._next or _Epoch(_Place(self._generators()))

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from zerotrain.engine.weighting import pooling
 from zerotrain.engine.weighting.divisors import Finding, operation_of
+from zerotrain.engine.weighting.shares import RankShare
 from zerotrain.engine.weighting.summands import Cut, Summand
 from zerotrain.engine.weighting.terms import Basis
 from zerotrain.errors import InputError
@@ -24,20 +25,14 @@ _WAY_OUT = (
 _NO_GRADIENT = "engine.backward is given a loss that has no gradient. Was it computed under no_grad, or detached?"
 
 
-class RankShare(NamedTuple):
-    """This rank's `samples` of a batch of `total`. If the batch has fewer than there are ranks, each has all."""
-
-    samples: int
-    total: int
-
-
 class _Reading(NamedTuple):
     """One way to read a rank's loss, without its graph. The ranks' means are paired if their forms are the same."""
 
-    form: tuple[Any, ...]
-    means: list[Basis]
-    plain_divisors: list[float | None]
-    inner_counts: list[tuple[float, ...] | None]
+    # The operation of each mean, and what the means are divided by afterwards.
+    form: tuple[tuple[str, ...], tuple[float, ...]] = (), ()
+    means: Sequence[Basis] = ()
+    plain_divisors: Sequence[float | None] = ()
+    inner_counts: Sequence[tuple[float, ...] | None] = ()
 
 
 class _Report(NamedTuple):
@@ -49,8 +44,73 @@ class _Report(NamedTuple):
     problem: str | None
 
 
+class Terms:
+    """A rank's loss, as its graph shows it. Make it while the pass is open. `calls` are as for `Cut`."""
+
+    def __init__(
+        self, loss: Tensor, ranks: int, share: RankShare | None, calls: Sequence[range], means: Sequence[Mean]
+    ) -> None:
+        # The weight of a term that nothing more is known of.
+        self.fraction = share.samples / share.total if share else 1 / ranks
+        self._samples = share.samples if share else None
+        recorded = {mean.value.grad_fn: mean for mean in means}
+        by_sample = Cut(loss.grad_fn, calls, recorded, self._samples)
+        # A division by the number of a rank's samples may be one by a constant, if the other ranks have it too.
+        by_term = Cut(loss.grad_fn, calls, recorded, None) if by_sample.has_mean_over_samples else by_sample
+        # One for each of the readings.
+        self._cuts = [by_sample, by_term, by_sample]
+        nodes = {summand.node for summand in by_sample.summands}
+        self._global_means = {node: mean for node, mean in recorded.items() if node in nodes}
+        readings = [self._reading(by_sample), self._reading(by_term)]
+        readings.append(self._as_one(readings[0]))
+        problem = _problem_of(by_sample, is_prepared=share is not None)
+        self.report = _Report(readings, self._global_bases(), loss.requires_grad, problem)
+
+    def weights(self, way: int, totals: pooling.Totals) -> dict[Summand, float]:
+        """By the reading of that number, which all ranks have alike."""
+        reading = self.report.readings[way]
+        # The last reading has one weight for all means.
+        of_means = itertools.cycle([pooling.weight_of(basis, totals) for basis in reading.means])
+        of_global = dict(zip(self._global_means, self.report.global_means, strict=True))
+        weights = {}
+        for summand in self._cuts[way].summands:
+            if summand.kind == "mean":
+                weights[summand] = next(of_means)
+            elif summand.kind == "global":
+                weights[summand] = pooling.weight_of(of_global[summand.node], totals)
+            else:
+                weights[summand] = 1.0 if summand.kind == "sum" else self.fraction
+        return weights
+
+    def _basis(self, entry: str, **known: Any) -> Basis:
+        return Basis(entry, is_optimised=True, has_gradient=True, weight=self.fraction, samples=self._samples, **known)
+
+    def _reading(self, cut: Cut) -> _Reading:
+        means = [summand for summand in cut.summands if summand.kind == "mean"]
+        names = ["loss"] if len(means) == 1 else [f"term {i + 1}" for i in range(len(means))]
+        return _Reading(
+            form=(tuple(operation_of(mean.node) for mean in means), tuple(cut.constants)),
+            means=[self._basis(name, findings=mean.findings) for name, mean in zip(names, means, strict=True)],
+            plain_divisors=[mean.plain_divisor for mean in means],
+            inner_counts=[mean.inner_counts for mean in means],
+        )
+
+    def _as_one(self, reading: _Reading) -> _Reading:
+        findings = [found for basis in reading.means for found in basis.findings]
+        _, constants = reading.form
+        findings += [Finding("operand", "a division", constant) for constant in constants]
+        return _Reading(means=[self._basis("loss", findings=tuple(findings))])
+
+    def _global_bases(self) -> list[Basis]:
+        means = list(self._global_means.values())
+        return [self._basis("loss", place=(i, len(means)), counted=float(mean.count)) for i, mean in enumerate(means)]
+
+
 class OutsideLoss:
-    """`tensor` is for the backward pass, and has its right gradient once `weigh` has been called."""
+    """`tensor` is for the backward pass, and has its right gradient once `weigh` has been called.
+
+    Unless it has been given its `terms` by then, the ranks' losses are averaged.
+    """
 
     def __init__(self, loss: Tensor) -> None:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
@@ -60,77 +120,25 @@ class OutsideLoss:
         with torch.enable_grad():
             value = loss.as_subclass(Tensor).float().reshape(()).to(devices.current())
             self.tensor = value * self._factor
+        self.terms: Terms | None = None
         # What this rank adds to the loss of the joined batch, and what is wrong with that, with the way out.
         self.amount = value.detach()
         self.problem: tuple[str, str] | None = None
-        self._report: _Report | None = None
-
-    def read(self, ranks: int, share: RankShare | None, calls: Sequence[range], means: Sequence[Mean]) -> None:
-        """While the pass is open. Without this, the ranks' losses are averaged. `calls` are as for `Cut`."""
-        self._fraction = share.samples / share.total if share else 1 / ranks
-        samples = share.samples if share else None
-        top = self.tensor.grad_fn
-        self._means = {mean.value.grad_fn: mean for mean in means}
-        self._cuts = [Cut(top, calls, self._means, samples)] * 2 if top else []
-        if top and self._cuts[0].has_mean_over_samples:
-            self._cuts[1] = Cut(top, calls, self._means, None)
-        summands = self._cuts[0].summands if top else []
-        problem = next((summand.problem for summand in summands if summand.problem), None)
-        if not share and any(summand.kind == "sum" for summand in summands):
-            problem = (
-                "It is a sum, and only for the batches of engine.prepare is it known that the ranks' parts add up."
-            )
-        if top and self._cuts[0].pairs_samples(top):
-            problem = "It compares the samples with each other, and each rank has only its own."
-        readings = [self._reading(cut, samples) for cut in self._cuts] or [_Reading((), [], [], [])] * 2
-        readings.append(self._as_one(readings[0], samples))
-        self._report = _Report(readings, self._global_bases(summands), top is not None, problem)
 
     def weigh(self, world: RankGroup, part: float, loss_scale: float) -> None:
         """All ranks call this, once none needs another's weights. The loss is this `part` of the step's."""
-        if self._report is None:
-            if not self.tensor.requires_grad:
-                raise InputError(_NO_GRADIENT)
+        if self.terms:
+            weight = self._scale_terms(self._pool(self.terms, world), self.terms.fraction)
+        elif self.tensor.requires_grad:
             weight = 1 / world.size
         else:
-            weight = self._pool(world.all_gather_alike(self._report), world.rank)
-        self.amount = self.amount * (weight * part) if weight else torch.zeros_like(self.amount)
+            raise InputError(_NO_GRADIENT)
+        self.amount = self.amount * (weight * part)
         # The engines average over the ranks. Autograd has saved the factor, and must not see this write.
         self._factor.data.fill_(weight * part * world.size * loss_scale)
 
-    def _reading(self, cut: Cut, samples: int | None) -> _Reading:
-        means = [summand for summand in cut.summands if summand.kind == "mean"]
-        form = (*(operation_of(summand.node) for summand in means), *cut.constants)
-        bases = [
-            Basis(
-                f"term {i + 1}" if len(means) > 1 else "loss",
-                True,
-                True,
-                self._fraction,
-                samples,
-                findings=mean.findings,
-            )
-            for i, mean in enumerate(means)
-        ]
-        return _Reading(form, bases, [mean.plain_divisor for mean in means], [mean.inner_counts for mean in means])
-
-    def _as_one(self, reading: _Reading, samples: int | None) -> _Reading:
-        findings = [found for basis in reading.means for found in basis.findings]
-        findings += [Finding("operand", "a division", value) for value in reading.form[len(reading.means) :]]
-        basis = Basis("loss", True, True, self._fraction, samples, findings=tuple(findings))
-        return _Reading((), [basis], [], [])
-
-    def _global_bases(self, summands: list[Summand]) -> list[Basis]:
-        nodes = {summand.node for summand in summands}
-        self._means = {node: mean for node, mean in self._means.items() if node in nodes}
-        places = [(i, len(self._means)) for i in range(len(self._means))]
-        return [
-            Basis("loss", True, True, self._fraction, place=place, counted=float(mean.count))
-            for place, mean in zip(places, self._means.values(), strict=True)
-        ]
-
-    def _pool(self, reports: list[_Report], rank: int) -> float:
-        """Give each summand its weight. Return the factor that all share."""
+    def _pool(self, terms: Terms, world: RankGroup) -> dict[Summand, float]:
+        reports = world.all_gather_alike(terms.report)
         if not any(report.has_gradient for report in reports):
             raise InputError(_NO_GRADIENT)
         way = next(i for i in itertools.count() if len({report.readings[i].form for report in reports}) == 1)
@@ -141,36 +149,28 @@ class OutsideLoss:
         problem = next(filter(None, problems), None)
         if problem:
             self.problem = f"The loss depends on how the batch is split over the ranks. {problem}", _WAY_OUT
-        if not self._cuts:
-            return 0.0
+        return terms.weights(way, totals)
 
-        of_means = [pooling.weight_of(basis, totals) for basis in readings[rank].means]
-        of_global = [pooling.weight_of(basis, totals) for basis in reports[rank].global_means]
-        is_as_one = way == len(self._cuts)
-        summands = self._cuts[0 if is_as_one else way].summands
-        means = iter(of_means * len(summands) if is_as_one else of_means)
-        weights = []
-        for summand in summands:
-            if summand.kind == "mean":
-                weights.append(next(means))
-            elif summand.kind == "global":
-                weights.append(of_global[list(self._means).index(summand.node)])
-            else:
-                weights.append(1.0 if summand.kind == "sum" else self._fraction)
-        return self._apply(summands, weights)
-
-    def _apply(self, summands: list[Summand], weights: list[float]) -> float:
-        is_uniform = all(math.isclose(weight, weights[0]) for weight in weights)
-        common = weights[0] if weights and is_uniform else self._fraction
-        # A node that the loss reaches twice has the same summands both times.
-        for (parent, place), weight in {summand[:2]: w for summand, w in zip(summands, weights, strict=True)}.items():
+    def _scale_terms(self, weights: dict[Summand, float], usual: float) -> float:
+        """Return the weight of the whole loss. Terms that have another get the difference on their own edges."""
+        first = next(iter(weights.values()), usual)
+        is_uniform = all(math.isclose(weight, first) for weight in weights.values())
+        for summand, weight in weights.items():
             if not is_uniform:
-                parent.register_hook(functools.partial(_scale_input, place, weight / common))
+                summand.parent.register_hook(functools.partial(_scale_input, summand.place, weight / usual))
             if not weight:
                 # A mean over nothing is NaN, and so may its gradient be.
-                parent.next_functions[place][0].register_hook(_zero_inputs)
+                summand.node.register_hook(_zero_inputs)
                 self.amount = self.amount.nan_to_num()
-        return common
+        return first if is_uniform else usual
+
+
+def _problem_of(cut: Cut, is_prepared: bool) -> str | None:
+    if cut.pairs_samples:
+        return "It compares the samples with each other, and each rank has only its own."
+    if not is_prepared and any(summand.kind == "sum" for summand in cut.summands):
+        return "It is a sum, and only for the batches of engine.prepare is it known that the ranks' parts add up."
+    return next((summand.problem for summand in cut.summands if summand.problem), None)
 
 
 def _doubts(readings: list[_Reading]) -> list[str]:

@@ -29,6 +29,18 @@ class Count(NamedTuple):
         return self.own / self.total if self.total else 0.0
 
 
+class RankShare(NamedTuple):
+    """This rank's `samples` of a prepared batch of `total`."""
+
+    samples: int
+    total: int
+
+    @property
+    def is_whole(self) -> bool:
+        """If a batch has fewer samples than there are ranks, each rank has them all."""
+        return self.samples == self.total
+
+
 @dataclass(frozen=True)
 class Share:
     """`entries` have counts of their own. Unless the user has `stated` it, `whole` is a guess that the graph checks."""
@@ -36,7 +48,7 @@ class Share:
     whole: Count
     stated: bool
     entries: Mapping[str, Count] = field(default_factory=dict)
-    # A loop of the user's own does not tell.
+    # A loop that shares out its own batches does not tell.
     samples: int | None = None
     # The user has given the weight itself, so 0 means that the micro-batch is to be left out.
     is_weight: bool = False
@@ -55,10 +67,17 @@ def share_alone(model: Any, micro_batch: MicroBatch) -> Share:
     return _as_stated(model, micro_batch.batch, f"samples {micro_batch.samples}", by_samples)
 
 
-def share_in_own_loop(model: Any, batch: Any, weight: float | None, parts: int) -> Share:
+def share_in_own_loop(
+    model: Any, batch: Any, weight: float | None, prepared: RankShare | None, ranks: int, accumulate: int
+) -> Share:
+    if weight is None and prepared and prepared.is_whole and ranks > 1:
+        weight = 1 / (ranks * accumulate)
     if weight is not None:
         return Share(Count(float(weight), 1), stated=True, is_weight=True)
-    return _as_stated(model, batch, "a batch", Share(Count(1, parts), stated=False))
+    guess = Share(Count(1, ranks * accumulate), stated=False)
+    if prepared:
+        guess = Share(Count(prepared.samples, prepared.total * accumulate), stated=False, samples=prepared.samples)
+    return _as_stated(model, batch, "a batch", guess)
 
 
 def _as_stated(model: Any, batch: Any, what: str, guess: Share) -> Share:

@@ -56,10 +56,13 @@ class Cut:
         # What the means are divided by afterwards.
         self.constants: list[float] = []
         self.has_mean_over_samples = False
-        self.summands = [self._checked(summand) for summand in self._summands_of(top, 0)]
+        # A rank with nothing to learn from may have a loss with no graph.
+        found = self._summands_of(top, 0) if top else []
+        self.summands = list(map(self._checked, found))
+        # Whether the loop multiplies two of the model's results with each other, as a contrastive loss does.
+        self.pairs_samples = self._has_pairing(top)
 
-    def pairs_samples(self, top: Any) -> bool:
-        """Whether the loop multiplies two of the model's results with each other, as a contrastive loss does."""
+    def _has_pairing(self, top: Any) -> bool:
         for node in nodes_below([top], stop=self._is_the_models):
             sources = [source for source, _ in node.next_functions if source is not None]
             is_pairing = operation_of(node) in _PAIRING and len(sources) == 2 and not self._is_the_models(node)
@@ -147,16 +150,15 @@ class Cut:
 
     def _checked(self, summand: Summand) -> Summand:
         """Each summand's gradient is scaled once, so none may lie inside another."""
-        if summand.kind == "global" or _divisor_of(summand.node) is not None:
-            inner_parents: Container[Any] = ()
-        else:
-            inner_parents = self._parents
-        if summand.kind != "global":
-            for node in nodes_below([summand.node], stop=_has_many_values):
-                if node in self._global_means:
-                    return summand._replace(problem="It is not linear in its global_mean.")
-                if node in inner_parents:
-                    return summand._replace(problem="A part of it is added to it once as it is, and once changed.")
+        if summand.kind == "global":
+            return summand
+        # What a division has under it was cut too, before it proved to be one summand.
+        was_cut = _divisor_of(summand.node) is not None
+        for node in nodes_below([summand.node], stop=_has_many_values):
+            if node in self._global_means:
+                return summand._replace(problem="It is not linear in its global_mean.")
+            if node in self._parents and not was_cut:
+                return summand._replace(problem="A part of it is added to it once as it is, and once changed.")
         return summand
 
     def _is_the_models(self, node: Any) -> bool:
