@@ -139,6 +139,13 @@ def saved_by(node: Any, name: str) -> Any:
     return getattr(node, f"_saved_{name}")
 
 
+def saved_dimensions(node: Any) -> list[int]:
+    """Those that the operation was told to work along. torch gives the negative ones back as unsigned numbers."""
+    saved = getattr(node, "_saved_dim", None)
+    dimensions = (saved,) if isinstance(saved, int) else saved or ()
+    return [dimension - 2**64 if dimension >= 2**63 else dimension for dimension in dimensions]
+
+
 def output_shape(node: Any, index: int) -> list[int]:
     """The shape of a result of the operation that made `node`. The tensor itself may be gone."""
     return list(node._input_metadata[index].shape)

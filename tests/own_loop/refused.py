@@ -32,6 +32,10 @@ with_loss("contrastive", lambda model, x, y: (model(x) @ model(-x).T).logsumexp(
 with_loss("root_of_a_mean", lambda model, x, y: model(x).square().mean().sqrt(), "applies sqrt", "global_mean")
 with_loss("norm_of_the_batch", lambda model, x, y: model(x).norm(), "of the whole batch")
 with_loss("count_or_constant", lambda model, x, y: model(x).square().sum() / 7, "multiply by 1 / 7")
+with_loss("spread_of_the_batch", lambda model, x, y: model(x).std(0).mean(), "a statistic of them")
+with_loss("square_of_the_mean", lambda model, x, y: model(x).mean(-2).square().sum(), "a statistic of them")
+with_loss("hardest_sample", lambda model, x, y: model(x).sum(1).topk(1).values.mean(), "a statistic of them")
+with_loss("times_a_reciprocal", lambda model, x, y: model(x).square().sum() * (1 / len(x)), "divide by it")
 with_loss("many_numbers", lambda model, x, y: model(x), "one number", "shape")
 with_loss("no_gradient", lambda model, x, y: model(x).detach().mean(), "has no gradient")
 

@@ -107,6 +107,13 @@ def counted(model, x, y):
     return zerotrain.global_mean(errors.sum(), len(errors)) + model(x, scale=0.5).mean()
 
 
+def along_the_samples(model, x, y):
+    logits = model(x)
+    two_views = torch.stack([logits, model(-x)]).mean(0).square().mean()
+    margins = F.multi_margin_loss(logits, y, reduction="sum")
+    return two_views + logits.abs().mean(0).mean() + 0.1 * (logits.square().sum(0).mean() + margins)
+
+
 def sample_by_sample(model, x, y):
     """The ranks call the model a different number of times."""
     return sum(F.cross_entropy(model(one[None]), label[None]) for one, label in zip(x, y, strict=True)) / len(x)
@@ -138,6 +145,7 @@ with_loss("several_means", several_means)
 with_loss("sums", sums)
 with_loss("sums_with_a_lone_sample", sums, count=17)
 with_loss("counted", counted)
+with_loss("along_the_samples", along_the_samples)
 with_loss("sample_by_sample", sample_by_sample)
 with_loss("on_some_ranks", on_some_ranks)
 with_loss("penalised", penalised)

@@ -135,9 +135,9 @@ class PreparedLoader:
     """Its other attributes, such as `dataset` and `batch_size`, are those of the loader that it was made from."""
 
     def __init__(self, loader: Any, loaders: Loaders) -> None:
+        self._loader: Any = loader
         if not isinstance(loader, Iterable) or isinstance(loader, torch.nn.Module):
             raise InputError(f"engine.prepare takes a loader, and is given {type(loader).__name__}.")
-        self._loader: Any = loader
         self._loaders = loaders
         self._samplers = [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", 0), "sampler", 0)]
         if any(isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1 for sampler in self._samplers):

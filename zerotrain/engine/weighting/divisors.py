@@ -15,6 +15,7 @@ LINEAR = {"Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Un
 _OVER_ELEMENTS = {"MseLoss", "SmoothL1Loss", "HuberLoss", "SoftMarginLoss", "BinaryCrossEntropy"}
 _OVER_ELEMENTS |= {"BinaryCrossEntropyWithLogits"}
 _OVER_LABELS = {"NllLoss", "NllLoss2D"}
+_OVER_ROWS = {"MultiMarginLoss", "MultilabelMarginLoss"}
 _NONLINEAR = {"Sqrt": "result", "Exp": "result", "Log": "self", "Log1P": "self", "Log10": "self", "Pow": "self"}
 
 
@@ -121,14 +122,15 @@ def _read_loss_function(node: Any, operation: str) -> Finding:
         if node.targets.reduction == "mean":
             return Finding("mean", "NllLoss", node.counted)
         return Finding("sum", "NllLoss")
-    reduction = saved_by(node, "reduction") if operation in _OVER_LABELS | _OVER_ELEMENTS else None
+    reduction = saved_by(node, "reduction") if operation in _OVER_LABELS | _OVER_ELEMENTS | _OVER_ROWS else None
     if reduction == _SUM:
         return Finding("sum", operation)
     if reduction != _MEAN:
         return Finding("opaque", operation)
     if operation in _OVER_LABELS:
         return Finding("mean", operation, saved_by(node, "total_weight").detach())
-    return Finding("mean", operation, float(math.prod(operand_shape(node))))
+    shape = operand_shape(node)
+    return Finding("mean", operation, float(math.prod(shape[:-1] if operation in _OVER_ROWS else shape)))
 
 
 def _divided(
@@ -143,10 +145,10 @@ def _divided(
 
 def multiplies_by_zero(node: Any) -> bool:
     """As a model does that has no targets, and keeps its head in the graph."""
-    return any(factor.is_cpu and float(factor) == 0 for factor in _constant_factors(node))
+    return any(factor.is_cpu and float(factor) == 0 for factor in constant_factors(node))
 
 
-def _constant_factors(node: Any) -> Iterator[torch.Tensor]:
+def constant_factors(node: Any) -> Iterator[torch.Tensor]:
     for (source, _), name in zip(node.next_functions, ("self", "other"), strict=False):
         if source is None:
             yield saved_by(node, name)

@@ -166,8 +166,8 @@ class OutsideLoss:
 
 
 def _problem_of(cut: Cut, is_prepared: bool) -> str | None:
-    if cut.pairs_samples:
-        return "It compares the samples with each other, and each rank has only its own."
+    if cut.mixes_samples:
+        return "It compares the samples with each other or takes a statistic of them, and each rank has only its own."
     if not is_prepared and any(summand.kind == "sum" for summand in cut.summands):
         return "It is a sum, and only for the batches of engine.prepare is it known that the ranks' parts add up."
     return next((summand.problem for summand in cut.summands if summand.problem), None)

@@ -14,11 +14,14 @@ import torch
 from zerotrain.engine.gating.graph import nodes_below
 from zerotrain.engine.weighting import divisors
 from zerotrain.engine.weighting.divisors import Finding, operand_shape, operation_of
-from zerotrain.torch_internals import output_shape, saved_by, sequence_number
+from zerotrain.torch_internals import output_shape, saved_by, saved_dimensions, sequence_number
 
 # No weights make these add up over parts of a batch.
 _OVER_THE_BATCH = {"LinalgVectorNorm", "Norm", "Max", "Min", "Amax", "Amin", "Median", "Var", "Std", "Logsumexp"}
 _PAIRING = {"Mm", "Cdist", "EuclideanDist"}
+# These mix the samples if they work along the first dimension.
+_ALONG_A_DIMENSION = _OVER_THE_BATCH | {"Sum", "Mean", "Softmax", "LogSoftmax", "Topk", "Sort", "Cumsum"}
+_MOVING_DIMENSIONS = {"Stack", "Transpose", "Permute", "T"}
 
 
 class Summand(NamedTuple):
@@ -53,22 +56,45 @@ class Cut:
         self._global_means = global_means
         self._samples = samples
         self._parents: set[Any] = set()
+        # The sums and means along the samples that the loss is linear in.
+        self._pooled: set[Any] = set()
         # What the means are divided by afterwards.
         self.constants: list[float] = []
         self.has_mean_over_samples = False
         # A rank with nothing to learn from may have a loss with no graph.
         found = self._summands_of(top, 0) if top else []
         self.summands = list(map(self._checked, found))
-        # Whether the loop multiplies two of the model's results with each other, as a contrastive loss does.
-        self.pairs_samples = self._has_pairing(top)
+        own_nodes = [node for node in nodes_below([top], stop=self._is_the_models) if not self._is_the_models(node)]
+        self.mixes_samples = any(self._is_pairing(node) or self._is_statistic(node) for node in own_nodes)
 
-    def _has_pairing(self, top: Any) -> bool:
-        for node in nodes_below([top], stop=self._is_the_models):
+    def _is_pairing(self, node: Any) -> bool:
+        """Whether it multiplies two of the model's results with each other, as a contrastive loss does."""
+        sources = [source for source, _ in node.next_functions if source is not None]
+        return operation_of(node) in _PAIRING and len(sources) == 2 and all(map(self._has_samples, sources))
+
+    def _is_statistic(self, node: Any) -> bool:
+        return node not in self._pooled and self._is_along_samples(node)
+
+    def _is_along_samples(self, node: Any) -> bool:
+        if operation_of(node) not in _ALONG_A_DIMENSION or not _is_along_rows(node):
+            return False
+        # The rows are the samples if they have been as many ever since the model gave them.
+        below = nodes_below([node], stop=lambda each: self._is_the_models(each) or not self._keeps_samples(each))
+        return any(self._is_the_models(each) for each in below)
+
+    def _keeps_samples(self, node: Any) -> bool:
+        shapes = [output_shape(source, i) for source, i in node.next_functions if source is not None]
+        return operation_of(node) not in _MOVING_DIMENSIONS and any(shape[:1] == [self._samples] for shape in shapes)
+
+    def _pooling_under(self, node: Any) -> Any:
+        """The sum or mean along the samples that this node is a linear function of, if there is one."""
+        while operation_of(node) in divisors.LINEAR | {"Mul", "Select", "Slice", "Sum", "Mean"}:
             sources = [source for source, _ in node.next_functions if source is not None]
-            is_pairing = operation_of(node) in _PAIRING and len(sources) == 2 and not self._is_the_models(node)
-            if is_pairing and all(map(self._has_samples, sources)):
-                return True
-        return False
+            if self._is_along_samples(node):
+                self._pooled.add(node)
+                return node
+            node = sources[0] if len(sources) == 1 else None
+        return None
 
     def _summands_of(self, top: Any, place: int) -> list[Summand]:
         summands = []
@@ -80,6 +106,8 @@ class Cut:
                 summands.append(Summand(parent, place, "global"))
             elif _divisor_of(node) is not None:
                 summands += self._divided(parent, place)
+            elif self._is_times_reciprocal(node):
+                summands += self._times_reciprocal(parent, place)
             elif (inputs := _added_inputs(node)) is not None:
                 self._parents.add(node)
                 pending += [(node, i) for i in reversed(inputs)]
@@ -110,6 +138,23 @@ class Cut:
             self.constants.append(value)
         return below
 
+    def _is_times_reciprocal(self, node: Any) -> bool:
+        """A half is too common a constant to be doubted."""
+        if operation_of(node) != "Mul" or node.next_functions[0][0] is None or (self._samples or 0) <= 2:
+            return False
+        factors = [factor for factor in divisors.constant_factors(node) if _is_plain_number(factor)]
+        return any(math.isclose(float(factor) * (self._samples or 0), 1) for factor in factors)
+
+    def _times_reciprocal(self, parent: Any, place: int) -> list[Summand]:
+        node = parent.next_functions[place][0]
+        self._parents.add(node)
+        problem = (
+            f"A sum in it is multiplied by 1 / {self._samples} on a rank with {self._samples} samples. "
+            "If that is their count, divide by it. If it is a constant, give it as a tensor."
+        )
+        below = self._summands_of(node, 0)
+        return [each._replace(problem=problem) if each.kind == "sum" else each for each in below]
+
     def _is_over_samples(self, node: Any, divisor: float, below: list[Summand]) -> bool:
         if divisor != self._samples or len(below) % int(divisor) or any(each.kind == "global" for each in below):
             return False
@@ -136,12 +181,17 @@ class Cut:
             return Summand(parent, place, "weights")
         if operation in _OVER_THE_BATCH:
             return Summand(parent, place, "mean", problem=f"It takes the {operation.lower()} of the whole batch.")
+        if pooled := self._pooling_under(node):
+            if operation_of(pooled) == "Sum":
+                return Summand(parent, place, "sum")
+            return Summand(parent, place, "mean", _mean_of(operand_shape(pooled)[0]))
         if not is_sum:
             return Summand(parent, place, "mean", findings)
-        summed = _unscaled(node.next_functions[0][0]) if operation == "Sum" else None
-        if operation_of(summed) == "Mean" and 0 in saved_by(summed, "dim"):
+        summed: Any = _unscaled(node.next_functions[0][0]) if operation == "Sum" else None
+        if operation_of(summed) == "Mean" and _is_along_rows(summed):
             return Summand(parent, place, "mean", _mean_of(operand_shape(summed)[0]))
         if operation_of(summed) == "Div" and _divisor_of(summed) is not None:
+            self._pooling_under(summed.next_functions[0][0])
             inner = self._quotient(parent, place, _divisor_of(summed), [operand_shape(node)])
             # A plain number there is a scale, such as a variance, unless it is one of the sizes.
             if inner.plain_divisor is None and inner.findings[0].kind == "mean":
@@ -179,6 +229,14 @@ class Cut:
 
 def _mean_of(count: float) -> tuple[Finding, ...]:
     return (Finding("mean", "Mean", float(count)),)
+
+
+def _is_along_rows(node: Any) -> bool:
+    """Whether it works along the first dimension, and is not just a reduction of all values."""
+    dimensions = saved_dimensions(node)
+    rank = len(operand_shape(node))
+    is_total = operation_of(node) in ("Sum", "Mean") and len(dimensions) == rank
+    return not is_total and (0 in dimensions or -rank in dimensions)
 
 
 def _has_many_values(node: Any) -> bool:
