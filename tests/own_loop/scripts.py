@@ -179,6 +179,16 @@ def classic(move):
 
 
 @script
+def heads_added_up(move):
+    class TwoViews(Net):
+        def forward(self, x):
+            return torch.stack([Net.forward(self, x), Net.forward(self, -x)]).square().sum(0)
+
+    model = TwoViews()
+    train(move, model, lambda x, y: model(x).mean())
+
+
+@script
 def norms_with_a_lone_sample(move):
     model = nn.Sequential(nn.Unflatten(1, (2, 3)), nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.Flatten())
     train(move, model, lambda x, y: F.cross_entropy(model(x), y), loader_of(17))

@@ -76,7 +76,7 @@ class Cut:
         return node not in self._pooled and self._is_along_samples(node)
 
     def _is_along_samples(self, node: Any) -> bool:
-        if operation_of(node) not in _ALONG_A_DIMENSION or not _is_along_rows(node):
+        if operation_of(node) not in _ALONG_A_DIMENSION or self._is_the_models(node) or not _is_along_rows(node):
             return False
         # The rows are the samples if they have been as many ever since the model gave them.
         below = nodes_below([node], stop=lambda each: self._is_the_models(each) or not self._keeps_samples(each))
