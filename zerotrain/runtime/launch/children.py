@@ -152,4 +152,7 @@ def die_with(parent: int) -> None:
 
 def _main(work: Callable[[], Any], parent: int) -> None:
     die_with(parent)
+    if torch := sys.modules.get("torch"):
+        # After a fork torch rebuilds its thread pool on first use, with no lock, and aborts if two threads meet there.
+        torch.set_num_threads(torch.get_num_threads())
     work()
