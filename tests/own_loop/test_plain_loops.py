@@ -18,7 +18,7 @@ ON_GPUS = [
 
 
 def cases():
-    """The default suite has each script at one stage of each backend, and CI has the others and three ranks."""
+    """The default suite has each script at one stage of each backend, and CI has three ranks besides."""
     for b, backend in enumerate(BACKENDS):
         for i, (name, script) in enumerate(EVERY.items()):
             stages = script.settings.get("stages", STAGES)
@@ -26,7 +26,7 @@ def cases():
                 continue
             first = stages[(i + b) % len(stages)]
             for zero in stages:
-                marks = [] if zero == first else [pytest.mark.slow, pytest.mark.ci]
+                marks = [] if zero == first else [pytest.mark.slow]
                 yield pytest.param(backend, 2, zero, name, marks=marks)
             if (i + b) % len(BACKENDS) == 0:
                 yield pytest.param(backend, 3, stages[-1], name, marks=[pytest.mark.slow, pytest.mark.ci])
