@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 from zerotrain.logits import Targets, linear_cross_entropy
 from zerotrain.recipes.gpt import GPT
@@ -61,3 +62,25 @@ def test_the_gpt_has_the_gradient_of_its_tokens_losses():
     losses = model(batch), model.predict(batch).mean()
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+
+
+@pytest.mark.parametrize("layer_trains", [True, False])
+def test_each_tokens_own_loss_and_two_backward_passes(layer_trains):
+    leaves, classes = inputs(300)
+    for leaf in leaves[1:]:
+        leaf.requires_grad_(layer_trains)
+    ours = linear_cross_entropy(*leaves, Targets(classes, reduction="none", steps=[0.25, "tanh", 4.0]))
+    expected = F.cross_entropy(4 * (F.linear(*leaves) / 4).tanh(), classes, reduction="none")
+    torch.testing.assert_close(ours, expected)
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    for factors in torch.randn(2, 300, dtype=torch.float64):
+        torch.testing.assert_close(
+            *(torch.autograd.grad(losses, wanted, factors, retain_graph=True) for losses in (ours, expected))
+        )
+
+
+def test_a_cpu_computes_no_logits_for_tokens_without_a_label():
+    leaves, classes = inputs(300)
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        linear_cross_entropy(*leaves, Targets(classes))
+    assert counter.get_total_flops() == 2 * 5 * VOCABULARY * classes.ne(-100).sum()

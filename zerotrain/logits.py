@@ -1,6 +1,6 @@
 """A language model's output layer and cross-entropy, a few tokens at a time, so that the logits never exist whole."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ class Targets(NamedTuple):
 
     classes: Tensor
     ignore_index: int = -100
-    reduction: Literal["mean", "sum"] = "mean"
+    reduction: Literal["mean", "sum", "none"] = "mean"
     steps: Sequence[Step] = ()
 
 
@@ -57,7 +57,10 @@ def _in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tar
 
 
 class LinearCrossEntropy(torch.autograd.Function):
-    """The forward pass takes each chunk's gradients while it has the logits, so nothing is computed twice."""
+    """The forward pass takes each chunk's gradients while it has the logits, so nothing is computed twice.
+
+    Unless the losses are not reduced and the layer trains: its gradient then needs each token's upstream factor.
+    """
 
     @staticmethod
     def forward(
@@ -68,8 +71,12 @@ class LinearCrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias)
         ctx.counted = (targets.classes != targets.ignore_index).sum()
         needs = [grad_enabled and need for need in ctx.needs_input_grad[:3]]
-        total, ctx.gradients = _ChunkSums(hidden, weight, bias, targets, ctx.dtype, needs).run()
-        return total / ctx.counted if targets.reduction == "mean" else total
+        must_wait = targets.reduction == "none" and any(needs[1:])
+        if must_wait:
+            needs = [False] * len(needs)
+        losses, gradients = _ChunkSums(hidden, weight, bias, targets, ctx.dtype, needs).run()
+        ctx.gradients = None if must_wait else gradients
+        return losses / ctx.counted if targets.reduction == "mean" else losses
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -85,6 +92,11 @@ class LinearCrossEntropy(torch.autograd.Function):
             found = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=True))
             gradients = [next(found) if need else None for need in needs]
             return *gradients, None, None, None
+        if ctx.targets.reduction == "none":
+            upstream = upstream[:, None]
+            if gradients is None:
+                _, gradients = _ChunkSums(hidden, weight, bias, ctx.targets, ctx.dtype, needs).run(upstream)
+                return *gradients, None, None, None
         # They are scaled in place and given away, so a second backward pass makes them anew.
         if gradients is None:
             _, gradients = _ChunkSums(hidden, weight, bias, ctx.targets, ctx.dtype, needs).run()
@@ -97,7 +109,7 @@ class LinearCrossEntropy(torch.autograd.Function):
 
 
 class _ChunkSums:
-    """The loss summed over the tokens, and those of its gradients that are needed. Products are taken in `dtype`."""
+    """The losses or their sum, and those gradients of the sum that are needed. Products are taken in `dtype`."""
 
     def __init__(
         self, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, dtype: torch.dtype, needs: Sequence[bool]
@@ -107,25 +119,37 @@ class _ChunkSums:
         self.weight = weight.to(dtype)
         self.bias = bias if bias is None else bias.to(dtype)
         self.targets = targets
-        self.total = hidden.new_zeros((), dtype=wide)
+        self.losses = hidden.new_zeros(len(hidden) if targets.reduction == "none" else (), dtype=wide)
         self.gradients = [
             torch.zeros_like(tensor, dtype=wide) if need else None
             for tensor, need in zip((hidden, weight, bias), needs, strict=True)
         ]
 
-    def run(self) -> tuple[Tensor, list[Tensor | None]]:
+    def run(self, factors: Tensor | None = None) -> tuple[Tensor, list[Tensor | None]]:
+        """`factors` (tokens, 1) weigh the tokens in the gradients."""
         step = tokens_per_chunk(len(self.weight), self.weight.device)
-        tokens = len(self.hidden)
         with full_precision(self.hidden):
-            for start in range(0, tokens, step):
-                with one_chunk(min(step, tokens - start), step):
-                    self._add(slice(start, start + step))
-        return self.total, self.gradients
+            for chunk, tokens in self._chunks(step):
+                with one_chunk(tokens, step):
+                    self._add(chunk, factors)
+        return self.losses, self.gradients
 
-    def _add(self, chunk: slice) -> None:
+    def _chunks(self, step: int) -> Iterator[tuple[slice | Tensor, int]]:
+        """The rows of each, and their number. Tokens without a label, such as a prompt's, need no logits."""
+        has_label = self.targets.classes != self.targets.ignore_index
+        # To find them would make a GPU wait, and the planner's tensors have no values.
+        if has_label.is_cpu and type(has_label) is Tensor and not has_label.all():
+            rows = has_label.nonzero()[:, 0]
+            for start in range(0, len(rows), step):
+                yield rows[start : start + step], min(step, len(rows) - start)
+            return
+        for start in range(0, len(has_label), step):
+            yield slice(start, start + step), min(step, len(has_label) - start)
+
+    def _add(self, chunk: slice | Tensor, factors: Tensor | None) -> None:
         hidden = self.hidden[chunk]
-        classes = self.targets.classes[chunk, None]
-        counts = (classes != self.targets.ignore_index).to(self.total.dtype)
+        classes = self.targets.classes[chunk][:, None]
+        counts = (classes != self.targets.ignore_index).to(self.losses.dtype)
         classes = classes.masked_fill(counts == 0, 0)
         # With few tokens, a CPU is faster with the weight on the left.
         logits = self.weight @ hidden.T if self.bias is None else torch.addmm(self.bias[:, None], self.weight, hidden.T)
@@ -141,9 +165,15 @@ class _ChunkSums:
         logits.sub_(logits.amax(dim=1, keepdim=True))
         chosen = logits.gather(1, classes)
         sums = logits.exp_().sum(dim=1, keepdim=True)
-        self.total += ((sums.log() - chosen) * counts).sum()
+        losses = (sums.log() - chosen) * counts
+        if self.targets.reduction == "none":
+            self.losses[chunk] = losses[:, 0]
+        else:
+            self.losses += losses.sum()
         if all(gradient is None for gradient in self.gradients):
             return
+        if factors is not None:
+            counts = counts * factors[chunk]
         # The softmax less the one-hot target, in the logits' own memory.
         gradient = logits.mul_(counts / sums).scatter_add_(1, classes, -counts)
         for derivative in derivatives:
@@ -153,7 +183,7 @@ class _ChunkSums:
             grad_bias += gradient.sum(dim=0)
         gradient = gradient.to(hidden.dtype)
         if grad_hidden is not None:
-            grad_hidden[chunk] = gradient @ self.weight
+            grad_hidden[chunk] = (gradient @ self.weight).to(grad_hidden.dtype)
         if grad_weight is not None and grad_weight.dtype == gradient.dtype:
             grad_weight.addmm_(gradient.T, hidden)
         elif grad_weight is not None:

@@ -144,7 +144,7 @@ class Logits:
 
 
 def _is_plain_cross_entropy(given: Mapping[str, Any]) -> bool:
-    if given["reduction"] == "none" or given["label_smoothing"]:
+    if given["label_smoothing"]:
         return False
     return all(given[key] is None for key in ("weight", "size_average", "reduce"))
 
