@@ -1,6 +1,7 @@
 """Makes a transformers model from the keys of `model`. Each key of `from_pretrained` takes effect, or is refused."""
 
 import copy
+import inspect
 import logging
 import os
 import re
@@ -25,11 +26,11 @@ from zerotrain.weights.float8 import scale_names
 log = logging.getLogger(__name__)
 
 _PLACED = "The engine places the weights. See engine.zero and engine.offload."
-_QUANTISED = "The weights train and stay in full precision. To save memory, see model.lora and engine.half_weights."
+_QUANTISED = "For a base in few bits, set model.quantization_config, such as dict(load_in_4bit=True)."
 _OWN_CODE = "The model runs its own torch code, with no kernels from the hub."
 _REFUSED = {
     **dict.fromkeys(["device_map", "max_memory", "offload_folder", "low_cpu_mem_usage", "tp_plan", "tp_size"], _PLACED),
-    **dict.fromkeys(["quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file"], _QUANTISED),
+    **dict.fromkeys(["load_in_4bit", "load_in_8bit", "gguf_file"], _QUANTISED),
     **dict.fromkeys(["use_kernels", "kernel_config"], _OWN_CODE),
 }
 _LABEL_KEYS = {"num_labels", "id2label", "label2id"}
@@ -45,6 +46,7 @@ class WeightKeys:
     use_safetensors: bool | None = None
     ignore_mismatched_sizes: bool = False
     resize_token_embeddings: Count | None = None
+    quantization_config: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -97,9 +99,40 @@ def _weight_keys(settings: dict[str, Any]) -> WeightKeys:
         given.setdefault("dtype", torch_dtype)
     if "dtype" in given:
         given["dtype"] = str(given["dtype"]).removeprefix("torch.")
+    if "quantization_config" in given:
+        given["quantization_config"] = _bitsandbytes_keys(given["quantization_config"])
     keys = check_section(WeightKeys, given, "model")
     if keys.resize_token_embeddings and "vocab_size" in settings:
         raise InputError("Set at most one of model.vocab_size and model.resize_token_embeddings.")
+    return keys
+
+
+def _bitsandbytes_keys(given: Any) -> Any:
+    """The arguments of BitsAndBytesConfig, checked, since it passes over those that it does not know."""
+    if hasattr(given, "to_dict"):
+        given = given.to_dict()
+    if not isinstance(given, Mapping):
+        return given
+    keys = {key: value for key, value in given.items() if not key.startswith("_")}
+    method = keys.pop("quant_method", "bitsandbytes")
+    if method != "bitsandbytes":
+        raise InputError(f"model.quantization_config is for {method}, and only bitsandbytes trains. {_QUANTISED}")
+    config_class = transformers_class("BitsAndBytesConfig")
+    known = [name for name in inspect.signature(config_class).parameters if name != "kwargs"]
+    for key in keys:
+        if key not in known:
+            raise InputError(f"Unknown key model.quantization_config.{key}. {suggestion(key, known)}")
+    if not (keys.get("load_in_4bit") or keys.get("load_in_8bit")):
+        raise InputError("model.quantization_config needs load_in_4bit=True or load_in_8bit=True.")
+    if keys.get("bnb_4bit_quant_type", "fp4") not in ("fp4", "nf4"):
+        raise InputError('model.quantization_config.bnb_4bit_quant_type must be "nf4" or "fp4".')
+    # It only says as which type the codes pose, for trainers that cannot shard bytes.
+    keys.pop("bnb_4bit_quant_storage", None)
+    require("bitsandbytes", "quantised")
+    try:
+        config_class(**keys)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(f"model.quantization_config: {error}") from None
     return keys
 
 
@@ -143,6 +176,8 @@ def _architecture(repository: Repository, config: Any, given: str | None) -> str
 
 
 def _with_random_weights(repository: Repository, architecture: str, config: Any, keys: WeightKeys) -> Any:
+    if keys.quantization_config:
+        raise InputError("model.quantization_config codes saved weights. Leave it out, or set model.pretrained=True.")
     vars(config).pop("quantization_config", None)
     saved_dtype = config.dtype or torch.float32
     dtype = saved_dtype if keys.dtype == "auto" else getattr(torch, keys.dtype)
@@ -192,6 +227,9 @@ def _read(repository: Repository, architecture: str, config: Any, keys: WeightKe
         # Otherwise the first eval() on a GPU fetches kernels from the hub, and swaps them in while the run goes on.
         "use_kernels": False,
     }
+    if keys.quantization_config:
+        _check_same_codes(repository, config, keys.quantization_config)
+        arguments["quantization_config"] = transformers_class("BitsAndBytesConfig")(**keys.quantization_config)
     # The library's own threads would each read whole tensors, out of the engine's sight.
     with from_mapped_files(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
         model, report = repository.load(architecture, **arguments)
@@ -203,6 +241,17 @@ def _read(repository: Repository, architecture: str, config: Any, keys: WeightKe
                 "Set model.pretrained=False and give the folder to --finetune, which applies float8 scales."
             )
     return model, report
+
+
+def _check_same_codes(repository: Repository, config: Any, asked: Mapping[str, Any]) -> None:
+    """The library would keep the folder's own settings."""
+    saved = getattr(config, "quantization_config", None) or asked
+    for key, value in asked.items():
+        if str(saved.get(key)).removeprefix("torch.") != str(value).removeprefix("torch."):
+            raise InputError(
+                f"{repository.name} is already quantised, with {key}={saved.get(key)!r}. "
+                "Leave out model.quantization_config, or name a model that is not quantised."
+            )
 
 
 def _dequantising(config: Any) -> Any:
