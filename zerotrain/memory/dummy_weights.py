@@ -1,7 +1,8 @@
 """The user's model without the memory of its weights."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -17,9 +18,25 @@ Build = Callable[[], Any]
 # Stage 3 keeps this much whole while it builds a model, so any run has room for it.
 _SMALL_MODEL_BYTES = 48 * 2**20
 
+_is_planning = ContextVar("is_planning", default=False)
 
-def build_on_meta(build: Build) -> nn.Module:
-    """The model with meta parameters and real buffers. One whose constructor reads its weights is built whole."""
+
+@contextlib.contextmanager
+def planning() -> Iterator[None]:
+    token = _is_planning.set(True)
+    try:
+        yield
+    finally:
+        _is_planning.reset(token)
+
+
+def is_planning() -> bool:
+    """Whether the model is built and run only to be measured. It then needs no saved weights, and has no values."""
+    return _is_planning.get()
+
+
+def meta_parameters() -> contextlib.AbstractContextManager[Any]:
+    """In here, modules get meta parameters and real buffers."""
     replacements = WeakIdKeyDictionary()
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
@@ -29,8 +46,13 @@ def build_on_meta(build: Build) -> nn.Module:
             replacements[parameter] = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         return replacements[parameter]
 
+    return register_module_parameter_registration_hook(to_meta)
+
+
+def build_on_meta(build: Build) -> nn.Module:
+    """The model with meta parameters and real buffers. One whose constructor reads its weights is built whole."""
     # Libraries wrap the failure in errors of their own. One with another cause comes again below.
-    with contextlib.suppress(Exception), register_module_parameter_registration_hook(to_meta):
+    with contextlib.suppress(Exception), meta_parameters():
         model = _checked(build())
         if not any(buffer.is_meta for buffer in model.buffers()):
             return model
