@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from torch import nn, optim
 
 from zerotrain import session
@@ -17,6 +18,7 @@ from zerotrain.engine.model.losses import Objective
 from zerotrain.engine.state.closing import for_a_program
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
+from zerotrain.integrations import exporting
 from zerotrain.runtime import console, process_state
 from zerotrain.runtime.mesh import ranks
 from zerotrain.training.run import eval_and_predict
@@ -158,6 +160,47 @@ def predict(
         checked = session.for_inference(_checked(config, {}))
     with session.inside_program(checked) as joined, for_a_program(checked.model):
         eval_and_predict.predict(joined, wanted, inputs, Path(out), draw, overwrite, config_files)
+    return Path(out)
+
+
+def export(
+    run: str | Path,
+    out: str | Path,
+    *,
+    format: Literal["huggingface"] | None = None,
+    best: bool = False,
+    ema: bool = False,
+    dtype: str | torch.dtype | None = None,
+    merge_lora: bool = False,
+    module: str | None = None,
+    tokenizer: str | Path | None = None,
+    base: str | Path | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a run's weights as `zerotrain export` does, and return `out`. One process calls it, with no engine.
+
+    Args:
+        run: A run folder or a checkpoint.
+        out: A `.safetensors` or `.pth` file, or with `format` a folder.
+        format: "huggingface" writes a folder that `from_pretrained` and `pipeline` load. The arguments from `dtype` to
+            `base` are for that format.
+        best: Take the run's best checkpoint, and not its newest.
+        ema: Take the moving average.
+        dtype: "float32", "bfloat16" or "float16". A whole model has the type of its base's files, and an adapter fp32.
+        merge_lora: Write the whole model with its adapter merged in, and not the adapter alone.
+        module: The place of the transformers model in yours, if the run has trained several.
+        tokenizer: A name or a folder, in place of the tokenizer of the run's data or of its base.
+        base: The name or the folder of the base, if it has moved.
+        overwrite: Replace files there that were not written for this purpose.
+
+    Raises:
+        InputError: The run cannot be written in this form, or a file is in the way.
+
+    Example:
+        path = zerotrain.export("runs/first", "first.safetensors")
+    """
+    options = {"dtype": dtype, "merge_lora": merge_lora, "module": module, "tokenizer": tokenizer, "base": base}
+    exporting.export(Path(run), Path(out), format, best, ema, overwrite, options)
     return Path(out)
 
 

@@ -41,7 +41,9 @@ def export_weights(source: CheckpointSource, out: Path, overwrite: bool = False)
     It replaces an export of the same run, whichever of its weights that has.
     """
     if out.suffix not in _SUFFIXES:
-        raise InputError(f"{out}: weights are exported as .safetensors or .pth.")
+        raise InputError(
+            f"{out}: weights are exported as .safetensors or .pth. For a folder, give --format huggingface."
+        )
     if out.name.endswith(".masks.safetensors"):
         raise InputError(f"{out}: that is the name of another export's masks. {_WAY_OUT}.")
     run = source.manifest.progress.get("id") or seen_from(out.parent, source.path)

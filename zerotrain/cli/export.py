@@ -1,11 +1,11 @@
-"""Write a run's or a checkpoint's weights as a plain .safetensors or .pth file."""
+"""Write a run's or a checkpoint's weights as a plain .safetensors or .pth file, or as a Hugging Face folder."""
 
 import argparse
-import os
 from pathlib import Path
 
 from zerotrain.cli.options import add_choice_of_weights, add_overwrite_argument
-from zerotrain.errors import InputError
+
+_OF_THE_FORMAT = ("dtype", "merge_lora", "module", "tokenizer", "base")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,18 +13,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("out", type=Path, metavar="OUT")
     add_choice_of_weights(parser)
     add_overwrite_argument(parser)
+    parser.add_argument("--format", choices=["huggingface"], help="write a folder that from_pretrained loads")
+    folder = parser.add_argument_group("with --format huggingface")
+    types = ("float32", "bfloat16", "float16", "auto")
+    folder.add_argument(
+        "--dtype", choices=types, help="by default that of the base's files, and float32 for an adapter"
+    )
+    folder.add_argument("--merge-lora", action="store_true", help="write the whole model, with its adapter merged in")
+    folder.add_argument("--module", metavar="NAME", help="which of your model's transformers models to write")
+    folder.add_argument("--tokenizer", metavar="NAME", help="in place of that of the run's data or of its base")
+    folder.add_argument("--base", metavar="NAME", help="the base's name or folder, if it has moved")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from zerotrain.checkpoint.export import export_weights
-    from zerotrain.checkpoint.store import open_checkpoint
+    from zerotrain.integrations.exporting import export
 
-    source = open_checkpoint(arguments.run, arguments.ema, arguments.best)
-    if source is None:
-        raise InputError(f"{arguments.run} is not a checkpoint, nor a run folder that holds one.")
-    instead = ", in place of the file that was there" if os.path.lexists(arguments.out) else ""
-    export_weights(source, arguments.out, arguments.overwrite)
-    progress = source.manifest.progress
-    when = f"step {progress['step']}" if progress else f"update {source.manifest.updates}"
-    what = "moving average" if arguments.ema else "weights"
-    print(f"Wrote the {what} of {when} to {arguments.out}{instead}.")
+    options = {name: getattr(arguments, name) for name in _OF_THE_FORMAT}
+    choice = (arguments.best, arguments.ema)
+    print(export(arguments.run, arguments.out, arguments.format, *choice, arguments.overwrite, options))

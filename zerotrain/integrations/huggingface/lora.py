@@ -2,23 +2,18 @@
 
 import dataclasses
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
-from safetensors.torch import load, save_file
 from torch import nn
 
 from zerotrain.errors import InputError, require
+from zerotrain.integrations.huggingface.base_files import BaseFiles
 from zerotrain.integrations.huggingface.loading import Loaded
 from zerotrain.utils.spelling import suggestion
 
 # The others rewrite the base, or need data.
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
-_SAMPLES = 256
-_SAMPLE_BYTES = 4096
-_PEFT_PREFIX = "base_model.model."
 
 
 class Adapters:
@@ -31,30 +26,6 @@ class Adapters:
         frozen = {name: weight for name, weight in model.named_parameters() if not weight.requires_grad}
         # The base's files lack the rows of new tokens, so such weights are stored though they are frozen.
         self.base_weights = [name for name, weight in frozen.items() if id(weight) not in resized]
-        self._resized = [name for name in frozen if name not in self.base_weights]
-        buffers = dict(model.named_buffers())
-        self._first_buffers = {name: buffers[name].to("cpu", copy=True) for name in model.state_dict().keys() & buffers}
-
-    def save(self, weights: Mapping[str, torch.Tensor], folder: Path) -> None:
-        """Write peft's folder. It also gets all else in which the run's model differs from the base's files."""
-        if not weights.keys().isdisjoint(self.base_weights):
-            raise InputError(
-                "The run has changed the base model, so its adapters alone would give other results. "
-                'model.safetensors holds both. Leave the base frozen, or leave out the hook "huggingface_folder".'
-            )
-        named = {_PEFT_PREFIX + name: tensor for name, tensor in weights.items()}
-        self._wrapper.save_pretrained(folder, state_dict=named, save_embedding_layers=False)
-        changed = [name for name, first in self._first_buffers.items() if not _equal(first, weights.get(name, first))]
-        # peft stores the copies of modules_to_save itself, under other names.
-        beside = [name for name in (*changed, *self._resized) if ".modules_to_save." not in name]
-        if beside:
-            path = folder / "adapter_model.safetensors"
-            tensors = load(path.read_bytes()) | {_PEFT_PREFIX + name: weights[name].clone() for name in beside}
-            save_file(tensors, path, metadata={"format": "pt"})
-
-
-def _equal(first: torch.Tensor, last: torch.Tensor) -> bool:
-    return torch.equal(first.to(last.dtype), last)
 
 
 def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str]) -> Any:
@@ -95,7 +66,7 @@ class BaseIdentity(nn.Module):
     def __init__(self, loaded: Loaded) -> None:
         super().__init__()
         self.name = loaded.repository.name
-        self.digest = _digest(loaded)
+        self.digest = BaseFiles(loaded.repository, loaded.keys.variant, loaded.keys.use_safetensors).digest()
 
     def get_extra_state(self) -> torch.Tensor:
         return torch.tensor(list(self.digest), dtype=torch.uint8, device="cpu")
@@ -106,22 +77,3 @@ class BaseIdentity(nn.Module):
                 f"These adapters were trained on other weights than {self.name} holds now. "
                 "Set model.name and model.revision to the base that the run began with."
             )
-
-
-def _digest(loaded: Loaded) -> bytes:
-    """Of the weight files' sizes and of samples from all over them, so a large model is not read whole."""
-    config_file = loaded.repository.find("config.json")
-    assert config_file is not None
-    variant = f"*.{loaded.keys.variant}[.-]*" if loaded.keys.variant else "*."
-    paths = sorted(config_file.parent.glob(f"{variant}safetensors"))
-    if not paths or loaded.keys.use_safetensors is False:
-        paths = sorted(config_file.parent.glob(f"pytorch_model{variant}bin"))
-    digest = xxhash.xxh3_128()
-    for path in paths:
-        size = path.stat().st_size
-        digest.update(size.to_bytes(8))
-        with path.open("rb") as file:
-            for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.digest()

@@ -1,69 +1,66 @@
 """A hook that leaves the trained model in the form that `from_pretrained` takes."""
 
 import logging
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import torch
-
+from zerotrain.checkpoint.store import open_checkpoint
 from zerotrain.errors import InputError
-from zerotrain.integrations.huggingface.model import HuggingFaceModel
+from zerotrain.integrations.huggingface import description
+from zerotrain.integrations.huggingface.export import IN_THE_RUN, Options, export_folder, refuse_own_base
 from zerotrain.integrations.huggingface.repository import load_tokenizer
-from zerotrain.outputs import Inputs, OutputFolder, Purpose
-from zerotrain.weights.files import read_state_dict
+from zerotrain.training.run_folder.ledger import stored_config
 
 log = logging.getLogger(__name__)
 
-_WAY_OUT = "Choose another --work-dir"
+_HOOK = 'The hook "huggingface_folder"'
 
 
 class PretrainedFolder:
-    """Writes <run folder>/huggingface. The run folder itself will not do, as its config.json is zerotrain's."""
+    """Exports into <run folder>/huggingface. The run folder itself will not do, as its config.json is zerotrain's."""
 
-    def __init__(self, tokenizer: str | dict[str, Any] | None = None) -> None:
+    # The trainer reaches this package only through a config's `type`.
+    describe_start = staticmethod(description.describe_start)
+
+    def __init__(
+        self,
+        tokenizer: str | dict[str, Any] | None = None,
+        dtype: Literal["float32", "bfloat16", "float16", "auto"] | None = None,
+        merge_lora: bool = False,
+        module: str | None = None,
+        best: bool = False,
+        ema: bool = False,
+    ) -> None:
         self.tokenizer = load_tokenizer(tokenizer) if tokenizer else None
+        self._options = Options(dtype, merge_lora, module, self.tokenizer, as_loaded=dtype is None)
+        self._best = best
+        self._ema = ema
 
     def before_train(self, run: Any) -> None:
-        if not isinstance(run.engine.model, HuggingFaceModel):
-            raise InputError('The hook "huggingface_folder" needs model.type="huggingface".')
-        self._output(run)
+        models = [model for _, model in description.transformers_models(run.engine.model)]
+        if not models:
+            raise InputError(f'{_HOOK} needs model.type="huggingface", or a model that holds one of transformers.')
+        for model in models:
+            refuse_own_base(run.work_dir / IN_THE_RUN, str(model.name_or_path), "Choose another --work-dir")
+        if self._options.merge_lora and not any(hasattr(model, "peft_config") for model in models):
+            raise InputError(f"{_HOOK} has merge_lora=True, and the model has no adapter. Leave it out.")
+        if run.rank != 0:
+            return
+        config = stored_config(run.work_dir)
+        if self._best and not config.get("checkpoint", {}).get("best"):
+            raise InputError(f"{_HOOK} has best=True, which needs checkpoint.best.")
+        if self._ema and not config.get("ema"):
+            raise InputError(f"{_HOOK} has ema=True, which needs a moving average, such as ema = dict(decay=0.999).")
+        start = run.work_dir / "starts" / f"step_{run.step:08d}"
+        if not (start / description.FOLDER).exists():
+            description.describe_start(start, run.engine.model, config.get("model"), None)
 
     def after_train(self, run: Any) -> None:
         if run.rank != 0:
             return
-        model = run.engine.model
-        weights = read_state_dict(run.work_dir / "model.safetensors")
-        if not model.adapters:
-            for name in weights.keys() & model.saved_dtypes.keys():
-                weights[name] = weights[name].to(model.saved_dtypes[name])
-        for name, entry in run.engine.state.entries.items():
-            if name in weights:
-                # save_pretrained tells tied weights by their shared memory.
-                weights |= dict.fromkeys(entry.aliases, weights[name])
-        output = self._output(run)
+        source = open_checkpoint(run.work_dir, self._ema, self._best)
+        assert source is not None
+        folder = run.work_dir / IN_THE_RUN
         # By now the work is done, so a file that the user has changed is set aside, and not a reason to stop.
-        with output.written(sets_aside=True) as folder:
-            if model.adapters:
-                model.adapters.save(weights, folder)
-            else:
-                _save_model(model.original, weights, folder)
-            if self.tokenizer:
-                self.tokenizer.save_pretrained(folder)
-        loader = "PeftModel.from_pretrained" if model.adapters else "from_pretrained"
-        log.info(f"{loader} loads {output.path}.")
-
-    def _output(self, run: Any) -> OutputFolder:
-        folder = run.work_dir / "huggingface"
-        base = Path(run.engine.model.original.name_or_path)
-        if folder.is_dir() and base.is_dir() and folder.samefile(base):
-            raise InputError(f'The hook "huggingface_folder" would write over {folder}, the model itself. {_WAY_OUT}.')
-        return OutputFolder(folder, Purpose("the model of a run"), Inputs(), overwrite=False, way_out=_WAY_OUT)
-
-
-def _save_model(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
-    loaded_as = model.config.dtype
-    model.save_pretrained(folder, state_dict=weights)
-    if loaded_as is not None:
-        # It has recorded the type that the engine computes with, and not that of `weights`.
-        model.config.dtype = loaded_as
-        model.config.save_pretrained(folder)
+        is_adapter = export_folder(source, folder, self._options, sets_aside=True)
+        loader = "PeftModel.from_pretrained" if is_adapter else "from_pretrained"
+        log.info(f"{loader} loads {folder}.")

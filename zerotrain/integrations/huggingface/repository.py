@@ -5,7 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,8 +62,14 @@ class Repository:
         folder = Path(self.name).expanduser()
         return str(folder) if folder.is_dir() else self.name
 
-    def load(self, class_name: str, **arguments: Any) -> Any:
-        cls = transformers_class(class_name)
+    @property
+    def top(self) -> Self:
+        return replace(self, subfolder=None)
+
+    def load(self, kind: str | type, **arguments: Any) -> Any:
+        """`kind` is a class with a `from_pretrained`, or its name in transformers."""
+        cls = transformers_class(kind) if isinstance(kind, str) else kind
+        class_name = kind if isinstance(kind, str) else kind.__name__
         arguments = self._file_arguments() | arguments
         if class_name.startswith("Auto"):
             # Only these classes look for code, and the others warn of these keys or refuse them.
@@ -127,10 +133,13 @@ class Repository:
         )
 
 
-def load_tokenizer(tokenizer: str | Mapping[str, Any]) -> Any:
+def load_tokenizer(tokenizer: str | Mapping[str, Any] | Repository) -> Any:
     """`tokenizer` is a name, or a dict of a `name` and the keys that choose its files."""
-    keys = tokenizer if isinstance(tokenizer, Mapping) else {"name": tokenizer}
-    repository = Repository.from_keys(keys, "tokenizer")
+    if isinstance(tokenizer, Repository):
+        repository = tokenizer
+    else:
+        keys = tokenizer if isinstance(tokenizer, Mapping) else {"name": tokenizer}
+        repository = Repository.from_keys(keys, "tokenizer")
     if repository.subfolder and not any(map(repository.find, _TOKENIZER_FILES)):
         # Several models often share the tokenizer at the top. The library would make an empty one from their config.
         return repository.load("AutoTokenizer", subfolder="")

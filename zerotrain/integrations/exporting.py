@@ -1,0 +1,53 @@
+"""`export`, for the command and for Python: it opens the checkpoint, and hands it to the writer of the format."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from zerotrain.checkpoint.export import export_weights
+from zerotrain.checkpoint.sources import CheckpointSource
+from zerotrain.checkpoint.store import open_checkpoint
+from zerotrain.errors import InputError
+
+
+def export(
+    run: Path, out: Path, kind: str | None, best: bool, ema: bool, overwrite: bool, options: Mapping[str, Any]
+) -> str:
+    """Return a sentence on what was written. `options` are those that only the format "huggingface" has."""
+    if kind not in (None, "huggingface"):
+        raise InputError(f'There is no format {kind!r}. Give "huggingface", or none for a .safetensors or .pth file.')
+    given = {name: value for name, value in options.items() if value is not None and value is not False}
+    if given and kind is None:
+        flag = next(iter(given)).replace("_", "-")
+        raise InputError(
+            f"--{flag} goes with --format huggingface. A plain file holds the checkpoint's weights in fp32."
+        )
+    source = open_checkpoint(run, ema, best)
+    if source is None:
+        raise InputError(f"{run} is not a checkpoint, nor a run folder that holds one.")
+    progress = source.manifest.progress
+    when = f"step {progress['step']}" if progress else f"update {source.manifest.updates}"
+    what = "moving average" if ema else "weights"
+    if kind is None:
+        ending = ", in place of the file that was there" if os.path.lexists(out) else ""
+        export_weights(source, out, overwrite)
+    else:
+        is_adapter = _export_for_huggingface(source, out, given, overwrite)
+        ending = ", as an adapter" if is_adapter else ", as a whole model"
+    return f"Wrote the {what} of {when} to {out}{ending}."
+
+
+def _export_for_huggingface(source: CheckpointSource, out: Path, given: dict[str, Any], overwrite: bool) -> bool:
+    # A plain file needs none of this package, which is slow to import.
+    from zerotrain.integrations.huggingface.export import Options, export_folder
+    from zerotrain.integrations.huggingface.repository import load_tokenizer
+
+    if "dtype" in given:
+        given["dtype"] = str(given["dtype"]).removeprefix("torch.")
+    if "tokenizer" in given:
+        given["tokenizer"] = load_tokenizer(str(given["tokenizer"]))
+    if "base" in given:
+        folder = Path(given["base"]).expanduser()
+        given["base"] = str(folder.absolute() if folder.is_dir() else given["base"])
+    return export_folder(source, out, Options(**given), overwrite)
