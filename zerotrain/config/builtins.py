@@ -34,6 +34,7 @@ BUILTINS = {
     "weighted": "zerotrain.data.samplers:Weighted",
     # Metrics
     "coco_mask_ap": "zerotrain.perception.metrics.coco:MaskAP",
+    "generated_text": "zerotrain.integrations.huggingface.text_metric:GeneratedText",
     "kitti_ap": "zerotrain.perception.metrics.kitti:KittiAP",
     "mmengine_metric": "zerotrain.integrations.mmengine.metric:MMEngineMetric",
     "motion_metrics": "zerotrain.perception.metrics.motion:MotionMetrics",

@@ -26,6 +26,7 @@ _FACTORIES = re.compile(
     r"|datasets\.load\.load_(dataset|from_disk)"
     r"|(transformers|peft|diffusers)\..*\.(from_pretrained|from_config|\w+Config)"
     r"|(torch|mm\w+)\.[\w.]*\.\w*collate\w*"
+    r"|torchmetrics\.functional\.text\.(bleu|cer|chrf|edit|mer|rouge|ter|wer|wil|wip)\.[a-z]\w+"
 )
 _IMPORT_NAME = re.compile(r"\w+([:.]\w+)+")
 # The names that came from Python or the command line, in any config of this process.

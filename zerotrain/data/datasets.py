@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
 from zerotrain import protocols
 from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
 from zerotrain.data.loader import load
+from zerotrain.data.padding import collate_with_padding
 from zerotrain.data.source import Split
 from zerotrain.data.streaming.reader import Reader, Step
 from zerotrain.data.streaming.streams import adapter_for, check_repeatable
@@ -51,7 +52,7 @@ def indexable(dataset: Any, key: str, seed: int, count: int) -> Any:
         head = _Head(sample for micro_batch, _ in batches for sample in micro_batch.batch)
     if not head:
         raise InputError(f"{key} has no samples.")
-    head.collate = getattr(dataset, "collate", default_collate)
+    head.collate = getattr(dataset, "collate", collate_with_padding)
     return head
 
 

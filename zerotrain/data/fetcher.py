@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from torch.utils.data import default_collate
-
 from zerotrain.data.generators import OwnGenerators
+from zerotrain.data.padding import collate_with_padding
 from zerotrain.errors import InputError
 from zerotrain.inputs.opened import opened_files
 from zerotrain.runtime import seeds
@@ -67,7 +66,7 @@ def collate(dataset: Any, key: str, found: list[tuple[int, Any]], collates: bool
     if not collates:
         return MicroBatch(samples, indices)
     try:
-        batch = getattr(dataset, "collate", default_collate)(samples)
+        batch = getattr(dataset, "collate", collate_with_padding)(samples)
     except Exception as error:
         error.add_note(f"This came from collating {name_samples(dataset, key, indices)}.")
         raise

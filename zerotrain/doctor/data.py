@@ -60,6 +60,8 @@ def check_data(config: Config, limit: int | None, drawings: Drawings | None = No
             yield Finding(f"{key} holds", "ok", contents)
         fetcher = Fetcher(samples, config.train.seed)
         yield from _check_samples(fetcher, key, limit, is_stream(dataset))
+        if has(dataset, "show_sample") and not is_stream(dataset):
+            yield _show(dataset, key)
         if output:
             yield _draw(dataset, fetcher, output)
 
@@ -77,6 +79,13 @@ def _check_samples(fetcher: Fetcher, key: str, limit: int | None, from_stream: b
         yield _summary(key, f"read the first {count:,} samples", bad)
     else:
         yield _summary(key, f"read {count:,} of {total:,} samples", bad)
+
+
+def _show(dataset: Any, key: str) -> Finding:
+    try:
+        return Finding(f"{key}[0]", "ok", dataset.show_sample(0))
+    except Exception as error:
+        return Finding(f"{key}[0]", "failed", _describe(error, []))
 
 
 def _checked_folder(config: Config, dataset: Any, read: list[str], drawings: Drawings) -> OutputFolder:

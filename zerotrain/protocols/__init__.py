@@ -20,21 +20,34 @@ from zerotrain.protocols.data import (
     ReadsInputs,
     Sampler,
     Shards,
+    ShowsSamples,
     Stream,
     Surveys,
     WritesBatches,
 )
-from zerotrain.protocols.loop import Closes, Opens, RunStart, Schedule, SchedulesMomentum, TakesPictures, Writer
+from zerotrain.protocols.loop import (
+    Closes,
+    Opens,
+    RunStart,
+    Schedule,
+    SchedulesMomentum,
+    TakesPictures,
+    TakesTexts,
+    Writer,
+)
 from zerotrain.protocols.model import (
     ConvertsWeights,
     DrawsPredictions,
     FollowsEpochs,
+    GeneratesAnswers,
     HasGeometry,
     KnowsForeignGeometry,
     LoadsWeights,
     Metric,
     Model,
     Predicts,
+    ScoresAnswers,
+    ShowsTexts,
     WeighsLoss,
     WritesResults,
 )
@@ -51,6 +64,7 @@ __all__ = [
     "DrawsBatches",
     "DrawsPredictions",
     "FollowsEpochs",
+    "GeneratesAnswers",
     "HasGeometry",
     "HoldsOut",
     "KeepsItsPlace",
@@ -67,11 +81,15 @@ __all__ = [
     "Sampler",
     "Schedule",
     "SchedulesMomentum",
+    "ScoresAnswers",
     "ServesEvaluation",
     "Shards",
+    "ShowsSamples",
+    "ShowsTexts",
     "Stream",
     "Surveys",
     "TakesPictures",
+    "TakesTexts",
     "WeighsLoss",
     "Writer",
     "WritesBatches",
@@ -102,7 +120,7 @@ _OPTIONAL: dict[type, list[type]] = {
     Sampler: [FollowsEpochs],
     Metric: [Metric, WritesResults, DrawsPredictions, NamesOutputs],
     Schedule: [SchedulesMomentum],
-    Writer: [Writer, Opens, TakesPictures, Closes],
+    Writer: [Writer, Opens, TakesPictures, TakesTexts, Closes],
 }
 
 

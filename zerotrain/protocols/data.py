@@ -40,7 +40,7 @@ class KeepsItsPlace(Protocol):
 
 
 class Collates(Protocol):
-    """A data set whose samples torch's `default_collate` should not join."""
+    """A data set whose samples should be joined in another way than by padding tokens and stacking."""
 
     def collate(self, samples: list[Any], /) -> Any:
         """One batch. Its tensors are moved to the device, however they nest."""
@@ -80,6 +80,13 @@ class Surveys(Protocol):
 
     def survey(self, training: bool, /) -> str:
         """What there is, and what is dropped. It raises `InputError` if nothing could be learned or scored."""
+
+
+class ShowsSamples(Protocol):
+    """A map-style data set of which `zerotrain doctor` prints a sample."""
+
+    def show_sample(self, index: int, /) -> str:
+        """A few lines that show it as the model will see it."""
 
 
 class DrawsBatches(Protocol):

@@ -41,7 +41,7 @@ class RunStart:
 
 
 class Writer(Protocol):
-    """Takes a run's numbers, on rank 0. It may also be `Opens`, `TakesPictures` and `Closes`."""
+    """Takes a run's numbers, on rank 0. It may also be `Opens`, `TakesPictures`, `TakesTexts` and `Closes`."""
 
     def write(self, records: Sequence[Mapping[str, Any]], /) -> None:
         """Each record is a line of metrics.jsonl: its `split`, its `step`, and numbers by name."""
@@ -59,6 +59,13 @@ class TakesPictures(Protocol):
 
     def write_pictures(self, step: int, pictures: Mapping[str, Path], /) -> None:
         """The files by name. A sample has the same name at every step."""
+
+
+class TakesTexts(Protocol):
+    """A writer that shows the metric's sample texts of an evaluation."""
+
+    def write_texts(self, step: int, texts: Mapping[str, Sequence[Mapping[str, str]]], /) -> None:
+        """A table for each validation set, such as "val". Its rows are what the metric's `sample_texts` gave."""
 
 
 class Closes(Protocol):

@@ -64,6 +64,13 @@ class Predicts(Protocol):
         """What the metric gets. It runs in eval mode, with no gradients."""
 
 
+class GeneratesAnswers(Protocol):
+    """A model that serves a metric which `ScoresAnswers`."""
+
+    def generate_answers(self, batch: Any, /) -> Any:
+        """What that metric gets. It runs as `predict` does, and each rank may call the layers as often as it needs."""
+
+
 class FollowsEpochs(Protocol):
     """A model or a stream that changes as training goes on."""
 
@@ -72,13 +79,26 @@ class FollowsEpochs(Protocol):
 
 
 class Metric(Protocol):
-    """Turns predictions into scores. It may also be `WritesResults` and `DrawsPredictions`."""
+    """Turns predictions into scores. It may also follow the protocols below."""
 
     def process(self, predictions: Any, batch: Any, /) -> Iterable[Any]:
         """One small record for each sample of the batch. It runs on all ranks."""
 
     def compute(self, records: Sequence[Any], /) -> Mapping[str, float]:
         """The scores, from each sample's record in the data set's order. It runs on rank 0."""
+
+
+class ScoresAnswers(Protocol):
+    """A metric that gets what the model generates, if `generates` is true. The model's loss is reported beside it."""
+
+    generates: bool
+
+
+class ShowsTexts(Protocol):
+    """A metric that gives the log and the writers a few texts to read."""
+
+    def sample_texts(self, records: Sequence[Any], /) -> Sequence[Mapping[str, str]]:
+        """For each sample that is to be shown, its texts by name. It runs on rank 0."""
 
 
 class WritesResults(Protocol):

@@ -8,19 +8,26 @@ from typing import Any
 
 import torch
 
+from zerotrain.data.padding import restarts
+from zerotrain.engine.model.modes import in_eval_mode
 from zerotrain.engine.model.shell import Shell
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface import heads
+from zerotrain.integrations.huggingface.generation import Generator
 from zerotrain.integrations.huggingface.heads import Counts, Terms
+from zerotrain.integrations.huggingface.isolation import check_isolation, relies_on_positions
 from zerotrain.integrations.huggingface.lazy_logits import defer_logits
 from zerotrain.integrations.huggingface.loading import load_model
 from zerotrain.integrations.huggingface.lora import Adapters, BaseIdentity
-from zerotrain.integrations.huggingface.tasks import generates, head_of, takes
+from zerotrain.integrations.huggingface.tasks import classifies_texts, generates, head_of, takes
+from zerotrain.language.answers import Answer
+from zerotrain.memory.dummy_weights import is_planning
 
 log = logging.getLogger(__name__)
 
 # Each check waits for the device.
 _AUDITED_BATCHES = 20
+_CONTINUATION = {"max_new_tokens": 50}
 
 
 class HuggingFaceModel(Shell):
@@ -29,7 +36,7 @@ class HuggingFaceModel(Shell):
     `architecture` is a transformers class, by default the one that was saved. `settings` are arguments of
     `from_pretrained`, such as `revision` and `dtype`, and changes to the model's config.
     `gradient_checkpointing` switches on the library's own recomputing, and `lora` holds peft's arguments for adapters.
-    `generation` holds the arguments of `generate`, with which a language model continues a text.
+    `generation` holds the arguments of `generate`, with which a language model continues a text or answers.
     """
 
     # What "blocks" stands for in a config. In transformers, they are the numbered modules.
@@ -83,10 +90,14 @@ class HuggingFaceModel(Shell):
         self._for_loss = {"return_loss": True} if takes(model, "return_loss") else {}
         self._head, reason = head_of(model)
         self.depends_on_split = self._note(reason) if reason else None
-        self._audits_left = _AUDITED_BATCHES
-        self._generation = {"max_new_tokens": 50} | generation
+        self._audits_left = 0 if is_planning() else _AUDITED_BATCHES
+        self._generation = generation
+        self._isolation_unknown = generates(model) and not is_planning()
+        self._pad_token = getattr(model.config, "pad_token_id", None) if classifies_texts(model) else None
 
     def forward(self, batch: Mapping[str, Any]) -> torch.Tensor | Terms:
+        if self._isolation_unknown and relies_on_positions(_arguments(batch)):
+            torch.compiler.disable(self._check_packing)(batch["position_ids"])
         output, terms = self._head.run(self._with_loss, _arguments(batch))
         if self.training and not torch.compiler.is_compiling():
             self._check(batch, output["loss"], terms)
@@ -97,7 +108,11 @@ class HuggingFaceModel(Shell):
         if _arguments(batch).keys() == {"names", "prompts"}:
             return list(map(self._continue, batch["prompts"]))
         with heads.counting_own_objects():
-            return self.original(**{**self._fixed, **_arguments(batch)})
+            return self.original(**{**self._fixed, **self._with_own_padding(batch)})
+
+    def generate_answers(self, batch: Mapping[str, Any]) -> list[Answer]:
+        """A causal model answers in place of each sample's last run of labels, and an encoder-decoder of all."""
+        return Generator(self.original, self._generation).answers(_arguments(batch))
 
     def loss_weight(self, batch: Mapping[str, Any]) -> Counts:
         """What this head's loss, or each of its terms, is a mean over. None stands for a sum."""
@@ -109,13 +124,30 @@ class HuggingFaceModel(Shell):
                 f"{type(self.original).__name__} cannot continue a text. That takes a causal language model."
             )
         room = getattr(self.original.config, "max_position_embeddings", None) or math.inf
-        if len(prompt) + self._generation["max_new_tokens"] > room:
+        settings = _CONTINUATION | self._generation
+        if len(prompt) + settings["max_new_tokens"] > room:
             raise InputError(
                 f"A prompt of {len(prompt)} tokens and its continuation do not fit the model's {room}. "
                 "Shorten it, or lower model.generation.max_new_tokens."
             )
-        arguments = {"attention_mask": torch.ones_like(prompt)[None], "synced_gpus": False, **self._generation}
+        arguments = {"attention_mask": torch.ones_like(prompt)[None], "synced_gpus": False, **settings}
         return self.original.generate(prompt[None], **arguments)[0, len(prompt) :]
+
+    def _check_packing(self, position_ids: torch.Tensor) -> None:
+        if restarts(position_ids):
+            given = self.original
+            model = given.get_base_model() if hasattr(given, "get_base_model") else given
+            with in_eval_mode(self):
+                check_isolation(model, self.predict, position_ids.device)
+            self._isolation_unknown = False
+
+    def _with_own_padding(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A decoder that classifies finds a text's last token by its own pad token, which a data set may not know."""
+        tokens = batch.get("input_ids")
+        mask = batch.get("attention_mask")
+        if self._pad_token is None or tokens is None or mask is None or mask.shape != tokens.shape:
+            return batch
+        return {**batch, "input_ids": tokens.masked_fill(mask == 0, self._pad_token)}
 
     def _with_loss(self, batch: Mapping[str, Any]) -> Any:
         with self._output.deferring() if self._output else contextlib.nullcontext():

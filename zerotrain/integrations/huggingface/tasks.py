@@ -38,6 +38,10 @@ def generates(model: Any) -> bool:
     return _serves(model, *_GENERATING)
 
 
+def classifies_texts(model: Any) -> bool:
+    return _serves(model, "SEQUENCE_CLASSIFICATION")
+
+
 def takes(model: Any, name: str) -> bool:
     return name in inspect.signature(model.forward).parameters
 

@@ -58,7 +58,7 @@ class ChatTemplate:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def mark(self, messages: Sequence[Message], place: str, first: int = 0, tools: Tools = None) -> Marked:
-        """An answer is an assistant's turn from message `first` on, with its end-of-turn token and without its header."""
+        """An answer is an assistant's turn from message `first` on: not its header, but its end-of-turn token."""
         if not self.tokenizer.is_fast:
             raise InputError(
                 f"{type(self.tokenizer).__name__} cannot tell where its tokens lie in a text, so the answers cannot "

@@ -22,6 +22,7 @@ _TOKEN = np.dtype("<u4")
 _RECORD_NAME = re.compile(r"\.(json|jsonl|ndjson)(\.gz|\.bz2|\.xz)?$", re.IGNORECASE)
 _RECORD_KEYS = {"messages", "conversations", "prompt", "instruction", "text"}
 _RECORD_START = re.compile(rf'\s*\{{.*"({"|".join(_RECORD_KEYS)})"\s*:')
+_FOR_CHAT = 'For conversations, set type="huggingface_chat".'
 _LONGEST_RECORD = 2**20
 # In characters. A tokenizer takes some hundred bytes of memory for each that it is given at once.
 _LONGEST_UNCUT = 2**22
@@ -47,7 +48,9 @@ class TokenisedText:
             raise InputError('huggingface_text takes split "train" or "val", val_fraction 0 to 1, and length from 2.')
         files = text_files(Path(root))
         if not files:
-            raise InputError(f"{root} must be a text file, or a folder of .txt files. Set it with --data-root.")
+            problem = f"{root} must be a text file, or a folder of .txt files. Set it with --data-root."
+            has_rows = any(_RECORD_NAME.search(path.name) or path.suffix == ".parquet" for path in Path(root).glob("*"))
+            raise InputError(f"{problem} {_FOR_CHAT}" if has_rows else problem)
         for file in files:
             _refuse_records(file)
         self.path = _tokenised(files, load_tokenizer(tokenizer))
@@ -93,11 +96,15 @@ def _tokenised(files: list[Path], tokenizer: Any) -> Path:
                     if len(tokens) > _MANY_TOKENS:
                         give_back_freed_pages()
 
+    return built_once("tokens", (stamps(files), *tokenizer_identity(tokenizer)), ".u32", write)
+
+
+def tokenizer_identity(tokenizer: Any) -> tuple[Any, ...]:
+    """What cached tokens depend on."""
     # Two revisions of one name may share a vocabulary, and differ in their merges or their normaliser.
     rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else None
     vocabulary = sorted(tokenizer.get_vocab().items())
-    identity = stamps(files), tokenizer.name_or_path, vocabulary, rules, tokenizer.eos_token_id
-    return built_once("tokens", identity, ".u32", write)
+    return tokenizer.name_or_path, vocabulary, rules, tokenizer.eos_token_id
 
 
 def _tokens(file: Path, encode: _Encode) -> Iterator[list[int]]:
@@ -170,11 +177,12 @@ def _is_record(line: str) -> bool:
 
 
 def _refuse_records(file: Path) -> None:
+    if file.suffix.lower() == ".parquet":
+        raise InputError(f"{file} is a Parquet file, and not text. Unpack its text into .txt files. {_FOR_CHAT}")
     with open_text(file) as text:
         first_line = text.readline(_LONGEST_RECORD)
     if _is_record(first_line) or _RECORD_NAME.search(file.name):
         raise InputError(
             f"{file} holds JSON records, and huggingface_text would train on their braces and keys. Write the texts "
-            "themselves into .txt files. For conversations, give data.train a data set that applies the tokenizer's "
-            "chat template, and sets the labels of all but the answers to -100."
+            "themselves into .txt files. " + _FOR_CHAT
         )

@@ -87,6 +87,11 @@ class MlflowWriter:
         for name, path in pictures.items():
             self.client.log_artifact(self.run, str(path), Path(f"pictures/step_{step:08d}", name).parent.as_posix())
 
+    def write_texts(self, step: int, texts: Mapping[str, Sequence[Mapping[str, str]]]) -> None:
+        for split, samples in texts.items():
+            text = json.dumps(samples, indent=2, ensure_ascii=False)
+            self.client.log_text(self.run, text, f"texts/step_{step:08d}/{_allowed(split)}.json")
+
     def close(self, status: str) -> None:
         self.client.set_terminated(self.run, _STATUS[status])
 

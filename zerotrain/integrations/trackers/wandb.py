@@ -51,6 +51,12 @@ class WandbWriter:
     def write_pictures(self, step: int, pictures: Mapping[str, Path]) -> None:
         self.run.log({f"pictures/{name}": self.wandb.Image(str(path)) for name, path in pictures.items()}, step=step)
 
+    def write_texts(self, step: int, texts: Mapping[str, Sequence[Mapping[str, str]]]) -> None:
+        for split, samples in texts.items():
+            columns = list(dict.fromkeys(name for sample in samples for name in sample))
+            rows = [[sample.get(name, "") for name in columns] for sample in samples]
+            self.run.log({f"texts/{split}": self.wandb.Table(columns=columns, data=rows)}, step=step)
+
     def close(self, status: str) -> None:
         if status == "stopped":
             self.run.mark_preempting()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,15 +15,26 @@ from zerotrain.data.fetcher import Draw, Fetcher, MicroBatch
 from zerotrain.engine.engine import Engine
 from zerotrain.errors import InputError
 from zerotrain.outputs.figures import check_drawing
+from zerotrain.protocols import has
 from zerotrain.runtime import seeds
 from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
-from zerotrain.training.evaluation.inference import Collected, Inference, build_metric, process, require
-from zerotrain.training.evaluation.own_loss import learn_objective, loss_record, mean_losses, with_means
+from zerotrain.training.evaluation.inference import (
+    Collected,
+    Inference,
+    build_metric,
+    generates,
+    predictor_for,
+    process,
+    require,
+)
+from zerotrain.training.evaluation.own_loss import LossRecord, learn_objective, loss_record, mean_losses, with_means
 from zerotrain.training.job.building import build_dataset, build_seeded, prepare_dataset
 from zerotrain.utils.spelling import suggestion
 
 log = logging.getLogger(__name__)
+
+_LOGGED_CHARACTERS = 300
 
 
 class Pictures(NamedTuple):
@@ -32,9 +44,18 @@ class Pictures(NamedTuple):
     first: int | None = None
 
 
+class _Answered(NamedTuple):
+    """The `record` of a metric that scores generated text. A batch's `loss` stands with its first sample."""
+
+    record: Any
+    loss: LossRecord | None
+
+
 class Evaluator:
     def __init__(self, config: Config) -> None:
         self.sets = [ValidationSet(config, name) for name in config.data.val_sets]
+        # On rank 0, the sample texts of the last run, by the name of their split.
+        self.texts: dict[str, list[dict[str, str]]] = {}
 
     def check_drawing(self, user: str) -> None:
         """`user` is the flag or the key that asks for pictures."""
@@ -57,6 +78,8 @@ class Evaluator:
             own_results = results / part.name if results else None
             own_pictures = Pictures(pictures.folder / part.name, pictures.first) if pictures else None
             scores |= part.run(engine, own_results, own_pictures, bar)
+        self.texts = {val_split(part.name): part.texts for part in self.sets if part.texts}
+        _log_texts(self.texts)
         if engine.ema:
             with engine.averaged():
                 for part in self.sets:
@@ -71,6 +94,7 @@ class ValidationSet(Inference):
         split = val_split(name)
         super().__init__(config, build_dataset(config, split), f"data.{split}")
         self.name = name
+        self.texts: list[dict[str, str]] = []
         self.metric = build_metric(config)
         if self.metric is not None:
             require(self.metric, "process", "Evaluation")
@@ -94,23 +118,39 @@ class ValidationSet(Inference):
     def records(
         self, engine: Engine, count: int | None, pictures: Pictures | None = None, bar: bool = False
     ) -> Collected:
+        def take_loss(output: Any, _batch: Any, micro_batch: MicroBatch) -> list[Any]:
+            entries, means = output
+            return [loss_record(engine, entries, means, micro_batch)]
+
         def take(output: Any, batch: Any, micro_batch: MicroBatch) -> list[Any]:
-            if self.metric is None:
-                entries, means = output
-                return [loss_record(engine, entries, means, micro_batch)]
             records = process(self.metric, output, batch, micro_batch)
             if pictures and (pictures.first is None or micro_batch.samples[0] < pictures.first):
                 self._draw(output, batch, pictures)
             return records
 
-        if self.metric is not None:
-            return self.collect(engine, getattr(engine.model, "predict", engine.model), take, count, bar)
+        def take_both(output: Any, batch: Any, micro_batch: MicroBatch) -> list[Any]:
+            losses = take_loss(output[0], batch, micro_batch)
+            records = take(output[1], batch, micro_batch)
+            return [_Answered(record, loss) for record, loss in itertools.zip_longest(records, losses)]
+
+        predict = predictor_for(engine.model, self.metric)
+        if self.metric is not None and not generates(self.metric):
+            return self.collect(engine, predict, take, count, bar)
         with engine.evaluating(), seeds.state_kept():
             learn_objective(engine, self._first_batch, f"the first samples of {self.key}")
-        return self.collect(engine, functools.partial(with_means, engine.model), take, count, bar)
+        take_means = functools.partial(with_means, engine.model)
+        if self.metric is None:
+            return self.collect(engine, take_means, take_loss, count, bar)
+        # Generated text does not tell the loss, as logits would.
+        return self.collect(engine, lambda batch: (take_means(batch), predict(batch)), take_both, count, bar)
 
     def compute(self, records: Sequence[Any]) -> Any:
-        return mean_losses(records) if self.metric is None else self.metric.compute(records)
+        if self.metric is None:
+            return mean_losses(records)
+        computed = self.metric.compute(self._of_the_metric(records))
+        if generates(self.metric) and isinstance(computed, Mapping):
+            return {**mean_losses([record.loss for record in records if record.loss]), **computed}
+        return computed
 
     def named(self, scores: Mapping[str, float]) -> dict[str, float]:
         prefix = f"{self.name}/" if self.name else ""
@@ -131,6 +171,9 @@ class ValidationSet(Inference):
         with seeds.state_kept():
             spare.metric = build_seeded(self.config, spec, "evaluation.metric")
         return spare
+
+    def _of_the_metric(self, records: Sequence[Any]) -> Sequence[Any]:
+        return [answered.record for answered in records] if generates(self.metric) else records
 
     def _first_batch(self) -> Any:
         seed = self.config.train.seed
@@ -153,9 +196,24 @@ class ValidationSet(Inference):
         if ranks.rank() > 0:
             return {}
         if results:
-            self.metric.write(found.records, results)
+            self.metric.write(self._of_the_metric(found.records), results)
+        if has(self.metric, "sample_texts"):
+            samples = self.metric.sample_texts(self._of_the_metric(found.records))
+            self.texts = [{str(name): str(text) for name, text in sample.items()} for sample in samples]
         computed = self.compute(found.records)
         return self.named(as_scores(computed, found.seconds / found.samples))
+
+
+def _log_texts(texts: Mapping[str, list[dict[str, str]]]) -> None:
+    half = _LOGGED_CHARACTERS // 2
+    for split, samples in texts.items():
+        for number, sample in enumerate(samples):
+            lines = [f"{split} sample {number}:"]
+            for name, text in sample.items():
+                short = text if len(text) <= _LOGGED_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+                # Quoted, so that what a model writes can neither steer the terminal nor pass for a line of the log.
+                lines.append(f"  {name}: {short!r}")
+            log.info("\n".join(lines))
 
 
 def as_scores(found: Any, seconds_per_sample: float) -> dict[str, float]:

@@ -133,6 +133,20 @@ def build_metric(config: Config) -> Any:
     return build_seeded(config, config.evaluation.metric, "evaluation.metric")
 
 
+def generates(metric: Any) -> bool:
+    return getattr(metric, "generates", False) is True
+
+
+def predictor_for(model: Any, metric: Any) -> Callable[[Any], Any]:
+    """What gives this metric its predictions."""
+    if not generates(metric):
+        return getattr(model, "predict", model)
+    if not has(model, "generate_answers"):
+        problem = f"evaluation.metric scores generated text, so {type(model).__name__} needs a method"
+        raise guard.Halted(InputError(f"{problem} generate_answers(batch)."))
+    return model.generate_answers
+
+
 def require(metric: Any, method: str, user: str) -> None:
     if not hasattr(metric, method):
         raise InputError(f"{user} needs an evaluation.metric with a `{method}` method.")

@@ -22,7 +22,7 @@ from zerotrain.runtime.faults import guard
 from zerotrain.runtime.mesh import ranks
 from zerotrain.tensors.batches import self_contained
 from zerotrain.training.evaluation.destinations import Producer
-from zerotrain.training.evaluation.inference import Inference, build_metric, process
+from zerotrain.training.evaluation.inference import Inference, build_metric, predictor_for, process
 from zerotrain.training.job.building import build_seeded, prepare_dataset
 from zerotrain.utils.signatures import with_defaults
 
@@ -68,7 +68,8 @@ class Predictor(Inference):
     def run(self, engine: Engine, out: Path, pictures: Path | None) -> int:
         """Return the number of samples."""
         take = functools.partial(self._take, out, pictures)
-        found = self.collect(engine, getattr(engine.model, "predict", engine.model), take, bar=True)
+        metric = self.metric if self.writer.owner is self.metric else None
+        found = self.collect(engine, predictor_for(engine.model, metric), take, bar=True)
         if ranks.rank() == 0 and self.writer.method == "write":
             guard.attempt("writing the results", self.writer.owner.write, found.records, out)
         guard.agree()

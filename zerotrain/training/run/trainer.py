@@ -138,6 +138,7 @@ class Trainer:
         self._follow_scores()
         self.reports.write(make_record({"split": "val", "step": progress.step}, self.scores, "metric_"))
         self.reports.write_pictures()
+        self.reports.write_texts(self.evaluator.texts)
         weights_changed = self._call_after_evaluation()
         if self.saver.step == progress.step:
             self.saver.revise(weights_changed)

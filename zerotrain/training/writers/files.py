@@ -5,8 +5,7 @@ import logging
 import math
 import os
 import shutil
-import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -105,8 +104,7 @@ class TensorBoard:
         from torch.utils.tensorboard import SummaryWriter
 
         self.writer = SummaryWriter(str(start.work_dir / "tensorboard"), purge_step=start.step + 1)
-        # Indented lines are shown as they are, and not read as Markdown.
-        self.writer.add_text("config", textwrap.indent(json.dumps(start.config, indent=2), "    "), start.step + 1)
+        self.writer.add_text("config", _verbatim(json.dumps(start.config, indent=2)), start.step + 1)
 
     def write(self, records: list[Record]) -> None:
         for record in records:
@@ -119,5 +117,16 @@ class TensorBoard:
             with Image.open(path) as picture:
                 self.writer.add_image(f"pictures/{name}", np.asarray(picture.convert("RGB")), step, dataformats="HWC")
 
+    def write_texts(self, step: int, texts: Mapping[str, Sequence[Mapping[str, str]]]) -> None:
+        for split, samples in texts.items():
+            for number, sample in enumerate(samples):
+                lines = "\n\n".join(f"{name}: {text}" for name, text in sample.items())
+                self.writer.add_text(f"texts/{split}/{number}", _verbatim(lines), step)
+
     def close(self, _status: str) -> None:
         self.writer.close()
+
+
+def _verbatim(text: str) -> str:
+    """Indented lines are shown as they are, and not read as Markdown."""
+    return "\n".join(f"    {line}" for line in text.splitlines())

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,10 @@ class Reports:
         named = {path.relative_to(drawn.folder).with_suffix("").as_posix(): path for path in chosen}
         self._hand_over("write_pictures", self.job.progress.step, named)
         log.info(f"A picture of the predictions is in {shown(chosen[0])}.")
+
+    def write_texts(self, texts: Mapping[str, list[dict[str, str]]]) -> None:
+        if texts:
+            self._hand_over("write_texts", self.job.progress.step, texts)
 
     def _build(self, spec: Any, key: str) -> ThreadedWriter:
         writer = build_seeded(self.job.config, spec, key)

@@ -29,7 +29,8 @@ class ThreadedWriter:
         self.writer = writer
         self.name = f"{key} ({type(writer).__name__})"
         self._records = deque[Record](maxlen=_MOST_WAITING)
-        self._pictures = deque[Any](maxlen=_MOST_WAITING)
+        # Pictures and texts, each with its step and the method that takes it.
+        self._shown = deque[Any](maxlen=_MOST_WAITING)
         self._status: str | None = None
         self._changed = threading.Condition()
         self._said = set[str]()
@@ -52,9 +53,10 @@ class ThreadedWriter:
             self._changed.notify_all()
 
     def write_pictures(self, step: int, pictures: Mapping[str, Path]) -> None:
-        with self._changed:
-            self._pictures.append((step, dict(pictures)))
-            self._changed.notify_all()
+        self._show("write_pictures", step, dict(pictures))
+
+    def write_texts(self, step: int, texts: Mapping[str, Any]) -> None:
+        self._show("write_texts", step, copy.deepcopy(texts))
 
     def close(self, status: str) -> None:
         with self._changed:
@@ -69,6 +71,11 @@ class ThreadedWriter:
     def give_up(self) -> None:
         log.warning(f"{self.name} has not finished in time, and may lack some records. metrics.jsonl has them all.")
 
+    def _show(self, method: str, step: int, content: Mapping[str, Any]) -> None:
+        with self._changed:
+            self._shown.append((method, step, content))
+            self._changed.notify_all()
+
     def _is_at_rest(self) -> bool:
         return self._has_ended if self._status else self._busy_since is None
 
@@ -80,13 +87,13 @@ class ThreadedWriter:
             is_open = self._call("open", start)
         while is_open:
             with self._changed:
-                self._changed.wait_for(lambda: self._records or self._pictures or self._status)
+                self._changed.wait_for(lambda: self._records or self._shown or self._status)
                 records = list(self._records)
-                pictures = deque(self._pictures)
+                shown = deque(self._shown)
                 status = self._status
                 self._records.clear()
-                self._pictures.clear()
-            self._deliver(records, pictures)
+                self._shown.clear()
+            self._deliver(records, shown)
             if status:
                 self._call("close", status)
                 break
@@ -94,15 +101,15 @@ class ThreadedWriter:
             self._has_ended = True
             self._changed.notify_all()
 
-    def _deliver(self, records: list[Record], pictures: deque[Any]) -> None:
+    def _deliver(self, records: list[Record], shown: deque[Any]) -> None:
         """In the order of the steps, since some trackers cannot go back."""
-        for step, files in pictures:
+        for method, step, content in shown:
             before = [record for record in records if record["step"] <= step]
             if before:
                 self._call("write", before)
                 records = records[len(before) :]
-            if files:
-                self._call("write_pictures", step, files)
+            if content:
+                self._call(method, step, content)
         if records:
             self._call("write", records)
 
