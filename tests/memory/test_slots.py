@@ -7,6 +7,7 @@ from tests.memory.models import Stack, Tied, values
 from zerotrain.config.read.resolving import check_config, with_engine
 from zerotrain.errors import InputError
 from zerotrain.memory.formula import model_state
+from zerotrain.memory.frozen import frozen_weights
 from zerotrain.memory.parameters import Parameters
 from zerotrain.memory.slots import Slots
 
@@ -19,7 +20,9 @@ MATRICES = 8 * 32 * 256
 def state_of(ranks=1, zero=0, model=None, **sections):
     model = model or Stack()
     config = with_engine(check_config(values() | dict(model=model) | sections), zero=zero)
-    return model_state(Slots.of(config, Parameters.of(model), ranks), config.engine)
+    types = {name: parameter.dtype for name, parameter in model.named_parameters()}
+    parameters = Parameters.of(model, frozen_weights(model, types, config.engine))
+    return model_state(Slots.of(config, parameters, ranks), config.engine)
 
 
 def kept_by(optimizer):

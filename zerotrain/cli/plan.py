@@ -103,6 +103,8 @@ def _row(plan: "Plan", choice: "Choice") -> dict[str, Any]:
 def _document(plan: "Plan") -> dict[str, Any]:
     return {
         "parameters": plan.probe.parameters.trainable + plan.probe.parameters.frozen,
+        "frozen_parameters": plan.probe.parameters.frozen,
+        "frozen_bytes": plan.probe.parameters.frozen_bytes,
         "backend": plan.leanest.engine.backend,
         "device": "cuda" if plan.on_gpu else "cpu",
         "ranks": plan.ranks,
@@ -145,6 +147,10 @@ def _text(plan: "Plan") -> str:
         f"{document['device']}, {budget}. Sizes are {unit.name} per rank.\n",
         format_table(header, cells) + "\n",
     ]
+    frozen = plan.probe.parameters.frozen
+    if frozen:
+        stored = plan.probe.parameters.frozen_bytes
+        lines.append(f"{frozen:,} are frozen, and take {format_size(stored)} at {stored / frozen:.2g} bytes each.")
     lines += [f"[{number}] {reason}" for reason, number in footnotes.items()]
     lines += [note for note in document["notes"] if note not in footnotes]
     if plan.recommended:

@@ -59,14 +59,16 @@ def build_on_meta(build: Build) -> nn.Module:
     return _checked(build())
 
 
-def build_runnable(build: Build, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """A small model with its own weights. In a large one, all weights are views of one pool of random numbers."""
+def build_runnable(build: Build) -> nn.Module:
+    """A small model with its own weights, or a large one on meta. Either is ready after `fill`."""
     model = build_on_meta(build)
-    sizes = [parameter.numel() for parameter in model.parameters() if parameter.is_meta]
-    if sizes and 4 * sum(sizes) <= _SMALL_MODEL_BYTES:
-        model = build()
-        sizes = []
-    pool = torch.empty(max(sizes, default=0), dtype=dtype, device=device).normal_(std=0.02)
+    sizes = _meta_sizes(model)
+    return build() if sizes and 4 * sum(sizes) <= _SMALL_MODEL_BYTES else model
+
+
+def fill(model: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """The weights that are on meta become views of one pool of random numbers."""
+    pool = torch.empty(max(_meta_sizes(model), default=0), dtype=dtype, device=device).normal_(std=0.02)
 
     def weight(parameter: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if parameter.is_meta:
@@ -94,6 +96,10 @@ def replace_tensors(
         buffers = buffer_table(module)
         buffers.update({name: buffer(value) for name, value in buffers.items() if value is not None})
     return model
+
+
+def _meta_sizes(model: nn.Module) -> list[int]:
+    return [parameter.numel() for parameter in model.parameters() if parameter.is_meta]
 
 
 def _checked(model: Any) -> nn.Module:

@@ -6,7 +6,7 @@ import numpy as np
 
 from zerotrain.config.schema import Config, EngineConfig
 from zerotrain.engine.backends import support
-from zerotrain.engine.backends.footprints import Footprint, Sizes, SlotBytes
+from zerotrain.engine.backends.footprints import Footprint, FrozenBytes, Sizes, SlotBytes
 from zerotrain.memory.formula import ModelState, model_state
 from zerotrain.memory.offloading import frozen_on_device, offloaded
 from zerotrain.memory.probe import Layout, Probe
@@ -64,11 +64,13 @@ class Estimator:
     def estimate(self, engine: EngineConfig, layout: Layout, micro_batch: int) -> Estimate:
         probe = self._probe
         state = model_state(self._slots, engine)
+        parameters = probe.parameters
+        frozen = FrozenBytes(parameters.frozen_bytes, layout.frozen_root, layout.frozen_unit)
         sizes = Sizes(
-            probe.parameters.trainable, probe.parameters.largest, layout.root, layout.largest_unit, self._ranks
+            parameters.trainable, parameters.largest_trainable, layout.root, layout.largest_unit, self._ranks, frozen
         )
         slots = SlotBytes(state.slots, *self._in_pieces, self._slots.in_update)
-        held = support.footprint(engine, slots, sizes, self._on_gpu)
+        held = support.footprint(engine, slots, sizes, self._on_gpu).in_passes(parameters.widening_bytes)
         # A step's micro-batches are all loaded before the first runs, but they reach a GPU one at a time.
         batch = probe.sample_bytes * micro_batch * (1 if self._on_gpu else engine.accumulate)
         timeline = self._timeline(engine, layout)
@@ -76,14 +78,14 @@ class Estimator:
         heap = timeline.live_bytes(micro_batch, sizes_below=heap_below).max()
         large = timeline.live_bytes(micro_batch, sizes_from=heap_below)
         evaluation = held.resident + held.in_forward + self._evaluation_bytes(micro_batch)
-        constant = frozen_on_device(engine, self._slots) + probe.buffer_bytes
+        constant = frozen_on_device(engine, self._slots, self._on_gpu) + probe.buffer_bytes
         running = max(_peak(held, timeline, large) + heap + batch, evaluation)
         if self._on_gpu:
             process = _CUDA_BYTES
             peak = _CUDA_BYTES + constant + max(running, held.in_build)
         else:
             # The export reads each tensor in pieces, and puts it together.
-            between_steps = held.resident + heap + max(2 * 4 * probe.parameters.largest, self._slots.on_host)
+            between_steps = held.resident + heap + max(2 * 4 * parameters.largest, self._slots.on_host)
             running = max(running, between_steps) + (0 if engine.state_in_files else self._save_copy)
             process = probe.process_bytes
             peak = max(process + constant + max(running, held.in_build), probe.floor_bytes)

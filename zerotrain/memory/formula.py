@@ -50,9 +50,9 @@ def model_state(slots: Slots, engine: EngineConfig) -> ModelState:
 
 
 def frozen_bytes(slots: Slots, engine: EngineConfig) -> int:
-    """A parameter that never trains has a weight and nothing else."""
-    shards = slots.ranks if support.shards_frozen_weights(engine) else 1
-    return 4 * slots.parameters.frozen // shards
+    """A parameter that never trains has a weight, in the type that it is stored in, and nothing else."""
+    shards = slots.ranks if support.gathers_weights(engine) else 1
+    return slots.parameters.frozen_bytes // shards
 
 
 def model_state_bytes(parameters: int, ranks: int, engine: EngineConfig, optimizer: OptimizerConfig) -> ModelState:

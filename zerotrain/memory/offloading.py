@@ -34,8 +34,9 @@ def offloaded(
     return Offloaded(left, host + save_copy if on_gpu else 0, activations, moved)
 
 
-def frozen_on_device(engine: EngineConfig, slots: Slots) -> int:
-    if engine.shards_in_files and support.shards_frozen_weights(engine):
+def frozen_on_device(engine: EngineConfig, slots: Slots, on_gpu: bool) -> int:
+    leaves = engine.offload == "all" and (on_gpu or engine.shards_in_files)
+    if leaves and support.gathers_weights(engine):
         return 0
     return frozen_bytes(slots, engine)
 
@@ -49,7 +50,7 @@ def _state_that_leaves(engine: EngineConfig, slots: Slots, state: ModelState) ->
         return state.total
     # FSDP2 shards the weights at stage 2 as well, which the formula does not know.
     shards = 2 * (2 if engine.half_weights else 4) * -(-slots.parameters.trainable // slots.ranks)
-    return state.slots + shards + frozen_bytes(slots, engine) - frozen_on_device(engine, slots)
+    return state.slots + shards + frozen_bytes(slots, engine)
 
 
 def _state_moved(engine: EngineConfig, slots: Slots, state: ModelState) -> int:
@@ -58,13 +59,14 @@ def _state_moved(engine: EngineConfig, slots: Slots, state: ModelState) -> int:
     shard = (2 if engine.half_weights else 4) * slots.parameters.trainable // slots.ranks
     reductions = engine.accumulate if engine.zero >= 2 else 1
     gathers = (engine.zero - 1) * engine.accumulate if engine.offload == "all" else 0
+    frozen = frozen_bytes(slots, engine) * gathers
     if not engine.state_in_files:
         # The update runs on the host, so the gradients go there and the weights come back.
-        return shard * (reductions + 1 + gathers)
+        return shard * (reductions + 1 + gathers) + frozen
     if engine.offload == "optimizer":
         return 2 * state.slots
     # A gradient is written, read again for each later micro-batch, and then read for the norm and for the update.
     gradients = 2 * reductions + 1
     # Half weights are only written, from masters that are read once more. Others are their own masters.
     weights = 3 if engine.half_weights else 2
-    return 2 * state.slots + shard * (gathers + gradients + weights)
+    return 2 * state.slots + shard * (gathers + gradients + weights) + frozen

@@ -242,7 +242,10 @@ def _cost(engine: EngineConfig, layout: Layout, found: Probe, samples: int, rank
     gathers = (engine.zero - 1) * engine.accumulate if support.gathers_weights(engine) else 1
     # In practice an all-reduce beats the two halves that it consists of.
     transfers = (reductions + gathers + 0.5 * engine.zero) * (ranks - 1) / ranks
-    return forward * (3 + layout.recompute.extra_work) + weights * _NETWORK_COST * transfers
+    sent = weights * transfers
+    if support.gathers_weights(engine):
+        sent += found.parameters.frozen_bytes * gathers * (ranks - 1) / ranks
+    return forward * (3 + layout.recompute.extra_work) + sent * _NETWORK_COST
 
 
 def _change(engine: EngineConfig, found: Probe, given: Collection[str]) -> str | None:

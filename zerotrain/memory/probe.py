@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import gc
 import importlib
+import logging
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ from zerotrain.engine.transforms.precision import autocast, keep_fp32, weight_dt
 from zerotrain.engine.transforms.tile import tile
 from zerotrain.errors import InputError
 from zerotrain.memory import dummy_weights, recomputing
+from zerotrain.memory.frozen import Frozen, frozen_weights
+from zerotrain.memory.known_values import KnownValues, keeps_values
 from zerotrain.memory.parameters import Parameters, unfreeze_ahead
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
@@ -44,16 +47,23 @@ from zerotrain.training.evaluation.evaluator import Evaluator
 from zerotrain.training.job.building import build_dataset, build_model
 from zerotrain.utils.malloc import give_back_freed_pages
 
+log = logging.getLogger(__name__)
+
 _SAMPLES_SEEN = 8
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One way to recompute, and the parameters that stage 3 then has outside all units and in its largest."""
+    """One way to recompute, and what stage 3 then has outside all units and in its largest.
+
+    Those count trainable parameters, and bytes of frozen ones.
+    """
 
     recompute: Recomputation
     root: int
     largest_unit: int
+    frozen_root: int
+    frozen_unit: int
 
 
 @dataclass(frozen=True)
@@ -118,15 +128,19 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, 
     fetcher = Fetcher(indexable(dataset, "data.train", config.train.seed, _SAMPLES_SEEN), config.train.seed)
     length = len(fetcher.dataset)
     draws = [Draw(0, int(i)) for i in np.unique(np.linspace(0, length - 1, _SAMPLES_SEEN).astype(int))]
-    sample_bytes, largest = max((_batch_bytes(fetcher.fetch([draw]).batch), draw) for draw in draws)
+    sizes = {draw: _batch_bytes(fetcher.fetch([draw]).batch) for draw in draws}
+    sample_bytes, largest = max((size, draw) for draw, size in sizes.items())
     child_config = _model_alone(config, ranks, None if is_stream(dataset) else length)
     # BatchNorm may refuse a single sample.
     for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
-        batch = fetcher.fetch([largest] * count).batch
+        batch = _largest_batch(fetcher, sizes, largest, count)
         work = functools.partial(_probe, child_config, batch, count, samples, is_real, choose_recompute)
         child = _in_child(work, on_gpu)
         if not isinstance(child, Exception):
             break
+        if not is_real and not isinstance(child, InputError):
+            reason = str(child).partition("\n")[0]
+            log.info(f"The planner runs a real pass, which is slow for a large model. On fake tensors it met {reason}")
     if isinstance(child, Exception):
         raise child
     mine = _resident_by_file()
@@ -136,6 +150,16 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, 
     if isinstance(config.model, nn.Module):
         process -= sum(p.nbytes for p in config.model.parameters() if p.is_cpu)
     return dataclasses.replace(child.probe, sample_bytes=sample_bytes, process_bytes=process, floor_bytes=floor)
+
+
+def _largest_batch(fetcher: Fetcher, sizes: Mapping[Draw, int], largest: Draw, count: int) -> Any:
+    """If samples are padded to one length, it has padding too, since a model may then need a mask."""
+    batch = fetcher.fetch([largest] * count).batch
+    smallest = min(sizes, key=sizes.__getitem__)
+    if count == 1 or sizes[smallest] == sizes[largest]:
+        return batch
+    padded = fetcher.fetch([largest, smallest]).batch
+    return padded if _batch_bytes(padded) == _batch_bytes(batch) else batch
 
 
 def _model_alone(config: Config, ranks: int, length: int | None) -> Config:
@@ -164,11 +188,12 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
 
     batch = to_device(batch, device)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
+    model = dummy_weights.build_runnable(build) if is_real else dummy_weights.build_on_meta(build)
+    types = {name: parameter.dtype for name, parameter in model.named_parameters()}
     if is_real:
-        model = dummy_weights.build_runnable(build, weight_dtype(engine), device)
+        dummy_weights.fill(model, weight_dtype(engine), device)
     else:
-        model = dummy_weights.build_on_meta(build)
-        batch = map_tensors(batch, mode.from_tensor)
+        batch = map_tensors(batch, lambda tensor: tensor if keeps_values(tensor) else mode.from_tensor(tensor))
         with mode:
             dummy_weights.replace_tensors(
                 model,
@@ -180,27 +205,32 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
     keep_fp32(model, engine)
     tile(model, callable_modules(model, engine.tile, "engine.tile"), checks=False)
     unfreeze_ahead(model, config.train.epochs or 1)
+    frozen = frozen_weights(model, types, engine)
+    widened = [name for name, weight in frozen.items() if weight.in_use is not None]
 
     def loss_of() -> torch.Tensor:
         with autocast(engine.precision):
             output = model(batch)
         return Objective(config.train.loss).read(output, device).total
 
-    with contextlib.nullcontext() if is_real else mode:
-        trace = trace_pass(model, loss_of, count, bool(engine.sync_bn))
+    with contextlib.nullcontext() if is_real else KnownValues(mode):
+        trace = trace_pass(model, loss_of, count, bool(engine.sync_bn), widened)
     options = [recomputing.resolve(model, trace, engine.recompute)]
     if choose_recompute:
         options = recomputing.candidates(model, trace, samples)
-    return _describe(model, trace, [_layout(model, engine, option) for option in options], is_real)
+    layouts = [_layout(model, frozen, engine, option) for option in options]
+    return _describe(model, frozen, trace, layouts, is_real)
 
 
-def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bool) -> Probe:
+def _describe(
+    model: nn.Module, frozen: Mapping[str, Frozen], trace: Trace, layouts: list[Layout], is_real: bool
+) -> Probe:
     names_called = {call.name for call in trace.calls}
     called = [module for name, module in model.named_modules() if name in names_called]
     return Probe(
         trace,
         layouts,
-        Parameters.of(model),
+        Parameters.of(model, frozen),
         # A step keeps a copy, to go back to if it is skipped.
         buffer_bytes=2 * sum(buffer.nbytes for buffer in model.buffers()),
         has_batch_norm=any(isinstance(module, BatchNormBase) and module.training for module in called),
@@ -208,11 +238,17 @@ def _describe(model: nn.Module, trace: Trace, layouts: list[Layout], is_real: bo
     )
 
 
-def _layout(model: nn.Module, engine: EngineConfig, option: Recomputation) -> Layout:
+def _layout(model: nn.Module, frozen: Mapping[str, Frozen], engine: EngineConfig, option: Recomputation) -> Layout:
     groups = group_parameters(model, choose_units(model, engine, option.modules))
-    sizes = {unit: sum(model.get_parameter(name).numel() for name in names) for unit, names in groups.items()}
-    root = sizes.pop("")
-    return Layout(option, root, max(sizes.values(), default=0))
+    trainable = {name: parameter.numel() for name, parameter in model.named_parameters() if name not in frozen}
+    stored = {name: weight.stored for name, weight in frozen.items()}
+
+    def root_and_largest(sizes: Mapping[str, int]) -> tuple[int, int]:
+        by_unit = {unit: sum(sizes.get(name, 0) for name in names) for unit, names in groups.items()}
+        root = by_unit.pop("")
+        return root, max(by_unit.values(), default=0)
+
+    return Layout(option, *root_and_largest(trainable), *root_and_largest(stored))
 
 
 def _batch_bytes(batch: Any) -> int:
@@ -246,6 +282,6 @@ def _child_main(work: Callable[[], Probe], on_gpu: bool) -> _ChildResult:
     if on_gpu:
         chunks.CPU_CHUNK = chunks.GPU_CHUNK
         chunks.CPU_TILE = chunks.GPU_TILE
-    with console.muted():
+    with console.muted(), dummy_weights.planning():
         console.silence()
         return _ChildResult(work(), _resident_by_file(), host_memory.peak_resident_bytes())

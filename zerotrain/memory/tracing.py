@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -34,9 +34,18 @@ _HANDOVERS = (aten.add, CAST_OPERATOR, aten.clone, aten.copy_)
 _CONVOLUTIONS = (aten.convolution, aten.convolution_backward)
 
 
-def trace_pass(model: nn.Module, loss_of: Callable[[], torch.Tensor], samples: int, sync_bn: bool = False) -> Trace:
-    """Run `loss_of` and its backward pass. The model keeps the hooks, so it is of no use afterwards."""
-    recorder = _Recorder(model, samples, sync_bn)
+def trace_pass(
+    model: nn.Module,
+    loss_of: Callable[[], torch.Tensor],
+    samples: int,
+    sync_bn: bool = False,
+    widened: Collection[str] = (),
+) -> Trace:
+    """Run `loss_of` and its backward pass. The model keeps the hooks, so it is of no use afterwards.
+
+    The engine makes the frozen weights in `widened` anew for each operation, so their casts are left out.
+    """
+    recorder = _Recorder(model, samples, sync_bn, widened)
     with recorder, chunks.told(recorder.bounded):
         with torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
             loss = loss_of()
@@ -77,7 +86,7 @@ class _OpenCall(NamedTuple):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, model: nn.Module, samples: int, sync_bn: bool) -> None:
+    def __init__(self, model: nn.Module, samples: int, sync_bn: bool, widened: Collection[str]) -> None:
         super().__init__()
         self.trace = Trace(samples)
         self.tick = itertools.count().__next__
@@ -85,6 +94,7 @@ class _Recorder(TorchDispatchMode):
         self._paused = False
         self._live: dict[int, int] = {}
         self._weights = {_key(parameter) for parameter in model.parameters()}
+        self._widened = {_key(model.get_parameter(name)) for name in widened}
         self._state = self._weights | {_key(buffer) for buffer in model.buffers()}
         self._sources: dict[int, list[int]] = {}
         self._open: list[_OpenCall] = []
@@ -142,9 +152,12 @@ class _Recorder(TorchDispatchMode):
         fresh = {_key(t): t for t in outputs if _key(t) not in known and _key(t) not in self._live}
         # Unwatched, autograd sums two gradients in place. So the sum counts from when its terms are gone.
         born = now + 2.5 if not in_forward and op is aten.add else now
+        # In a real pass, frozen weights and others may be views of one pool.
+        is_left_out = op is CAST_OPERATOR and known <= self._widened and not args[0].requires_grad
         for key, tensor in fresh.items():
             self._live[key] = len(trace.blocks)
-            trace.blocks.append(Block(tensor.untyped_storage().nbytes(), born, per_sample=per_sample))
+            size = 0 if is_left_out else tensor.untyped_storage().nbytes()
+            trace.blocks.append(Block(size, born, per_sample=per_sample))
             weakref.finalize(tensor.untyped_storage(), self._free, key)
         scratch = self._scratch(op, inputs, outputs)
         if scratch:

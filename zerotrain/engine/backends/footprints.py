@@ -10,6 +10,15 @@ from zerotrain.config.schema import EngineConfig
 
 
 @dataclass(frozen=True)
+class FrozenBytes:
+    """The frozen weights as they are stored: in all, outside all units, and in the largest unit."""
+
+    whole: int = 0
+    root: int = 0
+    unit: int = 0
+
+
+@dataclass(frozen=True)
 class Sizes:
     """Counts of trainable parameters: in all, in the largest tensor, outside all units, and in the largest unit."""
 
@@ -18,6 +27,7 @@ class Sizes:
     root: int
     unit: int
     ranks: int
+    frozen: FrozenBytes = FrozenBytes()
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,10 @@ class Footprint:
     in_update: float = 0
     in_build: float = 0
 
+    def in_passes(self, more: float) -> "Footprint":
+        """With `more` bytes in both passes."""
+        return replace(self, in_forward=self.in_forward + more, in_backward=self.in_backward + more)
+
 
 class Bytes:
     """`Sizes` in bytes of working weights, and the engine's settings."""
@@ -59,6 +73,7 @@ class Bytes:
         self.root = width * sizes.root
         self.unit = width * sizes.unit
         self.shard = self.whole / sizes.ranks
+        self.frozen = sizes.frozen
         self.ranks = sizes.ranks
         self.bucket = min(engine.bucket_bytes, self.whole)
         self.accumulates = engine.accumulate > 1
@@ -68,7 +83,7 @@ class Bytes:
         self.in_rule = slots.in_update + min(self.masters, max(self.bucket, 2 * self.largest))
         # gloo gathers through a copy of the whole tensor.
         self.staged = not on_gpu
-        self.prefetched = self.unit if on_gpu and engine.overlap else 0
+        self.prefetched = self.unit + self.frozen.unit if on_gpu and engine.overlap else 0
         self.slots = slots.held
         self._in_pieces = slots
         self._width = width
@@ -122,10 +137,11 @@ def with_gradients(held: Footprint, gradients: float, size: Bytes) -> Footprint:
 def with_units(held: Footprint, size: Bytes) -> Footprint:
     """A unit is gathered, and so is its gradient, each through a buffer. The root stays until the pass ends."""
     gradients = held.carried + held.growing
+    frozen = size.frozen.root + 3 * size.frozen.unit
     return replace(
         held,
         growing=held.growing + size.root,
-        in_forward=size.root + 3 * size.unit + size.prefetched,
-        in_backward=size.root + 4 * size.unit + size.prefetched,
+        in_forward=size.root + 3 * size.unit + frozen + size.prefetched,
+        in_backward=size.root + 4 * size.unit + frozen + size.prefetched,
         in_update=gradients + max(4 * size.root, size.in_rule),
     )

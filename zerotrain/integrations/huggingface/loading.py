@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 from unittest import mock
 
@@ -18,7 +18,10 @@ from zerotrain.config.hints import Count
 from zerotrain.config.tokenizer import HUB_KEYS
 from zerotrain.engine.gating.sharded_init import from_mapped_files
 from zerotrain.errors import InputError, require
+from zerotrain.integrations.huggingface import planned
+from zerotrain.integrations.huggingface.base_files import BaseFiles
 from zerotrain.integrations.huggingface.repository import Repository, transformers_class
+from zerotrain.memory.dummy_weights import is_planning, meta_parameters
 from zerotrain.utils.phrases import many, some
 from zerotrain.utils.spelling import suggestion
 from zerotrain.weights.float8 import scale_names
@@ -73,11 +76,13 @@ def load_model(name: str, architecture: str | None, pretrained: bool, settings: 
     _check_inner_keys(saved, changes, "model")
     config = _config(repository, changes)
     architecture = _architecture(repository, config, architecture)
-    if pretrained:
+    fresh: list[str] = []
+    if is_planning():
+        model = _without_weights(repository, architecture, config, keys, pretrained)
+    elif pretrained:
         model, fresh = _with_saved_vocabulary(repository, architecture, saved, keys, changes)
     else:
         model = _with_random_weights(repository, architecture, config, keys)
-        fresh = []
     tokens = keys.resize_token_embeddings
     if pretrained and not tokens:
         tokens = changes.get("vocab_size")
@@ -191,6 +196,30 @@ def _with_random_weights(repository: Repository, architecture: str, config: Any,
     if hasattr(cls, "from_config"):
         return cls.from_config(config, dtype=dtype, trust_remote_code=False)
     return cls._from_config(config, dtype=dtype)
+
+
+def _without_weights(repository: Repository, architecture: str, config: Any, keys: WeightKeys, pretrained: bool) -> Any:
+    """For the planner: meta parameters, in the types in which the real run would find them."""
+    if not pretrained:
+        with meta_parameters():
+            return _with_random_weights(repository, architecture, config, keys)
+    if keys.quantization_config:
+        _check_same_codes(repository, config, keys.quantization_config)
+    quantisation = getattr(config, "quantization_config", None) or keys.quantization_config or {}
+    codes = planned.codes_of(repository, quantisation)
+    stored = BaseFiles(repository, keys.variant, keys.use_safetensors).stored_dtype()
+    config.dtype = config.dtype or stored
+    # The padding token may be one of those that are yet to be added.
+    if keys.resize_token_embeddings and _is_past(getattr(config, "pad_token_id", None), config.vocab_size):
+        config.pad_token_id = None
+    with meta_parameters():
+        model = _with_random_weights(repository, architecture, config, replace(keys, quantization_config=None))
+    if quantisation.get("quant_method") != "fp8":
+        planned.narrow(model, stored)
+    if codes:
+        planned.mark_coded_layers(model, codes, copy.copy(quantisation.get("llm_int8_skip_modules")))
+    # As `from_pretrained` leaves it.
+    return model.eval()
 
 
 def _with_saved_vocabulary(
@@ -322,7 +351,8 @@ def _resize(model: Any, tokens: int | None) -> list[str]:
     if tokens == embedding.num_embeddings:
         return []
     before = {name: parameter.shape for name, parameter in model.named_parameters()}
-    model.resize_token_embeddings(tokens)
+    # The new rows start at the mean of the others, which a plan has no values for.
+    model.resize_token_embeddings(tokens, mean_resizing=not is_planning())
     return [name for name, parameter in model.named_parameters() if parameter.shape != before.get(name)]
 
 

@@ -18,9 +18,8 @@ def _fsdp(size: Bytes) -> Footprint:
         return held
     # At stage 2 each unit stays gathered until its gradients are done.
     units = size.whole - size.root - size.unit
-    return replace(
-        held, in_forward=held.in_forward + units, in_backward=held.in_backward + units, growing=held.growing - units
-    )
+    units += size.frozen.whole - size.frozen.root - size.frozen.unit
+    return replace(held, growing=held.growing - units).in_passes(units)
 
 
 FACTS = Facts(
