@@ -88,6 +88,13 @@ SHALLOW_COPY_CHECK = "_has_compatible_shallow_copy_type"
 CAST_OPERATOR = torch.ops.aten._to_copy
 
 
+def make_wrapper_subclass(cls: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """A tensor with the geometry of `like` and no memory, whose operators all go to `cls.__torch_dispatch__`."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=like.device
+    )
+
+
 def counts_as_parameter(cls: _Class) -> _Class:
     """Makes `isinstance(tensor, nn.Parameter)` true for a subclass, even for its tensors that are no leaves."""
     cls._is_param = True  # type: ignore[attr-defined]
@@ -169,6 +176,8 @@ NormBase = batchnorm._NormBase
 
 # Keys in `vars(module)`, for code that swaps or shares a whole table, or reads a pickled module.
 PARAMETERS_KEY = "_parameters"
+# The method by which a module adds its own entries to a state_dict. A subclass can only undo an override by name.
+SAVE_TO_STATE_DICT = "_save_to_state_dict"
 BUFFERS_KEY = "_buffers"
 CHILDREN_KEY = "_modules"
 NON_PERSISTENT_KEY = "_non_persistent_buffers_set"

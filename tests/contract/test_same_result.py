@@ -188,7 +188,7 @@ def test_run_json_says_what_ran(launched, backend, ranks, zero, name):
 @runs_of("never_trained")
 def test_a_frozen_parameter_costs_no_gradient_and_no_state(launched, backend, ranks, zero, name):
     by_rank, engine = launched(backend, ranks, zero, name)["bytes"], EngineConfig(backend, zero)
-    share = 1 / len(by_rank) if support.shards_frozen_weights(engine) else 1
+    share = 1 / len(by_rank) if support.gathers_weights(engine) else 1
     # The least that could be added is a sharded gradient.
     assert [held / Tabled.TABLE_BYTES for held in by_rank] == pytest.approx([share] * len(by_rank), abs=0.25)
 

@@ -1,6 +1,5 @@
 """Builds the user's model and hands it to an engine."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from zerotrain.engine.gating.nested import check_unsharded
 from zerotrain.engine.gating.sharded_init import ShardedInit
 from zerotrain.engine.gating.units import Unit, choose_units
 from zerotrain.engine.model.buffers import Buffers
-from zerotrain.engine.model.checks import check_built, check_frozen
+from zerotrain.engine.model.checks import check_built, check_frozen, is_quantised
 from zerotrain.engine.model.entries import first_names, read_entries
 from zerotrain.engine.model.modes import Modes
 from zerotrain.engine.model.modules import callable_modules
@@ -29,6 +28,7 @@ from zerotrain.engine.state.average import Average
 from zerotrain.engine.state.loading import LiveSource, take_optimizer_and_average
 from zerotrain.engine.state.state import State
 from zerotrain.engine.transforms.compile import compile_modules, take_compilers
+from zerotrain.engine.transforms.frozen import keepable, stored_types, widen_on_use
 from zerotrain.engine.transforms.kept_inputs import offloader
 from zerotrain.engine.transforms.precision import keep_fp32
 from zerotrain.engine.transforms.recompute import recompute
@@ -39,6 +39,7 @@ from zerotrain.protocols import Model, has, refuse_near_misses
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.torch_internals import BatchNormBase, Compiler, allows_no_break
+from zerotrain.utils.phrases import some
 
 
 class _Transformed(NamedTuple):
@@ -47,6 +48,7 @@ class _Transformed(NamedTuple):
     units: list[Unit]
     synchronised: set[nn.Module]
     compiled: list[str]
+    narrow: dict[str, torch.dtype]
 
 
 def open_engine(
@@ -68,23 +70,27 @@ def open_engine(
     if refusal:
         raise InputError(refusal)
     storage = Storage(config, mesh.world.rank)
-    init = ShardedInit(mesh, storage.offload.shards_file)
-    model, compilers = _build_model(build, mesh, config, init)
+    in_pieces = support.gathers_weights(config) and (mesh.shard.size > 1 or config.shards_in_files)
+    init = ShardedInit(mesh, storage.offload.shards_file, parks=in_pieces)
+    model, compilers = _build_model(build, config, init)
 
     # These must see the model as it was built.
     as_built = AsBuilt(model)
-    init.mapped.read_all_but(model.parameters())
+    init.mapped.fill_all_but(model.parameters())
+    stored = stored_types(model, init.mapped)
     _check_scripted(model, config)
     modes = Modes(model)
     entries, _ = read_entries(model, mesh.world)
     _place_buffers(model, mesh)
 
     lockstep = Lockstep(mesh.world)
-    transformed = _transform(model, config, compilers, lockstep, storage)
-    placement = Placement(model, config, mesh, storage, has_own_loop)
+    transformed = _transform(model, config, compilers, stored, lockstep, storage)
+    placement = Placement(model, transformed.narrow, config, mesh, storage, has_own_loop)
     sharded = ShardedModel(model, placement, lockstep, transformed.units, as_built)
     check_frozen(placement.too_wide)
     for note in _notes(model, modes.left_in_eval(), transformed.synchronised, mesh, config):
+        placement.notes.add(note)
+    for note in _notes_of_frozen(stored, transformed.narrow, config):
         placement.notes.add(note)
 
     average = Average(ema, storage) if ema else None
@@ -100,11 +106,10 @@ def open_engine(
 
 
 def _build_model(
-    build: Callable[[], Any], mesh: Mesh, config: EngineConfig, init: ShardedInit
+    build: Callable[[], Any], config: EngineConfig, init: ShardedInit
 ) -> tuple[nn.Module, dict[str, Compiler]]:
     """The checked model with nothing compiled, and the compilers that the user had given its modules."""
-    in_pieces = support.gathers_weights(config) and (mesh.shard.size > 1 or config.shards_in_files)
-    with devices.as_default(config.build_on_device), init if in_pieces else contextlib.nullcontext():
+    with devices.as_default(config.build_on_device), init:
         model = build()
     if not isinstance(model, nn.Module):
         raise InputError(f"model must give a torch.nn.Module, not {type(model).__name__}.")
@@ -113,6 +118,10 @@ def _build_model(
     model, compilers = take_compilers(model)
     check_built(model)
     refuse_near_misses(model, Model, "model")
+    if any(map(is_quantised, model.parameters())):
+        from zerotrain.engine.transforms import quantised
+
+        quantised.hold_codes(model)
     return model, compilers
 
 
@@ -139,7 +148,12 @@ def _place_buffers(model: nn.Module, mesh: Mesh) -> None:
 
 
 def _transform(
-    model: nn.Module, config: EngineConfig, users_compilers: dict[str, Compiler], lockstep: Lockstep, storage: Storage
+    model: nn.Module,
+    config: EngineConfig,
+    users_compilers: dict[str, Compiler],
+    stored: dict[str, torch.dtype],
+    lockstep: Lockstep,
+    storage: Storage,
 ) -> _Transformed:
     """Each transform wraps the `forward` that the one before left, and the gates come after all."""
     rank_count = lockstep.group.size
@@ -153,13 +167,16 @@ def _transform(
 
     synchronised = synchronise_norms(model, lockstep, everywhere=config.synchronises_norms(rank_count))
     keep_fp32(model, config)
+    narrow = keepable(model, stored, config, compilers) if support.mixes_types(config) else {}
+    if not (config.half_weights or support.gathers_weights(config)):
+        widen_on_use(model, [name for name, dtype in narrow.items() if dtype.is_floating_point], lockstep)
     _check_whole_graphs(model, compilers, synchronised)
     is_split = rank_count * config.accumulate > 1
     counts_labels = is_split and not has(model, "loss_weight")
     compiled = compile_modules(model, compilers, [*gated, *recomputed, *tiled], counts_labels)
     tile(model, tiled)
     recompute(model, recomputed, offloader(storage.file) if config.offload_activations else None)
-    return _Transformed(units, synchronised, compiled)
+    return _Transformed(units, synchronised, compiled, narrow)
 
 
 def _check_whole_graphs(model: nn.Module, compilers: dict[str, Compiler], synchronised: set[nn.Module]) -> None:
@@ -189,6 +206,21 @@ def _notes(
         yield "engine.offload_path stays unused, until engine.offload or engine.offload_activations is set."
     if config.offload_activations and not config.offload_path and not devices.on_gpu():
         yield "On a CPU, engine.offload_activations saves nothing without engine.offload_path."
+
+
+def _notes_of_frozen(
+    stored: dict[str, torch.dtype], narrow: dict[str, torch.dtype], config: EngineConfig
+) -> Iterator[str]:
+    others = [name for name in stored if name not in narrow]
+    if not others:
+        return
+    if not support.mixes_types(config):
+        reason = "FSDP2 needs torch 2.13 to shard them in their own type. Upgrade it, or choose another --backend."
+    elif config.half_weights:
+        reason = f"With engine.half_weights, only those in {config.precision} do."
+    else:
+        reason = "Compiled, scripted and recurrent modules need them in fp32, unless engine.half_weights is set."
+    yield f"These frozen weights do not stay as small as they are stored: {some(others)}. {reason}"
 
 
 def _start(state: State, init: ShardedInit, blank: bool) -> None:

@@ -53,7 +53,8 @@ class Setup:
     engine: EngineConfig
     mesh: Mesh
     offload: Offload
-    # Makes a gate's parameters whole. Call it once per gate, just before the engine takes them.
+    # Makes a gate's parameters whole, and fp32 unless they are frozen and are to keep their type.
+    # Call it once per gate, just before the engine takes them.
     # The spans are those of the masters that the engine will make from half weights, or None if they are not known yet.
     restore: Callable[[Gate, Spans | None], None]
     # Whether gradients may have to outlast another pass.
@@ -86,7 +87,7 @@ class Piece:
     """The span of a flattened parameter that this rank updates."""
 
     start: int
-    # A flat view of the fp32 master weights.
+    # A flat view of the fp32 master weights, or of frozen weights in their own type.
     weight: torch.Tensor
     # The ranks that each hold and update the whole parameter, if it is not cut. Each answers for an even share.
     replicas: RankGroup | None = None

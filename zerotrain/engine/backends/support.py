@@ -129,8 +129,10 @@ def gathers_weights(engine: EngineConfig) -> bool:
     return engine.zero >= facts(engine.backend).gathers_from
 
 
-def shards_frozen_weights(engine: EngineConfig) -> bool:
-    return gathers_weights(engine) and facts(engine.backend).shards_frozen_weights
+def mixes_types(engine: EngineConfig) -> bool:
+    """Whether frozen weights may be of another type than those beside them. Older FSDP2 insists on one."""
+    is_fsdp = engine.backend == "torch" and gathers_weights(engine)
+    return not is_fsdp or _release(installed_version("torch")) >= (2, 13)
 
 
 def footprint(engine: EngineConfig, slots: SlotBytes, sizes: Sizes, on_gpu: bool) -> Footprint:

@@ -16,6 +16,7 @@ from torch import nn
 
 from zerotrain.engine.gating import refusals
 from zerotrain.engine.gating.lockstep import Lockstep
+from zerotrain.tensors.floats import full_precision
 from zerotrain.torch_internals import (
     backward_pass_id,
     forward_hooks,
@@ -76,11 +77,13 @@ class Gate(nn.Module):
 
     def enter(self, token: torch.Tensor) -> torch.Tensor:
         """The first half of a call: the engine's hooks gather the parameters. They stay until `leave`."""
-        for key, hook in forward_pre_hooks(self).items():
-            if pre_hook_takes_kwargs(self, key):
-                (token,), _ = hook(self, (token,), {}) or ((token,), {})
-            else:
-                (token,) = hook(self, (token,)) or (token,)
+        # Autocast would meddle with how an engine joins shards of the other half type.
+        with full_precision(token):
+            for key, hook in forward_pre_hooks(self).items():
+                if pre_hook_takes_kwargs(self, key):
+                    (token,), _ = hook(self, (token,), {}) or ((token,), {})
+                else:
+                    (token,) = hook(self, (token,)) or (token,)
         return token
 
     def leave(self, token: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from zerotrain.engine.gating.proxy import ParameterTable, replace_by_proxy
 from zerotrain.engine.gating.registry import registry
 from zerotrain.engine.gating.saved_weights import Opening, builds_a_graph_of_its_own, checkpoint_region
 from zerotrain.engine.gating.units import Unit, group_parameters, unit_name
+from zerotrain.tensors.widened import HALF_TYPES, widened
 from zerotrain.torch_internals import PARAMETERS_KEY, has_backward_hooks, parameter_table, sequence_number
 
 
@@ -33,8 +34,9 @@ class GatheredPasses(WholePasses):
         written: dict[str, torch.Tensor],
         borrow: Callable[[str], torch.Tensor],
         fetch: Callable[[str], torch.Tensor],
+        widens: bool,
     ) -> None:
-        """`written` gets what the model writes into its weights.
+        """`written` gets what the model writes into its weights. It `widens` half ones for a model that expects fp32.
 
         `borrow` gathers a weight between passes, and `fetch` does so in the backward pass.
         """
@@ -43,6 +45,7 @@ class GatheredPasses(WholePasses):
         self._borrow = borrow
         self._gathered = GatheredWeights(originals, written)
         self._fetch = fetch
+        self._widens = widens
         self._root_weights: list[torch.Tensor] = []
         # In a loop of the user's own, it opens a training pass for a weight that is used with gradients on.
         self.open_on_demand: Callable[[], None] | None = None
@@ -59,7 +62,7 @@ class GatheredPasses(WholePasses):
             for module in map(model.get_submodule, unit):
                 module.forward = functools.partial(unit_forward, name, module.forward)
                 self._unit_modules[module] = name
-        self.hold([], set())
+        self.hold({}, set())
         for module in model.modules():
             if isinstance(module, torch.jit.ScriptModule):
                 continue
@@ -68,9 +71,10 @@ class GatheredPasses(WholePasses):
                 # It would copy the last pass's weights, whose memory is gone. cuDNN then packs them for each call.
                 module.__dict__["flatten_parameters"] = lambda: None
 
-    def hold(self, names: list[str], trainable: set[str]) -> None:
+    def hold(self, types: Mapping[str, torch.dtype], trainable: set[str]) -> None:
         held = {
-            name: replace_by_proxy(self.originals[name], name in trainable, self._weights_of_proxy) for name in names
+            name: replace_by_proxy(self.originals[name], name in trainable, dtype, self._weights_of_proxy)
+            for name, dtype in types.items()
         }
         groups = {unit: {n: held[n] for n in members if n in held} for unit, members in self._groups.items()}
         self.root = Gate("", groups.pop(""))
@@ -103,10 +107,11 @@ class GatheredPasses(WholePasses):
         self._start_afresh()
 
     def infer(self, work: Work) -> Any:
-        self.open(training=False)
-        with self._in_gates(), self.inside():
-            result = work()
-        self.leave()
+        with outside_inference_mode():
+            self.open(training=False)
+            with self._in_gates(), self.inside():
+                result = work()
+            self.leave()
         return result
 
     def follow_flags(self) -> None:
@@ -267,7 +272,8 @@ class GatheredPasses(WholePasses):
     def _need(self, entered: list[int]) -> None:
         self._entered = entered
         self.lockstep.needed = [*self._replayed, *entered]
-        self.lockstep.meet()
+        with outside_inference_mode():
+            self.lockstep.meet()
 
     def _unit_forward(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if name not in self._numbers or self.nested.whole_weights() is not None:
@@ -312,6 +318,8 @@ class GatheredPasses(WholePasses):
         if name is None:
             return None
         weight = self._weight(name)
+        if self._widens and weight is not None and weight.dtype in HALF_TYPES:
+            weight = widened(weight)
         if weight is not None and self.lockstep.running and not original.requires_grad:
             self._last_frozen = {name: weight}
         return weight

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.graph import GradientEdge
 
+from zerotrain.engine.gating.gates import outside_inference_mode
 from zerotrain.engine.gating.write_tracking import WriteTracked, is_shown_to_numpy, plain_data, write_count
 from zerotrain.torch_internals import DisableTorchFunctionSubclass, counts_as_parameter, disabled_torch_function
 
@@ -82,7 +83,7 @@ class GatheredWeights:
             gathered.requires_grad_()
         copy = copy or name in self._written
         if copy:
-            with torch.enable_grad():
+            with outside_inference_mode(), torch.enable_grad():
                 weight = gathered.clone()
             if name in self._written:
                 weight.data = self._written[name].to(weight.dtype)

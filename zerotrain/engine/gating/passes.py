@@ -1,7 +1,7 @@
 """Opens and closes a pass of the user's model, on an engine that keeps whole parameters in its one gate."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -62,10 +62,10 @@ class WholePasses:
         # Autograd's number for the engine's backward pass.
         self._task: int | None = None
 
-    def hold(self, names: list[str], trainable: set[str]) -> None:
-        """Make new gates, for an engine that will take these parameters."""
+    def hold(self, types: Mapping[str, torch.dtype], trainable: set[str]) -> None:
+        """Make new gates, for an engine that will take these parameters, each in the type that it is kept in."""
         self._remove_hooks()
-        self.root = Gate("", {name: self.originals[name] for name in names})
+        self.root = Gate("", {name: self.originals[name] for name in types})
         # These come before the engine's own hooks.
         with requiring_grad(self.root.own().values(), True):
             self._handles = [p.register_post_accumulate_grad_hook(self._arrived) for p in self.root.own().values()]

@@ -99,10 +99,11 @@ def leave_without_weights(proxy: torch.Tensor, name: str) -> None:
     registry.weights[id(proxy)] = lambda: functools.partial(_refuse_closed, name)
 
 
-def replace_by_proxy(proxy: nn.Parameter, trains: bool, weights_of: WeightOf) -> nn.Parameter:
+def replace_by_proxy(proxy: nn.Parameter, trains: bool, dtype: torch.dtype, weights_of: WeightOf) -> nn.Parameter:
     """A new parameter that takes the weights. The given one becomes a proxy, with NaN of the right shape."""
     holder = nn.Parameter(proxy.data, trains)
-    proxy.data = torch.full((), torch.nan, device=devices.current()).expand(proxy.shape)
+    no_value = torch.nan if dtype.is_floating_point else 0
+    proxy.data = torch.full((), no_value, dtype=dtype, device=devices.current()).expand(proxy.shape)
     registry.weights[id(proxy)] = weakref.WeakMethod(weights_of)
     mix_in(proxy, ParameterProxy)
     return holder

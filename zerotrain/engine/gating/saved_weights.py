@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from zerotrain.tensors.widened import Widened
 from zerotrain.torch_internals import (
     CAN_SEE_PACK_HOOK,
     DisableTorchFunctionSubclass,
@@ -30,6 +31,11 @@ class _WeightReference(NamedTuple):
     shape: torch.Size
     stride: tuple[int, ...]
     offset: int
+
+
+class _WidenedReference(NamedTuple):
+    stored: Any
+    dtype: torch.dtype
 
 
 def checkpoint_region() -> object:
@@ -81,6 +87,8 @@ class Opening:
     # Autograd calls these inside compiled code too, where the compiler would trace them.
     @never_compiled
     def _pack(self, tensor: torch.Tensor) -> Any:
+        if isinstance(tensor, Widened):
+            return _WidenedReference(self._pack(tensor.stored), tensor.dtype)
         found = self._as_view(tensor) or self._as_cast(tensor)
         if found:
             parameter, offset = found
@@ -106,6 +114,8 @@ class Opening:
 
     @never_compiled
     def _unpack(self, packed: Any) -> torch.Tensor:
+        if isinstance(packed, _WidenedReference):
+            return Widened(self._unpack(packed.stored), packed.dtype)
         if isinstance(packed, _WeightReference):
             copy = self._copy_of(packed.parameter)
             weight = torch.detach(self._parameters[packed.parameter] if copy is None else copy).to(packed.dtype)
@@ -126,5 +136,5 @@ def _storage(tensor: torch.Tensor) -> Any:
 
 
 def _memory(tensor: torch.Tensor) -> int:
-    storage = _storage(tensor)
+    storage = _storage(tensor.stored if isinstance(tensor, Widened) else tensor)
     return 0 if storage is None else storage_id(storage)

@@ -5,17 +5,17 @@ while is cut down to this rank's share, and is put together again if the constru
 """
 
 import contextlib
-import mmap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from zerotrain.engine.gating.mapped_weights import MappedWeights
 from zerotrain.engine.gating.proxy import VIEWS
+from zerotrain.engine.model.checks import is_quantised
 from zerotrain.runtime.disk.offload_file import OffloadFile
 from zerotrain.runtime.mesh.mesh import Mesh
 from zerotrain.torch_internals import DisableTorchFunction, function_modes, storage_id, tree_leaves
@@ -37,66 +37,6 @@ _OVERWRITING = {
     *(getattr(torch.Tensor, name) for name in ("normal_", "uniform_", "zero_", "fill_", "copy_")),
     *(getattr(nn.init, name) for name in ("normal_", "uniform_", "constant_", "kaiming_uniform_")),
 }
-
-
-class MappedWeights:
-    """Weights that a constructor takes from mapped files. They stay there until each rank reads its own piece.
-
-    Meanwhile the model has fp32 tensors with no memory.
-    """
-
-    def __init__(self) -> None:
-        self._sources: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
-        self.is_on = False
-
-    def __contains__(self, tensor: Tensor) -> bool:
-        return tensor.untyped_storage() in self._sources
-
-    @contextlib.contextmanager
-    def on(self) -> Iterator[None]:
-        self.is_on = True
-        try:
-            yield
-        finally:
-            self.is_on = False
-
-    def stand_in(self, source: Tensor, convert: Callable[[Tensor], Tensor]) -> Tensor | None:
-        """For `convert(source)`, if that would only widen mapped values. torch's own memory can be resized."""
-        is_mapped = source.is_cpu and not source.untyped_storage().resizable() and source.is_contiguous()
-        if not (is_mapped and source.is_floating_point() and source.dim() > 1 and source.numel()):
-            return None
-        like = convert(source.new_empty(0))
-        if like.dtype != torch.float32 or like.is_meta:
-            return None
-        hollow = like.new_empty(source.shape)
-        hollow.untyped_storage().resize_(0)
-        self._sources[hollow.untyped_storage()] = source.view(-1)
-        return hollow
-
-    def read(self, storage: Any) -> None:
-        source = self._sources.pop(storage, None)
-        if source is not None:
-            storage.resize_(4 * len(source))
-            torch.empty(0, dtype=torch.float32, device=storage.device).set_(storage).copy_(source)
-
-    def read_all_but(self, parameters: Iterable[nn.Parameter]) -> None:
-        """A parameter can wait if it is all of its source, in the same order."""
-        if not self._sources:
-            return
-        places: dict[Any, list[nn.Parameter]] = {}
-        for parameter in parameters:
-            places.setdefault(parameter.untyped_storage(), []).append(parameter)
-        for storage, source in list(self._sources.items()):
-            if [(p.numel(), p.is_contiguous()) for p in places.get(storage, ())] != [(len(source), True)]:
-                self.read(storage)
-
-    def take(self, parameter: nn.Parameter) -> Tensor | None:
-        """The parameter's flat source, if it has one. It becomes zeros that take no memory until they are written."""
-        source = self._sources.pop(parameter.untyped_storage(), None) if self._sources else None
-        if source is not None:
-            pages = mmap.mmap(-1, 4 * len(source), flags=mmap.MAP_PRIVATE)
-            parameter.data = torch.frombuffer(pages, dtype=torch.float32).view(parameter.shape).to(parameter.device)
-        return source
 
 
 class _Parked(NamedTuple):
@@ -132,11 +72,12 @@ def _as_plain(parameter: Any) -> "ShardedInit":
 class ShardedInit(TorchFunctionMode):
     """A context for the constructor. Afterwards `restore` makes one parameter whole, for the engine to shard.
 
-    Given a `file`, the shares wait there.
+    Given a `file`, the shares wait there. Unless it `parks`, it only leaves weights in the mapped files they come from.
     """
 
-    def __init__(self, mesh: Mesh, file: OffloadFile | None = None) -> None:
+    def __init__(self, mesh: Mesh, file: OffloadFile | None = None, parks: bool = True) -> None:
         super().__init__()
+        self.parks = parks
         self._mesh = mesh
         self._file = file
         # By the storage's id: those that are whole, with the least recently used first, and those that are cut down.
@@ -146,7 +87,8 @@ class ShardedInit(TorchFunctionMode):
         self.mapped = MappedWeights()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _METADATA or (func in _ALIASING and self._is_parked(args[0])):
+        is_idle = not (self.parks or self.mapped.was_on)
+        if is_idle or func in _METADATA or (func in _ALIASING and self._is_parked(args[0])):
             return func(*args, **(kwargs or {}))
         if self.mapped.is_on and func is torch.Tensor.to and _in_memory(args[0]):
             hollow = self.mapped.stand_in(args[0], lambda tensor: func(tensor, *args[1:], **(kwargs or {})))
@@ -163,7 +105,8 @@ class ShardedInit(TorchFunctionMode):
 
     def __exit__(self, *details: Any) -> None:
         super().__exit__(*details)
-        self._whole.clear()
+        while self._whole:
+            self.mapped.empty_again(self._whole.popitem()[1])
 
     def hand_to_parameters(self, parameters: Iterable[nn.Parameter]) -> None:
         """After the context, if the user's code runs before an engine takes the model."""
@@ -178,6 +121,7 @@ class ShardedInit(TorchFunctionMode):
             if type(parameter) is _ParkedParameter:
                 earlier = _as_plain(parameter)
                 key = storage_id(parameter.untyped_storage())
+                self.mapped.take_over(earlier.mapped, parameter.untyped_storage())
                 if key in earlier._parked:
                     self._parked[key] = earlier._parked.pop(key)
 
@@ -194,15 +138,15 @@ class ShardedInit(TorchFunctionMode):
             while self._whole:
                 self._park(self._whole.popitem()[1])
 
-    def restore(self, parameter: nn.Parameter, blank: bool = False) -> None:
-        """Make `parameter` whole, contiguous and in fp32, and unless it may be `blank`, the same on all ranks."""
+    def restore(self, parameter: nn.Parameter, dtype: torch.dtype, blank: bool) -> None:
+        """Make `parameter` whole, contiguous and of this type, and unless it may be `blank`, the same on all ranks."""
         was_parked = self._is_parked(parameter)
         if was_parked:
             self._unpark(parameter, blank)
         elif not blank:
             self._mesh.world.broadcast(parameter)
-        if parameter.is_floating_point() and parameter.dtype != torch.float64:
-            parameter.data = parameter.data.float().contiguous()
+        if parameter.layout is torch.strided:
+            parameter.data = parameter.data.to(dtype).contiguous()
 
     def _is_parked(self, tensor: torch.Tensor) -> bool:
         return _in_memory(tensor) and (storage_id(tensor.untyped_storage()) in self._parked or tensor in self.mapped)
@@ -227,7 +171,7 @@ class ShardedInit(TorchFunctionMode):
             self._whole[storage_id(storage)] = storage
 
     def _park(self, storage: torch.UntypedStorage) -> None:
-        if storage.resizable():
+        if not self.mapped.empty_again(storage) and self.parks and storage.resizable():
             start, stop = self._mesh.shard.even_share(storage.nbytes())
             share = _as_bytes(storage)[start:stop]
             kept = self._file.copy(share) if self._file else share.clone()
@@ -237,7 +181,8 @@ class ShardedInit(TorchFunctionMode):
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
         """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
         storage = tensor.untyped_storage()
-        self.mapped.read(storage)
+        if self.mapped.fill(storage):
+            return True
         if storage_id(storage) not in self._parked:
             return False
         _, length, share = self._parked.pop(storage_id(storage))
@@ -250,7 +195,11 @@ class ShardedInit(TorchFunctionMode):
 
 
 def building_in_shards() -> list[ShardedInit]:
-    """The contexts that are active."""
+    """The active contexts that cut parameters down."""
+    return [mode for mode in _active() if mode.parks]
+
+
+def _active() -> list[ShardedInit]:
     return [mode for mode in function_modes() if isinstance(mode, ShardedInit)]
 
 
@@ -258,14 +207,15 @@ def building_in_shards() -> list[ShardedInit]:
 def from_mapped_files() -> Iterator[None]:
     """In here, a constructor may load weights from files that stay as they are."""
     with contextlib.ExitStack() as stack:
-        for mode in building_in_shards():
+        for mode in _active()[-1:]:
             stack.enter_context(mode.mapped.on())
             stack.enter_context(register_module_parameter_registration_hook(mode._register))
         yield
 
 
 def _in_memory(value: Any) -> bool:
-    return type(value) in (torch.Tensor, nn.Parameter) and not value.is_meta and value.layout is torch.strided
+    is_plain = type(value) in (torch.Tensor, nn.Parameter) or is_quantised(value)
+    return is_plain and not value.is_meta and value.layout is torch.strided
 
 
 def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:

@@ -68,8 +68,9 @@ class _EngineParameter:
         return plain.__reduce_ex__(protocol)
 
     def _plain(self: Any) -> Any:
-        """Another parameter of the same weights, in fp32, with nothing of the engine's."""
-        plain = make_subclass(self.own_class, self.data.float(), self.requires_grad)
+        """Another parameter of the same weights, in fp32 unless they are codes, with nothing of the engine's."""
+        weights = self.data.float() if self.is_floating_point() else self.data
+        plain = make_subclass(self.own_class, weights, self.requires_grad)
         record = registry.parameters.get(id(self))
         if record:
             vars(plain).update(record.attributes)

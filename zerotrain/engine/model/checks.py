@@ -12,6 +12,9 @@ from zerotrain.runtime import devices, seeds
 from zerotrain.tensors.batches import to_device
 from zerotrain.torch_internals import initialize_lazy, is_lazy
 
+# The parameter in which a quantised layer has the scales of its `weight`.
+SCALES = "weight_scales"
+
 
 def size_lazy_layers(model: nn.Module, example: Callable[[], Any]) -> None:
     """Give them the first weights that a first pass would. A copy makes that pass, so it leaves no other trace."""
@@ -47,7 +50,13 @@ def check_built(model: nn.Module) -> None:
 
 def unsaved_weights(model: nn.Module) -> set[str]:
     named = set(getattr(model, "not_in_checkpoints", ()))
+    named |= {name.removesuffix("weight") + SCALES for name in named}
     return {name for name, parameter in model.named_parameters() if name in named and not parameter.requires_grad}
+
+
+def is_quantised(value: object) -> bool:
+    """Whether it is a parameter of bitsandbytes, which need not be installed."""
+    return type(value).__module__.startswith("bitsandbytes") and isinstance(value, nn.Parameter)
 
 
 def is_too_wide(parameter: torch.Tensor) -> bool:

@@ -48,7 +48,7 @@ class PieceCheck:
             overwritten = None
             if name in blank:
                 overwritten = values
-                values = torch.randn(count, generator=self._marks, dtype=values.dtype, device="cpu")
+                values = (torch.rand(count, generator=self._marks, device="cpu") * 100).to(values.dtype)
                 weights[on_device] = values.to(weights.device)
             self._samples[name] = _Sample(len(weights), positions, values, overwritten)
 

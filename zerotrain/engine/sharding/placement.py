@@ -14,6 +14,7 @@ from zerotrain.engine.sharding.storage import Storage
 from zerotrain.runtime import devices
 from zerotrain.runtime.mesh.mesh import Mesh, Span
 from zerotrain.runtime.mesh.reshard import NOTHING, Move, move
+from zerotrain.tensors.widened import HALF_TYPES
 
 
 class Placement:
@@ -22,7 +23,13 @@ class Placement:
     adapter: Adapter
 
     def __init__(
-        self, model: nn.Module, config: EngineConfig, mesh: Mesh, storage: Storage, has_own_loop: bool
+        self,
+        model: nn.Module,
+        narrow: Mapping[str, torch.dtype],
+        config: EngineConfig,
+        mesh: Mesh,
+        storage: Storage,
+        has_own_loop: bool,
     ) -> None:
         self.config = config
         self.mesh = mesh
@@ -34,12 +41,17 @@ class Placement:
 
         self.parameters = dict(model.named_parameters())
         self.too_wide = {name: parameter for name, parameter in self.parameters.items() if is_too_wide(parameter)}
-        # The model's own objects, for the parameters that could train. Where weights are gathered, they become proxies.
+        # The frozen parameters that stay in the type that they are stored in, and have no fp32 master.
+        self.narrow = dict(narrow)
+        # Those of them that have been written, or are to take values that their type cannot hold.
+        self.outgrown = set[str]()
+        # The model's own objects, for the parameters that an engine could hold. Where it gathers, they become proxies.
         self.originals = {
             name: parameter
             for name, parameter in self.parameters.items()
-            if parameter.is_floating_point() and parameter.numel() and name not in self.too_wide
+            if name in narrow or (parameter.is_floating_point() and parameter.numel() and name not in self.too_wide)
         }
+        self.built_in_half = {name for name, original in self.originals.items() if original.dtype in HALF_TYPES}
         self.shapes = {name: tuple(original.shape) for name, original in self.originals.items()}
         self.attributes = {name: dict(vars(original)) for name, original in self.originals.items()}
         # Frozen weights that the constructor loads by itself. Checkpoints leave them out until any of them changes.
@@ -50,6 +62,23 @@ class Placement:
         self.replicated = set[str]()
         # For each parameter that the engine holds, the span of every rank that it is cut over.
         self.spans: dict[str, list[Span]] = {}
+
+    def dtype(self, name: str) -> torch.dtype:
+        """The type in which a parameter's values are kept."""
+        if name in self.narrow:
+            return self.narrow[name]
+        parameter = self.parameters[name]
+        return torch.float32 if parameter.is_floating_point() and name not in self.too_wide else parameter.dtype
+
+    def give_masters(self, trainable: set[str]) -> None:
+        """Before the engine starts. What trains is kept in fp32 from now on, as is what has outgrown its type."""
+        for name in trainable | self.outgrown:
+            self.narrow.pop(name, None)
+        self.outgrown = set()
+
+    def outgrow(self, names: Iterable[str]) -> None:
+        """All ranks call this, with the same names."""
+        self.outgrown |= {name for name in names if self.narrow.get(name) in HALF_TYPES}
 
     def find_pieces(self) -> None:
         """All ranks call this once the engine has started."""
@@ -68,13 +97,20 @@ class Placement:
         pieces = self.adapter.pieces()
         if len(pieces) < len(self.spans):
             empty = Piece(0, torch.empty(0, device=self.storage.masters))
-            return dict.fromkeys(self.spans, empty) | pieces
+            narrow = {name: Piece(0, empty.weight.to(dtype)) for name, dtype in self.narrow.items() if self.gathers}
+            return dict.fromkeys(self.spans, empty) | narrow | pieces
         return pieces
 
     def joined(self, own: Mapping[str, torch.Tensor], dtype: torch.dtype = torch.float32) -> dict[str, torch.Tensor]:
-        """Whole tensors on the device, from values that lie as each rank's pieces do. All ranks must call this."""
+        """Whole tensors on the device, from values that lie as each rank's pieces do. All ranks must call this.
+
+        Narrow weights keep their own type.
+        """
         shard = self.mesh.shard
-        wholes = {name: torch.empty(self.shapes[name], dtype=dtype, device=devices.current()) for name in own}
+        wholes = {
+            name: torch.empty(self.shapes[name], dtype=self.narrow.get(name, dtype), device=devices.current())
+            for name in own
+        }
         moves = (
             Move(self.storage.fetch(own[name]), self.spans[name], flat(whole), [(0, whole.numel())] * shard.size)
             for name, whole in wholes.items()

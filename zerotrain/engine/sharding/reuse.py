@@ -87,4 +87,4 @@ def take_back(model: nn.Module) -> None:
     for parameter in model.parameters():
         if isinstance(parameter, ParameterProxy):
             unmix(parameter)
-            parameter.data = torch.zeros(parameter.shape)
+            parameter.data = torch.zeros(parameter.shape, dtype=parameter.dtype)

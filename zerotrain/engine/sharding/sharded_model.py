@@ -14,6 +14,7 @@ from zerotrain.engine.gating.gates import Gate, requiring_grad
 from zerotrain.engine.gating.gathered import GatheredPasses
 from zerotrain.engine.gating.gathered_weights import as_gathered
 from zerotrain.engine.gating.lockstep import Lockstep
+from zerotrain.engine.gating.mapped_weights import release_pages
 from zerotrain.engine.gating.nested import NestedEngine, Weights
 from zerotrain.engine.gating.passes import WholePasses
 from zerotrain.engine.gating.sharded_init import ShardedInit
@@ -53,8 +54,9 @@ class ShardedModel:
         self.passes: WholePasses
         if placement.gathers:
             writes = self.writes
+            widens = not placement.config.half_weights
             self.passes = GatheredPasses(
-                model, originals, self.nested, units, writes.written, writes.borrow, writes.fetch
+                model, originals, self.nested, units, writes.written, writes.borrow, writes.fetch, widens
             )
         else:
             self.passes = WholePasses(model, originals, self.nested)
@@ -65,19 +67,19 @@ class ShardedModel:
         placement = self.placement
         config = placement.config
         originals = placement.originals
-        held = [name for name in originals if name in trainable or support.shards_frozen_weights(config)]
+        held = [name for name in originals if name in trainable or placement.gathers]
         self.nested.claim({name: originals[name] for name in held}, placement.parameters.values())
         self.writes.release()
         placement.trainable = trainable
+        placement.give_masters(trainable)
         placement.spans = {name: [] for name in held}
+        handover = _Handover(placement, init, blank)
         for name, parameter in placement.parameters.items():
             if name not in placement.spans:
-                init.restore(parameter, name in blank)
-                parameter.data = parameter.data.to(devices.current())
+                handover.keep_whole(name, parameter)
 
-        handover = _Handover(placement, init, blank)
         with self.hooks.not_the_users(), console.chatter(), requiring_grad(map(originals.__getitem__, trainable), True):
-            self.passes.hold(held, trainable)
+            self.passes.hold({name: placement.dtype(name) for name in held}, trainable)
             wrap = import_large(support.adapter_module(config.backend)).wrap
             offload = placement.storage.offload
             keeps_gradients = placement.has_own_loop or config.accumulate > 1
@@ -95,11 +97,12 @@ class ShardedModel:
         self.writes.release()
         self._drop_adapter()
         placement.unsaved = set()
+        placement.give_masters(trainable)
         for name, original in placement.originals.items():
             shape = placement.shapes[name]
             original.grad = None
             original.__dict__ = dict(placement.attributes[name])
-            original.data = torch.zeros([1] * len(shape)).expand(shape)
+            original.data = torch.zeros([1] * len(shape), dtype=placement.dtype(name)).expand(shape)
         # The engines are full of cycles, and the old one's memory must be free before the new one asks for its own.
         gc.collect()
         self.hold(trainable, ShardedInit(placement.mesh), placement.parameters)
@@ -135,7 +138,7 @@ class ShardedModel:
         self.placement.adapter.close()
         del self.placement.adapter
         del self.passes.engine
-        self.passes.hold([], set())
+        self.passes.hold({}, set())
 
     def _release_copies(self) -> None:
         lockstep = self.passes.lockstep
@@ -172,13 +175,25 @@ class _Handover:
         self._exact: dict[str, _Exact] = {}
         self._mapped: dict[str, torch.Tensor] = {}
 
+    def keep_whole(self, name: str, parameter: nn.Parameter) -> None:
+        """For a parameter that no engine takes."""
+        dtype = self._placement.dtype(name)
+        source = self._init.mapped.take(parameter, dtype)
+        if source is None:
+            self._init.restore(parameter, dtype, name in self._blank)
+            parameter.data = parameter.data.to(devices.current())
+        else:
+            parameter.data = parameter.data.to(devices.current())
+            self._read(parameter.data.view(-1), source)
+
     def restore(self, gate: Gate, spans: Spans | None) -> None:
         for name, parameter in gate.own().items():
             is_blank = name in self._blank
-            source = self._init.mapped.take(parameter)
+            dtype = self._placement.dtype(name)
+            source = self._init.mapped.take(parameter, dtype)
             if source is None:
-                self._init.restore(parameter, is_blank)
-                if self._placement.config.half_weights and not is_blank:
+                self._init.restore(parameter, dtype, is_blank)
+                if self._placement.config.half_weights and dtype == torch.float32 and not is_blank:
                     self._keep_exact(name, parameter, spans)
             elif not is_blank:
                 self._mapped[name] = source
@@ -192,7 +207,7 @@ class _Handover:
         storage = placement.storage
         for name, source in self._mapped.items():
             piece = pieces[name]
-            storage.write(piece.weight, source[piece.start : piece.stop])
+            self._read(piece.weight, source[piece.start : piece.stop])
         for name in storage.in_turn(list(self._exact)):
             values, is_piece = self._exact.pop(name)
             piece = pieces[name]
@@ -201,6 +216,12 @@ class _Handover:
                 values = whole[piece.start : piece.stop]
             storage.write(piece.weight, values)
         placement.adapter.refresh()
+
+    def _read(self, weights: torch.Tensor, source: torch.Tensor) -> None:
+        storage = self._placement.storage
+        for part, of_source in zip(weights.split(storage.batch_size), source.split(storage.batch_size), strict=True):
+            storage.write(part, of_source)
+            release_pages(of_source)
 
     def _keep_exact(self, name: str, parameter: nn.Parameter, spans: Spans | None) -> None:
         if spans is None:

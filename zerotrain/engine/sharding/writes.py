@@ -104,7 +104,7 @@ class Writes:
                     "Read it in forward and give the hook that value, or set engine.units=[]."
                 ) from error
             weight = self._gathered(asked)
-        return self.written.get(name, weight).to(weight_dtype(placement.config))
+        return self.written.get(name, weight).to(placement.narrow.get(name, weight_dtype(placement.config)))
 
     def meet(self, last: bool = False) -> None:
         """Serve the ranks that ask, and then settle. For the `last` time after a hook, which may itself meet."""
@@ -176,6 +176,8 @@ class Writes:
     def _write_masters(self, names: list[str], written: dict[str, torch.Tensor]) -> None:
         placement = self._placement
         placement.changing(names)
+        # Small steps, as of a moving average, would be lost in half precision.
+        placement.outgrow(names)
         pieces = placement.held_pieces()
         first_rounded = len(names)
         for i, name in placement.storage.in_turn(enumerate(names)):

@@ -18,6 +18,7 @@ import torch
 from zerotrain.engine.gating import proxy
 from zerotrain.engine.gating.sharded_init import WHOLE_BYTES
 from zerotrain.engine.gating.write_tracking import unmix
+from zerotrain.engine.model.checks import SCALES
 from zerotrain.engine.sharding.placement import Placement
 from zerotrain.engine.state.state import State
 from zerotrain.runtime import devices
@@ -102,10 +103,25 @@ def _release_model(state: State, owner: Owner) -> None:
             proxy.leave_without_weights(original, name)
         elif is_wanted:
             original.data = original.data.float()
+    if is_wanted:
+        _match_frozen_weights(state)
     if device != devices.current():
         state.model.to(device)
     if pieces_came or not placement.gathers:
         sharded.views.release()
+
+
+def _match_frozen_weights(state: State) -> None:
+    """A model that was built in half precision has trained in fp32, and must be of one type again."""
+    placement = state.placement
+    if not placement.built_in_half <= placement.narrow.keys():
+        for name, dtype in placement.narrow.items():
+            if dtype.is_floating_point and not isinstance(placement.originals[name], proxy.ParameterProxy):
+                placement.originals[name].data = placement.originals[name].data.float()
+    if any(name.endswith(SCALES) for name in placement.parameters):
+        from zerotrain.engine.transforms import quantised
+
+        quantised.give_back(state.model)
 
 
 def _restore_parameters(placement: Placement) -> None:
@@ -118,7 +134,8 @@ def _restore_parameters(placement: Placement) -> None:
 
 
 def _bytes_of(state: State, names: set[str]) -> int:
-    return 4 * sum(math.prod(state.placement.shapes[name]) for name in names)
+    placement = state.placement
+    return sum(placement.dtype(name).itemsize * math.prod(placement.shapes[name]) for name in names)
 
 
 def _bytes_held(state: State) -> float:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from zerotrain.checkpoint.sources import CheckpointSource, FileSource, TensorSou
 from zerotrain.engine.model.entries import first_names, make_buffer, place_of
 from zerotrain.engine.model.shell import original_of
 from zerotrain.engine.optim.rule import StateSource
+from zerotrain.engine.sharding.storage import Storage
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 from zerotrain.protocols import has
@@ -151,6 +152,9 @@ def _take(state: State, source: TensorSource, match: Match) -> set[str]:
     for name, dtype in match.remade.items():
         make_buffer(state.model, name, (source.shapes[name], dtype))
     flaws = take_weights(state, source, match.found)
+    if state.placement.outgrown:
+        hold_anew(state, state.placement.trainable)
+        take_weights(state, source, match.found)
     for name in match.extra:
         saved = source.read(name, WEIGHT, 0, math.prod(source.shapes[name])).view(source.shapes[name]).clone()
         module: Any = state.model.get_submodule(extra_state.owner(name) or "")
@@ -198,20 +202,62 @@ def take_weights(state: State, source: TensorSource | LiveSource, saved_names: d
     flaws = set[str | None]()
     parameters = state.placement.parameters
     storage = state.placement.storage
+    rounded = set()
     for name, piece in state.pieces().items():
         saved = saved_names.get(name)
         if not saved:
             continue
         values = source.read(saved, WEIGHT, piece.start, piece.stop)
         storage.write(piece.weight, values)
+        if name in state.placement.narrow and not _fits(values, piece.weight.dtype):
+            rounded.add(name)
         if isinstance(source, FileSource):
             flaws.add(flaw(name, values, name in parameters, piece.weight.is_floating_point()))
         if source.has(saved, MASK) and name in state.placement.originals:
             state.masks[name] = storage.keep(piece, source.read(saved, MASK, piece.start, piece.stop))
+    if state.placement.narrow:
+        state.placement.outgrow(state.placement.mesh.world.all_union(rounded))
     if state.average:
         state.average.values = {}
     state.refresh()
     return set(filter(None, flaws))
+
+
+def _fits(values: torch.Tensor, dtype: torch.dtype) -> bool:
+    return values.dtype == dtype or torch.equal(values.to(dtype).to(values.dtype), values)
+
+
+def hold_anew(state: State, trainable: set[str]) -> None:
+    """Start the engine anew. The state waits on the host, or in the file, but for an optimizer's of whole tensors."""
+    placement = state.placement
+    with state.sharded.visible_gradients.hidden():
+        state.sharded.writes.meet()
+        snapshot = state.snapshot(state.rules.states(state.pieces(), elementwise_only=True))
+        slots = {
+            name: _set_aside(own, placement.narrow.get(name), placement.storage)
+            for name, own in snapshot.slots.items()
+            if name in placement.originals or EMA in own
+        }
+        source = LiveSource(placement.mesh.shard, slots, snapshot.optimizer)
+        del snapshot
+        for rule in state.rules.all(elementwise_only=True):
+            rule.clear()
+        state.sharded.hold_blank(trainable)
+        state.rules.assign()
+        take_weights(state, source, {name: name for name in placement.originals})
+        take_optimizer_and_average(state, source)
+
+
+def _set_aside(slots: Mapping[str, Slot], narrow: torch.dtype | None, storage: Storage) -> dict[str, Slot]:
+    """The weights are views of the engine's memory, so they are copied wherever they lie."""
+    kept = {}
+    for kind, slot in slots.items():
+        values = slot.tensor()
+        if kind == WEIGHT and narrow:
+            values = values.to(narrow)
+        is_copied = kind == WEIGHT or storage.state_file
+        kept[kind] = replace(slot, values=storage.on_demand(storage.set_aside(values)) if is_copied else values.cpu())
+    return kept
 
 
 def take_optimizer_and_average(state: State, source: CheckpointSource | LiveSource) -> None:

@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import nn
 
-from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Counters, Entry, Slot, Snapshot
+from zerotrain.checkpoint.snapshot import EMA, MASK, WEIGHT, Coded, Counters, Entry, Slot, Snapshot
 from zerotrain.config.schema import OptimizerConfig
 from zerotrain.engine.backends.contract import Piece, flat
 from zerotrain.engine.model.entries import first_names, place_of, read_entries
@@ -151,6 +151,8 @@ class State:
             if name in optimizer:
                 slots[name] |= optimizer[name].slots
             slots[name] = {kind: replace(slot, values=on_demand(slot.values)) for kind, slot in slots[name].items()}
+            if name in self.placement.narrow:
+                slots[name][WEIGHT] = _in_type(slots[name][WEIGHT], self.entries[name].dtype)
         flags = {name: original.requires_grad for name, original in self.placement.originals.items()}
         changed = {name: flag for name, flag in flags.items() if flag != self._first_flags[name]}
         counters = Counters(self.updates, self.loss_scale.saved(), self.rules.idle, changed)
@@ -173,7 +175,8 @@ class State:
     def read(self, kind: str = WEIGHT) -> dict[str, torch.Tensor]:
         """Whole host copies of every slot of one kind, on every rank."""
         if kind == WEIGHT:
-            return {name: self.gather(name, piece, piece.weight) for name, piece in self.pieces().items()}
+            pieces = self.pieces().items()
+            return {name: self.gather(name, piece, piece.weight).to(self.entries[name].dtype) for name, piece in pieces}
         own = {name: slots[kind] for name, slots in self.snapshot().slots.items() if kind in slots}
         empty = {name: Slot(slot.shape, 0, torch.empty(0, dtype=slot.values.dtype)) for name, slot in own.items()}
         by_rank = self.placement.mesh.shard.all_gather_object(empty)
@@ -198,3 +201,8 @@ class State:
         whole = torch.zeros(math.prod(slot.shape), dtype=slot.values.dtype)
         whole[slot.start : slot.start + len(slot.values)] = slot.tensor()
         return self.placement.mesh.shard.all_reduce(whole).view(slot.shape)
+
+
+def _in_type(slot: Slot, dtype: torch.dtype) -> Slot:
+    """A checkpoint has every weight in fp32, however a run has kept it."""
+    return replace(slot, values=Coded(len(slot.values), dtype, lambda: slot.tensor().to(dtype)))

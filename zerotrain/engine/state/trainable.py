@@ -1,14 +1,11 @@
 """Follows `requires_grad` as torch would: which parameters an engine must hold, and which a step has used."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator
 
-from zerotrain.checkpoint.snapshot import EMA, WEIGHT, Slot
 from zerotrain.engine.gating.gates import requiring_grad
 from zerotrain.engine.model.checks import check_frozen
-from zerotrain.engine.sharding.storage import Storage
-from zerotrain.engine.state.loading import LiveSource, take_optimizer_and_average, take_weights
+from zerotrain.engine.state.loading import hold_anew
 from zerotrain.engine.state.state import State
 from zerotrain.errors import InputError
 
@@ -18,7 +15,7 @@ _WHEN = "Change requires_grad between steps: in set_epoch, in a hook, or in your
 def follow_requires_grad(state: State) -> bool:
     """As a step begins, start the engine anew if it lacks a parameter that now trains, or has one that never did.
 
-    Return whether it was started anew.
+    So too if a frozen weight has outgrown its type. Return whether it was started anew.
     """
     state.rules.follow_built()
     placement = state.placement
@@ -28,43 +25,11 @@ def follow_requires_grad(state: State) -> bool:
     needed = state.trainable() | state.trained
     world = placement.mesh.world
     (has_changed,) = world.all_max(bool(needed) and needed != placement.trainable)
-    if has_changed:
-        with state.sharded.visible_gradients.hidden():
-            _hold_anew(state, world.all_union(needed))
+    starts_anew = bool(has_changed or placement.outgrown)
+    if starts_anew:
+        hold_anew(state, world.all_union(needed) or placement.trainable)
     state.trained = set(placement.trainable)
-    return bool(has_changed)
-
-
-def _hold_anew(state: State, trainable: set[str]) -> None:
-    """The state waits on the host, or in the file. That of an optimizer of whole tensors stays where it is."""
-    state.sharded.writes.meet()
-    originals = state.placement.originals
-    snapshot = state.snapshot(state.rules.states(state.pieces(), elementwise_only=True))
-    slots = {
-        name: _set_aside(own, state.placement.storage)
-        for name, own in snapshot.slots.items()
-        if name in originals or EMA in own
-    }
-    source = LiveSource(state.placement.mesh.shard, slots, snapshot.optimizer)
-    del snapshot
-    for rule in state.rules.all(elementwise_only=True):
-        rule.clear()
-    state.sharded.hold_blank(trainable)
-    state.rules.assign()
-    take_weights(state, source, {name: name for name in originals})
-    take_optimizer_and_average(state, source)
-
-
-def _set_aside(slots: Mapping[str, Slot], storage: Storage) -> dict[str, Slot]:
-    """The weights are views of the engine's memory, so they are copied wherever they lie."""
-    kept = {}
-    for kind, slot in slots.items():
-        if kind == WEIGHT or storage.state_file:
-            values = storage.on_demand(storage.set_aside(slot.tensor()))
-        else:
-            values = slot.tensor().cpu()
-        kept[kind] = replace(slot, values=values)
-    return kept
+    return starts_anew
 
 
 class Usage:

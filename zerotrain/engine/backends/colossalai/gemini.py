@@ -1,7 +1,8 @@
-"""Stage 3 on ColossalAI: Gemini, with one chunk per gate."""
+"""Stage 3 on ColossalAI: Gemini, with one chunk per gate for what trains."""
 
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import colossalai
@@ -9,6 +10,7 @@ import torch
 from colossalai.zero import GeminiDDP
 from torch import nn
 
+from zerotrain.engine.backends.colossalai.frozen_chunks import FrozenChunks
 from zerotrain.engine.backends.colossalai.hybrid_adam import hybrid_adam
 from zerotrain.engine.backends.colossalai.in_files import ChunkHomes
 from zerotrain.engine.backends.contract import Adapter, Kernel, Piece, Setup, Spans
@@ -27,40 +29,58 @@ class _Place(NamedTuple):
     start_in_parameter: int
 
 
-def _chunk_spans(shard: RankGroup, gate: Gate) -> Spans:
-    """A gate's parameters lie end to end in its chunk, of which each rank holds an even share."""
+def _find_places(manager: Any, parameters: dict[str, Any]) -> Iterator[tuple[str, _Place]]:
+    for name, parameter in parameters.items():
+        chunk = manager.get_chunk(parameter)
+        inside = chunk.tensors_info[parameter]
+        start = max(inside.offset, chunk.shard_begin)
+        stop = min(inside.end, chunk.shard_end)
+        if start < stop:
+            in_shard = slice(start - chunk.shard_begin, stop - chunk.shard_begin)
+            yield name, _Place(chunk, in_shard, start - inside.offset)
+
+
+def _trained(gate: Gate) -> dict[str, Any]:
+    return {name: parameter for name, parameter in gate.own().items() if parameter.requires_grad}
+
+
+def _chunk_spans(shard: RankGroup, sizes: dict[str, int]) -> Spans:
+    """The parameters lie end to end in a chunk, of which each rank holds an even share."""
     spans = {}
-    start, stop = shard.even_share(gate.numel)
-    for name, shape in gate.shapes.items():
+    start, stop = shard.even_share(sum(sizes.values()))
+    for name, size in sizes.items():
         spans[name] = max(start, 0), max(stop, 0)
-        start -= shape.numel()
-        stop -= shape.numel()
+        start -= size
+        stop -= size
     return spans
 
 
 class _GateChunks(GeminiDDP):
     """Takes the gates one at a time, and works in fp32 too."""
 
-    def __init__(self, setup: Setup, in_files: ChunkHomes | None, **arguments: Any) -> None:
-        firsts = {id(next(iter(gate.own().values()))): gate for gate in setup.root.all_gates() if gate.shapes}
-        self.__dict__.update(_setup=setup, _in_files=in_files, _first_of=firsts)
+    def __init__(self, setup: Setup, in_files: ChunkHomes | None, frozen: FrozenChunks, **arguments: Any) -> None:
+        self.__dict__.update(_setup=setup, _in_files=in_files, _frozen=frozen)
+        self.set_params_to_ignore([parameter for parameter in setup.root.parameters() if not parameter.requires_grad])
         # Only the constructor insists on half precision.
         super().__init__(setup.root, mixed_precision=torch.bfloat16, **arguments)
 
-    def _init_chunks(self, *args: Any, **kwargs: Any) -> None:
+    def _init_chunks(self, param_order: Any, **settings: Any) -> None:
         self.mixed_precision = weight_dtype(self._setup.engine)
-        super()._init_chunks(*args, **kwargs)
+        super()._init_chunks(SimpleNamespace(generate=self._gate_by_gate), **settings)
 
-    def _preprocess_param(self, parameter: nn.Parameter) -> None:
-        gate = self._first_of.pop(id(parameter), None)
-        if gate:
+    def _gate_by_gate(self) -> Iterator[nn.Parameter]:
+        shard = self._setup.mesh.shard
+        for gate in self._setup.root.all_gates():
             if self._in_files:
                 self._in_files.take_closed(self.chunk_manager)
-            shard = self._setup.mesh.shard
-            self._setup.restore(gate, _chunk_spans(shard, gate))
+            trained = _trained(gate)
+            sizes = {name: gate.shapes[name].numel() for name in trained}
+            self._setup.restore(gate, _chunk_spans(shard, sizes))
+            self._frozen.take(gate, self.zero_group)
             # Chunks of one size would be part empty, and would mix neighbouring units.
-            self.chunk_manager.dp_degree_chunk_size_dict[shard.size] = gate.numel + -gate.numel % shard.size
-        super()._preprocess_param(parameter)
+            numel = sum(sizes.values())
+            self.chunk_manager.dp_degree_chunk_size_dict[shard.size] = numel + -numel % shard.size
+            yield from trained.values()
 
     def __del__(self) -> None:
         """The adapter takes the gradient hooks off."""
@@ -79,13 +99,18 @@ class Gemini(Adapter):
     def __init__(self, setup: Setup) -> None:
         config = setup.engine
         shard = setup.mesh.shard
-        self.parameters = setup.root.all_parameters()
+        everything = setup.root.all_parameters()
+        self.parameters = {name: parameter for name, parameter in everything.items() if parameter.requires_grad}
+        self._trained_of = {gate: list(_trained(gate).values()) for gate in setup.root.all_gates()}
+        self._frozen = FrozenChunks(setup)
+        self._overlaps = setup.overlap
         file = setup.offload.masters_file
         self._in_files = ChunkHomes(file, setup.offload) if file else None
         self.module = setup.call_with_options(
             _GateChunks,
             setup=setup,
             in_files=self._in_files,
+            frozen=self._frozen,
             chunk_config_dict={shard.size: {"chunk_size": shard.size, "keep_gathered": False}},
             enable_gradient_accumulation=setup.keeps_gradients,
             offload_optim_frac=float(setup.offload.masters),
@@ -99,7 +124,9 @@ class Gemini(Adapter):
         self.chunks = self.module.chunk_manager
         # Its logger walks the whole stack after each backward pass, and the cycle that this leaves holds the batch.
         patch(self.module._logger, "debug", lambda *_, **__: None)
-        self._places = dict(self._find_places())
+        self._places = dict(_find_places(self.chunks, self.parameters))
+        frozen = {name: parameter for name, parameter in everything.items() if name not in self.parameters}
+        self._frozen_places = dict(_find_places(self._frozen.manager, frozen))
         self._upcoming: list[Gate] = []
         if setup.overlap:
             # Gemini would prefetch by the order of the first step, whatever the model does later.
@@ -109,6 +136,8 @@ class Gemini(Adapter):
                 patch(self.chunks, name, functools.partial(_freeing_safely, getattr(self.chunks, name)))
         if self._in_files:
             self._in_files.follow(self.chunks)
+        if self._frozen.in_files:
+            self._frozen.in_files.follow(self._frozen.manager)
         # Gemini would follow each operation through a tensor subclass, which turns in-place operations into copies
         # and misses custom autograd functions. The gates tell it when parameters are needed instead.
         for parameter in self.parameters.values():
@@ -118,25 +147,19 @@ class Gemini(Adapter):
                 gate.on_open = self._gather
                 gate.on_close = self._release
 
-    def _find_places(self) -> Iterator[tuple[str, _Place]]:
-        for name, parameter in self.parameters.items():
-            chunk = self.chunks.get_chunk(parameter)
-            inside = chunk.tensors_info[parameter]
-            start = max(inside.offset, chunk.shard_begin)
-            stop = min(inside.end, chunk.shard_end)
-            if start < stop:
-                in_shard = slice(start - chunk.shard_begin, stop - chunk.shard_begin)
-                yield name, _Place(chunk, in_shard, start - inside.offset)
-
     def _chunks_to_prefetch(self, **_history: Any) -> list[Any]:
-        return self.chunks.get_chunks([parameter for gate in self._upcoming for parameter in gate.own().values()])
+        return self.chunks.get_chunks([parameter for gate in self._upcoming for parameter in self._trained_of[gate]])
 
     def _gather(self, gate: Gate) -> None:
         self._upcoming = gate.upcoming
-        self.module.param_op_hook.pre_op(list(gate.own().values()))
+        self._frozen.gather(gate, gate.upcoming if self._overlaps else ())
+        if self._trained_of[gate]:
+            self.module.param_op_hook.pre_op(self._trained_of[gate])
 
     def _release(self, gate: Gate) -> None:
-        self.module.param_op_hook.post_op(list(gate.own().values()))
+        self._frozen.release(gate)
+        if self._trained_of[gate]:
+            self.module.param_op_hook.post_op(self._trained_of[gate])
 
     def open_pass(self, token: torch.Tensor) -> torch.Tensor:
         """Gemini's `forward` prepares for a training pass before it calls the model, and tidies up after any other."""
@@ -148,6 +171,7 @@ class Gemini(Adapter):
     @torch.no_grad()
     def leave_pass(self, token: torch.Tensor) -> None:
         self._call(token)
+        self._frozen.release_all()
 
     def _call(self, token: torch.Tensor) -> torch.Tensor:
         # Gemini casts what it is given. The token is only a thread to pull, but its gradient must keep its type.
@@ -156,12 +180,15 @@ class Gemini(Adapter):
 
     def backward(self, loss: torch.Tensor, last: bool) -> None:
         self.module.backward(loss)
+        self._frozen.release_all()
 
     def pieces(self) -> dict[str, Piece]:
         pieces = {}
         for name, place in self._places.items():
             masters = place.chunk.paired_chunk if self.module.master_weights else place.chunk
             pieces[name] = Piece(place.start_in_parameter, self._shard_of(masters)[place.in_shard])
+        for name, place in self._frozen_places.items():
+            pieces[name] = Piece(place.start_in_parameter, self._frozen.shard_of(place.chunk)[place.in_shard])
         return pieces
 
     def _shard_of(self, chunk: Any) -> torch.Tensor:

@@ -181,7 +181,7 @@ class Stage3(ZeroAdapter):
 
     def __init__(self, setup: Setup) -> None:
         config = connect(setup)
-        _partition_gate_by_gate(setup, config)
+        rounded = _partition_gate_by_gate(setup, config)
         with in_files.starting(setup.offload):
             self.start(setup, config)
         self.masters_file = setup.offload.masters_file
@@ -190,12 +190,10 @@ class Stage3(ZeroAdapter):
             self.stored = in_files.store_gradients(setup.offload.shards_file, self.zero, self.parameters)
         self.never_update("_get_norm_groups", [torch.tensor(torch.inf)])
         self.gather_stream = self.zero.parameter_offload._DeepSpeedZeRoOffload__allgather_stream
-        # DeepSpeed has no masters for frozen parameters. These keep the exact values for checkpoints.
-        self.frozen = {
-            name: self._widened(flat(p.ds_tensor)) if setup.engine.half_weights else flat(p.ds_tensor)
-            for name, p in self.parameters.items()
-            if not p.requires_grad
-        }
+        self.frozen = {name: flat(p.ds_tensor) for name, p in self.parameters.items() if not p.requires_grad}
+        # DeepSpeed has no masters for frozen parameters. Those that it has rounded get one, for checkpoints.
+        self.frozen_masters = {name: self._widened(shard) for name, shard in self.frozen.items() if name in rounded}
+        self.frozen |= self.frozen_masters
 
     def pieces(self) -> dict[str, Piece]:
         pieces = {}
@@ -242,7 +240,7 @@ class Stage3(ZeroAdapter):
 
     def refresh(self) -> None:
         self.zero._partition_all_parameters()
-        for name, master in self.frozen.items():
+        for name, master in self.frozen_masters.items():
             self._round(master, flat(self.parameters[name].ds_tensor))
         self._copy_masters()
 
@@ -279,19 +277,24 @@ class Stage3(ZeroAdapter):
         return self.zero.fp32_partitioned_groups_flat[group], slice(offset, offset + length)
 
 
-def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> None:
-    """Only one gate's parameters are whole at a time."""
+def _partition_gate_by_gate(setup: Setup, config: dict[str, Any]) -> set[str]:
+    """Only one gate's parameters are whole at a time. Return those that were rounded to half precision."""
+    rounded = set()
     dtype = weight_dtype(setup.engine)
     partitioner = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=config, dtype=dtype)
     for gate in setup.root.all_gates():
         setup.restore(gate, even_spans(setup.mesh.shard, gate))
-        for parameter in gate.own().values():
-            parameter.data = parameter.data.to(partitioner.local_device, dtype)
+        for name, parameter in gate.own().items():
+            parameter.data = parameter.data.to(partitioner.local_device)
+            if setup.engine.half_weights and parameter.dtype == torch.float32:
+                parameter.data = parameter.data.to(dtype)
+                rounded.add(name)
             # DeepSpeed's own conversion would first send rank 0's copy to the others again.
             partitioner._convert_to_deepspeed_param(parameter)
             parameter.partition()
             if setup.offload.shards_file:
                 in_files.move_shard(setup.offload.shards_file, parameter)
+    return rounded
 
 
 def wrap(setup: Setup) -> Adapter:

@@ -137,9 +137,11 @@ class FSDP2(Adapter):
                 f"engine.zero={config.zero} on torch {torch.__version__}: FSDP requires CUDA. "
                 'Use zero=1, backend="deepspeed", or a newer torch.'
             )
+        # With none, each parameter is gathered in its own type.
+        gathered_as = weight_dtype(config) if config.half_weights else None
         arguments: dict[str, Any] = {
             "mesh": setup.mesh.device_mesh(),
-            "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=weight_dtype(config), cast_forward_inputs=False),
+            "mp_policy": fsdp2.MixedPrecisionPolicy(param_dtype=gathered_as, cast_forward_inputs=False),
         }
         file = setup.offload.shards_file
         if setup.offload.weights or file:
