@@ -177,7 +177,7 @@ def export(
     base: str | Path | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Write a run's weights as `zerotrain export` does, and return `out`. One process calls it, with no engine.
+    """Write a run's weights as `zerotrain export` does, and return `out`. Under a launcher, all ranks call it alike.
 
     Args:
         run: A run folder or a checkpoint.

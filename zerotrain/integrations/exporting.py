@@ -9,6 +9,7 @@ from zerotrain.checkpoint.export import export_weights
 from zerotrain.checkpoint.sources import CheckpointSource
 from zerotrain.checkpoint.store import open_checkpoint
 from zerotrain.errors import InputError
+from zerotrain.runtime.mesh import ranks
 
 
 def export(
@@ -26,6 +27,22 @@ def export(
     source = open_checkpoint(run, ema, best)
     if source is None:
         raise InputError(f"{run} is not a checkpoint, nor a run folder that holds one.")
+    # Rank 0 writes, and the others wait for the files or for its error.
+    outcome: str | InputError = ""
+    if ranks.rank() == 0:
+        try:
+            outcome = _write(source, out, kind, ema, overwrite, given)
+        except InputError as error:
+            outcome = error
+    outcome = ranks.broadcast_object(outcome)
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
+
+
+def _write(
+    source: CheckpointSource, out: Path, kind: str | None, ema: bool, overwrite: bool, given: dict[str, Any]
+) -> str:
     progress = source.manifest.progress
     when = f"step {progress['step']}" if progress else f"update {source.manifest.updates}"
     what = "moving average" if ema else "weights"

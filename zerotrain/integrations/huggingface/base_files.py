@@ -67,6 +67,9 @@ class BaseFiles:
         path = self.repository.find("config.json")
         return read_json(path, MODEL_JSON) if path else {}
 
+    def quantisation(self) -> dict[str, Any]:
+        return self.config().get("quantization_config") or {}
+
     def stored_dtype(self) -> torch.dtype | None:
         """The type of most of the weights. A config.json may name none or another, so the files go first."""
         local = dataclasses.replace(self.repository, local_files_only=True, force_download=False)
@@ -95,6 +98,8 @@ class BaseWeights:
         self._dtype = dtype
         self._scratch = scratch
         self._tensors: dict[str, Tensor] | None = None
+        # By their weight's name, the layers that hold bitsandbytes' codes.
+        self._coded: dict[str, Any] = {}
 
     def has(self, name: str) -> bool:
         """Whether the files hold it in the skeleton's shape."""
@@ -102,7 +107,12 @@ class BaseWeights:
 
     def read(self, name: str) -> Tensor:
         mapped = self.opened()[name]
-        tensor = mapped.to(torch.float32 if mapped.is_floating_point() else mapped.dtype, copy=True)
+        if name in self._coded:
+            layer = self._coded[name]
+            decode = require("transformers.integrations.bitsandbytes", "huggingface").dequantize_bnb_weight
+            tensor = decode(layer.weight, getattr(layer, "state", None)).float()
+        else:
+            tensor = mapped.to(torch.float32 if mapped.is_floating_point() else mapped.dtype, copy=True)
         _release(mapped)
         return tensor
 
@@ -113,16 +123,21 @@ class BaseWeights:
 
     def _load(self) -> dict[str, Tensor]:
         config = copy.deepcopy(self._skeleton.config)
-        quantisation = self.files.config().get("quantization_config")
-        if quantisation:
-            is_float8 = quantisation.get("quant_method") == "fp8"
-            config.quantization_config = quantisation | {"dequantize": True} if is_float8 else quantisation
-        arguments = {"variant": self.files.variant, "use_safetensors": self.files.use_safetensors, "use_kernels": False}
-        arguments |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
+        arguments: dict[str, Any] = {"variant": self.files.variant, "use_safetensors": self.files.use_safetensors}
+        arguments |= {"use_kernels": False, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        quantisation = self.files.quantisation()
+        if quantisation.get("quant_method") == "fp8":
+            config.quantization_config = quantisation | {"dequantize": True}
+        elif quantisation:
+            config.quantization_config = quantisation
+            arguments |= {"device_map": "cpu"}
         with out_of_memory(self._scratch, widens=False), _quietly():
             model, report = self.files.repository.load(
                 type(self._skeleton), config=config, dtype=self._dtype, **arguments
             )
+        for name, layer in model.named_modules():
+            if type(getattr(layer, "weight", None)).__name__ in ("Params4bit", "Int8Params"):
+                self._coded[f"{name}.weight"] = layer
         tensors = model.state_dict()
         made_up = [*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])]
         addresses = {tensors[name].data_ptr() for name in made_up if name in tensors}

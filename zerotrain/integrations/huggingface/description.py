@@ -22,6 +22,8 @@ from zerotrain.errors import InputError, require
 from zerotrain.inputs.untrusted import read_json
 from zerotrain.integrations.huggingface.base_files import BaseFiles
 from zerotrain.integrations.huggingface.repository import MODEL_JSON, Repository, transformers_class
+from zerotrain.integrations.huggingface.template import template_text
+from zerotrain.training.run_folder.ledger import stored_config
 from zerotrain.utils.patterns import uncompiled
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 # Within the folder of a start. Each model has a numbered subfolder, with the libraries' own config files.
 FOLDER = "huggingface"
 TOKENIZER = "tokenizer"
+TEMPLATE = "chat_template.jinja"
 _MODELS = "models.json"
 _BY_NAME = ("huggingface", "huggingface_dpo")
 
@@ -141,6 +144,19 @@ def hub_keys(spec: Mapping[str, Any]) -> dict[str, Any]:
     return keys
 
 
+def data_spec(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A stored config's `data.train` if that is one of this package's data sets, and otherwise nothing."""
+    spec = config.get("data", {}).get("train")
+    is_ours = isinstance(spec, Mapping) and str(spec.get("type")).startswith("huggingface_")
+    return spec if is_ours else {}
+
+
+def template_of(config: Mapping[str, Any]) -> str | None:
+    """The chat template that the run's data set takes in place of its tokenizer's."""
+    given = plain(data_spec(config).get("chat_template"), "chat_template")
+    return template_text(given) if given else None
+
+
 def transformers_models(model: nn.Module, place: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost ones, each with its place."""
     model = original_of(model)
@@ -155,6 +171,9 @@ def describe_start(start: Path, model: nn.Module, spec: Any, dataset: Any) -> No
     """Write into the folder of a start. Training does not depend on it, so it goes on after a fault in here."""
     try:
         describe(start / FOLDER, model, spec, dataset)
+        template = template_of(stored_config(start.parents[1]))
+        if template and (start / FOLDER).is_dir():
+            (start / FOLDER / TEMPLATE).write_text(template, encoding="utf-8")
     except Exception as error:
         log.warning(f"The run cannot describe its transformers model, so an export will build the model: {error!r}")
 

@@ -92,7 +92,7 @@ def export_folder(
         if not sets_aside:
             inputs.add(named_paths(base.repository.location if base else None))
         writer = _Writer(source, description, base, options, folder, Path(scratch))
-        shards = writer.begin(described / descriptions.TOKENIZER)
+        shards = writer.begin(described)
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         names += shards.file_names if shards else [ADAPTER_WEIGHTS]
         if not sets_aside:
@@ -180,7 +180,7 @@ class _Writer:
     folder: Path
     scratch: Path
 
-    def begin(self, recorded_tokenizer: Path) -> Shards | None:
+    def begin(self, described: Path) -> Shards | None:
         """Write all but a whole model's weights, which take long, and return those."""
         facts = self.description.facts
         if self.options.merge_lora and not facts.adapters:
@@ -201,7 +201,8 @@ class _Writer:
             model = self._with_true_ties(model, weights, dtype)
             shards = Shards(model, _pending(model, weights, dtype))
             self._write_config(model)
-        tokenizer = self._write_tokenizer(recorded_tokenizer)
+        tokenizer = self._write_tokenizer(described / descriptions.TOKENIZER)
+        self._write_template(described / descriptions.TEMPLATE)
         if model.can_generate():
             _stop_at_the_end_token(model.generation_config, tokenizer)
             # `save_pretrained` refuses settings that only go unused, which many published models have.
@@ -249,13 +250,24 @@ class _Writer:
             tokenizer = load_tokenizer(repository)
         if tokenizer is not None:
             tokenizer.save_pretrained(self.folder)
-        template = repository.find("chat_template.json") if repository else None
-        if template and not (self.folder / "chat_template.jinja").exists():
-            shutil.copyfile(template, self.folder / template.name)
         if tokenizer is None and not any((self.folder / name).exists() for name in _PROCESSOR_FILES):
             origin = f"neither {repository.name} nor data.train has one" if repository else "data.train has none"
             log.warning(f"The export has no tokenizer or processor, as {origin}. Give one with --tokenizer.")
         return own
+
+    def _write_template(self, recorded: Path) -> None:
+        """The model must be asked in the form that it has learnt."""
+        path = self.folder / descriptions.TEMPLATE
+        if recorded.is_file():
+            shutil.copyfile(recorded, path)
+            return
+        template = descriptions.template_of(self.source.manifest.config)
+        if template:
+            path.write_text(template, encoding="utf-8")
+        # Older processors keep theirs in this file.
+        older = self.base.repository.find("chat_template.json") if self.base else None
+        if older and not path.exists():
+            shutil.copyfile(older, self.folder / older.name)
 
     def _tokenizer_of_the_data(self, recorded: Path) -> Any:
         if recorded.is_dir():
@@ -263,15 +275,13 @@ class _Writer:
             trusted = bool(self.base and self.base.repository.trust_remote_code)
             repository = Repository(str(recorded), trust_remote_code=trusted)
             return load_tokenizer(repository) if _has_tokenizer(repository) else None
-        data = self.source.manifest.config.get("data", {}).get("train")
-        if not isinstance(data, Mapping) or not str(data.get("type")).startswith("huggingface_"):
+        named = descriptions.data_spec(self.source.manifest.config).get("tokenizer")
+        if not named:
             return None
-        named = data.get("tokenizer")
         if self.base and named == self.description.spec.get("name"):
             return load_tokenizer(self.base.repository)
         keys = named if isinstance(named, Mapping) else {"name": named}
-        name = keys.get("name")
-        return load_tokenizer({"name": descriptions.plain(name, "tokenizer"), **hub_keys(keys)}) if name else None
+        return load_tokenizer({"name": descriptions.plain(keys["name"], "tokenizer"), **hub_keys(keys)})
 
 
 def _has_tokenizer(repository: Repository) -> bool:

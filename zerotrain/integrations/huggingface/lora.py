@@ -22,14 +22,14 @@ class Adapters:
     def __init__(self, loaded: Loaded, settings: Mapping[str, Any]) -> None:
         model = loaded.model
         resized = {id(model.get_parameter(name)) for name in loaded.resized}
-        self._wrapper = _add_adapters(model, {"revision": loaded.repository.revision, **settings}, loaded.fresh)
+        _add_adapters(model, {"revision": loaded.repository.revision, **settings}, loaded.fresh)
         frozen = {name: weight for name, weight in model.named_parameters() if not weight.requires_grad}
         # The base's files lack the rows of new tokens, so such weights are stored though they are frozen.
         self.base_weights = [name for name, weight in frozen.items() if id(weight) not in resized]
 
 
-def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str]) -> Any:
-    """Change `model` in place, and return peft's wrapper of it. `fresh` are the weights that its files lacked."""
+def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str]) -> None:
+    """Change `model` in place. `fresh` are the weights that its files lacked."""
     peft = require("peft", "huggingface")
     known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
     for key in settings:
@@ -44,7 +44,7 @@ def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str
         raise InputError("model.lora.alora_invocation_tokens needs peft's own forward. Leave it out.")
     own = {name: parameter for name, parameter in model.named_parameters() if name in fresh}
     try:
-        wrapper = peft.get_peft_model(model, peft.LoraConfig(**settings))
+        peft.get_peft_model(model, peft.LoraConfig(**settings))
     except (ValueError, TypeError) as error:
         raise InputError(f"model.lora: {error}") from None
     # Beside new layers in training mode, the base would seem to have been left in eval mode on purpose.
@@ -57,7 +57,6 @@ def _add_adapters(model: Any, settings: Mapping[str, Any], fresh: Collection[str
             f"{', '.join(lost[:12])} would stay at random weights, and be missing from the adapter. "
             f"Set model.lora.modules_to_save={lost[:12]}."
         )
-    return wrapper
 
 
 class BaseIdentity(nn.Module):

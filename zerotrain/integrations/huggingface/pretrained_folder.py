@@ -55,10 +55,11 @@ class PretrainedFolder:
             description.describe_start(start, run.engine.model, config.get("model"), None)
 
     def after_train(self, run: Any) -> None:
-        if run.rank != 0:
-            return
+        # The ranks share the work of checking it.
         source = open_checkpoint(run.work_dir, self._ema, self._best)
         assert source is not None
+        if run.rank != 0:
+            return
         folder = run.work_dir / IN_THE_RUN
         # By now the work is done, so a file that the user has changed is set aside, and not a reason to stop.
         is_adapter = export_folder(source, folder, self._options, sets_aside=True)

@@ -108,12 +108,11 @@ class AdaptedWeights(TrainedWeights):
         if self._base is None or all(map(self._is_saved, self._left_to_the_base())):
             return
         files = self._base.files
-        name = files.repository.name
-        method = (files.config().get("quantization_config") or {"quant_method": "fp8"}).get("quant_method")
-        if method != "fp8":
+        method = files.quantisation().get("quant_method")
+        if method not in (None, "fp8", "bitsandbytes"):
             raise InputError(
-                f"{name} holds quantised weights, into which an adapter cannot be merged without a loss. Leave out "
-                "--merge-lora, and load the adapter on that base, or merge it with peft into the unquantised model."
+                f"{files.repository.name} holds quantised weights, and those of {method} cannot be decoded. "
+                "Leave out --merge-lora, and load the adapter on that base."
             )
         self._check_base(self._base)
 
