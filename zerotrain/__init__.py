@@ -9,7 +9,7 @@ from zerotrain.errors import InputError, TrainingError
 from zerotrain.version import __version__
 
 if TYPE_CHECKING:
-    from zerotrain.api import evaluate, predict, train, wrap
+    from zerotrain.api import evaluate, export, predict, train, wrap
     from zerotrain.deepspeed_api import zero
     from zerotrain.deepspeed_api.engine import DeepSpeedEngine
     from zerotrain.deepspeed_api.starting import add_config_arguments, init_distributed, initialize
@@ -31,6 +31,7 @@ __all__ = [
     "__version__",
     "add_config_arguments",
     "evaluate",
+    "export",
     "global_mean",
     "init_distributed",
     "initialize",
@@ -51,6 +52,7 @@ _MODULES = {
     "TrainResult": "training.run.start",
     "add_config_arguments": "deepspeed_api.starting",
     "evaluate": "api",
+    "export": "api",
     "global_mean": "tensors.means",
     "init_distributed": "deepspeed_api.starting",
     "initialize": "deepspeed_api.starting",

@@ -211,5 +211,6 @@ class Config:
         asked = self.evaluation.every_steps or self.evaluation.every_epochs or self.checkpoint.best
         if asked and self.data.val is None:
             raise InputError("evaluation.every_steps, evaluation.every_epochs and checkpoint.best need data.val.")
-        if self.engine.units is None and isinstance(self.model, dict) and self.model["type"] == "huggingface":
+        is_huggingface = isinstance(self.model, dict) and self.model["type"] in ("huggingface", "huggingface_dpo")
+        if self.engine.units is None and is_huggingface:
             object.__setattr__(self, "engine", replace(self.engine, units=["blocks"]))

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import sys
 import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from zerotrain.checkpoint.foreign.finding import open_foreign
 from zerotrain.checkpoint.geometry import Geometry
 from zerotrain.checkpoint.sources import CheckpointSource, TensorSource
 from zerotrain.checkpoint.store import WEIGHTS
+from zerotrain.config.build import locate
 from zerotrain.config.read.resolving import to_json, variables_checksums
 from zerotrain.config.schema import Config
 from zerotrain.engine.state.loading import load_weights
@@ -257,9 +259,17 @@ def _record_start(job: Job, folder: RunFolder, description: dict[str, Any], supe
         folder.write_json(ledger.DESCRIPTION, description)
         folder.write_json(ledger.CONFIG, to_json(dataclasses.replace(job.config, work_dir=None)))
         if ranks.rank() == 0:
-            objects = [job.engine.model, job.dataset]
-            provenance.record_start(folder.path / "starts" / f"step_{step:08d}", job.config.import_paths, objects)
+            start = folder.path / "starts" / f"step_{step:08d}"
+            provenance.record_start(start, job.config.import_paths, [job.engine.model, job.dataset])
+            _describe_transformers(job, start)
     ranks.barrier()
+
+
+def _describe_transformers(job: Job, start: Path) -> None:
+    """An export needs their configs, and no file holds those of a model that was built in Python."""
+    if "transformers" in sys.modules:
+        hook: Any = locate("huggingface_folder", "hooks")
+        hook.describe_start(start, job.engine.model, to_json(job.config)["model"], job.dataset)
 
 
 def _record_end(progress: Progress, folder: RunFolder, description: dict[str, Any], finished: bool) -> None:
