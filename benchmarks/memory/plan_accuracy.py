@@ -53,6 +53,13 @@ DISTILGPT2 = {
     "data.batch_size_per_rank": 4,
     "optimizer.groups": [],
 }
+# Its files are in bf16.
+SMOLLM2 = DISTILGPT2 | {
+    "model": {"type": "huggingface", "name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
+    "model.lora": {"r": 8, "target_modules": "all-linear"},
+    "data.batch_size_per_rank": 2,
+}
+FOUR_BITS = {"model.quantization_config": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}
 # Name -> config, ranks, backend, stage, other keys.
 CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "GPT 25M, batch 16": ("gpt/25m", 1, "torch", 0, BATCH_16),
@@ -76,6 +83,10 @@ CASES: dict[str, tuple[str, int, str, int, dict[str, Any]]] = {
     "GPT 25M, vocabulary of 50,257": ("gpt/25m", 2, "deepspeed", 2, BATCH_16 | {"model.vocabulary": 50_257}),
     "DistilGPT2": ("gpt/25m", 2, "torch", 3, DISTILGPT2),
     "DistilGPT2, LoRA": ("gpt/25m", 2, "deepspeed", 3, DISTILGPT2 | {"model.lora": {"r": 8, "fan_in_fan_out": True}}),
+    "SmolLM2, LoRA": ("gpt/25m", 1, "torch", 0, SMOLLM2),
+    "SmolLM2, LoRA, sharded": ("gpt/25m", 2, "colossalai", 3, SMOLLM2),
+    "SmolLM2, LoRA, all in files": ("gpt/25m", 1, "torch", 3, SMOLLM2 | IN_FILES),
+    "SmolLM2, LoRA, 4 bits": ("gpt/25m", 2, "deepspeed", 3, SMOLLM2 | FOUR_BITS),
     "3DSSD, batch 2": ("3dssd/synthetic", 1, "deepspeed", 2, FULL_3DSSD),
     "3DSSD, batch 8": ("3dssd/synthetic", 1, "torch", 0, FULL_3DSSD | {"data.batch_size_per_rank": 8}),
     "PointPillars, batch 8": ("pointpillars/synthetic", 1, "torch", 0, {"data.batch_size": 8}),

@@ -52,7 +52,8 @@ def model_state(slots: Slots, engine: EngineConfig) -> ModelState:
 def frozen_bytes(slots: Slots, engine: EngineConfig) -> int:
     """A parameter that never trains has a weight, in the type that it is stored in, and nothing else."""
     shards = slots.ranks if support.gathers_weights(engine) else 1
-    return slots.parameters.frozen_bytes // shards
+    parameters = slots.parameters
+    return (parameters.frozen_bytes if support.mixes_types(engine) else 4 * parameters.frozen) // shards
 
 
 def model_state_bytes(parameters: int, ranks: int, engine: EngineConfig, optimizer: OptimizerConfig) -> ModelState:

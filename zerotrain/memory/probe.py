@@ -30,12 +30,13 @@ from zerotrain.engine.transforms.precision import autocast, keep_fp32, weight_dt
 from zerotrain.engine.transforms.tile import tile
 from zerotrain.errors import InputError
 from zerotrain.memory import dummy_weights, recomputing
-from zerotrain.memory.frozen import Frozen, frozen_weights
+from zerotrain.memory.frozen import Frozen, frozen_weights, replace_quantised_layers
 from zerotrain.memory.known_values import KnownValues, keeps_values
 from zerotrain.memory.parameters import Parameters, unfreeze_ahead
 from zerotrain.memory.recomputing import Recomputation
 from zerotrain.memory.timeline import Trace
 from zerotrain.memory.tracing import trace_pass
+from zerotrain.protocols import has
 from zerotrain.runtime import console, devices, seeds
 from zerotrain.runtime.allocator import host_memory
 from zerotrain.runtime.launch import children
@@ -128,13 +129,15 @@ def probe(config: Config, samples: int, choose_recompute: bool, ranks: int = 1, 
     fetcher = Fetcher(indexable(dataset, "data.train", config.train.seed, _SAMPLES_SEEN), config.train.seed)
     length = len(fetcher.dataset)
     draws = [Draw(0, int(i)) for i in np.unique(np.linspace(0, length - 1, _SAMPLES_SEEN).astype(int))]
+    if has(dataset, "largest_sample") and not is_stream(dataset):
+        draws.append(Draw(0, dataset.largest_sample()))
     sizes = {draw: _batch_bytes(fetcher.fetch([draw]).batch) for draw in draws}
     sample_bytes, largest = max((size, draw) for draw, size in sizes.items())
     child_config = _model_alone(config, ranks, None if is_stream(dataset) else length)
     # BatchNorm may refuse a single sample.
     for is_real, count in dict.fromkeys([(False, min(2, samples)), (True, 1), (True, min(2, samples))]):
         batch = _largest_batch(fetcher, sizes, largest, count)
-        work = functools.partial(_probe, child_config, batch, count, samples, is_real, choose_recompute)
+        work = functools.partial(_probe, child_config, batch, count, samples, is_real, choose_recompute, on_gpu)
         child = _in_child(work, on_gpu)
         if not isinstance(child, Exception):
             break
@@ -179,16 +182,22 @@ def _parent_bytes() -> int:
     return psutil.Process(parent.pid).memory_info().rss if parent else 0
 
 
-def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool) -> Probe:
+def _probe(
+    config: Config, batch: Any, count: int, samples: int, is_real: bool, choose_recompute: bool, on_gpu: bool
+) -> Probe:
     engine = config.engine
     device = devices.current()
+    compiled: set[str] = set()
 
     def build() -> nn.Module:
-        return take_compilers(build_model(config, lambda: batch))[0]
+        model, compilers = take_compilers(build_model(config, lambda: batch))
+        compiled.update(compilers)
+        return model
 
     batch = to_device(batch, device)
     mode = FakeTensorMode(allow_non_fake_inputs=True)
     model = dummy_weights.build_runnable(build) if is_real else dummy_weights.build_on_meta(build)
+    replace_quantised_layers(model)
     types = {name: parameter.dtype for name, parameter in model.named_parameters()}
     if is_real:
         dummy_weights.fill(model, weight_dtype(engine), device)
@@ -205,7 +214,8 @@ def _probe(config: Config, batch: Any, count: int, samples: int, is_real: bool, 
     keep_fp32(model, engine)
     tile(model, callable_modules(model, engine.tile, "engine.tile"), checks=False)
     unfreeze_ahead(model, config.train.epochs or 1)
-    frozen = frozen_weights(model, types, engine)
+    compiled.update(callable_modules(model, engine.compile, "engine.compile"))
+    frozen = frozen_weights(model, types, engine, compiled, on_gpu)
     widened = [name for name, weight in frozen.items() if weight.in_use is not None]
 
     def loss_of() -> torch.Tensor:

@@ -29,7 +29,6 @@ class Facts:
     # The lowest stages that keep fp32 master weights, and that shard the working weights between passes.
     masters_from: int
     gathers_from: int
-    shards_frozen_weights: bool
     # The lowest stage for each value of `engine.offload` that it has.
     offloads_from: Mapping[str, int]
     # What `engine.options` may set. A case of the contract suite must set each of these.

@@ -8,9 +8,8 @@ from torch import nn
 
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface.repository import Repository
-from zerotrain.memory.frozen import Codes
-
-_HALF = (torch.bfloat16, torch.float16)
+from zerotrain.memory.frozen import Codes, plan_as_coded
+from zerotrain.tensors.widened import HALF_TYPES
 
 
 def codes_of(repository: Repository, settings: Mapping[str, Any] | None) -> Codes | None:
@@ -28,20 +27,19 @@ def codes_of(repository: Repository, settings: Mapping[str, Any] | None) -> Code
 
 
 def mark_coded_layers(model: Any, codes: Codes, skipped: list[str] | None) -> None:
-    """They are the layers that transformers would replace, and like those they are frozen."""
+    """They are the layers that transformers would replace."""
     quantizers = require("transformers.quantizers", "huggingface")
     should_convert = require("transformers.quantizers.quantizers_utils", "huggingface").should_convert_module
     transposed = require("transformers.pytorch_utils", "huggingface").Conv1D
     kept = quantizers.HfQuantizer.get_modules_to_not_convert(model, skipped, model._keep_in_fp32_modules)
     for name, module in model.named_modules():
         if (type(module) is nn.Linear or isinstance(module, transposed)) and should_convert(name, kept):
-            module.requires_grad_(False)
-            vars(module)["planned_codes"] = codes
+            plan_as_coded(module, codes)
 
 
 def narrow(model: nn.Module, dtype: torch.dtype | None) -> None:
-    """The loader leaves only matrices in their files."""
-    if dtype in _HALF:
+    """Give the weights the type of their files, if that is smaller."""
+    if dtype in HALF_TYPES:
         for parameter in model.parameters():
-            if parameter.dtype == torch.float32 and parameter.ndim > 1:
+            if parameter.dtype == torch.float32:
                 parameter.data = parameter.data.to(dtype)

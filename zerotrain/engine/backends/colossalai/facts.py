@@ -28,7 +28,6 @@ FACTS = Facts(
     has_kernels=True,
     masters_from=1,
     gathers_from=3,
-    shards_frozen_weights=False,
     offloads_from={"optimizer": 1, "all": 3},
     options={
         "bucket_cap_mb": Option(Positive, (0,)),

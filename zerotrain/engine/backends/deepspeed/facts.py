@@ -39,7 +39,6 @@ FACTS = Facts(
     has_kernels=True,
     masters_from=1,
     gathers_from=3,
-    shards_frozen_weights=True,
     offloads_from={"optimizer": 1, "all": 3},
     options={
         "log_level": Option(Literal["debug", "info", "warning", "error", "critical"], (0, 1, 2, 3)),

@@ -32,7 +32,6 @@ FACTS = Facts(
     # FSDP2 is torch's only wrapper with master weights or offload.
     masters_from=2,
     gathers_from=2,
-    shards_frozen_weights=True,
     offloads_from={"all": 2},
     options={
         "bucket_cap_mb": Option(Positive, (0, 1)),
