@@ -25,7 +25,7 @@ from zerotrain.inputs.untrusted import MIB, read_json
 from zerotrain.integrations.huggingface.repository import MODEL_JSON, Repository
 from zerotrain.tensors.raw_bytes import bytes_of
 from zerotrain.torch_internals import DisableTorchFunction, tree_leaves
-from zerotrain.utils.malloc import page_out
+from zerotrain.utils.malloc import give_back_freed_pages, page_out
 
 FLOATS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _CODES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -153,6 +153,7 @@ def out_of_memory(scratch: Path, widens: bool = True) -> Iterator[None]:
             is_plain = type(parameter) is nn.Parameter and parameter.is_cpu
             if is_plain and not _is_mapped(parameter) and parameter.nbytes > _SMALL_BYTES:
                 parameter.data = _in_a_file(parameter.detach(), scratch)
+                give_back_freed_pages()
 
     # The library's own threads would each read whole tensors.
     in_turn = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")

@@ -17,7 +17,7 @@ from torch import nn
 from zerotrain.config import references, withheld
 from zerotrain.config.checking import check_section
 from zerotrain.config.tokenizer import HUB_KEYS
-from zerotrain.engine.model.shell import original_of
+from zerotrain.engine.model.shell import Shell
 from zerotrain.errors import InputError, require
 from zerotrain.inputs.untrusted import read_json
 from zerotrain.integrations.huggingface.base_files import BaseFiles
@@ -159,7 +159,8 @@ def template_of(config: Mapping[str, Any]) -> str | None:
 
 def transformers_models(model: nn.Module, place: str = "") -> Iterator[tuple[str, Any]]:
     """The outermost ones, each with its place."""
-    model = original_of(model)
+    while isinstance(model, Shell):
+        model = model.original
     if any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
         yield uncompiled(place).removesuffix("_orig_mod"), model
         return

@@ -31,6 +31,7 @@ from zerotrain.integrations.huggingface.trained_weights import (
     was_updated,
 )
 from zerotrain.outputs import Inputs, OutputFolder, Purpose, marks, named_paths, seen_from
+from zerotrain.utils.malloc import give_back_freed_pages
 from zerotrain.utils.phrases import some
 
 log = logging.getLogger(__name__)
@@ -194,7 +195,7 @@ class _Writer:
         weights.check()
         shards = None
         if isinstance(weights, AdaptedWeights) and not self.options.merge_lora:
-            self._write_adapter(weights)
+            self._write_adapter(weights, model)
         else:
             if isinstance(weights, AdaptedWeights):
                 weights.check_merging()
@@ -209,11 +210,23 @@ class _Writer:
             model.generation_config.to_json_file(self.folder / "generation_config.json")
         return shards
 
-    def _write_adapter(self, weights: AdaptedWeights) -> None:
+    def _write_adapter(self, weights: AdaptedWeights, model: Any) -> None:
         dtype = FLOATS.get(self.options.dtype or "", torch.float32)
         resized = weights.write_adapter(self.folder, dtype)
-        if resized:
-            log.info(f"The base's files lack {some(resized, 2)} in this size. Resize the base, or give --merge-lora.")
+        saved = self.base.config() if self.base else {}
+        name = type(model).__name__
+        labels = len(saved.get("id2label") or range(2))
+        needs = {
+            "its embeddings resized": bool(resized),
+            f"the class {name}": name not in (saved.get("architectures") or [name]),
+            f"num_labels={model.config.num_labels}": bool(saved) and labels != model.config.num_labels,
+        }
+        unmet = [need for need, applies in needs.items() if applies]
+        if unmet:
+            log.warning(
+                f"This adapter needs its base with {' and '.join(unmet)}. Load the base "
+                "so, and give it to PeftModel.from_pretrained. For a folder that pipeline() loads, give --merge-lora."
+            )
 
     def _with_true_ties(self, model: Any, weights: TrainedWeights, dtype: torch.dtype) -> Any:
         """An adapter on only one of two tied weights makes them differ. Written as tied, both would change."""
@@ -325,6 +338,8 @@ def _pending(model: Any, weights: TrainedWeights, dtype: torch.dtype) -> dict[st
         in_fp32.update(getattr(model, "_keep_in_fp32_modules", None) or ())
 
     def produce(name: str, wanted: torch.dtype) -> torch.Tensor:
+        # Small objects between the freed tensors would keep the allocator from using that memory again.
+        give_back_freed_pages()
         return in_type(name, weights.read(name), wanted)
 
     hollow = model.state_dict()

@@ -50,9 +50,6 @@ class PretrainedFolder:
             raise InputError(f"{_HOOK} has best=True, which needs checkpoint.best.")
         if self._ema and not config.get("ema"):
             raise InputError(f"{_HOOK} has ema=True, which needs a moving average, such as ema = dict(decay=0.999).")
-        start = run.work_dir / "starts" / f"step_{run.step:08d}"
-        if not (start / description.FOLDER).exists():
-            description.describe_start(start, run.engine.model, config.get("model"), None)
 
     def after_train(self, run: Any) -> None:
         # The ranks share the work of checking it.

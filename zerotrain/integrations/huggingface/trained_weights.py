@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from zerotrain.checkpoint.snapshot import WEIGHT
 from zerotrain.checkpoint.sources import CheckpointSource
+from zerotrain.engine.model.checks import SCALES
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface.base_files import FLOATS, BaseFiles, BaseWeights
 from zerotrain.integrations.huggingface.description import Description
@@ -46,18 +47,20 @@ class TrainedWeights:
 
     def check(self) -> None:
         """Refuse a checkpoint that does not fill the model, or has trained tensors for which the model has no place."""
-        needed = {self._key(name): tuple(tensor.shape) for name, tensor in self._skeleton.state_dict().items()}
-        elsewhere = set(map(self._key, self._left_to_the_base()))
+        hollow = self._skeleton.state_dict()
         shapes = self._source.shapes
-        wrong = [key for key in needed if shapes.get(key) != needed[key] and (key in shapes or key not in elsewhere)]
-        placed = {self._source.keys[key] for key in needed.keys() & shapes.keys()}
+        saved = {self._key(name): tensor.shape for name, tensor in hollow.items() if self._is_saved(name)}
+        elsewhere = set(self._left_to_the_base())
+        wrong = [self._key(name) for name in hollow if not self._is_saved(name) and name not in elsewhere]
+        wrong += [key for key, shape in saved.items() if shapes[key] != shape]
+        placed = {self._source.keys[key] for key in saved}
         own = [key for key in shapes if key.startswith(self._description.prefix)]
         unplaced = [key for key in own if self._source.keys[key] not in placed and was_updated(self._source, key)]
         model = type(self._skeleton).__name__
         if wrong:
             raise InputError(
-                f"{self._source.path} lacks {some(wrong, 4)} in the shape that the config of {model} gives. "
-                f"{_AS_A_FILE}."
+                f"{self._source.path} lacks {some(wrong, 4)}, or holds them quantised or in another shape than the "
+                f"config of {model} gives. {_AS_A_FILE}."
             )
         if unplaced:
             raise InputError(f"The run has trained {some(unplaced, 4)}, which {model} lacks. {_AS_A_FILE}.")
@@ -68,6 +71,12 @@ class TrainedWeights:
 
     def read(self, name: str) -> Tensor:
         return self._source.whole(self._key(name), WEIGHT)
+
+    def _is_saved(self, name: str) -> bool:
+        """The codes of a quantised layer are not its weight."""
+        key = self._key(name)
+        scales = f"{key.removesuffix('weight')}{SCALES}"
+        return key in self._source.shapes and scales not in self._source.shapes
 
     def _key(self, name: str) -> str:
         return self._description.prefix + name
@@ -219,9 +228,6 @@ class AdaptedWeights(TrainedWeights):
         if self._base is None or not self._base.has(self._plain[name]):
             raise InputError(f"Neither {self._source.path} nor the base's files hold {self._plain[name]}.")
         return self._base.read(self._plain[name])
-
-    def _is_saved(self, name: str) -> bool:
-        return self._key(name) in self._source.shapes
 
     def _key(self, name: str) -> str:
         """The skeleton's adapter has peft's default name, whatever the run's was."""
