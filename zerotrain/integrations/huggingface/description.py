@@ -186,7 +186,7 @@ def describe(folder: Path, model: nn.Module, spec: Any, dataset: Any = None) -> 
     if (folder / _MODELS).is_file():
         shutil.rmtree(folder)
     models = [_describe_one(folder / str(i), *each, naming_spec(spec)) for i, each in enumerate(found)]
-    tokenizer = getattr(dataset, "processor", None) or getattr(dataset, "tokenizer", None)
+    tokenizer: Any = getattr(dataset, "processor", None) or getattr(dataset, "tokenizer", None)
     if hasattr(tokenizer, "save_pretrained"):
         tokenizer.save_pretrained(folder / TOKENIZER)
     listing = dataclasses.asdict(_Listing(time.time(), models))

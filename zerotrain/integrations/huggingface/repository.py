@@ -68,7 +68,7 @@ class Repository:
 
     def load(self, kind: str | type, **arguments: Any) -> Any:
         """`kind` is a class with a `from_pretrained`, or its name in transformers."""
-        cls = transformers_class(kind) if isinstance(kind, str) else kind
+        cls: Any = transformers_class(kind) if isinstance(kind, str) else kind
         class_name = kind if isinstance(kind, str) else kind.__name__
         arguments = self._file_arguments() | arguments
         if class_name.startswith("Auto"):
