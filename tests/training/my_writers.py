@@ -1,4 +1,4 @@
-"""A user's writers, and a metric that draws."""
+"""A user's writers, and a metric that draws and shows texts."""
 
 import json
 import time
@@ -19,6 +19,9 @@ class Drawing(MeanError):
 
     def compute(self, records):
         return super().compute(records) | {"AP@0.5": 0.25}
+
+    def sample_texts(self, records):
+        return [dict(answer=f"<b>{len(records)}</b>\n# é")]
 
     def draw(self, predictions, batch, folder):
         for index in batch["index"].tolist():

@@ -95,6 +95,8 @@ def test_mlflow_keeps_one_run_over_a_kill(project, monkeypatch):
     assert (run.info.status, run.info.run_name, run.data.metrics["val/AP_0.5"]) == ("FINISHED", "run", 0.25)
     assert (run.data.params["optimizer.lr"], run.data.params["data.train.root"]) == ("0.01", "{{$TOKEN:}}")
     assert len(client.list_artifacts(run.info.run_id, "pictures/step_00000006")) == 4
+    texts = mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/texts/step_00000006/val.json")
+    assert texts == [dict(answer="<b>9</b>\n# é")]
     assert mlflow.artifacts.load_dict(f"{run.info.artifact_uri}/config/step_00000002.json")["train"]["steps"] == 6
     assert run.data.tags["source"] == "https://me:{{secret}}@data.example/a"
     assert files_with(project.folder, "PLANTED") == [project.folder / "toy.json"]
@@ -135,6 +137,8 @@ def test_wandb_offline_keeps_one_run_over_a_stop(project):
     rows = [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in items} for items in histories]
     assert [(row["_step"], row["train/loss"]) for row in rows] == [(r["step"], r["loss"]) for r in project.records()]
     assert [row["_step"] for row in rows if "val/error" in row and "pictures/3" in row] == [2, 4, 6]
+    tables = [json.loads(path.read_text()) for path in project.run.glob("wandb/offline-*/files/**/*.table.json")]
+    assert [table["data"] for table in tables] == [[["<b>9</b>\n# é"]]] * 3
     configs = {item.key: item.value_json for r in records for item in r.config.update}
     assert json.loads(configs["optimizer"])["lr"] == 0.01
     ends = [r.exit.exit_code if r.HasField("exit") else "preempting" for r in records if _is_an_end(r)]

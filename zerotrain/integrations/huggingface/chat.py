@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import logging
 from array import array
 from pathlib import Path
 from typing import Any, Self
@@ -22,6 +23,8 @@ from zerotrain.language.prompts import Prompts, refuse_a_split
 from zerotrain.utils import departures
 from zerotrain.utils.cache import built_once, stamps
 from zerotrain.utils.phrases import many
+
+log = logging.getLogger(__name__)
 
 # The cached file holds every row's tokens, then where each row begins and where the last ends, then the rows' count.
 _CACHE_VERSION = 1
@@ -59,11 +62,13 @@ class Conversations:
         self.max_length = max_length
         self.path = _tokenised(files, ChatTemplate(self.tokenizer, chat_template), assistant_only_loss)
         self.offsets = _offsets(self.path)
-        self.rows = split_range(len(self.offsets) - 1, split, val_fraction)
+        count = len(self.offsets) - 1
+        if not count:
+            raise InputError(f"{root} has no rows.")
+        self.rows = split_range(count, split, val_fraction)
         if not self.rows:
             raise InputError(
-                f"{root} has {many(len(self.offsets) - 1, 'row')}, and val_fraction={val_fraction} leaves none for "
-                f'the split "{split}".'
+                f'{root} has {many(count, "row")}, and val_fraction={val_fraction} leaves none for the split "{split}".'
             )
         self.lengths = np.diff(self.offsets)
         self.kept, self.trained_tokens = self._count_trained()
@@ -117,7 +122,10 @@ class Conversations:
         if not isinstance(training, Conversations) or training.files != self.files:
             return
         shared = range(max(self.rows.start, training.rows.start), min(self.rows.stop, training.rows.stop))
-        if shared:
+        if self.rows == training.rows:
+            # That is how one checks that a model can learn at all.
+            log.warning('The validation set has the very rows of data.train. For held-out ones, set split="val".')
+        elif shared:
             departures.current().require(
                 "leaky_validation",
                 f"The model trains on {len(shared):,} of these {many(len(self.rows), 'row')}.",
@@ -194,7 +202,7 @@ def _tokenised(files: list[Path], template: ChatTemplate, assistant_only: bool) 
             out.write(np.array([*offsets, len(offsets) - 1], _OFFSET).tobytes())
 
     tokenizer = template.tokenizer
-    rendering = template.template or tokenizer.chat_template, tokenizer.special_tokens_map, assistant_only
+    rendering = tokenizer.chat_template, tokenizer.special_tokens_map, assistant_only
     identity = _CACHE_VERSION, stamps(files), tokenizer_identity(tokenizer), rendering
     return built_once("conversations", identity, ".u32", write)
 

@@ -28,6 +28,8 @@ class Generator:
                 f"{type(model).__name__} cannot generate text. Give it a metric that scores its logits, or set "
                 'model.architecture to a class such as "AutoModelForCausalLM".'
             )
+        if settings.get("max_length"):
+            raise InputError("Give the length of an answer as model.generation.max_new_tokens, and not as max_length.")
         if settings.get("num_return_sequences", 1) != 1 or settings.get("return_dict_in_generate"):
             raise InputError(
                 "A metric scores one answer for each sample. Leave num_return_sequences and return_dict_in_generate "

@@ -32,23 +32,29 @@ def check_isolation(model: Any, predict: Callable[[Mapping[str, Any]], Any], dev
     if other_layers:
         raise _refusal(model, f"it has layers of the type {', '.join(other_layers)}")
     spread = torch.linspace(0.1, 0.6, 2 * _PROBE_TOKENS, device=device)
-    tokens = (spread * config.vocab_size).long()
+    texts = (spread * config.vocab_size).long().view(2, _PROBE_TOKENS)
     positions = torch.arange(_PROBE_TOKENS, device=device).repeat(2, 2)
-    # Each of two texts comes first in one row and second in the other, and must get the same predictions in both.
     with torch.no_grad():
-        logits = predict({"input_ids": torch.stack([tokens, tokens.roll(_PROBE_TOKENS)]), "position_ids": positions})
-    logits = logits["logits"][:, -2 * _PROBE_TOKENS :]
-    is_half = logits.dtype.itemsize < 4 or model.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
-    first, second = (logits.float() - logits.float().mean(-1, keepdim=True)).chunk(2, dim=1)
-    difference = (second.flip(0) - first).norm()
-    between_texts = (first[0] - first[1]).norm()
-    if difference > (_ROUNDING_IN_HALF if is_half else _ROUNDING) * between_texts:
+        packed = predict({"input_ids": torch.cat([texts, texts.flip(0)], 1), "position_ids": positions})["logits"]
+        # A causal model predicts the same for a text whatever follows it, and rows of one length round alike.
+        doubled = predict({"input_ids": texts.repeat(1, 2)})["logits"]
+    alone, _ = _halves(doubled)
+    first, second = _halves(packed)
+    difference = torch.maximum((first - alone).norm(), (second.flip(0) - alone).norm())
+    is_half = packed.dtype.itemsize < 4 or model.dtype.itemsize < 4 or torch.is_autocast_enabled(device.type)
+    if difference > (_ROUNDING_IN_HALF if is_half else _ROUNDING) * (alone[0] - alone[1]).norm():
         attention = model.config._attn_implementation
-        raise _refusal(model, f'with "{attention}" attention, what it predicts for a text depends on the one before')
+        raise _refusal(model, f'with "{attention}" attention, it predicts other tokens for a text than it does alone')
+
+
+def _halves(logits: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The predictions for each row's two texts. A learned prompt may stand before them."""
+    logits = logits[:, -2 * _PROBE_TOKENS :].float()
+    return (logits - logits.mean(-1, keepdim=True)).chunk(2, dim=1)
 
 
 def _refusal(model: Any, reason: str) -> InputError:
     return InputError(
-        f"{type(model).__name__} would let the conversations of a packed sample see each other: {reason}. "
+        f"{type(model).__name__} does not keep the conversations of a packed sample apart: {reason}. "
         "Set packing=False in the data set."
     )

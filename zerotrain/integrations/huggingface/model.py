@@ -64,7 +64,6 @@ class HuggingFaceModel(Shell):
         if adapters:
             self.lora_base = BaseIdentity(loaded)
             self.not_in_checkpoints = adapters.base_weights
-        self.saved_dtypes = loaded.half
 
     @classmethod
     def of_object(cls, model: Any) -> "HuggingFaceModel":
@@ -81,7 +80,6 @@ class HuggingFaceModel(Shell):
     def _take(self, given: Any, generation: dict[str, Any]) -> None:
         super().__init__(given)
         self.adapters = None
-        self.saved_dtypes = {}
         # peft's wrapper passes its arguments on to the model that has the head.
         model = given.get_base_model() if hasattr(given, "get_base_model") else given
         self._output = defer_logits(model) if generates(model) else None

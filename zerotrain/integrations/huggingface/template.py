@@ -34,15 +34,16 @@ class Marked(NamedTuple):
 
 
 class ChatTemplate:
-    """`template` takes the place of the tokenizer's own. It is Jinja text, or a file of it.
+    """`template` is Jinja text, or a file of it. It becomes the tokenizer's own, so that an export has it too.
 
     Each method takes the row's `place`, which its errors name.
     """
 
     def __init__(self, tokenizer: Any, template: str | None = None) -> None:
         self.tokenizer = tokenizer
-        self.template = None if template is None else template_text(template)
-        if not (self.template or tokenizer.chat_template):
+        if template is not None:
+            tokenizer.chat_template = template_text(template)
+        if not tokenizer.chat_template:
             raise InputError(
                 f"The tokenizer of {tokenizer.name_or_path} has no chat template. Take that of an instruction-tuned "
                 "model, or give the data set a chat_template, as Jinja text or a .jinja file."
@@ -65,7 +66,7 @@ class ChatTemplate:
                 "be found. Take a tokenizer that has a tokenizer.json, or set assistant_only_loss=False."
             )
         turns = answers(messages, first)
-        if _GENERATION_MARK.search(self.tokenizer.get_chat_template(self.template, tools)):
+        if _GENERATION_MARK.search(self.tokenizer.get_chat_template(tools=tools)):
             return self._by_marks(messages, turns, place, tools)
         text = self.render(messages, place, tools)
         encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -118,13 +119,13 @@ class ChatTemplate:
 
     def _apply(self, messages: Sequence[Message], place: str, tools: Tools, **options: Any) -> Any:
         calls_tools = any(message.get("tool_calls") for message in messages)
-        if calls_tools and "tool_calls" not in self.tokenizer.get_chat_template(self.template, tools):
+        if calls_tools and "tool_calls" not in self.tokenizer.get_chat_template(tools=tools):
             raise InputError(
                 f"{place} has tool_calls, which the chat template would drop. Give the data set a chat_template "
                 'that writes them, or write the calls into "content".'
             )
         try:
-            return self.tokenizer.apply_chat_template(list(messages), tools, chat_template=self.template, **options)
+            return self.tokenizer.apply_chat_template(list(messages), tools, **options)
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"{place}: the chat template fails with {type(error).__name__}: {error}") from None
 
