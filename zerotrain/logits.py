@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from zerotrain.tensors.chunks import one_chunk, rows_per_chunk
 from zerotrain.tensors.floats import at_least_fp32, full_precision, product_dtype
+from zerotrain.tensors.widened import to_read_as
 from zerotrain.torch_internals import never_compiled
 
 # Up to this vocabulary the logits are no larger than a block's activations, and are simply computed.
@@ -116,7 +117,7 @@ class _ChunkSums:
     ) -> None:
         wide = torch.promote_types(dtype, torch.float32)
         self.hidden = hidden.to(dtype)
-        self.weight = weight.to(dtype)
+        self.weight = to_read_as(weight, dtype)
         self.bias = bias if bias is None else bias.to(dtype)
         self.targets = targets
         self.losses = hidden.new_zeros(len(hidden) if targets.reduction == "none" else (), dtype=wide)

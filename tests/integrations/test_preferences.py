@@ -54,6 +54,10 @@ def test_the_last_rows_are_held_out(read, tokenizer):
     assert found == [["w0", "w1", "w2"], ["w3"]]
 
 
+def test_the_planner_is_shown_the_pair_with_the_longest_answer(read):
+    assert read(TEXTS, TEXTS | dict(rejected=" w7" * 5), TEXTS | dict(prompt=" w7" * 4)).largest_sample() == 1
+
+
 def test_what_is_cut_or_left_out_is_counted(read):
     long = " w7" * 9
     rows = [MESSAGES, TEXTS | dict(prompt=long), TEXTS | dict(chosen=long), TEXTS | dict(chosen=TEXTS["rejected"])]

@@ -35,6 +35,12 @@ class DPO(HuggingFaceModel):
     The reference is the model as `name` holds it. `beta`, `loss_type` and `disable_dropout` mean what they do in TRL.
     """
 
+    refuses_finetuning = (
+        "huggingface_dpo takes model.name as its reference, and --finetune would start the model from other weights. "
+        "Write those to a folder with `zerotrain export RUN OUT --format huggingface`, for adapters with --merge-lora, "
+        "and give that folder as model.name."
+    )
+
     def __init__(
         self,
         name: str,

@@ -104,6 +104,9 @@ class Preferences:
         prompt, chosen, rejected = self._table[index, : len(_PARTS)].tolist()
         return min(prompt + max(chosen, rejected), self.max_length)
 
+    def largest_sample(self) -> int:
+        return max(range(len(self)), key=self.sample_size)
+
     def check_held_out(self, training: Any) -> None:
         if not isinstance(training, Preferences) or training.files != self.files:
             return
