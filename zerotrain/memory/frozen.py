@@ -91,7 +91,11 @@ def frozen_weights(
         if name not in narrow:
             return Frozen(count * (4 if types[name] in HALF_TYPES else types[name].itemsize))
         # An embedding widens only the rows that are looked up.
-        is_looked_up = all(isinstance(owner, nn.Embedding) for owner in owners[weight])
-        return Frozen(2 * count, 0 if narrow[name] == computed or is_looked_up else computed.itemsize * count)
+        if all(isinstance(owner, nn.Embedding) for owner in owners[weight]):
+            return Frozen(2 * count, 0)
+        # Autocast decides the type of a product. Other operations, as on a stack of experts, are given fp32.
+        is_in_product = weight.ndim == 2 or isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d)
+        used_as = computed if is_in_product or engine.half_weights else torch.float32
+        return Frozen(2 * count, 0 if used_as == narrow[name] else used_as.itemsize * count)
 
     return {name: frozen(name, weight) for name, weight in weights.items()}

@@ -45,6 +45,8 @@ class KnownValues(TorchDispatchMode):
         # A fake tensor answers what its device is through an operator.
         if func is torch.ops.prim.device.default:
             return func(*args, **kwargs)
+        if func.name().endswith("::_grouped_mm"):
+            return self._grouped_product(func, args, kwargs)
         inputs = _tensors((args, kwargs))
         if inputs and not any(map(_is_real, inputs)):
             with self._fake_mode:
@@ -60,6 +62,12 @@ class KnownValues(TorchDispatchMode):
         for tensor in written:
             self._stale[tensor.untyped_storage()] = True
         return written[0] if written and isinstance(result, Tensor) else result
+
+    def _grouped_product(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Mixtures of experts use it. Its kernel takes any type, and its rule for fake tensors only bf16."""
+        left, right, *rest = args
+        with self._fake_mode:
+            return func(left.bfloat16(), right.bfloat16(), *rest, **kwargs).to(left.dtype)
 
     def _from_known(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_decided_by_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
