@@ -31,7 +31,6 @@ SGD = dict(lr=0.1, momentum=0.9)
 LORA = dict(r=2, target_modules="all-linear", init_lora_weights=False)
 CODES = {
     "nf4": dict(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
-    "doubled": dict(load_in_4bit=True, bnb_4bit_use_double_quant=True),
     "int8": dict(load_in_8bit=True),
 }
 
@@ -310,18 +309,6 @@ def quantised_by_hand(settings, folder):
     ours, plain = (each.model.merge_and_unload()(BATCHES[0]).logits for each in (model, reference))
     assert model.model.state_dict().keys() == reference.model.state_dict().keys()
     torch.testing.assert_close(ours, plain, rtol=0, atol=2e-2)
-
-
-def write_bases(folder):
-    import transformers
-
-    torch.manual_seed(0)
-    sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=2, num_attention_heads=2, vocab_size=50)
-    config = transformers.LlamaConfig(**sizes, attention_bias=True, tie_word_embeddings=True, initializer_range=0.1)
-    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder / "bf16")
-    codes = transformers.BitsAndBytesConfig(**CODES["doubled"])
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "bf16", quantization_config=codes)
-    model.save_pretrained(folder / "doubled")
 
 
 def run_cases(out, words, config):

@@ -25,6 +25,8 @@ _PRODUCTS = {
     *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(torch.addmm, torch.mm, torch.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__),
 }
+# In inference mode, autocast would not see the products that they are made of.
+_CONTRACTIONS = {torch.einsum, torch.tensordot}
 # They hand the values to code that knows no subclass.
 _EXPORTS = {Tensor.numpy, Tensor.tolist, Tensor.__array__, Tensor.__repr__, Tensor.__deepcopy__, Tensor.__reduce_ex__}
 _aten = torch.ops.aten
@@ -54,8 +56,8 @@ class Widened(Tensor):
         with DisableTorchFunctionSubclass():
             if func in _PRODUCTS:
                 args = [_as_operand(value) if isinstance(value, Widened) else value for value in args]
-            elif func in _EXPORTS:
-                args = [_values(args[0]), *args[1:]]
+            elif func in _EXPORTS or (func in _CONTRACTIONS and torch.is_inference_mode_enabled()):
+                args = tree_map_only(Widened, _values, args)
             return func(*args, **(kwargs or {}))
 
     @classmethod

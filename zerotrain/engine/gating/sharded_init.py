@@ -160,14 +160,23 @@ class ShardedInit(TorchFunctionMode):
     def _register(self, _module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         """A loader never touches the parameters that it has put together from several tensors."""
         with DisableTorchFunction():
-            if _in_memory(parameter) and not self._is_parked(parameter):
+            if not _in_memory(parameter) or self._is_parked(parameter):
+                return
+            if is_quantised(parameter):
+                # No constructor computes with codes.
+                self._whole.pop(storage_id(parameter.untyped_storage()), None)
+                self._park(parameter.untyped_storage())
+            else:
                 self._touch(parameter, blank=False)
                 self._make_room()
 
     def _touch(self, tensor: torch.Tensor, blank: bool) -> None:
         storage = tensor.untyped_storage()
-        known = self._unpark(tensor, blank) or self._whole.pop(storage_id(storage), None) is not None
-        if known or (isinstance(tensor, nn.Parameter) and storage.nbytes() >= _SMALLEST_BYTES):
+        is_parameter = isinstance(tensor, nn.Parameter)
+        # What a loader reads only to convert it is freed by the loader.
+        was_hollow = self.mapped.fill(storage) and (is_parameter or not self.mapped.is_on)
+        known = was_hollow or self._unpark(tensor, blank) or self._whole.pop(storage_id(storage), None) is not None
+        if known or (is_parameter and storage.nbytes() >= _SMALLEST_BYTES):
             self._whole[storage_id(storage)] = storage
 
     def _park(self, storage: torch.UntypedStorage) -> None:
@@ -181,8 +190,7 @@ class ShardedInit(TorchFunctionMode):
     def _unpark(self, tensor: torch.Tensor, blank: bool) -> bool:
         """With `blank`, nobody needs the values of `tensor`. If it is all of its storage, nothing is sent."""
         storage = tensor.untyped_storage()
-        if self.mapped.fill(storage):
-            return True
+        self.mapped.fill(storage)
         if storage_id(storage) not in self._parked:
             return False
         _, length, share = self._parked.pop(storage_id(storage))

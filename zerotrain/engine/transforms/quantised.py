@@ -35,7 +35,8 @@ def give_back(model: nn.Module) -> None:
 
 
 def _convert(name: str, layer: Any) -> None:
-    coded = {bnb.nn.Linear4bit: _FourBits, bnb.nn.Linear8bitLt: _EightBits}.get(type(layer))
+    kinds: tuple[type[_Coded], ...] = (_FourBits, _EightBits)
+    coded = next((kind for kind in kinds if kind.library_class is type(layer)), None)
     if coded is None:
         raise InputError(
             f"{name} is a {type(layer).__name__}. Of the layers of bitsandbytes, Linear4bit and Linear8bitLt are "

@@ -162,7 +162,7 @@ def transformers_models(model: nn.Module, place: str = "") -> Iterator[tuple[str
     while isinstance(model, Shell):
         model = model.original
     if any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__):
-        yield uncompiled(place).removesuffix("_orig_mod"), model
+        yield uncompiled(f"{place}.").removesuffix("."), model
         return
     for name, child in model.named_children():
         yield from transformers_models(child, f"{place}.{name}" if place else name)

@@ -20,6 +20,7 @@ from zerotrain.engine.gating.sharded_init import from_mapped_files
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface import planned
 from zerotrain.integrations.huggingface.base_files import BaseFiles
+from zerotrain.integrations.huggingface.coding import InStretches
 from zerotrain.integrations.huggingface.repository import Repository, transformers_class
 from zerotrain.memory.dummy_weights import is_planning, meta_parameters
 from zerotrain.utils.phrases import many, some
@@ -260,7 +261,7 @@ def _read(repository: Repository, architecture: str, config: Any, keys: WeightKe
         _check_same_codes(repository, config, keys.quantization_config)
         arguments["quantization_config"] = transformers_class("BitsAndBytesConfig")(**keys.quantization_config)
     # The library's own threads would each read whole tensors, out of the engine's sight.
-    with from_mapped_files(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
+    with from_mapped_files(), InStretches(), mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"):
         model, report = repository.load(architecture, **arguments)
     for name, _ in model.named_parameters():
         scale = next((key for key in scale_names(name) if key in report["unexpected_keys"]), None)

@@ -17,12 +17,13 @@ from zerotrain.engine.model.checks import SCALES
 from zerotrain.errors import InputError, require
 from zerotrain.integrations.huggingface.base_files import FLOATS, BaseFiles, BaseWeights
 from zerotrain.integrations.huggingface.description import Description
+from zerotrain.torch_internals import EXTRA_STATE_KEY
 from zerotrain.utils.patterns import ancestors
 from zerotrain.utils.phrases import some
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _PEFT_PREFIX = "base_model.model."
-_FINGERPRINT = "lora_base._extra_state"
+_FINGERPRINT = f"lora_base.{EXTRA_STATE_KEY}"
 _AS_A_FILE = "Export a .safetensors file, which your own model can load"
 
 

@@ -241,6 +241,10 @@ def _check_data(job: Job, evaluator: Evaluator | None, weights: TensorSource | N
 
 def _load_for_finetuning(job: Job, weights: TensorSource, choice: Choice) -> dict[str, Any]:
     """Return what run.json says of it."""
+    # A model may hold weights that must start equal to its own, as DPO's reference does.
+    refusal = getattr(job.engine.model, "refuses_finetuning", None)
+    if refusal:
+        raise InputError(refusal)
     learned = weights.classes
     wanted = job.progress.classes
     if learned and wanted and learned != wanted:
