@@ -21,7 +21,7 @@ from tests.integrations.preference_pairs import (
     write_rows,
 )
 from tests.integrations.test_lazy_logits import LargestTensor
-from tests.quick import quick_python
+from tests.quick import quick, quick_python
 from zerotrain.engine.model.modes import Modes
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface.dpo import DPO
@@ -127,6 +127,11 @@ def test_no_file_of_a_run_holds_the_reference(two_ranks):
     names = {name for path in files for name in load_file(path)}
     assert len(files) > 2 and any("q_proj" in name for name in names)
     assert not any("reference.model" in name for name in names)
+
+
+def test_other_first_weights_than_the_references_are_refused(two_ranks):
+    done = quick("train", "lora.json", "--finetune", "lora_torch", *at_stage_3("torch"), cwd=two_ranks, ok=False)
+    assert "give that folder as model.name" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_with_lora_there_is_no_second_copy(folder):

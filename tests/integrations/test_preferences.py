@@ -58,6 +58,13 @@ def test_the_planner_is_shown_the_pair_with_the_longest_answer(read):
     assert read(TEXTS, TEXTS | dict(rejected=" w7" * 5), TEXTS | dict(prompt=" w7" * 4)).largest_sample() == 1
 
 
+def test_a_text_to_answer_is_a_users_message(tokenizer, tmp_path):
+    (tmp_path / "question.txt").write_text("w1 w2")
+    prompts = Preferences.for_inputs(tmp_path / "question.txt", tokenizer=tokenizer.name_or_path, chat_template=None)
+    (tokens,) = prompts.collate([prompts[0]])["prompts"]
+    assert " ".join(tokenizer.convert_ids_to_tokens(tokens)) == AS_CHAT[0]
+
+
 def test_what_is_cut_or_left_out_is_counted(read):
     long = " w7" * 9
     rows = [MESSAGES, TEXTS | dict(prompt=long), TEXTS | dict(chosen=long), TEXTS | dict(chosen=TEXTS["rejected"])]

@@ -11,11 +11,13 @@ import torch
 
 from zerotrain.errors import InputError
 from zerotrain.inputs.untrusted import parse_json
+from zerotrain.integrations.huggingface.chat import Conversations
 from zerotrain.integrations.huggingface.messages import Message, messages_of
 from zerotrain.integrations.huggingface.repository import load_tokenizer
 from zerotrain.integrations.huggingface.rows import Row, brief, read_rows, row_files, split_range
 from zerotrain.integrations.huggingface.template import ChatTemplate, template_text
 from zerotrain.integrations.huggingface.text import tokenizer_identity
+from zerotrain.language.prompts import Prompts, refuse_a_split
 from zerotrain.utils import departures
 from zerotrain.utils.cache import built_once, stamps
 from zerotrain.utils.phrases import many
@@ -75,6 +77,16 @@ class Preferences:
         self._left_out = len(rows) - len(kept)
         self._table = table[kept]
         self._starts = starts[kept]
+
+    @classmethod
+    def for_inputs(
+        cls, inputs: Path | None, *, tokenizer: str | dict[str, Any], chat_template: str | None, **_settings: Any
+    ) -> Prompts:
+        """Each text file is a user's message, or with no chat template a text to continue."""
+        built = load_tokenizer(tokenizer)
+        if chat_template or built.chat_template:
+            return Conversations.for_inputs(inputs, tokenizer=tokenizer, chat_template=chat_template)
+        return Prompts(refuse_a_split(inputs), built.encode, functools.partial(built.decode, skip_special_tokens=True))
 
     def __len__(self) -> int:
         return len(self._table)
