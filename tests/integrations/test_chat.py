@@ -230,6 +230,20 @@ def test_huggingface_text_points_a_chat_file_to_huggingface_chat(tmp_path, token
             TokenisedText(str(root), tokenizer)
 
 
+@pytest.mark.parametrize("packing", [False, True])
+def test_the_largest_sample_is_known(read, packing):
+    dataset = read([dict(messages=turns("a")), *ROWS], packing=packing, max_length=130)
+    lengths = [len(sample["input_ids"]) for sample in dataset]
+    assert lengths[dataset.largest_sample()] == max(lengths) > min(lengths)
+
+
+def test_a_text_to_predict_from_is_a_users_message(tmp_path, tokenizer):
+    (tmp_path / "question.txt").write_text("Hi\n")
+    prompts = Conversations.for_inputs(tmp_path / "question.txt", tokenizer=tokenizer, chat_template=None)
+    (tokens,) = prompts.collate([prompts[0]])["prompts"]
+    assert chats.tokenizer().decode(tokens) == "<|start|>user\nHi<|end|>\n<|start|>assistant\n"
+
+
 def _gradient(model, loss):
     return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(model.parameters()))])
 

@@ -89,6 +89,13 @@ class ShowsSamples(Protocol):
         """A few lines that show it as the model will see it."""
 
 
+class KnowsLargest(Protocol):
+    """A map-style data set whose samples differ much in size."""
+
+    def largest_sample(self) -> int:
+        """The index of the one that takes the most memory, for the planner."""
+
+
 class DrawsBatches(Protocol):
     """A data set that serves `zerotrain doctor CONFIG --draw DIR`."""
 

@@ -112,6 +112,12 @@ class Conversations:
     def collate(self, samples: list[dict[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
         return collate_with_padding(samples)
 
+    def largest_sample(self) -> int:
+        lengths = self.lengths.clip(max=self.max_length)
+        if self.packs:
+            return int(np.argmax([lengths[rows].sum() for rows in self.packs]))
+        return int(lengths[self.kept].argmax())
+
     def for_evaluation(self) -> Self:
         """One conversation to a sample, so that each gets an answer. The loss is the same."""
         unpacked = copy.copy(self)

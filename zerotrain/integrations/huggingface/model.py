@@ -22,6 +22,7 @@ from zerotrain.integrations.huggingface.lora import Adapters, BaseIdentity
 from zerotrain.integrations.huggingface.tasks import classifies_texts, generates, head_of, takes
 from zerotrain.language.answers import Answer
 from zerotrain.memory.dummy_weights import is_planning
+from zerotrain.runtime import seeds
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +136,8 @@ class HuggingFaceModel(Shell):
         if restarts(position_ids):
             given = self.original
             model = given.get_base_model() if hasattr(given, "get_base_model") else given
-            with in_eval_mode(self):
+            # A resumed run checks at another step, and must draw the same numbers.
+            with in_eval_mode(self), seeds.state_kept():
                 check_isolation(model, self.predict, position_ids.device)
             self._isolation_unknown = False
 

@@ -51,7 +51,7 @@ class GeneratedText:
         references = [record.reference for record in records]
         if None in references:
             raise InputError('To be scored, each sample needs the tokens of its reference as "labels".')
-        scores = {}
+        scores: dict[str, Any] = {}
         for name, function in self.functions.items():
             found = function(list(answers), list(references))
             if isinstance(found, Mapping):
