@@ -311,6 +311,12 @@ def quantised_by_hand(settings, folder):
     torch.testing.assert_close(ours, plain, rtol=0, atol=2e-2)
 
 
+ANYWHERE = [own_model, recomputed, autocast, autocast_of_fp16, unfrozen_later, written, loaded_in_fp32, built_in_half]
+ANYWHERE += [lora, dora, nf4, quantised_folder, int8, quantised_by_hand]
+SHARDED = [half_weights, in_files, on_the_host, nf4_in_files]
+CASES = {case.__name__: case for case in (*ANYWHERE, *SHARDED)}
+
+
 def run_cases(out, words, config):
     found = {}
     for word in words:
@@ -318,7 +324,7 @@ def run_cases(out, words, config):
         name, zero = word.split(":")
         settings = dict(backend=config.engine.backend, zero=int(zero), units=["blocks"], timeout=60)
         try:
-            globals()[name](settings, out / word)
+            CASES[name](settings, out / word)
             found[word] = None
         except Exception:
             found[word] = traceback.format_exc()

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from tests.frozen.cases import ANYWHERE, CASES
 from tests.quick import quick_python
 from tests.simulated_gpu.support import needs_simulator, simulated
 from zerotrain.engine.backends.support import BACKENDS
@@ -12,9 +13,6 @@ from zerotrain.engine.backends.support import BACKENDS
 pytest.importorskip("peft")
 pytest.importorskip("bitsandbytes")
 
-ANYWHERE = ["own_model", "recomputed", "autocast", "autocast_of_fp16", "unfrozen_later", "written", "loaded_in_fp32"]
-ANYWHERE += ["built_in_half", "lora", "dora", "nf4", "quantised_folder", "int8", "quantised_by_hand"]
-SHARDED = ["half_weights", "in_files", "on_the_host", "nf4_in_files"]
 # The simulator has neither the kernels of bitsandbytes nor the CPU's rounding under autocast.
 ON_A_DEVICE = ["own_model", "half_weights", "in_files", "on_the_host", "unfrozen_later", "lora"]
 
@@ -22,10 +20,10 @@ ON_A_DEVICE = ["own_model", "half_weights", "in_files", "on_the_host", "unfrozen
 def runs():
     """Each case runs at stage 3 on two ranks, and on each backend at another of the lower stages."""
     for turn, backend in enumerate(BACKENDS):
-        for name in [*ANYWHERE, *SHARDED]:
+        for name in CASES:
             yield pytest.param(backend, 2, name, 3)
             yield pytest.param(backend, 3, name, 3, marks=pytest.mark.slow)
-        for place, name in enumerate(ANYWHERE):
+        for place, name in enumerate(case.__name__ for case in ANYWHERE):
             for zero in range(3):
                 yield pytest.param(backend, 2, name, zero, marks=[pytest.mark.slow] * (zero != (turn + place) % 3))
         for name in ON_A_DEVICE:
