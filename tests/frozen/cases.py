@@ -11,6 +11,7 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
@@ -197,6 +198,27 @@ def written(settings, _folder):
         assert_close(train(engine, write), plain)
 
 
+def unfrozen_in_forward(settings, _folder):
+    class Thawing(Net):
+        def forward(self, tokens):
+            self.blocks[0].out.requires_grad_()
+            return super().forward(tokens)
+
+    with wrapped(Thawing(), settings) as engine, pytest.raises(zerotrain.InputError, match=r"out\.\w+ was thawed"):
+        train(engine)
+
+
+def in_a_plain_loop(settings, _folder):
+    model = Net()
+    optimizer = torch.optim.SGD(model.parameters(), **SGD)
+    with contextlib.closing(zerotrain.wrap(model, engine=settings, optimizer=optimizer)) as engine:
+        for batch in engine.prepare(torch.utils.data.DataLoader(BATCHES.flatten(0, 1), BATCHES.shape[1])):
+            optimizer.zero_grad()
+            engine.backward(model(batch))
+            optimizer.step()
+        assert_close(engine.state_dict(), plain_loop(Net().float()))
+
+
 def loaded_in_fp32(settings, folder):
     reference = Net().float()
     with torch.no_grad():
@@ -312,7 +334,7 @@ def quantised_by_hand(settings, folder):
 
 
 ANYWHERE = [own_model, recomputed, autocast, autocast_of_fp16, unfrozen_later, written, loaded_in_fp32, built_in_half]
-ANYWHERE += [lora, dora, nf4, quantised_folder, int8, quantised_by_hand]
+ANYWHERE += [unfrozen_in_forward, in_a_plain_loop, lora, dora, nf4, quantised_folder, int8, quantised_by_hand]
 SHARDED = [half_weights, in_files, on_the_host, nf4_in_files]
 CASES = {case.__name__: case for case in (*ANYWHERE, *SHARDED)}
 

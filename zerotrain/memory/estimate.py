@@ -12,9 +12,8 @@ from zerotrain.memory.offloading import frozen_on_device, offloaded
 from zerotrain.memory.probe import Layout, Probe
 from zerotrain.memory.slots import Slots
 from zerotrain.memory.timeline import Timeline
+from zerotrain.runtime.allocator.host_memory import LEAN_HEAP_BELOW
 
-# The lean allocator keeps smaller tensors in a heap, which stays about as large as it has ever been.
-_HEAP_BELOW = 2**20
 # An allowance for CUDA's context, its libraries' work space and NCCL. It has not been measured.
 _CUDA_BYTES = 2**30
 
@@ -74,7 +73,8 @@ class Estimator:
         # A step's micro-batches are all loaded before the first runs, but they reach a GPU one at a time.
         batch = probe.sample_bytes * micro_batch * (1 if self._on_gpu else engine.accumulate)
         timeline = self._timeline(engine, layout)
-        heap_below = 0 if self._on_gpu else _HEAP_BELOW
+        # The lean allocator keeps smaller tensors in a heap, which stays about as large as it has ever been.
+        heap_below = 0 if self._on_gpu else LEAN_HEAP_BELOW
         heap = timeline.live_bytes(micro_batch, sizes_below=heap_below).max()
         large = timeline.live_bytes(micro_batch, sizes_from=heap_below)
         evaluation = held.resident + held.in_forward + self._evaluation_bytes(micro_batch)

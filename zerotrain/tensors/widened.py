@@ -81,7 +81,21 @@ class Widened(Tensor):
 
 @counts_as_parameter
 class _WidenedParameter(Widened):
-    """What a module is given for its parameter."""
+    """What a module is given for its parameter. A flag that is set on it goes to that, for the engine to see."""
+
+    _stands_for: Tensor
+
+    @property
+    def requires_grad(self) -> bool:
+        return False
+
+    @requires_grad.setter
+    def requires_grad(self, flag: bool) -> None:
+        self._stands_for.requires_grad_(flag)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
 
 
 def widened(weight: Tensor) -> Tensor:
@@ -90,7 +104,7 @@ def widened(weight: Tensor) -> Tensor:
     wide = reference() if reference else None
     if wide is None or wide.stored.data_ptr() != weight.data_ptr():
         wide = _WidenedParameter(torch.detach(weight), torch.float32, weight)
-        vars(wide)["_stands_for"] = getattr(weight, "_stands_for", weight)
+        wide._stands_for = getattr(weight, "_stands_for", weight)
         vars(weight)["_widened"] = weakref.ref(wide)
     return wide
 

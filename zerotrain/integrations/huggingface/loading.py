@@ -23,6 +23,7 @@ from zerotrain.integrations.huggingface.base_files import BaseFiles
 from zerotrain.integrations.huggingface.coding import InStretches
 from zerotrain.integrations.huggingface.repository import Repository, transformers_class
 from zerotrain.memory.dummy_weights import is_planning, meta_parameters
+from zerotrain.tensors.widened import HALF_TYPES
 from zerotrain.utils.phrases import many, some
 from zerotrain.utils.spelling import suggestion
 from zerotrain.weights.float8 import scale_names
@@ -61,8 +62,6 @@ class Loaded:
     # The weights that the files lacked, and those that have got another number of tokens.
     fresh: list[str]
     resized: list[str]
-    # The tensors that came in half precision. The engine widens them.
-    half: dict[str, torch.dtype]
 
 
 def load_model(name: str, architecture: str | None, pretrained: bool, settings: Mapping[str, Any]) -> Loaded:
@@ -88,8 +87,8 @@ def load_model(name: str, architecture: str | None, pretrained: bool, settings: 
     if pretrained and not tokens:
         tokens = changes.get("vocab_size")
     resized = _resize(model, tokens)
-    half = _widen_buffers(model)
-    return Loaded(model, repository, keys, fresh, resized, half)
+    _widen_buffers(model)
+    return Loaded(model, repository, keys, fresh, resized)
 
 
 def _take(settings: dict[str, Any], keys: Any) -> dict[str, Any]:
@@ -357,11 +356,8 @@ def _resize(model: Any, tokens: int | None) -> list[str]:
     return [name for name, parameter in model.named_parameters() if parameter.shape != before.get(name)]
 
 
-def _widen_buffers(model: nn.Module) -> dict[str, torch.dtype]:
-    """Buffers must suit the weights once those are fp32. Return the types of the tensors that came in half."""
-    tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    half = {name: tensor.dtype for name, tensor in tensors if tensor.dtype in (torch.bfloat16, torch.float16)}
-    for name, buffer in model.named_buffers():
-        if name in half:
+def _widen_buffers(model: nn.Module) -> None:
+    """Buffers must suit the weights, which compute in fp32."""
+    for buffer in model.buffers():
+        if buffer.dtype in HALF_TYPES:
             buffer.data = buffer.data.float()
-    return half

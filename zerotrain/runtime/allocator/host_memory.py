@@ -8,6 +8,8 @@ from pathlib import Path
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _M_MMAP_MAX = -4
+# Larger tensors would fragment the heap, by a fifth of a run's peak. The pool takes them from the same size.
+LEAN_HEAP_BELOW = 2**17
 
 
 def prefer_huge_pages() -> None:
@@ -40,7 +42,7 @@ def tune_allocator(mode: str) -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
     else:
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, LEAN_HEAP_BELOW if mode == "lean" else 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 
