@@ -95,7 +95,7 @@ def test_a_bad_row_is_named_by_its_line(read, row, message):
 
 
 def test_an_empty_split_is_refused(read):
-    with pytest.raises(InputError, match=r'has 1 row.*none is in the split "val"'):
+    with pytest.raises(InputError, match=r'has 1 row.*leaves none for the split "val"'):
         read(TEXTS, split="val")
     with pytest.raises(InputError, match="has 0 rows"):
         read()

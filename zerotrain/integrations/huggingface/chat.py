@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-import logging
 from array import array
 from pathlib import Path
 from typing import Any, Self
@@ -15,26 +14,23 @@ from zerotrain.data.padding import NO_LABEL, collate_with_padding
 from zerotrain.errors import InputError
 from zerotrain.integrations.huggingface.messages import conversation_of
 from zerotrain.integrations.huggingface.repository import load_tokenizer
-from zerotrain.integrations.huggingface.rows import Row, read_rows, row_files, split_range
+from zerotrain.integrations.huggingface.rows import Row, read_rows
+from zerotrain.integrations.huggingface.split import SplitOfRows
 from zerotrain.integrations.huggingface.template import ChatTemplate, Marked, answers
 from zerotrain.integrations.huggingface.text import tokenizer_identity
 from zerotrain.language.packing import pack
 from zerotrain.language.prompts import Prompts, refuse_a_split
-from zerotrain.utils import departures
 from zerotrain.utils.cache import built_once, stamps
 from zerotrain.utils.phrases import many
-
-log = logging.getLogger(__name__)
 
 # The cached file holds every row's tokens, then where each row begins and where the last ends, then the rows' count.
 _CACHE_VERSION = 1
 _TOKEN = np.dtype("<u4")
 _OFFSET = np.dtype("<i8")
 _TRAINED_BIT = 1 << 31
-_SHOWN_CHARACTERS = 400
 
 
-class Conversations:
+class Conversations(SplitOfRows):
     """`root` has rows of `messages`, or of `prompt` and `completion`. The last `val_fraction` of them is "val".
 
     A conversation is cut after `max_length` tokens. With `packing`, a sample holds as many whole ones as fit.
@@ -52,24 +48,10 @@ class Conversations:
         val_fraction: float = 0.1,
         chat_template: str | None = None,
     ) -> None:
-        if max_length < 2:
-            raise InputError(f"huggingface_chat takes a max_length from 2, not {max_length}.")
-        # A mistake in these shows before the work of tokenising.
-        split_range(0, split, val_fraction)
-        files = row_files(root)
-        self.files = [file.resolve() for file in files]
-        self.tokenizer = load_tokenizer(tokenizer)
-        self.max_length = max_length
-        self.path = _tokenised(files, ChatTemplate(self.tokenizer, chat_template), assistant_only_loss)
+        super().__init__(root, tokenizer, max_length, split, val_fraction)
+        self.path = _tokenised(self.files, ChatTemplate(self.tokenizer, chat_template), assistant_only_loss)
         self.offsets = _offsets(self.path)
-        count = len(self.offsets) - 1
-        if not count:
-            raise InputError(f"{root} has no rows.")
-        self.rows = split_range(count, split, val_fraction)
-        if not self.rows:
-            raise InputError(
-                f'{root} has {many(count, "row")}, and val_fraction={val_fraction} leaves none for the split "{split}".'
-            )
+        self.choose_rows(len(self.offsets) - 1)
         self.lengths = np.diff(self.offsets)
         self.kept, self.trained_tokens = self._count_trained()
         if not self.kept:
@@ -124,20 +106,6 @@ class Conversations:
         unpacked.packs = None
         return unpacked
 
-    def check_held_out(self, training: Any) -> None:
-        if not isinstance(training, Conversations) or training.files != self.files:
-            return
-        shared = range(max(self.rows.start, training.rows.start), min(self.rows.stop, training.rows.stop))
-        if self.rows == training.rows:
-            # That is how one checks that a model can learn at all.
-            log.warning('The validation set has the very rows of data.train. For held-out ones, set split="val".')
-        elif shared:
-            departures.current().require(
-                "leaky_validation",
-                f"The model trains on {len(shared):,} of these {many(len(self.rows), 'row')}.",
-                'Set split="val" here, and give both data sets the same val_fraction.',
-            )
-
     def survey(self, _training: bool) -> str:
         lengths = self.lengths[self.kept]
         tokens = int(lengths.clip(max=self.max_length).sum())
@@ -161,10 +129,8 @@ class Conversations:
         pairs = zip(sample["input_ids"].tolist(), sample["labels"].ne(NO_LABEL).tolist(), strict=True)
         lines = []
         for is_trained, run in itertools.groupby(pairs, lambda pair: pair[1]):
-            text = self.tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
-            if len(text) > _SHOWN_CHARACTERS:
-                text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
-            lines.append(f"{'trained' if is_trained else 'context'}  {text!r}")
+            text = self.shown([token for token, _ in run])
+            lines.append(f"{'trained' if is_trained else 'context'}  {text}")
         return "\n".join(lines)
 
     def _read(self, row: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Has bitsandbytes make a weight's 4-bit codes a stretch at a time. On a CPU it would take 128 bytes for each weight."""
+"""Has bitsandbytes make 4-bit codes a stretch at a time. On a CPU it would take 128 bytes for each weight."""
 
 from collections.abc import Callable
 from typing import Any

@@ -42,8 +42,12 @@ def conversation_of(row: Row) -> Conversation:
     messages = prompt + rest
     if fields.get("system") and messages[0]["role"] != "system":
         prompt = messages_of(fields["system"], "system", row.place, "system") + prompt
-    tools = _as_list(fields["tools"], "tools", row.place) if fields.get("tools") else None
-    return Conversation(prompt + rest, len(prompt), tools)
+    return Conversation(prompt + rest, len(prompt), tools_of(row))
+
+
+def tools_of(row: Row) -> list[Any] | None:
+    tools = row.fields.get("tools")
+    return _as_list(tools, "tools", row.place) if tools else None
 
 
 def messages_of(value: Any, key: str, place: str, role: str = "user") -> list[Message]:

@@ -10,15 +10,14 @@ import numpy as np
 import torch
 
 from zerotrain.errors import InputError
-from zerotrain.inputs.untrusted import parse_json
 from zerotrain.integrations.huggingface.chat import Conversations
-from zerotrain.integrations.huggingface.messages import Message, messages_of
+from zerotrain.integrations.huggingface.messages import Message, messages_of, tools_of
 from zerotrain.integrations.huggingface.repository import load_tokenizer
-from zerotrain.integrations.huggingface.rows import Row, brief, read_rows, row_files, split_range
+from zerotrain.integrations.huggingface.rows import Row, brief, read_rows
+from zerotrain.integrations.huggingface.split import SplitOfRows
 from zerotrain.integrations.huggingface.template import ChatTemplate, template_text
 from zerotrain.integrations.huggingface.text import tokenizer_identity
 from zerotrain.language.prompts import Prompts, refuse_a_split
-from zerotrain.utils import departures
 from zerotrain.utils.cache import built_once, stamps
 from zerotrain.utils.phrases import many
 
@@ -26,7 +25,6 @@ _ANSWERS = ("chosen", "rejected")
 _PARTS = ("prompt_ids", "chosen_ids", "rejected_ids")
 _TOKEN = np.dtype("<u4")
 _CACHE_VERSION = 1
-_SHOWN_CHARACTERS = 400
 
 
 class _Pair(NamedTuple):
@@ -36,7 +34,7 @@ class _Pair(NamedTuple):
     is_plain_text: bool
 
 
-class Preferences:
+class Preferences(SplitOfRows):
     """`root` is a file of rows, or a folder of them. The last `val_fraction` of the rows is the "val" split.
 
     Rows of three texts are joined as they are, unless `text_as_messages` or a `chat_template` is given.
@@ -52,23 +50,11 @@ class Preferences:
         text_as_messages: bool = False,
         chat_template: str | None = None,
     ) -> None:
-        if max_length < 2:
-            raise InputError(f"huggingface_preferences takes a max_length from 2, not {max_length}.")
-        # A wrong key should not wait for the tokenising.
-        split_range(0, split, val_fraction)
-        files = row_files(root)
-        self.files = [file.resolve() for file in files]
-        self.tokenizer = load_tokenizer(tokenizer)
-        self.path = _Encoder(self.tokenizer, chat_template, text_as_messages).cached(files)
-        self.max_length = max_length
+        super().__init__(root, tokenizer, max_length, split, val_fraction)
+        self.path = _Encoder(self.tokenizer, chat_template, text_as_messages).cached(self.files)
         table, starts = _read_table(self.path)
-        self.rows = split_range(len(table), split, val_fraction)
+        self.choose_rows(len(table))
         rows = np.array(self.rows, np.int64)
-        if not len(rows):
-            raise InputError(
-                f"{root} has {many(len(table), 'row')}, and with val_fraction={val_fraction} none is in the split "
-                f'"{split}". Give it more rows, or change val_fraction.'
-            )
         kept = rows[table[rows, 0] < max_length]
         if not len(kept):
             raise InputError(
@@ -119,25 +105,8 @@ class Preferences:
     def largest_sample(self) -> int:
         return max(range(len(self)), key=self.sample_size)
 
-    def check_held_out(self, training: Any) -> None:
-        if not isinstance(training, Preferences) or training.files != self.files:
-            return
-        shared = range(max(self.rows.start, training.rows.start), min(self.rows.stop, training.rows.stop))
-        if shared:
-            departures.current().require(
-                "leaky_validation",
-                f"The model trains on {len(shared):,} of these {many(len(self.rows), 'row')}.",
-                'Set split="val" here, and give both data sets the same val_fraction.',
-            )
-
     def show_sample(self, index: int) -> str:
-        lines = []
-        for key, tokens in self[index].items():
-            text = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
-            if len(text) > _SHOWN_CHARACTERS:
-                text = f"{text[: _SHOWN_CHARACTERS // 2]} [...] {text[-_SHOWN_CHARACTERS // 2 :]}"
-            lines.append(f"{key.removesuffix('_ids'):10}{text!r}")
-        return "\n".join(lines)
+        return "\n".join(f"{key.removesuffix('_ids'):10}{self.shown(tokens)}" for key, tokens in self[index].items())
 
     def survey(self, training: bool) -> str:
         prompt, chosen, rejected, shared, is_plain_text = self._table.T
@@ -215,7 +184,7 @@ class _Encoder:
 
     def _from_messages(self, row: Row) -> list[list[int]]:
         prompt, chosen, rejected = _conversations(row)
-        tools = _tools(row)
+        tools = tools_of(row)
         alone = self.template.tokens(prompt, row.place, tools, prompt=True)
         return [alone, *(self.template.tokens(prompt + answer, row.place, tools) for answer in (chosen, rejected))]
 
@@ -253,17 +222,6 @@ def _text(row: Row, key: str) -> str:
     # This checks the text as it does a message's.
     (message,) = messages_of(row.fields[key], key, row.place)
     return message["content"]
-
-
-def _tools(row: Row) -> list[Any] | None:
-    tools = row.fields.get("tools") or None
-    try:
-        tools = parse_json(tools, row.place) if isinstance(tools, str) else tools
-    except ValueError as error:
-        raise InputError(f'{row.place}: "tools" is a text that is not valid JSON ({error}).') from None
-    if not isinstance(tools, list | None):
-        raise InputError(f'{row.place}: "tools" must be a list, and is {brief(tools)}.')
-    return tools
 
 
 def _lacks_keys(row: Row) -> InputError:

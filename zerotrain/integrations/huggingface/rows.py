@@ -61,16 +61,6 @@ def read_rows(files: Iterable[Path]) -> Iterator[Row]:
             yield Row({key: field for key, field in value.items() if field is not None}, place)
 
 
-def split_range(count: int, split: str, val_fraction: float) -> range:
-    """Which of `count` rows a split has. The last `val_fraction` of them is "val"."""
-    if split not in ("train", "val"):
-        raise InputError(f'split must be "train" or "val", not "{split}".')
-    if not 0 <= val_fraction <= 1:
-        raise InputError(f"val_fraction must be from 0 to 1, not {val_fraction}.")
-    cut = count - round(count * val_fraction)
-    return range(cut) if split == "train" else range(cut, count)
-
-
 def brief(value: Any) -> str:
     """A value of a row, short enough for an error and with no control characters."""
     text = repr(value)
