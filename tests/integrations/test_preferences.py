@@ -97,7 +97,7 @@ def test_a_bad_row_is_named_by_its_line(read, row, message):
 def test_an_empty_split_is_refused(read):
     with pytest.raises(InputError, match=r'has 1 row.*leaves none for the split "val"'):
         read(TEXTS, split="val")
-    with pytest.raises(InputError, match="has 0 rows"):
+    with pytest.raises(InputError, match="has no rows"):
         read()
     with pytest.raises(InputError, match="every prompt fills max_length=3"):
         read(TEXTS, max_length=3)
