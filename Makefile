@@ -58,7 +58,7 @@ test-torch-2.14.1: BACKEND = torch
 test-torch-versions: $(TORCH_TESTS)
 
 $(TORCH_TESTS): test-torch-%: .torch/%/.installed
-	.torch/$*/bin/python -m pytest -m "" tests/test_torch_internals.py \
+	.torch/$*/bin/python -m pytest -m "" tests/test_torch_internals.py tests/frozen/test_widened.py \
 		$(TORCH_CASES:%="$(TORCH_CONTRACT)[$(BACKEND)-2-%]") $(TORCH_LOOPS:%="$(TORCH_LOOP)[$(BACKEND)-2-%]") $(ARGS)
 
 $(OTHER_TORCH:%=.torch/%/.installed): .torch/%/.installed: requirements/other_torch.sh | $(VENV)/.installed

@@ -72,6 +72,7 @@ if __name__ == "__main__":
     assert len(example("predict", config=validated, unlabelled=[{"x": x} for x in toy.Points(4).x])["rows"]) == 4
     first = example("TrainResult", result=trained["result"])["weights"]
     assert torch.equal(first["frozen.weight"], net().frozen.weight)
+    torch.testing.assert_close(safetensors.torch.load_file(example("export")["path"]), first, rtol=0, atol=0)
     hooks = [example("Run")["Unfreeze"](), example("Hook")["StopWhenLow"]()]
     thawed = zerotrain.train(trained["config"] | dict(model=net(), hooks=hooks), work_dir="thawed")
     last = safetensors.torch.load_file(thawed.work_dir / "model.safetensors")

@@ -42,6 +42,25 @@ def test_importing_it_loads_no_more_of_torch():
     assert run(sys.executable, "-c", script).stdout.split() == []
 
 
+def test_a_wrapper_has_the_geometry_of_another_tensor_and_gets_its_operators():
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, _types, args=(), kwargs=None):
+            return torch.tensor(func is torch.ops.aten.neg.default)
+
+    like = torch.zeros(4, 6, dtype=torch.bfloat16)[1:].T
+    wrapper = internals.make_wrapper_subclass(Wrapper, like, torch.float32)
+    assert (wrapper.shape, wrapper.stride(), wrapper.storage_offset()) == ((6, 3), (1, 6), 6)
+    assert wrapper.dtype == torch.float32
+    assert wrapper.neg().as_subclass(torch.Tensor).item()
+
+
+def test_a_module_adds_its_entries_through_the_named_method():
+    layer = nn.Linear(1, 1)
+    setattr(layer, internals.SAVE_TO_STATE_DICT, lambda entries, *_: entries.update(own=1))
+    assert layer.state_dict() == dict(own=1)
+
+
 def test_no_other_module_uses_a_private_name_of_torch():
     package = REPO / "zerotrain"
     uses = {}
