@@ -258,6 +258,17 @@ def adapters_of(weights):
     return {name.removeprefix("base_model.model."): value for name, value in weights.items() if "lora_" in name}
 
 
+def first_adapters(name, lora=LORA, **keys):
+    return adapters_of(dict(with_peft(name, lora, **keys).named_parameters()))
+
+
+def with_adapters(model, adapters):
+    for key, parameter in model.named_parameters():
+        if "lora_" in key:
+            parameter.data.copy_(adapters[key])
+    return model
+
+
 def as_text(tokens):
     return dict(input_ids=tokens, labels=tokens)
 
@@ -270,19 +281,38 @@ def lora(settings, folder, base="bf16", bytes_each=2.0, lora=LORA, **keys):
     plain = plain_loop(reference, lambda tokens: reference(**as_text(tokens)).loss, parts=ranks.size())
 
     def build():
-        model = HuggingFaceModel(name, lora=lora, **keys)
-        for key, parameter in model.named_parameters():
-            if "lora_" in key:
-                parameter.data.copy_(first[key])
-        return model
+        return with_adapters(HuggingFaceModel(name, lora=lora, **keys), first)
 
-    first = adapters_of(dict(with_peft(name, lora, **keys).named_parameters()))
+    first = first_adapters(name, lora, **keys)
     with wrapped(build, settings) as engine:
         assert_close(train(engine, as_batch=as_text), adapters_of(plain))
         layer = [key for key in engine.state.entries if "layers.1.mlp.up_proj.base_layer" in key]
         assert_held(engine, settings, layer, 64 * 128 * bytes_each)
         assert_held(engine, settings, ["model.embed_tokens.weight"], 50 * 64 * 2)
         assert not [key for key in engine.state.to_save().entries if "lora_" not in key]
+
+
+def merged_into_the_base(settings, folder):
+    """As ReLoRA does. The base was asked for in fp32, so half precision would round what the plain loop keeps."""
+    from zerotrain.integrations.huggingface import HuggingFaceModel
+
+    def merge(model, _step):
+        (layer,) = (module for key, module in model.named_modules() if key.endswith("layers.1.mlp.up_proj"))
+        with torch.no_grad():
+            layer.base_layer.weight.add_(1e-3 * layer.get_delta_weight("default"))
+
+    def build():
+        return with_adapters(HuggingFaceModel(name, lora=LORA), first)
+
+    name = str(folder.parent.parent / "bf16")
+    first = first_adapters(name)
+    reference = with_peft(name)
+    plain = plain_loop(reference, lambda tokens: reference(**as_text(tokens)).loss, merge, parts=ranks.size())
+    with wrapped(build, settings | dict(widen_frozen=True)) as engine:
+        ours = train(engine, merge, as_text)
+    assert_close(ours, {key.removeprefix("base_model.model."): value for key, value in plain.items()}, 1e-6)
+    with wrapped(build, settings) as engine, pytest.raises(zerotrain.InputError, match=r"up_proj.*widen_frozen"):
+        train(engine, merge, as_text)
 
 
 def dora(settings, folder):
@@ -335,6 +365,7 @@ def quantised_by_hand(settings, folder):
 
 ANYWHERE = [own_model, recomputed, autocast, autocast_of_fp16, unfrozen_later, written, loaded_in_fp32, built_in_half]
 ANYWHERE += [unfrozen_in_forward, in_a_plain_loop, lora, dora, nf4, quantised_folder, int8, quantised_by_hand]
+ANYWHERE += [merged_into_the_base]
 SHARDED = [half_weights, in_files, on_the_host, nf4_in_files]
 CASES = {case.__name__: case for case in (*ANYWHERE, *SHARDED)}
 

@@ -147,6 +147,7 @@ def with_teacher(kind):
     [
         ("float16", {}, 2 * 33 * 256, 4 * 32 * 256),
         ("float16", dict(precision="bf16", half_weights=True, zero=2), 4 * 33 * 256, 0),
+        ("float16", dict(widen_frozen=True), 4 * 33 * 256, 0),
         ("4 bits", {}, 32 * 256 // 2 + 4 * 32 * 256 // 64 + 4 * 256, 16 * 32 * 256),
     ],
 )

@@ -212,7 +212,7 @@ def _notes_of_frozen(
     stored: dict[str, torch.dtype], narrow: dict[str, torch.dtype], config: EngineConfig
 ) -> Iterator[str]:
     others = [name for name in stored if name not in narrow]
-    if not others:
+    if config.widen_frozen or not others:
         return
     if not support.mixes_types(config):
         reason = "FSDP2 needs torch 2.13 to shard them in their own type. Upgrade it, or choose another --backend."

@@ -45,6 +45,7 @@ class EngineConfig:
     zero: Literal[0, 1, 2, 3] = 2
     precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     half_weights: bool = False
+    widen_frozen: bool = False
     tf32: bool | None = None
     cudnn_benchmark: bool | None = None
     loss_scale: Annotated[float, Bounds(at_least=1)] = 4096.0

@@ -25,6 +25,7 @@ from zerotrain.engine.transforms.precision import weight_dtype
 from zerotrain.errors import InputError
 from zerotrain.runtime import devices
 from zerotrain.tensors.raw_bytes import bytes_of
+from zerotrain.tensors.widened import HALF_TYPES
 
 # Ranks keep close together in a backward pass, so one that has not asked for a weight by then never will.
 _SECONDS_IN_BACKWARD = 60.0
@@ -158,6 +159,7 @@ class Writes:
         self.collect()
         found.update(self.written)
         self.written.clear()
+        self._refuse_rounded(sorted(found))
         for name in sorted(found):
             if name not in before:
                 raise InputError(
@@ -175,6 +177,7 @@ class Writes:
 
     def _write_masters(self, names: list[str], written: dict[str, torch.Tensor]) -> None:
         placement = self._placement
+        self._refuse_rounded(names)
         placement.changing(names)
         # Small steps, as of a moving average, would be lost in half precision.
         placement.outgrow(names)
@@ -198,6 +201,16 @@ class Writes:
                 )
         if placement.gathers and not pieces.keys().isdisjoint(names):
             placement.adapter.refresh()
+
+    def _refuse_rounded(self, names: list[str]) -> None:
+        """torch would round a write too, but only if the model was built in half precision."""
+        placement = self._placement
+        for name in names:
+            if placement.narrow.get(name) in HALF_TYPES and name not in placement.built_in_half:
+                raise InputError(
+                    f"{name} is frozen and kept in half precision, as its files have it, so a write into it would be "
+                    "rounded. Set engine.widen_frozen=True."
+                )
 
     def _whole_writes(self) -> dict[str, torch.Tensor]:
         """The weights that are not sharded, and have been written since `mark`."""

@@ -31,6 +31,8 @@ def keepable(
     model: nn.Module, stored: Mapping[str, torch.dtype], config: EngineConfig, compiled: Collection[str]
 ) -> dict[str, torch.dtype]:
     """Those of `stored` that the model can compute with as they are."""
+    if config.widen_frozen:
+        return {name: dtype for name, dtype in stored.items() if dtype in CODE_TYPES}
     if config.half_weights:
         return {name: dtype for name, dtype in stored.items() if dtype in (weight_dtype(config), *CODE_TYPES)}
     # These take their weights as plain tensors.
