@@ -1,5 +1,6 @@
 """Fixtures and markers shared by the whole suite."""
 
+import logging
 import os
 from pathlib import Path
 
@@ -66,6 +67,15 @@ def with_nothing_to_hide(monkeypatch):
     """As in a new process. One test's secrets would be taken out of another's messages."""
     monkeypatch.setattr(references, "_hidden", {})
     monkeypatch.setattr(redaction, "_known", set())
+
+
+@pytest.fixture(autouse=True)
+def with_a_quiet_log():
+    """As in a new process. A command that one test calls would make zerotrain's loggers print in all later ones."""
+    log = logging.getLogger("zerotrain")
+    log.handlers.clear()
+    log.setLevel(logging.NOTSET)
+    log.propagate = True
 
 
 @pytest.fixture

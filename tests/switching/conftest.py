@@ -3,18 +3,14 @@
 import pytest
 import torch.distributed as dist
 
-from zerotrain.runtime import console, process_state
+from zerotrain.runtime import process_state
 from zerotrain.runtime.allocator import page_pool
 
 
 @pytest.fixture(scope="module", autouse=True)
 def process_as_it_was():
-    log = console.log
-    handlers, level, propagates = list(log.handlers), log.level, log.propagate
     with process_state.kept():
         yield
     page_pool.use(False)
-    log.handlers, log.propagate = handlers, propagates
-    log.setLevel(level)
     if dist.is_initialized():
         dist.destroy_process_group()
