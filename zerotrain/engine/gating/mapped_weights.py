@@ -54,6 +54,7 @@ class MappedWeights:
         hollow = like.new_empty(source.shape)
         hollow.untyped_storage().resize_(0)
         self._hollow[hollow.untyped_storage()] = _Source(source.view(-1), like.dtype)
+        release_pages(source)
         return hollow
 
     def stored_type(self, parameter: Tensor) -> torch.dtype:

@@ -208,6 +208,8 @@ class _Handover:
         for name, source in self._mapped.items():
             piece = pieces[name]
             self._read(piece.weight, source[piece.start : piece.stop])
+            # The kernel has also mapped the pages around the piece.
+            release_pages(source)
         for name in storage.in_turn(list(self._exact)):
             values, is_piece = self._exact.pop(name)
             piece = pieces[name]
