@@ -27,7 +27,9 @@ def _stage_1_2(size: Bytes) -> Footprint:
 
 
 def _stage_3(size: Bytes) -> Footprint:
-    return with_units(Footprint(2 * size.shard + size.slots + size.host_copies + 2 * size.bucket), size)
+    held = with_units(Footprint(2 * size.shard + size.slots + size.host_copies + 2 * size.bucket), size)
+    # The root is gathered again, through a buffer, while all activations are held.
+    return replace(held, in_backward=held.in_backward + size.frozen.root)
 
 
 FACTS = Facts(
