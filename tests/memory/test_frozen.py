@@ -8,9 +8,11 @@ import torch
 import transformers
 from torch import nn
 
+from tests.launch import REPO
 from tests.memory.models import Stack, values
 from tests.memory.test_planner import plan_for
 from tests.memory.test_tracing import allocated_peak
+from tests.quick import quick
 from zerotrain import session
 from zerotrain.config.read.resolving import check_config
 from zerotrain.errors import InputError
@@ -118,6 +120,11 @@ def held_and_allocated(config):
         return held, allocated_peak(one_pass)
 
 
+def print_held_and_allocated(words):
+    """In a process of its own. A rank that is forked from pytest would hang on an earlier test's process group."""
+    print(*session.call_on_new_ranks(held_and_allocated, check_config(json.loads(words[0])), 1))
+
+
 @pytest.mark.parametrize(
     ("precision", "codes"), [("fp32", None), ("bf16", None), ("bf16", NF4)], ids=["widened", "autocast", "4 bits"]
 )
@@ -125,7 +132,8 @@ def test_a_pass_takes_what_the_engines_own_does(saved, precision, codes):
     engine = dict(precision=precision, zero=0, allocator="lean")
     settings = settings_for(saved, engine, length=512, quantization_config=codes)
     plan = plan_for(settings, ranks=1)
-    held, allocated = session.call_on_new_ranks(held_and_allocated, check_config(settings), 1)
+    done = quick(json.dumps(settings), cwd=REPO, program=print_held_and_allocated)
+    held, allocated = map(int, done.stdout.splitlines()[-1].split())
     assert not plan.probe.is_real and plan.probe.parameters.frozen_bytes == held
     activations = at_stage(plan, 0).activations
     # The largest weight need not be in use at the peak.
